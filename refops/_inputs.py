@@ -1,0 +1,70 @@
+"""What an op accepts: its arrays, their dimensions and their domains. Test inputs are generated from this."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+
+@dataclasses.dataclass(frozen=True)
+class Arg:
+    """One array argument.
+
+    `data` takes every kind of hard value, a `factor` stays near 1 so that products stay in range, and a `weight` stays
+    moderate. Kernels may leave out the gradient of a `target`. An `index` is an integer below the size of the
+    dimension that `bound` names as (argument, axis); an axis of None stands for the op's `axis` parameter.
+    """
+
+    dims: str = "N"
+    role: Literal["data", "factor", "weight", "target", "index", "mask"] = "data"
+    low: float = -math.inf
+    high: float = math.inf
+    bound: tuple[int, int | None] | None = None
+
+    @property
+    def floating(self) -> bool:
+        return self.role not in ("index", "mask")
+
+    def over(self, dims: str) -> "Arg":
+        return dataclasses.replace(self, dims=dims)
+
+
+REAL = Arg()
+POSITIVE = Arg(low=0)
+UNIT = Arg(low=0, high=1)
+SIGNED_UNIT = Arg(low=-1, high=1)
+FACTOR = Arg(role="factor")
+WEIGHT = Arg(role="weight")
+TARGET = Arg(role="target")
+PROBABILITY = Arg(role="target", low=0, high=1)
+MASK = Arg(role="mask")
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """The arrays of an op. Dimension names are separated by spaces."""
+
+    args: Mapping[str, Arg]
+    sizes: Mapping[str, int]
+    batch: str = ""  # may be empty, or thousands long
+    along: str = ""  # reduced, normalised or scanned: may be ragged or long
+    others: str = ""  # may be ragged or 1
+    hollow: bool = False  # `along` may be empty too
+    longest: int = 70_001  # float16 cannot count that far
+    fit: Callable[[dict[str, int], Mapping[str, Any]], dict[str, int]] | None = None  # sizes that parameters dictate
+    rows: tuple[int, ...] = (-1,)  # the axes of one row, for an op without an `axis` parameter
+    elementwise: bool = False
+    complex: bool = False
+    c99: bool = False  # the whole normal range and the infinities are ordinary
+    maskable: bool = False  # -inf is an ordinary mask
+
+
+def elementwise(*, complex: bool = False, c99: bool = False, maskable: bool = False, **args: Arg) -> Inputs:
+    return Inputs(
+        args, {"N": 1024}, batch="N", along="N", elementwise=True, complex=complex, c99=c99, maskable=maskable
+    )
+
+
+def rows(x: Arg = REAL, *, extra: Mapping[str, Arg] | None = None, **traits: Any) -> Inputs:
+    """A matrix `x` of N rows and D columns, and any further arrays."""
+    return Inputs({"x": x.over("N D"), **(extra or {})}, {"N": 8, "D": 64}, batch="N", along="D", **traits)

@@ -1,0 +1,78 @@
+"""Guards and exact steps that several op families share."""
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+LN2 = math.log(2)
+
+# A tolerance has to allow for the cancellation in the formulas that sound kernels use. While this is set, references
+# leave out the refinements that avoid it. Their results differ by float64 rounding only.
+TEXTBOOK = contextvars.ContextVar("textbook", default=False)
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """References broadcast and mix types on purpose, however strict the caller's settings are."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    """Horner's rule, lowest power first."""
+    total = jnp.full_like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def terms(x: Array, single: int, double: int) -> int:
+    """The length of a series that converges to the last place of x's dtype."""
+    return double if jnp.finfo(x.dtype).bits == 64 else single
+
+
+def times_power_of_two(x: Array, n: Array) -> Array:
+    """x * 2**n for whole n, exactly. Two factors are used because 2**n alone may be out of range."""
+    info = jnp.finfo(x.dtype)
+    whole = jnp.clip(n, 2 * info.minexp, 2 * info.maxexp - 2).astype(f"int{info.bits}")
+    for part in (whole >> 1, whole - (whole >> 1)):
+        x = x * lax.bitcast_convert_type((part + (info.maxexp - 1)) << info.nmant, x.dtype)
+        x = lax.optimization_barrier(x)  # or XLA multiplies the two factors first
+    return x
+
+
+def with_sign_of(x: Array, magnitude: Array) -> Array:
+    """An odd function of x, given its value at |x|."""
+    return jnp.where(jnp.signbit(x), -magnitude, magnitude)
+
+
+def sin_cos_pi(x: Array) -> tuple[Array, Array]:
+    """sin(πx) and cos(πx). The reduction x - round(x) is exact, so zeros fall on whole and half numbers."""
+    whole = jnp.round(x)
+    rest = x - whole
+    sign = jnp.where(jnp.floor(whole / 2) * 2 == whole, 1, -1).astype(x.dtype)
+    return sign * jnp.sin(math.pi * rest), sign * jnp.sin(math.pi * (0.5 - jnp.abs(rest)))
+
+
+def scale_of(x: Array, axes: tuple[int, ...], at_least: float = 0.0) -> Array:
+    """A constant near the largest |x| of each row: dividing by it keeps squares from overflowing or vanishing."""
+    info = jnp.finfo(x.dtype)
+    largest = jnp.max(jnp.abs(lax.stop_gradient(x)), axes, keepdims=True, initial=at_least)
+    # The reciprocal must be a normal number too: XLA may divide by multiplying.
+    return jnp.clip(largest, float(info.tiny), 1 / float(info.tiny) / 4)
+
+
+def centred(x: Array, axes: tuple[int, ...]) -> Array:
+    """x minus its mean. A second pass removes the rounding of the first, and a constant row gives exact zeros."""
+    if x.size == 0:
+        return x
+    fixed = lax.stop_gradient(x)
+    count = math.prod(x.shape[axis] for axis in axes)
+    rough = jnp.sum(fixed / count, axes, keepdims=True)
+    shifted = x - jnp.clip(rough, jnp.min(fixed, axes, keepdims=True), jnp.max(fixed, axes, keepdims=True))
+    return shifted - jnp.sum(shifted / count, axes, keepdims=True)

@@ -1,0 +1,129 @@
+"""`Op` and the `@op` decorator: one declaration gives the function, its derivative, edges and registry entry."""
+
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from refops._arguments import as_array, prepare, static
+from refops._inputs import Inputs
+from refops._numerics import TEXTBOOK, standard_promotion
+from refops._rules import Function, with_partials
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    """A literal edge: the value at `args` and, if given, the gradient of its sum for each floating argument."""
+
+    args: Any
+    value: Any
+    grad: Any = None
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        return self.args if isinstance(self.args, tuple) else (self.args,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Convention:
+    """Outputs on which sound libraries disagree. `accepts(actual, *arrays, **params)` marks them, in NumPy."""
+
+    text: str
+    accepts: Function
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    inputs: Inputs
+    points: Sequence[Point]
+    variants: Sequence[Mapping[str, Any]]  # parameters worth checking, the most usual first
+    absolute: bool  # values are held to an absolute error of eps, not only a relative one
+    convention: Convention | None
+    defaults: Mapping[str, Any]
+
+
+class Op:
+    """A reference: call it like any JAX function. `name` is its key in `refops.OPS`."""
+
+    def __init__(self, function: Function, declared: Declaration) -> None:
+        functools.update_wrapper(self, function)
+        self.name: str = function.__name__
+        self._declared = declared
+        self._function = function
+        self._signature = inspect.signature(function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            given = self._signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"{self.name}: {error}. The call is {self._usage()}") from None
+        try:
+            optional = {name for name, p in self._signature.parameters.items() if p.default is None}
+            arrays = {
+                name: as_array(name, x)
+                for name, x in given.items()
+                if name in self._declared.inputs.args and not (x is None and name in optional)
+            }
+            params = tuple((k, static(k, given.get(k, v), v)) for k, v in self._declared.defaults.items())
+            # 1, 1.0 and True hash alike, so their text keeps them apart in the cache.
+            return _jitted(self, params, repr(params), TEXTBOOK.get())(arrays)
+        except (TypeError, ValueError) as error:
+            if type(error) not in (TypeError, ValueError):
+                raise
+            raise type(error)(f"{self.name}: {error}") from None
+
+    def _usage(self) -> str:
+        plain = [p.replace(annotation=p.empty) for p in self._signature.parameters.values()]
+        return f"{self.name}{inspect.Signature(plain)}"
+
+    def __repr__(self) -> str:
+        return f"refops.{self._usage()}"
+
+    def __reduce__(self) -> str:
+        return self.name
+
+
+@functools.lru_cache(maxsize=4096)
+def _jitted(reference: Op, params: tuple[tuple[str, Any], ...], text: str, textbook: bool) -> Function:
+    def run(arrays: dict[str, Array]) -> Any:
+        with standard_promotion():
+            inputs = reference._declared.inputs
+            working, dtype = prepare(inputs, arrays)
+            result = reference._function(*(working.get(name) for name in inputs.args), **dict(params))
+            real = jnp.finfo(dtype).dtype
+            return jax.tree.map(lambda y: y.astype(real) if jnp.issubdtype(y.dtype, jnp.floating) else y, result)
+
+    run.__name__ = run.__qualname__ = reference.name
+    return jax.jit(run)
+
+
+_REGISTRY: dict[str, Op] = {}
+OPS: Mapping[str, Op] = types.MappingProxyType(_REGISTRY)
+
+
+def op(
+    *,
+    inputs: Inputs,
+    points: Sequence[Point],
+    partials: Function | None = None,
+    variants: Sequence[Mapping[str, Any]] = ({},),
+    absolute: bool = False,
+    convention: Convention | None = None,
+) -> Callable[[Function], Op]:
+    """Declare a reference. Without `partials`, the derivative is that of the pieces it is built from."""
+
+    def declare(function: Function) -> Op:
+        parameters = inspect.signature(function).parameters.values()
+        defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+        declared = Declaration(inputs, points, variants, absolute, convention, defaults)
+        _REGISTRY[function.__name__] = Op(with_partials(partials)(function) if partials else function, declared)
+        return _REGISTRY[function.__name__]
+
+    return declare

@@ -1,0 +1,167 @@
+"""Exponentials, logarithms and powers."""
+
+import math
+from math import inf, nan
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from refops import _complex
+from refops._inputs import POSITIVE, REAL, Arg, elementwise
+from refops._numerics import LN2, times_power_of_two
+from refops._op import Point, op
+from refops._product import times
+from refops._rules import with_partials
+from refops.arithmetic import divide, reciprocal
+
+_ANY = elementwise(x=REAL, c99=True)
+_POSITIVE = elementwise(x=POSITIVE, c99=True)
+_LOG_POINTS = [Point(1, 0), Point(0, -inf), Point(-1, nan), Point(inf, inf, 0)]
+
+
+@op(
+    inputs=elementwise(x=REAL, complex=True, c99=True),
+    partials=lambda x: exp(x),
+    points=[Point(0, 1, 1), Point(-inf, 0, 0), Point(inf, inf)],
+)
+def exp(x: Array) -> Array:
+    """eˣ. It is 0 at -inf."""
+    return _complex.exp(x) if jnp.iscomplexobj(x) else jnp.exp(lax.optimization_barrier(x))
+
+
+@op(inputs=_ANY, partials=lambda x: LN2 * exp2(x), points=[Point(10, 1024), Point(127, 2.0**127), Point(-inf, 0, 0)])
+def exp2(x: Array) -> Array:
+    """2ˣ, exact at whole numbers."""
+    x = jnp.clip(x, -4096, 4096)
+    whole = jnp.round(x)
+    return times_power_of_two(jnp.exp((x - whole) * LN2), whole)
+
+
+@op(inputs=_ANY, partials=exp, points=[Point(1e-20, 1e-20, 1), Point(-40, -1, math.exp(-40)), Point(-0.0, -0.0, 1)])
+def expm1(x: Array) -> Array:
+    """eˣ - 1, accurate near zero."""
+    return jnp.where(jnp.abs(x) < 1e-17, x, jnp.expm1(x))
+
+
+@op(
+    inputs=elementwise(x=POSITIVE, complex=True, c99=True),
+    partials=reciprocal,
+    points=[*_LOG_POINTS, Point(complex(-1, -0.0), complex(0, -math.pi))],
+)
+def log(x: Array) -> Array:
+    """ln x. Negative reals give NaN; the complex cut lies along them, and the sign of zero picks the side."""
+    return _complex.log(x) if jnp.iscomplexobj(x) else jnp.log(lax.optimization_barrier(x))
+
+
+@op(inputs=_POSITIVE, partials=lambda x: reciprocal(x) / LN2, points=[*_LOG_POINTS, Point(2.0**29, 29)])
+def log2(x: Array) -> Array:
+    """The base-2 logarithm, exact at powers of two. It is -inf at zero and NaN below."""
+    rough = jnp.log(x) / LN2
+    whole = jnp.where(jnp.isfinite(rough), jnp.round(rough), 0)
+    return whole + jnp.log(times_power_of_two(x, -whole)) / LN2
+
+
+@op(inputs=_POSITIVE, partials=lambda x: reciprocal(x) / math.log(10), points=[*_LOG_POINTS, Point(1000, 3)])
+def log10(x: Array) -> Array:
+    """The base-10 logarithm. It is -inf at zero and NaN below."""
+    return jnp.log(x) / math.log(10)
+
+
+@op(
+    inputs=elementwise(x=Arg(low=-1), c99=True),
+    partials=lambda x: reciprocal(1 + x),
+    points=[Point(1e-20, 1e-20, 1), Point(-1, -inf), Point(-2, nan), Point(-0.0, -0.0, 1)],
+)
+def log1p(x: Array) -> Array:
+    """ln(1 + x), accurate near zero. It is -inf at -1 and NaN below."""
+    return jnp.where(jnp.abs(x) < 1e-17, x, jnp.log1p(x))
+
+
+@op(
+    inputs=elementwise(x=REAL, y=REAL, complex=True, c99=True),
+    partials=lambda x, y: (times(y, pow(x, y - 1)), times(pow(x, y), log(x))),
+    points=[
+        Point((-0.0078125, 2), 2.0**-14, (-0.015625, nan)),
+        Point((0, 0), 1, (0, -inf)),
+        Point((0, 2), 0, (0, 0)),
+        Point((nan, 0), 1),
+        Point((1, nan), 1),
+        Point((-8, 0.5), nan),
+    ],
+)
+def pow(x: Array, y: Array) -> Array:
+    """xʸ by the rules of C99: a negative base needs a whole exponent, and x⁰ and 1ʸ are 1 even for NaN."""
+    x, y = lax.optimization_barrier(jnp.broadcast_arrays(x, y))  # XLA turns a constant 0.5 into sqrt, wrong at -inf
+    if not jnp.iscomplexobj(x):
+        return lax.pow(x, y)
+    return jnp.where(y == 0, 1, jnp.where((x == 0) & (y.real > 0), 0, _complex.exp(y * _complex.log(x))))
+
+
+@with_partials(lambda x: -2 * times(tanh(x), sech_squared(x)))
+def sech_squared(x: Array) -> Array:
+    """The slope of tanh. 1 - tanh² would cancel in the tails."""
+    decay = exp(-2 * jnp.where(x.real < 0, -x, x))
+    return 4 * decay / ((1 + decay) * (1 + decay))
+
+
+@op(
+    inputs=elementwise(x=REAL, complex=True, c99=True),
+    partials=sech_squared,
+    points=[Point(20, 1, 4 * math.exp(-40)), Point(-inf, -1, 0), Point(-0.0, -0.0, 1)],
+)
+def tanh(x: Array) -> Array:
+    """The hyperbolic tangent. Its derivative keeps full relative accuracy in the tails."""
+    if jnp.iscomplexobj(x):
+        return _complex.tanh(x)
+    shortfall = jnp.expm1(-2 * jnp.abs(x))
+    return jnp.where(jnp.abs(x) < 1e-9, x, jnp.sign(x) * -shortfall / (2 + shortfall))
+
+
+@with_partials(lambda x: sech_squared(x / 2) / 4)
+def logistic(x: Array) -> Array:
+    decay = jnp.exp(-jnp.abs(x))
+    return jnp.where(x >= 0, 1, decay) / (1 + decay)
+
+
+def _gap(x: Array, y: Array) -> Array:
+    return jnp.where(jnp.isinf(x) & (x == y), 0, x - y)
+
+
+def _share(x: Array, y: Array) -> Array:
+    return jnp.where(x == -inf, 0, logistic(_gap(x, y)))
+
+
+@op(
+    inputs=elementwise(x=REAL, y=REAL, maskable=True),
+    partials=lambda x, y: (_share(x, y), _share(y, x)),
+    absolute=True,
+    points=[Point((0, 0), LN2, (0.5, 0.5)), Point((-inf, -inf), -inf, (0, 0)), Point((-inf, 2), 2, (0, 1))],
+)
+def logaddexp(x: Array, y: Array) -> Array:
+    """ln(eˣ + eʸ) without overflow. An argument of -inf adds nothing to value or gradient."""
+    return jnp.maximum(x, y) + jnp.log1p(jnp.exp(-jnp.abs(_gap(x, y))))
+
+
+def _ratio(x: Array, y: Array) -> Array:
+    """x / y, and 0 for 0 / 0."""
+    return divide(x, jnp.where((x == 0) & (y == 0), 1, y))
+
+
+@op(
+    inputs=elementwise(x=REAL, y=POSITIVE),
+    partials=lambda x, y: (log(y), _ratio(x, y)),
+    points=[Point((0, 0), 0, (-inf, 0)), Point((0, nan), nan), Point((2, 1), 0, (0, 2))],
+)
+def xlogy(x: Array, y: Array) -> Array:
+    """x · ln y, and 0 where x is 0 unless y is NaN."""
+    return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * jnp.log(y))
+
+
+@op(
+    inputs=elementwise(x=REAL, y=Arg(low=-1)),
+    partials=lambda x, y: (log1p(y), _ratio(x, 1 + y)),
+    points=[Point((0, -1), 0, (-inf, 0)), Point((0, nan), nan), Point((2, 1e-20), 2e-20, (1e-20, 2))],
+)
+def xlog1py(x: Array, y: Array) -> Array:
+    """x · ln(1 + y), and 0 where x is 0 unless y is NaN."""
+    return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * log1p(y))

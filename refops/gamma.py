@@ -1,0 +1,88 @@
+"""The logarithm of the gamma function and its derivatives."""
+
+import math
+from math import inf, nan, pi
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from refops._inputs import REAL, elementwise
+from refops._numerics import polynomial, sin_cos_pi, terms
+from refops._op import Point, op
+from refops._rules import with_partials
+
+_BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6, 16: -3617 / 510}
+
+
+def _zeta_minus_one(s: int) -> float:
+    """The sum of k⁻ˢ from 2 up: 18 terms, and the rest by Euler and Maclaurin."""
+    rest = [b * math.perm(s + j - 2, j - 1) / math.factorial(j) * 20.0 ** (1 - s - j) for j, b in _BERNOULLI.items()]
+    return math.fsum([*(k**-s for k in range(2, 20)), 20.0 ** (1 - s) / (s - 1), 20.0**-s / 2, *rest])
+
+
+# lgamma(2 + z) / z. For |z| ≤ 1/2 the terms shrink fourfold.
+_AROUND_TWO = [1 - np.euler_gamma, *((-1) ** k * _zeta_minus_one(k) / k for k in range(2, 28))]
+
+
+def _asymptotic_from(x: Array) -> int:
+    """Where the Bernoulli series reach the last place."""
+    return terms(x, 5, 10)
+
+
+def _lgamma_positive(x: Array) -> Array:
+    whole = jnp.round(jnp.minimum(x, _asymptotic_from(x)))
+    z = x - whole  # exact, so the zeros at 1 and 2 keep their relative accuracy
+    factors = jnp.ones_like(x)
+    for k in range(2, _asymptotic_from(x)):
+        factors = jnp.where(whole > k, factors * (z + k), factors)
+    below_two = jnp.where(whole < 2, jnp.log1p(z), 0) + jnp.where(whole < 1, jnp.log(x), 0)
+    small = z * polynomial(z, _AROUND_TWO[: terms(x, 12, 27)]) + jnp.log(factors) - below_two
+    series = polynomial(1 / (x * x), [b / (j * (j - 1)) for j, b in _BERNOULLI.items()]) / x
+    stirling = (x - 0.5) * (jnp.log(x) - 1) + (math.log(2 * pi) - 1) / 2 + series
+    return jnp.where(x < _asymptotic_from(x), small, stirling)
+
+
+def _polygamma_positive(x: Array, order: int) -> Array:
+    shift = _asymptotic_from(x) + order
+    inverse = 1 / (x + shift)
+    steps = sum((1 / (x + k)) ** (order + 1) for k in reversed(range(shift))) + inverse ** (order + 1) / 2
+    coefficients = [b * math.factorial(j + order - 1) / math.factorial(j) for j, b in _BERNOULLI.items()]
+    rest = math.factorial(order) * steps + inverse ** (order + 2) * polynomial(inverse * inverse, coefficients)
+    if order == 0:
+        return jnp.log(x + shift) - rest
+    return (-1) ** (order + 1) * (math.factorial(order - 1) * inverse**order + rest)
+
+
+@with_partials(lambda x, order: _polygamma(x, order=order + 1))
+def _polygamma(x: Array, *, order: int) -> Array:
+    """Below -1/2 by reflection. Each derivative of cot is a polynomial in cot."""
+    in_cot = np.polynomial.Polynomial([0, pi])
+    for _ in range(order):
+        in_cot = in_cot.deriv() * np.polynomial.Polynomial([-pi, 0, -pi])
+    sine, cosine = sin_cos_pi(x)
+    direct = _polygamma_positive(jnp.where(x < -0.5, 1 - x, x), order)
+    reflected = (-1) ** order * direct - polynomial(cosine / sine, in_cot.coef.tolist())
+    at_pole = inf if order % 2 else nan
+    value = jnp.where(x < -0.5, jnp.where(sine == 0, at_pole, reflected), direct)
+    return jnp.where(x == 0, (-1) ** (order + 1) / x ** (order + 1), value)
+
+
+@op(inputs=elementwise(x=REAL), points=[Point(1, -np.euler_gamma, pi**2 / 6), Point(0, -inf), Point(-1, nan)])
+def digamma(x: Array) -> Array:
+    """ψ(x), the derivative of lgamma. It is -inf at +0 and NaN at the negative whole numbers."""
+    return _polygamma(x, order=0)
+
+
+@op(
+    inputs=elementwise(x=REAL, c99=True),
+    partials=digamma,
+    points=[Point(1, 0, -np.euler_gamma), Point(2, 0), Point(0, inf), Point(-3, inf), Point(-inf, inf)],
+)
+def lgamma(x: Array) -> Array:
+    """ln |Γ(x)|, accurate near its zeros at 1 and 2. It is +inf at the poles and at both infinities."""
+    size = jnp.abs(x)
+    positive = _lgamma_positive(size)
+    reflected = -jnp.log(jnp.abs(sin_cos_pi(x)[0]) / pi) - jnp.log(size) - positive
+    pole = jnp.isinf(x) | ((x <= 0) & (x == jnp.floor(x)))
+    return jnp.where(pole, inf, jnp.where(x < -1e-17, reflected, positive))

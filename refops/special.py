@@ -1,0 +1,137 @@
+"""The error function and its relatives, logit and entropy."""
+
+import math
+from math import inf, nan, pi
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from refops._arguments import require
+from refops._inputs import POSITIVE, REAL, SIGNED_UNIT, UNIT, elementwise
+from refops._numerics import LN2, terms, with_sign_of
+from refops._op import Point, op
+from refops._product import times
+from refops._rules import with_partials
+from refops.arithmetic import reciprocal, square
+from refops.exponentials import exp, log
+from refops.selection import clip
+
+_ERF_SLOPE = 2 / math.sqrt(pi)
+_DENSITY = 1 / math.sqrt(2 * pi)
+
+
+@with_partials(lambda x, rate: times(-2 * rate * x, _bell(x, rate=rate)))
+def _bell(x: Array, *, rate: float) -> Array:
+    return jnp.exp(-rate * x * x)
+
+
+def normal_density(x: Array) -> Array:
+    return _DENSITY * _bell(x, rate=0.5)
+
+
+@op(
+    inputs=elementwise(x=REAL, c99=True),
+    partials=lambda x: _ERF_SLOPE * _bell(x, rate=1.0),
+    points=[Point(-0.0, -0.0, _ERF_SLOPE), Point(inf, 1, 0)],
+)
+def erf(x: Array) -> Array:
+    """2/√π times the integral of exp(-t²) from 0 to x. It is ±1 at the infinities."""
+    return jnp.where(jnp.abs(x) < 1e-9, _ERF_SLOPE * x, lax.erf(x))
+
+
+@op(
+    inputs=elementwise(x=REAL, c99=True),
+    partials=lambda x: -_ERF_SLOPE * _bell(x, rate=1.0),
+    points=[Point(8, math.erfc(8)), Point(-inf, 2, 0), Point(inf, 0, 0)],
+)
+def erfc(x: Array) -> Array:
+    """1 - erf(x), accurate in the upper tail."""
+    return lax.erfc(x)
+
+
+@op(
+    inputs=elementwise(x=SIGNED_UNIT),
+    partials=lambda x: exp(square(erfinv(x))) / _ERF_SLOPE,
+    points=[Point(0, 0, 1 / _ERF_SLOPE), Point(1, inf), Point(2, nan)],
+)
+def erfinv(x: Array) -> Array:
+    """The inverse of erf. Infinite at ±1 and NaN beyond."""
+    size = jnp.abs(x)
+    y = lax.erf_inv(size)
+    for _ in range(2):  # Newton steps; near 1 the residual goes through erfc, where 1 - size is exact
+        residual = jnp.where(size < 0.5, lax.erf(y) - size, (1 - size) - lax.erfc(y))
+        y = y - residual * jnp.exp(y * y) / _ERF_SLOPE
+    return with_sign_of(x, jnp.where(size == 1, inf, jnp.where(size < 1e-9, size / _ERF_SLOPE, y)))
+
+
+@op(
+    inputs=elementwise(x=REAL),
+    partials=normal_density,
+    absolute=True,
+    points=[Point(0, 0.5, _DENSITY), Point(-2, math.erfc(2**0.5) / 2), Point(-inf, 0, 0)],
+)
+def ndtr(x: Array) -> Array:
+    """Φ(x), the standard normal distribution function, accurate in the lower tail."""
+    return lax.erfc(x * -math.sqrt(0.5)) / 2
+
+
+def _tail_excess(x: Array) -> Array:
+    """x + φ(x)/Φ(x) for x below -3, by Laplace's continued fraction. The sum itself would cancel."""
+    depth = jnp.maximum(-x, 3)
+    fraction = jnp.zeros_like(x)
+    for k in range(terms(x, 16, 56), 0, -1):
+        fraction = k / (depth + fraction)
+    return fraction
+
+
+@with_partials(lambda x: 1 - times(_hazard(x), _excess(x)))
+def _excess(x: Array) -> Array:
+    return jnp.where(x < -3, _tail_excess(x), x + normal_density(x) / ndtr(x))
+
+
+def _hazard_slope(x: Array) -> Array:
+    x = jnp.where(x < -1e9, -1e9, x)  # the slope is -1 to the last place from here on
+    return -times(_hazard(x), _excess(x))
+
+
+@with_partials(_hazard_slope)
+def _hazard(x: Array) -> Array:
+    return jnp.where(x < -3, _tail_excess(x) - x, normal_density(x) / ndtr(x))
+
+
+@op(
+    inputs=elementwise(x=REAL),
+    partials=_hazard,
+    absolute=True,
+    points=[Point(0, -LN2, 2 * _DENSITY), Point(-1e10, -5e19, 1e10), Point(inf, -0.0, 0), Point(-inf, -inf)],
+)
+def log_ndtr(x: Array) -> Array:
+    """ln Φ(x), accurate in both tails."""
+    tail = -(x / 2) * x - jnp.log(_hazard(x)) + math.log(_DENSITY)
+    return jnp.where(x < -3, tail, jnp.where(x < 0, jnp.log(ndtr(x)), jnp.log1p(-ndtr(-x))))
+
+
+@with_partials(lambda x: reciprocal(x * (1 - x)))
+def _logit(x: Array) -> Array:
+    return jnp.where(x < 0.25, jnp.log(x / (1 - x)), jnp.log1p((2 * x - 1) / (1 - x)))
+
+
+@op(
+    inputs=elementwise(x=UNIT),
+    variants=[{}, {"eps": 0.125}],
+    points=[Point(0.5, 0, 4), Point(0, -inf), Point(1, inf), Point(2, nan)],
+)
+def logit(x: Array, *, eps: float | None = None) -> Array:
+    """ln(x / (1 - x)), accurate near 1/2. NaN outside [0, 1], unless `eps` first clips x to [eps, 1 - eps]."""
+    require(eps is None or 0 <= eps <= 0.5, f"`eps` must lie in [0, 0.5], not {eps}")
+    return _logit(x if eps is None else clip(x, min=eps, max=1 - eps))
+
+
+@op(
+    inputs=elementwise(x=POSITIVE),
+    partials=lambda x: -1 - log(x),
+    points=[Point(0, 0, inf), Point(1, -0.0, -1), Point(-1, -inf)],
+)
+def entr(x: Array) -> Array:
+    """-x ln x: 0 at zero and -inf below."""
+    return jnp.where(x < 0, -inf, jnp.where(x == 0, 0, -x * jnp.log(x)))

@@ -1,0 +1,48 @@
+"""Every op gives the literal values and gradients of its edge table."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import refops
+
+POINTS = [
+    pytest.param(op, p, id=f"{op.name}-{i}") for op in refops.OPS.values() for i, p in enumerate(op._declared.points)
+]
+
+
+def arrays_of(op, point, bits):
+    arrays = []
+    for arg, given in zip(op._declared.inputs.args.values(), point.arrays, strict=False):
+        wide = np.asarray(given)
+        kind = {"index": "int32", "mask": "bool"}.get(arg.role, f"float{bits}")
+        arrays.append(wide.astype(f"complex{2 * bits}" if wide.dtype.kind == "c" else kind))
+    return arrays
+
+
+def assert_same(actual, expected, rtol, signs):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=0)
+    for part in (np.real, np.imag) if signs else ():
+        assert (np.signbit(part(actual)) == np.signbit(part(expected)))[part(expected) == 0].all()
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+@pytest.mark.parametrize(("op", "point"), POINTS)
+def test_edge_point(op, point, bits):
+    arrays, rtol = arrays_of(op, point, bits), {32: 1e-6, 64: 1e-14}[bits]
+    function = functools.partial(op, **point.params)
+    run = refops.oracle if bits == 64 else lambda f: f
+    values = run(function)(*arrays)
+    for actual, expected in zip(*(v if isinstance(v, tuple) else (v,) for v in (values, point.value)), strict=True):
+        assert_same(actual, expected, rtol, signs=op._declared.inputs.elementwise)
+    if point.grad is not None:
+        floating = tuple(i for i, x in enumerate(arrays) if x.dtype.kind in "fc")
+        total = lambda *xs: jnp.sum(jax.tree.leaves(function(*xs))[0]).real  # noqa: E731
+        grads = run(jax.jit(jax.grad(total, floating)))(*arrays)
+        for actual, expected in zip(grads, point.grad if len(floating) > 1 else (point.grad,), strict=True):
+            assert_same(actual, expected, rtol, signs=False)
