@@ -61,12 +61,17 @@ def times_sinh(factor: Array, x: Array) -> Array:
     return with_sign_of(x, jnp.where(factor == 0, factor, jnp.where((x == 0) & jnp.isnan(factor), 0, product)))
 
 
+def _cosine(z: Array) -> Array:
+    """cos(Re z). Where that is undefined but Im z is infinite, the result must still be an infinity."""
+    return jnp.cos(jnp.where(jnp.isinf(z.imag) & ~jnp.isfinite(z.real), 0, z.real))
+
+
 def sin(z: Array) -> Array:
-    return join(times_cosh(jnp.sin(z.real), z.imag), times_sinh(jnp.cos(z.real), z.imag))
+    return join(times_cosh(jnp.sin(z.real), z.imag), times_sinh(_cosine(z), z.imag))
 
 
 def cos(z: Array) -> Array:
-    return join(times_cosh(jnp.cos(z.real), z.imag), times_sinh(-jnp.sin(z.real), z.imag))
+    return join(times_cosh(_cosine(z), z.imag), times_sinh(-jnp.sin(z.real), z.imag))
 
 
 def tanh(z: Array) -> Array:
@@ -76,4 +81,4 @@ def tanh(z: Array) -> Array:
     decay, sine, cosine = jnp.exp(-2 * jnp.abs(x)), jnp.sin(y), jnp.cos(y)
     denominator = jnp.expm1(-2 * jnp.abs(x)) ** 2 + 4 * decay * cosine**2
     real = with_sign_of(x, jnp.abs(jnp.expm1(-4 * jnp.abs(x))) / denominator)
-    return join(real, jnp.where(y == 0, y, 4 * decay * sine * cosine / denominator))
+    return join(jnp.where(x == 0, x, real), jnp.where(y == 0, y, 4 * decay * sine * cosine / denominator))

@@ -29,6 +29,8 @@ class Arg:
         return dataclasses.replace(self, dims=dims)
 
 
+VERY_LONG = 70_001  # float16 cannot count that far
+
 REAL = Arg()
 POSITIVE = Arg(low=0)
 UNIT = Arg(low=0, high=1)
@@ -50,9 +52,10 @@ class Inputs:
     along: str = ""  # reduced, normalised or scanned: may be ragged or long
     others: str = ""  # may be ragged or 1
     hollow: bool = False  # `along` may be empty too
-    longest: int = 70_001  # float16 cannot count that far
+    longest: int = 8195
     fit: Callable[[dict[str, int], Mapping[str, Any]], dict[str, int]] | None = None  # sizes that parameters dictate
     rows: tuple[int, ...] = (-1,)  # the axes of one row, for an op without an `axis` parameter
+    declared: bool = True  # False if the roles were guessed from examples
     elementwise: bool = False
     complex: bool = False
     c99: bool = False  # the whole normal range and the infinities are ordinary
@@ -61,7 +64,15 @@ class Inputs:
 
 def elementwise(*, complex: bool = False, c99: bool = False, maskable: bool = False, **args: Arg) -> Inputs:
     return Inputs(
-        args, {"N": 1024}, batch="N", along="N", elementwise=True, complex=complex, c99=c99, maskable=maskable
+        args,
+        {"N": 1024},
+        batch="N",
+        along="N",
+        longest=VERY_LONG,
+        elementwise=True,
+        complex=complex,
+        c99=c99,
+        maskable=maskable,
     )
 
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 LN2 = math.log(2)
 
 # A tolerance has to allow for the cancellation in the formulas that sound kernels use. While this is set, references
-# leave out the refinements that avoid it. Their results differ by float64 rounding only.
+# leave out the refinements that avoid it, and the guards for subnormals. Their results differ by float64 rounding only.
 TEXTBOOK = contextvars.ContextVar("textbook", default=False)
 
 
@@ -44,6 +44,27 @@ def times_power_of_two(x: Array, n: Array) -> Array:
         x = x * lax.bitcast_convert_type((part + (info.maxexp - 1)) << info.nmant, x.dtype)
         x = lax.optimization_barrier(x)  # or XLA multiplies the two factors first
     return x
+
+
+def lifted(x: Array) -> tuple[Array, Array]:
+    """(m, n) with x = m · 2ⁿ, where m is not subnormal and 6 divides n. The CPU reads a subnormal operand as zero."""
+    if TEXTBOOK.get():
+        return x, jnp.zeros((), x.dtype)
+    info = jnp.finfo(x.dtype)
+    steps = lax.bitcast_convert_type(x, f"int{info.bits}") & (2 ** (info.bits - 1) - 1)
+    subnormal, unit = (steps > 0) & (steps < 2**info.nmant), info.minexp - info.nmant
+    raised = with_sign_of(x, steps.astype(x.dtype) * 2.0 ** (unit % 6))
+    return jnp.where(subnormal, raised, x), jnp.where(subnormal, unit - unit % 6, 0).astype(x.dtype)
+
+
+def exp_to_the_last_bit(x: Array) -> Array:
+    """eˣ. The CPU flushes a subnormal result, so that is written as a count of the smallest steps."""
+    if TEXTBOOK.get():
+        return jnp.exp(x)
+    info = jnp.finfo(x.dtype)
+    subnormal = x < info.minexp * LN2 + 1e-4
+    y = jnp.exp(jnp.where(subnormal, x + (info.nmant - info.minexp) * LN2, x))
+    return jnp.where(subnormal, lax.bitcast_convert_type(jnp.round(y).astype(f"int{info.bits}"), x.dtype), y)
 
 
 def with_sign_of(x: Array, magnitude: Array) -> Array:

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from refops import _complex
 from refops._inputs import POSITIVE, REAL, Arg, elementwise
-from refops._numerics import LN2, times_power_of_two
+from refops._numerics import LN2, exp_to_the_last_bit, lifted, times_power_of_two
 from refops._op import Point, op
 from refops._product import times
 from refops._rules import with_partials
@@ -26,7 +26,7 @@ _LOG_POINTS = [Point(1, 0), Point(0, -inf), Point(-1, nan), Point(inf, inf, 0)]
 )
 def exp(x: Array) -> Array:
     """eˣ. It is 0 at -inf."""
-    return _complex.exp(x) if jnp.iscomplexobj(x) else jnp.exp(lax.optimization_barrier(x))
+    return _complex.exp(x) if jnp.iscomplexobj(x) else exp_to_the_last_bit(x)
 
 
 @op(inputs=_ANY, partials=lambda x: LN2 * exp2(x), points=[Point(10, 1024), Point(127, 2.0**127), Point(-inf, 0, 0)])
@@ -50,21 +50,25 @@ def expm1(x: Array) -> Array:
 )
 def log(x: Array) -> Array:
     """ln x. Negative reals give NaN; the complex cut lies along them, and the sign of zero picks the side."""
-    return _complex.log(x) if jnp.iscomplexobj(x) else jnp.log(lax.optimization_barrier(x))
+    if jnp.iscomplexobj(x):
+        return _complex.log(x)
+    x, shift = lifted(x)
+    return jnp.log(x) + shift * LN2
 
 
 @op(inputs=_POSITIVE, partials=lambda x: reciprocal(x) / LN2, points=[*_LOG_POINTS, Point(2.0**29, 29)])
 def log2(x: Array) -> Array:
     """The base-2 logarithm, exact at powers of two. It is -inf at zero and NaN below."""
+    x, shift = lifted(x)
     rough = jnp.log(x) / LN2
     whole = jnp.where(jnp.isfinite(rough), jnp.round(rough), 0)
-    return whole + jnp.log(times_power_of_two(x, -whole)) / LN2
+    return (whole + shift) + jnp.log(times_power_of_two(x, -whole)) / LN2
 
 
 @op(inputs=_POSITIVE, partials=lambda x: reciprocal(x) / math.log(10), points=[*_LOG_POINTS, Point(1000, 3)])
 def log10(x: Array) -> Array:
     """The base-10 logarithm. It is -inf at zero and NaN below."""
-    return jnp.log(x) / math.log(10)
+    return log(x) / math.log(10)
 
 
 @op(
@@ -77,9 +81,19 @@ def log1p(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 1e-17, x, jnp.log1p(x))
 
 
+@with_partials(lambda c, x, y: (pow(x, y), _monomial(c * y, x, y - 1), times(_monomial(c, x, y), log(x))))
+def _monomial(c: Array, x: Array, y: Array) -> Array:
+    """c · xʸ, also where xʸ alone overflows. It is 0 wherever c is."""
+    power = pow(x, y)
+    if jnp.iscomplexobj(power):
+        return times(c, power)
+    root = pow(jnp.abs(x), y / 2)
+    return jnp.where(jnp.isinf(power), jnp.sign(power) * times(times(c, root), root), times(c, power))
+
+
 @op(
     inputs=elementwise(x=REAL, y=REAL, complex=True, c99=True),
-    partials=lambda x, y: (times(y, pow(x, y - 1)), times(pow(x, y), log(x))),
+    partials=lambda x, y: (_monomial(y, x, y - 1), times(pow(x, y), log(x))),
     points=[
         Point((-0.0078125, 2), 2.0**-14, (-0.015625, nan)),
         Point((0, 0), 1, (0, -inf)),

@@ -98,6 +98,11 @@ def binary_cross_entropy_with_logits(logits: Array, targets: Array, *, reduction
     return _reduced(_logistic_loss(logits, targets), reduction)
 
 
+@with_partials(lambda x, t: ((1 - 2 * t) * times(logistic(x), logistic(-x)), -tanh(x / 2)))
+def _miss(x: Array, t: Array) -> Array:
+    return t * logistic(-x) + (1 - t) * logistic(x)
+
+
 @op(
     inputs=_LOGITS,
     variants=[*REDUCTIONS, {"alpha": -1.0, "gamma": 1.5}],
@@ -110,9 +115,8 @@ def sigmoid_focal_loss(
     """The logistic loss times (1 - pₜ)^gamma and alpha · t + (1 - alpha)(1 - t). A negative alpha drops that weight."""
     require(alpha <= 1, f"`alpha` must not be above 1, not {alpha}")
     require(gamma >= 0, f"`gamma` must not be negative, not {gamma}")
-    miss = times(targets, logistic(-logits)) + times(1 - targets, logistic(logits))
     balance = alpha * targets + (1 - alpha) * (1 - targets) if alpha >= 0 else 1.0
-    return _reduced(balance * times(_logistic_loss(logits, targets), pow(miss, gamma)), reduction)
+    return _reduced(balance * times(_logistic_loss(logits, targets), pow(_miss(logits, targets), gamma)), reduction)
 
 
 @with_partials(lambda x, t: (-t, log(t) + 1 - x))

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from refops._arguments import Axis, axes_of, axis_of, broadcast_shape, require
-from refops._inputs import REAL, Inputs, rows
+from refops._inputs import REAL, VERY_LONG, Inputs, rows
 from refops._numerics import centred, scale_of
 from refops._op import Convention, Point, op
 from refops._product import times
@@ -72,7 +72,7 @@ def _norm(x: Array, axes: Axes, ord: float) -> Array:
 
 
 @op(
-    inputs=rows(complex=True),
+    inputs=rows(complex=True, longest=VERY_LONG),
     variants=[*AXES, *({"axis": -1, "ord": ord} for ord in (1, 3, inf))],
     points=[Point([0, 0], 0, [0, 0]), Point([1e20, 1], 1e20, [1, 1e-20]), Point([inf, 1], inf, [1, 0]), Point([], 0)],
 )
@@ -96,14 +96,18 @@ def _mean_square(x: Array, *, axes: Axes, freedom: float) -> Array:
 _SPREADS = [*AXES, {"axis": -1, "correction": 1}]
 
 
-@op(inputs=rows(), variants=_SPREADS, points=[Point([4096, 4097], 0.25, [-0.5, 0.5]), Point([], nan)])
+@op(inputs=rows(longest=VERY_LONG), variants=_SPREADS, points=[Point([4096, 4097], 0.25, [-0.5, 0.5]), Point([], nan)])
 def var(x: Array, *, axis: Axis = None, correction: float = 0, keepdims: bool = False) -> Array:
     """Σ (x - mean)² / (n - correction), accurate under a large mean. NaN unless n exceeds `correction`."""
     axes = axes_of(x, axis)
     return drop(_mean_square(centred(x, axes), axes=axes, freedom=_freedom(x, axes, correction)), axes, keepdims)
 
 
-@op(inputs=rows(), variants=_SPREADS, points=[Point([0.1, 0.1, 0.1], 0, [0, 0, 0]), Point([1e30, -1e30], 1e30)])
+@op(
+    inputs=rows(longest=VERY_LONG),
+    variants=_SPREADS,
+    points=[Point([0.1, 0.1, 0.1], 0, [0, 0, 0]), Point([1e30, -1e30], 1e30)],
+)
 def std(x: Array, *, axis: Axis = None, correction: float = 0, keepdims: bool = False) -> Array:
     """√var, without overflow. The gradient at a constant row is 0."""
     axes = axes_of(x, axis)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from refops._arguments import Axis, axes_of, axis_of, require
-from refops._inputs import FACTOR, rows
+from refops._inputs import FACTOR, VERY_LONG, rows
 from refops._op import Convention, Point, op
 from refops._product import times
 from refops._rules import with_jvp
@@ -26,7 +26,11 @@ def count(x: Array, axes: tuple[int, ...]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-@op(inputs=rows(complex=True, hollow=True), variants=AXES, points=[Point([], 0), Point([inf, -inf], nan)])
+@op(
+    inputs=rows(complex=True, hollow=True, longest=VERY_LONG),
+    variants=AXES,
+    points=[Point([], 0), Point([inf, -inf], nan)],
+)
 def sum(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
     """Σ x along `axis`. An empty sum is 0."""
     return jnp.sum(x, axes_of(x, axis), keepdims=keepdims)
@@ -40,7 +44,7 @@ def _mean(x: Array, *, axes: tuple[int, ...]) -> Array:
 
 
 @op(
-    inputs=rows(complex=True),
+    inputs=rows(complex=True, longest=VERY_LONG),
     variants=AXES,
     points=[Point([], nan), Point([2.0**127, 2.0**127], 2.0**127, [0.5, 0.5])],
 )
@@ -90,14 +94,18 @@ def extreme(x: Array, *, axes: tuple[int, ...], largest: bool) -> Array:
     return jnp.where(jnp.isnan(x).any(axes, keepdims=True), nan, found)  # XLA can drop NaN from long rows
 
 
-@op(inputs=rows(maskable=True), variants=AXES, points=[Point([1, 2, 2], 2, [0, 0.5, 0.5]), Point([1, nan], nan)])
+@op(
+    inputs=rows(maskable=True, longest=VERY_LONG),
+    variants=AXES,
+    points=[Point([1, 2, 2], 2, [0, 0.5, 0.5]), Point([1, nan], nan)],
+)
 def max(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
     """The largest element along `axis`. NaN wins, and ties share the gradient evenly."""
     axes = axes_of(x, axis)
     return drop(extreme(x, axes=axes, largest=True), axes, keepdims)
 
 
-@op(inputs=rows(), variants=AXES, points=[Point([1, 1, 2], 1, [0.5, 0.5, 0]), Point([1, nan], nan)])
+@op(inputs=rows(longest=VERY_LONG), variants=AXES, points=[Point([1, 1, 2], 1, [0.5, 0.5, 0]), Point([1, nan], nan)])
 def min(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
     """The smallest element along `axis`. NaN wins, and ties share the gradient evenly."""
     axes = axes_of(x, axis)
@@ -123,7 +131,7 @@ def _another_tied_index(pick: Any) -> Convention:
 
 
 @op(
-    inputs=rows(maskable=True),
+    inputs=rows(maskable=True, longest=VERY_LONG),
     variants=AXES,
     points=[Point([0, 2, 2], 1), Point([0, inf, nan, nan], 2)],
     convention=_another_tied_index(np.max),
@@ -134,7 +142,7 @@ def argmax(x: Array, *, axis: int | None = None, keepdims: bool = False) -> Arra
 
 
 @op(
-    inputs=rows(),
+    inputs=rows(longest=VERY_LONG),
     variants=AXES,
     points=[Point([1, 0, 0], 1), Point([0, -inf, nan], 2)],
     convention=_another_tied_index(np.min),

@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from refops import _complex
 from refops._inputs import POSITIVE, REAL, elementwise
+from refops._numerics import lifted, times_power_of_two
 from refops._op import Point, op
 from refops._product import times
 from refops._rules import with_partials
@@ -24,7 +25,10 @@ def _inverse_root(x: Array) -> Array:
 )
 def sqrt(x: Array) -> Array:
     """√x. Negative reals give NaN; the complex cut lies along them, and the sign of zero picks the side."""
-    return _complex.sqrt(x) if jnp.iscomplexobj(x) else jnp.sqrt(x)
+    if jnp.iscomplexobj(x):
+        return _complex.sqrt(x)
+    x, shift = lifted(x)
+    return times_power_of_two(jnp.sqrt(x), shift / 2)
 
 
 @op(inputs=elementwise(x=POSITIVE, c99=True), points=[Point(0, inf), Point(inf, 0, 0), Point(4, 0.5, -0.0625)])
@@ -41,8 +45,10 @@ def _cbrt_slope(x: Array) -> Array:
 @op(inputs=elementwise(x=REAL, c99=True), partials=_cbrt_slope, points=[Point(-8, -2, 1 / 12), Point(0, 0, inf)])
 def cbrt(x: Array) -> Array:
     """The real cube root, negative for negative x."""
+    x, shift = lifted(x)
     rough = jnp.cbrt(x)  # may be a power with a rounded 1/3; one Newton step mends that
-    return jnp.where((x == 0) | jnp.isinf(x), x, rough + (x / (rough * rough) - rough) / 3)
+    root = jnp.where((x == 0) | jnp.isinf(x), x, rough + (x / (rough * rough) - rough) / 3)
+    return times_power_of_two(root, jnp.round(shift / 3))
 
 
 def over_length(numerator: Array, x: Array, y: Array) -> Array:

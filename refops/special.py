@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from refops._arguments import require
 from refops._inputs import POSITIVE, REAL, SIGNED_UNIT, UNIT, elementwise
-from refops._numerics import LN2, terms, with_sign_of
+from refops._numerics import LN2, with_sign_of
 from refops._op import Point, op
 from refops._product import times
 from refops._rules import with_partials
@@ -75,18 +75,23 @@ def ndtr(x: Array) -> Array:
     return lax.erfc(x * -math.sqrt(0.5)) / 2
 
 
+def _tail_from(x: Array) -> float:
+    """Where 40 terms of the continued fraction reach the last place."""
+    return -3.0 if x.dtype == "float64" else -1.5
+
+
 def _tail_excess(x: Array) -> Array:
-    """x + φ(x)/Φ(x) for x below -3, by Laplace's continued fraction. The sum itself would cancel."""
-    depth = jnp.maximum(-x, 3)
+    """x + φ(x)/Φ(x) in the lower tail, by Laplace's continued fraction. The sum itself would cancel."""
+    depth = -jnp.minimum(x, _tail_from(x))
     fraction = jnp.zeros_like(x)
-    for k in range(terms(x, 16, 56), 0, -1):
+    for k in range(40, 0, -1):
         fraction = k / (depth + fraction)
     return fraction
 
 
 @with_partials(lambda x: 1 - times(_hazard(x), _excess(x)))
 def _excess(x: Array) -> Array:
-    return jnp.where(x < -3, _tail_excess(x), x + normal_density(x) / ndtr(x))
+    return jnp.where(x < _tail_from(x), _tail_excess(x), x + normal_density(x) / ndtr(x))
 
 
 def _hazard_slope(x: Array) -> Array:
@@ -96,7 +101,7 @@ def _hazard_slope(x: Array) -> Array:
 
 @with_partials(_hazard_slope)
 def _hazard(x: Array) -> Array:
-    return jnp.where(x < -3, _tail_excess(x) - x, normal_density(x) / ndtr(x))
+    return jnp.where(x < _tail_from(x), _tail_excess(x) - x, normal_density(x) / ndtr(x))
 
 
 @op(
@@ -108,7 +113,7 @@ def _hazard(x: Array) -> Array:
 def log_ndtr(x: Array) -> Array:
     """ln Φ(x), accurate in both tails."""
     tail = -(x / 2) * x - jnp.log(_hazard(x)) + math.log(_DENSITY)
-    return jnp.where(x < -3, tail, jnp.where(x < 0, jnp.log(ndtr(x)), jnp.log1p(-ndtr(-x))))
+    return jnp.where(x < _tail_from(x), tail, jnp.where(x < 0, jnp.log(ndtr(x)), jnp.log1p(-ndtr(-x))))
 
 
 @with_partials(lambda x: reciprocal(x * (1 - x)))

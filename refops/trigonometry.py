@@ -106,7 +106,7 @@ def asinh(x: Array) -> Array:
     """ln(x + √(x² + 1)), without overflow, and without cancellation for small or negative x."""
     size = jnp.abs(x)
     moderate = log1p(size + size * size / (1 + jnp.sqrt(1 + size * size)))
-    return with_sign_of(x, jnp.where(size > 1e9, jnp.log(size) + LN2, moderate))
+    return with_sign_of(x, jnp.where(size > 1e9, jnp.log(size) + LN2, jnp.where(size < 1e-9, size, moderate)))
 
 
 @op(

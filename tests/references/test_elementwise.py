@@ -19,6 +19,7 @@ from tests.references.formulas import FORMULAS
 BITS = 720
 SAMPLES = int(os.environ.get("REFOPS_TEST_SAMPLES", 24))
 LANDMARKS = [0, 0.5, 1, 2, 1 - 2**-24, 1 + 2**-23, 0.5 + 2**-24, 1.4616321, 0.6, 0.63, 2.9, 3.1, 7, 10.5, 20, 40, 88]
+SAWTOOTH = ("fmod", "remainder", "floor_divide")  # a step must be shorter than a tooth
 CHECKED = [
     pytest.param(op, params, id=f"{op.name}-{i}")
     for op in refops.OPS.values()
@@ -31,7 +32,7 @@ def samples(arg, rng):
     """float32 numbers over the whole normal range, the everyday range and the usual trouble spots."""
     signs = rng.choice([-1, 1], (3, SAMPLES))
     spread = signs * [2 ** rng.uniform(-126, 127, SAMPLES), 2 ** rng.uniform(-8, 7, SAMPLES), rng.random(SAMPLES)]
-    values = np.float32([*spread.ravel(), *LANDMARKS, *np.negative(LANDMARKS)])
+    values = np.float32([*spread.ravel(), *LANDMARKS, *(-x for x in LANDMARKS)])
     if arg.role == "mask":
         return values > 0
     inside = values[(values >= arg.low) & (values <= arg.high)]
@@ -41,9 +42,9 @@ def samples(arg, rng):
 class Differences:
     """Central differences of a formula around one point, with the rounding noise that they carry."""
 
-    def __init__(self, formula, point):
+    def __init__(self, formula, point, fineness):
         self.point = [mp.mpf(float(x)) for x in point]
-        self.steps = [mp.ldexp(min(abs(x), 1) or 1, -70) for x in self.point]
+        self.steps = [mp.ldexp(min(abs(x), 1) or 1, -fineness) for x in self.point]
         self.at = functools.cache(
             lambda offsets: mp.mpf(
                 formula(*(x + k * h for x, k, h in zip(self.point, offsets, self.steps, strict=True)))
@@ -104,7 +105,9 @@ def test_against_mpmath(op, params):
     wrong, judged = [], 0
     with mp.workprec(BITS):
         for i, point in enumerate(zip(*arrays, strict=True)):
-            exact = Differences(functools.partial(FORMULAS[op.name], **settings), point)
+            exact = Differences(
+                functools.partial(FORMULAS[op.name], **settings), point, 330 if op.name in SAWTOOTH else 70
+            )
             for axes in double:
                 try:
                     value = exact(())[0]
@@ -112,11 +115,8 @@ def test_against_mpmath(op, params):
                         continue
                     if misses(exact, axes, floating, double[axes][i], 2**-40, np.finfo("float64")):
                         wrong.append(f"float64 d{axes} at {point}: {double[axes][i]}, not {float(exact(axes)[0])}")
-                    # Second derivatives in float32 pass through squares of the first, so need half the range.
-                    in_range = len(axes) < 2 or all(x == 0 or 2**-40 < abs(x) < 2**40 for x in point)
-                    if in_range and abs(value) < 2**127:
-                        if misses(exact, axes, floating, single[axes][i], 2**-19, jnp.finfo("float32")):
-                            wrong.append(f"float32 d{axes} at {point}: {single[axes][i]}, not {float(exact(axes)[0])}")
+                    if abs(value) < 2**127 and misses(exact, axes, floating, single[axes][i], 2**-19, jnp.finfo("f4")):
+                        wrong.append(f"float32 d{axes} at {point}: {single[axes][i]}, not {float(exact(axes)[0])}")
                     judged += 1
                 except (TypeError, ValueError, ZeroDivisionError):
                     continue  # a pole, or a step out of the real domain: the edge tables cover these

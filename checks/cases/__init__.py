@@ -1,0 +1,1 @@
+"""Seeded inputs, from the declaration of an op or from example arguments."""

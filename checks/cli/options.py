@@ -1,0 +1,196 @@
+"""The flags, and their values in checked form."""
+
+import ast
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+
+import refops
+from checks.api import checked_order, checked_seed
+from checks.cases.case import parse_cases
+from checks.devices import parse_device
+from checks.dtypes import parse_dtype, parse_precision
+from checks.errors import UsageError
+from checks.job import OWN
+from checks.subjects import parse_framework
+from checks.truth.reference import find_op
+
+USAGE = """Is this op right, in value and in gradient, on this device?
+
+  refops --device gpu                          the references themselves, on the GPU and the CPU
+  refops --subject torch --op relu,softmax     a library's own ops
+  refops --subject my.kernels:relu --op relu   your kernel
+
+Exits with 0 if all is well, 1 on findings and 2 if it could not run. `python -m checks.run` is the same command."""
+
+
+def _flags() -> flags.FlagValues:
+    values = flags.FlagValues()
+    for name, text in {
+        "op": "Ops to check, separated by commas. Default: all.",
+        "device": "cpu or gpu (gpu:1 for another). A GPU is also compared with the CPU. Default: a GPU if there is one.",
+        "dtype": "Default: float32, bfloat16 and complex64; float32 for your kernel.",
+        "case": "Only these case families or named cases.",
+        "skip": "Case families that the subject does not claim, such as empty or strided.",
+        "merge": "Combine these JSON reports into one, and run nothing.",
+    }.items():
+        flags.DEFINE_multi_string(name, [], text, flag_values=values)
+    for name, text in {
+        "subject": "jax, torch, torch.compile, numpy, cupy, tensorflow, my.module:fn or file.py:fn. Default: refops.",
+        "framework": "The framework of your kernel. Default: the one that it imports.",
+        "params": 'The parameters of the reference, such as "axis=-1, keepdims=True".',
+        "shapes": 'The only shapes to use, such as "(4, 128)" or "[(4, 128), (128,)]".',
+        "precision": "tf32, float16 or bfloat16, if the subject is meant to work below its dtype's precision.",
+        "known": "A TOML file of known findings, which do not count as failures.",
+        "baseline": "An earlier JSON report. Only findings that are new since then fail.",
+        "shard": "i/n: run the i-th of n parts of the work, counting from 1.",
+        "json": "Write the report to this file as JSON.",
+        "html": "Write the report to this file as one web page.",
+        "junit": "Write the report to this file as JUnit XML.",
+        "export": "Write the cases to this folder for another program to compute, and run nothing.",
+        "judge": "Judge what another program computed for the cases in this folder.",
+    }.items():
+        flags.DEFINE_string(name, None, text, flag_values=values)
+    flags.DEFINE_multi_string(
+        "outputs", [], "With --judge: folders of outputs. Two are also compared.", flag_values=values
+    )
+    for name, text in {
+        "strict": "Count notes as failures.",
+        "thorough": "Add float16, float64 and complex128, further parameters, and second derivatives.",
+        "sweep": "Try every bit pattern of an elementwise op.",
+        "notes": "Show every note in full.",
+        "list": "List the ops and the case families.",
+        "version": "Show the version.",
+    }.items():
+        flags.DEFINE_bool(name, False, text, flag_values=values)
+    flags.DEFINE_bool("help", False, "Show this text.", short_name="h", flag_values=values)
+    flags.DEFINE_integer(
+        "order", None, "0 for values, 1 for first derivatives too (the default), 2 for second.", flag_values=values
+    )
+    flags.DEFINE_integer("seed", 0, "The seed of the generated inputs. Default: 0.", flag_values=values)
+    flags.DEFINE_integer("workers", None, "Processes to run at once. Default: one per core.", 1, flag_values=values)
+    flags.DEFINE_float("timeout", 120, "Seconds until one check counts as hung. Default: 120.", 0.1, flag_values=values)
+    values.set_gnu_getopt()
+    return values
+
+
+def help_text() -> str:
+    return "\n".join(
+        [
+            USAGE,
+            "",
+            *(f"  --{name:<10} {_flags()[name].help.split(';' + chr(10))[0]}" for name in _flags() if len(name) > 1),
+        ]
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    flags: flags.FlagValues
+    ops: list[refops.Op]
+    kernel: str | None
+    framework: str | None  # None if it has to be guessed from the kernel
+    devices: tuple[str, ...]
+    dtypes: list[str]
+    params: dict[str, Any] | None
+    shapes: Any
+    only: tuple[str, ...]
+    skip: tuple[str, ...]
+    order: int
+    precision: str | None
+    seed: int
+    shard: tuple[int, int]
+
+
+def _words(values: Sequence[str], flag: str) -> list[str]:
+    words = [word for value in values for word in re.split(r"[,\s]+", value) if word]
+    if values and not words:
+        raise UsageError(f"--{flag} is empty. Give it a value or leave it out.")
+    return list(dict.fromkeys(words))
+
+
+def _value(node: ast.expr) -> Any:
+    if isinstance(node, ast.Name):
+        words = {"inf": math.inf, "true": True, "false": False}
+        return words.get(node.id.lower(), node.id)
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return -_value(node.operand)
+    return ast.literal_eval(node)
+
+
+def _params(text: str) -> dict[str, Any]:
+    try:
+        if text.strip().startswith("{"):
+            return dict(json.loads(text) if '"' in text else ast.literal_eval(text))
+        call: Any = ast.parse(f"f({text})", mode="eval").body
+        if call.args or not all(keyword.arg for keyword in call.keywords):
+            raise ValueError
+        return {keyword.arg: _value(keyword.value) for keyword in call.keywords}
+    except (SyntaxError, ValueError, TypeError, AttributeError):
+        raise UsageError(f'Cannot read --params {text!r}. Write it like "axis=-1, keepdims=True".') from None
+
+
+def _shapes(text: str) -> Any:
+    try:
+        found = ast.literal_eval(re.sub(r"(?<=\d)x(?=\d)", ",", text))
+    except (SyntaxError, ValueError):
+        raise UsageError(f'Cannot read --shapes {text!r}. Write it like "(4, 128)" or "[(4, 128), (128,)]".') from None
+    return (found,) if isinstance(found, int) else found
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise UsageError(f"Cannot read --shard {text!r}. Write it like 1/4; the parts count from 1.")
+    return int(match[1]), int(match[2])
+
+
+def _subject(values: flags.FlagValues) -> tuple[str | None, str | None]:
+    subject = (OWN if values.subject is None else values.subject).strip()
+    if ":" in subject:
+        return subject, None if values.framework is None else parse_framework(values.framework)
+    if values.framework is not None:
+        raise UsageError("--framework describes your own kernel. Give it with --subject my.module:fn, or leave it out.")
+    try:
+        return None, OWN if subject.lower() == OWN else parse_framework(subject)
+    except UsageError as error:
+        raise UsageError(f"{str(error).replace('framework', 'subject', 1)} For your kernel: my.module:fn.") from None
+
+
+def parse(argv: Sequence[str]) -> Options:
+    values = _flags()
+    try:
+        rest = values(["refops", *argv])[1:]
+    except flags.Error as error:
+        raise UsageError(f"{error}\n--help lists the flags.") from None
+    if values.merge:  # the shell expands `--merge *.json` into several words
+        values.merge, rest = [*values.merge, *rest], []
+    if rest:
+        raise UsageError(f"Unexpected argument {rest[0]!r}. Name ops as --op relu,softmax; --help lists the flags.")
+    kernel, framework = _subject(values)
+    ops = list(dict.fromkeys(map(find_op, _words(values.op, "op"))))
+    if kernel and not ops and kernel.rpartition(":")[2] in refops.OPS:
+        ops = [refops.OPS[kernel.rpartition(":")[2]]]
+    if (kernel or values.params is not None or values.shapes is not None) and len(ops) != 1 and (kernel or not ops):
+        raise UsageError("Name the one op that is meant, as in --op relu. --list shows them all.")
+    return Options(
+        flags=values,
+        ops=ops or list(refops.OPS.values()),
+        kernel=kernel,
+        framework=framework,
+        devices=tuple(dict.fromkeys(map(parse_device, _words(values.device, "device")))),
+        dtypes=list(dict.fromkeys(map(parse_dtype, _words(values.dtype, "dtype")))),
+        params=None if values.params is None else _params(values.params),
+        shapes=None if values.shapes is None else _shapes(values.shapes),
+        only=parse_cases(_words(values.case, "case")),
+        skip=parse_cases(_words(values.skip, "skip"), extra=["extreme"]),
+        order=checked_order(1 + values.thorough if values.order is None else values.order),
+        precision=parse_precision(values.precision),
+        seed=checked_seed(values.seed),
+        shard=_shard(values.shard or "1/1"),
+    )

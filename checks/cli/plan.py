@@ -1,0 +1,46 @@
+"""The jobs that a command line asks for."""
+
+from checks.cli.options import Options
+from checks.errors import UsageError
+from checks.job import OWN, Job
+
+_USUAL = ["float32", "bfloat16", "complex64"]
+_FURTHER = ["float16", "float64", "complex128"]
+
+
+def plan(options: Options, framework: str, devices: tuple[str, ...]) -> list[Job]:
+    thorough = options.flags.thorough
+    dtypes = options.dtypes or (["float32"] if options.kernel else _USUAL + _FURTHER * thorough)
+    jobs = []
+    for op in options.ops:
+        variants = op._declared.variants[: None if thorough else 1]
+        if options.kernel or options.params is not None:
+            variants = [options.params or {}]
+        for params in variants:
+            for dtype in dtypes:
+                if dtype.startswith("complex") and not op._declared.inputs.complex:
+                    continue
+                if framework == "numpy" and dtype == "bfloat16" and not options.dtypes:
+                    continue
+                job = Job(
+                    reference=op.name,
+                    framework=framework,
+                    kernel=options.kernel,
+                    params=params,
+                    dtype=dtype,
+                    devices=devices,
+                    shapes=options.shapes,
+                    only=options.only,
+                    skip=options.skip,
+                    order=options.order,
+                    precision=options.precision,
+                    seed=options.seed,
+                    brief=framework == OWN and not options.only and not options.flags.export,
+                )
+                jobs.append(job)
+    if not jobs:
+        raise UsageError(f"None of these ops takes {' or '.join(dtypes)}. Choose a real dtype, such as float32.")
+    index, count = options.shard
+    if index > len(jobs):
+        raise UsageError(f"Shard {index}/{count} is empty: there are only {len(jobs)} jobs. Use fewer shards.")
+    return jobs[index - 1 :: count]

@@ -1,0 +1,58 @@
+"""Device names: `cpu` or `gpu`, with `:n` for any but the first."""
+
+import os
+import re
+from typing import Any
+
+import jax
+
+from checks.errors import UsageError
+
+
+def parse_device(given: Any) -> str:
+    text = f"{given.platform}:{given.id}" if isinstance(given, jax.Device) else str(given)
+    match = re.fullmatch(r"/?(?:device:)?(cpu|gpu|cuda|rocm)(?::(\d+))?", text.strip().lower())
+    if not match:
+        raise UsageError(f"Unknown device {given!r}. Use cpu, gpu, or gpu:1 for a second GPU.")
+    return device_name("cpu" if match[1] == "cpu" else "gpu", int(match[2] or 0))
+
+
+def device_name(kind: str, index: int | None) -> str:
+    return f"{kind}:{index}" if index else kind
+
+
+def split(device: str) -> tuple[str, int]:
+    kind, _, index = device.partition(":")
+    return kind, int(index or 0)
+
+
+def missing(device: str, library: str, found: int, remedy: str) -> UsageError:
+    kind = split(device)[0].upper()
+    if found:
+        return UsageError(f"There is no device {device}: {library} sees {found} {kind}(s), numbered from 0.")
+    return UsageError(f"{library} sees no {kind} on this machine. {remedy}, or use the device cpu.")
+
+
+def jax_device(device: str) -> Any:
+    kind, index = split(device)
+    try:
+        found = jax.local_devices(backend=kind)
+    except RuntimeError:
+        found = []
+    if index >= len(found):
+        if kind == "cpu" and not found:
+            raise UsageError("JAX has no CPU backend, which the truth needs. Add cpu to JAX_PLATFORMS.")
+        raise missing(device, "JAX", len(found), 'With an NVIDIA driver, run: pip install "jax[cuda13]" (or cuda12)')
+    return found[index]
+
+
+def start_jax_frugally() -> None:
+    """Start JAX, unless it has started already, so that it leaves GPU memory for the subject's framework."""
+    name = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    was_set = name in os.environ
+    os.environ.setdefault(name, "false")
+    try:
+        jax.devices()
+    finally:
+        if not was_set:
+            del os.environ[name]

@@ -1,0 +1,111 @@
+"""Known findings: a TOML file that the user owns."""
+
+import dataclasses
+import re
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from checks.cases.case import matches, parse_cases
+from checks.devices import parse_device
+from checks.dtypes import parse_dtype
+from checks.errors import UsageError, unknown
+from checks.judge.marks import Mark
+from checks.report.files import read_text
+from checks.result import Result
+from checks.truth.reference import find_op
+
+VERSION = 1
+KINDS = [mark.name.lower() for mark in Mark if mark > Mark.NOT_HELD]
+KINDS += ["shape", "dtype", "device", "devices", "overwritten", "raised", "crashed", "hung"]
+
+
+def _choice(what: str, choices: Sequence[str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.strip().lower() not in choices:
+            raise unknown(what, text, choices)
+        return text.strip().lower()
+
+    return parse
+
+
+# The first five say where a finding is, the last two what it is.
+_KEYS: dict[str, Callable[[str], str]] = {
+    "op": lambda text: find_op(text).name,
+    "subject": lambda text: text.strip().lower(),
+    "device": lambda text: " vs ".join(sorted(map(parse_device, text.lower().split(" vs ")))),
+    "dtype": parse_dtype,
+    "quantity": _choice("quantity", ["value", "grad", "jvp", "grad2"]),
+    "case": lambda text: parse_cases([text])[0],
+    "kind": _choice("kind", KINDS),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    where: str
+    reason: str
+    wanted: Mapping[str, Sequence[str]]
+
+    def covers(self, result: Result) -> bool:
+        """Whether this check is one that the entry is about."""
+        fields = {key: values for key, values in self.wanted.items() if key not in ("case", "kind")}
+        in_case = "case" not in self.wanted or matches(result.case, self.wanted["case"])
+        return in_case and all(getattr(result, key).lower() in values for key, values in fields.items())
+
+    def excuses(self, result: Result) -> bool:
+        return self.covers(result) and result.kind in self.wanted.get("kind", KINDS)
+
+
+def load(path: str) -> list[Entry]:
+    text = read_text(path, "a TOML file of known findings")
+    try:
+        # [[Finding]] and [[finding]] are one list, and must stay in order.
+        data = tomllib.loads(re.sub(r"(?im)^(\s*)\[\[\s*finding\s*\]\]", r"\1[[finding]]", text))
+    except tomllib.TOMLDecodeError as error:
+        last = f"at line {len(text.splitlines())}"
+        raise UsageError(f"{path} is not valid TOML: {str(error).replace('at end of document', last)}.") from None
+    data = {key.lower(): value for key, value in data.items()}
+    if data.get("version", VERSION) != VERSION:
+        raise UsageError(f"{path} has version {data['version']!r}; this refops reads version {VERSION}.")
+    lines = text.split("\n")
+    tables = data.get("finding", [])
+    for key in [*(data.keys() - {"version", "finding"}), *([] if isinstance(tables, list) else ["finding"])]:
+        line = next(
+            (n for n, content in enumerate(lines, 1) if re.match(rf"[\s\[]*{re.escape(key)}", content.lower())), 1
+        )
+        raise UsageError(f"{path}, line {line}: unexpected {key!r}. Start each entry with [[finding]].")
+    starts = [n for n, content in enumerate(lines, 1) if re.match(r"(?i)\s*\[\[\s*finding", content)]
+    return [_entry(table, f"{path}, line {starts[i] if i < len(starts) else 1}") for i, table in enumerate(tables)]
+
+
+def _entry(table: Any, where: str) -> Entry:
+    try:
+        if not isinstance(table, dict):
+            raise UsageError("start each entry with [[finding]].")
+        fields = {key.lower(): value for key, value in table.items()}
+        reason = fields.pop("reason", "")
+        wanted = {}
+        for key, value in fields.items():
+            if key not in _KEYS:
+                raise unknown("key", key, [*_KEYS, "reason"])
+            values = value if isinstance(value, list) else [value]
+            if not values or not all(isinstance(one, str) for one in values):
+                raise UsageError(f"{key} must be text in quotes, or a list of such.")
+            wanted[key] = [_KEYS[key](one) for one in values]
+        if not isinstance(reason, str) or not reason.strip() or "op" not in wanted:
+            raise UsageError('each entry needs op = "..." and reason = "...".')
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
+    return Entry(where, reason.strip(), wanted)
+
+
+def apply(entries: Sequence[Entry], results: Sequence[Result]) -> tuple[list[Result], list[Entry]]:
+    """The results with their reasons, and the stale entries: those whose checks ran and found no such thing."""
+    used, marked = set(), []
+    for result in results:
+        found = [e for e in entries if e.excuses(result)] if result.verdict in ("fail", "error", "note") else []
+        used.update(map(id, found))
+        marked.append(dataclasses.replace(result, known=found[0].reason) if found else result)
+    ran = [r for r in results if r.verdict != "unsupported"]
+    return marked, [entry for entry in entries if id(entry) not in used and any(map(entry.covers, ran))]

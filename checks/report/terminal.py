@@ -1,0 +1,72 @@
+"""The summary on the terminal. Everything is printed as Text, so that nothing in a name or message is markup."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from checks.report import Report
+from checks.report.text import printable
+from checks.result import VERDICTS, Result
+
+_STYLES = {"pass": "green", "note": "yellow", "fail": "bold red", "error": "bold magenta", "unsupported": "dim"}
+_FEW = 6
+
+
+def say(text: str, style: str = "", *, stderr: bool = False) -> None:
+    console = Console(stderr=stderr, soft_wrap=True)
+    console.print(Text(printable(text).encode(console.encoding, "replace").decode(console.encoding), style))
+
+
+@contextlib.contextmanager
+def progress_bar(total: int) -> Iterator[Callable[[], None]]:
+    console = Console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=total)
+        yield lambda: progress.advance(task)
+
+
+def show_finding(result: Result) -> None:
+    say(f"{result.verdict.upper()} {result.title}", _STYLES[result.verdict])
+    say("\n".join(f"  {line}" for line in result.details))
+
+
+def show_briefly(label: str, results: Sequence[Result]) -> None:
+    for result in results:
+        say(f"{label} {result.title}: {result.known or result.message.partition(chr(10))[0]}", "dim")
+
+
+def _show_notes(notes: Sequence[Result], in_full: bool) -> None:
+    if in_full or len(notes) <= _FEW:
+        for note in notes:
+            show_finding(note)
+        return
+    ops = collections.defaultdict(dict)  # type: ignore[var-annotated]
+    for note in notes:
+        extreme = note.message.startswith("On an extreme")
+        ops["A miss on an extreme input." if extreme else note.message][note.op] = None
+    for message, names in ops.items():
+        listed = ", ".join(list(names)[:_FEW]) + (f" and {len(names) - _FEW} more" if len(names) > _FEW else "")
+        say(f"NOTE {message} ({listed})", _STYLES["note"])
+    say("--notes shows each note in full.", "dim")
+
+
+def show(report: Report, notes_in_full: bool) -> None:
+    for result in report.failures:
+        show_finding(result)
+    _show_notes([] if report.strict else report.notes, notes_in_full)
+    show_briefly("KNOWN", report._known)
+    for line in report._gaps():
+        say(line, "dim")
+    table = Table("device", "dtype", box=None, pad_edge=False)
+    for verdict in VERDICTS:
+        table.add_column(verdict, justify="right")
+    for place, counts in report._counts().items():
+        cells = [Text(f"{counts[v]:,}", _STYLES[v] if counts[v] else "dim") for v in VERDICTS]
+        table.add_row(*(Text(printable(name)) for name in place), *cells)
+    Console().print(table)

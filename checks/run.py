@@ -1,0 +1,87 @@
+"""The command line: `python -m checks.run --device gpu`."""
+
+import dataclasses
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+
+import refops
+from checks.cases.case import FAMILIES
+from checks.cli import running
+from checks.cli.options import Options, help_text, parse
+from checks.errors import UsageError
+from checks.report import Report, baseline, files, json_file, known, terminal
+
+_WRITERS = {"json": json_file.dumps}
+
+
+def _listing(options: Options) -> str:
+    ops = [f"  {op._usage()}" for op in options.ops]
+    return "\n".join(["Ops", *ops, "", "Case families", *(f"  {name:<14} {text}" for name, text in FAMILIES.items())])
+
+
+def _gather(options: Options) -> Report:
+    flags = options.flags
+    if flags.merge:
+        report = json_file.merge(flags.merge)
+        return dataclasses.replace(report, strict=report.strict or flags.strict)
+    return running.run(options)
+
+
+def _execute(options: Options) -> int:
+    flags, start = options.flags, time.monotonic()
+    if flags.help or flags.list or flags.version:
+        terminal.say(help_text() if flags.help else _listing(options) if flags.list else f"refops {refops.__version__}")
+        return 0
+    entries = known.load(flags.known) if flags.known is not None else []
+    earlier = json_file.load(flags.baseline) if flags.baseline is not None else None
+    outputs = {name: flags[name].value for name in _WRITERS if flags[name].value is not None}
+    for path in outputs.values():
+        files.check_writable(path)
+
+    report = _gather(options)
+    results, stale = known.apply(entries, report.results)
+    report = dataclasses.replace(report, results=results)
+    change = baseline.compare(report, earlier) if earlier is not None else None
+    report = change.report if change else report
+    try:
+        for name, path in outputs.items():
+            files.write_atomically(path, _WRITERS[name](report))
+    finally:
+        terminal.show(report, flags.notes)
+    for entry in stale if report.complete and options.shard == (1, 1) else ():
+        terminal.say(f"STALE {entry.where}: this run did not find it. If it is fixed, remove the entry.", "yellow")
+    if change:
+        terminal.show_briefly("FIXED", change.fixed)
+        terminal.show_briefly("NOT RERUN", change.not_rerun)
+        terminal.say(
+            f"Since the baseline: {len(report.failures)} new, {len(change.fixed)} fixed, {len(report._known)} unchanged."
+        )
+    terminal.say(f"{report._headline()} in {time.monotonic() - start:.1f} s", "bold green" if report.ok else "bold red")
+    if report.complete and not report._executed:
+        raise UsageError("No check was executed. Loosen --case, --skip or --dtype, or choose ops that the subject has.")
+    return 2 if not report.complete else 1 if report.failures else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0 if all is well, 1 on findings, 2 if it could not run."""
+    try:
+        return _execute(parse(sys.argv[1:] if argv is None else argv))
+    except UsageError as error:
+        terminal.say(f"refops: {error}", "red", stderr=True)
+    except KeyboardInterrupt:
+        terminal.say("refops: interrupted.", stderr=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 2
+
+
+def _as_a_program() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a CI time limit keeps its results, like Ctrl-C
+    sys.exit(main())
+
+
+if __name__ == "__main__":
+    _as_a_program()

@@ -1,0 +1,107 @@
+"""JAX functions."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from checks.cases.case import Case
+from checks.derivatives import measure
+from checks.devices import device_name, jax_device
+from checks.subjects.base import Outcome, Subject, unsupported_if
+
+_NO_RULE = (
+    "can't apply forward-mode autodiff",
+    "do not support jvp",
+    "does not support jvp",
+    "cannot be differentiated",
+    "differentiation rule",
+    "reverse-mode differentiation does not work",
+    "transpose rule",
+    "linearization failed",
+)
+
+
+def place_of(x: jax.Array) -> str:
+    return " and ".join(
+        sorted(device_name(d.platform, jax.local_devices(backend=d.platform).index(d)) for d in x.devices())
+    )
+
+
+class JaxSubject(Subject):
+    """Each quantity is jitted by itself, with the user's own compiler settings."""
+
+    strided = False
+    _compile: Callable[..., Any] = staticmethod(jax.jit)
+
+    def __init__(self, function: Callable[..., Any], device: str) -> None:
+        super().__init__(function, device)
+        self._device = jax_device(device)
+        self._programs: dict[Any, Callable[..., Any]] = {}
+
+    @contextlib.contextmanager
+    def _scope(self, arrays: Sequence[Any]) -> Iterator[None]:
+        wide = any(x.dtype.name in ("float64", "complex128") for x in arrays)
+        with jax.enable_x64(wide or jax.config.jax_enable_x64), jax.default_device(self._device):
+            with jax.debug_nans(False), jax.debug_infs(False):  # NaN is put in on purpose
+                yield
+
+    def _operands(self, case: Case, quantity: str) -> Any:
+        cotangents = case.cotangents if quantity in ("grad", "grad2") else ()
+        tangents = case.tangents if quantity in ("jvp", "grad2") else ()
+        return jax.device_put((case.arrays, cotangents, tangents), self._device)
+
+    def _program(self, quantity: str) -> Callable[..., Any]:
+        if quantity not in self._programs:
+            self._programs[quantity] = self._compile(functools.partial(measure, self.function, quantity))
+        return self._programs[quantity]
+
+    def run(self, case: Case, quantity: str) -> Outcome:
+        with self._scope(case.arrays), contextlib.nullcontext() if quantity == "value" else unsupported_if(_NO_RULE):
+            operands = self._operands(case, quantity)
+            outputs = self._program(quantity)(*operands)
+            if not outputs and quantity == "value":
+                raise TypeError("the function returned no array")
+            return _outcome(outputs, [i for i, x in enumerate(operands[0]) if x.is_deleted()])
+
+    def from_jax(self, x: Any) -> Any:
+        return x
+
+    def value(self, arrays: Sequence[Any]) -> Any:
+        with self._scope(arrays):
+            return self._program("value")(arrays, (), ())[0]
+
+    def slopes(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        with self._scope(arrays), unsupported_if(_NO_RULE):
+            return self._program("grad")(arrays, [jnp.ones_like(arrays[0])], ())
+
+
+def _outcome(outputs: Sequence[Any], overwritten: Sequence[int] = ()) -> Outcome:
+    places = [place_of(y) if isinstance(y, jax.Array) else "cpu" for y in outputs]
+    return Outcome([np.asarray(y) for y in outputs], places, overwritten)
+
+
+class EagerJaxSubject(JaxSubject):
+    """Called as it is, for a function that cannot be jitted."""
+
+    _compile = staticmethod(lambda function: function)
+
+
+class PackedJaxSubject(JaxSubject):
+    """The references themselves: compiling dominates, so all quantities of a shape share one program."""
+
+    def __init__(self, function: Callable[..., Any], device: str, quantities: Sequence[str]) -> None:
+        super().__init__(function, device)
+        options = {"xla_gpu_autotune_level": 0} if device.startswith("gpu") else None
+        self._all = jax.jit(lambda *xs: {q: measure(function, q, *xs) for q in quantities}, compiler_options=options)
+        self._latest: tuple[Case | None, Any] = (None, None)
+
+    def run(self, case: Case, quantity: str) -> Outcome:
+        if self._latest[0] is not case:
+            with self._scope(case.arrays):
+                self._latest = case, self._all(*self._operands(case, "grad2"))
+        return _outcome(self._latest[1][quantity])

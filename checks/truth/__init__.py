@@ -1,0 +1,1 @@
+"""The float64 truth, and how far rounding can move it."""
