@@ -1,6 +1,9 @@
 """Device names: `cpu` or `gpu`, with `:n` for any but the first."""
 
+import contextlib
 import os
+import pathlib
+import platform
 import re
 from typing import Any
 
@@ -56,3 +59,13 @@ def start_jax_frugally() -> None:
     finally:
         if not was_set:
             del os.environ[name]
+
+
+def cpu_description() -> tuple[str, str]:
+    """The processor's name and its instruction sets."""
+    with contextlib.suppress(OSError):
+        fields = dict(
+            re.findall(r"(?m)^(model name|flags|Features)\s*: (.+)", pathlib.Path("/proc/cpuinfo").read_text())
+        )
+        return fields.get("model name", platform.machine()), fields.get("flags") or fields.get("Features", "")
+    return platform.processor() or platform.machine(), ""

@@ -1,22 +1,12 @@
 """Which libraries and devices a run uses."""
 
-import contextlib
 import importlib.metadata
-import pathlib
 import platform
-import re
 import sys
 from typing import Any
 
 import refops
-from checks.devices import jax_device, split
-
-
-def _cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        if found := re.search(r"model name\s*: (.+)", pathlib.Path("/proc/cpuinfo").read_text()):
-            return found[1]
-    return platform.processor() or platform.machine()
+from checks.devices import cpu_description, jax_device, split
 
 
 def _gpu_name(device: str, framework: str) -> str:
@@ -37,7 +27,7 @@ def environment(framework: str, devices: tuple[str, ...]) -> dict[str, Any]:
         if name in sys.modules:
             versions[name] = str(getattr(sys.modules[name], "__version__", None) or importlib.metadata.version(name))
     names = {
-        device: _gpu_name(device, framework) if device.startswith("gpu") else _cpu_name()
+        device: _gpu_name(device, framework) if device.startswith("gpu") else cpu_description()[0]
         for device in (*devices, "cpu")
     }
     return {"versions": versions, "devices": names}

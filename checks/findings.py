@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from checks.result import Result
+from checks.result import EXTREME, Result
 
 
 def _where(result: Result) -> tuple[Any, ...]:
@@ -14,6 +14,8 @@ def _where(result: Result) -> tuple[Any, ...]:
 def _symptom(result: Result) -> tuple[Any, ...]:
     if result.verdict == "unsupported":
         return result.quantity, result.message
+    if result.message.startswith(EXTREME):
+        return (EXTREME,)
     kind = result.message.partition(":")[0] if result.kind == "raised" else result.kind
     if result.verdict == "fail" and result.kind in ("nan", "infinity", "inaccurate"):
         kind = "wrong"  # overflow, cancellation and stray reads each show as any of the three

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,12 +19,18 @@ from checks.errors import Unsupported, UsageError
 from checks.loading import load
 from checks.result import Result
 from checks.subjects.base import Subject
-from checks.subjects.jax_subject import PackedJaxSubject
+from checks.subjects.reference_subject import ReferenceSubject
 from checks.truth.reference import Reference
 from refops._inputs import Inputs
 from refops._oracle import widen
 
 OWN = "refops"
+
+
+@functools.lru_cache(maxsize=4)
+def _shared_reference(name: str, params: str) -> Reference:
+    """One op's float64 programs serve all of its dtypes."""
+    return Reference(name, {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(params).items()})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +55,8 @@ class Job:
 
     @functools.cached_property
     def truth(self) -> Reference:
+        if isinstance(self.reference, str):
+            return _shared_reference(self.reference, json.dumps(self.params))
         return Reference(self.reference, self.params)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,7 +78,7 @@ class Job:
 
     def subject(self, device: str) -> Subject:
         if self.framework == OWN:
-            return PackedJaxSubject(self.truth, device, QUANTITIES[self.order])
+            return ReferenceSubject(self.truth, device, QUANTITIES[self.order])
         return self.adapter(self.function(), device)
 
     def result(self, case: str, quantity: str, device: str, verdict: str, **details: Any) -> Result:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+EXTREME = "On an extreme input"
 VERDICTS = ("pass", "note", "fail", "error", "unsupported")
 
 

@@ -114,7 +114,8 @@ def pow(x: Array, y: Array) -> Array:
 @with_partials(lambda x: -2 * times(tanh(x), sech_squared(x)))
 def sech_squared(x: Array) -> Array:
     """The slope of tanh. 1 - tanh² would cancel in the tails."""
-    decay = exp(-2 * jnp.where(x.real < 0, -x, x))
+    x = jnp.where(x.real < 0, x, -x)
+    decay = exp(x) * exp(x) if jnp.iscomplexobj(x) else exp(2 * x)  # twice the imaginary part may overflow
     return 4 * decay / ((1 + decay) * (1 + decay))
 
 

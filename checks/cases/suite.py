@@ -139,7 +139,9 @@ class Suite:
 
     def _is_extreme(self, name: str) -> bool:
         families, real = families_of(name), all(dtype.kind != "c" for dtype in self.maker.dtypes)
-        ordinary = {"range", *(["inf"] if real else [])} if self.maker.inputs.c99 else set()
+        # For a complex power the phase is noise long before the range ends.
+        wide = {"range", "inf"} if real else {"range"} if len(self.maker.dtypes) == 1 else set()
+        ordinary = wide if self.maker.inputs.c99 else set()
         return bool(families & set(EXTREME) - ordinary)
 
     def _complete(self, entry: _Entry, arrays: list[np.ndarray], extreme: bool) -> Case:

@@ -3,9 +3,8 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from checks.cli import cache
 from checks.cli.workers import Pool, Send, Task
-from checks.job import OWN, Job
+from checks.job import Job
 from checks.reproduce import reproducer
 from checks.result import Result
 from checks.runner import Runner
@@ -24,12 +23,11 @@ _POISON = (
 
 def check(send: Send, job: Job, done: Sequence[str]) -> None:
     """The worker's side."""
-    with cache.compiled_programs(enabled=job.framework == OWN):
-        for result in Runner(job, lambda *where: send("running", where)).results(done):
-            send("result", result)
-            if result.kind == "raised" and any(sign in result.message.lower() for sign in _POISON):
-                send("poisoned", None)  # every later CUDA call in this process would fail too
-                return
+    for result in Runner(job, lambda *where: send("running", where)).results(done):
+        send("result", result)
+        if result.kind == "raised" and any(sign in result.message.lower() for sign in _POISON):
+            send("poisoned", None)  # every later CUDA call in this process would fail too
+            return
 
 
 @dataclasses.dataclass
@@ -42,7 +40,7 @@ class _Progress:
 
 def run(pool: Pool, jobs: Sequence[Job]) -> Iterator[Result | None]:
     """Yields results as they come, and None for each finished job."""
-    tasks = [Task(check, (job, ())) for job in jobs]
+    tasks = [Task(check, (job, ()), job.reference) for job in jobs]
     progress = {id(job): _Progress(job) for job in jobs}
     for task, kind, value in pool.run(tasks):
         state = progress[id(task.args[0])]

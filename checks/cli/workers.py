@@ -16,12 +16,13 @@ from checks.errors import UsageError
 Send = Callable[..., None]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Task:
     """`work(send, *args)` runs in a worker. Each `send(kind, value)` reaches the parent, and restarts the clock."""
 
     work: Callable[..., None]
     args: tuple[Any, ...]
+    topic: object = None  # tasks on one topic share traced programs, so a worker keeps to its topic
 
 
 def _serve(pipe: Any) -> None:
@@ -51,6 +52,7 @@ class _Worker:
         self.process.start()
         theirs.close()
         self.task: Task | None = None
+        self.topic: object = None
         self.deadline = 0.0
 
     def stop(self) -> None:
@@ -103,7 +105,10 @@ class Pool:
         self.warm_up(len(self.waiting) + sum(worker.task is not None for worker in self._workers))
         for worker in self._workers:
             if worker.task is None and self.waiting:
-                worker.task, worker.deadline = self.waiting.popleft(), time.monotonic() + self._SETUP
+                taken = [other.topic for other in self._workers if other is not worker]
+                worker.task = min(self.waiting, key=lambda task: (task.topic != worker.topic) + (task.topic in taken))
+                worker.topic, worker.deadline = worker.task.topic, time.monotonic() + self._SETUP
+                self.waiting.remove(worker.task)
                 try:
                     worker.pipe.send(worker.task)
                 except OSError:

@@ -62,13 +62,18 @@ def mark(actual: np.ndarray, expected: Expected, index: int, held: np.ndarray | 
         (swamped & (brink | finite & ~(error > limit * loose)), Mark.SWAMPED),
         (brink & np.isfinite(truth) | finite & (error <= limit * tight), Mark.PASS),
         (~finite, Mark.INFINITY),
-        ((np.abs(truth) < 2 * tiny) & (actual == 0), Mark.FLUSHED),
+        ((np.abs(truth) < 2 * tiny) & (actual == 0) | (error <= _flushed(expected, tiny)), Mark.FLUSHED),
         (error <= limit * loose, Mark.LOOSE),
         (np.isinf(rounded), Mark.INFINITY),
     ]
     marks = np.select(*zip(*((where, np.int8(m)) for where, m in rules), strict=True), np.int8(Mark.INACCURATE))
     measured = finite & ~same & (loose > 0) & (marks != Mark.NOT_HELD) & (marks != Mark.SWAMPED)
     return Marked(actual, marks, limit * loose, np.where(measured, error / loose, 0))
+
+
+def _flushed(expected: Expected, tiny: float) -> float:
+    """The error that flushing an intermediate can cause, after two more factors of 1e4. No device flushes float16."""
+    return 0 if tiny > 1e-30 else tiny * (2 if expected.elementwise else 1e8)
 
 
 def _signs_differ(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from checks.cases.case import families_of
-from checks.dtypes import is_floating, narrow
+from checks.dtypes import is_floating, limits, narrow
 from checks.judge import assertions, kinks
 from checks.judge.compare import Marked, mark
 from checks.judge.marks import MESSAGES, Mark
+from checks.result import EXTREME
 from checks.truth.expected import Expected
 
 
@@ -27,7 +28,7 @@ class Judgement:
 
 
 def broken(kind: str, message: str, extreme: bool = False, verdict: str = "fail") -> Judgement:
-    return Judgement("note", kind, f"On an extreme input: {message}") if extreme else Judgement(verdict, kind, message)
+    return Judgement("note", kind, f"{EXTREME}: {message}") if extreme else Judgement(verdict, kind, message)
 
 
 def judge(actual: Sequence[np.ndarray], expected: Expected, value: Expected, absent: Sequence[int] = ()) -> Judgement:
@@ -50,7 +51,7 @@ def judge(actual: Sequence[np.ndarray], expected: Expected, value: Expected, abs
     if judgement.verdict not in ("pass", ""):
         judgement.kind, judgement.message = worst.name.lower(), _message(judgement, expected)
     if judgement.verdict == "fail" and expected.case.extreme:
-        judgement.verdict, judgement.message = "note", f"On an extreme input: {judgement.message}"
+        judgement.verdict, judgement.message = "note", f"{EXTREME}: {judgement.message}"
     return judgement
 
 
@@ -112,8 +113,9 @@ def _excuse(marked: Sequence[Marked], expected: Expected, value: Expected) -> bo
         return False
     # Where the value is a matter of convention, so is its derivative.
     unsettled = _open_by_convention(np.nan_to_num(value.truth[0]), value)
-    for m, truth in zip(marked, expected.truth, strict=True):
-        m.remark(m.failing & np.isinf(truth), Mark.STEEP)
+    for m, truth, dtype in zip(marked, expected.truth, expected.dtypes, strict=True):
+        # Before its factor of up to 1.5, or its sum with another, a slope this near the end may have overflowed.
+        m.remark(m.failing & (np.abs(truth) > limits(dtype)[2] / 4), Mark.STEEP)
         if is_floating(value.truth[0]):
             m.remark(m.failing & (unsettled if expected.elementwise else unsettled.any()), Mark.CONVENTION)
     if expected.quantity == "grad2" and any(m.failing.any() for m in marked):

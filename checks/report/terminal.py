@@ -11,7 +11,7 @@ from rich.text import Text
 
 from checks.report import Report
 from checks.report.text import printable
-from checks.result import VERDICTS, Result
+from checks.result import EXTREME, VERDICTS, Result
 
 _STYLES = {"pass": "green", "note": "yellow", "fail": "bold red", "error": "bold magenta", "unsupported": "dim"}
 _FEW = 6
@@ -48,7 +48,7 @@ def _show_notes(notes: Sequence[Result], in_full: bool) -> None:
         return
     ops = collections.defaultdict(dict)  # type: ignore[var-annotated]
     for note in notes:
-        extreme = note.message.startswith("On an extreme")
+        extreme = note.message.startswith(EXTREME)
         ops["A miss on an extreme input." if extreme else note.message][note.op] = None
     for message, names in ops.items():
         listed = ", ".join(list(names)[:_FEW]) + (f" and {len(names) - _FEW} more" if len(names) > _FEW else "")

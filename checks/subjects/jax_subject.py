@@ -66,7 +66,7 @@ class JaxSubject(Subject):
             outputs = self._program(quantity)(*operands)
             if not outputs and quantity == "value":
                 raise TypeError("the function returned no array")
-            return _outcome(outputs, [i for i, x in enumerate(operands[0]) if x.is_deleted()])
+            return outcome_of(outputs, [i for i, x in enumerate(operands[0]) if x.is_deleted()])
 
     def from_jax(self, x: Any) -> Any:
         return x
@@ -80,7 +80,7 @@ class JaxSubject(Subject):
             return self._program("grad")(arrays, [jnp.ones_like(arrays[0])], ())
 
 
-def _outcome(outputs: Sequence[Any], overwritten: Sequence[int] = ()) -> Outcome:
+def outcome_of(outputs: Sequence[Any], overwritten: Sequence[int] = ()) -> Outcome:
     places = [place_of(y) if isinstance(y, jax.Array) else "cpu" for y in outputs]
     return Outcome([np.asarray(y) for y in outputs], places, overwritten)
 
@@ -89,19 +89,3 @@ class EagerJaxSubject(JaxSubject):
     """Called as it is, for a function that cannot be jitted."""
 
     _compile = staticmethod(lambda function: function)
-
-
-class PackedJaxSubject(JaxSubject):
-    """The references themselves: compiling dominates, so all quantities of a shape share one program."""
-
-    def __init__(self, function: Callable[..., Any], device: str, quantities: Sequence[str]) -> None:
-        super().__init__(function, device)
-        options = {"xla_gpu_autotune_level": 0} if device.startswith("gpu") else None
-        self._all = jax.jit(lambda *xs: {q: measure(function, q, *xs) for q in quantities}, compiler_options=options)
-        self._latest: tuple[Case | None, Any] = (None, None)
-
-    def run(self, case: Case, quantity: str) -> Outcome:
-        if self._latest[0] is not case:
-            with self._scope(case.arrays):
-                self._latest = case, self._all(*self._operands(case, "grad2"))
-        return _outcome(self._latest[1][quantity])

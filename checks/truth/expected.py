@@ -42,7 +42,11 @@ class Expected:
 
     def _run(self, wobbler: Wobbler, arrays: Sequence[np.ndarray], nudge_inputs: bool = True) -> list[Draws]:
         with on_the_host():
-            return wobbler(self._program, jax.tree.leaves([arrays, self.cotangents, self.tangents]), nudge_inputs)
+            found = wobbler(self._program, jax.tree.leaves([arrays, self.cotangents, self.tangents]), nudge_inputs)
+        if not self.elementwise:
+            return found
+        shape = self.arrays[0].shape  # a constant result of a program for scalars has no axes yet
+        return [y._replace(stack=np.broadcast_to(y.stack.T, (*shape[::-1], len(y.stack))).T) for y in found]
 
     def at(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The truth at other arguments of the same shapes."""

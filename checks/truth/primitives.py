@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy import special
 
 from checks.dtypes import is_floating
 from checks.truth.walker import Step
@@ -47,6 +48,7 @@ _ELEMENTWISE: dict[str, Callable[..., Stack]] = {
     **{"div": _divide, "refops_times": _times, "select_n": _select, "complex": _complex},
     "sign": lambda x: np.where(x == 0, x, np.sign(x)),
     "shift_right_arithmetic": lambda x, n: (x.view(f"i{x.itemsize}") >> n.view(f"i{n.itemsize}")).view(x.dtype),
+    **{"erf": special.erf, "erfc": special.erfc, "erf_inv": special.erfinv},
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
 }
@@ -155,8 +157,10 @@ def on_host(step: Step, stacks: Sequence[Any]) -> list[Any]:
             rank = max(x.ndim for x in stacks)
             aligned = (x if x.ndim == rank else x.reshape(len(x), *[1] * (rank - 1)) for x in stacks)
             return [_ELEMENTWISE[step.name](*aligned)]
-        if step.name == "bitcast_convert_type" and (new := step.eqn.outvars[0].aval).shape == stacks[0].shape[1:]:
-            return [widen(stacks[0].astype(step.eqn.invars[0].aval.dtype).view(new.dtype))]
+        if step.name == "bitcast_convert_type":
+            old, new = step.eqn.invars[0].aval, step.eqn.outvars[0].aval
+            if old.shape == new.shape:
+                return [widen(stacks[0].astype(old.dtype).view(new.dtype))]
         if step.name in _STRUCTURED:
             result = _STRUCTURED[step.name](*stacks, **step.eqn.params)
             return result if isinstance(result, list) else [result]

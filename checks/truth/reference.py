@@ -53,7 +53,7 @@ def _abstract(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
-def _key(tree: Any) -> tuple[Any, ...]:
+def signature_of(tree: Any) -> tuple[Any, ...]:
     return tuple(x if x is None else (x.shape, x.dtype) for x in jax.tree.leaves(tree, lambda x: x is None))
 
 
@@ -97,7 +97,10 @@ class Reference:
 
     def outputs(self, arrays: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
         """The shapes and dtypes that the reference returns for arguments like these."""
-        if _key(arrays) not in self._outputs:
+        if self._same_for_every_shape(arrays) and arrays[0].shape:
+            scalars = self.outputs([np.empty((), x.dtype) for x in arrays])
+            return [jax.ShapeDtypeStruct(arrays[0].shape, y.dtype) for y in scalars]
+        if signature_of(arrays) not in self._outputs:
             wide = any(x.dtype.name in ("float64", "complex128") for x in arrays)
             try:
                 with on_the_host(), jax.enable_x64(wide):
@@ -108,18 +111,24 @@ class Reference:
                     f"The reference {self.name} cannot be traced on ({given}). It must be a JAX function that "
                     f"accepts these arguments.\n{describe(error)}"
                 ) from error
-            self._outputs[_key(arrays)] = jax.tree.leaves(shapes)
-        return self._outputs[_key(arrays)]
+            self._outputs[signature_of(arrays)] = jax.tree.leaves(shapes)
+        return self._outputs[signature_of(arrays)]
 
     def program(self, quantity: str, arrays: Any, cotangents: Any = (), tangents: Any = ()) -> Program:
         """The steps that compute a quantity from the leaves of the three lists, which are float64."""
         operands = list(arrays), list(cotangents), list(tangents)
-        key = (quantity, _key(operands))
+        if self._same_for_every_shape(arrays):
+            operands = jax.tree.map(lambda x: np.empty((), x.dtype), operands)
+        key = (quantity, signature_of(operands))
         if key not in self._programs:
             with on_the_host():
                 traced = jax.make_jaxpr(functools.partial(measure, self, quantity))(*_abstract(operands))
             self._programs[key] = Program(traced, merge=True)
         return self._programs[key]
+
+    def _same_for_every_shape(self, arrays: Sequence[Any]) -> bool:
+        """The steps of an elementwise op, traced for scalars, run on arrays of any one shape."""
+        return self.elementwise and len({x.shape for x in arrays}) == 1
 
     def primitives(self, arrays: Sequence[np.ndarray]) -> set[str]:
         return {step.name for step in self.program("value", arrays).steps}
