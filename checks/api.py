@@ -68,7 +68,7 @@ def verify(
         kernel=fn,
         reference=reference,
         framework=framework,
-        params=dict(params or {}),
+        params=params or {},
         devices=tuple(dict.fromkeys(map(parse_device, several(device, "device")))),
         examples=examples,
         fixed=tuple(i for i, wanted in enumerate(wants) if any(wants) and not wanted),

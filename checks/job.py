@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,17 +19,11 @@ from checks.loading import load
 from checks.result import Result
 from checks.subjects.base import Subject
 from checks.subjects.reference_subject import ReferenceSubject
-from checks.truth.reference import Reference
+from checks.truth.reference import Reference, reference_for
 from refops._inputs import Inputs
 from refops._oracle import widen
 
 OWN = "refops"
-
-
-@functools.lru_cache(maxsize=4)
-def _shared_reference(name: str, params: str) -> Reference:
-    """One op's float64 programs serve all of its dtypes."""
-    return Reference(name, {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(params).items()})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,12 +45,11 @@ class Job:
     precision: str | None = None
     seed: int = 0
     brief: bool = False
+    sweep: bool = False
 
     @functools.cached_property
     def truth(self) -> Reference:
-        if isinstance(self.reference, str):
-            return _shared_reference(self.reference, json.dumps(self.params))
-        return Reference(self.reference, self.params)
+        return reference_for(self.reference, self.params, elementwise=self.sweep)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -77,7 +69,7 @@ class Job:
         return functools.partial(own, **self.truth.settings)
 
     def subject(self, device: str) -> Subject:
-        if self.framework == OWN:
+        if self.framework == OWN and not self.sweep:
             return ReferenceSubject(self.truth, device, QUANTITIES[self.order])
         return self.adapter(self.function(), device)
 

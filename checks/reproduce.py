@@ -33,12 +33,12 @@ def reproducer(job: Job, case: str) -> str:
         "precision": job.precision,
         "order": None if job.order == 1 else job.order,
         "seed": job.seed or None,
-        "case": case,
+        "case": None if job.sweep else case,
     }
     if job.kernel is None and not job.truth.params and job.truth.op and job.truth.op._declared.variants[0]:
         flags["params"] = "{}"
     words = [word for name, value in flags.items() if value is not None for word in (f"--{name}", str(value))]
-    return shlex.join(["python", "-m", "checks.run", *words])
+    return shlex.join(["python", "-m", "checks.run", *words, *["--sweep"] * job.sweep])
 
 
 def _literal(value: Any) -> str:
@@ -71,5 +71,7 @@ def _call(job: Job, case: str) -> str:
         "seed": job.seed or None,
         "cases": [case],
     }
+    if job.sweep:
+        keywords = {"dtype": job.dtype} | {name: keywords[name] for name in ("framework", "device", "params", "order")}
     given = [f"{name}={value!r}".replace(": inf", ": 1e999") for name, value in keywords.items() if value is not None]
-    return f"checks.assert_matches({', '.join([_name(job.kernel, 'kernel'), reference, *examples, *given])})"
+    return f"checks.{'sweep' if job.sweep else 'assert_matches'}({', '.join([_name(job.kernel, 'kernel'), reference, *examples, *given])})"

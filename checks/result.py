@@ -31,6 +31,7 @@ class Result:
     wrong: int = 0  # elements that earned the verdict
     unjudged: int = 0  # elements with no defined truth, or too ill-conditioned to judge
     units: float = 0.0  # the largest error, in loose units
+    max_ulp: float = 0.0  # of a sweep
     evidence: tuple[str, ...] = ()
     cause: str = ""
     reproduce: str = ""

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from refops._numerics import with_sign_of
+from refops._numerics import barrier, with_sign_of
 
 
 def join(real: Array, imag: Array) -> Array:
@@ -36,7 +36,6 @@ def log(z: Array) -> Array:
 
 def times_exp(factor: Array, x: Array) -> Array:
     """factor · eˣ, also where eˣ alone overflows. A zero factor stays zero."""
-    barrier = lax.optimization_barrier  # or XLA merges the exponentials again
     whole, half = jnp.exp(x), jnp.exp(x / 2)
     product = jnp.where(jnp.isinf(whole), barrier(factor * half) * half, factor * whole)
     return jnp.where(factor == 0, factor, product)

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax import Array, lax
 LN2 = math.log(2)
 
 # A tolerance has to allow for the cancellation in the formulas that sound kernels use. While this is set, references
-# leave out the refinements that avoid it, and the guards for subnormals. Their results differ by float64 rounding only.
+# leave out the refinements that avoid it, and the guards for the ends of the range. Their results differ by float64 rounding only.
 TEXTBOOK = contextvars.ContextVar("textbook", default=False)
 
 
@@ -21,6 +22,11 @@ def standard_promotion() -> Iterator[None]:
     """References broadcast and mix types on purpose, however strict the caller's settings are."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+def barrier(x: Any) -> Any:
+    """Keeps XLA from regrouping a product or quotient into one that overflows. It also prevents fusion."""
+    return x if TEXTBOOK.get() else lax.optimization_barrier(x)
 
 
 def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
@@ -42,7 +48,7 @@ def times_power_of_two(x: Array, n: Array) -> Array:
     whole = jnp.clip(n, 2 * info.minexp, 2 * info.maxexp - 2).astype(f"int{info.bits}")
     for part in (whole >> 1, whole - (whole >> 1)):
         x = x * lax.bitcast_convert_type((part + (info.maxexp - 1)) << info.nmant, x.dtype)
-        x = lax.optimization_barrier(x)  # or XLA multiplies the two factors first
+        x = barrier(x)  # or XLA multiplies the two factors first
     return x
 
 

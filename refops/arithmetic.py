@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from refops import _complex
 from refops._inputs import REAL, UNIT, elementwise
+from refops._numerics import barrier
 from refops._op import Convention, Point, op
 from refops._rules import with_partials
 from refops.roots import direction, hypot
@@ -43,7 +44,7 @@ def multiply(x: Array, y: Array) -> Array:
 def divide(x: Array, y: Array) -> Array:
     """x / y. Division by zero gives an infinity, and 0 / 0 is NaN."""
     # Behind the barrier XLA cannot regroup (x / y) / y as x / y², nor multiply by a rounded 1 / y.
-    return lax.div(*lax.optimization_barrier(jnp.broadcast_arrays(x, y)))
+    return lax.div(*barrier(jnp.broadcast_arrays(x, y)))
 
 
 @op(inputs=_UNARY, partials=lambda x: -1, points=[Point(0, -0.0, -1)])

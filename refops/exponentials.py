@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from refops import _complex
 from refops._inputs import POSITIVE, REAL, Arg, elementwise
-from refops._numerics import LN2, exp_to_the_last_bit, lifted, times_power_of_two
+from refops._numerics import LN2, barrier, exp_to_the_last_bit, lifted, times_power_of_two
 from refops._op import Point, op
 from refops._product import times
 from refops._rules import with_partials
@@ -105,7 +105,7 @@ def _monomial(c: Array, x: Array, y: Array) -> Array:
 )
 def pow(x: Array, y: Array) -> Array:
     """xʸ by the rules of C99: a negative base needs a whole exponent, and x⁰ and 1ʸ are 1 even for NaN."""
-    x, y = lax.optimization_barrier(jnp.broadcast_arrays(x, y))  # XLA turns a constant 0.5 into sqrt, wrong at -inf
+    x, y = barrier(jnp.broadcast_arrays(x, y))  # XLA turns a constant 0.5 into sqrt, wrong at -inf
     if not jnp.iscomplexobj(x):
         return lax.pow(x, y)
     return jnp.where(y == 0, 1, jnp.where((x == 0) & (y.real > 0), 0, _complex.exp(y * _complex.log(x))))

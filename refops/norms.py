@@ -6,11 +6,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from refops._arguments import Axis, axes_of, axis_of, broadcast_shape, require
 from refops._inputs import REAL, VERY_LONG, Inputs, rows
-from refops._numerics import centred, scale_of
+from refops._numerics import barrier, centred, scale_of
 from refops._op import Convention, Point, op
 from refops._product import times
 from refops._rules import with_jvp
@@ -90,7 +90,7 @@ def _freedom(x: Array, axes: Axes, correction: float) -> float:
 @with_jvp(lambda x, value, t, axes, freedom: _dot(x * (2 / freedom), t, axes))
 def _mean_square(x: Array, *, axes: Axes, freedom: float) -> Array:
     scale = scale_of(x, axes)
-    return lax.optimization_barrier(jnp.sum((x / scale) ** 2, axes, keepdims=True) / freedom * scale) * scale
+    return barrier(jnp.sum((x / scale) ** 2, axes, keepdims=True) / freedom * scale) * scale
 
 
 _SPREADS = [*AXES, {"axis": -1, "correction": 1}]

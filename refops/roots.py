@@ -3,11 +3,11 @@
 from math import inf, nan
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from refops import _complex
 from refops._inputs import POSITIVE, REAL, elementwise
-from refops._numerics import lifted, times_power_of_two
+from refops._numerics import barrier, lifted, times_power_of_two
 from refops._op import Point, op
 from refops._product import times
 from refops._rules import with_partials
@@ -15,7 +15,7 @@ from refops._rules import with_partials
 
 @with_partials(lambda x: times(-0.5 / x, _inverse_root(x)))
 def _inverse_root(x: Array) -> Array:
-    return 1 / lax.optimization_barrier(sqrt(x))  # or XLA substitutes its approximate rsqrt
+    return 1 / barrier(sqrt(x))  # or XLA substitutes its approximate rsqrt
 
 
 @op(

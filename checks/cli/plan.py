@@ -1,11 +1,27 @@
 """The jobs that a command line asks for."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import refops
 from checks.cli.options import Options
 from checks.errors import UsageError
 from checks.job import OWN, Job
+from checks.sweeps.driver import arity_of
+from checks.truth.reference import reference_for
 
 _USUAL = ["float32", "bfloat16", "complex64"]
 _FURTHER = ["float16", "float64", "complex128"]
+
+
+def _swept(options: Options, op: refops.Op, params: Mapping[str, Any]) -> list[str]:
+    """Without --op, a sweep takes the ops that fit the dtype."""
+    arity = arity_of(reference_for(op, params))
+    if options.flags.op:
+        return options.dtypes or (["float16", "bfloat16"] if arity == 2 else ["float32"])
+    return [dtype for dtype in options.dtypes or ["float32"] if 0 < arity * np.dtype(dtype).itemsize <= 4]
 
 
 def plan(options: Options, framework: str, devices: tuple[str, ...]) -> list[Job]:
@@ -17,7 +33,7 @@ def plan(options: Options, framework: str, devices: tuple[str, ...]) -> list[Job
         if options.kernel or options.params is not None:
             variants = [options.params or {}]
         for params in variants:
-            for dtype in dtypes:
+            for dtype in _swept(options, op, params) if options.flags.sweep else dtypes:
                 if dtype.startswith("complex") and not op._declared.inputs.complex:
                     continue
                 if framework == "numpy" and dtype == "bfloat16" and not options.dtypes:
@@ -35,6 +51,7 @@ def plan(options: Options, framework: str, devices: tuple[str, ...]) -> list[Job
                     order=options.order,
                     precision=options.precision,
                     seed=options.seed,
+                    sweep=options.flags.sweep,
                     brief=framework == OWN and not options.only and not options.flags.export,
                 )
                 jobs.append(job)

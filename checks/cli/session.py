@@ -8,6 +8,7 @@ from checks.job import Job
 from checks.reproduce import reproducer
 from checks.result import Result
 from checks.runner import Runner
+from checks.sweeps import driver
 
 _MOST_CRASHES = 6  # in one job; each costs a new process
 _POISON = (
@@ -23,7 +24,16 @@ _POISON = (
 
 def check(send: Send, job: Job, done: Sequence[str]) -> None:
     """The worker's side."""
-    for result in Runner(job, lambda *where: send("running", where)).results(done):
+
+    def announce(*where: str) -> None:
+        send("running", where)
+
+    if job.sweep:
+        devices = driver.every_device(job.devices[0], job.framework) if job.devices[0].isalpha() else job.devices
+        results = (
+            () if done else driver.run(dataclasses.replace(job, devices=devices), announce=announce).report.results
+        )
+    for result in results if job.sweep else Runner(job, announce).results(done):
         send("result", result)
         if result.kind == "raised" and any(sign in result.message.lower() for sign in _POISON):
             send("poisoned", None)  # every later CUDA call in this process would fail too

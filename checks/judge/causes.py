@@ -1,5 +1,8 @@
 """A likely cause for a failure, where the evidence supports one."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from checks.cases.case import families_of
@@ -8,8 +11,10 @@ from checks.judge.evidence import worst_place
 from checks.judge.marks import Mark
 from checks.judge.verdict import Judgement
 from checks.truth.expected import Expected
+from checks.truth.reference import Reference
 
 _TF32_EPS = 2.0**-10
+TF32 = 'TF32 or another reduced-precision product. If that is meant, declare it: precision="tf32".'
 
 
 def likely_cause(judgement: Judgement, expected: Expected, plain_passed: bool) -> str:
@@ -92,14 +97,10 @@ def _inaccurate(judgement: Judgement, expected: Expected, index: int, families: 
         factor = np.median(ratio.real)
         if np.median(np.abs(ratio - factor)) < min(abs(factor - 1) / 16, 8 * eps * abs(factor)) or not ratio.any():
             return f"the {'gradient' if derivative else 'value'} is off by a constant factor of {factor:.6g}."
-    products = {"dot_general", "conv_general_dilated"} & expected.reference.primitives(expected.arrays)
-    if (
-        products
-        and eps == SINGLE_EPS
-        and 0.01 < marked.units.max() * eps / _TF32_EPS < 3
-        and not families & {"large_mean"}
+    if not families & {"large_mean"} and (
+        cause := reduced_product(expected.reference, expected.arrays, eps, marked.units.max())
     ):
-        return 'TF32 or another reduced-precision product. If that is meant, declare it: precision="tf32".'
+        return cause
     if families & {"long", "tall"} and "one_sign" in families and np.median(np.abs(ratio - 1)) > 0:
         return "a low-precision accumulator, or a loop that misses some blocks: only long sums are wrong."
     if families & {"ragged", "single"}:
@@ -115,6 +116,11 @@ def _inaccurate(judgement: Judgement, expected: Expected, index: int, families: 
     if families & {"large", "range"} and not actual[wrong].any():
         return "overflow or underflow of an intermediate result."
     return ""
+
+
+def reduced_product(reference: Reference, arrays: Sequence[Any], eps: float, units: float) -> str:
+    products = {"dot_general", "conv_general_dilated"} & reference.primitives(arrays)
+    return TF32 if products and eps == SINGLE_EPS and 0.01 < units * eps / _TF32_EPS < 3 else ""
 
 
 def _conjugated(actual: np.ndarray, expected: Expected, index: int, ratio: np.ndarray) -> bool:

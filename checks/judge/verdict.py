@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from checks.judge.compare import Marked, mark
 from checks.judge.marks import MESSAGES, Mark
 from checks.result import EXTREME
 from checks.truth.expected import Expected
+from checks.truth.reference import Reference
 
 
 @dataclasses.dataclass
@@ -35,10 +37,11 @@ def judge(actual: Sequence[np.ndarray], expected: Expected, value: Expected, abs
     """`value`, the expected value of the case, decides where derivatives are held. `absent` outputs are not."""
     if problem := assertions.wrong_shape(actual, expected.truth):
         return broken("shape", problem)
-    # With arguments of mixed dtypes, libraries return either the promoted dtype or an argument's.
-    given = [x.dtype for x in expected.case.arrays if is_floating(x)]
-    spare = given if len(set(given)) > 1 and not expected.positions and expected.reference.op else []
-    if problem := assertions.wrong_dtype(actual, [[dtype, *spare] for dtype in expected.dtypes]):
+    allowed = [
+        [dtype] if expected.positions else allowed_dtypes(dtype, expected.case.arrays, expected.reference)
+        for dtype in expected.dtypes
+    ]
+    if problem := assertions.wrong_dtype(actual, allowed):
         return broken("dtype", problem)
     with np.errstate(all="ignore"):
         held = _held(expected, value)
@@ -53,6 +56,12 @@ def judge(actual: Sequence[np.ndarray], expected: Expected, value: Expected, abs
     if judgement.verdict == "fail" and expected.case.extreme:
         judgement.verdict, judgement.message = "note", f"{EXTREME}: {judgement.message}"
     return judgement
+
+
+def allowed_dtypes(due: np.dtype, arrays: Sequence[Any], reference: Reference) -> list[np.dtype]:
+    """With arguments of mixed dtypes, libraries return either the promoted dtype or an argument's."""
+    given = {x.dtype for x in arrays if is_floating(x)}
+    return [due, *given] if len(given) > 1 and reference.op else [due]
 
 
 def _message(judgement: Judgement, expected: Expected) -> str:
@@ -95,6 +104,18 @@ def _open_by_convention(actual: np.ndarray, value: Expected) -> np.ndarray:
     return np.asarray(op._declared.convention.accepts(actual, *value.arrays, **value.reference.settings))
 
 
+def _as_if_flushed(actual: np.ndarray, expected: Expected) -> np.ndarray | bool:
+    """Where the result is what zero would give in place of a subnormal argument."""
+    pairs = list(zip(expected.arrays, expected.case.arrays, strict=True))
+    small = [(x != 0) & (np.abs(x) < limits(given.dtype)[1]) if is_floating(x) else np.False_ for x, given in pairs]
+    if not expected.elementwise or not any(x.any() for x in small):
+        return False
+    flushed = expected.at(
+        [np.where(where, 0 * x, x).astype(x.dtype) for (x, _), where in zip(pairs, small, strict=True)]
+    )[0]
+    return np.isclose(actual, flushed, expected.accuracy.limit * expected.accuracy.eps, 0, equal_nan=True)
+
+
 def _has_masks(expected: Expected) -> bool:
     reference = expected.reference
     if reference.op is None:
@@ -108,6 +129,7 @@ def _excuse(marked: Sequence[Marked], expected: Expected, value: Expected) -> bo
     if expected.quantity == "value":
         leaks = any(np.isnan(x).any() for x in expected.arrays if is_floating(x)) and _has_masks(expected)
         for m in marked:
+            m.remark(m.failing & _as_if_flushed(m.actual, expected), Mark.FLUSHED)
             m.remark(m.failing & _open_by_convention(m.actual, value), Mark.CONVENTION)
             m.remark((m.marks == Mark.NAN) & leaks, Mark.LEAK)
         return False

@@ -59,6 +59,9 @@ def _show_notes(notes: Sequence[Result], in_full: bool) -> None:
 def show(report: Report, notes_in_full: bool) -> None:
     for result in report.failures:
         show_finding(result)
+    for result in report.results:
+        if result.case == "sweep" and result.evidence:
+            say(f"{result.op} · {result.quantity} · {result.dtype}: {result.evidence[-1].removeprefix('Swept: ')}")
     _show_notes([] if report.strict else report.notes, notes_in_full)
     show_briefly("KNOWN", report._known)
     for line in report._gaps():

@@ -54,7 +54,7 @@ class Subject(abc.ABC):
         """The function on this framework's own arrays."""
 
     def slopes(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        """The partial derivatives of an elementwise function."""
+        """An elementwise function's gradients for a cotangent of -1, which is exact and cannot be ignored."""
         raise Unsupported("the framework has no derivatives")
 
 

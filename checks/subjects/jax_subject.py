@@ -77,7 +77,7 @@ class JaxSubject(Subject):
 
     def slopes(self, arrays: Sequence[Any]) -> Sequence[Any]:
         with self._scope(arrays), unsupported_if(_NO_RULE):
-            return self._program("grad")(arrays, [jnp.ones_like(arrays[0])], ())
+            return self._program("grad")(arrays, [jnp.full_like(arrays[0], -1)], ())
 
 
 def outcome_of(outputs: Sequence[Any], overwritten: Sequence[int] = ()) -> Outcome:

@@ -181,7 +181,7 @@ class TorchSubject(Subject):
     def slopes(self, arrays: Sequence[Any]) -> Sequence[Any]:
         with scope(self._device), unsupported_if(_NO_RULE):
             leaves = [x.detach().requires_grad_() for x in arrays]
-            found = _pull(self._call(leaves), leaves, [torch.ones_like(leaves[0])])
+            found = _pull(self._call(leaves), leaves, [torch.full_like(leaves[0], -1)])
             return [torch.zeros_like(leaves[0]) if g is None else g for g in found]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -57,8 +58,27 @@ def signature_of(tree: Any) -> tuple[Any, ...]:
     return tuple(x if x is None else (x.shape, x.dtype) for x in jax.tree.leaves(tree, lambda x: x is None))
 
 
+@functools.lru_cache(maxsize=16)
+def _shared(name: str, params: str) -> "Reference":
+    return Reference(name, {k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(params).items()})
+
+
+def reference_for(
+    function: Callable[..., Any] | str, params: Mapping[str, Any] | None, elementwise: bool = False
+) -> "Reference":
+    """An op's traced programs are shared between calls. Other functions may read state, so they are traced anew."""
+    if params is not None and not isinstance(params, Mapping):
+        raise UsageError(f'`params` must be a dict such as {{"axis": -1}}, not {type(params).__name__}.')
+    if isinstance(function, str | refops.Op):
+        with contextlib.suppress(TypeError):  # a value that is no plain number
+            return _shared(getattr(function, "name", function), json.dumps(dict(params or {})))
+    return Reference(function, params, elementwise)
+
+
 class Reference:
-    def __init__(self, function: Callable[..., Any] | str, params: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, function: Callable[..., Any] | str, params: Mapping[str, Any] | None = None, elementwise: bool = False
+    ) -> None:
         self.params = dict(params or {})
         if isinstance(function, functools.partial) and isinstance(function.func, refops.Op) and not function.args:
             function, self.params = function.func, function.keywords | self.params
@@ -69,6 +89,8 @@ class Reference:
         self.op = function if isinstance(function, refops.Op) else None
         self.name = name_of(function)
         self.settings = self._settings()
+        unreduced = self.settings.get("reduction", "none") == "none"
+        self.elementwise = self.op._declared.inputs.elementwise and unreduced if self.op else elementwise
         self._programs: dict[Any, Program] = {}
         self._outputs: dict[Any, Any] = {}
 
@@ -136,9 +158,3 @@ class Reference:
     def is_absolute(self, arrays: Sequence[np.ndarray]) -> bool:
         """Whether values get a floor of eps: sound kernels compute saturating functions as differences from 1."""
         return self.op._declared.absolute if self.op else bool(_SATURATING & self.primitives(arrays))
-
-    @property
-    def elementwise(self) -> bool:
-        return bool(
-            self.op and self.op._declared.inputs.elementwise and self.settings.get("reduction", "none") == "none"
-        )

@@ -147,3 +147,13 @@ class Wobbler(Interpreter[Draws]):
         stacks = [x.stack for x in items]
         joined = jnp.stack(stacks, 1) if is_key(stacks[0]) else np.stack(np.broadcast_arrays(*stacks), 1)
         return Draws(joined, all(x.exact for x in items), any(x.varying for x in items))
+
+
+def is_exact(program: Program) -> bool:
+    """Whether no step of a program rounds."""
+    rounding = (step for step in program.steps if step.name not in _EXACT | _FROZEN)
+    return not any(
+        is_floating(v.aval)
+        for step in rounding
+        for v in (step.eqn.outvars if step.name != "convert_element_type" else step.eqn.invars)
+    )

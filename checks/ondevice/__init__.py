@@ -1,0 +1,1 @@
+"""Judging large arrays where they are."""

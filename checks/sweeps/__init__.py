@@ -1,0 +1,1 @@
+"""Every bit pattern of an elementwise op."""
