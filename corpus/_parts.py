@@ -1,0 +1,49 @@
+"""Sound pieces that the kernels share."""
+
+import jax
+import torch
+import torch.nn.functional as F
+
+
+class _Manual(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, forward, *arrays):
+        y, ctx.pullback = forward(*(array.detach() for array in arrays))
+        return y.detach()  # a fresh handle, or a pullback that holds y would form a cycle
+
+    @staticmethod
+    def backward(ctx, g):
+        grads = ctx.pullback(g)
+        return None, *(grads if isinstance(grads, tuple) else (grads,))
+
+
+def manual(forward, *arrays):
+    """Run `forward(*arrays) -> (result, pullback)` in PyTorch with that pullback as its backward. First order only.
+
+    Autograd rounds each gradient to the dtype of its input.
+    """
+    return _Manual.apply(forward, *arrays)
+
+
+def with_vjp(forward, backward, *arrays):
+    """Run `forward(*arrays)` in JAX with `backward(g, *arrays) -> tuple` as its backward."""
+    function = jax.custom_vjp(forward)
+    function.defvjp(lambda *xs: (forward(*xs), xs), lambda xs, g: backward(g, *xs))
+    return function(*arrays)
+
+
+def blocks(length, size):
+    """Slices that cover `length`; the last may be short."""
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+def padded(x, size, fill=0.0):
+    """A masked load: the last axis filled up to a multiple of `size`."""
+    return F.pad(x, (0, -x.shape[-1] % size), value=fill)
+
+
+def centred(x, axis=-1):
+    """x minus its mean, in any framework. The second pass removes the rounding error of the first mean."""
+    for _ in range(2):
+        x = x - x.sum(axis, keepdims=True) / max(x.shape[axis], 1)
+    return x
