@@ -60,6 +60,8 @@ def assert_close(
         found = _on_device(outputs[0], truth, args, result.keywords["device"], precision, strict)
     if found is None:
         found = _on_host(list(map(to_numpy, outputs)), truth, host_arrays(args), result.keywords["device"], precision)
+    if truth.elementwise and found.get("at") and not found["evidence"][-1].startswith("at "):
+        found["evidence"] = (f"at {list(found['at'][1:])}   {found['evidence'][0]}",)
     return demand(Report([result(**found)], strict))
 
 
@@ -69,8 +71,6 @@ def _on_host(
     expected = Expected(truth, Case("given", tuple(arrays)), "value", precision)
     judgement = judge(outputs, expected, expected)
     found = details(judgement, expected, {device: outputs})
-    if expected.elementwise and judgement.marked and judgement.verdict != "pass":
-        found["evidence"] = (f"at {list(evidence.worst_place(judgement)[1])}   {found['evidence'][0]}",)
     return found | {
         "verdict": judgement.verdict,
         "dtype": outputs[0].dtype.name,
@@ -128,6 +128,7 @@ def _on_device(
         "verdict": "fail",
         "kind": mark.name.lower(),
         "message": MESSAGES[mark],
+        "at": (0, *worst.place),
         "wrong": worst.wrong,
         "unjudged": worst.swamped,
         "units": min(worst.units, 1e300),
@@ -151,9 +152,7 @@ def _judge_suspects(
         found = _on_host([actual], truth, given, device, precision)
         summary["unjudged"] += found["unjudged"]
         if found["verdict"] != "pass" and found["kind"] != "swamped":
-            if found["evidence"][0].startswith("at ["):
-                index, _, rest = found["evidence"][0][4:].partition("]")
-                found["evidence"] = (f"at {list(map(int, np.unravel_index(places[int(index)], y.shape)))}{rest}",)
+            found["at"] = (0, *map(int, np.unravel_index(places[found["at"][1]], y.shape)))
             summary = found | {"elements": y.size, "unjudged": summary["unjudged"]}
             if found["verdict"] == "fail" or strict:
                 summary["message"] += " Later elements were not examined."

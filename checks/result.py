@@ -27,6 +27,7 @@ class Result:
     kind: str = ""
     message: str = ""
     argument: str = ""  # whose gradient is worst
+    at: tuple[int, ...] = ()  # the worst element of the case: which output or gradient, then its position
     elements: int = 0
     wrong: int = 0  # elements that earned the verdict
     unjudged: int = 0  # elements with no defined truth, or too ill-conditioned to judge
@@ -39,15 +40,18 @@ class Result:
     also: tuple[str, ...] = ()  # of a finding: the other checks that show the same fault
 
     @property
-    def title(self) -> str:
+    def _call(self) -> str:
         params = ", ".join(f"{name}={value!r}" for name, value in self.params.items())
-        quantity = f"{self.quantity} of {self.argument}" if self.argument else self.quantity
-        count = [f"{self.wrong} of {self.elements} elements"] if self.wrong else []
-        op = f"{self.op}({params})" if params else self.op
-        return " · ".join([op, quantity, self.subject, self.device, self.dtype, *count])
+        return f"{self.op}({params})" if params else self.op
 
     @property
-    def details(self) -> list[str]:
+    def _title(self) -> str:
+        quantity = f"{self.quantity} of {self.argument}" if self.argument else self.quantity
+        count = [f"{self.wrong} of {self.elements} elements"] if self.wrong else []
+        return " · ".join([self._call, quantity, self.subject, self.device, self.dtype, *count])
+
+    @property
+    def _details(self) -> list[str]:
         also = ", ".join(self.also[:4]) + (f" and {len(self.also) - 4} more" if len(self.also) > 4 else "")
         labelled = [
             ("Likely cause", self.cause),
@@ -59,4 +63,4 @@ class Result:
         return [*opening.splitlines(), *self.evidence, *(f"{label}: {text}" for label, text in labelled if text)]
 
     def __str__(self) -> str:
-        return "\n  ".join([f"{self.verdict.upper()} {self.title}", *self.details])
+        return "\n  ".join([f"{self.verdict.upper()} {self._title}", *self._details])

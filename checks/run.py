@@ -11,10 +11,13 @@ import refops
 from checks.cases.case import FAMILIES
 from checks.cli import running
 from checks.cli.options import Options, help_text, parse
+from checks.cli.plan import plan
 from checks.errors import UsageError
-from checks.report import Report, baseline, files, json_file, known, terminal
+from checks.exchange import exporting, importing
+from checks.job import OWN
+from checks.report import Report, baseline, files, json_file, junit, known, page, terminal
 
-_WRITERS = {"json": json_file.dumps}
+_WRITERS = {"json": json_file.dumps, "html": page.document, "junit": junit.dumps}
 
 
 def _listing(options: Options) -> str:
@@ -27,6 +30,13 @@ def _gather(options: Options) -> Report:
     if flags.merge:
         report = json_file.merge(flags.merge)
         return dataclasses.replace(report, strict=report.strict or flags.strict)
+    if flags.judge is not None:
+        return Report(
+            importing.judge_outputs(
+                flags.judge, flags.outputs, options.ops, options.only, options.skip, options.precision
+            ),
+            flags.strict,
+        )
     return running.run(options)
 
 
@@ -34,6 +44,10 @@ def _execute(options: Options) -> int:
     flags, start = options.flags, time.monotonic()
     if flags.help or flags.list or flags.version:
         terminal.say(help_text() if flags.help else _listing(options) if flags.list else f"refops {refops.__version__}")
+        return 0
+    if flags.export is not None:
+        count = exporting.export(plan(options, OWN, ("cpu",)), flags.export)
+        terminal.say(f"Wrote {count} cases to {flags.export}. Compute their outputs, then run --judge with --outputs.")
         return 0
     entries = known.load(flags.known) if flags.known is not None else []
     earlier = json_file.load(flags.baseline) if flags.baseline is not None else None

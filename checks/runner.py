@@ -33,6 +33,20 @@ _LACKS = (
 _SHAPE_FAMILIES = {"empty", "single", "ragged", "long", "tall", "strided", "broadcast"}
 
 
+def prepared(job: Job, case: Case) -> tuple[Case, Expected]:
+    """The case as it is run, and its expected value."""
+    value = Expected(job.truth, case, "value", job.precision)
+    if "masked" in families_of(case.name) and not value.elementwise and case.cotangents:
+        outputs = [y for y in value.truth if is_floating(y)]
+        # A masked output takes no cotangent. And where -inf makes NaN, it was no mask.
+        cotangents = tuple(
+            np.where(y == -np.inf, np.zeros_like(g), g) for y, g in zip(outputs, case.cotangents, strict=True)
+        )
+        no_mask = job.truth.op is None and any(np.isnan(y).any() for y in outputs)
+        case = dataclasses.replace(case, cotangents=cotangents, extreme=case.extreme or no_mask)
+    return case, value
+
+
 class Runner:
     """`announce(case, quantity, device)` is called before the subject runs, so that a crash can be attributed."""
 
@@ -80,18 +94,8 @@ class Runner:
             reason = str(error) if isinstance(error, Unsupported) else describe(error).splitlines()[0]
             yield job.result("", "value", f"cpu vs {first}", "unsupported", message=f"Not run on the CPU: {reason}")
 
-    def _expect(self, case: Case) -> tuple[Case, Expected]:
-        value = Expected(self.job.truth, case, "value", self.job.precision)
-        if "masked" in families_of(case.name) and not value.elementwise:
-            outputs = [y for y in value.truth if is_floating(y)]
-            # A masked output takes no cotangent. And where -inf makes NaN, it was no mask.
-            cotangents = tuple(np.where(y == -np.inf, 0 * g, g) for y, g in zip(outputs, case.cotangents, strict=True))
-            no_mask = self.job.truth.op is None and any(np.isnan(y).any() for y in outputs)
-            case = dataclasses.replace(case, cotangents=cotangents, extreme=case.extreme or no_mask)
-        return case, value
-
     def check(self, case: Case) -> Iterator[Result]:
-        case, value = self._expect(case)
+        case, value = prepared(self.job, case)
         devices = list(self.subjects)
         for quantity in self._quantities(case):
             devices_left = [device for device in devices if (device, quantity) not in self._lacking]
@@ -208,7 +212,7 @@ class Runner:
         shown: list[tuple[str, ...]] = [()]
 
         def fails(candidate: Case) -> bool:
-            candidate, value = self._expect(candidate)
+            candidate, value = prepared(self.job, candidate)
             wanted = Expected(self.job.truth, candidate, expected.quantity, self.job.precision)
             again, arrays = self._try(device, candidate, wanted, value)
             if again.worst == judgement.worst:

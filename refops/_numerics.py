@@ -9,11 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 LN2 = math.log(2)
+SATURATING = "refops_saturating"
 
-# A tolerance has to allow for the cancellation in the formulas that sound kernels use. While this is set, references
-# leave out the refinements that avoid it, and the guards for the ends of the range. Their results differ by float64 rounding only.
+# A tolerance has to allow for the formulas that sound kernels use. While this is set, references leave out the
+# refinements that avoid their cancellation, and the guards for the ends of the range. Results differ by float64
+# rounding only.
 TEXTBOOK = contextvars.ContextVar("textbook", default=False)
 
 
@@ -27,6 +30,22 @@ def standard_promotion() -> Iterator[None]:
 def barrier(x: Any) -> Any:
     """Keeps XLA from regrouping a product or quotient into one that overflows. It also prevents fusion."""
     return x if TEXTBOOK.get() else lax.optimization_barrier(x)
+
+
+def rounding_of(x: Array) -> Array:
+    """Zero, computed so that a tolerance allows for one rounding of x."""
+    x = jnp.where(jnp.isfinite(x), lax.stop_gradient(x), 0)
+    return x * 1 - x
+
+
+def single_rounding_of(x: Array) -> Array:
+    """The same for a quantity that even half-type kernels keep in float32, as they do a constant."""
+    return jnp.where(jnp.isfinite(x), lax.stop_gradient(x), 0) * rounding_of(jnp.ones_like(x))
+
+
+def saturating(y: Array) -> Array:
+    """y, marked as a number that sound kernels may compute as a difference from 1."""
+    return checkpoint_name(y, SATURATING) if TEXTBOOK.get() else y
 
 
 def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
@@ -102,4 +121,5 @@ def centred(x: Array, axes: tuple[int, ...]) -> Array:
     count = math.prod(x.shape[axis] for axis in axes)
     rough = jnp.sum(fixed / count, axes, keepdims=True)
     shifted = x - jnp.clip(rough, jnp.min(fixed, axes, keepdims=True), jnp.max(fixed, axes, keepdims=True))
-    return shifted - jnp.sum(shifted / count, axes, keepdims=True)
+    rest = jnp.sum(shifted / count, axes, keepdims=True)
+    return shifted - (rest + rounding_of(rough) if TEXTBOOK.get() else rest)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from refops._arguments import as_array, prepare, static
+from refops._display import as_html
 from refops._inputs import Inputs
 from refops._numerics import TEXTBOOK, standard_promotion
 from refops._rules import Function, with_partials
@@ -85,6 +86,9 @@ class Op:
 
     def __repr__(self) -> str:
         return f"refops.{self._usage()}"
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
     def __reduce__(self) -> str:
         return self.name

@@ -8,7 +8,7 @@ from jax import Array
 
 from refops._arguments import axis_of, require
 from refops._inputs import REAL, elementwise, rows
-from refops._numerics import LN2
+from refops._numerics import LN2, saturating
 from refops._op import Point, op
 from refops._product import times
 from refops.arithmetic import abs, multiply, reciprocal, square
@@ -44,7 +44,7 @@ def sigmoid(x: Array) -> Array:
 def softplus(x: Array, *, beta: float = 1.0) -> Array:
     """ln(1 + exp(beta · x)) / beta without overflow. It is smooth at zero."""
     require(beta > 0, f"`beta` must be positive, not {beta}")
-    return jnp.where(x > 0, x, 0) + jnp.log1p(jnp.exp(-beta * jnp.abs(x))) / beta
+    return jnp.where(x > 0, x, 0) + saturating(jnp.log1p(jnp.exp(-beta * jnp.abs(x)))) / beta
 
 
 @op(inputs=_ANY, absolute=True, points=[Point(0, -LN2, 0.5), Point(-100, -100, 1), Point(inf, -0.0, 0)])

@@ -8,7 +8,16 @@ from jax import Array, lax
 
 from refops import _complex
 from refops._inputs import POSITIVE, REAL, Arg, elementwise
-from refops._numerics import LN2, barrier, exp_to_the_last_bit, lifted, times_power_of_two
+from refops._numerics import (
+    LN2,
+    TEXTBOOK,
+    barrier,
+    exp_to_the_last_bit,
+    lifted,
+    saturating,
+    single_rounding_of,
+    times_power_of_two,
+)
 from refops._op import Point, op
 from refops._product import times
 from refops._rules import with_partials
@@ -91,9 +100,14 @@ def _monomial(c: Array, x: Array, y: Array) -> Array:
     return jnp.where(jnp.isinf(power), jnp.sign(power) * times(times(c, root), root), times(c, power))
 
 
+def _pow_partials(x: Array, y: Array) -> tuple[Array, Array]:
+    by_exponent = times(pow(x, y), log(x))  # a negative base has no power between the whole exponents
+    return _monomial(y, x, y - 1), by_exponent if jnp.iscomplexobj(x) else jnp.where(x < 0, nan, by_exponent)
+
+
 @op(
     inputs=elementwise(x=REAL, y=REAL, complex=True, c99=True),
-    partials=lambda x, y: (_monomial(y, x, y - 1), times(pow(x, y), log(x))),
+    partials=_pow_partials,
     points=[
         Point((-0.0078125, 2), 2.0**-14, (-0.015625, nan)),
         Point((0, 0), 1, (0, -inf)),
@@ -108,7 +122,7 @@ def pow(x: Array, y: Array) -> Array:
     x, y = barrier(jnp.broadcast_arrays(x, y))  # XLA turns a constant 0.5 into sqrt, wrong at -inf
     if not jnp.iscomplexobj(x):
         return lax.pow(x, y)
-    return jnp.where(y == 0, 1, jnp.where((x == 0) & (y.real > 0), 0, _complex.exp(y * _complex.log(x))))
+    return jnp.where((y == 0) | (x == 1), 1, jnp.where((x == 0) & (y.real > 0), 0, _complex.exp(y * _complex.log(x))))
 
 
 @with_partials(lambda x: -2 * times(tanh(x), sech_squared(x)))
@@ -116,7 +130,7 @@ def sech_squared(x: Array) -> Array:
     """The slope of tanh. 1 - tanh² would cancel in the tails."""
     x = jnp.where(x.real < 0, x, -x)
     decay = exp(x) * exp(x) if jnp.iscomplexobj(x) else exp(2 * x)  # twice the imaginary part may overflow
-    return 4 * decay / ((1 + decay) * (1 + decay))
+    return saturating(4 * decay / ((1 + decay) * (1 + decay)))
 
 
 @op(
@@ -135,7 +149,7 @@ def tanh(x: Array) -> Array:
 @with_partials(lambda x: sech_squared(x / 2) / 4)
 def logistic(x: Array) -> Array:
     decay = jnp.exp(-jnp.abs(x))
-    return jnp.where(x >= 0, 1, decay) / (1 + decay)
+    return saturating(jnp.where(x >= 0, 1, decay) / (1 + decay))
 
 
 def _gap(x: Array, y: Array) -> Array:
@@ -143,7 +157,8 @@ def _gap(x: Array, y: Array) -> Array:
 
 
 def _share(x: Array, y: Array) -> Array:
-    return jnp.where(x == -inf, 0, logistic(_gap(x, y)))
+    share = jnp.where(x == -inf, 0, logistic(_gap(x, y)))
+    return share * (1 + single_rounding_of(jnp.clip(x, -1e4, 1e4))) if TEXTBOOK.get() else share  # as exp(x - value)
 
 
 @op(

@@ -9,7 +9,7 @@ from jax import Array
 
 from refops._arguments import one_of, require
 from refops._inputs import PROBABILITY, REAL, TARGET, UNIT, elementwise
-from refops._numerics import LN2
+from refops._numerics import LN2, TEXTBOOK, single_rounding_of
 from refops._op import Convention, Point, op
 from refops._product import times
 from refops._rules import with_partials
@@ -84,7 +84,8 @@ def _residual(x: Array, t: Array) -> Array:
 
 @with_partials(lambda x, t: (_residual(x, t), -x))
 def _logistic_loss(x: Array, t: Array) -> Array:
-    return times(1 - t, softplus(x)) + times(t, softplus(-x))
+    loss = times(1 - t, softplus(x)) + times(t, softplus(-x))
+    return loss + single_rounding_of(x) if TEXTBOOK.get() else loss  # (1 - t) x + softplus(-x) is in wide use
 
 
 @op(

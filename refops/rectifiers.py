@@ -8,6 +8,7 @@ from jax import Array
 
 from refops._arguments import require
 from refops._inputs import REAL, WEIGHT, Inputs, elementwise
+from refops._numerics import saturating
 from refops._op import Point, op
 from refops._rules import with_partials
 from refops.exponentials import exp, expm1
@@ -73,12 +74,12 @@ def prelu(x: Array, weight: Array) -> Array:
 
 def _elu_slope(x: Array, *, alpha: float, width: float) -> Array:
     at_zero = min(max(alpha / width, 0.0), 1.0)
-    return jnp.where(x > 0, 1, jnp.where(x < 0, alpha / width * exp(x / width), at_zero))
+    return jnp.where(x > 0, 1, jnp.where(x < 0, alpha / width * saturating(exp(x / width)), at_zero))
 
 
 @with_partials(_elu_slope)
 def _elu(x: Array, *, alpha: float, width: float) -> Array:
-    return jnp.where(x > 0, x, alpha * expm1(x / width))
+    return jnp.where(x > 0, x, alpha * saturating(expm1(x / width)))
 
 
 @op(

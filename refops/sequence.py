@@ -10,9 +10,10 @@ from jax import Array, lax
 
 from refops._arguments import broadcast_shape, require
 from refops._inputs import MASK, REAL, Inputs
+from refops._numerics import TEXTBOOK
 from refops._op import Convention, Point, op
 from refops.linalg import matmul
-from refops.softmaxes import weights_of
+from refops.softmaxes import unnormalised, weights_of
 
 
 def _finite(x: Array) -> Array:
@@ -74,9 +75,14 @@ def attention(
     # Products see finite numbers only, since 0 · NaN would leak through the mask. The rest is put back afterwards.
     raw = lax.stop_gradient(matmul(q * scale, k.mT))
     scores = matmul(_finite(q) * scale, _finite(k).mT) + jnp.where(jnp.isfinite(raw), 0, raw)
-    weights = weights_of(jnp.where(keep, scores, -inf), axes=(max(scores.ndim, keep.ndim) - 1,))
+    scores = jnp.where(keep, scores, -inf)
+    if TEXTBOOK.get():  # flash attention divides last, and its backward pass reads the rounded output
+        powers, total = unnormalised(scores, (scores.ndim - 1,))
+        mixed = matmul(powers, _finite(v)) / total
+    else:
+        mixed = matmul(weights_of(scores, axes=(scores.ndim - 1,)), _finite(v))
     rising, falling = (matmul(keep.astype(v.dtype), (jnp.isnan(v) | (v == end)).astype(v.dtype)) for end in (inf, -inf))
-    return matmul(weights, _finite(v)) + (jnp.where(rising > 0, inf, 0) + jnp.where(falling > 0, -inf, 0))
+    return mixed + (jnp.where(rising > 0, inf, 0) + jnp.where(falling > 0, -inf, 0))
 
 
 @op(

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from refops._arguments import Axis, axes_of
 from refops._inputs import rows
-from refops._numerics import LN2, TEXTBOOK
+from refops._numerics import LN2, TEXTBOOK, single_rounding_of
 from refops._op import Convention, Point, op
 from refops._product import times
 from refops._rules import with_jvp
@@ -22,8 +22,18 @@ Axes = tuple[int, ...]
 
 def _shifted(x: Array, axes: Axes) -> tuple[Array, Array]:
     """x minus its maximum, and that maximum. Infinite maxima give their limits, not inf - inf."""
-    peak = jnp.max(x, axes, keepdims=True, initial=-inf)
+    peak = jnp.max(lax.stop_gradient(x), axes, keepdims=True, initial=-inf)
     return jnp.where(x == -inf, x, jnp.where((x == inf) & (peak == inf), 0, x - peak)), peak
+
+
+def unnormalised(x: Array, axes: Axes) -> tuple[Array, Array]:
+    """The numerators and denominators of softmax. A fully masked row gives 0 / 1."""
+    shifted, peak = _shifted(x, axes)
+    powers = jnp.exp(shifted)
+    total = jnp.sum(powers, axes, keepdims=True)
+    if TEXTBOOK.get():  # backward passes rebuild the weights as exp(x - logsumexp)
+        total = total * jnp.exp(jnp.clip(single_rounding_of(peak), -1, 1))
+    return powers, jnp.where(total == 0, 1, total)
 
 
 def _log_total(shifted: Array, axes: Axes) -> Array:
@@ -44,9 +54,8 @@ def _deviation(weights: Array, t: Array, axes: Axes) -> Array:
 @with_jvp(lambda x, value, t, axes: times(value, _deviation(value, t, axes)))
 def weights_of(x: Array, *, axes: Axes) -> Array:
     """Softmax, with zeros for a row that is fully masked."""
-    powers = jnp.exp(_shifted(x, axes)[0])
-    total = jnp.sum(powers, axes, keepdims=True)
-    return powers / jnp.where(total == 0, 1, total)
+    powers, total = unnormalised(x, axes)
+    return powers / total
 
 
 def _fully_masked(actual: Any, x: Any, *, axis: Axis) -> Any:
@@ -70,8 +79,8 @@ def softmax(x: Array, *, axis: Axis = -1) -> Array:
 
 @with_jvp(lambda x, value, t, axes: jnp.where(x == -inf, 0, _deviation(weights_of(x, axes=axes), t, axes)))
 def _log_softmax(x: Array, *, axes: Axes) -> Array:
-    shifted, _ = _shifted(x, axes)
-    return shifted - _log_total(shifted, axes)
+    shifted, peak = _shifted(x, axes)
+    return shifted - (_log_total(shifted, axes) + (single_rounding_of(peak) if TEXTBOOK.get() else 0))
 
 
 @op(

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from refops._arguments import require
 from refops._inputs import POSITIVE, REAL, SIGNED_UNIT, UNIT, elementwise
-from refops._numerics import LN2, with_sign_of
+from refops._numerics import LN2, saturating, with_sign_of
 from refops._op import Point, op
 from refops._product import times
 from refops._rules import with_partials
@@ -72,7 +72,7 @@ def erfinv(x: Array) -> Array:
 )
 def ndtr(x: Array) -> Array:
     """Φ(x), the standard normal distribution function, accurate in the lower tail."""
-    return lax.erfc(x * -math.sqrt(0.5)) / 2
+    return saturating(lax.erfc(x * -math.sqrt(0.5)) / 2)
 
 
 def _tail_from(x: Array) -> float:

@@ -138,7 +138,9 @@ def _sinc(x: Array, *, order: int) -> Array:
     far = jnp.zeros_like(x)
     for n in range(order + 1):
         far = (pi ** (n - 1) * (sine, cosine, -sine, -cosine)[n % 4] - n * far) / x
-    return jnp.where(jnp.abs(x) < 0.625, near, jnp.where(jnp.isinf(x) | ((sine == 0) & (order == 0)), 0, far))
+    return jnp.where(
+        jnp.abs(x) < 0.625, near, jnp.where(jnp.isinf(x), 0, far if order else jnp.where(sine == 0, jnp.abs(far), far))
+    )
 
 
 @op(inputs=elementwise(x=REAL), points=[Point(0, 1, 0), Point(1, 0, -1), Point(inf, 0, 0)])

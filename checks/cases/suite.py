@@ -108,7 +108,7 @@ class Suite:
             yield _Entry(f"strided.{kind}", "random", shapes, layouts=(kind,) * len(shapes))
             yield _Entry(f"strided.{kind}.cotangent", "random", shapes, cotangent_layout=kind)
         for i in range(len(shapes)) if len(shapes) > 1 else ():
-            layouts = tuple(kinds[rank > 1] if j == i else "dense" for j in range(len(shapes)))
+            layouts = tuple(kinds[len(shapes[i]) > 1] if j == i else "dense" for j in range(len(shapes)))
             yield _Entry(f"strided.arg{i}", "random", shapes, layouts=layouts)
         for i in range(len(shapes)):
             if self.maker.inputs.declared or self.maker.dtypes[i].kind not in "iub":

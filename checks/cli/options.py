@@ -172,6 +172,9 @@ def parse(argv: Sequence[str]) -> Options:
         values.merge, rest = [*values.merge, *rest], []
     if rest:
         raise UsageError(f"Unexpected argument {rest[0]!r}. Name ops as --op relu,softmax; --help lists the flags.")
+    modes = [name for name in ("merge", "export", "judge", "sweep") if values[name].present]
+    if len(modes) > 1 or bool(values.outputs) != (values.judge is not None):
+        raise UsageError("Give only one of --merge, --export, --judge and --sweep. --judge and --outputs go together.")
     kernel, framework = _subject(values)
     ops = list(dict.fromkeys(map(find_op, _words(values.op, "op"))))
     if kernel and not ops and kernel.rpartition(":")[2] in refops.OPS:

@@ -26,7 +26,7 @@ def _swept(options: Options, op: refops.Op, params: Mapping[str, Any]) -> list[s
 
 def plan(options: Options, framework: str, devices: tuple[str, ...]) -> list[Job]:
     thorough = options.flags.thorough
-    dtypes = options.dtypes or (["float32"] if options.kernel else _USUAL + _FURTHER * thorough)
+    dtypes = options.dtypes or (["float32"] if options.kernel or options.flags.export else _USUAL + _FURTHER * thorough)
     jobs = []
     for op in options.ops:
         variants = op._declared.variants[: None if thorough else 1]

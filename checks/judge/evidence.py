@@ -62,7 +62,7 @@ def show(judgement: Judgement, expected: Expected, results: Mapping[str, Sequenc
             given.insert(0, f"at {list(place)} of {truth.shape}")
         return ("   ".join([*given, *(f"{label} {number(x, dtype)}" for label, x in found.items())]),)
     shown = [*inputs, *((name, x, dtype) for name, x in factors)]
-    lines = [f"{name} = {listed(x, kind)}" if x.size <= _WHOLE else f"{name}: {_sketch(x)}" for name, x, kind in shown]
+    lines = [f"{name} = {listed(x, kind)}" if x.size <= _WHOLE else f"{name}: {sketch(x)}" for name, x, kind in shown]
     where = f"at {list(place)}   " if place else ""
     lines = ["   ".join(lines)] if sum(map(len, lines)) < 100 else lines
     return (*lines, where + "   ".join(f"{label} {number(x, dtype)}" for label, x in found.items()))
@@ -72,7 +72,7 @@ def shapes_of(names: Sequence[str], arrays: Sequence[np.ndarray]) -> str:
     return "   ".join(f"{name}: shape {x.shape}" for name, x in zip(names, arrays, strict=True))
 
 
-def _sketch(x: np.ndarray) -> str:
+def sketch(x: np.ndarray) -> str:
     values = np.abs(x) if np.iscomplexobj(x) else x.astype(float)
     finite = values[np.isfinite(values)]
     span = [f"from {finite.min():.4g} to {finite.max():.4g}"] if finite.size else []

@@ -20,14 +20,15 @@ _RANDOM_PROBES = 8
 
 
 def _beside(expected: Expected, direction: Direction) -> list[np.ndarray]:
-    """The arguments, each moved by under half an ulp. That also reaches a bound such as 0.1, which no float equals."""
+    """The arguments, each moved by a hair: one rounding where a kernel may round before it compares, as in x + 3 < 6."""
+    hair = expected.accuracy.eps if expected.elementwise or expected.reference.op is None else 2.0**-40
     sizes = [np.abs(x) for x in expected.arrays if is_floating(x)]
     least = min(float(size.min(where=size > 0, initial=1)) for size in sizes)
     given = [np.abs(d) for d in direction if d is not None]
     longest = np.max(given, 0) if expected.elementwise else max(d.max(initial=0) for d in given)
     moved = []
     for x, d in zip(expected.arrays, direction, strict=True):
-        step = np.where(x == 0, 2.0**-30 * least, 0.49 * expected.accuracy.eps * np.abs(x))
+        step = np.where(x == 0, 2.0**-30 * least, hair * np.abs(x))
         moved.append(x if d is None else np.where(np.isfinite(x) & (longest > 0), x + step * (d / longest), x))
     return moved
 
@@ -80,7 +81,11 @@ def review(marked: Sequence[Marked], expected: Expected) -> bool:
             residual[i] = np.where(suspect, np.conj(m.actual - truth), 0)
     directions = _directions(expected, residual)
     limits = _limits(expected, directions)
-    kinked = [_spread(stack) > m.tolerance for stack, m in zip(limits, marked, strict=True)]
+    kinked = [_spread(stack) > m.tolerance / 2 for stack, m in zip(limits, marked, strict=True)]
+    if expected.quantity == "grad" and not expected.elementwise:
+        # Among many tied elements, a few probes leave some untouched.
+        given = [expected.arrays[i] for i in expected.positions]
+        kinked = [np.isin(x, x[k]) for x, k in zip(given, kinked, strict=True)]
     if not any((k & m.failing).any() for k, m in zip(kinked, marked, strict=True)):
         return False
     if expected.quantity == "grad2":
@@ -91,10 +96,10 @@ def review(marked: Sequence[Marked], expected: Expected) -> bool:
     if expected.quantity == "grad" and expected.elementwise:
         jointly = _outside_hull(marked, limits, [[d[i] for i in expected.positions] for d in directions])
     elif expected.quantity == "grad":
-        jointly = _breaks_a_tie(marked, limits, kinked, expected) or _too_steep(marked, directions, expected)
+        jointly = _wrong_at_a_tie(marked, limits, kinked, expected) or _too_steep(marked, directions, expected)
     for m, stack, at_kink, suspect in zip(marked, limits, kinked, suspects, strict=True):
         # Probes reach every corner of one element's hull, but only some of a sum over many kinks.
-        slack = m.tolerance + (0 if expected.elementwise else 2 * _spread(stack))
+        slack = m.tolerance + (0 if expected.elementwise else 3 * np.nan_to_num(_spread(stack)).max(initial=0))
         outside = np.zeros(m.actual.shape, bool)
         if not np.iscomplexobj(stack):
             outside = (m.actual < np.fmin.reduce(stack, 0) - slack) | (m.actual > np.fmax.reduce(stack, 0) + slack)
@@ -115,15 +120,21 @@ def _outside_hull(
     return outside
 
 
-def _breaks_a_tie(
+def _wrong_at_a_tie(
     marked: Sequence[Marked], limits: Sequence[np.ndarray], kinked: Sequence[np.ndarray], expected: Expected
 ) -> bool:
-    """Moving equal elements together keeps their ties, so the sum of their gradients is often fixed."""
     parts = [
         (expected.arrays[i][k].real, (m.actual - stack[0])[k].real, m.tolerance[k], (stack - stack[0])[:, k].real)
         for i, m, stack, k in zip(expected.positions, marked, limits, kinked, strict=True)
     ]
-    values, error, tolerance, probes = (np.concatenate(each, -1) for each in zip(*parts, strict=True))
+    return breaks_a_tie(*(np.concatenate(each, -1) for each in zip(*parts, strict=True)))
+
+
+def breaks_a_tie(values: np.ndarray, error: np.ndarray, tolerance: np.ndarray, probes: np.ndarray) -> bool:
+    """Moving equal elements together keeps their ties, so the sum of their gradients is often the same for all probes.
+
+    `error` and each of `probes` are measured from one valid gradient.
+    """
     group = np.unique(values, return_inverse=True)[1]
     allowed = np.bincount(group, tolerance)
     fixed = np.all([np.abs(np.bincount(group, probe)) <= allowed / 4 for probe in probes], 0)

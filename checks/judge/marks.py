@@ -31,7 +31,7 @@ MESSAGES = {
     Mark.FLUSHED: "A subnormal number is flushed to zero.",
     Mark.LOOSE: "Within the loose tolerance only.",
     Mark.LEAK: "A NaN leaks out of a masked position.",
-    Mark.STEEP: "The true slope is infinite or overflows here, and something else is returned.",
+    Mark.STEEP: "The derivative differs where it is infinite, or at the very end of the range.",
     Mark.CONVENTION: "Another convention:",
     Mark.SUBGRADIENT: "Another valid subgradient.",
     Mark.INACCURATE: "Beyond the tolerance.",

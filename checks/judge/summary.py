@@ -25,7 +25,8 @@ def details(judgement: Judgement, expected: Expected, returned: Mapping[str, Seq
     if judgement.marked:
         alike = [mark for mark in Mark if mark.verdict == "fail"] if judgement.worst.verdict == "fail" else []
         found["wrong"] = judgement.count(*alike or [judgement.worst])
+        index, place = evidence.worst_place(judgement)
+        found["at"] = (index, *place)
         if len(expected.positions) > 1:
-            position = expected.positions[evidence.worst_place(judgement)[0]]
-            found["argument"] = expected.reference.argument_names(len(expected.arrays))[position]
+            found["argument"] = expected.reference.argument_names(len(expected.arrays))[expected.positions[index]]
     return found

@@ -94,6 +94,11 @@ def _held(expected: Expected, value: Expected) -> list[np.ndarray | bool]:
         # A value that is infinite only because it is masked does no harm if its cotangent is zero.
         reached = [out & (g != 0) for out, g in zip(outputs, expected.cotangents, strict=True)]
         defined = not any(x.any() for x in (*bad, *reached))
+        if any(out.any() for out in outputs):
+            return [
+                defined & ~np.isnan(y) & np.isfinite(expected.arrays[i])
+                for i, y in zip(expected.positions, expected.truth, strict=True)
+            ]
     return [defined & ~np.isnan(y) for y in expected.truth]
 
 
@@ -136,8 +141,9 @@ def _excuse(marked: Sequence[Marked], expected: Expected, value: Expected) -> bo
     # Where the value is a matter of convention, so is its derivative.
     unsettled = _open_by_convention(np.nan_to_num(value.truth[0]), value)
     for m, truth, dtype in zip(marked, expected.truth, expected.dtypes, strict=True):
-        # Before its factor of up to 1.5, or its sum with another, a slope this near the end may have overflowed.
-        m.remark(m.failing & (np.abs(truth) > limits(dtype)[2] / 4), Mark.STEEP)
+        # This near the end of the range, it matters whether the cotangent (up to 1.5) is applied first or last.
+        sizes = [truth, *([value.truth[0], *expected.arrays] if expected.elementwise else [])]
+        m.remark(m.failing & np.any([np.abs(x) > limits(dtype)[2] / 4 for x in sizes], 0), Mark.STEEP)
         if is_floating(value.truth[0]):
             m.remark(m.failing & (unsettled if expected.elementwise else unsettled.any()), Mark.CONVENTION)
     if expected.quantity == "grad2" and any(m.failing.any() for m in marked):

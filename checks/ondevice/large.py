@@ -44,7 +44,7 @@ class Large:
         self.elementwise = reference.elementwise and all(x.shape in (y.shape, ()) for x in arrays)
         self.accuracy = Accuracy.of([x.dtype for x in (y, *arrays)], precision)
         exact = is_exact(reference.program("value", self.wide)) and not self.accuracy.reduced
-        floor = self.accuracy.eps * (reference.is_absolute(self.wide) and not strict)
+        floor = self.accuracy.eps * (reference.absolute and not strict)
         self._bound = Bound(y.dtype, self.accuracy, exact, floor)
         self._compiled: dict[Any, Any] = {}
 

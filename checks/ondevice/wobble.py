@@ -20,7 +20,7 @@ class DeviceWobbler(Wobbler):
     xp = jnp
 
     def __init__(self, eps: float, key: Array) -> None:
-        super().__init__(eps, draws=1)
+        super().__init__(eps, saturate=True, draws=1)
         self._key = key
 
     def apply(self, step: Step, inputs: list[Draws]) -> Sequence[Draws]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from checks.findings import fold
+from checks.report import page
 from checks.result import VERDICTS, Result
 
 
@@ -75,11 +76,14 @@ class Report:
         checks = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in VERDICTS if counts[verdict])
         return f"{', '.join([status, *known])} ({checks or 'no checks'})"
 
+    def _repr_html_(self) -> str:
+        return page.fragment(self)
+
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        notes = [] if self.strict else [f"NOTE {r.title}: {r.message}" for r in self.notes]
+        notes = [] if self.strict else [f"NOTE {r._title}: {r.message}" for r in self.notes]
         return "\n".join([*map(str, self.failures), *notes, *self._gaps(), self._headline()])
 
     def __repr__(self) -> str:

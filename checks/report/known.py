@@ -17,7 +17,7 @@ from checks.truth.reference import find_op
 
 VERSION = 1
 KINDS = [mark.name.lower() for mark in Mark if mark > Mark.NOT_HELD]
-KINDS += ["shape", "dtype", "device", "devices", "overwritten", "raised", "crashed", "hung"]
+KINDS += ["shape", "dtype", "device", "devices", "overwritten", "raised", "crashed", "hung", "missing"]
 
 
 def _choice(what: str, choices: Sequence[str]) -> Callable[[str], str]:

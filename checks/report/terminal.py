@@ -32,13 +32,13 @@ def progress_bar(total: int) -> Iterator[Callable[[], None]]:
 
 
 def show_finding(result: Result) -> None:
-    say(f"{result.verdict.upper()} {result.title}", _STYLES[result.verdict])
-    say("\n".join(f"  {line}" for line in result.details))
+    say(f"{result.verdict.upper()} {result._title}", _STYLES[result.verdict])
+    say("\n".join(f"  {line}" for line in result._details))
 
 
 def show_briefly(label: str, results: Sequence[Result]) -> None:
     for result in results:
-        say(f"{label} {result.title}: {result.known or result.message.partition(chr(10))[0]}", "dim")
+        say(f"{label} {result._title}: {result.known or result.message.partition(chr(10))[0]}", "dim")
 
 
 def _show_notes(notes: Sequence[Result], in_full: bool) -> None:

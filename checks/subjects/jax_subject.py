@@ -14,7 +14,7 @@ from checks.derivatives import measure
 from checks.devices import device_name, jax_device
 from checks.subjects.base import Outcome, Subject, unsupported_if
 
-_NO_RULE = (
+NO_RULE = (
     "can't apply forward-mode autodiff",
     "do not support jvp",
     "does not support jvp",
@@ -61,7 +61,7 @@ class JaxSubject(Subject):
         return self._programs[quantity]
 
     def run(self, case: Case, quantity: str) -> Outcome:
-        with self._scope(case.arrays), contextlib.nullcontext() if quantity == "value" else unsupported_if(_NO_RULE):
+        with self._scope(case.arrays), contextlib.nullcontext() if quantity == "value" else unsupported_if(NO_RULE):
             operands = self._operands(case, quantity)
             outputs = self._program(quantity)(*operands)
             if not outputs and quantity == "value":
@@ -76,7 +76,7 @@ class JaxSubject(Subject):
             return self._program("value")(arrays, (), ())[0]
 
     def slopes(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        with self._scope(arrays), unsupported_if(_NO_RULE):
+        with self._scope(arrays), unsupported_if(NO_RULE):
             return self._program("grad")(arrays, [jnp.full_like(arrays[0], -1)], ())
 
 

@@ -19,7 +19,7 @@ from checks.errors import Unsupported
 from checks.subjects.base import Outcome, Subject, flatten, unsupported_if
 from refops._oracle import to_numpy
 
-_NO_RULE = (
+NO_RULE = (
     "you must implement",
     "forward ad",
     "forward-mode ad",
@@ -95,7 +95,7 @@ class TorchSubject(Subject):
         with scope(self._device):
             buffers = [to_torch(storage.buffer, self._device) for storage in stored]
             views = [buffer.as_strided(s.shape, s.strides).detach() for buffer, s in zip(buffers, stored, strict=True)]
-            with contextlib.nullcontext() if quantity == "value" else unsupported_if(_NO_RULE):
+            with contextlib.nullcontext() if quantity == "value" else unsupported_if(NO_RULE):
                 outputs = self._measure(quantity, views[: len(case.arrays)], views[len(case.arrays) :], case)
             if self._device.type == "cuda":
                 torch.cuda.synchronize()
@@ -114,22 +114,22 @@ class TorchSubject(Subject):
             return self._forward(arrays, tangents)
         moving = [x for x, t in zip(arrays, tangents, strict=True) if t is not None]
         if quantity == "grad2":
-            first = _pull(
+            first = pull(
                 self._floating([x.requires_grad_(t is not None) for x, t in zip(arrays, tangents, strict=True)]),
                 moving,
                 [g.requires_grad_() for g in cotangents],
                 again=True,
             )
-            return _pull(first, moving, [t for t in tangents if t is not None])
+            return pull(first, moving, [t for t in tangents if t is not None])
         floating = [x.requires_grad_() for x in arrays if x.is_floating_point() or x.is_complex()]
         try:
-            return _pull(self._floating(arrays), floating, cotangents)
+            return pull(self._floating(arrays), floating, cotangents)
         except RuntimeError:
             if len(moving) == len(floating):
                 raise
         # Some losses refuse to differentiate their targets.
         fixed = [x if t is not None else x.detach() for x, t in zip(arrays, tangents, strict=True)]
-        return _pull(self._floating(fixed), floating, cotangents)
+        return pull(self._floating(fixed), floating, cotangents)
 
     def _forward(self, arrays: list[Any], tangents: list[Any]) -> list[Any]:
         with forward_ad.dual_level():
@@ -151,7 +151,7 @@ class TorchSubject(Subject):
             outputs = self._call(arrays)
             wanted = [y for y in outputs if y.requires_grad]
             inputs = [x for x in arrays if x.requires_grad]
-            return [*outputs, *(g for g in (_pull(wanted, inputs, wanted) if wanted else ()) if g is not None)]
+            return [*outputs, *(g for g in (pull(wanted, inputs, wanted) if wanted else ()) if g is not None)]
 
         def inputs(scale: float) -> list[Any]:
             tensors = [to_torch(x, self._device) for x in case.arrays]
@@ -179,9 +179,9 @@ class TorchSubject(Subject):
             return self._call(arrays)[0]
 
     def slopes(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        with scope(self._device), unsupported_if(_NO_RULE):
+        with scope(self._device), unsupported_if(NO_RULE):
             leaves = [x.detach().requires_grad_() for x in arrays]
-            found = _pull(self._call(leaves), leaves, [torch.full_like(leaves[0], -1)])
+            found = pull(self._call(leaves), leaves, [torch.full_like(leaves[0], -1)])
             return [torch.zeros_like(leaves[0]) if g is None else g for g in found]
 
 
@@ -202,7 +202,7 @@ def _conjugate(x: np.ndarray) -> np.ndarray:
     return np.asarray(np.conj(x)) if x.dtype.kind == "c" else x
 
 
-def _pull(
+def pull(
     outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any], again: bool = False
 ) -> Sequence[Any]:
     pairs = [(y, g) for y, g in zip(outputs, cotangents, strict=True) if y is not None and y.requires_grad]

@@ -68,7 +68,7 @@ class Confirmer:
             if _RANKS[judgement.verdict] > _RANKS[self.found["verdict"]] and judgement.worst != Mark.SWAMPED:
                 self.found = details(judgement, expected, {self.job.devices[0]: outputs})
                 cause = likely_cause(judgement, expected, True) if judgement.worst > Mark.INACCURATE else ""
-                self.found |= {"verdict": judgement.verdict, "cause": cause}
+                self.found |= {"verdict": judgement.verdict, "cause": cause, "at": ()}
         return marks, ulps
 
     def suspects(self, table: np.ndarray, position: int) -> np.ndarray:

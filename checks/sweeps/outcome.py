@@ -1,11 +1,13 @@
 """What a sweep returns."""
 
+import base64
 import dataclasses
+import importlib.util
 from typing import Any
 
 import numpy as np
 
-from checks.report import Report
+from checks.report import Report, page
 from checks.result import Result
 
 
@@ -56,6 +58,20 @@ class Sweep:
     def _title(self) -> str:
         first = self.report.results[0]
         return " · ".join([first.op, first.subject, first.device, first.dtype])
+
+    def _repr_html_(self) -> str:
+        rows = [(name, str(errors)) for name, errors in (("value", self.value), ("grad", self.grad)) if errors]
+        picture = ""
+        if self.value and importlib.util.find_spec("matplotlib"):
+            png = importlib.import_module("checks.plot").ulp(self)._repr_png_()
+            picture = (
+                f'<img alt="Error in ULP against input" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+            )
+        return (
+            page.table([f"{self.count:,} inputs", self._title], rows)
+            + picture
+            + page.fragment(self.report, counts=False)
+        )
 
     def __bool__(self) -> bool:
         return self.ok

@@ -32,9 +32,7 @@ class Misshapen(Exception):
 @functools.lru_cache(maxsize=8)
 def _kernel(reference: Reference, dtype: np.dtype, arity: int, devices: tuple[str, ...], chunk: int) -> Kernel:
     scalars, accuracy = [np.empty((), float)] * arity, Accuracy.of([dtype])
-    value = Bound(
-        dtype, accuracy, is_exact(reference.program("value", scalars)), accuracy.eps * reference.is_absolute(scalars)
-    )
+    value = Bound(dtype, accuracy, is_exact(reference.program("value", scalars)), accuracy.eps * reference.absolute)
     sharding = NamedSharding(Mesh(np.array(list(map(jax_device, devices))), ("patterns",)), PartitionSpec("patterns"))
     width = _WIDTH if dtype.itemsize * arity > 2 else 1
     return Kernel(

@@ -55,9 +55,11 @@ class Expected:
     def _spread(self, nudge_inputs: bool) -> list[np.ndarray]:
         largest = max(x.size for x in (*self.arrays, *self.truth))
         draws = DRAWS if largest * DRAWS <= _STACK_BUDGET else 2
+        op = self.reference.op
+        alone = op is not None and self.elementwise and len(self.arrays) == 1  # then its floor makes such errors notes
         spread = [np.zeros(y.shape) for y in self.truth]
         for seed in range(DRAWS // draws):
-            wobbler = Wobbler(self.accuracy.eps, blur=self.reference.op is None, draws=draws, seed=seed)
+            wobbler = Wobbler(self.accuracy.eps, blur=op is None, saturate=not alone, draws=draws, seed=seed)
             for i, y in enumerate(self._run(wobbler, self.arrays, nudge_inputs)):
                 if is_floating(y.stack):
                     spread[i] = np.maximum(spread[i], y.spread())
@@ -80,13 +82,14 @@ class Expected:
 
     def floor(self, index: int) -> np.ndarray | float:
         """The absolute error that the loose unit allows."""
-        eps, absolute = self.accuracy.eps, self.reference.is_absolute(self.arrays)
+        eps = self.accuracy.eps
         if self.quantity == "value":
-            return eps * absolute
-        factors = [[np.abs(x) for x in group if x is not None] for group in (self.cotangents, self.tangents)]
-        if self.elementwise:
-            return eps * functools.reduce(np.multiply, [sum(group) for group in factors if group])
-        if not absolute and not self.reference.elementwise:
+            return eps * self.reference.absolute
+        op, first = self.reference.op, self.arrays[0]
+        if not self.elementwise and not (op and op._declared.inputs.elementwise):
             return 0.0
-        share = max(len(self.arrays[0].flat), 1) if self.reference.settings.get("reduction") == "mean" else 1
-        return eps * np.prod([max(x.max(initial=0) for x in group) for group in factors if group]) / share
+        groups = [[np.abs(x) for x in group if x is not None] for group in (self.cotangents, self.tangents)]
+        if self.elementwise:
+            return eps * functools.reduce(np.multiply, [sum(group) for group in groups if group])
+        share = max(first.size, 1) if self.reference.settings.get("reduction") == "mean" else 1
+        return eps * np.prod([max(x.max(initial=0) for x in group) for group in groups if group]) / share

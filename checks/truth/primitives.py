@@ -49,6 +49,7 @@ _ELEMENTWISE: dict[str, Callable[..., Stack]] = {
     "sign": lambda x: np.where(x == 0, x, np.sign(x)),
     "shift_right_arithmetic": lambda x, n: (x.view(f"i{x.itemsize}") >> n.view(f"i{n.itemsize}")).view(x.dtype),
     **{"erf": special.erf, "erfc": special.erfc, "erf_inv": special.erfinv},
+    "name": lambda x: x,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
 }

@@ -17,8 +17,6 @@ from checks.errors import UsageError, describe, unknown
 from checks.truth.walker import Program
 from refops._numerics import TEXTBOOK, standard_promotion
 
-_SATURATING = {"exp", "tanh", "logistic", "erf", "erfc"}
-
 
 @contextlib.contextmanager
 def float64_scope() -> Iterator[None]:
@@ -155,6 +153,7 @@ class Reference:
     def primitives(self, arrays: Sequence[np.ndarray]) -> set[str]:
         return {step.name for step in self.program("value", arrays).steps}
 
-    def is_absolute(self, arrays: Sequence[np.ndarray]) -> bool:
-        """Whether values get a floor of eps: sound kernels compute saturating functions as differences from 1."""
-        return self.op._declared.absolute if self.op else bool(_SATURATING & self.primitives(arrays))
+    @property
+    def absolute(self) -> bool:
+        """Whether values get a floor of eps. In a composition the wobble stands in for it."""
+        return bool(self.op and self.op._declared.absolute)

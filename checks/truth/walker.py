@@ -12,7 +12,7 @@ _CALLS = {
     **dict.fromkeys(("jit", "pjit", "checkpoint", "remat", "remat2", "remat3"), "jaxpr"),
     **dict.fromkeys(("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
 }
-_IDENTITIES = {"optimization_barrier", "stop_gradient", "copy", "copy_p", "name", "pvary", "sharding_constraint"}
+_IDENTITIES = {"optimization_barrier", "stop_gradient", "copy", "copy_p", "pvary", "sharding_constraint"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,6 +21,7 @@ class Step:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     callers: tuple[Any, ...]  # the equations of the enclosing calls, outermost first
+    options: dict[str, Any]  # for the programs inside it
 
     @functools.cached_property
     def name(self) -> str:
@@ -32,19 +33,31 @@ class Step:
         params = self.eqn.params
         keys = ("cond_jaxpr", "body_jaxpr") if self.name == "while" else ("jaxpr",)
         jaxprs = params["branches"] if self.name == "cond" else [params[key] for key in keys]
-        return [Program(jaxpr, callers=(*self.callers, self.eqn)) for jaxpr in jaxprs]
+        return [Program(jaxpr, callers=(*self.callers, self.eqn), **self.options) for jaxpr in jaxprs]
 
 
 class Program:
-    """Calls are inlined and unused steps dropped. With `merge`, steps that repeat an earlier one are dropped too."""
+    """Calls are inlined. `prune` drops unused steps, and `merge` those that repeat an earlier one.
 
-    def __init__(self, closed: Any, *, merge: bool = False, callers: tuple[Any, ...] = ()) -> None:
+    With `rules`, a call that has a custom derivative stays one step.
+    """
+
+    def __init__(
+        self,
+        closed: Any,
+        *,
+        merge: bool = False,
+        prune: bool = True,
+        rules: bool = False,
+        callers: tuple[Any, ...] = (),
+    ) -> None:
         self.constants: dict[int, tuple[Any, Any]] = {}
         self.steps: list[Step] = []
+        self._options = {"prune": prune, "rules": rules}
         self._slots = self._arity = len(_open(closed)[0].invars)
         self._seen: dict[Any, Any] | None = {} if merge else None
         self.outputs = self._inline(closed, list(range(self._arity)), callers)
-        self._expiring = self._prune()
+        self._expiring = self._prune(prune)
 
     def _fresh(self) -> int:
         self._slots += 1
@@ -75,7 +88,7 @@ class Program:
 
         for eqn in jaxpr.eqns:
             inputs, name = tuple(map(read, eqn.invars)), eqn.primitive.name
-            if name in _CALLS:
+            if name in _CALLS and not (self._options["rules"] and name.startswith("custom_")):
                 outputs: Sequence[int] = self._inline(eqn.params[_CALLS[name]], inputs, (*callers, eqn))
             elif name in _IDENTITIES:
                 outputs = inputs
@@ -86,14 +99,14 @@ class Program:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _add(self, eqn: Any, inputs: tuple[int, ...], callers: tuple[Any, ...]) -> tuple[int, ...]:
-        self.steps.append(Step(eqn, inputs, tuple(self._fresh() for _ in eqn.outvars), callers))
+        self.steps.append(Step(eqn, inputs, tuple(self._fresh() for _ in eqn.outvars), callers, self._options))
         return self.steps[-1].outputs
 
-    def _prune(self) -> list[set[int]]:
+    def _prune(self, drop: bool) -> list[set[int]]:
         """Drop unused steps, and return for each step the slots that are not read after it."""
         needed, kept, expiring = set(self.outputs), [], []
         for step in reversed(self.steps):
-            if needed.intersection(step.outputs):
+            if not drop or needed.intersection(step.outputs):
                 kept.append(step)
                 expiring.append(set(step.inputs) - needed)
                 needed.update(step.inputs)

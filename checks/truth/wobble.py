@@ -12,6 +12,7 @@ from checks.dtypes import SINGLE_EPS, is_floating
 from checks.truth.control import Interpreter
 from checks.truth.primitives import is_key, on_host
 from checks.truth.walker import Program, Step
+from refops._numerics import SATURATING
 from refops._oracle import widen
 
 DRAWS = 8
@@ -19,11 +20,12 @@ _EXACT = {
     *("abs", "neg", "max", "min", "clamp", "select_n", "real", "imag", "conj", "complex", "iota", "sort", "top_k"),
     *("reduce_max", "reduce_min", "cummax", "cummin", "reduce_window_max", "reduce_window_min", "argmax", "argmin"),
     *("broadcast_in_dim", "reshape", "transpose", "squeeze", "rev", "concatenate", "stack", "unstack", "split", "tile"),
-    *("slice", "dynamic_slice", "dynamic_update_slice", "pad", "gather", "scatter", "device_put"),
+    *("slice", "dynamic_slice", "dynamic_update_slice", "pad", "gather", "scatter", "device_put", "name"),
 }
 _JUMPS = {"floor", "ceil", "round", "sign"}
 _FROZEN = {*_JUMPS, "rem", "bitcast_convert_type", "nextafter"}  # a nudge must not carry these over a jump
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+_SATURATING = {"logistic", "erfc"}
 _SUMS = {"reduce_sum", "cumsum", "dot_general", "conv_general_dilated"}
 _TOTAL = {"add", "add_any", "sub", "mul", "refops_times", "reduce_sum", "dot_general"}  # no domain to step out of
 _POOL = 2**15
@@ -63,13 +65,17 @@ class Wobbler(Interpreter[Draws]):
     """With `eps` of 0 this computes the truth alone.
 
     Comparisons and roundings keep the truth's outcome. With `blur`, one whose operands are themselves rounded, and
-    are within their wobble of the threshold, goes either way, as it may in a sound kernel.
+    are within their wobble of the threshold, goes either way, as it may in a sound kernel. With `saturate`, gates such
+    as sigmoid get an absolute error, which whatever multiplies them then scales.
     """
 
     xp: Any = np
 
-    def __init__(self, eps: float, *, blur: bool = False, draws: int = DRAWS, seed: int = 0) -> None:
+    def __init__(
+        self, eps: float, *, blur: bool = False, saturate: bool = False, draws: int = DRAWS, seed: int = 0
+    ) -> None:
         self.eps, self._blur, self._depth = eps, blur and eps > 0, draws + 1
+        self._saturate = saturate
         self._rng = np.random.default_rng(seed)
 
     def __call__(self, program: Program, arrays: Sequence[Any], nudge_inputs: bool = True) -> list[Draws]:
@@ -111,8 +117,14 @@ class Wobbler(Interpreter[Draws]):
             if not is_floating(stacks[0]) or rounding <= float(jnp.finfo(old).eps):
                 return [Draws(self.evaluate(step, stacks)[0], exact, varying)]
             eps = max(eps, rounding) if eps else 0
-        elif name in _EXACT:
-            return [Draws(y, exact, varying) for y in self.evaluate(step, stacks)]
+        elif self._saturate and eps and (name in _SATURATING or step.eqn.params.get("name") == SATURATING):
+            (y,) = self.evaluate(step, stacks)
+            share = eps / self.xp.maximum(abs(y[:1]), eps)  # an error of eps, but never more than the number itself
+            return [Draws(y + (self.nudge(y[:1], 0.5) - y[:1]) * 2 * share, False, varying)]
+        elif name in _EXACT:  # the positions that a sort returns stay the truth's, like any comparison
+            return [
+                Draws(y if self._blur or is_floating(y) else y[:1], exact, varying) for y in self.evaluate(step, stacks)
+            ]
         elif name in _SUMS:
             # A plain loop's accumulator, of float32 or wider, drifts with the root of the number of terms.
             drift = min(eps, SINGLE_EPS) * round(math.sqrt(_terms(step)) / 12)

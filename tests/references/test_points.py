@@ -42,7 +42,7 @@ def test_edge_point(op, point, bits):
         assert_same(actual, expected, rtol, signs=op._declared.inputs.elementwise)
     if point.grad is not None:
         floating = tuple(i for i, x in enumerate(arrays) if x.dtype.kind in "fc")
-        total = lambda *xs: jnp.sum(jax.tree.leaves(function(*xs))[0]).real  # noqa: E731
+        total = lambda *xs: jnp.sum(jax.tree.leaves(function(*xs))[0]).real
         grads = run(jax.jit(jax.grad(total, floating)))(*arrays)
         for actual, expected in zip(grads, point.grad if len(floating) > 1 else (point.grad,), strict=True):
             assert_same(actual, expected, rtol, signs=False)

@@ -40,7 +40,7 @@ def test_against_mpmath(op, params, complex_):
     @refops.oracle
     @jax.jit
     def measure(arrays, steps):
-        line = lambda s: jax.tree.leaves(op(*moved(s, arrays, steps), **params))[0] * 1.0  # noqa: E731
+        line = lambda s: jax.tree.leaves(op(*moved(s, arrays, steps), **params))[0] * 1.0
         forward = jax.jacfwd(line)
         parts = jax.jacrev(lambda s: (line(s).real, line(s).imag))
         return line(0.0), forward(0.0), parts(0.0), jax.jacfwd(forward)(0.0), jax.jacrev(parts)(0.0)
@@ -65,7 +65,7 @@ def test_grouped_queries_share_consecutive_heads():
 
 
 def test_the_padding_row_of_an_embedding_gets_no_gradient():
-    total = lambda weight: refops.embedding(np.array([0, 1, 1]), weight, padding_idx=-1).sum()  # noqa: E731
+    total = lambda weight: refops.embedding(np.array([0, 1, 1]), weight, padding_idx=-1).sum()
     assert jax.grad(total)(np.ones((2, 1), "float32")).tolist() == [[1], [0]]
 
 

@@ -18,7 +18,7 @@ EVERY_OP = pytest.mark.parametrize("op", refops.OPS.values(), ids=refops.OPS)
 
 def bound(op):
     params = op._declared.variants[0]
-    function = lambda *xs: jax.tree.leaves(op(*xs, **params))[0]  # noqa: E731
+    function = lambda *xs: jax.tree.leaves(op(*xs, **params))[0]
     return function, small_arguments(op, params, np.random.default_rng(0))
 
 

@@ -1,0 +1,1 @@
+"""Cases for programs in other languages, and verdicts on what they computed."""

@@ -1,0 +1,74 @@
+"""Writes cases to a folder."""
+
+import json
+import math
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from checks.cases.case import Case
+from checks.dtypes import is_floating
+from checks.errors import UsageError
+from checks.exchange.layout import FORMAT, MANIFEST, VERSION
+from checks.job import Job
+from checks.report.files import write_atomically
+from checks.runner import prepared
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key} = {_toml(one)}" for key, one in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    return str(value) if isinstance(value, float) and math.isinf(value) else json.dumps(value)
+
+
+def _entry(job: Job, case: Case, identifier: str, folder: pathlib.Path) -> dict[str, Any]:
+    def described(label: str, x: Any, **more: str) -> dict[str, Any]:
+        if isinstance(x, np.ndarray) and label[:2] in ("in", "co"):
+            (folder / f"{identifier}.{label}.bin").write_bytes(x.tobytes())
+        dtype = "int32" if x.dtype.kind == "i" else x.dtype.name
+        return {**more, "file": f"{identifier}.{label}.bin", "dtype": dtype, "shape": list(x.shape)}
+
+    named = list(zip(job.truth.argument_names(len(case.arrays)), case.arrays, case.tangents, strict=True))
+    cotangents, settings = case.cotangents if job.order else (), job.truth.settings
+    return {
+        "id": identifier,
+        "op": job.truth.name,
+        "name": case.name,
+        "extreme": case.extreme,
+        "params": {name: value for name, value in settings.items() if value is not None},
+        "unset": [name for name, value in settings.items() if value is None],
+        "inputs": [described(f"input{i}", x, name=name) for i, (name, x, _) in enumerate(named)],
+        "cotangents": [described(f"cotangent{i}", np.asarray(g)) for i, g in enumerate(cotangents)],
+        "values": [described(f"value{i}", y) for i, y in enumerate(job.truth.outputs(case.arrays))],
+        "gradients": [
+            described(f"grad{i}", x, name=name)
+            for i, (name, x, t) in enumerate(named)
+            if cotangents and is_floating(x) and t is not None
+        ],
+    }
+
+
+def export(jobs: Sequence[Job], path: str) -> int:
+    folder, entries = pathlib.Path(path), []
+    try:
+        if folder.exists() and any(folder.iterdir()):
+            raise UsageError(f"{folder} is not empty. Export to a new folder, so that nothing is overwritten or mixed.")
+        cases = [(job, job.suite()) for job in jobs]
+        folder.mkdir(parents=True, exist_ok=True)
+        for job, suite in cases:
+            for case in suite.cases(job.only, job.skip):
+                case = prepared(job, case)[0] if "masked" in case.name else case
+                entries.append(_entry(job, case, f"{len(entries):05}-{job.truth.name}", folder))
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
+    if not entries:
+        raise UsageError("No case is left to export. Loosen --case or --skip.")
+    tables = [
+        "\n".join(["[[case]]", *(f"{key} = {_toml(value)}" for key, value in entry.items())]) for entry in entries
+    ]
+    write_atomically(folder / MANIFEST, "\n\n".join([f'format = "{FORMAT}"\nversion = {VERSION}', *tables]) + "\n")
+    return len(entries)

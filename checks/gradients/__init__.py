@@ -1,0 +1,1 @@
+"""Checks the derivative rules of any function against its own values."""

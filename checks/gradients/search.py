@@ -1,0 +1,52 @@
+"""Compares a claimed derivative with an estimate along a direction, and halves the direction down to the culprit."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from checks.gradients.differences import Slope, Vector
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """Along the direction that is `line` on the elements `span` and zero elsewhere."""
+
+    span: range
+    claimed: float
+    estimate: Slope
+    size: float  # of the claim's terms, added in quadrature
+
+    @property
+    def gap(self) -> float:
+        return abs(self.claimed - self.estimate.value)
+
+    def exceeds(self, rtol: float, floor: float = 0.0) -> bool:
+        return self.gap > self.estimate.error + rtol * max(self.size, abs(self.estimate.value)) + floor
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    claim: Callable[[Vector], tuple[float, float]]  # a direction's slope by the rule, and the size of its terms
+    estimate: Callable[[Vector], Slope]
+    line: Vector
+
+    def compare(self, span: range) -> Comparison:
+        direction = np.zeros(len(self.line))
+        direction[span.start : span.stop] = self.line[span.start : span.stop]
+        claimed, size = self.claim(direction)
+        return Comparison(span, claimed, self.estimate(direction), size)
+
+    def culprit(self, whole: Comparison, rtol: float) -> Comparison | None:
+        """The smallest span that is clearly wrong, if there is one."""
+        # One wrong element is small beside the whole, so the search starts on a far smaller gap than can convict.
+        floor = rtol / 30 * max(whole.size, abs(whole.estimate.value)) / np.sqrt(len(whole.span))
+        found, current = None, whole
+        while current.exceeds(rtol / np.sqrt(len(current.span)), floor):
+            found = current if current.exceeds(rtol, floor) else found
+            if len(current.span) == 1:
+                break
+            middle = len(current.span) // 2
+            halves = self.compare(current.span[:middle]), self.compare(current.span[middle:])
+            current = max(halves, key=lambda half: half.gap - half.estimate.error)
+        return found
