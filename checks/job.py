@@ -109,12 +109,14 @@ class Job:
                 )
             inputs = like_examples(None, self.truth.argument_names(count), self.examples)
             self.truth.outputs(self.examples)
+            logits = self.truth.logits(list(map(widen, self.examples)))
             args = {
-                name: dataclasses.replace(arg, role="target") if i in self.fixed and arg.floating else arg
+                name: dataclasses.replace(
+                    arg, role="target" if i in self.fixed and arg.floating else arg.role, maskable=logits[i]
+                )
                 for i, (name, arg) in enumerate(inputs.args.items())
             }
-            softmax_like = {"exp", "reduce_max"} <= self.truth.primitives(list(map(widen, self.examples)))
-            return dataclasses.replace(inputs, args=args, maskable=softmax_like)
+            return dataclasses.replace(inputs, args=args, maskable=any(logits))
         names = list(op._declared.inputs.args)
         least = sum(op._signature.parameters[name].default is inspect.Parameter.empty for name in names)
         if not count:

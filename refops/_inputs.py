@@ -20,6 +20,7 @@ class Arg:
     low: float = -math.inf
     high: float = math.inf
     bound: tuple[int, int | None] | None = None
+    maskable: bool = True  # if the op is
 
     @property
     def floating(self) -> bool:

@@ -43,13 +43,16 @@ class Maker:
         """`recipe@n` applies to argument n alone."""
         if self.inputs.elementwise:
             return [name for name in _POINTWISE if name != "masked" or self.inputs.maskable]
-        names = [n for n in RECIPES if not n.startswith("masked") or self.inputs.maskable or self._has_mask]
+        maskable = [i for i in self._data if self.inputs.maskable and self._args[i].maskable]
+        names = [
+            n for n in RECIPES if not n.startswith("masked") or self._has_mask or set(maskable) & set(self._data[:1])
+        ]
         if "ignore_index" in self.settings and self.inputs.declared:
             names += ["ignored", "ignored.all", "ignored+nan"]
         if self._has_mask:
             names.append("masked+nan")
         for i in self._data[1:]:
-            names += [f"{name}@{i}" for name in ("nan", "large.1e4", *(["masked"] if self.inputs.maskable else []))]
+            names += [f"{name}@{i}" for name in ("nan", "large.1e4", *(["masked"] if i in maskable else []))]
         return names
 
     def make(self, recipe: str, shapes: Shapes, rng: np.random.Generator, part: int = 0) -> list[np.ndarray] | None:
@@ -108,7 +111,9 @@ class Maker:
     def _discrete(self, i: int, recipe: str, shapes: Shapes, rng: np.random.Generator) -> np.ndarray:
         arg, shape = self._args[i], shapes[i]
         if not self.inputs.declared:
-            return self.examples[i]
+            return self.examples[i][
+                np.ix_(*(np.arange(n) % m for n, m in zip(shape, self.examples[i].shape, strict=True)))
+            ]
         if arg.bound is None:
             rows = Rows(rng, shape, (len(shape) - 1,), self.dtypes[i])
             if recipe == "masked+nan":

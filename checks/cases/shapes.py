@@ -71,11 +71,18 @@ def sizes_of(inputs: Inputs, shapes: Sequence[tuple[int, ...]]) -> dict[str, int
 def like_examples(declared: Inputs | None, names: Sequence[str], examples: Sequence[np.ndarray]) -> Inputs:
     """Inputs of the examples' form. Unless an op declares otherwise, dimensions of equal size are one dimension."""
     shapes = [x.shape for x in examples]
-    if declared and (sizes := sizes_of(declared, shapes)) is not None:
-        return dataclasses.replace(declared, sizes={**declared.sizes, **sizes})
+    if declared and (found := sizes_of(declared, shapes)) is not None:
+        return dataclasses.replace(declared, sizes={**declared.sizes, **found})
     args = declared.args if declared else dict(zip(names, map(_guess, examples), strict=True))
-    # Integers of unknown meaning keep their values, so their dimensions stay. So do those of size 1, which broadcast.
-    kept = {1, *(n for x in examples if not declared and not is_floating(x) for n in x.shape)}
+    # Masks and integers of unknown meaning keep their shape, and so do dimensions of size 1, which broadcast.
+    unknown = [x for x in examples if not declared and not is_floating(x)]
+    kept = {1, *(n for x in unknown if not _repeatable(x) for n in x.shape)}
+    sizes = {f"d{n}": n for shape in shapes for n in shape}
+
+    def no_smaller(wanted: dict[str, int], params: Mapping[str, Any]) -> dict[str, int]:
+        """An integer may index any dimension."""
+        return {name: max(size, sizes[name]) for name, size in wanted.items()}
+
     first = next((x.shape for x in examples if is_floating(x) and x.ndim), ())
     along = first[-1:]
     for arg, shape in zip(declared.args.values(), shapes, strict=True) if declared else ():
@@ -92,13 +99,18 @@ def like_examples(declared: Inputs | None, names: Sequence[str], examples: Seque
         args={
             name: args[name].over(" ".join(f"d{n}" for n in shape)) for name, shape in zip(args, shapes, strict=True)
         },
-        sizes={f"d{n}": n for shape in shapes for n in shape},
+        sizes=sizes,
         batch=dims(batch),
         along=dims(along),
         others=dims(sorted(others)),
         hollow=False,
-        fit=None,
+        fit=no_smaller if any(x.dtype != bool for x in unknown) else None,
     )
+
+
+def _repeatable(x: np.ndarray) -> bool:
+    """Labels and indices can be repeated. Offsets, which rise, and permutations cannot."""
+    return x.dtype != bool and len(np.unique(x)) < x.size and bool((np.diff(x.ravel().astype(int)) < 0).any())
 
 
 def _guess(example: np.ndarray) -> Arg:

@@ -48,7 +48,7 @@ def _smaller(suite: Suite, case: Case, sizes: dict[str, int], start: int) -> Cas
 def shrink(suite: Suite, case: Case, fails: Callable[[Case], bool], place: dict[int, int], trials: int) -> Case:
     """`place` maps the length of each axis of the wrong result to the position of its worst element."""
     inputs = suite.maker.inputs
-    if suite.pinned or (not inputs.declared and any(arg.role == "index" for arg in inputs.args.values())):
+    if suite.pinned:
         return case
     for name in dict.fromkeys(f"{inputs.batch} {inputs.along} {inputs.others}".split()):
         sizes = sizes_of(inputs, [x.shape for x in case.arrays]) or {}

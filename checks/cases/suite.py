@@ -81,7 +81,7 @@ class Suite:
             yield _Entry("example", "example", tuple(x.shape for x in self.maker.examples))
         seen = set(bases)
         for family, variant, shapes in () if self.pinned else variations(inputs, self.maker.settings, self.brief):
-            if shapes in seen or self._shrinks_a_table(shapes, bases[0]):
+            if shapes in seen:
                 continue
             seen.add(shapes)
             wanted = _AT_SIZE.get(family, ("random",))
@@ -92,14 +92,6 @@ class Suite:
             for recipe in wanted[1:2] if max(map(max, filter(None, shapes))) > 10_000 and wanted[1:] else wanted:
                 if inputs.elementwise or recipe in recipes:
                     yield _Entry(_name(f"{family}.{variant}", recipe), recipe, shapes)
-
-    def _shrinks_a_table(self, shapes: Shapes, base: Shapes) -> bool:
-        """Integers of unknown meaning may index any dimension, so none may shrink."""
-        inputs = self.maker.inputs
-        indexed = not inputs.declared and any(arg.role == "index" for arg in inputs.args.values())
-        return indexed and any(
-            n < m for new, old in zip(shapes, base, strict=True) for n, m in zip(new, old, strict=True)
-        )
 
     def _strided(self, shapes: Shapes) -> Iterator[_Entry]:
         rank = max(map(len, shapes))

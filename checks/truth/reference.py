@@ -17,6 +17,18 @@ from checks.errors import UsageError, describe, unknown
 from checks.truth.walker import Program
 from refops._numerics import TEXTBOOK, standard_promotion
 
+_KEEPS_MASKS = {
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "select_n",
+    "convert_element_type",
+    "broadcast_in_dim",
+    "reshape",
+    "transpose",
+}
+
 
 @contextlib.contextmanager
 def float64_scope() -> Iterator[None]:
@@ -152,6 +164,17 @@ class Reference:
 
     def primitives(self, arrays: Sequence[np.ndarray]) -> set[str]:
         return {step.name for step in self.program("value", arrays).steps}
+
+    def logits(self, arrays: Sequence[np.ndarray]) -> list[bool]:
+        """For each argument, whether it is added into the scores of a softmax, so that -inf in it is a mask."""
+        steps, found = self.program("value", arrays).steps, []
+        for position in range(len(arrays)):
+            reached = {position}
+            for step in steps:
+                if step.name in _KEEPS_MASKS and reached.intersection(step.inputs):
+                    reached.update(step.outputs)
+            found.append({"reduce_max", "exp"} <= {step.name for step in steps if reached.intersection(step.inputs)})
+        return found
 
     @property
     def absolute(self) -> bool:

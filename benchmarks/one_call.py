@@ -1,0 +1,62 @@
+"""Single calls in a fresh process, imports left out: verify, and assert_gradients beside gradcheck.
+
+python -m benchmarks.one_call
+"""
+
+import concurrent.futures
+import multiprocessing
+import resource
+
+import jax
+import numpy as np
+
+import checks
+import refops
+from benchmarks.timing import seconds
+
+
+def layer_norm(x, w, b):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * ((centred * centred).mean(-1, keepdims=True) + 1e-5) ** -0.5 * w + b
+
+
+def attention(q, k, v):
+    return jax.nn.softmax(q @ k.mT / q.shape[-1] ** 0.5) @ v
+
+
+def measure(name, framework, rows):
+    arrays = [np.random.default_rng(0).normal(size=shape).astype("float32") for shape in ((rows, 256), 256, 256)]
+    if framework == "torch":
+        import torch
+
+        arrays = list(map(torch.from_numpy, arrays))
+    calls = {
+        "verify relu": lambda: checks.assert_matches(jax.nn.relu, refops.relu),
+        "verify layer_norm": lambda: checks.assert_matches(layer_norm, refops.layer_norm, framework=framework),
+        "verify attention": lambda: checks.assert_matches(attention, refops.attention),
+        "assert_gradients": lambda: checks.assert_gradients(layer_norm, *arrays),
+        "gradcheck": lambda: torch.autograd.gradcheck(layer_norm, [x.double().requires_grad_() for x in arrays]),
+    }
+    return seconds(calls[name]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def main():
+    work = [
+        ("verify relu", "jax", 0),
+        ("verify layer_norm", "jax", 0),
+        ("verify layer_norm", "torch", 0),
+        ("verify attention", "jax", 0),
+    ]
+    work += [("assert_gradients", framework, rows) for framework in ("jax", "torch") for rows in (64, 640)]
+    work += [("gradcheck", "torch", 16)]  # at 64 rows its Jacobians take 16 times the memory
+    for name, framework, rows in work:
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            time, memory = pool.submit(measure, name, framework, rows).result()
+        print(
+            f"{name:<18} {framework:<6} {f'{rows} x 256' if rows else '':<10} {time:5.1f} s  {memory:.2f} GiB",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""float32 sweeps on a GPU: time beside a bare fused loop, and the accuracy table of docs/accuracy.md.
+
+python -m benchmarks.sweep_gpu [time|accuracy] [OP ...]
+"""
+
+import functools
+import statistics
+import sys
+
+import jax
+import jax.numpy as jnp
+
+import checks
+import refops
+from benchmarks.timing import seconds
+from checks.subjects import table
+from checks.sweeps.driver import arity_of
+from checks.truth.reference import Reference, float64_scope
+
+CHUNK = 2**28
+USUAL = "exp expm1 log log1p sqrt sin tan asin sinh tanh erf erfinv lgamma digamma sigmoid softplus silu gelu"
+
+
+def bare_loop(op):
+    """The floor: values only, the subject fused with its float64 formula, one maximum as the result."""
+
+    @jax.jit
+    def chunk(start):
+        x = jax.lax.bitcast_convert_type(start + jax.lax.iota("uint32", CHUNK), "float32")
+        return jnp.nanmax(jnp.abs(op(x) - op(x.astype(float))))
+
+    def run():
+        with float64_scope():
+            return max(map(float, [chunk(jnp.uint32(start)) for start in range(0, 2**32, CHUNK)]))
+
+    return run
+
+
+def time_sweeps(names):
+    unary = names or [
+        name for name, op in refops.OPS.items() if op._declared.inputs.elementwise and arity_of(Reference(op)) == 1
+    ]
+    cold, warm, ratios = {}, {}, {}
+    for name in unary:
+        op, found = refops.OPS[name], []
+        run = lambda: found.append(checks.sweep(op, op, device="gpu"))  # noqa: B023
+        cold[name], warm[name] = seconds(run), seconds(run)
+        line = (
+            f"{name:<12} cold {cold[name]:5.2f} s   warm {warm[name]:5.2f} s   value {found[0].value.max_ulp:8.3g} ULP"
+        )
+        if name in ("exp", "log", "tanh", "gelu", "sin"):
+            (floor := bare_loop(op))()
+            ratios[name] = warm[name] / seconds(floor)
+            line += f"   {ratios[name]:.1f} times the bare loop"
+        print(line, *found[0].failures, flush=True)
+    slowest = max(warm, key=warm.get)
+    print(f"{len(unary)} ops in one process: {sum(cold.values()):.0f} s with compiling")
+    print(f"after compiling: median {statistics.median(warm.values()):.2f} s, worst {warm[slowest]:.2f} s ({slowest})")
+
+
+def accuracy_table(names):
+    def cell(errors):
+        wrong = errors.wrong_nan + errors.wrong_inf
+        return f"{errors.max_ulp:.3g}".replace("e+0", "e").replace("e+", "e") + "*" * bool(wrong)
+
+    print("| op | refops value | JAX value | PyTorch value | refops gradient | JAX gradient | PyTorch gradient |")
+    print("|---|" + "--:|" * 6)
+    for name in names or USUAL.split():
+        op = refops.OPS[name]
+        kernels = [
+            ("jax", op),
+            *((f, functools.partial(table(f)[name], **op._declared.defaults)) for f in ("jax", "torch")),
+        ]
+        sweeps = [checks.sweep(kernel, op, framework=framework, device="gpu") for framework, kernel in kernels]
+        print(
+            f"| {name} | {' | '.join([*(cell(s.value) for s in sweeps), *(cell(s.grad) for s in sweeps)])} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    {"time": time_sweeps, "accuracy": accuracy_table}[sys.argv[1] if sys.argv[1:] else "time"](sys.argv[2:])

@@ -1,0 +1,196 @@
+"""What only a real GPU can show."""
+
+import importlib
+import linecache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import checks
+import refops
+from checks.run import main
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch")
+    if not module.cuda.is_available():
+        pytest.skip("this is a CPU build of PyTorch")
+    return module
+
+
+def example(name, package):
+    pytest.importorskip(package)
+    return importlib.import_module(f"examples.{name}")
+
+
+def by_platform(cpu, gpu):
+    return lambda *xs: jax.lax.platform_dependent(*xs, cpu=cpu, cuda=gpu)
+
+
+def test_a_relu_that_drops_nan_on_the_gpu_only():
+    (finding,) = checks.verify(
+        by_platform(refops.relu, lambda x: jnp.fmax(x, 0)), refops.relu, device="gpu", order=0
+    ).failures
+    assert (finding.device, finding.kind) == ("gpu", "nan_dropped") and "cpu nan   gpu 0.0" in finding.evidence[0]
+
+
+def test_devices_that_pick_different_subgradients():
+    (finding,) = checks.verify(by_platform(refops.abs, jnp.abs), refops.abs, device="gpu").failures
+    assert (finding.device, finding.kind) == ("cpu vs gpu", "devices")
+
+
+def test_a_loss_that_does_not_compile_for_the_gpu():
+    primitive = jax.extend.core.Primitive("cpu_only")
+    primitive.def_abstract_eval(lambda x: x)
+    jax.interpreters.mlir.register_lowering(primitive, lambda context, x: [x], platform="cpu")
+    loss = refops.binary_cross_entropy_with_logits
+    (finding,) = checks.verify(lambda x, t: loss(primitive.bind(x), t), loss, device="gpu", order=0).failures
+    assert (finding.verdict, finding.device) == ("error", "gpu")
+
+
+def test_tf32_is_named_and_can_be_declared():
+    (finding,) = checks.verify(lambda a, b: a @ b, refops.matmul, device="gpu", cases=["random"]).failures
+    assert "TF32" in finding.cause
+    checks.assert_matches(lambda a, b: a @ b, refops.matmul, device="gpu", precision="tf32")
+
+
+@pytest.mark.parametrize(
+    ("faulty", "op", "cause"),
+    [("relu_dropping_nan", "relu", "NaN dropped"), ("softmax_ignoring_strides", "softmax", "strides")],
+)
+def test_triton_examples(torch, faulty, op, cause):
+    kernels = example("triton_kernels", "triton")
+    (finding,) = checks.verify(getattr(kernels, faulty), refops.OPS[op], framework="torch", device="gpu").failures
+    assert cause in finding.cause
+    checks.assert_matches(
+        getattr(kernels, op), refops.OPS[op], framework="torch", device="gpu", dtypes=["float32", "bfloat16"]
+    )
+
+
+def test_cuda_example():
+    kernels = example("cuda_kernels", "cupy")
+    assert any("fast-math" in f.cause for f in checks.verify(kernels.fast_pow, refops.pow, framework="cupy").failures)
+    checks.assert_matches(kernels.pow, refops.pow, framework="cupy")
+
+
+def test_pytorch_is_compared_with_its_cpu_unless_it_calls_a_raw_kernel(torch):
+    report = checks.verify(
+        lambda x: torch.where(x >= 0, x, -x) if x.is_cuda else x.abs(), refops.abs, torch.ones(8, device="cuda")
+    )
+    assert [finding.kind for finding in report.failures] == ["devices"]
+    report = checks.verify(example("triton_kernels", "triton").relu, refops.relu, framework="torch", device="gpu")
+    assert report.ok and "outside its framework" in str(report)
+
+
+def test_a_result_that_comes_back_from_the_cpu_is_no_gpu_result(torch):
+    report = checks.verify(lambda x: x.cpu().relu(), refops.relu, framework="torch", device="gpu", order=0)
+    assert [finding.kind for finding in report.failures] == ["device"]
+
+
+def test_a_poisoned_context_costs_one_case(torch, tmp_path, capsys):
+    source = "import torch\ndef relu(x):\n    if len(x) == 33:\n        x[torch.tensor([99], device=x.device)].cpu()\n    return x.relu()\n"
+    (tmp_path / "k.py").write_text(source)
+    assert main(["--subject", f"{tmp_path}/k.py:relu", "--device", "gpu", "--order", "0", "--case", "ragged"]) == 1
+    printed = capsys.readouterr().out
+    assert "Case ragged.33" in printed and "1 finding" in printed
+
+
+def test_offsets_that_wrap_at_two_to_the_31(torch):
+    def wrapping(x):
+        y = x.relu()
+        y[2**31 :] = y[: max(len(y) - 2**31, 0)].clone()
+        return y
+
+    options = {"framework": "torch", "device": "gpu", "dtypes": "bfloat16", "cases": "giant"}
+    assert checks.verify(torch.relu, refops.relu, **options).ok
+    assert [finding.case for finding in checks.verify(wrapping, refops.relu, **options).failures] == ["giant"]
+    assert checks.verify(lambda x: x.softmax(-1), refops.softmax, **options).ok
+
+
+@pytest.mark.parametrize(("name", "ulp"), [("exp", 1.93), ("log", 0.864)])
+def test_cuda_has_its_known_accuracy(torch, name, ulp):
+    swept = checks.sweep(getattr(torch, name), refops.OPS[name], framework="torch", device="gpu")
+    assert swept.ok and swept.count == 2**32 and float(f"{swept.value.max_ulp:.3g}") == ulp
+
+
+def test_one_wrong_input_among_all(torch):
+    needle = float(np.float32(0.7654321))
+    swept = checks.sweep(
+        lambda x: x.tanh() * torch.where(x == needle, 1.0001, 1), refops.tanh, framework="torch", device="gpu", order=0
+    )
+    assert not swept.ok and swept.value.worst_input == needle
+    swept = checks.sweep(
+        lambda x: jnp.sin(jnp.where(x == needle, jax.lax.stop_gradient(x), x)), refops.sin, device="gpu"
+    )
+    assert [finding.quantity for finding in swept.failures] == ["grad"] and swept.grad.worst_input == needle
+
+
+def test_sweeps_of_pairs_and_of_cupy(torch):
+    assert checks.sweep(torch.maximum, refops.maximum, dtype="bfloat16", framework="torch", device="gpu").ok
+    assert checks.sweep(pytest.importorskip("cupy").exp, refops.exp, framework="cupy").ok
+
+
+def test_large_results_are_judged_on_the_gpu(torch):
+    x = torch.randn(8192, 4096, device="cuda") + 300
+    y = torch.nn.functional.layer_norm(x, (4096,))
+    checks.assert_close(y, refops.layer_norm, x)
+    y[4000, 17] += 0.1
+    with pytest.raises(AssertionError, match=r"at \[4000, 17\]"):
+        checks.assert_close(y, refops.layer_norm, x)
+    y = x.sin()
+    y[8191, 4095] = float("nan")
+    with pytest.raises(AssertionError, match=r"at \[8191, 4095\]"):
+        checks.assert_close(y, refops.sin, x)
+
+
+def assert_guilty(origin):
+    assert "# guilty" in linecache.getline(origin.file, origin.line), str(origin)
+
+
+def test_a_nan_dropping_relu_after_batch_norm_is_traced(torch):
+    kernels = example("triton_kernels", "triton")
+
+    def model(x):
+        h = torch.nn.functional.batch_norm(x, None, None, training=True)
+        h = kernels.relu_dropping_nan(h) if h.is_cuda else h.relu()
+        return h.sum(0)
+
+    x = torch.randn(16, 8)
+    x[3, 2] = float("nan")
+    origin = checks.locate(model, x, devices=("cpu", "gpu"))
+    assert origin.file.endswith("triton_kernels.py") and "drops a NaN" in origin.message, str(origin)
+
+    def jax_model(x, w):
+        h = refops.batch_norm(x @ w)
+        return by_platform(refops.relu, lambda h: jnp.fmax(h, 0))(h).sum(0)  # guilty
+
+    assert_guilty(checks.locate(jax_model, x.numpy(), np.eye(8, dtype="float32") / 3, devices=("cpu", "gpu")))
+
+
+def test_a_tf32_matmul_is_named_as_the_cause():
+    def model(x, w):
+        h = jnp.tanh(x) @ w  # guilty
+        return jax.nn.softmax(h)
+
+    x, w = np.random.default_rng(0).normal(size=(2, 128, 128)).astype("float32") / 4
+    origin = checks.locate(model, x, w, devices=("cpu", "gpu"))
+    assert_guilty(origin)
+    assert origin.primitive == "dot_general" and "TF32" in origin.message
+    checks.assert_devices_agree(model, x, w, precision="tf32")
+    with jax.default_matmul_precision("highest"):
+        checks.assert_devices_agree(model, x, w)
+
+
+def test_a_transformer_layer_agrees_until_tf32_is_switched_on(torch, monkeypatch):
+    torch.manual_seed(0)
+    layer, x = torch.nn.TransformerEncoderLayer(64, 4, 128, dropout=0, batch_first=True), torch.randn(4, 32, 64)
+    checks.assert_devices_agree(layer, x)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    with pytest.raises(AssertionError, match="TF32"):
+        checks.assert_devices_agree(layer, x)
+    checks.assert_gradients(layer.cuda(), x.cuda())

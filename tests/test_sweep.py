@@ -1,0 +1,149 @@
+import jax
+import jax.numpy as jnp
+import mpmath as mp
+import numpy as np
+import pytest
+
+import checks
+import refops
+from checks import closeness
+from checks.job import Job
+from checks.sweeps import driver
+
+NEEDLE = float(np.float32(1.2345678))
+
+
+def part(kernel, reference, start, dtype="float32", framework="jax", bits=22, **options):
+    """A sweep of some of the 2^32 patterns, on both CPU devices."""
+    devices = ("cpu", "cpu:1") if framework == "jax" else ("cpu",)
+    job = Job(
+        kernel=kernel, reference=reference, framework=framework, dtype=dtype, devices=devices, sweep=True, **options
+    )
+    return driver.run(job, span=range(start, start + 2**bits))
+
+
+def test_one_wrong_value_and_one_wrong_gradient_are_named():
+    swept = part(lambda x: jnp.exp(x) * jnp.where(x == NEEDLE, 1.00002, 1), refops.exp, 0x3F800000)
+    assert swept.value.worst_input == NEEDLE and [(f.quantity, f.wrong) for f in swept.failures] == [("value", 1)]
+    swept = part(lambda x: jnp.exp(jnp.where(x == NEEDLE, jax.lax.stop_gradient(x), x)), refops.exp, 0x3F800000)
+    assert (
+        swept.grad.worst_input == NEEDLE
+        and "x = 1.2345678" in str(swept)
+        and [f.quantity for f in swept.failures] == ["grad"]
+    )
+
+
+def test_a_valid_subgradient_hides_no_fault_beside_it():
+    near = float(np.nextafter(np.float32(1), 2))
+    kernel = lambda x: jnp.where(
+        x <= 1, x, 1 + jnp.where(x == near * near * near * near, 0.01, 0) * (x - jax.lax.stop_gradient(x))
+    )
+    assert [f.quantity for f in part(kernel, refops.hardtanh, 0x3F800000).failures] == ["grad"]
+    sound = part(lambda x: jnp.where(x <= 1, x, 1), refops.hardtanh, 0x3F800000)
+    assert sound.ok and sound.grad.max_ulp == 0 and sound.report.notes[0].kind == "subgradient"
+
+
+def test_the_statistics_are_those_of_a_direct_count():
+    kernel = lambda x: (np.exp(x.astype("float32")) * np.float32(1.0003)).astype("float16")
+    swept = checks.sweep(kernel, refops.exp, dtype="float16", framework="numpy")
+    x = np.arange(2**16, dtype="uint16").view("float16")
+    with np.errstate(all="ignore"):
+        truth = np.array([float(mp.exp(v)) for v in x.astype(float).tolist()])
+        normal = (
+            ((np.abs(x) >= 2**-14) | (x == 0))
+            & ((truth >= 2**-14) | (truth == 0))
+            & (truth <= 65504)
+            & np.isfinite(kernel(x))
+        )
+        ulps = (np.abs(kernel(x) - truth) / 2 ** (np.floor(np.log2(np.maximum(truth, 2**-14))) - 10))[normal]
+    assert swept.ok and swept.count == 2**16 and swept.grad is None and "Not checked: gradients" in str(swept)
+    assert swept.value.max_ulp == pytest.approx(ulps.max()) == swept.value.by_binade[:, 1].max()
+    assert swept.value.worst_input == x[normal][ulps.argmax()]
+    assert swept.value.correctly_rounded == pytest.approx(np.mean(ulps <= 0.5))
+
+
+def test_special_values_are_counted():
+    swept = checks.sweep(
+        lambda x: np.where(x > 0, x, np.float16(-0.0)), refops.relu, dtype="float16", framework="numpy"
+    )
+    assert not swept.ok and (swept.value.wrong_nan, swept.value.wrong_zero_sign) == (2 * 1023, 31 * 1024 + 2)
+
+
+def test_subnormals_have_their_truth_on_the_cpu():
+    exact = part(np.sqrt, refops.sqrt, 0, framework="numpy")
+    flushing = part(jnp.sqrt, refops.sqrt, 0, order=0)
+    assert (exact.value.subnormal, exact.value.subnormal_wrong) == (2**22 - 1, 0)
+    assert flushing.ok and flushing.value.subnormal_wrong == 2**22 - 1 and flushing.report.notes
+
+
+def test_pairs_of_half_numbers():
+    torch = pytest.importorskip("torch")
+    assert part(torch.maximum, refops.maximum, 0x3F800000, "bfloat16", "torch").ok
+    swept = part(torch.hypot, refops.hypot, 0, "bfloat16", "torch")
+    assert [(f.quantity, f.kind) for f in swept.failures] == [("grad", "nan")]
+
+
+def test_a_subject_that_misbehaves_is_no_pass():
+    assert [
+        f.kind for f in checks.sweep(lambda x: jnp.exp(x.astype("float32")), refops.exp, dtype="bf16").failures
+    ] == ["dtype"]
+    assert [f.verdict for f in checks.sweep(lambda x: 1 / 0, refops.exp, dtype="bf16").failures] == ["error"]
+
+
+def test_any_elementwise_function_can_be_the_reference():
+    assert checks.sweep(lambda x: x * jnp.abs(x), lambda x: refops.sign(x) * x * x, dtype="bfloat16", order=0).ok
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+class TestAssertClose:
+    @pytest.fixture(autouse=True)
+    def where(self, on_device, monkeypatch):
+        monkeypatch.setattr(closeness, "_HOST_LIMIT", 0 if on_device else 2**30)
+
+    def test_elementwise(self):
+        x = np.random.default_rng(0).normal(size=(300, 4099)).astype("float32") * 30
+        with np.errstate(over="ignore"):
+            y = np.exp2(x * np.float32(np.log2(np.e)))  # off by |x| ulp, which the conditioning allows
+        checks.assert_close(y, refops.exp, x)
+        y[299, 4001] *= np.float32(1.01)
+        with pytest.raises(AssertionError, match=r"at \[299, 4001\]"):
+            checks.assert_close(y, refops.exp, x)
+
+    def test_rows_that_need_the_wobble(self):
+        x = jnp.asarray(np.random.default_rng(0).normal(size=(64, 256)) + 1000, "float32")
+        centred = x - x.mean(-1, keepdims=True)
+        checks.assert_close(
+            centred / jnp.sqrt(x.var(-1, keepdims=True) + 0.01), refops.layer_norm, x, params={"eps": 0.01}
+        )
+        one_pass = (x * x).mean(-1, keepdims=True) - x.mean(-1, keepdims=True) ** 2
+        with pytest.raises(AssertionError, match="FAIL layer_norm"):
+            checks.assert_close(centred / jnp.sqrt(one_pass + 1e-5), refops.layer_norm, x)
+
+    @pytest.mark.parametrize(
+        ("y", "said"),
+        [
+            (np.float32([0, 2]), "shape"),
+            (np.float16([0, 2, np.nan]), "float16 where"),
+            (np.float32([0, 2, 0]), "NaN is due"),
+        ],
+    )
+    def test_shape_dtype_and_nan(self, y, said):
+        with pytest.raises(AssertionError, match=said):
+            checks.assert_close(y, refops.relu, np.float32([-1, 2, np.nan]))
+
+    def test_strict_and_declared_precision(self):
+        x = np.float32([-0.0, 1])
+        checks.assert_close(x, refops.abs, x)
+        with pytest.raises(AssertionError, match="other sign"):
+            checks.assert_close(x, refops.abs, x, strict=True)
+        a = np.random.default_rng(0).normal(size=(32, 32)).astype("float32")
+        rounded = a.astype("float16").astype("float32")
+        checks.assert_close(rounded @ rounded, refops.matmul, a, a, precision="tf32")
+        with pytest.raises(AssertionError, match="TF32"):
+            checks.assert_close(rounded @ rounded, refops.matmul, a, a)
+
+
+def test_a_truth_that_cannot_fit_is_refused_with_its_size():
+    rows = np.zeros((2**20 + 1, 1), "float32")
+    with pytest.raises(ValueError, match=r"would need \d+\.\d GiB"):
+        checks.assert_close(rows, lambda x: refops.softmax(x @ x.T) @ x, rows)
