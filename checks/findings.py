@@ -1,5 +1,6 @@
 """One fault is one finding: results that show the same thing are folded into the first of them."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable
 from typing import Any
@@ -41,7 +42,8 @@ def fold(results: Iterable[Result]) -> list[Result]:
 
 def _merged(group: list[Result]) -> Result:
     values = [r for r in group if r.quantity == "value"] or group
-    first = values[0] if values[0].case == "random" else next((r for r in values if r.cause), values[0])
+    causes = collections.Counter(r.cause for r in values)
+    first = values[0] if values[0].case == "random" else max(values, key=lambda r: bool(r.cause) * causes[r.cause])
     others = [
         str(getattr(r, field))
         for field in ("device", "dtype", "quantity", "case")

@@ -93,7 +93,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _as_a_program() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a CI time limit keeps its results, like Ctrl-C
+    for stop in (signal.SIGINT, signal.SIGTERM):  # a CI time limit keeps its results, like Ctrl-C
+        signal.signal(stop, signal.default_int_handler)
     sys.exit(main())
 
 

@@ -88,8 +88,10 @@ def exp_to_the_last_bit(x: Array) -> Array:
         return jnp.exp(x)
     info = jnp.finfo(x.dtype)
     subnormal = x < info.minexp * LN2 + 1e-4
-    y = jnp.exp(jnp.where(subnormal, x + (info.nmant - info.minexp) * LN2, x))
-    return jnp.where(subnormal, lax.bitcast_convert_type(jnp.round(y).astype(f"int{info.bits}"), x.dtype), y)
+    shift = (info.nmant - info.minexp) * LN2
+    y = jnp.exp(jnp.where(subnormal, x + round(shift), x))  # adding a whole number is exact
+    steps = jnp.round(y * math.exp(shift - round(shift)))
+    return jnp.where(subnormal, lax.bitcast_convert_type(steps.astype(f"int{info.bits}"), x.dtype), y)
 
 
 def with_sign_of(x: Array, magnitude: Array) -> Array:

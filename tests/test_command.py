@@ -151,7 +151,7 @@ def test_known_findings_and_a_baseline(run):
     status, printed = run(f"{line} --baseline old.json")
     assert status == 0 and "0 new, 0 fixed, 1 unchanged" in printed
     pathlib.Path("kernels.py").write_text(
-        "import numpy as np\ndef dropping(x):\n    return np.maximum(x, 0) * (2 - np.isnan(x).any()) \n"
+        "import numpy as np\ndef dropping(x):\n    return np.maximum(x, 0) * (1 if np.isnan(x).any() else 2)\n"
     )
     status, printed = run(f"{line} --baseline old.json")
     assert status == 1 and "1 new, 1 fixed, 0 unchanged" in printed
@@ -161,7 +161,12 @@ def test_shards_merge_into_the_whole(run):
     line = "--subject numpy --op exp,abs,sum --dtype float32 --case random"
     assert [run(f"{line} --shard {i}/2 --json {i}.json")[0] for i in (1, 2)] == [0, 0]
     assert run("--merge 1.json 2.json --json all.json")[0] == 0
-    assert sorted(r["op"] for r in stored("all.json")["results"] if r["verdict"] == "pass") == ["abs", "exp", "sum"]
+    assert sorted(r["op"] for r in stored("all.json")["results"] if r["verdict"] == "pass") == [
+        "abs",
+        "exp",
+        "sum",
+        "sum",
+    ]
     status, printed = run("--merge 1.json 1.json")
     assert status == 2 and "2/2 is missing" in printed
 

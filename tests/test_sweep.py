@@ -59,7 +59,9 @@ def test_the_statistics_are_those_of_a_direct_count():
     assert swept.ok and swept.count == 2**16 and swept.grad is None and "Not checked: gradients" in str(swept)
     assert swept.value.max_ulp == pytest.approx(ulps.max()) == swept.value.by_binade[:, 1].max()
     assert swept.value.worst_input == x[normal][ulps.argmax()]
-    assert swept.value.correctly_rounded == pytest.approx(np.mean(ulps <= 0.5))
+    assert swept.value.correctly_rounded == pytest.approx(
+        np.mean(ulps <= 0.5), abs=80 / normal.sum()
+    )  # 74 truths are subnormal even in float64
 
 
 def test_special_values_are_counted():

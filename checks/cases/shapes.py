@@ -51,7 +51,7 @@ def variations(inputs: Inputs, settings: Mapping[str, Any], brief: bool) -> Iter
         yield "single", "along", shapes(along=1)
     for length, count, other in _RAGGED[: 1 if brief else None]:
         yield "ragged", str(length), shapes(along=length, batch=count, others=other)
-    for length in sorted({min(inputs.longest, _TALL)} if brief else {min(inputs.longest, 8195), inputs.longest}):
+    for length in sorted({min(inputs.longest, 8195), inputs.longest})[: 1 if brief else None]:
         yield "long", str(length), shapes(along=length, batch=2, others=2)
     if batch != along:
         rows = min(_TALL, inputs.longest)

@@ -13,6 +13,7 @@ from checks.sweeps.driver import arity_of
 from checks.truth.reference import reference_for
 
 _USUAL = ["float32", "bfloat16", "complex64"]
+_ONCE = ("empty", "single", "ragged", "tall")  # a reference is the same program in every dtype, and each shape compiles
 _FURTHER = ["float16", "float64", "complex128"]
 
 
@@ -27,6 +28,7 @@ def _swept(options: Options, op: refops.Op, params: Mapping[str, Any]) -> list[s
 def plan(options: Options, framework: str, devices: tuple[str, ...]) -> list[Job]:
     thorough = options.flags.thorough
     dtypes = options.dtypes or (["float32"] if options.kernel or options.flags.export else _USUAL + _FURTHER * thorough)
+    brief = framework == OWN and not options.only and not options.flags.export
     jobs = []
     for op in options.ops:
         variants = op._declared.variants[: None if thorough else 1]
@@ -47,12 +49,12 @@ def plan(options: Options, framework: str, devices: tuple[str, ...]) -> list[Job
                     devices=devices,
                     shapes=options.shapes,
                     only=options.only,
-                    skip=options.skip,
+                    skip=options.skip + _ONCE * (brief and not thorough and dtype != dtypes[0]),
                     order=options.order,
                     precision=options.precision,
                     seed=options.seed,
                     sweep=options.flags.sweep,
-                    brief=framework == OWN and not options.only and not options.flags.export,
+                    brief=brief,
                 )
                 jobs.append(job)
     if not jobs:

@@ -78,6 +78,10 @@ def run(options: Options) -> Report:
                 for result in session.run(pool, jobs):
                     advance() if result is None else results.append(result)
         complete = True
+    except UsageError as error:
+        if not results:
+            raise
+        terminal.say(f"refops: {error}\nThese are the results so far.", "red", stderr=True)
     except KeyboardInterrupt:
         terminal.say("Interrupted. These are the results so far.", "bold", stderr=True)
     order = {op.name: i for i, op in enumerate(options.ops)}

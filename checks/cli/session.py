@@ -3,8 +3,10 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+import jax
+
 from checks.cli.workers import Pool, Send, Task
-from checks.job import Job
+from checks.job import OWN, Job
 from checks.reproduce import reproducer
 from checks.result import Result
 from checks.runner import Runner
@@ -28,6 +30,9 @@ def check(send: Send, job: Job, done: Sequence[str]) -> None:
     def announce(*where: str) -> None:
         send("running", where)
 
+    uses_jax_gpu = job.framework.startswith((OWN, "jax")) or job.sweep or "giant" in job.only
+    if not uses_jax_gpu:
+        jax.config.update("jax_platforms", "cpu")  # a second GPU context in each worker would be wasted
     if job.sweep:
         devices = driver.every_device(job.devices[0], job.framework) if job.devices[0].isalpha() else job.devices
         results = (
