@@ -183,7 +183,7 @@ class Runner:
         judgements = {device: judgement for device, (judgement, _) in tried.items()}
         first, *others = sorted(tried)
         for other in others:
-            if between := compare_devices(judgements[first], judgements[other], case.extreme):
+            if between := compare_devices(judgements[first], judgements[other], expected):
                 judgements[f"{first} vs {other}"] = between
         for device, judgement in judgements.items():
             if not judgement.verdict:

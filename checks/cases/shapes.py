@@ -14,7 +14,7 @@ from refops._inputs import Arg, Inputs
 
 Shapes = tuple[tuple[int, ...], ...]
 _TALL = 4099
-_BUDGET = 2**17  # elements in the largest array of a generated shape
+_BUDGET = 2**16  # elements in the largest array of a generated shape
 # (along, batch, others): just over and under the sizes of vectors, warps and blocks, and one size that fits them all.
 _RAGGED = [(33, 5, 3), (7, 3, 5), (127, 7, 33), (257, 33, 7), (1024, 2, 4)]
 

@@ -21,7 +21,8 @@ _RANDOM_PROBES = 8
 
 def _beside(expected: Expected, direction: Direction) -> list[np.ndarray]:
     """The arguments, each moved by a hair: one rounding where a kernel may round before it compares, as in x + 3 < 6."""
-    hair = expected.accuracy.eps if expected.elementwise or expected.reference.op is None else 2.0**-40
+    op = expected.reference.op
+    hair = expected.accuracy.eps if op is None or op._declared.inputs.elementwise else 2.0**-40
     sizes = [np.abs(x) for x in expected.arrays if is_floating(x)]
     least = min(float(size.min(where=size > 0, initial=1)) for size in sizes)
     given = [np.abs(d) for d in direction if d is not None]
@@ -80,6 +81,9 @@ def review(marked: Sequence[Marked], expected: Expected) -> bool:
         for i, m, truth, suspect in zip(expected.positions, marked, expected.truth, suspects, strict=True):
             residual[i] = np.where(suspect, np.conj(m.actual - truth), 0)
     directions = _directions(expected, residual)
+    glance = _limits(expected, [*directions[:2], *directions[-2:]])  # most failures are nowhere near a kink
+    if not any((m.failing & (_spread(stack) > m.tolerance / 2)).any() for stack, m in zip(glance, marked, strict=True)):
+        return False
     limits = _limits(expected, directions)
     kinked = [_spread(stack) > m.tolerance / 2 for stack, m in zip(limits, marked, strict=True)]
     if expected.quantity == "grad" and not expected.elementwise:

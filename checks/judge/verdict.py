@@ -143,7 +143,9 @@ def _excuse(marked: Sequence[Marked], expected: Expected, value: Expected) -> bo
     for m, truth, dtype in zip(marked, expected.truth, expected.dtypes, strict=True):
         # This near the end of the range, it matters whether the cotangent (up to 1.5) is applied first or last.
         sizes = [truth, *([value.truth[0], *expected.arrays] if expected.elementwise else [])]
-        m.remark(m.failing & np.any([np.abs(x) > limits(dtype)[2] / 4 for x in sizes], 0), Mark.STEEP)
+        _, tiny, largest = limits(dtype)
+        ends = [np.abs(x) > largest / 4 for x in sizes] + [(x != 0) & (np.abs(x) < 2 * tiny) for x in sizes[2:]]
+        m.remark(m.failing & np.any(ends, 0), Mark.STEEP)
         if is_floating(value.truth[0]):
             m.remark(m.failing & (unsettled if expected.elementwise else unsettled.any()), Mark.CONVENTION)
     if expected.quantity == "grad2" and any(m.failing.any() for m in marked):
@@ -154,7 +156,7 @@ def _excuse(marked: Sequence[Marked], expected: Expected, value: Expected) -> bo
     return any(m.failing.any() for m in marked) and kinks.review(marked, expected)
 
 
-def compare_devices(first: Judgement, second: Judgement, extreme: bool) -> Judgement | None:
+def compare_devices(first: Judgement, second: Judgement, expected: Expected) -> Judgement | None:
     """Two results that are each acceptable may still disagree. None if they cannot be compared."""
     if not first.marked or not second.marked or not {first.verdict, second.verdict} <= {"pass", "note"}:
         return None
@@ -164,14 +166,22 @@ def compare_devices(first: Judgement, second: Judgement, extreme: bool) -> Judge
         # Two results within the tolerance of the truth are within twice that of each other; only choices can part.
         chosen = (worse >= Mark.LEAK) & (a.actual != b.actual) & ~(np.isnan(a.actual) & np.isnan(b.actual))
         with np.errstate(all="ignore"):
-            gap = np.abs(a.actual - b.actual) / (2 * np.maximum(a.tolerance, b.tolerance))
+            size = np.where(chosen & np.isfinite(a.actual), np.abs(a.actual), 0)  # a shared choice is rounded too
+            rounding = (
+                expected.accuracy.limit
+                * expected.accuracy.eps
+                * (size if expected.elementwise else size.max(initial=0))
+            )
+            gap = np.abs(a.actual - b.actual) / (
+                2 * (np.maximum(a.tolerance, b.tolerance) + rounding * is_floating(a.actual))
+            )
         distances.append(np.where(chosen, np.nan_to_num(gap, nan=np.inf), 0))
         marked.append(dataclasses.replace(b, marks=np.where(distances[-1] > 1, worse, 0), units=np.zeros(worse.shape)))
     if not assertions.devices_differ(distances):
         return Judgement("pass", marked=marked)
     worst = Mark(max(int(m.marks.max(initial=0)) for m in marked))
     what = {Mark.SUBGRADIENT: "pick different subgradients", Mark.CONVENTION: "follow different conventions"}
-    judgement = broken("devices", f"The devices {what.get(worst, 'differ')}.", extreme)
+    judgement = broken("devices", f"The devices {what.get(worst, 'differ')}.", expected.case.extreme)
     if worst < Mark.CONVENTION:
         judgement.verdict = "note"
     return dataclasses.replace(judgement, marked=marked, worst=worst)

@@ -32,6 +32,23 @@ def place_of(x: jax.Array) -> str:
     )
 
 
+class _Lowered:
+    def __init__(self, lowered: Any, device: Any) -> None:
+        self.lowered, text = lowered, lowered.as_text()
+        self._key = object() if "callback" in text else (text, device)  # the text does not say which callback
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Lowered) and self._key == other._key
+
+
+@functools.lru_cache(maxsize=16)
+def _executable(program: _Lowered) -> Any:
+    return program.lowered.compile()
+
+
 class JaxSubject(Subject):
     """Each quantity is jitted by itself, with the user's own compiler settings."""
 
@@ -41,6 +58,7 @@ class JaxSubject(Subject):
     def __init__(self, function: Callable[..., Any], device: str) -> None:
         super().__init__(function, device)
         self._device = jax_device(device)
+        self._compiled: dict[str, Callable[..., Any]] = {}
         self._programs: dict[Any, Callable[..., Any]] = {}
 
     @contextlib.contextmanager
@@ -71,13 +89,25 @@ class JaxSubject(Subject):
     def from_jax(self, x: Any) -> Any:
         return x
 
+    def _reused(self, name: str, *operands: Any) -> Any:
+        """The function is traced afresh for each subject, but an identical program is not compiled again."""
+        if name not in self._compiled:
+            program = self._program("value") if name == "value" else self._compile(self._slopes)
+            self._compiled[name] = (
+                _executable(_Lowered(program.lower(*operands), self._device)) if hasattr(program, "lower") else program
+            )
+        return self._compiled[name](*operands)
+
+    def _slopes(self, arrays: Sequence[Any]) -> Any:
+        return measure(self.function, "grad", arrays, [jnp.full_like(arrays[0], -1)], ())
+
     def value(self, arrays: Sequence[Any]) -> Any:
         with self._scope(arrays):
-            return self._program("value")(arrays, (), ())[0]
+            return self._reused("value", arrays, (), ())[0]
 
     def slopes(self, arrays: Sequence[Any]) -> Sequence[Any]:
         with self._scope(arrays), unsupported_if(NO_RULE):
-            return self._program("grad")(arrays, [jnp.full_like(arrays[0], -1)], ())
+            return self._reused("slopes", arrays)
 
 
 def outcome_of(outputs: Sequence[Any], overwritten: Sequence[int] = ()) -> Outcome:

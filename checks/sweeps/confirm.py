@@ -26,7 +26,7 @@ _RANKS = {"": -1, "pass": 0, "note": 1, "fail": 2}
 
 def counts_of(table: np.ndarray) -> dict[str, np.ndarray]:
     """For one quantity, each count by row."""
-    return {name: (table[2 + i // 4] >> np.uint64(16 * (i % 4))).astype("uint16") for i, name in enumerate(COUNTS)}
+    return {name: np.ascontiguousarray(table[2 + i // 4]).view("uint16")[i % 4 :: 4] for i, name in enumerate(COUNTS)}
 
 
 @dataclasses.dataclass

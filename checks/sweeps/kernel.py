@@ -81,10 +81,13 @@ class Kernel:
         defined = functools.reduce(jnp.logical_and, map(jnp.isfinite, arrays), jnp.abs(value) <= largest)
         ordinary = is_ordinary(jnp, self.reference, self.dtype, arrays)
         results = [y.reshape(self.rows, self.width) for y in results]
-        operands = []
+        words = []
         for i, (y, truth) in enumerate(zip(results, truths, strict=True)):
             held = defined & ~jnp.isnan(truth) if i else jnp.ones_like(defined)
-            operands += self._statistics(widened(y, flushes), truth, i > 0, held, ordinary, subnormal, ceilings[i])
+            words.append(self._word(widened(y, flushes), truth, i > 0, held, ordinary, subnormal))
+        operands = [
+            x for word, ceiling in zip(_stored(words), ceilings, strict=False) for x in _statistics(word, ceiling)
+        ]
         steps = [jnp.maximum, jnp.maximum, jnp.add, jnp.add] * len(results)
         reduced = lax.reduce(
             operands,
@@ -99,17 +102,10 @@ class Kernel:
             found.append(jnp.stack([*reduced[4 * i : 4 * i + 4], *jnp.take_along_axis(bits, at, 1).T.astype("uint64")]))
         return jnp.stack(found)
 
-    def _statistics(
-        self,
-        actual: Array,
-        truth: Array,
-        derivative: bool,
-        held: Array,
-        ordinary: Array,
-        subnormal: Array,
-        ceiling: Array,
-    ) -> list[Array]:
-        """Two keys whose maxima find the largest ULP error and the likeliest failure, and two words of counts."""
+    def _word(
+        self, actual: Array, truth: Array, derivative: bool, held: Array, ordinary: Array, subnormal: Array
+    ) -> Array:
+        """All that is kept of one result: its ULP error as a float32, a 16-bit score, and the flags of COUNTS."""
         bound, (_, tiny, largest) = self.bounds[derivative], limits(self.dtype)
         size, same, tight = jnp.abs(truth), bound.same(actual, truth), bound.tight(truth)
         scale = inverse_ulp(jnp, truth, self.dtype, lax.bitcast_convert_type)
@@ -121,19 +117,32 @@ class Kernel:
         zero = wrong_zero(actual, truth) & (not derivative)
         score = ulps.astype("float32") / jnp.maximum(((tight + bound.floor) * scale).astype("float32"), 1)
         score = jnp.where(missed, jnp.where(score < 1e38, score + 2, 1e38), zero).astype("float32")
-        place = lax.broadcasted_iota("uint64", actual.shape, 1)
-
-        def key(x: Array) -> Array:
-            return lax.bitcast_convert_type(x, "uint32").astype("uint64") << 32 | place
-
-        ranked = key(score) | jnp.where(suspect, SUSPECT, np.uint64(0))
-        unseen = ranked < ceiling[:, None]
         undefined = jnp.isnan(actual) | jnp.isnan(truth)
-        flags = [measured, measured & (ulps <= 0.5), suspect & unseen, held & small, missed & small]
+        flags = [measured, measured & (ulps <= 0.5), suspect, held & small, missed & small]
         flags += [missed & undefined, missed & ~undefined & (jnp.isinf(actual) | (size > largest)), zero]
-        words = [sum(flag.astype("uint64") << 16 * n for n, flag in enumerate(flags[i : i + 4])) for i in (0, 4)]
-        return [
-            key(jnp.where(measured, jnp.minimum(ulps, 1e38), 0).astype("float32")),
-            jnp.where(unseen, ranked, 0),
-            *words,
-        ]
+        low = lax.bitcast_convert_type(score, "uint32") >> 15 << 15 | sum(
+            flag.astype("uint32") << n for n, flag in enumerate(flags)
+        )
+        high = lax.bitcast_convert_type(jnp.where(measured, jnp.minimum(ulps, 1e38), 0).astype("float32"), "uint32")
+        return high.astype("uint64") << 32 | low.astype("uint64")
+
+
+def _stored(words: list[Array]) -> list[Array]:
+    """Written to memory once. Left to itself, XLA stores the float64 intermediates that the reductions share."""
+    import os
+
+    if len(words) == 2 and os.environ.get("PAIR"):
+        pair = lax.optimization_barrier(lax.complex(*(lax.bitcast_convert_type(w, "float64") for w in words)))
+        return [lax.bitcast_convert_type(part, "uint64") for part in (pair.real, pair.imag)]
+    return lax.optimization_barrier(words)
+
+
+def _statistics(word: Array, ceiling: Array) -> list[Array]:
+    """Two keys whose maxima find the largest ULP error and the likeliest failure, and two words of four counts."""
+    place, low = lax.broadcasted_iota("uint64", word.shape, 1), word.astype("uint32")
+    ranked = (low >> 15 << 15 | (low & 4) << 29).astype("uint64") << 32 | place  # a suspect outranks all others
+    unseen = ranked < ceiling[:, None]
+    flags = jnp.where(unseen, low, low & ~np.uint32(4))
+    # The product copies a nibble to bits 0, 15, 30 and 45, which puts each of its four flags at a multiple of 16.
+    counts = [(flags >> shift & 15).astype("uint64") * 0x200040008001 & 0x1000100010001 for shift in (0, 4)]
+    return [word >> 32 << 32 | place, jnp.where(unseen, ranked, 0), *counts]
