@@ -69,3 +69,16 @@ def cpu_description() -> tuple[str, str]:
         )
         return fields.get("model name", platform.machine()), fields.get("flags") or fields.get("Features", "")
     return platform.processor() or platform.machine(), ""
+
+
+def host_memory() -> float:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else float("inf")
+
+
+def require_room(elements: int) -> None:
+    """The host's judge holds some 30 float64 copies of the largest array at once."""
+    if (needed := 240 * elements) > host_memory():
+        raise UsageError(
+            f"Judging arrays of {elements:,} elements would need {needed / 2**30:.1f} GiB of host memory, and there "
+            f"is {host_memory() / 2**30:.1f} GiB. Use smaller shapes, or judge a slice of the batch at a time."
+        )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from checks.cases.arrays import Maker
 from checks.cases.shapes import like_examples, pinned_candidates, resolve
 from checks.cases.suite import Suite
 from checks.derivatives import QUANTITIES
+from checks.devices import require_room
 from checks.dtypes import is_floating
 from checks.errors import Unsupported, UsageError
 from checks.loading import load
@@ -97,6 +99,7 @@ class Job:
         for readings in pinned_candidates(self.shapes, inputs, self.truth.settings):
             pinned.append(next(filter(suite.accepts, readings), readings[0]))
             suite.outputs(suite.abstract(pinned[-1]))  # says why, if the reference refuses them
+            require_room(max(map(math.prod, pinned[-1])))
         return dataclasses.replace(suite, pinned=pinned)
 
     def _inputs(self) -> Inputs:

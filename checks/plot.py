@@ -107,7 +107,7 @@ def ulp(sweeps: Sweep | Mapping[str, Sweep]) -> Figure:
 
 
 def errors(actual: Any, reference: Callable[..., Any], *args: Any, params: Mapping[str, Any] | None = None) -> Figure:
-    """A map of which elements of `actual` are wrong. The last axis runs across; a pixel shows the worst that it covers."""
+    """A map of the wrong elements of `actual`. The last axis runs across; a pixel shows the worst that it covers."""
     expected = Expected(reference_for(reference, params), Case("given", host_arrays(args)), "value")
     judgement = judge([to_numpy(actual)], expected, expected)
     if not judgement.marked or not judgement.marked[0].marks.size:

@@ -74,4 +74,5 @@ def _call(job: Job, case: str) -> str:
     if job.sweep:
         keywords = {"dtype": job.dtype} | {name: keywords[name] for name in ("framework", "device", "params", "order")}
     given = [f"{name}={value!r}".replace(": inf", ": 1e999") for name, value in keywords.items() if value is not None]
-    return f"checks.{'sweep' if job.sweep else 'assert_matches'}({', '.join([_name(job.kernel, 'kernel'), reference, *examples, *given])})"
+    arguments = ", ".join([_name(job.kernel, "kernel"), reference, *examples, *given])
+    return f"checks.{'sweep' if job.sweep else 'assert_matches'}({arguments})"

@@ -71,7 +71,8 @@ def _execute(options: Options) -> int:
         terminal.show_briefly("FIXED", change.fixed)
         terminal.show_briefly("NOT RERUN", change.not_rerun)
         terminal.say(
-            f"Since the baseline: {len(report.failures)} new, {len(change.fixed)} fixed, {len(report._known)} unchanged."
+            f"Since the baseline: {len(report.failures)} new, {len(change.fixed)} fixed, "
+            f"{len(report._known)} unchanged."
         )
     terminal.say(f"{report._headline()} in {time.monotonic() - start:.1f} s", "bold green" if report.ok else "bold red")
     if report.complete and not report._executed:

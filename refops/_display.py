@@ -22,4 +22,5 @@ def as_html(op: Any) -> str:
         for row, tag in zip(rows, ["th", *["td"] * len(rows)], strict=False)
     )
     table = "".join(f"<tr>{row}</tr>" for row in cells)
-    return f"<p><code>{html.escape(repr(op))}</code></p><p>{html.escape(inspect.cleandoc(op.__doc__))}</p><table>{table}</table>"
+    call, text = html.escape(repr(op)), html.escape(inspect.cleandoc(op.__doc__))
+    return f"<p><code>{call}</code></p><p>{text}</p><table>{table}</table>"

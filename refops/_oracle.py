@@ -18,6 +18,8 @@ def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
+        # A Python float would take on the dtype of whatever it meets. As a keyword it may be static, so it stays.
+        args = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, float | complex) else x, args)
         args, kwargs = jax.tree.map(_widen_leaf, (args, kwargs))
         with jax.enable_x64(True):
             args, kwargs = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, (args, kwargs))
@@ -56,4 +58,4 @@ def _widen_leaf(x: Any) -> Any:
         raise TypeError("oracle got a traced value. Put the transformation inside it: oracle(jax.grad(f))")
     if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return x
-    return widen(to_numpy(x)) if is_array(x) else x  # Python floats are float64 already
+    return widen(to_numpy(x)) if is_array(x) else x

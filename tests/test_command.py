@@ -144,7 +144,8 @@ def test_ctrl_c_keeps_the_results():
 def test_known_findings_and_a_baseline(run):
     line = "--subject kernels:dropping --op relu --case nan,random"
     pathlib.Path("known.toml").write_text(
-        '[[finding]]\nop = "relu"\ncase = "nan"\nreason = "fmax"\n[[finding]]\nop = "relu"\ncase = "random"\nreason = "gone"\n'
+        '[[finding]]\nop = "relu"\ncase = "nan"\nreason = "fmax"\n'
+        '[[finding]]\nop = "relu"\ncase = "random"\nreason = "gone"\n'
     )
     status, printed = run(f"{line} --known known.toml --json old.json")
     assert status == 0 and "KNOWN relu" in printed and "STALE known.toml, line 5" in printed

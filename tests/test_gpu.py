@@ -93,7 +93,8 @@ def test_a_result_that_comes_back_from_the_cpu_is_no_gpu_result(torch):
 
 
 def test_a_poisoned_context_costs_one_case(torch, tmp_path, capsys):
-    source = "import torch\ndef relu(x):\n    if len(x) == 33:\n        x[torch.tensor([99], device=x.device)].cpu()\n    return x.relu()\n"
+    source = "import torch\ndef relu(x):\n    if len(x) == 33:\n"
+    source += "        x[torch.tensor([99], device=x.device)].cpu()\n    return x.relu()\n"
     (tmp_path / "k.py").write_text(source)
     assert main(["--subject", f"{tmp_path}/k.py:relu", "--device", "gpu", "--order", "0", "--case", "ragged"]) == 1
     printed = capsys.readouterr().out

@@ -63,7 +63,8 @@ def test_the_page_filters_in_a_browser(marked_up, tmp_path, action, hidden):
     *setup, control = action.split("; ")
     script = f"<script>{setup[0]}; const target = {control}; {events}</script>"
     (tmp_path / "page.html").write_text(page.document(marked_up) + script)
-    flags = "--headless --no-sandbox --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync --dump-dom"
+    flags = "--headless --no-sandbox --disable-gpu --disable-quic --no-first-run"
+    flags += " --disable-background-networking --disable-component-update --disable-sync --dump-dom"
     line = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "page.html").as_uri()]
     shown = subprocess.run(line, capture_output=True, text=True, timeout=120).stdout
     assert len(re.findall(r'class="item"[^>]* hidden=""', shown)) == hidden and "<title>refops: 1 finding" in shown

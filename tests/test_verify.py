@@ -69,6 +69,7 @@ def test_parameters_with_defaults_are_not_taken_for_arrays():
         ({"shapes": "big"}, "Cannot read shapes"),
         ({"precision": "low"}, "tf32"),
         ({"order": 3}, "order"),
+        ({"shapes": (10**6, 10**6)}, "would need"),
     ],
 )
 def test_bad_arguments_name_cause_and_remedy(options, said):
@@ -216,7 +217,8 @@ class TestPlugin:
     def test_a_users_own_checks_module(self, pytester, run):
         pytester.makepyfile(
             checks="MINE = 1",
-            test_own="import checks\ndef test_mine(): assert checks.MINE\ndef test_ours(refops_device): assert refops_device",
+            test_own="import checks\ndef test_mine(): assert checks.MINE\n"
+            "def test_ours(refops_device): assert refops_device",
         )
         result = run()
         result.assert_outcomes(passed=1, errors=1)

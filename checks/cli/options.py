@@ -33,7 +33,7 @@ def _flags() -> flags.FlagValues:
     values = flags.FlagValues()
     for name, text in {
         "op": "Ops to check, separated by commas. Default: all.",
-        "device": "cpu or gpu (gpu:1 for another). A GPU is also compared with the CPU. Default: a GPU if there is one.",
+        "device": "cpu or gpu (gpu:1 for another). A GPU is also compared with the CPU. Default: a GPU if found.",
         "dtype": "Default: float32, bfloat16 and complex64; float32 for your kernel.",
         "case": "Only these case families or named cases.",
         "skip": "Case families that the subject does not claim, such as empty or strided.",
@@ -80,13 +80,10 @@ def _flags() -> flags.FlagValues:
 
 
 def help_text() -> str:
-    return "\n".join(
-        [
-            USAGE,
-            "",
-            *(f"  --{name:<10} {_flags()[name].help.split(';' + chr(10))[0]}" for name in _flags() if len(name) > 1),
-        ]
-    )
+    values = _flags()
+    # absl adds a second line to the help of a flag that can be repeated.
+    lines = [f"  --{name:<10} {values[name].help.splitlines()[0].rstrip(';')}" for name in values if len(name) > 1]
+    return "\n".join([USAGE, "", *lines])
 
 
 @dataclasses.dataclass(frozen=True)

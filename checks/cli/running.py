@@ -8,6 +8,7 @@ from checks.cli import session
 from checks.cli.options import Options
 from checks.cli.plan import plan
 from checks.cli.workers import Pool, Send, Task
+from checks.devices import host_memory
 from checks.environment import environment
 from checks.errors import UsageError
 from checks.job import OWN
@@ -55,10 +56,8 @@ def survey(pool: Pool, options: Options) -> tuple[str, tuple[str, ...], dict[str
 
 
 def usable_cores() -> int:
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(1, min(len(os.sched_getaffinity(0)), memory // _WORKER_MEMORY, 16))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, int(min(cores, host_memory() / _WORKER_MEMORY, 16)))
 
 
 def run(options: Options) -> Report:

@@ -161,12 +161,12 @@ class Checker:
                 "message": "No value and gradient are finite, so nothing could be judged.",
             }
         if not resolution < UNRELIABLE * (1 if self.map.eps < 1e-5 else 20):
-            message = f"The estimate is unreliable: finite differences are uncertain by {min(resolution, 9.99):.0%} of the gradient."
+            message = f"The estimate is unreliable: the differences are {min(resolution, 1):.0%} or more uncertain."
             return {"verdict": "note", "kind": "swamped", "message": message}
         if self.map.eps > 1e-12:
             message = (
-                f"The function does not run wholly in float64. The gradient is right to {max(resolution, self.rtol):.1g} of its "
-                "norm; a smaller error, as in a single element of many, could be missed."
+                "The function does not run wholly in float64. The gradient is right to "
+                f"{max(resolution, self.rtol):.1g} of its norm; a smaller error, as in one element of many, may hide."
             )
             return {"verdict": "note", "kind": "loose", "message": message}
         return {"verdict": "pass"}

@@ -20,7 +20,7 @@ _RANDOM_PROBES = 8
 
 
 def _beside(expected: Expected, direction: Direction) -> list[np.ndarray]:
-    """The arguments, each moved by a hair: one rounding where a kernel may round before it compares, as in x + 3 < 6."""
+    """The arguments, moved by a hair: one rounding where a kernel may round before it compares, as in x + 3 < 6."""
     op = expected.reference.op
     hair = expected.accuracy.eps if op is None or op._declared.inputs.elementwise else 2.0**-40
     sizes = [np.abs(x) for x in expected.arrays if is_floating(x)]

@@ -1,13 +1,13 @@
 """The part of the judge that runs on the device. It only clears elements; the others are looked at again."""
 
 import dataclasses
-import os
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from checks.devices import host_memory
 from checks.dtypes import Accuracy, limits
 from checks.errors import UsageError
 
@@ -55,7 +55,7 @@ def free_memory(device: Any) -> float:
     stats = device.memory_stats() or {}
     if "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else float("inf")
+    return host_memory()
 
 
 def compile_if_it_fits(function: Any, device: Any, *arguments: Any) -> Any:

@@ -42,6 +42,6 @@ NOT_IN_ARRAY_LIBRARIES = lacking(
     "hardswish glu swiglu geglu logcumsumexp topk layer_norm rms_norm batch_norm group_norm instance_norm normalize "
     "cosine_similarity mse_loss l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits cross_entropy "
     "nll_loss kl_div sigmoid_focal_loss linear cdist conv1d conv2d conv_transpose2d max_pool1d max_pool2d avg_pool2d "
-    "embedding scatter_add attention rope erf erfc erfinv ndtr log_ndtr lgamma digamma logit entr xlogy xlog1py sigmoid "
-    "log_sigmoid softmax log_softmax logsumexp"
+    "embedding scatter_add attention rope erf erfc erfinv ndtr log_ndtr lgamma digamma logit entr xlogy xlog1py "
+    "sigmoid log_sigmoid softmax log_softmax logsumexp"
 )

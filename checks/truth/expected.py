@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from checks.cases.case import Case
+from checks.devices import require_room
 from checks.dtypes import Accuracy, is_floating, limits
 from checks.truth.reference import Reference, on_the_host
 from checks.truth.wobble import DRAWS, Draws, Wobbler
@@ -36,6 +37,7 @@ class Expected:
         kept = [y for y in outputs if quantity == "value" or is_floating(y)]
         self.dtypes = [x.dtype for x in [case.arrays[i] for i in self.positions] or kept]
         self._program = reference.program(quantity, self.arrays, self.cotangents, self.tangents if forward else ())
+        require_room(max(self._program.largest, *(x.size for x in self.arrays)))
         plain = self._run(Wobbler(0), self.arrays)
         self.truth = [np.asarray(y.stack[0]) for y in plain]
         self.exact = [y.exact and quantity == "value" and not self.accuracy.reduced for y in plain]
@@ -53,7 +55,7 @@ class Expected:
         return [np.asarray(y.stack[0]) for y in self._run(Wobbler(0), arrays)]
 
     def _spread(self, nudge_inputs: bool) -> list[np.ndarray]:
-        largest = max(x.size for x in (*self.arrays, *self.truth))
+        largest = max(self._program.largest, *(x.size for x in self.arrays))
         draws = DRAWS if largest * DRAWS <= _STACK_BUDGET else 2
         op = self.reference.op
         alone = op is not None and self.elementwise and len(self.arrays) == 1  # then its floor makes such errors notes

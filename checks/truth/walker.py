@@ -58,6 +58,7 @@ class Program:
         self._seen: dict[Any, Any] | None = {} if merge else None
         self.outputs = self._inline(closed, list(range(self._arity)), callers)
         self._expiring = self._prune(prune)
+        self.largest = max((getattr(v.aval, "size", 0) for step in self.steps for v in step.eqn.outvars), default=0)
 
     def _fresh(self) -> int:
         self._slots += 1

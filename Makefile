@@ -1,0 +1,36 @@
+# make run    set everything up, and check every reference on the GPU if there is one
+# make test   set everything up, and run the tests
+# ARGS is passed on:  make run ARGS="--op relu"
+
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+VENV ?= .venv
+# CUDA 13 needs driver 580 or later.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -oE '^[0-9]+' | head -1)
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+TORCH ?= torch==2.13.0
+
+.PHONY: run test lint
+
+run: $(VENV)/.run$(CUDA)
+	$(VENV)/bin/python -m checks.run $(if $(CUDA),--device gpu) $(ARGS)
+
+test: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+lint: $(VENV)/.test
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(VENV)/bin/python:
+	@test -n "$(PYTHON)" || { echo "refops needs Python 3.11 or later. Name one: make run PYTHON=/path/to/python"; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run$(CUDA): pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet -e ".$(if $(CUDA),[$(CUDA)])"
+	@touch $@
+
+$(VENV)/.test: $(VENV)/.run$(CUDA)
+	$(VENV)/bin/python -m pip install --quiet -e ".[test,lint]" $(TORCH)
+	@touch $@

@@ -1,0 +1,106 @@
+"""The manual's examples, the notebooks, and the generated table of ops.
+
+python -m tests.test_docs   writes the table anew.
+"""
+
+import inspect
+import pathlib
+import re
+import shlex
+
+import pytest
+
+import checks
+import refops
+from checks.cli import options
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def op_table():
+    lines = [
+        "# Ops",
+        "",
+        "Generated from `refops.OPS` by `python -m tests.test_docs`. ℂ marks the ops that take complex input.",
+    ]
+    families = {}
+    for op in refops.OPS.values():
+        families.setdefault(op.__module__.rpartition(".")[2].replace("_", " ").capitalize(), []).append(op)
+    for family, ops in sorted(families.items()):
+        lines += ["", f"## {family}", "", "| Call | Definition |", "|---|---|"]
+        for op in ops:
+            text = " ".join(inspect.cleandoc(op.__doc__).split()).replace("|", r"\|")
+            lines.append(f"| `{op._usage()}`{' ℂ' * op._declared.inputs.complex} | {text} |")
+    return "\n".join(lines) + "\n"
+
+
+def test_the_table_of_ops_is_current():
+    assert (ROOT / "docs/ops.md").read_text(encoding="utf-8") == op_table(), "run python -m tests.test_docs"
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    source = "\n".join(blocks(page, "python"))
+    if "torch" in source:
+        pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "example.py").write_text(source, encoding="utf-8")
+    scope = {"__name__": "example"}
+    exec(compile(source, str(tmp_path / "example.py"), "exec"), scope)
+    assert {"checks", "refops"} & set(scope)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_links_lead_somewhere(page):
+    for line in "\n".join(blocks(page, "sh")).splitlines():
+        if command := re.match(r"(?:refops|python -m checks\.run) (.*)", line):
+            assert options.parse(shlex.split(command[1], comments=True)).ops
+    for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists()
+
+
+def test_every_flag_and_public_name_is_documented():
+    assert not [
+        name
+        for name in options._flags()
+        if len(name) > 1 and f"--{name}" not in (ROOT / "docs/command-line.md").read_text(encoding="utf-8")
+    ]
+    assert not [name for name in checks.__all__ if name not in (ROOT / "docs/interface.md").read_text(encoding="utf-8")]
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)
+def test_notebooks_run(path, monkeypatch):
+    nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    notebook = nbclient.NotebookClient(nbformat.read(path, 4), timeout=600).execute()
+    assert any(cell.get("outputs") for cell in notebook.cells)
+
+
+def test_imports_point_downward():
+    layers = [
+        "errors dtypes devices result",
+        "cases derivatives",
+        "truth",
+        "judge subjects ondevice",
+        "job loading",
+        "runner giant reproduce",
+    ]
+    level = {name: i for i, names in enumerate(layers) for name in names.split()}
+    for path in (ROOT / "checks").rglob("*.py"):
+        own = level.get(path.relative_to(ROOT / "checks").parts[0].removesuffix(".py"), len(layers))
+        for name in re.findall(r"(?m)^from checks(?:\.| import )(\w+)", path.read_text(encoding="utf-8")):
+            assert level.get(name, len(layers)) <= own, f"{path.name} imports {name}"
+    assert not [
+        path.name
+        for path in (ROOT / "refops").glob("*.py")
+        if re.search(r"(?m)^\s*(from|import) checks", path.read_text(encoding="utf-8"))
+    ]
+
+
+if __name__ == "__main__":
+    (ROOT / "docs/ops.md").write_text(op_table(), encoding="utf-8")
