@@ -101,13 +101,8 @@ def demand(report: Report) -> Report:
 
 
 def several(given: Any, name: str) -> list[Any]:
-    items = (
-        given.split(",")
-        if isinstance(given, str)
-        else list(given)
-        if isinstance(given, list | tuple | set)
-        else [given]
-    )
+    given = given.split(",") if isinstance(given, str) else given
+    items = list(given) if isinstance(given, list | tuple | set) else [given]
     if not items:
         raise UsageError(f"`{name}` is empty, so nothing would be checked.")
     return items

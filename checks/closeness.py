@@ -52,17 +52,17 @@ def assert_close(
         outputs = []
     if not outputs or not args:
         raise UsageError("Call it as assert_close(result, reference, *arguments), with an array as the result.")
-    where = {"op": truth.name, "params": truth.params, "subject": framework_of(outputs[0]) or "array", "case": "given"}
-    result = functools.partial(Result, **where, device=place_of(outputs[0]) or "cpu", quantity="value")
+    subject, device = framework_of(outputs[0]) or "array", place_of(outputs[0]) or "cpu"
+    result = functools.partial(Result, op=truth.name, params=truth.params, subject=subject, device=device)
     largest = max(math.prod(x.shape) for x in (*outputs, *args) if is_array(x))
     found = None
-    if largest > _HOST_LIMIT and len(outputs) == 1 and " and " not in result.keywords["device"]:
-        found = _on_device(outputs[0], truth, args, result.keywords["device"], precision, strict)
+    if largest > _HOST_LIMIT and len(outputs) == 1 and " and " not in device:
+        found = _on_device(outputs[0], truth, args, device, precision, strict)
     if found is None:
-        found = _on_host(list(map(to_numpy, outputs)), truth, host_arrays(args), result.keywords["device"], precision)
+        found = _on_host(list(map(to_numpy, outputs)), truth, host_arrays(args), device, precision)
     if truth.elementwise and found.get("at") and not found["evidence"][-1].startswith("at "):
         found["evidence"] = (f"at {list(found['at'][1:])}   {found['evidence'][0]}",)
-    return demand(Report([result(**found)], strict))
+    return demand(Report([result(case="given", quantity="value", **found)], strict))
 
 
 def _on_host(
@@ -114,15 +114,8 @@ def _on_device(
     finite = np.isfinite([worst.actual, worst.truth])
     if truth.op is None or (truth.op._declared.convention and (not finite.all() or not worst.truth)) or strict:
         return None  # conventions, notes and near-ties inside a composition
-    mark = (
-        Mark.INACCURATE
-        if finite.all()
-        else Mark.NAN_DROPPED
-        if np.isnan(worst.truth)
-        else Mark.NAN
-        if np.isnan(worst.actual)
-        else Mark.INFINITY
-    )
+    mark = Mark.INACCURATE if finite.all() else Mark.NAN if np.isnan(worst.actual) else Mark.INFINITY
+    mark = Mark.NAN_DROPPED if np.isnan(worst.truth) else mark
     shown = [evidence.number(x, y.dtype) for x in (worst.truth, worst.actual)]
     return found | {
         "verdict": "fail",

@@ -62,6 +62,7 @@ def results(
     repeats = -(-ELEMENTS // max(block.size, *(x.size for x, b in zip(arrays, batched, strict=True) if b)))
     announce("giant", "value", device)
     subject = subjects[device]
+    worst: list[np.ndarray] = []
     try:
         with jax.enable_x64(True), jax.default_device(jax_device(device)):
             repeat = jax.jit(lambda x: jnp.tile(x, (repeats,) + (1,) * (x.ndim - 1)))
@@ -74,7 +75,7 @@ def results(
             raise UsageError(
                 f"The giant case needs about {3 * ELEMENTS * arrays[0].itemsize / 2**30:.0f} GiB of free GPU memory."
             ) from error
-        judgement, worst = broken("raised", describe(error), verdict="error"), []
+        judgement = broken("raised", describe(error), verdict="error")
     else:
         judgement, worst = max(((judge([y], expected, expected), [y]) for y in ends), key=lambda pair: pair[0].worst)
     found = details(judgement, expected, {device: worst})

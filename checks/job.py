@@ -78,8 +78,8 @@ class Job:
     def result(self, case: str, quantity: str, device: str, verdict: str, **details: Any) -> Result:
         dtype = self.dtype or next(x.dtype.name for x in self.examples if is_floating(x))
         subject = self.kernel if isinstance(self.kernel, str) else self.framework
-        where = {"op": self.truth.name, "params": self.truth.params, "subject": subject, "device": device}
-        return Result(**where, dtype=dtype, case=case, quantity=quantity, verdict=verdict, **details)
+        where: dict[str, Any] = {"op": self.truth.name, "params": self.truth.params, "subject": subject}
+        return Result(**where, device=device, dtype=dtype, case=case, quantity=quantity, verdict=verdict, **details)
 
     def suite(self) -> Suite:
         op, inputs = self.truth.op, self._inputs()

@@ -75,7 +75,10 @@ def address_of(function: Any) -> str | None:
     file = getattr(module, "__file__", None)
     if module is None or module.__name__ == "__main__" or not file:
         return None
-    if functools.reduce(lambda found, part: getattr(found, part, None), name.split("."), module) is not function:
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if found is not function:
         # Lambdas and the results of decorators and factories go by the name that they were bound to.
         name = next((key for key, value in vars(module).items() if value is function), "")
     if not name:

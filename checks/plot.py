@@ -84,10 +84,11 @@ def ulp(sweeps: Sweep | Mapping[str, Sweep]) -> Figure:
     grid = figure.subplots(2, 2, sharey="row", sharex="col")
     for number, (label, swept) in enumerate(labelled.items()):
         for row, found in zip(grid, (swept.value, swept.grad), strict=True):
-            for axes, negative in zip(row, (True, False), strict=True) if found else ():
-                start, error = found.by_binade[
-                    (np.signbit(found.by_binade[:, 0]) == negative) & (found.by_binade[:, 0] != 0)
-                ].T  # type: ignore[union-attr]
+            if found is None:
+                continue
+            for axes, negative in zip(row, (True, False), strict=True):
+                starts = found.by_binade[:, 0]
+                start, error = found.by_binade[(np.signbit(starts) == negative) & (starts != 0)].T
                 style = {"color": f"C{number}", "linestyle": ("-", "--", ":", "-.")[number % 4], "label": _label(label)}
                 axes.step(np.abs(start), error, where="post", **style)
     for row, title in zip(grid, ("value", "gradient"), strict=True):

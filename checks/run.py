@@ -51,7 +51,7 @@ def _execute(options: Options) -> int:
         return 0
     entries = known.load(flags.known) if flags.known is not None else []
     earlier = json_file.load(flags.baseline) if flags.baseline is not None else None
-    outputs = {name: flags[name].value for name in _WRITERS if flags[name].value is not None}
+    outputs = {name: path for name in _WRITERS if (path := flags[name].value) is not None}
     for path in outputs.values():
         files.check_writable(path)
 

@@ -62,7 +62,7 @@ def _polygamma(x: Array, *, order: int) -> Array:
         in_cot = in_cot.deriv() * np.polynomial.Polynomial([-pi, 0, -pi])
     sine, cosine = sin_cos_pi(x)
     direct = _polygamma_positive(jnp.where(x < -0.5, 1 - x, x), order)
-    reflected = (-1) ** order * direct - polynomial(cosine / sine, in_cot.coef.tolist())
+    reflected = (-1) ** order * direct - polynomial(cosine / sine, in_cot.coef.astype(float).tolist())
     at_pole = inf if order % 2 else nan
     value = jnp.where(x < -0.5, jnp.where(sine == 0, at_pole, reflected), direct)
     return jnp.where(x == 0, (-1) ** (order + 1) / x ** (order + 1), value)

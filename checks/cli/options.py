@@ -166,7 +166,7 @@ def parse(argv: Sequence[str]) -> Options:
     except flags.Error as error:
         raise UsageError(f"{error}\n--help lists the flags.") from None
     if values.merge:  # the shell expands `--merge *.json` into several words
-        values.merge, rest = [*values.merge, *rest], []
+        values["merge"].value, rest = [*values.merge, *rest], []
     if rest:
         raise UsageError(f"Unexpected argument {rest[0]!r}. Name ops as --op relu,softmax; --help lists the flags.")
     modes = [name for name in ("merge", "export", "judge", "sweep") if values[name].present]

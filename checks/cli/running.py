@@ -17,6 +17,7 @@ from checks.report import Report, terminal
 from checks.result import Result
 
 _WORKER_MEMORY = 2**31
+_RECORDED = "subject op device dtype case skip params shapes precision order thorough sweep"
 
 
 def _survey(send: Send, kernel: str | None, framework: str | None, devices: tuple[str, ...]) -> None:
@@ -85,21 +86,7 @@ def run(options: Options) -> Report:
         terminal.say("Interrupted. These are the results so far.", "bold", stderr=True)
     order = {op.name: i for i, op in enumerate(options.ops)}
     results.sort(key=lambda r: (order[r.op], repr(r.params), r.dtype != "float32", r.dtype))
-    chosen = (
-        "subject",
-        "op",
-        "device",
-        "dtype",
-        "case",
-        "skip",
-        "params",
-        "shapes",
-        "precision",
-        "order",
-        "thorough",
-        "sweep",
-    )
-    settings = {name: flags[name].value for name in chosen if flags[name].present}
+    settings = {name: flags[name].value for name in _RECORDED.split() if flags[name].present}
     return Report(
         results,
         flags.strict,

@@ -53,7 +53,8 @@ def _entry(job: Job, case: Case, identifier: str, folder: pathlib.Path) -> dict[
 
 
 def export(jobs: Sequence[Job], path: str) -> int:
-    folder, entries = pathlib.Path(path), []
+    folder = pathlib.Path(path)
+    entries: list[Any] = []
     try:
         if folder.exists() and any(folder.iterdir()):
             raise UsageError(f"{folder} is not empty. Export to a new folder, so that nothing is overwritten or mixed.")

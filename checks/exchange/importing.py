@@ -51,7 +51,7 @@ class _Folder(Subject):
         ):
             with said.open(errors="replace") as text:
                 raise _Raised(f"{said}: {text.read(600).strip()}")
-        return Outcome([stored and stored.read(self._path) for stored in wanted])
+        return Outcome([None if stored is None else stored.read(self._path) for stored in wanted])
 
     def value(self, arrays: Sequence[Any]) -> Any:
         raise UsageError("Stored outputs cannot be computed for other inputs.")

@@ -27,7 +27,7 @@ _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 @contextlib.contextmanager
 def _scope(device: str, wide: bool = False) -> Iterator[None]:
-    with jax.enable_x64(wide or jax.config.jax_enable_x64), jax.default_device(jax_device(device)):
+    with jax.enable_x64(wide or jax.enable_x64.value), jax.default_device(jax_device(device)):
         with jax.debug_nans(False), jax.debug_infs(False):
             yield
 
@@ -59,10 +59,10 @@ class _JaxMap(RealMap):
 
     def _measure(self, quantity: str, xs: Arrays, cotangents: Arrays, tangents: Arrays) -> Arrays:
         with _scope(*self._where), unsupported_if(NO_RULE if quantity != "value" else ()):
-            xs, tangents = (
+            primals, directions = (
                 [jnp.asarray(x, y.dtype) for x, y in zip(group, self._like, strict=False)] for group in (xs, tangents)
-            )  # type: ignore[misc]
-            found = self._compiled[quantity](xs, list(map(jnp.asarray, cotangents)), tangents)
+            )
+            found = self._compiled[quantity](primals, list(map(jnp.asarray, cotangents)), directions)
         return [np.asarray(y).astype(float) for y in found]
 
     def values(self, xs: Arrays) -> Arrays:
@@ -84,7 +84,8 @@ class _JaxMap(RealMap):
 
 def _dtypes_downstream(program: Program, arity: int) -> set[Any]:
     """The floating dtypes of everything that depends on an argument."""
-    tainted, dtypes = set(range(arity)), set()
+    tainted = set(range(arity))
+    dtypes: set[Any] = set()
     for step in program.steps:
         if tainted.intersection(step.inputs):
             floating = {

@@ -72,7 +72,7 @@ class Recorder(Interpreter[_Value]):
     def _bind(self, step: Step, originals: Sequence[Any], arrays: Arrays) -> list[Any]:
         operands = [old if is_key(old) else new for old, new in zip(originals, arrays, strict=True)]
         with jax.default_device(self._device), jax.debug_nans(False), jax.debug_infs(False):
-            with jax.enable_x64(jax.config.jax_enable_x64 or any(x.dtype in (float, int) for x in arrays)):
+            with jax.enable_x64(jax.enable_x64.value or any(x.dtype in (float, int) for x in arrays)):
                 return [y if is_key(y) else np.asarray(y) for y in bind(step, jax.device_put(operands, self._device))]
 
     def primitive(self, step: Step, inputs: list[_Value]) -> list[_Value]:

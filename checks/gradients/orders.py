@@ -30,13 +30,10 @@ def widened(function: Function, native: RealMap, given: Arrays) -> RealMap:
     except Exception:
         return native
 
-    def moved(outputs: Arrays) -> int:
-        return sum(
-            np.count_nonzero(np.abs(y - c) > 2.0**-14 * np.abs(c)) if outputs is coarse else np.count_nonzero(y != c)
-            for y, c in zip(outputs, centre, strict=True)
-        )
+    def moved(outputs: Arrays, by: float) -> int:
+        return sum(int(np.sum(np.abs(y - c) > by * np.abs(c))) for y, c in zip(outputs, centre, strict=True))
 
-    if moved(nearby) < moved(coarse) / 4:  # it narrows its arguments out of sight, in a callback or a custom kernel
+    if moved(nearby, 0) < moved(coarse, 2.0**-14) / 4:  # it narrows its arguments in a callback or a custom kernel
         wide.eps = max(wide.eps, 2.0**-23)
     return wide
 
@@ -61,8 +58,8 @@ def check_orders(
     ]
     # A rule that is meant for float32 may carry constants and approximations that are good to float32 only.
     rtol = 1e-7 if native.eps < 1e-12 else 2e-5
-    where = {"op": function.name, "subject": function.framework, "device": function.device, "case": case}
-    result = functools.partial(Result, **where, dtype=function.arrays[0].dtype.name)
+    result = functools.partial(Result, op=function.name, subject=function.framework, device=function.device, case=case)
+    result = functools.partial(result, dtype=function.arrays[0].dtype.name)
     checker = Checker(wide, arrays, labels, rtol, np.random.default_rng(seed))
     for n in range(1, order + 1):
         findings = [*(_overflow(checker, native) if n == 1 and native is not wide else []), *checker.check()]

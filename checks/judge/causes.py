@@ -46,11 +46,8 @@ def _at(expected: Expected, place: tuple[int, ...]) -> list[np.ndarray]:
 def _is_tail(failing: np.ndarray, expected: Expected) -> bool:
     if not families_of(expected.case.name) & {"ragged", "long", "tall"} or failing.ndim == 0:
         return False
-    for line in (
-        failing.reshape(-1, failing.shape[-1]).any(0),
-        failing.reshape(len(failing), -1).any(1),
-        failing.ravel(),
-    ):
+    columns, rows = failing.reshape(-1, failing.shape[-1]).any(0), failing.reshape(len(failing), -1).any(1)
+    for line in map(np.ravel, (columns, rows, failing)):
         start = int(np.argmax(line))
         if start and start % 4 == 0 and line[start:].mean() > 0.9 and len(line) - start < start & -start:
             return True

@@ -66,7 +66,7 @@ def mark(actual: np.ndarray, expected: Expected, index: int, held: np.ndarray | 
         (error <= limit * loose, Mark.LOOSE),
         (np.isinf(rounded), Mark.INFINITY),
     ]
-    marks = np.select(*zip(*((where, np.int8(m)) for where, m in rules), strict=True), np.int8(Mark.INACCURATE))
+    marks = np.select([where for where, _ in rules], [np.int8(m) for _, m in rules], np.int8(Mark.INACCURATE))
     measured = finite & ~same & (loose > 0) & (marks != Mark.NOT_HELD) & (marks != Mark.SWAMPED)
     return Marked(actual, marks, limit * loose, np.where(measured, error / loose, 0))
 

@@ -58,13 +58,14 @@ def read_versioned(path: Any, format: str, version: int, what: str) -> dict[str,
 
 
 def _decode(found: dict[str, Any]) -> Result:
-    fields = {k: tuple(v) if isinstance(v, list) else v for k, v in found.items() if k in _FIELDS}
+    fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in found.items() if k in _FIELDS}
     for name, value in fields.items():
         if not isinstance(value, int | float if name in ("units", "max_ulp") else type(getattr(_BLANK, name))):
             raise TypeError(f"{name} is {value!r}")
     if fields.get("verdict") not in VERDICTS or not all(isinstance(line, str) for line in fields.get("evidence", ())):
         raise TypeError(f"verdict is {fields.get('verdict')!r}")
-    return Result(**fields | {"params": decode_params(fields.get("params", {}))})
+    fields["params"] = decode_params(fields.get("params", {}))
+    return Result(**fields)
 
 
 def load(path: str) -> Report:

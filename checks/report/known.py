@@ -102,7 +102,8 @@ def _entry(table: Any, where: str) -> Entry:
 
 def apply(entries: Sequence[Entry], results: Sequence[Result]) -> tuple[list[Result], list[Entry]]:
     """The results with their reasons, and the stale entries: those whose checks ran and found no such thing."""
-    used, marked = set(), []
+    used: set[int] = set()
+    marked = []
     for result in results:
         found = [e for e in entries if e.excuses(result)] if result.verdict in ("fail", "error", "note") else []
         used.update(map(id, found))

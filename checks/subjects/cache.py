@@ -58,8 +58,10 @@ def compiled(key: Any, device: Any, compile: Callable[[], Any]) -> Any:
     path = _folder(device) / _digest(key)
     with contextlib.suppress(Exception):  # missing or damaged: zlib checks a sum before anything is loaded
         if path.parent.parent.stat().st_uid == os.getuid():
-            stored = pickle.loads(zlib.decompress(path.read_bytes()))
-            return serialize_executable.deserialize_and_load(*stored, backend=device.client, execution_devices=[device])
+            code, given, returned = pickle.loads(zlib.decompress(path.read_bytes()))
+            return serialize_executable.deserialize_and_load(
+                code, given, returned, backend=device.client, execution_devices=[device]
+            )
     program = compile()
     with contextlib.suppress(Exception), tempfile.NamedTemporaryFile(dir=path.parent) as draft:
         draft.write(zlib.compress(pickle.dumps(serialize_executable.serialize(program)), 1))

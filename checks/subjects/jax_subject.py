@@ -64,7 +64,7 @@ class JaxSubject(Subject):
     @contextlib.contextmanager
     def _scope(self, arrays: Sequence[Any]) -> Iterator[None]:
         wide = any(x.dtype.name in ("float64", "complex128") for x in arrays)
-        with jax.enable_x64(wide or jax.config.jax_enable_x64), jax.default_device(self._device):
+        with jax.enable_x64(wide or jax.enable_x64.value), jax.default_device(self._device):
             with jax.debug_nans(False), jax.debug_infs(False):  # NaN is put in on purpose
                 yield
 

@@ -23,7 +23,7 @@ class ReferenceSubject(JaxSubject):
         def everything(*operands: Any) -> dict[str, Any]:
             return {quantity: measure(self.function, quantity, *operands) for quantity in self._quantities}
 
-        options = {"xla_gpu_autotune_level": 0} if self.device.startswith("gpu") else None
+        options: Any = {"xla_gpu_autotune_level": 0} if self.device.startswith("gpu") else None
         return jax.jit(everything, keep_unused=True).lower(*operands).compile(options)
 
     def run(self, case: Case, quantity: str) -> Outcome:

@@ -67,16 +67,19 @@ def scope(device: torch.device) -> Iterator[None]:
         yield
 
 
+def _is_autograd_class(thing: Any) -> bool:
+    return isinstance(thing, type) and issubclass(thing, torch.autograd.Function)
+
+
 class TorchSubject(Subject):
-    def __init__(self, function: Callable[..., Any], device: str) -> None:
-        is_class = isinstance(function, type) and issubclass(function, torch.autograd.Function)
-        super().__init__(function.apply if is_class else function, device)  # type: ignore[attr-defined]
+    def __init__(self, function: Any, device: str) -> None:
+        super().__init__(function.apply if _is_autograd_class(function) else function, device)
         self._device = torch_device(device)
 
     @staticmethod
     def signature(function: Callable[..., Any]) -> inspect.Signature:
         owner: Any = getattr(function, "__self__", function)
-        if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        if _is_autograd_class(owner):
             parameters = list(inspect.signature(owner.forward).parameters.values())
             return inspect.Signature(parameters[owner.setup_context is torch.autograd.Function.setup_context :])
         return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)

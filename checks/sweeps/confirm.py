@@ -1,7 +1,6 @@
 """The host's side of a sweep: the worst input of each row goes before the ordinary judge."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -103,7 +102,7 @@ class Confirmer:
         rows = np.arange(len(blocks)) * blocks.shape[1] + blocks.argmax(1)
         return rows[scores[rows] > 0]
 
-    def errors(self, tables: Sequence[np.ndarray], first: int) -> Errors:
+    def errors(self, tables: np.ndarray, first: int) -> Errors:
         """`tables` are those of the quantities from position `first` on."""
         dtype, worst, worst_input = self.passes.kernel.dtype, 0.0, [np.float64("nan")]
         starts = np.unique(self._binades(tables[0]))

@@ -78,14 +78,15 @@ def assert_devices_agree(
     __tracebackhide__ = True
     function, precision = wrap(fn, args), parse_precision(precision)
     function.require_arrays()
-    places, seed = _devices(function, devices, (2,)), 0
+    places = _devices(function, devices, (2,))
+    seed: int | None = 0
     result = _result_maker(function, places)
     results, runs = [], []
     for device in places:
         try:
             runs.append(function.run(device, seed))
         except Unsupported as error:
-            results, seed = [result(quantity="grad", verdict="unsupported", message=str(error).splitlines()[0])], None  # type: ignore[assignment]
+            results, seed = [result(quantity="grad", verdict="unsupported", message=str(error).splitlines()[0])], None
             runs = [function.run(one, None) for one in places]
             break
         except UsageError:

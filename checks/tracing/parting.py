@@ -27,7 +27,7 @@ def _aligned(first: Sequence[Event], second: Sequence[Event]) -> Iterator[tuple[
     blocks = (
         [(0, 0, len(keys[0]))]
         if keys[0] == keys[1]
-        else difflib.SequenceMatcher(None, *keys, autojunk=False).get_matching_blocks()
+        else difflib.SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_matching_blocks()
     )
     for i, j, length in blocks:
         yield from ((first[i + k], second[j + k], i + k) for k in range(length))

@@ -26,7 +26,7 @@ class Expected:
         forward = quantity in ("jvp", "grad2")
         self.tangents = [widen(t) if forward and t is not None else None for t in case.tangents or case.arrays]
         outputs = reference.outputs(case.arrays)
-        self.accuracy = Accuracy.of([x.dtype for x in (*case.arrays, *outputs)], precision)
+        self.accuracy = Accuracy.of([x.dtype for x in case.arrays] + [y.dtype for y in outputs], precision)
         self.elementwise = reference.elementwise and all(x.shape == outputs[0].shape for x in case.arrays)
         # The arguments that the entries belong to, if they are derivatives with respect to arguments.
         self.positions = [

@@ -37,7 +37,7 @@ def _complex(real: Stack, imag: Stack) -> Stack:
     return np.stack(np.broadcast_arrays(real, imag), -1).view(complex)[..., 0]
 
 
-_ELEMENTWISE: dict[str, Callable[..., Stack]] = {
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("add", "abs", "exp", "exp2", "expm1", "log", "log1p", "sqrt", "cbrt")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "floor", "ceil", "square")},
     **{name: getattr(np, name) for name in ("real", "imag", "conj", "atan", "atan2", "pow")},

@@ -91,7 +91,7 @@ class Reference:
     ) -> None:
         self.params = dict(params or {})
         if isinstance(function, functools.partial) and isinstance(function.func, refops.Op) and not function.args:
-            function, self.params = function.func, function.keywords | self.params
+            self.params, function = function.keywords | self.params, function.func
         function = find_op(function) if isinstance(function, str) else function
         if not callable(function):
             raise UsageError(f"The reference must be a refops op or a JAX function, not {type(function).__name__}.")
