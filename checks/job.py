@@ -48,6 +48,7 @@ class Job:
     seed: int = 0
     brief: bool = False
     sweep: bool = False
+    sharers: int = 1  # processes that sweep on the same devices at once
 
     @functools.cached_property
     def truth(self) -> Reference:

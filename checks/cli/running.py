@@ -1,5 +1,6 @@
 """The usual mode of the command: find the devices, then run the planned jobs."""
 
+import dataclasses
 import os
 from typing import Any
 
@@ -68,12 +69,14 @@ def run(options: Options) -> Report:
     found: dict[str, Any] = {}
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers fill the cores already
-    size = flags.workers or (1 if flags.sweep or "giant" in options.only else usable_cores())
+    # One sweep fills a device; a few at once keep it busy while the others compile.
+    size = flags.workers or (1 if "giant" in options.only else max(usable_cores() // (4 if flags.sweep else 1), 1))
     try:
         with Pool(size, flags.timeout) as pool:
             pool.warm_up(len(options.ops))
             framework, devices, found = survey(pool, options)
             jobs = plan(options, framework, devices)
+            jobs = [dataclasses.replace(job, sharers=min(size, len(jobs))) for job in jobs]
             with terminal.progress_bar(len(jobs)) as advance:
                 for result in session.run(pool, jobs):
                     advance() if result is None else results.append(result)

@@ -47,7 +47,8 @@ class Passes:
         self.span, self._announce = span, announce
         # A power of two of devices divides every chunk.
         self._devices = job.devices[: 1 << len(job.devices).bit_length() - 1]
-        kind, free = self._devices[0][:3], min(free_memory(jax_device(device)) for device in self._devices)
+        kind = self._devices[0][:3]
+        free = min(free_memory(jax_device(device)) for device in self._devices) / job.sharers
         chunk = min(_CHUNK[kind], 1 << max(int(min(free, 2**50) / _BYTES), 1).bit_length() - 1)
         if chunk < _WIDTH:
             raise UsageError(
