@@ -1,6 +1,7 @@
 """One order of derivative at one point. Arguments and outputs are handled as single vectors."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from checks.cases.numbers import direction
 from checks.errors import Unsupported
 from checks.functions.base import Arrays, RealMap
 from checks.gradients import subgradients
-from checks.gradients.differences import Slope, Vector, slope
+from checks.gradients.differences import Slope, Vector, confirmed, slope
 from checks.gradients.search import Comparison, Search
 
 UNRELIABLE = 1e-2  # differences that resolve less than this share of the gradient decide nothing
@@ -36,6 +37,7 @@ class Checker:
     rtol: float
     rng: np.random.Generator
     kinked: bool = False
+    floor: float = 0.0  # a slope this small is lost in the rounding of the lower orders
 
     def __post_init__(self) -> None:
         self.x, self.outputs = _joined(self.arrays), self.map.values(self.arrays)
@@ -51,11 +53,20 @@ class Checker:
                 for x, s in zip(self.arrays, finite, strict=True)
             ]
         )
+        self._proven: list[range] = []  # arguments that differences bear out, though others are at a kink or jump
+        self._residue = 0.0
         self.defined = bool(np.isfinite(self._centre).all() and not (np.isnan(self.x) | (self.x == np.inf)).any())
 
     @property
     def cotangents(self) -> Arrays:
         return _split(self.cotangent, self.outputs)
+
+    def next_order(self) -> "Checker":
+        """Of the gradient. There is no higher derivative at a kink, so it is taken beside one."""
+        at = self.jittered() if self.kinked else self
+        rounding = 64 * np.finfo(float).eps * float(np.linalg.norm(np.nan_to_num(at.cotangent * at._centre)))
+        floor = (at.floor + rounding) / (at.scale.max() or 1)
+        return dataclasses.replace(at, map=at.map.gradient(at.cotangents), floor=floor)
 
     def gradient(self, x: Vector) -> Vector:
         return _joined(self.map.pull(_split(x, self.arrays), self.cotangents))
@@ -64,11 +75,22 @@ class Checker:
         def along(step: float) -> Vector:
             return _joined(self.map.values(_split(self.x + step * line, self.arrays)))
 
-        return slope(along, self._centre, self.cotangent, self.map.eps)
+        return slope(along, self._centre, self.cotangent, self.map.eps, self.floor)
 
-    def _forward(self, line: Vector) -> tuple[float, float]:
-        terms = (self.cotangent * _joined(self.map.push(self.arrays, _split(line, self.arrays))))[self.cotangent != 0]
+    def _forward(self, line: Vector, x: Vector | None = None) -> tuple[float, float]:
+        arrays = self.arrays if x is None else _split(x, self.arrays)
+        terms = (self.cotangent * _joined(self.map.push(arrays, _split(line, arrays))))[self.cotangent != 0]
         return float(terms.sum()), float(np.linalg.norm(terms))
+
+    def _is_rounding(self, found: Comparison, line: Vector, *modes: str) -> bool:
+        """Whether the rules scatter as widely as the gap among points that differ only in their last digits."""
+        line = line * np.isin(np.arange(len(line)), found.span)
+        twins = self.x * (1 + 256 * np.finfo(float).eps * self.rng.uniform(-1, 1, (6, len(line))))
+        rules = {
+            "reverse": lambda x: np.nan_to_num(self.gradient(x))[line != 0] @ line[line != 0],
+            "forward": lambda x: self._forward(line, x)[0],
+        }
+        return any(found.gap < 4 * np.ptp([rules[mode](x) for x in twins]) for mode in modes)
 
     def _line(self) -> Vector:
         return self.scale * direction(self.rng, len(self.x), np.dtype(float))
@@ -122,7 +144,7 @@ class Checker:
         self.scale = np.where(np.isfinite(claimed), self.scale, 0)
         usable = np.where(np.isfinite(claimed), claimed, 0)
         found = self._against_differences(
-            lambda line: (float(usable @ line), float(np.linalg.norm(usable * line))), "reverse-mode rule", may_move
+            lambda line: (float(usable @ line), float(np.linalg.norm(usable * line))), "reverse", may_move
         )
         if self.kinked or (self.defined and np.isinf(claimed).any()):
             self.kinked, self.scale = True, dataclasses.replace(self).scale
@@ -135,19 +157,27 @@ class Checker:
     def _no_forward() -> dict[str, Any]:
         return {"verdict": "unsupported", "message": "The gradient is not finite, so the modes cannot be compared."}
 
-    def _against_differences(self, claim: Any, name: str, may_move: bool) -> dict[str, Any]:
-        search = Search(claim, self._differences, self._line())
+    def _against_differences(self, claim: Any, mode: str, may_move: bool, careful: bool = False) -> dict[str, Any]:
+        second_opinion = Search(claim, functools.partial(confirmed, self._differences), self._line())
+        search = second_opinion if careful else dataclasses.replace(second_opinion, estimate=self._differences)
         wholes = [search.compare(span) for span in self.spans if span]
         largest = max(max(w.size, abs(w.estimate.value) if np.isfinite(w.estimate.error) else 0) for w in wholes)
-        if may_move and any(
-            np.isinf(w.estimate.error) or w.estimate.kink > self.rtol * w.size / np.sqrt(len(w.span)) + w.estimate.error
-            for w in wholes
-        ):
+        smooth = [w for w in wholes if w.is_smooth(self.rtol)]
+        if may_move and len(smooth) < len(wholes):
             self.kinked = True
+            self._proven = [w.span for w in smooth if not w.exceeds(self.rtol / np.sqrt(len(w.span)))]
             return {}
+        # Terms that cancel leave their rounding in the rule, even where the values show no slope at all.
+        level = all(abs(w.estimate.value) <= w.estimate.error for w in wholes)
+        self._residue = self.floor + 64 * self.map.eps * float(np.linalg.norm(search.line)) * level
+        negligible = max(1e-3 * self.rtol * largest, self._residue)
         for whole in wholes:
-            if whole.gap > 1e-3 * self.rtol * largest and (found := search.culprit(whole, self.rtol)):
-                return self._wrong(found, search.line, name, "finite differences")
+            if whole.gap > negligible and (found := search.culprit(whole, self.rtol)):
+                if self._is_rounding(found, search.line, mode):
+                    continue
+                if careful or second_opinion.compare(found.span).exceeds(self.rtol):
+                    return self._wrong(found, search.line, f"{mode}-mode rule", "finite differences")
+                return self._against_differences(claim, mode, may_move, careful=True)
         flat = 1e-4 * float(np.linalg.norm(search.line)) + 1e-300  # a slope of zero has no size to be measured against
         resolution = max(
             w.estimate.error
@@ -178,6 +208,9 @@ class Checker:
         hair = np.maximum(
             self.scale * max(2.0**-34, 64 * self.map.eps), np.abs(np.nan_to_num(self.x, neginf=0)) * 64 * self.map.eps
         )
+        claimed = claimed.copy()
+        for span in self._proven:
+            claimed[span.start : span.stop][np.isfinite(claimed[span.start : span.stop])] = np.nan
         if wrong := subgradients.invalid(
             self.gradient, self.x, claimed, hair, [s for s in self.spans if s], max(self.rtol, 8 * self.map.eps)
         ):
@@ -197,10 +230,14 @@ class Checker:
             nearby = self.jittered()
             if reverse is not None:
                 return nearby._forward_mode(np.nan_to_num(nearby.gradient(nearby.x)))
-            return nearby._against_differences(nearby._forward, "forward-mode rule", may_move=False)
-        noise = 64 * self.map.eps * float(np.linalg.norm(reverse * self.scale))
+            return nearby._against_differences(nearby._forward, "forward", may_move=False)
+        # At a stationary point both modes give only rounding, whose size the gradient beside it shows.
+        beside = np.nan_to_num(self.gradient(self.jittered().x), posinf=0, neginf=0) * 2**11
+        sizes = [reverse * self.scale, beside * self.scale * (self.map.eps < 1e-12), self.cotangent * self._centre]
+        noise = self._residue + 64 * self.map.eps * sum(float(np.linalg.norm(np.nan_to_num(size))) for size in sizes)
         search = Search(self._forward, lambda line: Slope(float(reverse @ line), noise), self._line())
         for span in filter(None, self.spans):
-            if found := search.culprit(search.compare(span), max(self.rtol, 64 * self.map.eps)):
+            found = search.culprit(search.compare(span), max(self.rtol, 64 * self.map.eps))
+            if found and not self._is_rounding(found, search.line, "forward", "reverse"):
                 return self._wrong(found, search.line, "forward-mode rule", "reverse-mode rule")
         return {"verdict": "pass", "elements": len(reverse)}

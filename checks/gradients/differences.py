@@ -27,8 +27,18 @@ def steps_for(eps: float) -> np.ndarray:
     )
 
 
-def slope(f: Callable[[float], Vector], centre: Vector, cotangent: Vector, eps: float) -> Slope:
-    """`f(s)` is the output at s times the direction. Each output takes the step at which its estimates agree best."""
+def _grain(ahead: Vector, behind: Vector, eps: float) -> Vector:
+    """After cancellation, as in 1 - cos(x), an output moves in whole roundings of its terms and ignores fine steps."""
+    moves = np.abs(np.concatenate([ahead, behind]))
+    least = moves.min(0, where=moves > 0, initial=np.inf)
+    return np.where(((ahead[-1] == 0) | (behind[-1] == 0)) & (least < 64 * eps), least, 0)
+
+
+def slope(f: Callable[[float], Vector], centre: Vector, cotangent: Vector, eps: float, floor: float) -> Slope:
+    """`f(s)` is the output at s times the direction, and `floor` an output that is mere rounding.
+
+    Each output takes the step at which its estimates agree best.
+    """
     steps = steps_for(eps)[:, None]
     ratio = (steps[0] / steps[1]).item()
     ahead, behind = (np.stack([f(sign * h) for h in steps.ravel()]) for sign in (1, -1))
@@ -39,7 +49,7 @@ def slope(f: Callable[[float], Vector], centre: Vector, cotangent: Vector, eps: 
     ahead, behind, centre, cotangent = ahead[:, moved], behind[:, moved], centre[moved], cotangent[moved]
     central, bend = (ahead - behind) / (2 * steps), (ahead + behind - 2 * centre) / steps
     better = central[1:] + (central[1:] - central[:-1]) / (ratio**2 - 1)  # Richardson's step removes the h² term
-    rounding = eps * (np.abs(centre) + typical) / steps[1:]
+    rounding = (eps * (np.abs(centre) + typical) + _grain(ahead - centre, behind - centre, eps)) / steps[1:]
     change = np.abs(np.diff(better, axis=0))
     # Rounding grows by `ratio` at each step, so the change to the next estimate, scaled back, also bounds this one's.
     noise = np.concatenate([change[1:] / ratio, change[-1:]])
@@ -49,7 +59,7 @@ def slope(f: Callable[[float], Vector], centre: Vector, cotangent: Vector, eps: 
         contradicted = (np.abs(better[k + 2 :] - better[k + 1]) > 16 * (error[k + 1 :] + error[k])).any(0)
         error[k] = np.where(contradicted, np.inf, error[k])
     # An output that still jumps about at the finest step has features that no step resolves.
-    wild = change[-1] * steps[-1] > min(1e6 * eps, 0.1) * (np.abs(centre) + np.abs(ahead[0]) + typical)
+    wild = change[-1] * steps[-1] > min(1e6 * eps, 0.1) * (np.abs(centre) + np.abs(ahead[0]) + typical) + floor
     error = np.where(wild, np.inf, error)
     best = error.argmin(0)[None]
     value, error = np.take_along_axis(better[1:], best, 0)[0], np.take_along_axis(error, best, 0)[0]
@@ -60,3 +70,10 @@ def slope(f: Callable[[float], Vector], centre: Vector, cotangent: Vector, eps: 
     return Slope(
         float(np.sum(cotangent * value)), total if np.isfinite(value).all() else np.inf, float(np.abs(cotangent) @ kink)
     )
+
+
+def confirmed(estimate: Callable[[Vector], Slope], line: Vector) -> Slope:
+    """Rounding that cancellation magnifies can agree with itself over one ladder of steps, but not over several."""
+    first = estimate(line)
+    spread = max(abs(estimate(factor * line).value / factor - first.value) for factor in (0.37, 0.61, 1.43))
+    return dataclasses.replace(first, error=max(first.error, float(np.nan_to_num(_SAFETY * spread, nan=np.inf))))

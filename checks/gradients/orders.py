@@ -67,9 +67,8 @@ def check_orders(
             yield result(quantity=quantity_of(mode, n), **found)
         if n == order or any(found["verdict"] == "fail" for _, found in findings):
             return
-        try:  # there is no higher derivative at a kink, so it is taken beside one
-            checker = checker.jittered() if checker.kinked else checker
-            checker = dataclasses.replace(checker, map=checker.map.gradient(checker.cotangents))
+        try:
+            checker = checker.next_order()
         except Unsupported as error:
             yield result(
                 quantity=quantity_of("reverse", n + 1), verdict="unsupported", message=str(error).splitlines()[0]

@@ -21,6 +21,10 @@ class Comparison:
     def gap(self) -> float:
         return abs(self.claimed - self.estimate.value)
 
+    def is_smooth(self, rtol: float) -> bool:
+        allowed = rtol * self.size / np.sqrt(len(self.span)) + self.estimate.error
+        return not (np.isinf(self.estimate.error) or self.estimate.kink > allowed)
+
     def exceeds(self, rtol: float, floor: float = 0.0) -> bool:
         return self.gap > self.estimate.error + rtol * max(self.size, abs(self.estimate.value)) + floor
 

@@ -46,29 +46,15 @@ def invalid(
             )
         pushed = np.where(excess > 0, claimed - low, 0)
         alone = np.arange(len(x)) == worst
-        probes = np.concatenate(
-            [
-                probes,
-                beside(
-                    [
-                        pushed / np.abs(pushed).max(),
-                        alone * 1.0,
-                        *(np.where(alone, 0, line) for line in rng.uniform(-1, 1, (8, len(x)))),
-                    ]
-                ),
-            ]
-        )
+        others = [np.where(alone, 0, line) for line in rng.uniform(-1, 1, (8, len(x)))]
+        probes = np.concatenate([probes, beside([pushed / np.abs(pushed).max(), alone * 1.0, *others])])
         if (
             np.fmin.reduce(probes[:, worst]) >= low[worst] - tolerance[worst]
             and np.fmax.reduce(probes[:, worst]) <= high[worst] + tolerance[worst]
         ):
-            smooth = high[worst] - low[worst] <= tolerance[worst]
-            return (
-                worst,
-                f"{low[worst]:.7g} on both sides"
-                if smooth
-                else f"between {low[worst]:.7g} and {high[worst]:.7g} beside it",
-            )
+            if high[worst] - low[worst] <= tolerance[worst]:
+                return worst, f"{low[worst]:.7g} on both sides"
+            return worst, f"between {low[worst]:.7g} and {high[worst]:.7g} beside it"
     return None
 
 
