@@ -65,7 +65,8 @@ class Checker:
         """Of the gradient. There is no higher derivative at a kink, so it is taken beside one."""
         at = self.jittered() if self.kinked else self
         rounding = 64 * np.finfo(float).eps * float(np.linalg.norm(np.nan_to_num(at.cotangent * at._centre)))
-        floor = (at.floor + rounding) / (at.scale.max() or 1)
+        # Each derivative of a product brings another factor of the size of the arguments.
+        floor = (at.floor + rounding) * np.abs(at.x).max(where=at.scale > 0, initial=1) / (at.scale.max() or 1)
         return dataclasses.replace(at, map=at.map.gradient(at.cotangents), floor=floor)
 
     def gradient(self, x: Vector) -> Vector:

@@ -49,7 +49,8 @@ def slope(f: Callable[[float], Vector], centre: Vector, cotangent: Vector, eps: 
     ahead, behind, centre, cotangent = ahead[:, moved], behind[:, moved], centre[moved], cotangent[moved]
     central, bend = (ahead - behind) / (2 * steps), (ahead + behind - 2 * centre) / steps
     better = central[1:] + (central[1:] - central[:-1]) / (ratio**2 - 1)  # Richardson's step removes the h² term
-    rounding = (eps * (np.abs(centre) + typical) + _grain(ahead - centre, behind - centre, eps)) / steps[1:]
+    grain = _grain(ahead - centre, behind - centre, eps) + floor / 64
+    rounding = (eps * (np.abs(centre) + typical) + grain) / steps[1:]
     change = np.abs(np.diff(better, axis=0))
     # Rounding grows by `ratio` at each step, so the change to the next estimate, scaled back, also bounds this one's.
     noise = np.concatenate([change[1:] / ratio, change[-1:]])
