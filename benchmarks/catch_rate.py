@@ -90,7 +90,7 @@ def main():
     context = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as cache,
-        concurrent.futures.ProcessPoolExecutor(min(os.cpu_count(), 16), context) as pool,
+        concurrent.futures.ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), 16), context) as pool,
     ):
         table = np.array(list(pool.map(measure, chosen, [seeds] * len(chosen), [cache] * len(chosen))))
     runs = len(chosen) * seeds

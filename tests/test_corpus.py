@@ -14,3 +14,23 @@ def test_the_fault_is_caught_and_its_twin_passes(entry):
     assert entry.check(entry.faulty).failures
     report = entry.check(entry.sound)
     assert report.ok, str(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("relu_drops_nan", "NaN dropped"),
+        ("sigmoid_overflows", "overflow"),
+        ("log1p_cancels", "cancellation"),
+        ("layer_norm_one_pass", "cancellation"),
+        ("sum_narrow_accumulator", "accumulator"),
+        ("matmul_tf32", "TF32"),
+        ("silu_unwritten_tail", "unwritten tail"),
+        ("softmax_assumes_unit_stride", "ignored strides"),
+        ("multiply_lacks_conjugate", "conjugate"),
+        ("sqrt_gradient_doubled", "constant factor of 2"),
+    ],
+)
+def test_one_fault_is_one_finding_with_its_cause(name, cause):
+    (finding,) = BY_NAME[name].check(BY_NAME[name].faulty).failures
+    assert cause in finding.cause

@@ -104,7 +104,9 @@ def _inaccurate(judgement: Judgement, expected: Expected, index: int, families: 
         return "a partial block that is padded with the wrong value, or left out."
     if families & {"large_mean", "tiny_variance", "constant"}:
         return "cancellation, as in a variance taken as E[x²] - E[x]²."
-    if "small" in families and expected.elementwise:
+    # Misses of a few eps in absolute terms, on results far below 1, are the rounding of a term near 1.
+    beside_one = eps / 16 < np.abs(actual - truth)[wrong].max(initial=0) < 4 * eps
+    if expected.elementwise and ("small" in families or beside_one):
         return "cancellation near zero, as in log(1 + x) or exp(x) - 1, or an added epsilon."
     if families & {"small", "zeros"} and "eps" in expected.reference.settings:
         return (
