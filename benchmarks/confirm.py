@@ -3,7 +3,7 @@
     python -m benchmarks.confirm REPORT.json
 
 Derivatives are central differences. At a kink that gives the mean of the two slopes, which is the reference's choice
-for the symmetric ones. What has no numerical truth (a NaN that is due, an exception) is listed as such.
+for the symmetric ones. What has no numerical truth (a NaN that is due, the slope at a jump) is listed as such.
 """
 
 import dataclasses
@@ -77,7 +77,8 @@ def main():
         except (TypeError, ValueError, ZeroDivisionError, OverflowError):
             independent = complex("nan")
         status = "confirmed" if np.isclose(expected, independent, 1e-6, 1e-30) else "DIFFERS"
-        status = status if np.isfinite([expected, independent]).all() else "by convention"
+        defined = np.isfinite([expected, independent]).all() and abs(independent) < 1e50  # else it spans a jump
+        status = status if defined else "by convention"
         counts[status] += 1
         if status != "confirmed":
             print(

@@ -2,8 +2,10 @@
 
 import math
 from math import inf, nan
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from refops import _complex
@@ -18,7 +20,7 @@ from refops._numerics import (
     single_rounding_of,
     times_power_of_two,
 )
-from refops._op import Point, op
+from refops._op import Convention, Point, op
 from refops._product import times
 from refops._rules import with_partials
 from refops.arithmetic import divide, reciprocal
@@ -105,9 +107,14 @@ def _pow_partials(x: Array, y: Array) -> tuple[Array, Array]:
     return _monomial(y, x, y - 1), by_exponent if jnp.iscomplexobj(x) else jnp.where(x < 0, nan, by_exponent)
 
 
+def _complex_nan(actual: Any, x: Any, y: Any) -> Any:
+    return np.iscomplexobj(actual) & np.isnan(actual) & (np.isnan(x) | np.isnan(y))
+
+
 @op(
     inputs=elementwise(x=REAL, y=REAL, complex=True, c99=True),
     partials=_pow_partials,
+    convention=Convention("every complex NaN gives NaN, since C99 makes no exceptions for cpow", _complex_nan),
     points=[
         Point((-0.0078125, 2), 2.0**-14, (-0.015625, nan)),
         Point((0, 0), 1, (0, -inf)),

@@ -193,3 +193,9 @@ def test_the_walker_computes_what_jax_does(function):
     ):
         np.testing.assert_allclose(ours, theirs, rtol=1e-12, atol=1e-15)
         assert np.isfinite(wobble).all()
+
+
+def test_c99_excuses_nan_in_real_powers_only():
+    assert checks.verify(np.power, refops.pow, framework="numpy", dtypes="complex64", cases="nan").ok
+    spoiled = lambda x, y: x**y + 0 * (x + y)
+    assert not checks.verify(spoiled, refops.pow, framework="numpy", cases="nan").ok

@@ -100,6 +100,8 @@ def _inaccurate(judgement: Judgement, expected: Expected, index: int, families: 
         return cause
     if families & {"long", "tall"} and "one_sign" in families and np.median(np.abs(ratio - 1)) > 0:
         return "a low-precision accumulator, or a loop that misses some blocks: only long sums are wrong."
+    if families >= {"ragged", "one_sign"} and eps > SINGLE_EPS:  # a half-type sum stalls within a few hundred terms
+        return "a low-precision accumulator, or a partial block that is padded wrongly or left out."
     if families & {"ragged", "single"}:
         return "a partial block that is padded with the wrong value, or left out."
     if families & {"large_mean", "tiny_variance", "constant"}:

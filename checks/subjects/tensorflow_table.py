@@ -61,7 +61,7 @@ TABLE = {
     "softplus": lambda x, beta: tf.math.softplus(beta * x) / beta,
     "var": _spread_of(tf.math.reduce_variance),
     "std": _spread_of(tf.math.reduce_std),
-    "vector_norm": tf.norm,
+    "vector_norm": lambda x, **params: tf.math.real(tf.norm(x, **params)),  # documented to keep a complex dtype
     "cumprod": tf.math.cumprod,
     "logcumsumexp": tf.math.cumulative_logsumexp,
     "batch_norm": _batch_norm,
