@@ -22,10 +22,15 @@ _BOUNDED = elementwise(x=SIGNED_UNIT, c99=True)
 _ODD = Point(-0.0, -0.0, 1)
 
 
+def _exact_near_zero(x: Array, y: Array) -> Array:
+    """For y = x + O(x³). Returning x itself keeps subnormal numbers, which arithmetic on the CPU would flush."""
+    return jnp.where(jnp.abs(x) < 1e-9, x, y)
+
+
 @op(inputs=_COMPLEX, partials=lambda x: cos(x), points=[_ODD, Point(inf, nan)])
 def sin(x: Array) -> Array:
     """The sine, with exact range reduction. Infinities give NaN."""
-    return _complex.sin(x) if jnp.iscomplexobj(x) else jnp.sin(x)
+    return _complex.sin(x) if jnp.iscomplexobj(x) else _exact_near_zero(x, jnp.sin(x))
 
 
 @op(inputs=_COMPLEX, partials=lambda x: -sin(x), points=[Point(0, 1, 0), Point(inf, nan)])
@@ -37,7 +42,7 @@ def cos(x: Array) -> Array:
 @op(inputs=_ANY, partials=lambda x: 1 + square(tan(x)), points=[_ODD, Point(inf, nan)])
 def tan(x: Array) -> Array:
     """sin x / cos x. Infinities give NaN."""
-    return jnp.tan(x)
+    return _exact_near_zero(x, jnp.tan(x))
 
 
 @with_partials(lambda x: -2 * x)
@@ -52,7 +57,7 @@ def _one_minus_square(x: Array) -> Array:
 )
 def asin(x: Array) -> Array:
     """The inverse sine. NaN outside [-1, 1], and infinitely steep at the ends."""
-    return jnp.where(jnp.abs(x) < 1e-9, x, jnp.arctan2(x, jnp.sqrt(_one_minus_square(x))))
+    return _exact_near_zero(x, jnp.arctan2(x, jnp.sqrt(_one_minus_square(x))))
 
 
 @op(
@@ -72,7 +77,7 @@ def _atan2_partials(y: Array, x: Array) -> tuple[Array, Array]:
 @op(inputs=_ANY, partials=lambda x: _atan2_partials(x, jnp.ones_like(x))[0], points=[_ODD, Point(inf, pi / 2, 0)])
 def atan(x: Array) -> Array:
     """The inverse tangent, ±π/2 at the infinities."""
-    return jnp.arctan(x)
+    return _exact_near_zero(x, jnp.arctan(x))
 
 
 @op(

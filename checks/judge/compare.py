@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from checks.dtypes import is_floating, limits, narrow
+from checks.dtypes import SINGLE_EPS, is_floating, limits, narrow
 from checks.judge.marks import Mark
 from checks.truth.expected import Expected
 from refops._oracle import widen
@@ -67,8 +67,21 @@ def mark(actual: np.ndarray, expected: Expected, index: int, held: np.ndarray | 
         (np.isinf(rounded), Mark.INFINITY),
     ]
     marks = np.select([where for where, _ in rules], [np.int8(m) for _, m in rules], np.int8(Mark.INACCURATE))
+    if expected.positions and not expected.elementwise and (marks == Mark.INACCURATE).any():
+        scale = min(SINGLE_EPS / expected.accuracy.eps, 1)  # such sums are taken in float32 at least
+        marks[_at_pivots(marks == Mark.INACCURATE, error, tight * scale)] = Mark.LOOSE
     measured = finite & ~same & (loose > 0) & (marks != Mark.NOT_HELD) & (marks != Mark.SWAMPED)
     return Marked(actual, marks, limit * loose, np.where(measured, error / loose, 0))
+
+
+def _at_pivots(wrong: np.ndarray, error: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    """Autodiff through a shift or scale, as in x - max(x), adds a whole row's rounding to that one element's gradient."""
+    error, unit = np.where(wrong, error, 0), np.where(np.isfinite(unit), unit, 0)
+    excused = np.zeros(wrong.shape, bool)
+    for axis in (None, *range(wrong.ndim)):
+        count, total, allowed = (x.sum(axis, keepdims=True) for x in (wrong, error, unit))
+        excused |= (count <= 2 + wrong.size // count.size // 128) & (total <= allowed)
+    return wrong & excused
 
 
 def _flushed(expected: Expected, tiny: float) -> float:
