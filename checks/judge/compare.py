@@ -75,7 +75,7 @@ def mark(actual: np.ndarray, expected: Expected, index: int, held: np.ndarray | 
 
 
 def _at_pivots(wrong: np.ndarray, error: np.ndarray, unit: np.ndarray) -> np.ndarray:
-    """Autodiff through a shift or scale, as in x - max(x), adds a whole row's rounding to that one element's gradient."""
+    """Autodiff through a shift or scale, as in x - max(x), adds a row's rounding to one element's gradient."""
     error, unit = np.where(wrong, error, 0), np.where(np.isfinite(unit), unit, 0)
     excused = np.zeros(wrong.shape, bool)
     for axis in (None, *range(wrong.ndim)):
