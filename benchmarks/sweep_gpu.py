@@ -72,6 +72,8 @@ def accuracy_table(names):
             *((f, functools.partial(table(f)[name], **op._declared.defaults)) for f in ("jax", "torch")),
         ]
         sweeps = [checks.sweep(kernel, op, framework=framework, device="gpu") for framework, kernel in kernels]
+        if stopped := [sweep.report for sweep in sweeps if sweep.grad is None]:
+            sys.exit(str(stopped[0]))
         print(
             f"| {name} | {' | '.join([*(cell(s.value) for s in sweeps), *(cell(s.grad) for s in sweeps)])} |",
             flush=True,

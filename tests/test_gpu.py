@@ -116,7 +116,8 @@ def test_offsets_that_wrap_at_two_to_the_31(torch):
 @pytest.mark.parametrize(("name", "ulp"), [("exp", 1.93), ("log", 0.864)])
 def test_cuda_has_its_known_accuracy(torch, name, ulp):
     swept = checks.sweep(getattr(torch, name), refops.OPS[name], framework="torch", device="gpu")
-    assert swept.ok and swept.count == 2**32 and float(f"{swept.value.max_ulp:.3g}") == ulp
+    assert swept.ok, str(swept.report)
+    assert swept.count == 2**32 and float(f"{swept.value.max_ulp:.3g}") == ulp
 
 
 def test_one_wrong_input_among_all(torch):

@@ -85,9 +85,9 @@ class Kernel:
         for i, (y, truth) in enumerate(zip(results, truths, strict=True)):
             held = defined & ~jnp.isnan(truth) if i else jnp.ones_like(defined)
             words.append(self._word(widened(y, flushes), truth, i > 0, held, ordinary, subnormal))
-        operands = [
-            x for word, ceiling in zip(_stored(words), ceilings, strict=False) for x in _statistics(word, ceiling)
-        ]
+        # Written to memory once. Left to itself, XLA stores the float64 intermediates that the reductions share.
+        words = lax.optimization_barrier(words)
+        operands = [x for word, ceiling in zip(words, ceilings, strict=False) for x in _statistics(word, ceiling)]
         steps = [jnp.maximum, jnp.maximum, jnp.add, jnp.add] * len(results)
         reduced = lax.reduce(
             operands,
@@ -125,16 +125,6 @@ class Kernel:
         )
         high = lax.bitcast_convert_type(jnp.where(measured, jnp.minimum(ulps, 1e38), 0).astype("float32"), "uint32")
         return high.astype("uint64") << 32 | low.astype("uint64")
-
-
-def _stored(words: list[Array]) -> list[Array]:
-    """Written to memory once. Left to itself, XLA stores the float64 intermediates that the reductions share."""
-    import os
-
-    if len(words) == 2 and os.environ.get("PAIR"):
-        pair = lax.optimization_barrier(lax.complex(*(lax.bitcast_convert_type(w, "float64") for w in words)))
-        return [lax.bitcast_convert_type(part, "uint64") for part in (pair.real, pair.imag)]
-    return lax.optimization_barrier(words)
 
 
 def _statistics(word: Array, ceiling: Array) -> list[Array]:
