@@ -48,13 +48,14 @@ def time_sweeps(names):
         line = (
             f"{name:<12} cold {cold[name]:5.2f} s   warm {warm[name]:5.2f} s   value {found[0].value.max_ulp:8.3g} ULP"
         )
-        if name in ("exp", "log", "tanh", "gelu", "sin"):
+        if name in ("exp", "tanh", "gelu"):
             (floor := bare_loop(op))()
             ratios[name] = warm[name] / seconds(floor)
             line += f"   {ratios[name]:.1f} times the bare loop"
         print(line, *found[0].failures, flush=True)
     slowest = max(warm, key=warm.get)
     print(f"{len(unary)} ops in one process: {sum(cold.values()):.0f} s with compiling")
+    print(f"at most {jax.devices()[0].memory_stats()['peak_bytes_in_use'] / 2**30:.1f} GiB on the GPU")
     print(f"after compiling: median {statistics.median(warm.values()):.2f} s, worst {warm[slowest]:.2f} s ({slowest})")
 
 

@@ -149,3 +149,13 @@ def test_a_truth_that_cannot_fit_is_refused_with_its_size():
     rows = np.zeros((2**20 + 1, 1), "float32")
     with pytest.raises(ValueError, match=r"would need \d+\.\d GiB"):
         checks.assert_close(rows, lambda x: refops.softmax(x @ x.T) @ x, rows)
+
+
+def test_a_crowded_device_gets_smaller_chunks():
+    def kernel(x):
+        if x.size > 2**17:
+            raise RuntimeError("CUDA out of memory")
+        return jnp.exp(x)
+
+    swept = part(kernel, refops.exp, 0x3F800000, bits=20)
+    assert swept.ok and swept.count == 2**20

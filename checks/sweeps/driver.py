@@ -15,6 +15,7 @@ from checks.report import Report
 from checks.reproduce import reproducer
 from checks.result import Result
 from checks.subjects import adapter, parse_framework
+from checks.subjects.base import mentions
 from checks.sweeps.confirm import SCORE, Confirmer, counts_of
 from checks.sweeps.outcome import Errors, Sweep
 from checks.sweeps.passes import Misshapen, Passes
@@ -111,8 +112,7 @@ def run(
         announce(case, running, device)
 
     try:
-        passes = Passes(job, arity, span, heard)
-        tables = passes.table()
+        passes, tables = _first_pass(job, arity, span, heard)
     except UsageError:
         raise
     except Unsupported as error:
@@ -123,6 +123,20 @@ def run(
         return stopped("error", kind="raised", message=describe(error), reproduce=reproducer(job, "sweep"))
     with np.errstate(all="ignore"):
         return _conclude(job, passes, tables, strict)
+
+
+def _first_pass(
+    job: Job, arity: int, span: range, announce: Callable[[str, str, str], None]
+) -> tuple[Passes, np.ndarray]:
+    """JAX cannot see what other frameworks and processes hold, so a device may turn out to need smaller chunks."""
+    try:
+        passes = Passes(job, arity, span, announce)
+        return passes, passes.table()
+    except Exception as error:
+        if not isinstance(error, MemoryError) and not mentions(error, ("out of memory", "resource_exhausted")):
+            raise
+    passes = Passes(job, arity, span, announce, split=32)
+    return passes, passes.table()
 
 
 def _conclude(job: Job, passes: Passes, tables: np.ndarray, strict: bool) -> Sweep:

@@ -43,13 +43,15 @@ def _kernel(reference: Reference, dtype: np.dtype, arity: int, devices: tuple[st
 class Passes:
     """`table[quantity, statistic, row]` holds what the kernel found; quantity 0 is the value, the others gradients."""
 
-    def __init__(self, job: Job, arity: int, span: range, announce: Callable[[str, str, str], None]) -> None:
+    def __init__(
+        self, job: Job, arity: int, span: range, announce: Callable[[str, str, str], None], split: int = 1
+    ) -> None:
         self.span, self._announce = span, announce
         # A power of two of devices divides every chunk.
         self._devices = job.devices[: 1 << len(job.devices).bit_length() - 1]
         kind = self._devices[0][:3]
         free = min(free_memory(jax_device(device)) for device in self._devices) / job.sharers
-        chunk = min(_CHUNK[kind], 1 << max(int(min(free, 2**50) / _BYTES), 1).bit_length() - 1)
+        chunk = min(_CHUNK[kind] // split, 1 << max(int(min(free, 2**50) / _BYTES), 1).bit_length() - 1)
         if chunk < _WIDTH:
             raise UsageError(
                 f"A sweep needs {_WIDTH * _BYTES / 2**20:.0f} MiB on {self._devices[0]}. Free some memory."
