@@ -3,7 +3,8 @@
     python -m benchmarks.confirm REPORT.json
 
 Derivatives are central differences. At a kink that gives the mean of the two slopes, which is the reference's choice
-for the symmetric ones. What has no numerical truth (a NaN that is due, the slope at a jump) is listed as such.
+for the symmetric ones. What has no numerical truth (a NaN that is due, the slope at a jump) is listed as such. mpmath
+has no signed zero, so it differs on the lower side of a branch cut.
 """
 
 import dataclasses

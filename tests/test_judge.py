@@ -224,3 +224,13 @@ def test_a_lost_gradient_at_the_row_maximum_is_no_rounding(dtype):
         lambda x: kernel(x).astype(dtype), refops.logsumexp, params={"axis": -1}, cases="long", dtypes=dtype
     )
     assert [finding.quantity for finding in report.failures] == ["grad"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_plain_loop_is_sound_when_its_partial_sums_dwarf_the_total(seed):
+    rng = np.random.default_rng(seed)
+    x = np.float32(np.linspace(-6, 6, 4099) + rng.normal(size=(4, 4099)))
+    w = np.float32(rng.normal(size=(4099, 2)) - 5)
+    checks.assert_close(np.cumsum(x[:, :, None] * w, 1)[:, -1], refops.matmul, x, w)
+    with pytest.raises(AssertionError):
+        checks.assert_close(np.float32(np.cumsum(np.float16(x), 1)[:, -1]), refops.sum, x, params={"axis": -1})

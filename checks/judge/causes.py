@@ -64,7 +64,8 @@ def _not_finite(judgement: Judgement, expected: Expected, place: tuple[int, ...]
     inputs = _at(expected, place)
     if judgement.at_kink and judgement.worst == Mark.NAN:
         return "0/0 or 0 · inf in the derivative at a kink, where a subgradient is due."
-    if expected.reference.name in ("pow", "square") and judgement.worst == Mark.NAN and np.all(inputs[0].real < 0):
+    power = expected.reference.name in ("pow", "square") and not np.iscomplexobj(inputs[0])
+    if power and judgement.worst == Mark.NAN and np.all(inputs[0] < 0):
         return "a fast-math power, exp2(y · log2(x)), which is NaN for a negative base."
     if any(np.isinf(x).any() for x in inputs):
         return "inf - inf or 0 · inf on an infinite or masked input."

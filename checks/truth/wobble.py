@@ -51,14 +51,20 @@ def _factors(eps: float) -> np.ndarray:
     return 1 + eps * _uniform()
 
 
+def _summed_axes(step: Step) -> Sequence[int]:
+    """Of the first operand. A convolution has none that it sums whole."""
+    params = step.eqn.params
+    if step.name == "conv_general_dilated":
+        return ()
+    return params["dimension_numbers"][0][0] if step.name == "dot_general" else params.get("axes", [params.get("axis")])
+
+
 def _terms(step: Step) -> int:
     """How many terms each element of a sum adds up."""
-    shape, params = step.eqn.invars[0].aval.shape, step.eqn.params
     if step.name == "conv_general_dilated":
         kernel = step.eqn.invars[1].aval.shape
-        return math.prod(kernel[axis] for axis in params["dimension_numbers"].rhs_spec[1:])
-    axes = params["dimension_numbers"][0][0] if step.name == "dot_general" else params.get("axes", [params.get("axis")])
-    return math.prod(shape[axis] for axis in axes)
+        return math.prod(kernel[axis] for axis in step.eqn.params["dimension_numbers"].rhs_spec[1:])
+    return math.prod(step.eqn.invars[0].aval.shape[axis] for axis in _summed_axes(step))
 
 
 class Wobbler(Interpreter[Draws]):
@@ -128,12 +134,22 @@ class Wobbler(Interpreter[Draws]):
         elif name in _SUMS:
             # A plain loop's accumulator, of float32 or wider, drifts with the root of the number of terms.
             drift = min(eps, SINGLE_EPS) * round(math.sqrt(_terms(step)) / 12)
+            if drift >= eps > 0 and _summed_axes(step):
+                stacks[0] = self._by_quarters(stacks[0], _summed_axes(step), drift)
             if drift > eps:
                 stacks[0], eps = self.nudge(stacks[0], drift), drift
         results = self.evaluate(step, stacks)
         if name not in _TOTAL:
             results = [y if len(y) == 1 else self.xp.where(self.xp.isfinite(y), y, y[:1]) for y in results]
         return [Draws(self.nudge(y, eps), False, varying) for y in results]
+
+    def _by_quarters(self, terms: Any, axes: Sequence[int], drift: float) -> Any:
+        """The drift follows the partial sums, which can be far larger than the total. So whole runs move together."""
+        axis = 1 + max(axes, key=lambda axis: terms.shape[axis + 1])
+        length = terms.shape[axis]
+        factors = 1 + 2 * drift * (self.nudge(self.xp.ones((1, 4)), 0.5) - 1)
+        others = [i for i in range(1, terms.ndim) if i != axis]
+        return terms * self.xp.expand_dims(factors[:, np.arange(length) * 4 // length], others)
 
     def _either_way(self, step: Step, inputs: list[Draws]) -> Any:
         truths = [x.stack[:1] for x in inputs]
