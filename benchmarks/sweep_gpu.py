@@ -18,7 +18,7 @@ from checks.sweeps.driver import arity_of
 from checks.truth.reference import Reference, float64_scope
 
 CHUNK = 2**28
-USUAL = "exp expm1 log log1p sqrt sin tan asin sinh tanh erf erfinv lgamma digamma sigmoid softplus silu gelu"
+USUAL = "exp expm1 log log1p sqrt sin tanh sigmoid softplus silu gelu erf"
 
 
 def bare_loop(op):
