@@ -21,7 +21,7 @@ from checks.judge.summary import details
 from checks.judge.verdict import broken, judge
 from checks.reproduce import reproducer
 from checks.result import Result
-from checks.subjects.base import Subject
+from checks.subjects.base import Subject, is_out_of_memory
 from checks.truth.expected import Expected
 
 ELEMENTS = 2**31 + 2**22
@@ -71,7 +71,7 @@ def results(
         with jax.enable_x64(True):
             ends = jax.device_get(jax.jit(lambda y: _ends(y.reshape(repeats, *block.shape)))(result))
     except Exception as error:
-        if "memory" in str(error).lower():
+        if is_out_of_memory(error):
             raise UsageError(
                 f"The giant case needs about {3 * ELEMENTS * arrays[0].itemsize / 2**30:.0f} GiB of free GPU memory."
             ) from error

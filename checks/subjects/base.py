@@ -73,6 +73,12 @@ def mentions(error: BaseException, phrases: Sequence[str]) -> bool:
     return any(phrase in str(error).lower() for phrase in phrases)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """The word "memory" alone is no sign: an illegal memory access is the kernel's own fault."""
+    phrases = ("out of memory", "resource_exhausted", "failed to allocate memory")
+    return isinstance(error, MemoryError) or mentions(error, phrases)
+
+
 @contextlib.contextmanager
 def unsupported_if(phrases: Sequence[str]) -> Iterator[None]:
     """Frameworks say that a derivative rule is missing only in the text of an error."""

@@ -15,7 +15,7 @@ from checks.report import Report
 from checks.reproduce import reproducer
 from checks.result import Result
 from checks.subjects import adapter, parse_framework
-from checks.subjects.base import mentions
+from checks.subjects.base import is_out_of_memory
 from checks.sweeps.confirm import SCORE, Confirmer, counts_of
 from checks.sweeps.outcome import Errors, Sweep
 from checks.sweeps.passes import Misshapen, Passes
@@ -133,7 +133,7 @@ def _first_pass(
         passes = Passes(job, arity, span, announce)
         return passes, passes.table()
     except Exception as error:
-        if not isinstance(error, MemoryError) and not mentions(error, ("out of memory", "resource_exhausted")):
+        if not is_out_of_memory(error):
             raise
     passes = Passes(job, arity, span, announce, split=32)
     return passes, passes.table()
