@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 import refops
+from checks.cli.running import usable_cores
 from checks.job import Job
 from checks.subjects.torch_subject import to_torch
 from corpus import ENTRIES
@@ -90,7 +91,7 @@ def main():
     context = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as cache,
-        concurrent.futures.ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), 16), context) as pool,
+        concurrent.futures.ProcessPoolExecutor(usable_cores(), context) as pool,
     ):
         table = np.array(list(pool.map(measure, chosen, [seeds] * len(chosen), [cache] * len(chosen))))
     runs = len(chosen) * seeds
