@@ -17,10 +17,10 @@ import torch
 
 import refops
 from checks.cli.running import usable_cores
-from checks.job import Job
-from checks.subjects.torch_subject import to_torch
+from checks.frameworks.torch.tensors import to_torch
+from checks.kernels.job import Job
 from corpus import ENTRIES
-from refops._oracle import to_numpy
+from refops.toolkit import to_numpy
 
 
 def usual_recipe(entry, kernel, seed):
@@ -35,7 +35,7 @@ def usual_recipe(entry, kernel, seed):
         examples=tuple(examples),
         seed=seed,
     )
-    arrays = next(job.suite().cases(["random"])).arrays
+    arrays = next(job.suite.cases(["random"])).arrays
     expected = jax.tree.leaves(refops.oracle(job.truth)(*arrays))[0]
     native = {"torch": lambda x: to_torch(x, "cpu"), "jax": jax.numpy.asarray, "numpy": np.array}[entry.framework]
     wide = [refops.oracle(lambda x: x)(x) for x in arrays]

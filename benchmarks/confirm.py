@@ -14,18 +14,17 @@ import warnings
 import mpmath as mp
 import numpy as np
 
-from checks.job import Job
+from checks.kernels.attempt import prepared
+from checks.kernels.job import Job
 from checks.report import json_file
-from checks.runner import prepared
-from checks.truth.expected import Expected
 from tests.references.loops import LOOPS
 from tests.references.test_structured import to_mp
 
 
 def exact(result, case, job):
     index, *place = result.at
-    pick = (lambda x: x[tuple(place)][None]) if job.truth.elementwise else (lambda x: x)
-    at = (0,) if job.truth.elementwise else tuple(place)
+    pick = (lambda x: x[tuple(place)][None]) if job.truth.spec.elementwise else (lambda x: x)
+    at = (0,) if job.truth.spec.elementwise else tuple(place)
     arrays = [to_mp(pick(x)) if x.dtype.kind not in "iub" else pick(x) for x in case.arrays]
     floating = [i for i, x in enumerate(case.arrays) if x.dtype.kind not in "iub"]
     extra = (
@@ -65,13 +64,9 @@ def main():
     counts = {"confirmed": 0, "by convention": 0, "DIFFERS": 0}
     for result in firsts.values():
         job = Job(reference=result.op, params=result.params, dtype=result.dtype)
-        case = prepared(
-            job,
-            next(
-                c for c in dataclasses.replace(job.suite(), strided=True).cases([result.case]) if c.name == result.case
-            ),
-        )[0]
-        expected = Expected(job.truth, case, result.quantity).truth[result.at[0]][result.at[1:]]
+        cases = dataclasses.replace(job.suite, strided=True).cases([result.case])
+        value = prepared(job, next(case for case in cases if case.name == result.case))
+        case, expected = value.case, value.of(result.quantity).truth[result.at[0]][result.at[1:]]
         try:
             with mp.workprec(600):
                 independent = complex(exact(result, case, job))

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import checks
 import refops
 from benchmarks.timing import seconds
-from checks.subjects import table
+from checks.frameworks.registry import table
 from checks.sweeps.driver import arity_of
-from checks.truth.reference import Reference, float64_scope
+from checks.truth.reference import JaxReference
+from refops.toolkit import TEXTBOOK, declaration_of
 
 CHUNK = 2**28
 USUAL = "exp expm1 log log1p sqrt sin tanh sigmoid softplus silu gelu erf"
@@ -30,16 +31,14 @@ def bare_loop(op):
         return jnp.nanmax(jnp.abs(op(x) - op(x.astype(float))))
 
     def run():
-        with float64_scope():
+        with jax.enable_x64(True), TEXTBOOK(True):
             return max(map(float, [chunk(jnp.uint32(start)) for start in range(0, 2**32, CHUNK)]))
 
     return run
 
 
 def time_sweeps(names):
-    unary = names or [
-        name for name, op in refops.OPS.items() if op._declared.inputs.elementwise and arity_of(Reference(op)) == 1
-    ]
+    unary = names or [name for name, op in refops.OPS.items() if arity_of(JaxReference(op)) == 1]
     cold, warm, ratios = {}, {}, {}
     for name in unary:
         op, found = refops.OPS[name], []
@@ -70,7 +69,7 @@ def accuracy_table(names):
         op = refops.OPS[name]
         kernels = [
             ("jax", op),
-            *((f, functools.partial(table(f)[name], **op._declared.defaults)) for f in ("jax", "torch")),
+            *((f, functools.partial(table(f)[name], **declaration_of(op).defaults)) for f in ("jax", "torch")),
         ]
         sweeps = [checks.sweep(kernel, op, framework=framework, device="gpu") for framework, kernel in kernels]
         if stopped := [sweep.report for sweep in sweeps if sweep.grad is None]:

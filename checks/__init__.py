@@ -3,15 +3,16 @@
 The names in `__all__` are the public interface; the modules behind them are not.
 """
 
-from checks.api import assert_matches, verify
-from checks.closeness import assert_close
+from checks.core.result import Result
 from checks.gradients.api import assert_gradients
-from checks.report import Report
-from checks.result import Result
+from checks.kernels.closeness import assert_close
+from checks.kernels.verify import assert_matches, verify
+from checks.models.devices import assert_devices_agree
+from checks.models.locate import locate
+from checks.models.origin import Origin
+from checks.report.report import Report
 from checks.sweeps.driver import sweep
 from checks.sweeps.outcome import Sweep
-from checks.tracing.api import assert_devices_agree, locate
-from checks.tracing.origin import Origin
 
 __all__ = [
     "Origin",

@@ -1,7 +1,6 @@
 """Pictures, with matplotlib. Each function returns a Figure, which a notebook shows and `savefig` stores."""
 
 import functools
-import io
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,40 +8,30 @@ import jax
 import numpy as np
 
 import refops
-from checks.api import host_arrays
-from checks.cases.case import Case
-from checks.errors import UsageError
+from checks.core.arguments import host_arrays
+from checks.core.case import GIVEN, Case
+from checks.core.errors import UsageError
 from checks.judge.marks import Mark
 from checks.judge.verdict import judge
-from checks.report.text import printable
 from checks.sweeps.outcome import Sweep
 from checks.truth.expected import Expected
 from checks.truth.reference import reference_for
-from refops._oracle import to_numpy
+from refops.toolkit import to_numpy
 
 try:
     from matplotlib.colors import ListedColormap
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
     from matplotlib.ticker import MaxNLocator
+
+    from checks.report import figures
 except ImportError as error:
     raise ImportError('Plots need matplotlib. In the refops folder, run: pip install ".[plot]"') from error
 
 __all__ = ["errors", "op", "ulp"]
 _KINDS = {"right": "#e8eef2", "not judged": "#9aa5ad", "note": "#f0c24b", "wrong": "#d1352b", "NaN or inf": "#5b2a86"}
-_PIXELS = 512
-
-
-class _Figure(Figure):
-    """Shows itself in a notebook without pyplot's global state."""
-
-    def _repr_png_(self) -> bytes:
-        self.savefig(stored := io.BytesIO(), format="png", dpi=100)
-        return stored.getvalue()
-
-
-def _label(text: object) -> str:
-    return printable(str(text)).replace("$", r"\$")
+_PIXELS = 512  # across; half as many down
+_BESIDE, _JUMP = 1e-9, 1e-4  # a change of more than the second share, over the first distance, is a jump
 
 
 def op(
@@ -53,18 +42,18 @@ def op(
     `others` are the values of its remaining arguments.
     """
     truth = reference_for(reference, params)
-    if not truth.op or not truth.elementwise or len(truth.op._declared.inputs.args) != 1 + len(others):
+    if not truth.op or not truth.spec.elementwise or len(truth.spec.args) != 1 + len(others):
         raise UsageError("Plot an elementwise refops op, giving a number for each argument after the first.")
     both = refops.oracle(jax.jit(jax.vmap(jax.value_and_grad(lambda x: truth(x, *others)))))
     settings = [v for v in (*truth.settings.values(), *others) if isinstance(v, int | float)]
     marks = np.unique([*np.arange(-16, 16.5, 0.5), *settings, *np.negative(settings)])
     marks = marks[(marks >= span[0]) & (marks <= span[1])]
     x = np.unique([*np.linspace(*span, 801), *marks])
-    (value, slope), (left, before), (right, after) = both(x), both(x - 1e-9), both(x + 1e-9)
+    (value, slope), (left, before), (right, after) = both(x), both(x - _BESIDE), both(x + _BESIDE)
     with np.errstate(invalid="ignore"):
-        jump = np.abs(right - left) > 1e-4 * (1 + np.abs(value))
-        kink = np.isin(x, marks) & (jump | (np.abs(after - before) > 1e-4 * (1 + np.abs(slope))))
-    figure = _Figure((8, 3), layout="constrained")
+        jump = np.abs(right - left) > _JUMP * (1 + np.abs(value))
+        kink = np.isin(x, marks) & (jump | (np.abs(after - before) > _JUMP * (1 + np.abs(slope))))
+    figure = figures.NotebookFigure((8, 3), layout="constrained")
     for axes, y, gaps, title in zip(
         figure.subplots(1, 2), (value, slope), (jump, kink), ("value", "derivative"), strict=True
     ):
@@ -80,39 +69,15 @@ def op(
 def ulp(sweeps: Sweep | Mapping[str, Sweep]) -> Figure:
     """The largest error in each binade of the input, for one sweep or for several under their labels."""
     labelled = {sweeps._title: sweeps} if isinstance(sweeps, Sweep) else sweeps
-    figure = _Figure((9, 5), layout="constrained")
-    grid = figure.subplots(2, 2, sharey="row", sharex="col")
-    for number, (label, swept) in enumerate(labelled.items()):
-        for row, found in zip(grid, (swept.value, swept.grad), strict=True):
-            if found is None:
-                continue
-            for axes, negative in zip(row, (True, False), strict=True):
-                starts = found.by_binade[:, 0]
-                start, error = found.by_binade[(np.signbit(starts) == negative) & (starts != 0)].T
-                style = {"color": f"C{number}", "linestyle": ("-", "--", ":", "-.")[number % 4], "label": _label(label)}
-                axes.step(np.abs(start), error, where="post", **style)
-    for row, title in zip(grid, ("value", "gradient"), strict=True):
-        for axes in row:
-            axes.set_xscale("log")
-            axes.set_yscale("symlog", linthresh=1)
-            axes.yaxis.get_major_locator().set_params(numticks=6)
-            axes.grid(alpha=0.3)
-        row[0].set_ylim(0, max(2, 2 * row[0].dataLim.y1, 2 * row[1].dataLim.y1))
-        row[0].set_ylabel(f"{title}: error in ULP")
-    grid[1, 0].set_xlabel("-x, for negative x")
-    grid[1, 0].invert_xaxis()
-    grid[1, 1].set_xlabel("x")
-    lines = grid[0, 1].get_lines()
-    figure.legend(lines, [line.get_label() for line in lines], loc="outside upper center", ncols=3, frameon=False)
-    return figure
+    return figures.ulp({name: swept._by_binade for name, swept in labelled.items()})
 
 
 def errors(actual: Any, reference: Callable[..., Any], *args: Any, params: Mapping[str, Any] | None = None) -> Figure:
     """A map of the wrong elements of `actual`. The last axis runs across; a pixel shows the worst that it covers."""
-    expected = Expected(reference_for(reference, params), Case("given", host_arrays(args)), "value")
-    judgement = judge([to_numpy(actual)], expected, expected)
-    if not judgement.marked or not judgement.marked[0].marks.size:
-        raise UsageError(f"There are no elements to draw. {judgement.message}")
+    expected = Expected(reference_for(reference, params), Case(GIVEN, host_arrays(args)))
+    judgement = judge([to_numpy(actual)], expected)
+    if judgement.is_misshapen or not judgement.marked[0].marks.size:
+        raise UsageError(" ".join(["There are no elements to draw.", *(fault.message for fault in judgement.faults)]))
     marks = judgement.marked[0].marks
     levels = np.digitize(marks, [Mark.NOT_HELD, Mark.ZERO_SIGN, Mark.INACCURATE, Mark.INFINITY]).reshape(
         -1, marks.shape[-1] if marks.ndim else 1
@@ -125,7 +90,7 @@ def errors(actual: Any, reference: Callable[..., Any], *args: Any, params: Mappi
         (0, 1),
         levels,
     )
-    figure = _Figure((8, 3.5 if rows > 1 else 1.8), layout="constrained")
+    figure = figures.NotebookFigure((8, 3.5 if rows > 1 else 1.8), layout="constrained")
     axes, extent = figure.subplots(), (-0.5, columns - 0.5, rows - 0.5, -0.5)
     axes.imshow(
         pooled,
@@ -137,7 +102,7 @@ def errors(actual: Any, reference: Callable[..., Any], *args: Any, params: Mappi
         extent=extent,
     )
     title = f"{expected.reference.name}: {np.count_nonzero(levels >= 3):,} of {levels.size:,} elements wrong"
-    axes.set(title=_label(title), xlabel="last axis", ylabel="row" if rows > 1 else "")
+    axes.set(title=figures.label(title), xlabel="last axis", ylabel="row" if rows > 1 else "")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     for spine in axes.spines.values():  # so that the frame hides no edge column

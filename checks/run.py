@@ -8,20 +8,21 @@ import time
 from collections.abc import Sequence
 
 import refops
-from checks.cases.case import FAMILIES
 from checks.cli import running
+from checks.cli.exchange import exporting, importing
 from checks.cli.options import Options, help_text, parse
 from checks.cli.plan import plan
-from checks.errors import UsageError
-from checks.exchange import exporting, importing
-from checks.job import OWN
-from checks.report import Report, baseline, files, json_file, junit, known, page, terminal
+from checks.core.case import FAMILIES
+from checks.core.errors import UsageError
+from checks.kernels.job import OWN
+from checks.report import baseline, files, json_file, junit, known, page, terminal
+from checks.report.report import Report
 
 _WRITERS = {"json": json_file.dumps, "html": page.document, "junit": junit.dumps}
 
 
 def _listing(options: Options) -> str:
-    ops = [f"  {op._usage()}" for op in options.ops]
+    ops = [f"  {repr(op).removeprefix('refops.')}" for op in options.ops]
     return "\n".join(["Ops", *ops, "", "Case families", *(f"  {name:<14} {text}" for name, text in FAMILIES.items())])
 
 
@@ -41,14 +42,23 @@ def _gather(options: Options) -> Report:
 
 
 def _execute(options: Options) -> int:
-    flags, start = options.flags, time.monotonic()
-    if flags.help or flags.list or flags.version:
-        terminal.say(help_text() if flags.help else _listing(options) if flags.list else f"refops {refops.__version__}")
-        return 0
-    if flags.export is not None:
+    flags = options.flags
+    if flags.help:
+        terminal.say(help_text())
+    elif flags.list:
+        terminal.say(_listing(options))
+    elif flags.version:
+        terminal.say(f"refops {refops.__version__}")
+    elif flags.export is not None:
         count = exporting.export(plan(options, OWN, ("cpu",)), flags.export)
         terminal.say(f"Wrote {count} cases to {flags.export}. Compute their outputs, then run --judge with --outputs.")
-        return 0
+    else:
+        return _check(options)
+    return 0
+
+
+def _check(options: Options) -> int:
+    flags, start = options.flags, time.monotonic()
     entries = known.load(flags.known) if flags.known is not None else []
     earlier = json_file.load(flags.baseline) if flags.baseline is not None else None
     outputs = {name: path for name in _WRITERS if (path := flags[name].value) is not None}
@@ -65,19 +75,24 @@ def _execute(options: Options) -> int:
             files.write_atomically(path, _WRITERS[name](report))
     finally:
         terminal.show(report, flags.notes)
-    for entry in stale if report.complete and options.shard == (1, 1) else ():
-        terminal.say(f"STALE {entry.where}: this run did not find it. If it is fixed, remove the entry.", "yellow")
+    if report.complete and options.shard == (1, 1):
+        for entry in stale:
+            terminal.say(f"STALE {entry.where}: this run did not find it. If it is fixed, remove the entry.", "yellow")
     if change:
-        terminal.show_briefly("FIXED", change.fixed)
-        terminal.show_briefly("NOT RERUN", change.not_rerun)
-        terminal.say(
-            f"Since the baseline: {len(report.failures)} new, {len(change.fixed)} fixed, "
-            f"{len(report._known)} unchanged."
-        )
+        _show_change(change)
     terminal.say(f"{report._headline()} in {time.monotonic() - start:.1f} s", "bold green" if report.ok else "bold red")
-    if report.complete and not report._executed:
+    if not report.complete:
+        return 2
+    if not report._executed:
         raise UsageError("No check was executed. Loosen --case, --skip or --dtype, or choose ops that the subject has.")
-    return 2 if not report.complete else 1 if report.failures else 0
+    return 1 if report.failures else 0
+
+
+def _show_change(change: baseline.Change) -> None:
+    new, unchanged = len(change.report.failures), len(change.report._known)
+    terminal.show_briefly("FIXED", change.fixed)
+    terminal.show_briefly("NOT RERUN", change.not_rerun)
+    terminal.say(f"Since the baseline: {new} new, {len(change.fixed)} fixed, {unchanged} unchanged.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

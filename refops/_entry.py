@@ -10,7 +10,7 @@ from types import ModuleType
 def import_checks(module: str) -> ModuleType:
     spec = importlib.util.find_spec("checks")
     origin = pathlib.Path(spec.origin or next(iter(spec.submodule_search_locations or []), "")) if spec else None
-    if origin is None or not (origin.parent / "truth" / "wobble.py").is_file():
+    if origin is None or not (origin.parent / "core" / "formats.py").is_file():
         raise ImportError(f"{origin} hides the `checks` package of refops. Rename it, or take its folder off the path.")
     return importlib.import_module(f"checks.{module}")
 

@@ -21,6 +21,8 @@ class Arg:
     high: float = math.inf
     bound: tuple[int, int | None] | None = None
     maskable: bool = True  # if the op is
+    ignored: str = ""  # of labels: the parameter that holds the label of rows to leave out
+    keyed: bool = False  # its last axis but one runs over the keys that the op's mask hides
 
     @property
     def floating(self) -> bool:
@@ -56,14 +58,18 @@ class Inputs:
     longest: int = 8195
     fit: Callable[[dict[str, int], Mapping[str, Any]], dict[str, int]] | None = None  # sizes that parameters dictate
     rows: tuple[int, ...] = (-1,)  # the axes of one row, for an op without an `axis` parameter
-    declared: bool = True  # False if the roles were guessed from examples
     elementwise: bool = False
     complex: bool = False
     c99: bool = False  # the whole normal range and the infinities are ordinary
     maskable: bool = False  # -inf is an ordinary mask
+    implicit_mask: str = ""  # a parameter that, if true, hides positions as a mask does
+    optional_outputs: tuple[int, ...] = ()  # results that a kernel may leave out
+    power: bool = False  # the first argument is the base of a power, which fast math takes the logarithm of
 
 
-def elementwise(*, complex: bool = False, c99: bool = False, maskable: bool = False, **args: Arg) -> Inputs:
+def elementwise(
+    *, complex: bool = False, c99: bool = False, maskable: bool = False, power: bool = False, **args: Arg
+) -> Inputs:
     return Inputs(
         args,
         {"N": 1024},
@@ -74,6 +80,7 @@ def elementwise(*, complex: bool = False, c99: bool = False, maskable: bool = Fa
         complex=complex,
         c99=c99,
         maskable=maskable,
+        power=power,
     )
 
 

@@ -1,7 +1,6 @@
 """Guards and exact steps that several op families share."""
 
 import contextlib
-import contextvars
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,8 +15,8 @@ SATURATING = "refops_saturating"
 
 # A tolerance has to allow for the formulas that sound kernels use. While this is set, references leave out the
 # refinements that avoid their cancellation, and the guards for the ends of the range. Results differ by float64
-# rounding only.
-TEXTBOOK = contextvars.ContextVar("textbook", default=False)
+# rounding only. It is part of the key of JAX's caches, so a user's jitted function never keeps a textbook trace.
+TEXTBOOK = jax.make_user_context(False)
 
 
 @contextlib.contextmanager
@@ -29,7 +28,7 @@ def standard_promotion() -> Iterator[None]:
 
 def barrier(x: Any) -> Any:
     """Keeps XLA from regrouping a product or quotient into one that overflows. It also prevents fusion."""
-    return x if TEXTBOOK.get() else lax.optimization_barrier(x)
+    return x if TEXTBOOK.value else lax.optimization_barrier(x)
 
 
 def rounding_of(x: Array) -> Array:
@@ -45,7 +44,7 @@ def single_rounding_of(x: Array) -> Array:
 
 def saturating(y: Array) -> Array:
     """y, marked as a number that sound kernels may compute as a difference from 1."""
-    return checkpoint_name(y, SATURATING) if TEXTBOOK.get() else y
+    return checkpoint_name(y, SATURATING) if TEXTBOOK.value else y
 
 
 def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
@@ -73,7 +72,7 @@ def times_power_of_two(x: Array, n: Array) -> Array:
 
 def lifted(x: Array) -> tuple[Array, Array]:
     """(m, n) with x = m · 2ⁿ, where m is not subnormal and 6 divides n. The CPU reads a subnormal operand as zero."""
-    if TEXTBOOK.get():
+    if TEXTBOOK.value:
         return x, jnp.zeros((), x.dtype)
     info = jnp.finfo(x.dtype)
     steps = lax.bitcast_convert_type(x, f"int{info.bits}") & (2 ** (info.bits - 1) - 1)
@@ -84,7 +83,7 @@ def lifted(x: Array) -> tuple[Array, Array]:
 
 def exp_to_the_last_bit(x: Array) -> Array:
     """eˣ. The CPU flushes a subnormal result, so that is written as a count of the smallest steps."""
-    if TEXTBOOK.get():
+    if TEXTBOOK.value:
         return jnp.exp(x)
     info = jnp.finfo(x.dtype)
     subnormal = x < info.minexp * LN2 + 1e-4
@@ -124,4 +123,4 @@ def centred(x: Array, axes: tuple[int, ...]) -> Array:
     rough = jnp.sum(fixed / count, axes, keepdims=True)
     shifted = x - jnp.clip(rough, jnp.min(fixed, axes, keepdims=True), jnp.max(fixed, axes, keepdims=True))
     rest = jnp.sum(shifted / count, axes, keepdims=True)
-    return shifted - (rest + rounding_of(rough) if TEXTBOOK.get() else rest)
+    return shifted - (rest + rounding_of(rough) if TEXTBOOK.value else rest)

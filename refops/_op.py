@@ -14,7 +14,7 @@ from jax import Array
 from refops._arguments import as_array, prepare, static
 from refops._display import as_html
 from refops._inputs import Inputs
-from refops._numerics import TEXTBOOK, standard_promotion
+from refops._numerics import standard_promotion
 from refops._rules import Function, with_partials
 
 
@@ -48,6 +48,7 @@ class Declaration:
     absolute: bool  # values are held to an absolute error of eps, not only a relative one
     convention: Convention | None
     defaults: Mapping[str, Any]
+    required: int  # how many of the arrays must be given
 
 
 class Op:
@@ -74,7 +75,7 @@ class Op:
             }
             params = tuple((k, static(k, given.get(k, v), v)) for k, v in self._declared.defaults.items())
             # 1, 1.0 and True hash alike, so their text keeps them apart in the cache.
-            return _jitted(self, params, repr(params), TEXTBOOK.get())(arrays)
+            return _jitted(self, params, repr(params))(arrays)
         except (TypeError, ValueError) as error:
             if type(error) not in (TypeError, ValueError):
                 raise
@@ -94,8 +95,12 @@ class Op:
         return self.name
 
 
+def declaration_of(reference: Op) -> Declaration:
+    return reference._declared
+
+
 @functools.lru_cache(maxsize=4096)
-def _jitted(reference: Op, params: tuple[tuple[str, Any], ...], text: str, textbook: bool) -> Function:
+def _jitted(reference: Op, params: tuple[tuple[str, Any], ...], text: str) -> Function:
     def run(arrays: dict[str, Array]) -> Any:
         with standard_promotion():
             inputs = reference._declared.inputs
@@ -126,7 +131,8 @@ def op(
     def declare(function: Function) -> Op:
         parameters = inspect.signature(function).parameters.values()
         defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-        declared = Declaration(inputs, points, variants, absolute, convention, defaults)
+        required = sum(p.kind is not p.KEYWORD_ONLY and p.default is p.empty for p in parameters)
+        declared = Declaration(inputs, points, variants, absolute, convention, defaults, required)
         _REGISTRY[function.__name__] = Op(with_partials(partials)(function) if partials else function, declared)
         return _REGISTRY[function.__name__]
 

@@ -1,6 +1,7 @@
 """Evaluation of any JAX function in float64."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,16 +9,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from refops._op import Op
+from refops._widening import widened
+
 
 def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `function` so that it runs in float64 and returns NumPy arrays.
 
     Arguments may be NumPy, JAX or DLPack arrays, Python scalars, or pytrees of these; they are widened exactly. Apply
     `grad`, `vmap` and `jit` inside the oracle, as in `oracle(jax.grad(f))`. The caller's configuration is untouched.
+
+    It stays the same function: it draws the random numbers that it draws in the arguments' own dtype, and keeps a cast
+    to a narrower type than theirs. A warning names any step that could not be run in float64.
     """
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
+        if not isinstance(function, Op) and (stepwise := _step_by_step(function, args, kwargs)):
+            return stepwise[0]
         # A Python float would take on the dtype of whatever it meets. As a keyword it may be static, so it stays.
         args = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, float | complex) else x, args)
         args, kwargs = jax.tree.map(_widen_leaf, (args, kwargs))
@@ -28,6 +37,32 @@ def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _step_by_step(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any] | None:
+    """The result, if a plain call on float64 arrays would not be the same function in float64."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    positional = len(jax.tree.leaves(args))
+    given = {}
+    for i, x in enumerate(leaves):
+        if is_array(x) and jnp.issubdtype(_widen_leaf(x).dtype, jnp.inexact):
+            given[i] = to_numpy(x)
+        elif isinstance(x, float | complex) and i < positional:
+            given[i] = x
+
+    def flat(*arrays: Any) -> Any:
+        replaced = dict(zip(given, arrays, strict=True))
+        rest = {i: jnp.asarray(x) if isinstance(x, np.ndarray) else x for i, x in enumerate(leaves) if i not in given}
+        args, kwargs = jax.tree.unflatten(tree, [(replaced | rest)[i] for i in range(len(leaves))])
+        return function(*args, **kwargs)
+
+    found = widened(flat, list(given.values()), [widen(np.asarray(x)) for x in given.values()])
+    if found is None:
+        return None
+    result, narrow_steps = found
+    if narrow_steps:
+        warnings.warn(f"oracle could not run {', '.join(sorted(narrow_steps))} in float64.", stacklevel=3)
+    return (jax.tree.map(np.array, result),)
+
+
 def is_array(x: Any) -> bool:
     return isinstance(x, np.ndarray | np.generic | jax.Array) or hasattr(x, "__dlpack__")
 
@@ -36,7 +71,10 @@ def to_numpy(x: Any) -> np.ndarray:
     """Any framework's array on the host, in its own dtype."""
     if hasattr(x, "resolve_conj"):  # autograd and lazily conjugated tensors cannot be exported as they are
         x = x.detach().resolve_conj().resolve_neg().cpu()
-        return x.float().numpy().astype(jnp.bfloat16) if str(x.dtype).endswith("bfloat16") else x.numpy()
+        name = str(x.dtype).removeprefix("torch.")
+        if name == "bfloat16" or name.startswith("float8"):  # PyTorch cannot hand these to NumPy
+            return x.float().numpy().astype(name)
+        return x.numpy()
     if hasattr(x, "__cuda_array_interface__") and hasattr(x, "get"):
         return x.get()
     if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):

@@ -35,7 +35,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def _chosen(config: pytest.Config) -> str | None:
     given = config.getoption("--refops-device")
-    return None if given is None else import_checks("devices").parse_device(given)
+    return None if given is None else import_checks("core.devices").parse_device(given)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -61,5 +61,5 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[Any]) -> No
 @pytest.fixture
 def refops_device(request: pytest.FixtureRequest) -> str:
     """The device to pass to `verify` and `assert_matches`."""
-    import_checks("devices")  # says so if another module hides the package
+    import_checks("core.devices")  # says so if another module hides the package
     return _chosen(request.config) or ("gpu" if _has_gpu() else "cpu")

@@ -1,5 +1,6 @@
 """Arithmetic."""
 
+import dataclasses
 from math import inf, nan
 from typing import Any
 
@@ -59,7 +60,11 @@ def reciprocal(x: Array) -> Array:
     return 1 / x
 
 
-@op(inputs=_UNARY, partials=lambda x: 2 * x, points=[Point(-0.0078125, 2.0**-14, -0.015625), Point(-inf, inf)])
+@op(
+    inputs=dataclasses.replace(_UNARY, power=True),
+    partials=lambda x: 2 * x,
+    points=[Point(-0.0078125, 2.0**-14, -0.015625), Point(-inf, inf)],
+)
 def square(x: Array) -> Array:
     """x². Negative numbers are as good as positive ones."""
     return x * x

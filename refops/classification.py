@@ -16,7 +16,7 @@ from refops.softmaxes import log_softmax
 
 
 def _inputs(scores: str) -> Inputs:
-    args = {scores: REAL.over("N C"), "labels": Arg("N", role="index", bound=(0, 1))}
+    args = {scores: REAL.over("N C"), "labels": Arg("N", role="index", bound=(0, 1), ignored="ignore_index")}
     return Inputs(args, {"N": 8, "C": 64}, batch="N", along="C", maskable=True)
 
 

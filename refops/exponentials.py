@@ -112,7 +112,7 @@ def _complex_nan(actual: Any, x: Any, y: Any) -> Any:
 
 
 @op(
-    inputs=elementwise(x=REAL, y=REAL, complex=True, c99=True),
+    inputs=elementwise(x=REAL, y=REAL, complex=True, c99=True, power=True),
     partials=_pow_partials,
     convention=Convention("every complex NaN gives NaN, since C99 makes no exceptions for cpow", _complex_nan),
     points=[
@@ -165,7 +165,7 @@ def _gap(x: Array, y: Array) -> Array:
 
 def _share(x: Array, y: Array) -> Array:
     share = jnp.where(x == -inf, 0, logistic(_gap(x, y)))
-    return share * (1 + single_rounding_of(jnp.clip(x, -1e4, 1e4))) if TEXTBOOK.get() else share  # as exp(x - value)
+    return share * (1 + single_rounding_of(jnp.clip(x, -1e4, 1e4))) if TEXTBOOK.value else share  # as exp(x - value)
 
 
 @op(

@@ -85,7 +85,7 @@ def _residual(x: Array, t: Array) -> Array:
 @with_partials(lambda x, t: (_residual(x, t), -x))
 def _logistic_loss(x: Array, t: Array) -> Array:
     loss = times(1 - t, softplus(x)) + times(t, softplus(-x))
-    return loss + single_rounding_of(x) if TEXTBOOK.get() else loss  # (1 - t) x + softplus(-x) is in wide use
+    return loss + single_rounding_of(x) if TEXTBOOK.value else loss  # (1 - t) x + softplus(-x) is in wide use
 
 
 @op(

@@ -58,7 +58,7 @@ def _tied_positions(actual: Any, x: Any, *, k: int, axis: int, largest: bool) ->
 
 
 @op(
-    inputs=rows(maskable=True, longest=4099, fit=_room_for_k),
+    inputs=rows(maskable=True, longest=4099, fit=_room_for_k, optional_outputs=(1,)),
     variants=[{"k": 3}, {"k": 2, "axis": 0, "largest": False}],
     points=[Point([1, 3, 3], ([3], [1]), [0, 0.5, 0.5]), Point([inf, nan], ([nan], [1]))],
     convention=Convention("other tied positions are returned", _tied_positions),

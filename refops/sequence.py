@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array, lax
 
 from refops._arguments import broadcast_shape, require
-from refops._inputs import MASK, REAL, Inputs
+from refops._inputs import MASK, REAL, Arg, Inputs
 from refops._numerics import TEXTBOOK
 from refops._op import Convention, Point, op
 from refops.linalg import matmul
 from refops.softmaxes import unnormalised, weights_of
+
+_KEYS = Arg("B H S E", keyed=True)
 
 
 def _finite(x: Array) -> Array:
@@ -37,13 +39,14 @@ def _masked_rows(actual: Any, q: Any, k: Any, v: Any, mask: Any = None, *, causa
 
 @op(
     inputs=Inputs(
-        {"q": REAL.over("B H L E"), "k": REAL.over("B H S E"), "v": REAL.over("B H S E"), "mask": MASK.over("B H L S")},
+        {"q": REAL.over("B H L E"), "k": _KEYS, "v": _KEYS, "mask": MASK.over("B H L S")},
         {"B": 2, "H": 2, "L": 16, "S": 16, "E": 16},
         batch="B",
         along="S",
         others="L H",
         longest=1031,
         rows=(-2, -1),
+        implicit_mask="causal",
     ),
     variants=[{}, {"causal": True}, {"scale": 0.5}],
     convention=Convention("a fully masked row gives zeros, NaN or the mean of v", _masked_rows),
@@ -76,7 +79,7 @@ def attention(
     raw = lax.stop_gradient(matmul(q * scale, k.mT))
     scores = matmul(_finite(q) * scale, _finite(k).mT) + jnp.where(jnp.isfinite(raw), 0, raw)
     scores = jnp.where(keep, scores, -inf)
-    if TEXTBOOK.get():  # flash attention divides last, and its backward pass reads the rounded output
+    if TEXTBOOK.value:  # flash attention divides last, and its backward pass reads the rounded output
         powers, total = unnormalised(scores, (scores.ndim - 1,))
         mixed = matmul(powers, _finite(v)) / total
     else:

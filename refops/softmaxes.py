@@ -31,13 +31,13 @@ def unnormalised(x: Array, axes: Axes) -> tuple[Array, Array]:
     shifted, peak = _shifted(x, axes)
     powers = jnp.exp(shifted)
     total = jnp.sum(powers, axes, keepdims=True)
-    if TEXTBOOK.get():  # backward passes rebuild the weights as exp(x - logsumexp)
+    if TEXTBOOK.value:  # backward passes rebuild the weights as exp(x - logsumexp)
         total = total * jnp.exp(jnp.clip(single_rounding_of(peak), -1, 1))
     return powers, jnp.where(total == 0, 1, total)
 
 
 def _log_total(shifted: Array, axes: Axes) -> Array:
-    if TEXTBOOK.get():
+    if TEXTBOOK.value:
         return jnp.log(jnp.sum(jnp.exp(shifted), axes, keepdims=True))
     top = shifted == 0  # its term is exactly 1, which would swallow the small ones
     others = jnp.sum(jnp.where(top, 0, jnp.exp(shifted)), axes, keepdims=True)
@@ -46,7 +46,7 @@ def _log_total(shifted: Array, axes: Axes) -> Array:
 
 def _deviation(weights: Array, t: Array, axes: Axes) -> Array:
     """t minus its weighted mean. Measuring from a dominant element's t avoids the cancellation in 1 - weight."""
-    if not TEXTBOOK.get():
+    if not TEXTBOOK.value:
         t = t - jnp.sum(jnp.where(lax.stop_gradient(weights) > 0.75, t, 0), axes, keepdims=True)
     return t - jnp.sum(times(weights, t), axes, keepdims=True)
 
@@ -80,7 +80,7 @@ def softmax(x: Array, *, axis: Axis = -1) -> Array:
 @with_jvp(lambda x, value, t, axes: jnp.where(x == -inf, 0, _deviation(weights_of(x, axes=axes), t, axes)))
 def _log_softmax(x: Array, *, axes: Axes) -> Array:
     shifted, peak = _shifted(x, axes)
-    return shifted - (_log_total(shifted, axes) + (single_rounding_of(peak) if TEXTBOOK.get() else 0))
+    return shifted - (_log_total(shifted, axes) + (single_rounding_of(peak) if TEXTBOOK.value else 0))
 
 
 @op(

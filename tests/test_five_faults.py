@@ -8,8 +8,8 @@ import pytest
 
 import checks
 import refops
-from checks.job import Job
-from checks.runner import Runner
+from checks.kernels.job import Job
+from checks.kernels.runner import Runner
 
 
 def only_finding(kernel, reference, **options):
@@ -42,8 +42,8 @@ def test_a_nan_gradient_of_abs_at_zero():
 def test_devices_that_pick_different_valid_subgradients():
     def on_two_devices(first, second):
         class Split(Job):
-            def subject(self, device):
-                return Job(**self.__getstate__() | {"kernel": first if device == "cpu" else second}).subject(device)
+            def function(self, device):
+                return Job(**self.__getstate__() | {"kernel": first if device == "cpu" else second}).function(device)
 
         job = Split(kernel=first, reference=refops.abs, framework="jax", devices=("cpu", "cpu:1"))
         return checks.Report(list(Runner(job).results()))

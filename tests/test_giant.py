@@ -4,7 +4,7 @@ import pytest
 
 import checks
 import refops
-from checks import giant
+from checks.kernels import giant
 
 
 @pytest.fixture

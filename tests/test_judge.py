@@ -8,10 +8,10 @@ import pytest
 
 import checks
 import refops
-from checks.cases.case import Case
+from checks.core.case import Case
 from checks.judge import assertions
 from checks.truth.expected import Expected
-from checks.truth.reference import Reference
+from checks.truth.reference import JaxReference
 
 
 def kinds(results):
@@ -187,7 +187,7 @@ def test_a_near_kink_inside_a_composition_may_go_either_way():
 )
 def test_the_walker_computes_what_jax_does(function):
     x = np.random.default_rng(0).normal(size=(3, 4)).astype("float32")
-    expected = Expected(Reference(function), Case("given", (x,)), "value")
+    expected = Expected(JaxReference(function), Case("given", (x,)))
     for ours, theirs, wobble in zip(
         expected.truth, jax.tree.leaves(refops.oracle(function)(x)), expected.wobble, strict=True
     ):

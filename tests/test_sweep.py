@@ -6,8 +6,8 @@ import pytest
 
 import checks
 import refops
-from checks import closeness
-from checks.job import Job
+from checks.kernels import closeness
+from checks.kernels.job import Job
 from checks.sweeps import driver
 
 NEEDLE = float(np.float32(1.2345678))
@@ -100,7 +100,7 @@ def test_any_elementwise_function_can_be_the_reference():
 class TestAssertClose:
     @pytest.fixture(autouse=True)
     def where(self, on_device, monkeypatch):
-        monkeypatch.setattr(closeness, "_HOST_LIMIT", 0 if on_device else 2**30)
+        monkeypatch.setattr(closeness, "HOST_LIMIT", 0 if on_device else 2**30)
 
     def test_elementwise(self):
         x = np.random.default_rng(0).normal(size=(300, 4099)).astype("float32") * 30

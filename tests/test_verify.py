@@ -9,7 +9,7 @@ import pytest
 
 import checks
 import refops
-from checks import subjects
+from checks.frameworks import registry
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -112,7 +112,7 @@ def test_a_printed_call_runs_as_printed():
 @pytest.mark.parametrize("framework", ["jax", "torch", "numpy", "cupy", "tensorflow"])
 def test_every_op_has_its_line_in_the_table(framework):
     pytest.importorskip(framework)
-    assert set(subjects.table(framework)) == set(refops.OPS), f"mend checks/subjects/{framework}_table.py"
+    assert set(registry.table(framework)) == set(refops.OPS), f"mend checks/frameworks/{framework}/table.py"
 
 
 def test_tensorflow():
@@ -211,7 +211,7 @@ class TestPlugin:
         )
         result = run("-n", "1")
         result.assert_outcomes(failed=1, skipped=1)
-        assert "needs a GPU" in result.stdout.str() and "api.py" not in result.stdout.str()
+        assert "needs a GPU" in result.stdout.str() and "verify.py" not in result.stdout.str()
         assert "has no GPU" in run("--refops-device", "cuda").stderr.str()
 
     def test_a_users_own_checks_module(self, pytester, run):

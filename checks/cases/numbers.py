@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from checks.dtypes import limits
-from refops._inputs import Arg
+from checks.core.formats import Format, join
+from refops.toolkit import Arg
 
 Shape = tuple[int, ...] | int
 SMALLEST, LARGEST = 1e-8, 1e4  # the ordinary magnitudes
@@ -19,12 +19,12 @@ def magnitudes(rng: np.random.Generator, shape: Shape, low: float, high: float) 
 
 
 def smallest_ordinary(dtype: np.dtype) -> float:
-    return max(SMALLEST, limits(dtype)[1])
+    return max(SMALLEST, Format.of(dtype).tiny)
 
 
 def ordinary(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """x with its finite, non-zero magnitudes brought into the ordinary range."""
-    bounded = np.copysign(np.abs(x).clip(smallest_ordinary(dtype), LARGEST), x)
+    bounded = np.copysign(np.abs(x).clip(smallest_ordinary(dtype), min(LARGEST, Format.of(dtype).largest)), x)
     return np.where(np.isfinite(x) & (x != 0), bounded, x)
 
 
@@ -33,11 +33,6 @@ def into_domain(x: np.ndarray, arg: Arg) -> np.ndarray:
     with np.errstate(all="ignore"):
         x = np.where(x < arg.low, arg.low + (np.abs(x) if arg.low >= 0 else 1 / np.abs(x)), x)
         return np.where(x > arg.high, arg.high - 1 / x, x)
-
-
-def join(real: np.ndarray, imag: np.ndarray) -> np.ndarray:
-    """Unlike real + 1j * imag, this keeps infinities and signed zeros."""
-    return np.stack([real, imag], -1).astype(float).view(complex)[..., 0]
 
 
 def direction(rng: np.random.Generator, shape: Shape, dtype: np.dtype, positive: bool = False) -> np.ndarray:

@@ -3,36 +3,37 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from checks.cases.numbers import LARGEST, into_domain, magnitudes, ordinary, signs, smallest_ordinary
-from checks.dtypes import limits, narrow
-from refops._inputs import Arg
+from checks.core.formats import Format, narrow
+from refops.toolkit import Arg
 
-_LANDMARKS = [0.1, 0.25, 0.5, 1, 1.5, 2, 2.5, 3, 4, 6, 20]
-_MOST_ROWS = 1024
+_LANDMARKS = [0.1, 0.25, 0.5, 1, 1.5, 2, 2.5, 3, 4, 6, 20]  # where activations have kinks, and kernels switch formulas
+_MOST_ROWS = 1024  # of special values in one table: the usual length of an elementwise case
+_MOST_COMBINATIONS = 8 * _MOST_ROWS  # beyond these, combinations of special values are sampled and not listed
+_LEAST_ROWS = 64  # that each group of special values keeps
+_OUTSIDE_THE_DOMAIN = 0.2  # the share of a C99 function's inputs over the whole range that may leave its domain
+_PAST_EXP = 120  # half of the large inputs stay below this, around where eˣ overflows in float32
 
 
 class Pointwise:
     """A complex argument takes two columns."""
 
-    def __init__(
-        self, args: Sequence[Arg], dtype: np.dtype, settings: Mapping[str, Any], c99: bool, edges: Sequence[float]
-    ) -> None:
-        self.args, self.c99 = list(args), c99
-        self.dtype = np.dtype(jnp.finfo(dtype).dtype)
-        given = [v for v in (*settings.values(), *edges) if isinstance(v, int | float) and 0 < abs(v) < math.inf]
+    def __init__(self, args: Sequence[Arg], format: Format, c99: bool, landmarks: Sequence[float]) -> None:
+        self.args, self.c99, self.format = list(args), c99, format
+        self.dtype = np.dtype(format.name)
+        given = [x for x in landmarks if 0 < abs(x) < math.inf]
         sizes = ordinary(np.array([*_LANDMARKS, *map(abs, given)], float), self.dtype)
         sizes = np.unique(narrow(np.concatenate([sizes, 1 - sizes[sizes < 0.5]]), self.dtype).astype(float))
         self.landmarks = np.concatenate([[0.0, -0.0], sizes, -sizes])
 
     def table(self, family: str, rng: np.random.Generator, rows: int) -> np.ndarray:
         """Some families are lists of special values, and have as many rows as they need."""
-        subnormal, tiny, largest = limits(self.dtype)
+        subnormal, tiny, largest = self.format.subnormal, self.format.tiny, self.format.largest
         if family in ("zeros", "ties", "kinks"):
             return self._marks(family, rng)
         if family in ("nan", "inf", "masked"):
@@ -42,7 +43,7 @@ class Pointwise:
             "one_sign": lambda shape: rng.uniform(0.5, 1.5, shape),
             "small": lambda shape: magnitudes(rng, shape, smallest_ordinary(self.dtype), 0.1),
             "large": lambda shape: np.where(
-                rng.random(shape) < 0.5, magnitudes(rng, shape, 3, LARGEST), magnitudes(rng, shape, 3, 120)
+                rng.random(shape) < 0.5, magnitudes(rng, shape, 3, LARGEST), magnitudes(rng, shape, 3, _PAST_EXP)
             ),
             "range": functools.partial(self._whole_range, rng, tiny, largest),
             "subnormal": lambda shape: magnitudes(rng, shape, subnormal, tiny),
@@ -52,12 +53,12 @@ class Pointwise:
             self._vary_partners(table, rng)
         folded = np.stack([into_domain(x, arg) for x, arg in zip(table.T, self.args, strict=True)], 1)
         if family in ("range", "subnormal"):
-            return np.where(self.c99 & (rng.random((rows, 1)) < 0.2), table, folded)
+            return np.where(self.c99 & (rng.random((rows, 1)) < _OUTSIDE_THE_DOMAIN), table, folded)
         return ordinary(folded, self.dtype)
 
     def _whole_range(self, rng: np.random.Generator, tiny: float, largest: float, shape: Any) -> np.ndarray:
         """Also the ends of the range, where eˣ overflows, and where fractions run out."""
-        eps = float(jnp.finfo(self.dtype).eps)
+        eps = self.format.eps
         kinds = [
             magnitudes(rng, shape, tiny, largest),
             signs(rng, shape) * largest * rng.uniform(0.3, 1, shape),
@@ -74,7 +75,7 @@ class Pointwise:
         kept = rng.integers(table.shape[1], size=len(table))
         own = table[rows, kept]
         alike = own[:, None] * signs(rng, table.shape) * rng.uniform(0.5, 1, table.shape)
-        alike = np.where(np.abs(alike) < limits(self.dtype)[1], own[:, None], alike)
+        alike = np.where(np.abs(alike) < self.format.tiny, own[:, None], alike)
         options = [table, rng.choice(self.landmarks[2:], table.shape), 2 * rng.normal(size=table.shape), alike]
         table[...] = np.choose(rng.integers(len(options), size=(len(table), 1)), options)
         table[rows, kept] = own
@@ -84,8 +85,8 @@ class Pointwise:
             values if self.c99 else values[~((values < arg.low) | (values > arg.high))]
             for values, arg in zip(choices, self.args, strict=True)
         ]
-        if math.prod(map(len, allowed)) > 8 * _MOST_ROWS:
-            return np.stack([rng.choice(values, 8 * _MOST_ROWS) for values in allowed], 1)
+        if math.prod(map(len, allowed)) > _MOST_COMBINATIONS:
+            return np.stack([rng.choice(values, _MOST_COMBINATIONS) for values in allowed], 1)
         return np.array(list(itertools.product(*allowed)), float).reshape(-1, len(self.args))
 
     def _marks(self, family: str, rng: np.random.Generator) -> np.ndarray:
@@ -118,6 +119,6 @@ class Pointwise:
         """All rows if there is room, the earlier tables having the first claim."""
         room, kept = _MOST_ROWS, []
         for i, table in enumerate(tables):
-            kept.append(rng.permutation(table)[: room - 64 * (len(tables) - 1 - i)])
+            kept.append(rng.permutation(table)[: room - _LEAST_ROWS * (len(tables) - 1 - i)])
             room -= len(kept[-1])
         return np.concatenate(kept)

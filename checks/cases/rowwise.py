@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from checks.cases.numbers import LARGEST, magnitudes, signs, smallest_ordinary
-from checks.dtypes import limits
+from checks.core.formats import Format
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,9 +95,9 @@ RECIPES: dict[str, Callable[[Rows], np.ndarray]] = {
     "masked.leading": lambda r: r.with_value(-np.inf, hidden(r, "leading")),
     "masked.all": lambda r: r.with_value(-np.inf, hidden(r, "all")),
     "inf": lambda r: r.with_value(np.inf, r.chosen_rows() & r.somewhere()),
-    "range.high": lambda r: r.rng.uniform(-1, 1, r.shape) * limits(r.dtype)[2] ** 0.8,
-    "range.low": lambda r: r.normal() * limits(r.dtype)[1] ** 0.8,
-    "subnormal": lambda r: r.rng.uniform(-1, 1, r.shape) * limits(r.dtype)[1],
+    "range.high": lambda r: r.rng.uniform(-1, 1, r.shape) * Format.of(r.dtype).largest ** 0.8,
+    "range.low": lambda r: r.normal() * Format.of(r.dtype).tiny ** 0.8,
+    "subnormal": lambda r: r.rng.uniform(-1, 1, r.shape) * Format.of(r.dtype).tiny,
 }
 
 

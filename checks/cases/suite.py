@@ -6,16 +6,16 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from checks.cases.arrays import EXTREME, Maker
-from checks.cases.case import Case, families_of, matches
-from checks.cases.layouts import fit_values
 from checks.cases.numbers import direction
-from checks.cases.shapes import Shapes, resolve, variations
-from checks.dtypes import is_floating, narrow
-from checks.errors import UsageError
+from checks.cases.shapes import variations
+from checks.core.case import PLAIN, Case, Like, families_of, matches
+from checks.core.errors import UsageError
+from checks.core.formats import is_floating, narrow
+from checks.core.layouts import Layout, fit_values
+from checks.core.spec import Shapes, Spec
 
 # Wrong padding, accumulators and block loops show only when an awkward size meets awkward values.
 _AT_SIZE = {
@@ -23,6 +23,8 @@ _AT_SIZE = {
     "long": ("random.rising", "one_sign.positive", "masked.leading", "nan"),
     "tall": ("random", "one_sign.positive"),
 }
+_VERY_LONG = 10_000  # from this length on, only the recipe that tests an accumulator is worth its time
+_SPECIAL_VALUES = 1024  # of an elementwise op. A small array takes several cases, or parts, to hold them.
 _MOST_PARTS = 24
 
 
@@ -32,15 +34,14 @@ class _Entry:
     recipe: str
     shapes: Shapes
     part: int = 0
-    layouts: tuple[str, ...] = ()
-    cotangent_layout: str = "dense"
+    layouts: tuple[Layout, ...] = ()
+    cotangent_layout: Layout = Layout.DENSE
 
 
 def _name(*labels: str) -> str:
     """`long.8195` and `nan.last` make `long+nan.8195.last`."""
     split = [label.replace("@", ".arg").partition(".") for label in labels]
-    families = [family for family, _, _ in split]
-    families = [family for family in families if family != "random"] or ["random"]
+    families = [family for family, _, _ in split if family != PLAIN] or [PLAIN]
     return ".".join(["+".join(families), *(variant for _, _, variant in split if variant)])
 
 
@@ -53,8 +54,12 @@ class Suite:
     strided: bool = False  # whether the subject's arrays can have strides
     brief: bool = False
 
-    def abstract(self, shapes: Shapes) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(*pair) for pair in zip(shapes, self.maker.dtypes, strict=True)]
+    @property
+    def spec(self) -> Spec:
+        return self.maker.spec
+
+    def abstract(self, shapes: Shapes) -> list[Like]:
+        return list(map(Like, shapes, self.maker.dtypes))
 
     def accepts(self, shapes: Shapes) -> bool:
         try:
@@ -63,51 +68,68 @@ class Suite:
             return False
         return True
 
+    def names(self) -> list[str]:
+        """Of all its cases, including any whose shapes the reference refuses."""
+        return [entry.name for entry in self._entries()]
+
     def _entries(self) -> Iterator[_Entry]:
-        inputs, recipes = self.maker.inputs, self.maker.recipes()
-        bases = self.pinned or [resolve(inputs, {}, self.maker.settings)]
+        bases = self.pinned or [self.spec.shapes()]
         for number, base in enumerate(bases):
-            suffix = f".shape{number}" if number else ""
-            size = max(1, *map(math.prod, base))
-            # A small array takes several cases to hold an elementwise op's special values.
-            parts = min(-(-1024 // size), _MOST_PARTS) if inputs.elementwise else 1
-            for recipe in recipes:
-                for part in range(parts):
-                    yield _Entry(_name(recipe) + (f".{part}" if part else "") + suffix, recipe, base, part)
-            if self.strided:
-                for entry in self._strided(base):
-                    yield dataclasses.replace(entry, name=entry.name + suffix)
-        if self.maker.examples and not self.pinned:
+            for entry in (*self._by_value(base), *self._by_layout(base)):
+                yield dataclasses.replace(entry, name=f"{entry.name}.shape{number}") if number else entry
+        if self.pinned:
+            return
+        if self.maker.examples:
             yield _Entry("example", "example", tuple(x.shape for x in self.maker.examples))
         seen = set(bases)
-        for family, variant, shapes in () if self.pinned else variations(inputs, self.maker.settings, self.brief):
-            if shapes in seen:
-                continue
-            seen.add(shapes)
-            wanted = _AT_SIZE.get(family, ("random",))
-            if inputs.elementwise:
-                wanted = (
-                    ("random", "one_sign") if "reduction" in self.maker.settings and family == "long" else ("random",)
-                )
-            for recipe in wanted[1:2] if max(map(max, filter(None, shapes))) > 10_000 and wanted[1:] else wanted:
-                if inputs.elementwise or recipe in recipes:
+        for family, variant, shapes in variations(self.spec, self.brief):
+            if shapes not in seen:
+                seen.add(shapes)
+                for recipe in self._recipes_at(family, shapes):
                     yield _Entry(_name(f"{family}.{variant}", recipe), recipe, shapes)
 
-    def _strided(self, shapes: Shapes) -> Iterator[_Entry]:
-        rank = max(map(len, shapes))
-        kinds = ["stepped", *(["transposed", "sliced"] if rank > 1 else []), *(["swapped"] if rank > 2 else [])]
-        for kind in kinds:
-            yield _Entry(f"strided.{kind}", "random", shapes, layouts=(kind,) * len(shapes))
-            yield _Entry(f"strided.{kind}.cotangent", "random", shapes, cotangent_layout=kind)
-        for i in range(len(shapes)) if len(shapes) > 1 else ():
-            layouts = tuple(kinds[len(shapes[i]) > 1] if j == i else "dense" for j in range(len(shapes)))
-            yield _Entry(f"strided.arg{i}", "random", shapes, layouts=layouts)
-        for i in range(len(shapes)):
-            if self.maker.inputs.declared or self.maker.dtypes[i].kind not in "iub":
-                layouts = tuple("repeated_first" if j == i else "dense" for j in range(len(shapes)))
-                yield _Entry(f"broadcast.arg{i}", "random", shapes, layouts=layouts)
-        for end in ("first", "last")[: min(rank, 2)]:
-            yield _Entry(f"broadcast.{end}.cotangent", "random", shapes, cotangent_layout=f"repeated_{end}")
+    def _by_value(self, shapes: Shapes) -> Iterator[_Entry]:
+        size = max(1, *map(math.prod, shapes))
+        parts = min(math.ceil(_SPECIAL_VALUES / size), _MOST_PARTS) if self.spec.pointwise else 1
+        for recipe in self.maker.recipes():
+            yield _Entry(_name(recipe), recipe, shapes)
+            for part in range(1, parts):
+                yield _Entry(f"{_name(recipe)}.{part}", recipe, shapes, part)
+
+    def _recipes_at(self, family: str, shapes: Shapes) -> Sequence[str]:
+        wanted = _AT_SIZE.get(family, (PLAIN,))
+        if self.spec.pointwise:
+            wanted = (PLAIN, "one_sign") if self.spec.reducible and family == "long" else (PLAIN,)
+        if len(wanted) > 1 and max(n for shape in shapes for n in shape) > _VERY_LONG:
+            wanted = wanted[1:2]
+        return [recipe for recipe in wanted if self.spec.pointwise or recipe in self.maker.recipes()]
+
+    def _by_layout(self, shapes: Shapes) -> Iterator[_Entry]:
+        if not self.strided:
+            return
+
+        def only(position: int, layout: Layout) -> tuple[Layout, ...]:
+            return tuple(layout if i == position else Layout.DENSE for i in range(len(shapes)))
+
+        rank, layouts = max(map(len, shapes)), [Layout.STEPPED]
+        if rank > 1:
+            layouts += [Layout.TRANSPOSED, Layout.SLICED]
+        if rank > 2:
+            layouts.append(Layout.SWAPPED)
+        for layout in layouts:
+            yield _Entry(f"strided.{layout}", PLAIN, shapes, layouts=(layout,) * len(shapes))
+            yield _Entry(f"strided.{layout}.cotangent", PLAIN, shapes, cotangent_layout=layout)
+        if len(shapes) > 1:
+            for i, shape in enumerate(shapes):
+                layout = Layout.TRANSPOSED if len(shape) > 1 else Layout.STEPPED
+                yield _Entry(f"strided.arg{i}", PLAIN, shapes, layouts=only(i, layout))
+        for i, arg in enumerate(self.spec.arg_list):
+            if self.spec.declared or arg.floating:
+                yield _Entry(f"broadcast.arg{i}", PLAIN, shapes, layouts=only(i, Layout.REPEATED_FIRST))
+        if rank > 0:
+            yield _Entry("broadcast.first.cotangent", PLAIN, shapes, cotangent_layout=Layout.REPEATED_FIRST)
+        if rank > 1:
+            yield _Entry("broadcast.last.cotangent", PLAIN, shapes, cotangent_layout=Layout.REPEATED_LAST)
 
     def cases(self, only: Sequence[str] = (), skip: Sequence[str] = ()) -> Iterator[Case]:
         """A case's values depend on the seed and on its name alone, so any one can be rerun by itself."""
@@ -118,9 +140,7 @@ class Suite:
             if (extreme and "extreme" in skip) or not self.accepts(entry.shapes):
                 continue
             if entry.recipe == "example":
-                arrays: Any = [
-                    narrow(x, dtype) for x, dtype in zip(self.maker.examples, self.maker.dtypes, strict=True)
-                ]
+                arrays: Any = list(map(narrow, self.maker.examples, self.maker.dtypes))
             else:
                 arrays = self.maker.make(entry.recipe, entry.shapes, self._rng(entry.recipe, entry.shapes), entry.part)
             if arrays is not None:
@@ -130,31 +150,24 @@ class Suite:
         return np.random.default_rng([self.seed, zlib.crc32(repr(labels).encode())])
 
     def _is_extreme(self, name: str) -> bool:
-        families, real = families_of(name), all(dtype.kind != "c" for dtype in self.maker.dtypes)
-        # For a complex power the phase is noise long before the range ends.
-        wide = {"range", "inf"} if real else {"range"} if len(self.maker.dtypes) == 1 else set()
-        ordinary = wide if self.maker.inputs.c99 else set()
-        return bool(families & set(EXTREME) - ordinary)
+        extreme, dtypes = set(EXTREME), self.maker.dtypes
+        if self.spec.c99 and all(dtype.kind != "c" for dtype in dtypes):
+            extreme -= {"range", "inf"}
+        elif self.spec.c99 and len(dtypes) == 1:  # for a complex power the phase is noise long before the range ends
+            extreme -= {"range"}
+        return bool(families_of(name) & extreme)
 
     def _complete(self, entry: _Entry, arrays: list[np.ndarray], extreme: bool) -> Case:
         rng = self._rng(entry.name)
-        arrays = [
-            fit_values(x, layout) for x, layout in zip(arrays, entry.layouts or ["dense"] * len(arrays), strict=True)
-        ]
+        if entry.layouts:
+            arrays = list(map(fit_values, arrays, entry.layouts))
         # Cotangents of one sign make a long sum in the backward pass grow, which is what exposes its accumulator.
         positive = "one_sign" in entry.name and bool(families_of(entry.name) & {"long", "tall"})
         outputs = [y for y in self.outputs(arrays) if is_floating(y)]
         cotangents = [fit_values(direction(rng, y.shape, y.dtype, positive), entry.cotangent_layout) for y in outputs]
-        moving = [arg.floating and arg.role != "target" for arg in self.maker.inputs.args.values()]
         tangents = [
-            direction(rng, x.shape, x.dtype) if moves else None for x, moves in zip(arrays, moving, strict=True)
+            direction(rng, x.shape, x.dtype) if arg.floating and arg.role != "target" else None
+            for x, arg in zip(arrays, self.spec.arg_list, strict=True)
         ]
-        return Case(
-            entry.name,
-            tuple(arrays),
-            tuple(cotangents),
-            tuple(tangents),
-            extreme,
-            entry.layouts,
-            entry.cotangent_layout,
-        )
+        operands = tuple(arrays), tuple(cotangents), tuple(tangents)
+        return Case(entry.name, *operands, extreme, entry.layouts, entry.cotangent_layout)

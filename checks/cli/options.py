@@ -11,14 +11,13 @@ from typing import Any
 from absl import flags
 
 import refops
-from checks.api import checked_order, checked_seed
-from checks.cases.case import parse_cases
-from checks.devices import parse_device
-from checks.dtypes import parse_dtype, parse_precision
-from checks.errors import UsageError
-from checks.job import OWN
-from checks.subjects import parse_framework
-from checks.truth.reference import find_op
+from checks.core.arguments import checked_order, checked_seed, find_op
+from checks.core.case import parse_cases
+from checks.core.devices import parse_device
+from checks.core.errors import UsageError
+from checks.core.formats import Format, parse_dtype, parse_precision
+from checks.frameworks.registry import parse_framework
+from checks.kernels.job import OWN
 
 USAGE = """Is this op right, in value and in gradient, on this device?
 
@@ -99,7 +98,7 @@ class Options:
     only: tuple[str, ...]
     skip: tuple[str, ...]
     order: int
-    precision: str | None
+    precision: Format | None
     seed: int
     shard: tuple[int, int]
 
@@ -159,6 +158,16 @@ def _subject(values: flags.FlagValues) -> tuple[str | None, str | None]:
         raise UsageError(f"{str(error).replace('framework', 'subject', 1)} For your kernel: my.module:fn.") from None
 
 
+def _ops(values: flags.FlagValues, kernel: str | None) -> list[refops.Op]:
+    ops = list(dict.fromkeys(map(find_op, _words(values.op, "op"))))
+    if kernel and not ops and kernel.rpartition(":")[2] in refops.OPS:
+        ops = [refops.OPS[kernel.rpartition(":")[2]]]
+    is_about_one = values.params is not None or values.shapes is not None
+    if (kernel and len(ops) != 1) or (is_about_one and not ops):
+        raise UsageError("Name the one op that is meant, as in --op relu. --list shows them all.")
+    return ops or list(refops.OPS.values())
+
+
 def parse(argv: Sequence[str]) -> Options:
     values = _flags()
     try:
@@ -173,14 +182,10 @@ def parse(argv: Sequence[str]) -> Options:
     if len(modes) > 1 or bool(values.outputs) != (values.judge is not None):
         raise UsageError("Give only one of --merge, --export, --judge and --sweep. --judge and --outputs go together.")
     kernel, framework = _subject(values)
-    ops = list(dict.fromkeys(map(find_op, _words(values.op, "op"))))
-    if kernel and not ops and kernel.rpartition(":")[2] in refops.OPS:
-        ops = [refops.OPS[kernel.rpartition(":")[2]]]
-    if (kernel or values.params is not None or values.shapes is not None) and len(ops) != 1 and (kernel or not ops):
-        raise UsageError("Name the one op that is meant, as in --op relu. --list shows them all.")
+    usual_order = 2 if values.thorough else 1
     return Options(
         flags=values,
-        ops=ops or list(refops.OPS.values()),
+        ops=_ops(values, kernel),
         kernel=kernel,
         framework=framework,
         devices=tuple(dict.fromkeys(map(parse_device, _words(values.device, "device")))),
@@ -189,7 +194,7 @@ def parse(argv: Sequence[str]) -> Options:
         shapes=None if values.shapes is None else _shapes(values.shapes),
         only=parse_cases(_words(values.case, "case")),
         skip=parse_cases(_words(values.skip, "skip"), extra=["extreme"]),
-        order=checked_order(1 + values.thorough if values.order is None else values.order),
+        order=checked_order(usual_order if values.order is None else values.order),
         precision=parse_precision(values.precision),
         seed=checked_seed(values.seed),
         shard=_shard(values.shard or "1/1"),

@@ -4,20 +4,25 @@ import dataclasses
 import os
 from typing import Any
 
-from checks import subjects
 from checks.cli import session
+from checks.cli.environment import environment
 from checks.cli.options import Options
 from checks.cli.plan import plan
-from checks.cli.workers import Pool, Send, Task
-from checks.devices import host_memory
-from checks.environment import environment
-from checks.errors import UsageError
-from checks.job import OWN
-from checks.loading import guess_framework, load
-from checks.report import Report, terminal
-from checks.result import Result
+from checks.cli.workers import News, Pool, Send, Task
+from checks.core.case import matches
+from checks.core.devices import host_memory, is_gpu
+from checks.core.errors import UsageError
+from checks.core.result import Result
+from checks.frameworks import registry
+from checks.kernels.job import OWN
+from checks.kernels.loading import guess_framework, load
+from checks.kernels.selection import require_possible
+from checks.report import terminal
+from checks.report.report import Report
 
 _WORKER_MEMORY = 2**31
+_MOST_WORKERS = 16  # more gain nothing on one GPU
+_CORES_FOR_A_SWEEP = 4  # one sweep fills a device; a few at once keep it busy while the others compile
 _RECORDED = "subject op device dtype case skip params shapes precision order thorough sweep"
 
 
@@ -26,32 +31,32 @@ def _survey(send: Send, kernel: str | None, framework: str | None, devices: tupl
     if kernel:
         load(kernel)
     framework = framework or guess_framework(str(kernel))
-    adapter = subjects.adapter("jax" if framework == OWN else framework)
+    adapter = registry.adapter("jax" if framework == OWN else framework)
     if not devices:
         try:
-            adapter(print, "gpu")
+            adapter.find_device("gpu")
             devices = ("gpu",)
         except UsageError:
-            devices = adapter.kinds[:1]
+            devices = adapter.device_kinds[:1]
     for device in devices:
-        adapter(print, device)
-    send("survey", (framework, devices, environment(framework, devices)))
+        adapter.find_device(device)
+    send(News.RESULT, (framework, devices, environment(adapter, devices)))
 
 
 def survey(pool: Pool, options: Options) -> tuple[str, tuple[str, ...], dict[str, Any]]:
-    events = {
-        kind: value
-        for _, kind, value in pool.run([Task(_survey, (options.kernel, options.framework, options.devices))])
-    }
-    if "survey" not in events:
-        raise UsageError(f"The subject could not be loaded. {events['lost']}")
-    framework, devices, found = events["survey"]
+    task = Task(_survey, (options.kernel, options.framework, options.devices))
+    heard = {news: value for _, news, value in pool.run([task])}
+    if News.RESULT not in heard:
+        raise UsageError(f"The subject could not be loaded. {heard[News.LOST].message}")
+    framework, devices, found = heard[News.RESULT]
     versions = ", ".join(
         f"{name} {version}"
         for name, version in found["versions"].items()
         if name in ("jax", "torch", "cupy", "tensorflow")
     )
-    chosen = "" if options.devices else "; a GPU was found" if devices[0].startswith("gpu") else "; no GPU was found"
+    chosen = ""
+    if not options.devices:
+        chosen = "; a GPU was found" if is_gpu(devices[0]) else "; no GPU was found"
     where = " and ".join(f"{device} ({found['devices'][device]})" for device in devices)
     terminal.say(f"Checking {options.kernel or framework} on {where}{chosen}. {versions}", "bold")
     return framework, devices, found
@@ -59,7 +64,22 @@ def survey(pool: Pool, options: Options) -> tuple[str, tuple[str, ...], dict[str
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(cores, host_memory() / _WORKER_MEMORY, 16)))
+    return max(1, int(min(cores, host_memory() / _WORKER_MEMORY, _MOST_WORKERS)))
+
+
+def _usual_workers(options: Options) -> int:
+    if "giant" in options.only:
+        return 1
+    return max(usable_cores() // _CORES_FOR_A_SWEEP, 1) if options.flags.sweep else usable_cores()
+
+
+def _require_the_cases(options: Options, results: list[Result]) -> None:
+    """Each op has cases of its own, so a name is wrong only if no op had it. A shard has only some of the ops."""
+    names = {result.case for result in results}
+    if not options.flags.sweep and options.shard == (1, 1):
+        for wanted in options.only:
+            if not any(matches(name, [wanted]) for name in names) and not matches(wanted, options.skip):
+                require_possible(wanted, options.shapes is not None, sorted(names))
 
 
 def run(options: Options) -> Report:
@@ -69,8 +89,7 @@ def run(options: Options) -> Report:
     found: dict[str, Any] = {}
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers fill the cores already
-    # One sweep fills a device; a few at once keep it busy while the others compile.
-    size = flags.workers or (1 if "giant" in options.only else max(usable_cores() // (4 if flags.sweep else 1), 1))
+    size = flags.workers or _usual_workers(options)
     try:
         with Pool(size, flags.timeout) as pool:
             pool.warm_up(len(options.ops))
@@ -79,7 +98,11 @@ def run(options: Options) -> Report:
             jobs = [dataclasses.replace(job, sharers=min(size, len(jobs))) for job in jobs]
             with terminal.progress_bar(len(jobs)) as advance:
                 for result in session.run(pool, jobs):
-                    advance() if result is None else results.append(result)
+                    if result is None:
+                        advance()
+                    else:
+                        results.append(result)
+        _require_the_cases(options, results)
         complete = True
     except UsageError as error:
         if not results:

@@ -3,52 +3,52 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-import jax
-
-from checks.cli.workers import Pool, Send, Task
-from checks.job import OWN, Job
-from checks.reproduce import reproducer
-from checks.result import Result
-from checks.runner import Runner
+from checks.cli.workers import News, Pool, Send, Task
+from checks.core.result import Observation, Result
+from checks.core.words import Quantity
+from checks.frameworks.jax.devices import keep_jax_off_the_gpu
+from checks.kernels.job import OWN, Job
+from checks.kernels.reproduce import reported
+from checks.kernels.runner import Runner
 from checks.sweeps import driver
 
 _MOST_CRASHES = 6  # in one job; each costs a new process
-_POISON = (
-    "cuda error",
-    "cuda_error",
-    "cudaerror",
-    "illegal memory",
-    "device-side assert",
-    "[cuda]",
-    "cudnn_status_exec",
-)
 
 
 def check(send: Send, job: Job, done: Sequence[str]) -> None:
     """The worker's side."""
 
     def announce(*where: str) -> None:
-        send("running", where)
+        send(News.RUNNING, where)
 
-    uses_jax_gpu = job.framework.startswith((OWN, "jax")) or job.sweep or "giant" in job.only
-    if not uses_jax_gpu:
-        jax.config.update("jax_platforms", "cpu")  # a second GPU context in each worker would be wasted
+    if not (job.framework.startswith((OWN, "jax")) or job.sweep or "giant" in job.only):
+        keep_jax_off_the_gpu()  # a second GPU context in each worker would be wasted
     if job.sweep:
-        devices = driver.every_device(job.devices[0], job.framework) if job.devices[0].isalpha() else job.devices
-        results = (
-            () if done else driver.run(dataclasses.replace(job, devices=devices), announce=announce).report.results
-        )
-    for result in results if job.sweep else Runner(job, announce).results(done):
-        send("result", result)
-        if result.kind == "raised" and any(sign in result.message.lower() for sign in _POISON):
-            send("poisoned", None)  # every later CUDA call in this process would fail too
+        if not done:
+            _sweep(send, job, announce)
+        return
+    runner = Runner(job, announce)
+    for result in runner.results(done):
+        send(News.RESULT, result)
+        if runner.has_lost_a_device:
+            send(News.POISONED, None)
             return
+
+
+def _sweep(send: Send, job: Job, announce: Send) -> None:
+    if job.devices[0].isalpha():
+        job = dataclasses.replace(job, devices=driver.every_device(job.devices[0], job.adapter))
+    swept = driver.run(job, announce=announce)
+    for result in swept.report.results:
+        send(News.RESULT, result)
+    if swept.value is None and swept.failures:  # it raised, which may have cost the process its device
+        send(News.POISONED, None)
 
 
 @dataclasses.dataclass
 class _Progress:
     job: Job
-    at: tuple[str, str, str] | None = None
+    at: tuple[str, Quantity, str] | None = None
     done: list[str] = dataclasses.field(default_factory=list)
     crashes: int = 0
 
@@ -57,32 +57,30 @@ def run(pool: Pool, jobs: Sequence[Job]) -> Iterator[Result | None]:
     """Yields results as they come, and None for each finished job."""
     tasks = [Task(check, (job, ()), job.reference) for job in jobs]
     progress = {id(job): _Progress(job) for job in jobs}
-    for task, kind, value in pool.run(tasks):
+    for task, news, value in pool.run(tasks):
         state = progress[id(task.args[0])]
-        if kind == "running":
+        if news is News.RUNNING:
             state.at = value
             if value[0] not in state.done:
                 state.done.append(value[0])
-        elif kind == "result":
+        elif news is News.RESULT:
             yield value
-        elif kind == "finished":
+        elif news is News.FINISHED:
             yield None
-        elif kind in ("lost", "poisoned"):
+        elif news in (News.LOST, News.POISONED):
             yield from _recover(pool, state, value)
 
 
-def _recover(pool: Pool, state: _Progress, reason: str | None) -> Iterator[Result | None]:
+def _recover(pool: Pool, state: _Progress, seen: Observation | None) -> Iterator[Result | None]:
     job = state.job
-    case, quantity, device = state.at or ("", "value", job.devices[0])
-    if reason is not None:
-        kind = "hung" if reason.startswith("No answer") else "internal" if reason.startswith("refops") else "crashed"
-        yield job.result(
-            case, quantity, device, "error", kind=kind, message=reason, reproduce=reproducer(job, case or "random")
-        )
+    case, quantity, device = state.at or ("", Quantity.VALUE, job.devices[0])
+    if seen is not None:
+        yield reported(job, case, quantity, device, seen)
     state.crashes += 1
     if state.at is None or state.crashes >= _MOST_CRASHES:
         message = "The subject kept taking its process down, so the remaining cases were not run."
-        yield from (job.result("", "value", device, "unsupported", message=message), None)
+        yield reported(job, "", Quantity.VALUE, device, Observation.unsupported(message))
+        yield None
         return
     state.at = None
     pool.waiting.appendleft(Task(check, (job, tuple(state.done))))

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -11,14 +12,34 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from checks.errors import UsageError
+from checks.core.errors import UsageError
+from checks.core.result import Observation
+from checks.core.words import Kind, Verdict
 
 Send = Callable[..., None]
+_SETUP = 600.0  # seconds for work that is not the subject's: importing, and computing the truth
+_TIME_TO_DIE = 5  # seconds between a closed pipe and the exit status
+
+
+class News(enum.Enum):
+    """What a worker says, and what comes with it."""
+
+    STARTED = enum.auto()
+    RUNNING = enum.auto()  # the case, quantity and device that the subject is about to run
+    RESULT = enum.auto()
+    FINISHED = enum.auto()
+    REFUSED = enum.auto()  # the message of a UsageError
+    LOST = enum.auto()  # an Observation of how the worker ended
+    POISONED = enum.auto()  # every later CUDA call in its process would fail
+
+
+def _lost(kind: Kind, message: str) -> tuple[News, Observation]:
+    return News.LOST, Observation(Verdict.ERROR, kind, message)
 
 
 @dataclasses.dataclass(eq=False)
 class Task:
-    """`work(send, *args)` runs in a worker. Each `send(kind, value)` reaches the parent, and restarts the clock."""
+    """`work(send, *args)` runs in a worker. Each `send(news, value)` reaches the parent, and restarts the clock."""
 
     work: Callable[..., None]
     args: tuple[Any, ...]
@@ -32,14 +53,14 @@ def _serve(pipe: Any) -> None:
     try:
         while True:
             task = pipe.recv()
-            pipe.send(("started", None))
+            pipe.send((News.STARTED, None))
             try:
                 task.work(lambda *message: pipe.send(message), *task.args)
-                pipe.send(("finished", None))
+                pipe.send((News.FINISHED, None))
             except UsageError as error:
-                pipe.send(("refused", str(error)))
+                pipe.send((News.REFUSED, str(error)))
             except Exception:
-                pipe.send(("lost", f"refops itself failed:\n{traceback.format_exc(-3)}"))
+                pipe.send(_lost(Kind.INTERNAL, f"refops itself failed:\n{traceback.format_exc(-3)}"))
     except (EOFError, OSError):
         os._exit(0)
 
@@ -61,7 +82,7 @@ class _Worker:
         self.pipe.close()
 
     def last_words(self) -> str:
-        self.process.join(5)
+        self.process.join(_TIME_TO_DIE)
         code = self.process.exitcode or 0
         return (
             f"The process was killed by {signal.Signals(-code).name}."
@@ -71,9 +92,7 @@ class _Worker:
 
 
 class Pool:
-    """Yields (task, kind, value). A task ends with the kind `finished`, or `lost` with the reason."""
-
-    _SETUP = 600.0  # seconds for work that is not the subject's: importing, and computing the truth
+    """Yields (task, news, value). A task ends as finished, lost or poisoned."""
 
     def __init__(self, size: int, timeout: float) -> None:
         self.size, self._timeout = size, timeout
@@ -92,7 +111,7 @@ class Pool:
     def warm_up(self, count: int) -> None:
         self._workers += [_Worker() for _ in range(min(count, self.size) - len(self._workers))]
 
-    def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, str, Any]]:
+    def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, News, Any]]:
         self.waiting.extend(tasks)
         while busy := self._assign():
             patience = max(min(worker.deadline for worker in busy) - time.monotonic(), 0)
@@ -106,8 +125,10 @@ class Pool:
         for worker in self._workers:
             if worker.task is None and self.waiting:
                 taken = [other.topic for other in self._workers if other is not worker]
-                worker.task = min(self.waiting, key=lambda task: (task.topic != worker.topic) + (task.topic in taken))
-                worker.topic, worker.deadline = worker.task.topic, time.monotonic() + self._SETUP
+                own = [task for task in self.waiting if task.topic == worker.topic]
+                free = [task for task in self.waiting if task.topic not in taken]
+                worker.task = (own or free or self.waiting)[0]
+                worker.topic, worker.deadline = worker.task.topic, time.monotonic() + _SETUP
                 self.waiting.remove(worker.task)
                 try:
                     worker.pipe.send(worker.task)
@@ -115,21 +136,20 @@ class Pool:
                     continue  # it has died; the next read says how
         return [worker for worker in self._workers if worker.task is not None]
 
-    def _hear(self, worker: _Worker, spoke: bool) -> tuple[Task, str, Any]:
+    def _hear(self, worker: _Worker, spoke: bool) -> tuple[Task, News, Any]:
         task = worker.task
         assert task is not None
         try:
-            kind, value = (
-                worker.pipe.recv() if spoke else ("lost", f"No answer within {self._timeout:g} s (--timeout).")
-            )
+            hung = _lost(Kind.HUNG, f"No answer within {self._timeout:g} s (--timeout).")
+            news, value = worker.pipe.recv() if spoke else hung
         except (EOFError, OSError):
-            kind, value = "lost", worker.last_words()
-        worker.deadline = time.monotonic() + (self._timeout if kind == "running" else max(self._SETUP, self._timeout))
-        if kind == "refused":
+            news, value = _lost(Kind.CRASHED, worker.last_words())
+        worker.deadline = time.monotonic() + (self._timeout if news is News.RUNNING else max(_SETUP, self._timeout))
+        if news is News.REFUSED:
             raise UsageError(value)
-        if kind in ("lost", "poisoned"):
+        if news in (News.LOST, News.POISONED):
             worker.stop()
             self._workers.remove(worker)
-        elif kind == "finished":
+        elif news is News.FINISHED:
             worker.task = None
-        return task, kind, value
+        return task, news, value

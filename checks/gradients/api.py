@@ -1,21 +1,25 @@
 """`assert_gradients`."""
 
-import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from checks.api import checked_seed
-from checks.dtypes import limits
-from checks.errors import UsageError
-from checks.functions import wrap
-from checks.functions.base import Arrays, Function, from_real, to_real
+from checks.core.arguments import checked_seed
+from checks.core.case import GIVEN
+from checks.core.errors import UsageError
+from checks.core.result import Observation
+from checks.core.words import Kind, Quantity, Verdict
+from checks.frameworks.registry import model_of
 from checks.gradients.culprit import guilty_rule, origin_of_nan
-from checks.gradients.orders import check_orders, quantity_of, widened
-from checks.report import Report
-from checks.result import Result
+from checks.gradients.orders import Checked, Maps
+from checks.gradients.real_map import Arrays, to_real
+from checks.models.runs import topic_of
+from checks.report.report import Report
+
+_LARGE = 120  # the largest magnitude of the edge case "large": beyond where eˣ overflows in float32
+_FEW_ARGUMENTS = 4  # up to so many, each also takes an edge by itself
 
 
 def assert_gradients(fn: Callable[..., Any], *args: Any, order: int = 1, edges: bool = False, seed: int = 0) -> Report:
@@ -28,60 +32,60 @@ def assert_gradients(fn: Callable[..., Any], *args: Any, order: int = 1, edges: 
     __tracebackhide__ = True
     if not isinstance(order, int) or order < 1:
         raise UsageError(f"The order must be 1 or more, not {order!r}.")
-    function = wrap(fn, args)
-    function.require_arrays()
-    given = list(map(to_real, function.arrays))
-    native = function.real_map(wide=False)
-    if not any(y.size for y in native.values(given)) or not any(x.size for x in given):
-        raise UsageError(f"{function.name} takes or returns no floating-point element, so it has no gradient.")
-    wide, results = widened(function, native, given), []
-    with np.errstate(all="ignore"):
-        for case, arrays in {"given": given, **(_edges(function, given) if edges else {})}.items():
-            found = check_orders(function, wide, native, case, arrays, order, checked_seed(seed))
-            results += [_located(result, function, arrays, seed) for result in found]
+    seed = checked_seed(seed)
+    with model_of(fn, args) as model, np.errstate(all="ignore"):
+        model.require_arrays()
+        maps, topic, results, unchecked = Maps(model), topic_of(model), [], []
+        if not any(y.size for y in maps.native.values(maps.given)) or not any(x.size for x in maps.given):
+            raise UsageError(f"{model.name} takes or returns no floating-point element, so it has no gradient.")
+        for case, arrays in {GIVEN: maps.given, **(_edges(maps) if edges else {})}.items():
+            checked = list(maps.check(arrays, order, seed))
+            for found in checked:
+                quantity, seen = found.mode.at_order(found.order), _located(found, maps, arrays, seed)
+                results.append(topic.result(case, quantity, model.device, seen))
+                if case == GIVEN and _leaves_it_unchecked(found, checked):
+                    unchecked.append(results[-1])
     report = Report(results)
-    own = [r for r in results if r.case == "given"]
-    unchecked = [r for r in own if r.kind == "swamped"]
-    for n in range(1, order + 1):
-        modes = [r for r in own if r.quantity in (quantity_of("reverse", n), quantity_of("forward", n))]
-        unchecked += modes if all(r.verdict == "unsupported" for r in modes) else []
     if report.failures:
         raise AssertionError(str(report))
     if unchecked:
-        raise AssertionError(
-            f"The gradients of {function.name} could not be checked.\n" + "\n".join(map(str, unchecked))
-        )
+        raise AssertionError("\n".join([f"The gradients of {model.name} could not be checked.", *map(str, unchecked)]))
     for note in report.notes:
-        warnings.warn(f"{function.name}, case {note.case}: {note.message}", stacklevel=2)
+        warnings.warn(f"{model.name}, case {note.case}: {note.message}", stacklevel=2)
     return report
 
 
-def _edges(function: Function, given: Arrays) -> dict[str, Arrays]:
-    def large(x: np.ndarray, like: np.ndarray) -> np.ndarray:
-        scaled = x * (120 / np.abs(x).max(where=np.isfinite(x), initial=0) if np.any(x) else 0)
-        return to_real(from_real(scaled.clip(-limits(like.dtype)[2], None), like))
+def _leaves_it_unchecked(found: Checked, checked: Sequence[Checked]) -> bool:
+    """One mode is enough for an order."""
+    same_order = [other.seen.verdict for other in checked if other.order == found.order]
+    return found.seen.kind is Kind.SWAMPED or set(same_order) == {Verdict.UNSUPPORTED}
 
-    rng = np.random.default_rng(0)
-    kinds: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
-        "zeros": lambda x, like: np.zeros(x.shape),
-        "zeros.some": lambda x, like: x * (rng.random(x.shape) < 0.5),
-        "ties": lambda x, like: np.ones(x.shape),
-        "large": large,
+
+def _edges(maps: Maps) -> dict[str, Arrays]:
+    def large(x: np.ndarray) -> np.ndarray:
+        return x * (_LARGE / np.abs(x).max(where=np.isfinite(x), initial=0)) if np.any(x) else x
+
+    given, rng = maps.given, np.random.default_rng(0)
+    cases: dict[str, Arrays] = {}
+    changes = {
+        "zeros": [np.zeros(x.shape) for x in given],
+        "zeros.some": [np.where(rng.random(x.shape) < 0.5, x, 0) for x in given],
+        "ties": [np.ones(x.shape) for x in given],
+        "large": list(map(to_real, maps.native.case(list(map(large, given))).arrays)),
     }
-    cases = {}
-    for name, make in kinds.items():
-        changed = list(map(make, given, function.arrays))
+    for name, changed in changes.items():
         cases[name] = changed
-        for i in range(len(given)) if 1 < len(given) <= 4 and name in ("zeros", "large") else ():
-            cases[f"{name}.arg{i}"] = [*given[:i], changed[i], *given[i + 1 :]]
+        if name in ("zeros", "large") and 1 < len(given) <= _FEW_ARGUMENTS:
+            cases |= {f"{name}.arg{i}": [*given[:i], changed[i], *given[i + 1 :]] for i in range(len(given))}
     return cases
 
 
-def _located(result: Result, function: Function, arrays: Arrays, seed: int) -> Result:
-    if result.verdict != "fail":
-        return result
-    if (result.kind, result.quantity) == ("nan", "grad"):
-        lines = origin_of_nan(function, arrays, seed)
+def _located(found: Checked, maps: Maps, arrays: Arrays, seed: int) -> Observation:
+    mode, order, seen = found
+    if seen.verdict is not Verdict.FAIL or mode is Quantity.VALUE or seen.at:  # the judge's findings have their place
+        return seen
+    if (seen.kind, mode, order) == (Kind.NAN, Quantity.GRAD, 1):
+        lines = origin_of_nan(maps, arrays, seed)
     else:
-        lines = guilty_rule(function, arrays, int(result.quantity.lstrip("gradjvp") or 1), seed)
-    return dataclasses.replace(result, evidence=(*result.evidence, *lines))
+        lines = guilty_rule(maps, arrays, order, seed)
+    return seen.but(evidence=(*seen.evidence, *lines))

@@ -7,6 +7,9 @@ import numpy as np
 
 from checks.gradients.differences import Slope, Vector
 
+Claim = Callable[[Vector], tuple[float, float]]  # a direction's slope by the rule, and the size of its terms
+_FAINTEST = 1 / 30  # of the tolerance of a typical element: a smaller gap is not followed
+
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
@@ -31,7 +34,7 @@ class Comparison:
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    claim: Callable[[Vector], tuple[float, float]]  # a direction's slope by the rule, and the size of its terms
+    claim: Claim
     estimate: Callable[[Vector], Slope]
     line: Vector
 
@@ -44,7 +47,7 @@ class Search:
     def culprit(self, whole: Comparison, rtol: float) -> Comparison | None:
         """The smallest span that is clearly wrong, if there is one."""
         # One wrong element is small beside the whole, so the search starts on a far smaller gap than can convict.
-        floor = rtol / 30 * max(whole.size, abs(whole.estimate.value)) / np.sqrt(len(whole.span))
+        floor = _FAINTEST * rtol * max(whole.size, abs(whole.estimate.value)) / np.sqrt(len(whole.span))
         found, current = None, whole
         while current.exceeds(rtol / np.sqrt(len(current.span)), floor):
             found = current if current.exceeds(rtol, floor) else found

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import chex
-import jax
 import numpy as np
 
-from checks.dtypes import is_floating
+from checks.core.formats import is_floating
 
 
 def _raises(assertion: Callable[[], None]) -> bool:
@@ -57,7 +56,6 @@ def wrong_place(places: Sequence[str], device: str) -> str:
     return ""
 
 
-def devices_differ(distance: Sequence[np.ndarray]) -> bool:
-    """`distance` is in multiples of what the derived tolerance allows between two devices."""
-    worst = [np.asarray(np.max(x, initial=0)) for x in distance]
-    return _fails(lambda: chex.assert_trees_all_close(worst, jax.tree.map(np.zeros_like, worst), rtol=0, atol=1))
+def devices_differ(counts: Sequence[np.ndarray]) -> bool:
+    """`counts` are those of the elements that the rule table finds apart."""
+    return _fails(lambda: chex.assert_trees_all_equal(list(counts), [np.zeros_like(x) for x in counts]))

@@ -1,6 +1,11 @@
 """What can be said of one element, from best to worst."""
 
+import dataclasses
 import enum
+from typing import Any
+
+from checks.core.words import Kind, Verdict
+from checks.frameworks.backend import Backend
 
 
 class Mark(enum.IntEnum):
@@ -21,8 +26,14 @@ class Mark(enum.IntEnum):
     NAN_DROPPED = enum.auto()
 
     @property
-    def verdict(self) -> str:
-        return "pass" if self <= Mark.SWAMPED else "note" if self < Mark.INACCURATE else "fail"
+    def verdict(self) -> Verdict:
+        if self <= Mark.SWAMPED:
+            return Verdict.PASS
+        return Verdict.NOTE if self < Mark.INACCURATE else Verdict.FAIL
+
+    @property
+    def kind(self) -> Kind:
+        return Kind[self.name] if self > Mark.NOT_HELD else Kind.NONE
 
 
 MESSAGES = {
@@ -40,3 +51,25 @@ MESSAGES = {
     Mark.NAN: "NaN where the result is defined.",
     Mark.NAN_DROPPED: "A number where NaN is due.",
 }
+
+
+@dataclasses.dataclass
+class Marked:
+    """One output, element by element, in the arrays of `backend`."""
+
+    backend: Backend
+    actual: Any  # in float64
+    marks: Any
+    allowed: Any  # the loose tolerance, or a lower bound for it where that settles every element
+    units: Any  # the error, in loose units
+
+    @property
+    def failing(self) -> Any:
+        return self.marks >= int(Mark.INACCURATE)
+
+    def having(self, mark: Mark) -> Any:
+        return self.marks == int(mark)
+
+    def remark(self, where: Any, mark: Mark) -> None:
+        xp = self.backend.xp
+        self.marks = xp.where(where, xp.int8(mark), self.marks)

@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Any
 
-from checks.findings import fold
-from checks.report import Report
-from checks.result import Result
+from checks.core.result import Result
+from checks.core.words import Verdict
+from checks.report.findings import fold
+from checks.report.report import Report
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,8 @@ def compare(report: Report, baseline: Report) -> Change:
         else r
         for r in report.results
     ]
-    now = {_check(r): r for r in report.results if r.verdict != "unsupported"}
-    fixed = [r for r in old.values() if _check(r) in now and not report._fails(now[_check(r)])]
-    not_rerun = [r for r in old.values() if _check(r) not in now]
+    ran = {_check(r) for r in report.results if r.verdict != Verdict.UNSUPPORTED}
+    sound = ran - {_check(r) for r in report.results if report._fails(r)}
+    fixed = [r for r in old.values() if _check(r) in sound]
+    not_rerun = [r for r in old.values() if _check(r) not in ran]
     return Change(dataclasses.replace(report, results=results), fold(fixed), fold(not_rerun))

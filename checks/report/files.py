@@ -5,7 +5,7 @@ import os
 import pathlib
 import tempfile
 
-from checks.errors import UsageError
+from checks.core.errors import UsageError
 
 _LARGEST = 2**30
 

@@ -6,10 +6,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from checks.errors import UsageError
-from checks.report import Report
+from checks.core.errors import UsageError
+from checks.core.result import EXTREME, Result
+from checks.core.words import Kind, Verdict
 from checks.report.files import read_text
-from checks.result import VERDICTS, Result
+from checks.report.report import Report
 
 FORMAT, VERSION = "refops-report", 1
 _BLANK = Result(op="", subject="", device="", dtype="", case="", quantity="", verdict="")
@@ -39,7 +40,7 @@ def dumps(report: Report) -> str:
         for key, value in (head | {"environment": report.environment}).items()
     ]
     for key, results in (("failures", report.failures), ("notes", report.notes), ("results", report.results)):
-        lines += [f' "{key}": [', ",\n".join(f"  {_encode(r)}" for r in results), " ]" + "," * (key != "results")]
+        lines += [f' "{key}": [', ",\n".join(f"  {_encode(r)}" for r in results), " ]" if key == "results" else " ],"]
     return "\n".join(["{", *filter(None, lines), "}", ""])
 
 
@@ -57,15 +58,34 @@ def read_versioned(path: Any, format: str, version: int, what: str) -> dict[str,
     return data
 
 
+def _type_of(field: str) -> Any:
+    blank = getattr(_BLANK, field)
+    if isinstance(blank, str):
+        return str
+    return int | float if isinstance(blank, float) else type(blank)
+
+
 def _decode(found: dict[str, Any]) -> Result:
     fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in found.items() if k in _FIELDS}
     for name, value in fields.items():
-        if not isinstance(value, int | float if name in ("units", "max_ulp") else type(getattr(_BLANK, name))):
+        if not isinstance(value, _type_of(name)):
             raise TypeError(f"{name} is {value!r}")
-    if fields.get("verdict") not in VERDICTS or not all(isinstance(line, str) for line in fields.get("evidence", ())):
+    if fields.get("verdict") not in list(Verdict) or not all(
+        isinstance(line, str) for line in fields.get("evidence", ())
+    ):
         raise TypeError(f"verdict is {fields.get('verdict')!r}")
     fields["params"] = decode_params(fields.get("params", {}))
-    return Result(**fields)
+    return Result(**_with_symptoms(fields))
+
+
+def _with_symptoms(fields: dict[str, Any]) -> dict[str, Any]:
+    """The first release stored neither `extreme` nor `symptom`. Its messages begin with them."""
+    message, implied = fields.get("message", ""), {}
+    if message.startswith(EXTREME):
+        implied = {"extreme": True}
+    elif fields.get("kind") == Kind.RAISED:
+        implied = {"symptom": message.partition(":")[0]}
+    return implied | fields
 
 
 def load(path: str) -> Report:

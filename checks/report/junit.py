@@ -2,10 +2,11 @@
 
 from xml.etree import ElementTree
 
-from checks.findings import fold
-from checks.report import Report
+from checks.core.result import Result
+from checks.core.words import Verdict
+from checks.report.findings import fold
+from checks.report.report import Report, is_a_check
 from checks.report.text import printable
-from checks.result import Result
 
 
 def _test(report: Report, results: list[Result]) -> ElementTree.Element:
@@ -13,10 +14,10 @@ def _test(report: Report, results: list[Result]) -> ElementTree.Element:
     name = f"{first._call} {first.quantity} [{first.dtype}, {first.device}]"
     test = ElementTree.Element("testcase", classname=printable(f"refops.{first.subject}"), name=printable(name))
     failures = fold(r for r in results if report._fails(r) and not r.known)
-    unchecked = all(r.verdict == "unsupported" or r.kind == "swamped" for r in results)
+    unchecked = not any(map(is_a_check, results))
     if failures:
-        tag = "error" if failures[0].verdict == "error" else "failure"
-        child = ElementTree.SubElement(test, tag, type=failures[0].kind, message=printable(failures[0].message))
+        tag = "error" if failures[0].verdict == Verdict.ERROR else "failure"
+        child = ElementTree.SubElement(test, tag, type=str(failures[0].kind), message=printable(failures[0].message))
         child.text = printable("\n".join(map(str, failures)))
     elif unchecked or any(r.known for r in results):
         ElementTree.SubElement(
@@ -24,7 +25,7 @@ def _test(report: Report, results: list[Result]) -> ElementTree.Element:
             "skipped",
             message=printable(first.message if unchecked else "Known: " + max(r.known for r in results)),
         )
-    if notes := fold(r for r in results if r.verdict == "note"):
+    if notes := fold(r for r in results if r.verdict == Verdict.NOTE):
         ElementTree.SubElement(test, "system-out").text = printable("\n".join(map(str, notes)))
     return test
 

@@ -6,18 +6,17 @@ import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from checks.cases.case import matches, parse_cases
-from checks.devices import parse_device
-from checks.dtypes import parse_dtype
-from checks.errors import UsageError, unknown
-from checks.judge.marks import Mark
+from checks.core.arguments import find_op
+from checks.core.case import matches, parse_cases
+from checks.core.devices import parse_device
+from checks.core.errors import UsageError, unknown
+from checks.core.formats import parse_dtype
+from checks.core.result import Result
+from checks.core.words import QUANTITIES_OF_ORDER, Kind, Verdict
 from checks.report.files import read_text
-from checks.result import Result
-from checks.truth.reference import find_op
 
 VERSION = 1
-KINDS = [mark.name.lower() for mark in Mark if mark > Mark.NOT_HELD]
-KINDS += ["shape", "dtype", "device", "devices", "overwritten", "raised", "crashed", "hung", "missing"]
+KINDS = [kind for kind in Kind if kind not in (Kind.NONE, Kind.INTERNAL)]  # a failure of refops cannot be waived
 
 
 def _choice(what: str, choices: Sequence[str]) -> Callable[[str], str]:
@@ -35,7 +34,7 @@ _KEYS: dict[str, Callable[[str], str]] = {
     "subject": lambda text: text.strip().lower(),
     "device": lambda text: " vs ".join(sorted(map(parse_device, text.lower().split(" vs ")))),
     "dtype": parse_dtype,
-    "quantity": _choice("quantity", ["value", "grad", "jvp", "grad2"]),
+    "quantity": _choice("quantity", QUANTITIES_OF_ORDER[2]),
     "case": lambda text: parse_cases([text])[0],
     "kind": _choice("kind", KINDS),
 }
@@ -105,8 +104,8 @@ def apply(entries: Sequence[Entry], results: Sequence[Result]) -> tuple[list[Res
     used: set[int] = set()
     marked = []
     for result in results:
-        found = [e for e in entries if e.excuses(result)] if result.verdict in ("fail", "error", "note") else []
+        found = [e for e in entries if e.excuses(result)] if result._is_fault or result.verdict == Verdict.NOTE else []
         used.update(map(id, found))
         marked.append(dataclasses.replace(result, known=found[0].reason) if found else result)
-    ran = [r for r in results if r.verdict != "unsupported"]
+    ran = [r for r in results if r.verdict != Verdict.UNSUPPORTED]
     return marked, [entry for entry in entries if id(entry) not in used and any(map(entry.covers, ran))]

@@ -9,12 +9,19 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
-from checks.report import Report
+from checks.core.result import Result
+from checks.core.words import Verdict
+from checks.report.report import Report
 from checks.report.text import printable
-from checks.result import EXTREME, VERDICTS, Result
 
-_STYLES = {"pass": "green", "note": "yellow", "fail": "bold red", "error": "bold magenta", "unsupported": "dim"}
-_FEW = 6
+_STYLES: dict[str, str] = {
+    Verdict.PASS: "green",
+    Verdict.NOTE: "yellow",
+    Verdict.FAIL: "bold red",
+    Verdict.ERROR: "bold magenta",
+    Verdict.UNSUPPORTED: "dim",
+}
+_FEW = 6  # notes, or ops in a line; more than these are summed up
 
 
 def say(text: str, style: str = "", *, stderr: bool = False) -> None:
@@ -46,13 +53,12 @@ def _show_notes(notes: Sequence[Result], in_full: bool) -> None:
         for note in notes:
             show_finding(note)
         return
-    ops = collections.defaultdict(dict)  # type: ignore[var-annotated]
+    ops: dict[str, dict[str, None]] = collections.defaultdict(dict)
     for note in notes:
-        extreme = note.message.startswith(EXTREME)
-        ops["A miss on an extreme input." if extreme else note.message][note.op] = None
+        ops["A miss on an extreme input." if note.extreme else note.message][note.op] = None
     for message, names in ops.items():
         listed = ", ".join(list(names)[:_FEW]) + (f" and {len(names) - _FEW} more" if len(names) > _FEW else "")
-        say(f"NOTE {message} ({listed})", _STYLES["note"])
+        say(f"NOTE {message} ({listed})", _STYLES[Verdict.NOTE])
     say("--notes shows each note in full.", "dim")
 
 
@@ -67,9 +73,9 @@ def show(report: Report, notes_in_full: bool) -> None:
     for line in report._gaps():
         say(line, "dim")
     table = Table("device", "dtype", box=None, pad_edge=False)
-    for verdict in VERDICTS:
-        table.add_column(verdict, justify="right")
+    for verdict in Verdict:
+        table.add_column(str(verdict), justify="right")
     for place, counts in report._counts().items():
-        cells = [Text(f"{counts[v]:,}", _STYLES[v] if counts[v] else "dim") for v in VERDICTS]
+        cells = [Text(f"{counts[v]:,}", _STYLES[v] if counts[v] else "dim") for v in Verdict]
         table.add_row(*(Text(printable(name)) for name in place), *cells)
     Console().print(table)

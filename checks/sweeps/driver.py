@@ -1,27 +1,38 @@
-"""Runs a sweep."""
+"""`sweep`: every bit pattern, screened on the device and confirmed on the host."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from checks.devices import device_name, jax_device, parse_device, start_jax_frugally
-from checks.dtypes import parse_dtype
-from checks.errors import Unsupported, UsageError, describe
-from checks.job import Job
-from checks.report import Report
-from checks.reproduce import reproducer
-from checks.result import Result
-from checks.subjects import adapter, parse_framework
-from checks.subjects.base import is_out_of_memory
-from checks.sweeps.confirm import SCORE, Confirmer, counts_of
+from checks.core.call import Call, Role, positional_parameters
+from checks.core.case import Like
+from checks.core.devices import device_name, parse_device
+from checks.core.errors import Unsupported, UsageError, describe, is_out_of_memory
+from checks.core.formats import parse_dtype, parse_precision
+from checks.core.result import Observation
+from checks.core.words import Kind, Mode, Quantity, Verdict
+from checks.frameworks.function import Function
+from checks.frameworks.jax.devices import devices_of, jax_device, start_jax_frugally
+from checks.frameworks.jax.function import JaxFunction
+from checks.frameworks.jax.packed import ReusedFunction
+from checks.frameworks.registry import adapter, parse_framework
+from checks.kernels.job import Job
+from checks.kernels.reproduce import reported
+from checks.kernels.subject import Announce
+from checks.report.report import Report
+from checks.sweeps.confirm import Confirmer, total_of
 from checks.sweeps.outcome import Errors, Sweep
-from checks.sweeps.passes import Misshapen, Passes
-from checks.truth.reference import Reference
+from checks.sweeps.passes import NO_CEILING, Misshapen, Passes
+from checks.sweeps.screen import Line, counts_of
+from checks.truth.reference import JaxReference
 
-_MOST_PASSES = 4
+MOST_BITS = 32  # of all arguments together
+_MOST_PASSES = 4  # each finds one more input in a row whose worst was excused; what is left counts as not judged
+_PARTS_IF_CROWDED = 32
+_LARGEST_STORED = 1e300  # JSON has no infinity
 
 
 def sweep(
@@ -34,6 +45,7 @@ def sweep(
     params: Mapping[str, Any] | None = None,
     order: int = 1,
     strict: bool = False,
+    precision: str | None = None,
 ) -> Sweep:
     """Try `fn` on every bit pattern of a unary op, or on every pair of half-type numbers for a binary one.
 
@@ -44,134 +56,142 @@ def sweep(
     if not callable(fn) or order not in (0, 1):
         raise UsageError("A sweep takes a function, and an order of 0 (values) or 1 (gradients too).")
     framework = parse_framework(framework)
-    given = adapter(framework).kinds[0] if device is None else device
-    devices = every_device(parse_device(given), framework) if str(given).isalpha() else (parse_device(given),)
+    given = adapter(framework).device_kinds[0] if device is None else device
     job = Job(
         kernel=fn,
         reference=reference,
         framework=framework,
         params=params or {},
         dtype=parse_dtype(dtype),
-        devices=devices,
+        devices=every_device(parse_device(given), adapter(framework))
+        if str(given).isalpha()
+        else (parse_device(given),),
         order=order,
+        precision=parse_precision(precision),
         sweep=True,
     )
     return run(job, strict)
 
 
-def every_device(device: str, framework: str) -> tuple[str, ...]:
-    count = len(jax.local_devices(backend=jax_device(device).platform))
-    several = device == "gpu" or (device == "cpu" and not framework.startswith(("torch", "numpy", "tensorflow")))
-    return tuple(device_name(device, i) for i in range(count)) if several else (device,)
+def every_device(kind: str, framework: type[Function]) -> tuple[str, ...]:
+    """Only JAX can have several CPU devices."""
+    jax_device(kind)  # says so, if there is none
+    if kind == "cpu" and not issubclass(framework, JaxFunction):
+        return (kind,)
+    return tuple(device_name(kind, i) for i in range(len(devices_of(kind))))
 
 
-def arity_of(reference: Reference) -> int:
-    """How many numbers the op takes; 0 if it is not an elementwise function of numbers."""
+def arity_of(reference: JaxReference) -> int:
+    """How many numbers the reference takes; 0 if it is not an elementwise function of numbers."""
     if reference.op:
-        args = reference.op._declared.inputs.args.values()
-        return len(args) if reference.elementwise and all(arg.floating for arg in args) else 0
+        args = reference.spec.arg_list
+        return len(args) if reference.spec.elementwise and all(arg.floating for arg in args) else 0
     try:
-        parameters = inspect.signature(reference.source).parameters.values()
-        count = (
-            sum(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
-            or 1
-        )
-    except (TypeError, ValueError):
+        count = sum(p.default is p.empty for p in positional_parameters(inspect.signature(reference.source))) or 1
+    except (TypeError, ValueError):  # built-in functions have no signature
         count = 1
-    plain, pair = Reference(reference.source, reference.params), [np.zeros(2)] * count
-    mixes = any(name.startswith(("reduce", "cum", "dot", "sort", "rev", "arg")) for name in plain.primitives(pair))
-    return count if [y.shape for y in plain.outputs(pair)] == [(2,)] and not mixes else 0
+    like = [Like((2,), np.dtype("float32"))] * count
+    keeps_the_shape = [y.shape for y in reference.outputs(like)] == [like[0].shape]
+    return count if keeps_the_shape and not reference.survey(like).mixes else 0
 
 
-def run(
-    job: Job,
-    strict: bool = False,
-    announce: Callable[[str, str, str], None] = lambda *where: None,
-    span: range | None = None,
-) -> Sweep:
+def run(job: Job, strict: bool = False, announce: Announce = lambda *where: None, span: range | None = None) -> Sweep:
     """`span` restricts the sweep to an aligned power of two of the patterns."""
-    arity, bits = arity_of(job.truth), 8 * np.dtype(job.dtype).itemsize
+    name, arity = job.truth.name, arity_of(job.truth)
+    bits = 8 * np.dtype(job.dtype).itemsize * arity
     if not arity:
+        raise UsageError(f"{name} is not an elementwise function of numbers, so it cannot be swept. Use verify.")
+    if bits > MOST_BITS:
         raise UsageError(
-            f"{job.truth.name} is not an elementwise function of numbers, so it cannot be swept. Use verify."
-        )
-    if bits * arity > 32:
-        raise UsageError(
-            f"{job.truth.name} has 2^{bits * arity} inputs in {job.dtype}, and a sweep takes at most 2^32: "
+            f"{name} has 2^{bits} inputs in {job.dtype}, and a sweep takes at most 2^{MOST_BITS}: "
             "a unary op in float32, or a unary or binary op in float16 or bfloat16."
         )
-    span, quantity = span or range(2 ** (bits * arity)), ["value"]
+    running = [Quantity.VALUE]
 
-    def stopped(verdict: str, **details: Any) -> Sweep:
-        return Sweep(
-            0, None, None, Report([job.result("sweep", quantity[-1], job.devices[0], verdict, **details)], strict)
-        )
-
-    def heard(case: str, running: str, device: str) -> None:
-        quantity[-1] = running
-        announce(case, running, device)
+    def heard(case: str, quantity: Quantity, device: str) -> None:
+        running[0] = quantity
+        announce(case, quantity, device)
 
     try:
-        passes, tables = _first_pass(job, arity, span, heard)
+        with contextlib.ExitStack() as stack, np.errstate(all="ignore"):
+            functions = [stack.enter_context(_function(job, arity, device)) for device in job.devices]
+            return _conclude(job, *_first_pass(job, functions, span or range(2**bits), heard), strict)
     except UsageError:
         raise
     except Unsupported as error:
-        return stopped("unsupported", message=str(error))
+        seen = Observation.unsupported(str(error))
     except Misshapen as error:
-        return stopped("fail", kind=error.args[0], message=error.args[1])
+        seen = error.seen
     except Exception as error:
-        return stopped("error", kind="raised", message=describe(error), reproduce=reproducer(job, "sweep"))
-    with np.errstate(all="ignore"):
-        return _conclude(job, passes, tables, strict)
+        seen = Observation(Verdict.ERROR, Kind.RAISED, describe(error), symptom=type(error).__name__)
+    return Sweep(0, None, None, Report([reported(job, "sweep", running[0], job.devices[0], seen)], strict))
 
 
-def _first_pass(
-    job: Job, arity: int, span: range, announce: Callable[[str, str, str], None]
-) -> tuple[Passes, np.ndarray]:
+def _function(job: Job, arity: int, device: str) -> Function:
+    call = Call.of_arrays(dict.fromkeys(job.truth.argument_names(arity), Role.DATA))
+    return (ReusedFunction if job.adapter is JaxFunction else job.adapter)(job.callable(), call, device)
+
+
+def _first_pass(job: Job, functions: Sequence[Function], span: range, announce: Announce) -> tuple[Passes, np.ndarray]:
     """JAX cannot see what other frameworks and processes hold, so a device may turn out to need smaller chunks."""
     try:
-        passes = Passes(job, arity, span, announce)
+        passes = Passes(job, functions, span, announce, parts=1)
         return passes, passes.table()
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-    passes = Passes(job, arity, span, announce, split=32)
+    passes = Passes(job, functions, span, announce, _PARTS_IF_CROWDED)
     return passes, passes.table()
 
 
-def _conclude(job: Job, passes: Passes, tables: np.ndarray, strict: bool) -> Sweep:
-    value, grad = Confirmer(job, passes, "value"), Confirmer(job, passes, "grad")
-    confirmers, latest, unjudged = [value, *[grad] * (len(tables) - 1)], tables, {"value": 0, "grad": 0}
+def _confirm(confirmers: Sequence[Confirmer], tables: np.ndarray, only: Mode | None = None) -> None:
+    """There is a confirmer for each table. Further passes look behind the inputs that were excused."""
     for remaining in reversed(range(_MOST_PASSES)):
-        ceilings = np.zeros((1 + passes.kernel.arity, tables.shape[-1]), "uint64")
-        for position, (confirmer, table) in enumerate(zip(confirmers, latest, strict=True)):
-            rows = confirmer.suspects(table, position)
-            if confirmer.found["verdict"] != "fail":
-                ceilings[position, rows] = table[SCORE, rows]
-                unjudged[confirmer.quantity] += (
-                    0 if remaining else int((counts_of(table)["suspect"][rows] - 1).sum(dtype=int))
-                )
+        ceilings = np.zeros((len(tables), tables.shape[-1]), "uint64")
+        for output, (confirmer, table) in enumerate(zip(confirmers, tables, strict=True)):
+            rows = confirmer.open_rows(table, output)
+            ceilings[output, rows] = table[Line.SCORE, rows]
+            if not remaining:
+                confirmer.unjudged += int((counts_of(table)["suspect"][rows] - 1).sum(dtype=int))
         if not remaining or not ceilings.any():
-            break
-        latest = passes.table(ceilings)
-    errors: dict[str, Errors] = {"value": value.errors(tables[:1], 0)}
+            return
+        tables = confirmers[0].passes.table(ceilings, only)
+
+
+def _summary(confirmer: Confirmer, tables: np.ndarray, first: int) -> tuple[Errors, Observation]:
+    errors = confirmer.errors(tables, first)
+    seen = confirmer.seen
+    return errors, seen.but(
+        elements=len(confirmer.passes.span) * len(tables),
+        wrong=total_of(tables, "suspect") if seen.verdict is Verdict.FAIL else 0,
+        unjudged=confirmer.unjudged,
+        max_ulp=min(errors.max_ulp, _LARGEST_STORED),
+        evidence=(*seen.evidence, f"Swept: {errors}"),
+    )
+
+
+def _other_modes(job: Job, passes: Passes) -> Iterator[Observation]:
+    """The value in each mode is swept by itself only where it differs from the plain one."""
+    for mode in Mode:
+        rows = passes.rows_that_differ(mode)
+        if rows.any():
+            confirmer, tables = Confirmer(job, passes), passes.table(rows[None] * np.uint64(NO_CEILING), mode)
+            _confirm([confirmer], tables, mode)
+            if confirmer.seen.verdict is Verdict.FAIL:
+                yield _summary(confirmer, tables, 0)[1].in_mode(mode)
+
+
+def _conclude(job: Job, passes: Passes, tables: np.ndarray, strict: bool) -> Sweep:
+    value, grad = Confirmer(job, passes), Confirmer(job, passes)
+    _confirm([value, *(grad for _ in tables[1:])], tables)
+    value_errors, plain = _summary(value, tables[:1], 0)
+    others = [seen for seen in _other_modes(job, passes) if (seen.verdict, seen.kind) != (plain.verdict, plain.kind)]
+    found = [(Quantity.VALUE, seen) for seen in (*passes.faults.values(), plain, *others)]
+    grad_errors = None
     if len(tables) > 1:
-        errors["grad"] = grad.errors(tables[1:], 1)
-    results: list[Result] = []
-    for confirmer, own in zip((value, grad), (tables[:1], tables[1:])[: len(errors)], strict=False):
-        found, measured = confirmer.found, errors[confirmer.quantity]
-        suspects = sum(int(counts_of(table)["suspect"].sum(dtype=int)) for table in own)
-        found |= {
-            "elements": len(passes.span) * len(own),
-            "unjudged": unjudged[confirmer.quantity],
-            "max_ulp": min(measured.max_ulp, 1e300),
-        }
-        found |= {
-            "wrong": suspects * (found["verdict"] == "fail"),
-            "evidence": (*found.get("evidence", ()), f"Swept: {measured}"),
-        }
-        found["reproduce"] = reproducer(job, "sweep") if found["verdict"] != "pass" else ""
-        results.append(job.result("sweep", confirmer.quantity, job.devices[0], **found))
-    if job.order and passes.no_gradient:
-        results.append(job.result("", "grad", job.devices[0], "unsupported", message=passes.no_gradient))
-    return Sweep(len(passes.span), errors["value"], errors.get("grad"), Report(results, strict))
+        grad_errors, seen = _summary(grad, tables[1:], 1)
+        found.append((Quantity.GRAD, seen))
+    results = [reported(job, "sweep", quantity, job.devices[0], seen) for quantity, seen in found]
+    if passes.no_gradient:
+        results.append(reported(job, "", Quantity.GRAD, job.devices[0], Observation.unsupported(passes.no_gradient)))
+    return Sweep(len(passes.span), value_errors, grad_errors, Report(results, strict))

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from checks.report import Report, page
-from checks.result import Result
+from checks.core.result import Result
+from checks.report import fragments
+from checks.report.report import Report
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,19 +60,19 @@ class Sweep:
         first = self.report.results[0]
         return " · ".join([first.op, first.subject, first.device, first.dtype])
 
+    @property
+    def _by_binade(self) -> list[np.ndarray]:
+        return [errors.by_binade for errors in (self.value, self.grad) if errors]
+
     def _repr_html_(self) -> str:
         rows = [(name, str(errors)) for name, errors in (("value", self.value), ("grad", self.grad)) if errors]
-        picture = ""
+        parts = [fragments.table([f"{self.count:,} inputs", self._title], rows)]
         if self.value and importlib.util.find_spec("matplotlib"):
-            png = importlib.import_module("checks.plot").ulp(self)._repr_png_()
-            picture = (
-                f'<img alt="Error in ULP against input" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
-            )
-        return (
-            page.table([f"{self.count:,} inputs", self._title], rows)
-            + picture
-            + page.fragment(self.report, counts=False)
-        )
+            from checks.report import figures  # matplotlib is an extra
+
+            png = base64.b64encode(figures.ulp({self._title: self._by_binade})._repr_png_()).decode()
+            parts.append(f'<img alt="Error in ULP against input" src="data:image/png;base64,{png}">')
+        return "".join([*parts, self.report._fragment(counts={})])
 
     def __bool__(self) -> bool:
         return self.ok

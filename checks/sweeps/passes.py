@@ -1,107 +1,157 @@
-"""Feeds every chunk of bit patterns through the subject and the reducing kernel."""
+"""Feeds every chunk of bit patterns through the subject and the screen."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from checks.devices import jax_device
-from checks.dtypes import Accuracy
-from checks.errors import Unsupported, UsageError
-from checks.job import Job
+from checks.core.case import Like, Operands
+from checks.core.devices import split
+from checks.core.errors import Unsupported, UsageError, first_line
+from checks.core.result import Observation
+from checks.core.words import Kind, Mode, Quantity, Verdict
+from checks.frameworks.function import Evaluation, Function
+from checks.frameworks.jax.backend import Device
 from checks.judge import assertions
-from checks.ondevice.bounds import Bound, free_memory
-from checks.subjects import place_of
-from checks.subjects.base import Subject
-from checks.sweeps.kernel import Kernel
-from checks.truth.reference import Reference, float64_scope
-from checks.truth.wobble import is_exact
+from checks.kernels.job import Job
+from checks.kernels.subject import Announce
+from checks.sweeps import screen
+from checks.sweeps.screen import WIDEST_ROW, Screen
+from checks.truth.expected import truth_program
+from checks.truth.program import TruthProgram
 
 _CHUNK = {"cpu": 2**21, "gpu": 2**27}  # elements on one device at a time
 _BYTES = 96  # for each of them: arguments, results, and float64 intermediates that do not fuse
-_WIDTH = 2**15
+NO_CEILING = 2**64 - 1
 
 
 class Misshapen(Exception):
-    """A result of the wrong shape, dtype or device. The arguments are the kind and the message."""
+    """A result that cannot be screened."""
+
+    def __init__(self, seen: Observation) -> None:
+        self.seen = seen
+
+
+def _power_of_two_up_to(n: float) -> int:
+    return 1 << (max(int(n), 1).bit_length() - 1)
 
 
 @functools.lru_cache(maxsize=8)
-def _kernel(reference: Reference, dtype: np.dtype, arity: int, devices: tuple[str, ...], chunk: int) -> Kernel:
-    scalars, accuracy = [np.empty((), float)] * arity, Accuracy.of([dtype])
-    value = Bound(dtype, accuracy, is_exact(reference.program("value", scalars)), accuracy.eps * reference.absolute)
-    sharding = NamedSharding(Mesh(np.array(list(map(jax_device, devices))), ("patterns",)), PartitionSpec("patterns"))
-    width = _WIDTH if dtype.itemsize * arity > 2 else 1
-    return Kernel(
-        reference, dtype, arity, chunk // width, width, (value, Bound(dtype, accuracy, floor=accuracy.eps)), sharding
-    )
+def _screen(
+    value: TruthProgram, gradient: TruthProgram, dtype: np.dtype, arity: int, devices: tuple[Device, ...], chunk: int
+) -> Screen:
+    mesh = Mesh(np.array([backend.device for backend in devices]), ("patterns",))
+    width = WIDEST_ROW if dtype.itemsize * arity > 2 else 1  # 2^16 patterns are few enough to keep each
+    sharding = NamedSharding(mesh, PartitionSpec("patterns"))
+    return Screen(value, gradient, dtype, arity, chunk // width, width, devices[0], sharding)
 
 
 class Passes:
-    """`table[quantity, statistic, row]` holds what the kernel found; quantity 0 is the value, the others gradients."""
+    """`table[output, line, row]` holds what the screen found; output 0 is the value, the others are gradients.
 
-    def __init__(
-        self, job: Job, arity: int, span: range, announce: Callable[[str, str, str], None], split: int = 1
-    ) -> None:
+    `functions` are the subject on each device. Chunks are `parts` times smaller than usual.
+    """
+
+    def __init__(self, job: Job, functions: Sequence[Function], span: range, announce: Announce, parts: int) -> None:
         self.span, self._announce = span, announce
-        # A power of two of devices divides every chunk.
-        self._devices = job.devices[: 1 << len(job.devices).bit_length() - 1]
-        kind = self._devices[0][:3]
-        free = min(free_memory(jax_device(device)) for device in self._devices) / job.sharers
-        chunk = min(_CHUNK[kind] // split, 1 << max(int(min(free, 2**50) / _BYTES), 1).bit_length() - 1)
-        if chunk < _WIDTH:
+        self._functions = functions[: _power_of_two_up_to(len(functions))]  # so that they divide every chunk
+        self._backends = tuple(Device(function.device) for function in self._functions)
+        first, arity, dtype = functions[0], len(functions[0].call.arrays), np.dtype(job.dtype)
+        usual = _CHUNK[split(first.device)[0]] // parts
+        room = min(backend.free_memory() for backend in self._backends) / job.sharers / _BYTES
+        chunk = _power_of_two_up_to(min(usual, room))
+        if chunk < WIDEST_ROW:
             raise UsageError(
-                f"A sweep needs {_WIDTH * _BYTES / 2**20:.0f} MiB on {self._devices[0]}. Free some memory."
+                f"A sweep needs {WIDEST_ROW * _BYTES / 2**20:.0f} MiB on {first.device}. Free some memory."
             )
-        self._chunk = min(chunk * len(self._devices), len(span))
-        self.kernel = _kernel(job.truth, np.dtype(job.dtype), arity, self._devices, self._chunk)
-        self._subjects: list[Subject] = [job.subject(device) for device in self._devices]
-        self.no_gradient = "" if job.order else "It was not asked for."
+        self._chunk = min(chunk * len(self._functions), len(span))
+        like = [Like((2,), dtype)] * arity
+        programs = [truth_program(job.truth, one, like, job.precision) for one in (Quantity.VALUE, Quantity.GRAD)]
+        self.screen = _screen(*programs, dtype, arity, self._backends, self._chunk)
+        self._lacking = {} if job.order else {Mode.TRAINING: ""}  # why a mode is not run
+        if not first.has_inference_mode:
+            self._lacking[Mode.INFERENCE] = ""
+        self._differs: dict[Mode, dict[int, Any]] = {mode: {} for mode in Mode}  # from the plain value, by chunk
+        self.faults: dict[Kind, Observation] = {}  # that leave the numbers to be judged
 
-    def _call(self, quantity: str, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        shards = []
-        for i, (subject, device) in enumerate(zip(self._subjects, self._devices, strict=True)):
-            self._announce("sweep", quantity, self._devices[0])
-            own = [subject.from_jax(x.addressable_data(i)) for x in arrays]
-            outputs = [subject.value(own)] if quantity == "value" else subject.slopes(own)
-            if problem := assertions.wrong_place([place_of(y) or "cpu" for y in outputs], device):
-                raise Misshapen("device", problem)
-            with jax.enable_x64(True):
-                shards.append([jax.device_put(subject.to_jax(y), jax_device(device)) for y in outputs])
-            due = [arrays[0].addressable_data(i)] * len(outputs)
-            if problem := assertions.wrong_shape(shards[-1], due):
-                raise Misshapen("shape", problem)
-            if problem := assertions.wrong_dtype(shards[-1], [[x.dtype] for x in due]):
-                raise Misshapen("dtype", problem)
-        return [
-            jax.make_array_from_single_device_arrays(arrays[0].shape, arrays[0].sharding, list(each))
-            for each in zip(*shards, strict=True)
-        ]
+    @property
+    def no_gradient(self) -> str:
+        """Why the subject has none, if one was asked for."""
+        return self._lacking.get(Mode.TRAINING, "")
 
-    def _run(self, number: int, ceilings: np.ndarray) -> jax.Array:
-        start = np.uint32(self.span.start + number * self._chunk)
-        results = self._call("value", self.kernel.make(start))
-        if not self.no_gradient:
-            try:  # on fresh arguments, in case the subject wrote to the first
-                results += self._call("grad", self.kernel.make(start))
+    def _evaluate(self, number: int, mode: Mode | None) -> Evaluation:
+        """On fresh arguments each time, in case the subject writes to them."""
+        quantity = Quantity.GRAD if mode is Mode.TRAINING else Quantity.VALUE
+        given = Operands(
+            self.screen.make(self._start(number)), [self.screen.make_cotangent()] if mode is Mode.TRAINING else []
+        )
+        values, gradients = [], []
+        for i, (function, backend) in enumerate(zip(self._functions, self._backends, strict=True)):
+            self._announce("sweep", quantity, self._functions[0].device)
+            shard = given.map(lambda x, i=i: x.addressable_data(i))  # type: ignore[misc]
+            found = function.evaluate(quantity, shard.map(function.from_jax), inference=mode is Mode.INFERENCE)
+            values.append(self._fetch(function, backend, found.values[:1], shard.arrays[0]))
+            gradients.append(self._fetch(function, backend, found.derivatives, shard.arrays[0]))
+        whole = functools.partial(jax.make_array_from_single_device_arrays, (self._chunk,), self.screen.sharding)
+        return Evaluation(
+            *([whole(list(each)) for each in zip(*shards, strict=True)] for shards in (values, gradients))
+        )
+
+    def _fetch(self, function: Function, backend: Device, results: Sequence[Any], like: Any) -> list[jax.Array]:
+        if problem := assertions.wrong_place([function.place_of(y) for y in results if y is not None], backend.name):
+            self.faults[Kind.DEVICE] = Observation(Verdict.FAIL, Kind.DEVICE, problem)
+        with backend.scope():
+            found = [backend.xp.zeros(like.shape, like.dtype) if y is None else function.to_jax(y) for y in results]
+            found = list(map(backend.put, found))
+            if problem := assertions.wrong_shape(found, [like] * len(found)):
+                raise Misshapen(Observation(Verdict.FAIL, Kind.SHAPE, problem))
+            if problem := assertions.wrong_dtype(found, [[like.dtype]] * len(found)):
+                self.faults[Kind.DTYPE] = Observation(Verdict.FAIL, Kind.DTYPE, problem)
+                if not all(backend.xp.can_cast(like.dtype, y.dtype) for y in found):  # its last place is another one
+                    raise Misshapen(self.faults[Kind.DTYPE].but(message=f"{problem} Its numbers were not judged."))
+                found = [y.real.astype(like.dtype) for y in found]
+        return found
+
+    def _start(self, number: int) -> np.uint32:
+        return np.uint32(self.span.start + number * self._chunk)
+
+    def _results(self, number: int, only: Mode | None) -> list[jax.Array]:
+        """The value and the gradients, or else the value in the mode `only`."""
+        results = self._evaluate(number, only).values
+        if only:
+            return results
+        for mode in Mode:
+            if mode in self._lacking:
+                continue
+            try:
+                values, gradients = self._evaluate(number, mode)
             except Unsupported as error:
-                self.no_gradient = str(error).splitlines()[0]
-        with float64_scope():
-            return self.kernel.reduce(start, results, ceilings)
+                if self._differs[mode]:  # it has worked before
+                    raise RuntimeError(str(error)) from error
+                self._lacking[mode] = first_line(error)
+                continue
+            self._differs[mode][number] = screen.differ(results[0], values[0])
+            results = [*results, *gradients]
+        return results
 
-    def table(self, ceilings: np.ndarray | None = None) -> np.ndarray:
+    def rows_that_differ(self, mode: Mode) -> np.ndarray:
+        """Those of the chunks whose value in this mode is not the plain one, bit for bit."""
+        chunks = [bool(self._differs[mode].get(number, False)) for number in range(len(self.span) // self._chunk)]
+        return np.repeat(chunks, self.screen.rows)
+
+    def table(self, ceilings: np.ndarray | None = None, only: Mode | None = None) -> np.ndarray:
         """Only keys below a row's ceiling are considered, so a further pass finds the next worst of each open row."""
-        rows, chunks = self.kernel.rows, len(self.span) // self._chunk
+        rows, chunks = self.screen.rows, len(self.span) // self._chunk
         if ceilings is None:
-            ceilings = np.full((1 + self.kernel.arity, rows * chunks), 2**64 - 1, "uint64")
-        wanted: Iterable[int] = np.flatnonzero(ceilings.reshape(len(ceilings), chunks, rows).any((0, 2))).tolist()
+            ceilings = np.full((1 + self.screen.arity, rows * chunks), NO_CEILING, "uint64")
         found: dict[int, Any] = {}
-        for number in wanted:
-            previous = next(reversed(found), None)
-            found[number] = self._run(number, ceilings[:, number * rows : (number + 1) * rows])
+        for number in np.flatnonzero(ceilings.reshape(len(ceilings), chunks, rows).any((0, 2))).tolist():
+            previous, results = next(reversed(found), None), self._results(number, only)
+            with self.screen.backend.scope():
+                found[number] = self.screen.reduce(self._start(number), results, ceilings[:, number * rows :][:, :rows])
             if previous is not None:  # waiting one chunk behind bounds the memory, and keeps the device busy
                 found[previous] = np.asarray(found[previous])
         blank = np.zeros(next(iter(found.values())).shape, "uint64")

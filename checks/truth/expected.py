@@ -1,97 +1,157 @@
 """What one quantity of one case should be, with the units that its error is measured in."""
 
 import functools
+import math
 from collections.abc import Sequence
+from typing import Any
 
-import jax
-import numpy as np
+from checks.core.case import Case, Operands
+from checks.core.devices import require_room
+from checks.core.formats import Format, Precision, coarsest, formats_of, is_floating
+from checks.core.words import Quantity
+from checks.frameworks.backend import HOST, Backend
+from checks.truth.program import Truth, TruthProgram
+from checks.truth.reference import Reference
+from checks.truth.rounding import DRAWS
+from checks.truth.tolerance import Tolerance, Units
 
-from checks.cases.case import Case
-from checks.devices import require_room
-from checks.dtypes import Accuracy, is_floating, limits
-from checks.truth.reference import Reference, on_the_host
-from checks.truth.wobble import DRAWS, Draws, Wobbler
-from refops._oracle import widen
+_STACK_BUDGET = 2**24  # elements in one stack of draws; larger arrays take their draws a few at a time
+_FEW_DRAWS = 2
+_DECISIVE = 1 / 4  # a wobble of this share of the result means that one rounding of the argument decides it
 
-_STACK_BUDGET = 2**24  # elements in one stack of draws
+
+def truth_program(
+    reference: Reference, quantity: Quantity, arrays: Sequence[Any], declared: Format | None = None
+) -> TruthProgram:
+    """`declared` is a format that the subject computes in, below that of its arrays."""
+    outputs = reference.outputs(arrays)
+    shapes = {x.shape for x in arrays if x.shape or quantity is not Quantity.VALUE}  # a value may meet scalars
+    elementwise = reference.spec.elementwise and shapes <= {outputs[0].shape}
+    computed = None if reference.spec.declared else reference.survey(arrays).computed
+    return TruthProgram(reference, quantity, Precision.of(arrays, outputs, declared, computed), elementwise)
+
+
+def _truth(backend: Backend, program: TruthProgram, operands: Operands, moved: Operands | None) -> Truth:
+    return program.truth(backend, operands, moved)
+
+
+def _wobble(backend: Backend, settings: tuple[TruthProgram, int, bool], operands: Operands) -> list[Any]:
+    program, at_once, nudge_inputs = settings
+    return program.wobble(backend, operands, at_once, nudge_inputs)
+
+
+def _units(backend: Backend, tolerance: Tolerance, truth: Any, wobble: Any, floor: Any) -> Units:
+    return tolerance.units(backend.xp, truth, wobble, floor)
 
 
 class Expected:
-    """Each attribute is a list with one entry per output of the quantity. The wobble is computed only on demand."""
+    """Each list has one entry per output of the quantity. The wobble is computed only on demand.
 
-    def __init__(self, reference: Reference, case: Case, quantity: str, precision: str | None = None) -> None:
-        self.reference, self.case, self.quantity, self.precision = reference, case, quantity, precision
-        self.arrays = [widen(x) for x in case.arrays]
-        self.cotangents = [widen(g) for g in case.cotangents] if quantity in ("grad", "grad2") else []
-        forward = quantity in ("jvp", "grad2")
-        self.tangents = [widen(t) if forward and t is not None else None for t in case.tangents or case.arrays]
-        outputs = reference.outputs(case.arrays)
-        self.accuracy = Accuracy.of([x.dtype for x in case.arrays] + [y.dtype for y in outputs], precision)
-        self.elementwise = reference.elementwise and all(x.shape == outputs[0].shape for x in case.arrays)
-        # The arguments that the entries belong to, if they are derivatives with respect to arguments.
-        self.positions = [
-            i
-            for i, (x, t) in enumerate(zip(case.arrays, self.tangents, strict=True))
-            if (is_floating(x) if quantity == "grad" else quantity == "grad2" and t is not None)
-        ]
-        kept = [y for y in outputs if quantity == "value" or is_floating(y)]
-        self.dtypes = [x.dtype for x in [case.arrays[i] for i in self.positions] or kept]
-        self._program = reference.program(quantity, self.arrays, self.cotangents, self.tangents if forward else ())
-        require_room(max(self._program.largest, *(x.size for x in self.arrays)))
-        plain = self._run(Wobbler(0), self.arrays)
-        self.truth = [np.asarray(y.stack[0]) for y in plain]
-        self.exact = [y.exact and quantity == "value" and not self.accuracy.reduced for y in plain]
+    The case's arrays, and all that is computed from them, are those of `backend`.
+    """
 
-    def _run(self, wobbler: Wobbler, arrays: Sequence[np.ndarray], nudge_inputs: bool = True) -> list[Draws]:
-        with on_the_host():
-            found = wobbler(self._program, jax.tree.leaves([arrays, self.cotangents, self.tangents]), nudge_inputs)
-        if not self.elementwise:
-            return found
-        shape = self.arrays[0].shape  # a constant result of a program for scalars has no axes yet
-        return [y._replace(stack=np.broadcast_to(y.stack.T, (*shape[::-1], len(y.stack))).T) for y in found]
-
-    def at(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The truth at other arguments of the same shapes."""
-        return [np.asarray(y.stack[0]) for y in self._run(Wobbler(0), arrays)]
-
-    def _spread(self, nudge_inputs: bool) -> list[np.ndarray]:
-        largest = max(self._program.largest, *(x.size for x in self.arrays))
-        draws = DRAWS if largest * DRAWS <= _STACK_BUDGET else 2
-        op = self.reference.op
-        alone = op is not None and self.elementwise and len(self.arrays) == 1  # then its floor makes such errors notes
-        spread = [np.zeros(y.shape) for y in self.truth]
-        for seed in range(DRAWS // draws):
-            wobbler = Wobbler(self.accuracy.eps, blur=op is None, saturate=not alone, draws=draws, seed=seed)
-            for i, y in enumerate(self._run(wobbler, self.arrays, nudge_inputs)):
-                if is_floating(y.stack):
-                    spread[i] = np.maximum(spread[i], y.spread())
-        return spread
+    def __init__(
+        self,
+        reference: Reference,
+        case: Case,
+        quantity: Quantity = Quantity.VALUE,
+        declared: Format | None = None,
+        backend: Backend = HOST,
+    ) -> None:
+        self.reference, self.spec, self.case, self.quantity = reference, reference.spec, case, quantity
+        self.declared, self.backend = declared, backend
+        self.program = truth_program(reference, quantity, case.arrays, declared)
+        self.precision, self.elementwise = self.program.precision, self.program.elementwise
+        self.operands = case.operands(quantity)
+        self.survey = reference.survey(case.arrays)
+        self._largest = max(self.survey.largest, *(x.size for x in case.arrays))
+        if backend is HOST:
+            require_room(self._largest)
+        self.truth, exact = backend.run(_truth, self.program, self.operands, None)
+        self.like = self._like()
+        self.tolerances = list(map(self.program.tolerance, self.like, exact))
+        self._units: dict[int, Units] = {}
+        self._value: Expected | None = None
 
     @functools.cached_property
-    def wobble(self) -> list[np.ndarray]:
-        spread = self._spread(nudge_inputs=True)
-        op = self.reference.op
-        if op and op._declared.inputs.c99 and self.quantity == "value" and not np.iscomplexobj(self.arrays[0]):
+    def positions(self) -> list[int]:
+        """The arguments that the outputs belong to, if these are derivatives with respect to arguments."""
+        if self.quantity is Quantity.GRAD:
+            return [i for i, x in enumerate(self.case.arrays) if is_floating(x)]
+        if self.quantity is Quantity.GRAD2:
+            return [i for i, t in enumerate(self.case.tangents) if t is not None]
+        return []
+
+    def _like(self) -> Sequence[Any]:
+        """Things with the shapes and dtypes that are due."""
+        if self.quantity.takes_cotangents:
+            return [self.case.arrays[i] for i in self.positions]
+        return [
+            y for y in self.reference.outputs(self.case.arrays) if self.quantity is Quantity.VALUE or is_floating(y)
+        ]
+
+    @functools.cached_property
+    def wide(self) -> Operands:
+        """The operands in float64."""
+        return self.operands.map(self.backend.widen)
+
+    @property
+    def value(self) -> "Expected":
+        """Of the same case."""
+        if self.quantity is Quantity.VALUE:
+            return self
+        self._value = self._value or self.of(Quantity.VALUE)
+        return self._value
+
+    def of(self, quantity: Quantity) -> "Expected":
+        """Another quantity of the same case."""
+        other = Expected(self.reference, self.case, quantity, self.declared, self.backend)
+        if self.quantity is Quantity.VALUE:
+            other._value = self
+        return other
+
+    def allowing(self, returned: Sequence[Any]) -> "Expected":
+        """For a subject that returned a coarser dtype than is due. That is one finding, and should not cause others."""
+        format = coarsest(formats_of(returned))
+        if format is None or format.eps <= self.precision.compute.eps or format.only_stores:
+            return self
+        return Expected(self.reference, self.case, self.quantity, format, self.backend)
+
+    def at(self, arrays: Sequence[Any], tangents: Sequence[Any] | None = None) -> list[Any]:
+        """The truth at other float64 arguments, or tangents, of the same shapes."""
+        moved = Operands(arrays, self.operands.cotangents, self.operands.tangents if tangents is None else tangents)
+        return self.backend.run(_truth, self.program, self.operands, moved).arrays
+
+    def _spread(self, nudge_inputs: bool) -> list[Any]:
+        at_once = 1  # a device's loop keeps one draw in memory
+        if self.backend is HOST:
+            at_once = DRAWS if self._largest * DRAWS <= _STACK_BUDGET else _FEW_DRAWS
+        return self.backend.run(_wobble, (self.program, at_once, nudge_inputs), self.operands)
+
+    @functools.cached_property
+    def wobble(self) -> list[Any]:
+        wobble, xp = self._spread(nudge_inputs=True), self.backend.xp
+        if self.spec.c99 and self.quantity is Quantity.VALUE and not xp.iscomplexobj(self.case.arrays[0]):
             # A C99 function must treat its argument as exact where one ulp of it decides the result, as in sin(1e9).
-            swamped = ~(self.accuracy.limit * spread[0] <= np.maximum(np.abs(self.truth[0]), 1) / 4)
-            if (swamped & np.isfinite(self.truth[0])).any():
-                spread[0] = np.where(swamped, self._spread(nudge_inputs=False)[0], spread[0])
-        return spread
+            with self.backend.scope():
+                decided = ~(self.precision.limit * wobble[0] <= _DECISIVE * xp.maximum(abs(self.truth[0]), 1))
+                if (decided & xp.isfinite(self.truth[0])).any():
+                    wobble[0] = xp.where(decided, self._spread(nudge_inputs=False)[0], wobble[0])
+        return wobble
 
-    def rounding(self, index: int) -> np.ndarray:
-        """The part of the tight unit that needs no wobble."""
-        return self.accuracy.eps * np.abs(self.truth[index]) + limits(self.dtypes[index])[0]
-
-    def floor(self, index: int) -> np.ndarray | float:
-        """The absolute error that the loose unit allows."""
-        eps = self.accuracy.eps
-        if self.quantity == "value":
-            return eps * self.reference.absolute
-        op, first = self.reference.op, self.arrays[0]
-        if not self.elementwise and not (op and op._declared.inputs.elementwise):
-            return 0.0
-        groups = [[np.abs(x) for x in group if x is not None] for group in (self.cotangents, self.tangents)]
+    def _weight(self) -> Any:
+        """The size that the cotangents and tangents give to a derivative of 1."""
+        groups = [[abs(x) for x in group if x is not None] for group in (self.wide.cotangents, self.wide.tangents)]
+        groups = [group for group in groups if group]
         if self.elementwise:
-            return eps * functools.reduce(np.multiply, [sum(group) for group in groups if group])
-        share = max(first.size, 1) if self.reference.settings.get("reduction") == "mean" else 1
-        return eps * np.prod([max(x.max(initial=0) for x in group) for group in groups if group]) / share
+            return math.prod(sum(group) for group in groups)
+        share = max(self.case.arrays[0].size, 1) if self.spec.averaged else 1
+        return math.prod(max(x.max(initial=0) for x in group) for group in groups) / share
+
+    def units(self, index: int) -> Units:
+        if index not in self._units:
+            tolerance = self.tolerances[index]
+            wobble = 0.0 if tolerance.exact else self.wobble[index]
+            floor = self.program.floor(1.0 if self.quantity is Quantity.VALUE else self._weight())
+            self._units[index] = self.backend.run(_units, tolerance, self.truth[index], wobble, floor)
+        return self._units[index]

@@ -1,0 +1,1 @@
+"""The plain types and words that every other part shares."""

@@ -1,0 +1,58 @@
+"""Checks on the arguments that several entry points share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+import refops
+from checks.core.errors import UsageError, unknown
+from checks.core.formats import is_floating
+from checks.core.words import QUANTITIES_OF_ORDER
+from refops.toolkit import is_array, to_numpy
+
+
+def several(given: Any, name: str) -> list[Any]:
+    """One thing, a list of them, or their names separated by commas."""
+    if isinstance(given, str):
+        given = given.split(",")
+    items = list(given) if isinstance(given, list | tuple | set) else [given]
+    if not items:
+        raise UsageError(f"`{name}` is empty, so nothing would be checked.")
+    return items
+
+
+def checked_order(order: int) -> int:
+    if order not in QUANTITIES_OF_ORDER:
+        raise UsageError(f"The order must be 0 (values), 1 or 2, not {order!r}.")
+    return order
+
+
+def checked_seed(seed: int) -> int:
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise UsageError(f"The seed must be a whole number, 0 or above, not {seed!r}.")
+    return int(seed)
+
+
+def as_arrays(given: Iterable[Any]) -> tuple[Any, ...]:
+    """Arrays of NumPy or JAX. Python floats take the dtype of the first floating array."""
+    given = list(given)
+    for x in given:
+        if not is_array(x) and not isinstance(x, int | float | complex):
+            raise UsageError(f"Arguments must be arrays, not {type(x).__name__}. Bind anything else with a lambda.")
+    like = next((x.dtype for x in given if is_array(x) and is_floating(x)), "float32")
+    arrays = tuple(x if is_array(x) else np.asarray(x, like if type(x) is float else None) for x in given)
+    if arrays and not any(map(is_floating, arrays)):
+        raise UsageError("No argument is a floating-point array. Convert the data to float32 or another float dtype.")
+    return arrays
+
+
+def host_arrays(given: Iterable[Any]) -> tuple[np.ndarray, ...]:
+    return as_arrays(to_numpy(x) if is_array(x) else x for x in given)
+
+
+def find_op(name: str) -> refops.Op:
+    key = name.strip().lower().removeprefix("refops.").replace("-", "_")
+    if key not in refops.OPS:
+        raise unknown("op", name, refops.OPS, "`refops --list` shows them all")
+    return refops.OPS[key]

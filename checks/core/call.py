@@ -1,0 +1,86 @@
+"""The arguments of one call, flattened once into named leaves with roles."""
+
+import dataclasses
+import enum
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+
+class Role(enum.Enum):
+    DATA = enum.auto()  # an array; a floating one is differentiated
+    TARGET = enum.auto()  # an array that a kernel need not differentiate
+    FIXED = enum.auto()  # an array that is not differentiated
+    PARAMETER = enum.auto()  # an array inside a module; it is differentiated
+    SETTING = enum.auto()  # anything that is passed on as it was given
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Leaf:
+    name: str
+    role: Role
+    value: Any = None  # None for an array that each case brings
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """`leaves` are those of the pytree (args, kwargs), in order, and then the parameters of any modules."""
+
+    leaves: tuple[Leaf, ...]
+    tree: Any
+
+    @classmethod
+    def of(
+        cls, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any], role_of: Callable[[Any], Role]
+    ) -> "Call":
+        """`names` are those of the positional arguments."""
+        paths, tree = jax.tree_util.tree_flatten_with_path((tuple(args), dict(kwargs)))
+        leaves = []
+        for (group, top, *rest), value in paths:
+            name = names[top.idx] if group.idx == 0 else top.key
+            leaves.append(Leaf(name + jax.tree_util.keystr(tuple(rest)), role_of(value), value))
+        return cls(tuple(leaves), tree)
+
+    @classmethod
+    def of_arrays(cls, roles: Mapping[str, Role]) -> "Call":
+        """Positional arrays and nothing else, as a kernel is called."""
+        tree = jax.tree.structure((tuple(roles), {}))
+        return cls(tuple(Leaf(name, role) for name, role in roles.items()), tree)
+
+    def with_parameters(self, named: Iterable[tuple[str, Any]]) -> "Call":
+        return Call((*self.leaves, *(Leaf(name, Role.PARAMETER, value) for name, value in named)), self.tree)
+
+    @functools.cached_property
+    def arrays(self) -> list[Leaf]:
+        """The leaves that a Function takes as its operands."""
+        return [leaf for leaf in self.leaves if leaf.role is not Role.SETTING]
+
+    def rebuild(
+        self, arrays: Sequence[Any], setting: Callable[[Any], Any] = lambda value: value
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments and keywords, with these arrays in their places and each setting passed through `setting`."""
+        given = iter(arrays)
+        leaves = self.leaves[: self.tree.num_leaves]
+        values = [setting(leaf.value) if leaf.role is Role.SETTING else next(given) for leaf in leaves]
+        return jax.tree.unflatten(self.tree, values)
+
+
+def name_of(function: Any) -> str:
+    function = function.func if isinstance(function, functools.partial) else function
+    return getattr(function, "__name__", None) or type(function).__name__
+
+
+def positional_parameters(signature: inspect.Signature) -> list[inspect.Parameter]:
+    return [p for p in signature.parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def argument_names(function: Any, count: int, unnamed: str) -> list[str]:
+    """The first `count` positional parameters. `unnamed` is the pattern for those of `*args`, such as "arg{}"."""
+    try:
+        names = [p.name for p in positional_parameters(inspect.signature(function))]
+    except (TypeError, ValueError):  # built-in functions have no signature
+        names = []
+    return [names[i] if i < len(names) else unnamed.format(i) for i in range(count)]

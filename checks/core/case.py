@@ -1,0 +1,114 @@
+"""One set of inputs, and the families that it belongs to."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from checks.core.errors import unknown
+from checks.core.layouts import Layout
+from checks.core.words import Quantity
+
+FAMILIES = {
+    "random": "normally distributed values",
+    "example": "the example arguments as given",
+    "small": "magnitudes down to 1e-8",
+    "large": "magnitudes up to 1e4",
+    "zeros": "zeros of either sign, zero rows, all zeros",
+    "ties": "equal elements or arguments",
+    "kinks": "bounds, halves, whole numbers and their neighbours",
+    "nan": "NaN among finite values",
+    "large_mean": "rows whose mean dwarfs their spread",
+    "tiny_variance": "rows that are nearly constant",
+    "one_sign": "rows that are all negative or all positive",
+    "constant": "constant rows",
+    "masked": "-inf or False masks, whole leading blocks too",
+    "ignored": "ignored labels",
+    "empty": "an empty batch",
+    "single": "dimensions of size 1",
+    "ragged": "sizes on either side of warp and block boundaries",
+    "long": "long rows",
+    "tall": "thousands of rows",
+    "strided": "transposed and sliced arrays and cotangents",
+    "broadcast": "arrays and cotangents with a stride of 0",
+    "inf": "infinities (ordinary for the C99 functions, else extreme)",
+    "range": "the whole normal range (ordinary for the C99 functions, else extreme)",
+    "subnormal": "subnormal numbers (extreme)",
+    "giant": "more than 2^31 elements (GPU only, and only when asked for by name)",
+}
+_ALIASES = {"size_1": "single", "size1": "single", "zero": "zeros", "tie": "ties", "kink": "kinks", "mask": "masked"}
+PLAIN = "random"  # the case that every sound kernel passes, against which the others are read
+GIVEN = "given"  # the name of a case that the user brought
+SHAPE_FAMILIES = {"empty", "single", "ragged", "long", "tall", "strided", "broadcast"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Like:
+    """The shape and dtype of an array that does not exist."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+class Operands(NamedTuple):
+    """What a quantity is computed from, in any framework's arrays."""
+
+    arrays: Sequence[Any]
+    cotangents: Sequence[Any] = ()  # one per floating output
+    tangents: Sequence[Any] = ()  # one per array; None where it is held fixed
+
+    def flat(self) -> list[Any]:
+        return [x for group in self for x in group if x is not None]
+
+    def map(self, function: Callable[[Any], Any]) -> "Operands":
+        return Operands(*([None if x is None else function(x) for x in group] for group in self))
+
+    def signature(self) -> tuple[Any, ...]:
+        """Shapes and dtypes, as a key."""
+        return tuple(tuple(None if x is None else (x.shape, x.dtype) for x in group) for group in self)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Case:
+    """`name` is the families joined by `+`, then `.variant` if there are several."""
+
+    name: str
+    arrays: tuple[Any, ...]
+    cotangents: tuple[Any, ...] = ()
+    tangents: tuple[Any, ...] = ()
+    extreme: bool = False
+    layouts: tuple[Layout, ...] = ()  # of the arrays; dense if left out
+    cotangent_layout: Layout = Layout.DENSE
+
+    @property
+    def families(self) -> set[str]:
+        return families_of(self.name)
+
+    def operands(self, quantity: Quantity) -> Operands:
+        return Operands(
+            self.arrays,
+            self.cotangents if quantity.takes_cotangents else (),
+            self.tangents if quantity.takes_tangents else (),
+        )
+
+
+def families_of(name: str) -> set[str]:
+    return set(name.partition(".")[0].split("+"))
+
+
+def parse_cases(given: str | Iterable[str] | None, *, extra: Iterable[str] = ()) -> tuple[str, ...]:
+    """Families or full case names, in the spelling that they are stored in."""
+    if isinstance(given, str):
+        given = given.split(",")
+    parsed = []
+    for text in given or ():
+        families, dot, variant = str(text).strip().lower().partition(".")
+        parts = [_ALIASES.get(part, part) for part in re.sub("[- ]", "_", families).split("+")]
+        for part in set(parts) - {*FAMILIES, *extra}:
+            raise unknown("case family", part, [*FAMILIES, *extra])
+        parsed.append("+".join(parts) + dot + variant)
+    return tuple(parsed)
+
+
+def matches(name: str, wanted: Iterable[str]) -> bool:
+    return any(one == name or ("." not in one and families_of(one) <= families_of(name)) for one in wanted)

@@ -1,0 +1,78 @@
+"""The errors that refops raises on purpose, and how it reads those of frameworks."""
+
+import contextlib
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+
+_MOST_LINES, _MOST_CHARACTERS = 4, 800  # of an exception in a finding: compilers raise whole programs
+# The word "memory" alone is no sign: an illegal memory access is the kernel's own fault.
+_OUT_OF_MEMORY = ("out of memory", "resource_exhausted", "failed to allocate memory")
+_DEVICE_LOST = (
+    "cuda error",
+    "cuda_error",
+    "cudaerror",
+    "illegal memory",
+    "device-side assert",
+    "[cuda]",
+    "cudnn_status_exec",
+)
+
+
+class UsageError(ValueError):
+    """The request cannot be carried out. The message gives cause and remedy."""
+
+
+class Unsupported(Exception):
+    """The subject lacks an op, dtype or mode of differentiation."""
+
+
+def unknown(what: str, name: object, known: Iterable[str], remedy: str = "") -> UsageError:
+    known = [str(one) for one in known]
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return UsageError(f"Unknown {what} {name!r}.{hint} {remedy or 'Choose from ' + ', '.join(known)}.")
+
+
+def describe(error: BaseException) -> str:
+    """An exception in a few lines."""
+    if isinstance(error, Unsupported):
+        return str(error)
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    if not lines:
+        return type(error).__name__
+    if len(lines) > _MOST_LINES:
+        lines = [*lines[:2], "...", *lines[-2:]]
+    return (f"{type(error).__name__}: " + "\n".join(lines))[:_MOST_CHARACTERS]
+
+
+def first_line(error: BaseException) -> str:
+    return describe(error).partition("\n")[0]
+
+
+def mentions(error: BaseException, phrases: Sequence[str]) -> bool:
+    return any(phrase in str(error).lower() for phrase in phrases)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or mentions(error, _OUT_OF_MEMORY)
+
+
+def loses_the_device(error: BaseException) -> bool:
+    """Whether every later CUDA call in this process would fail too."""
+    return mentions(error, _DEVICE_LOST)
+
+
+@contextlib.contextmanager
+def no_rule_if(phrases: Sequence[str], accidents: Sequence[str]) -> Iterator[None]:
+    """Turns a framework's word that a derivative rule is missing into Unsupported.
+
+    Frameworks say so in one of `phrases`, and authors by raising NotImplementedError. One that mentions any of
+    `accidents` comes from a rule that exists and is broken.
+    """
+    try:
+        yield
+    except Exception as error:
+        declared = isinstance(error, NotImplementedError) and not mentions(error, accidents)
+        if declared or mentions(error, phrases):
+            raise Unsupported(describe(error)) from error
+        raise

@@ -1,0 +1,152 @@
+"""Number formats, and the precision that a result is held to."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from checks.core.errors import unknown
+from refops.toolkit import widen
+
+NAMES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+_ALIASES = {
+    **{"fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16"},
+    **{"fp32": "float32", "f32": "float32", "float": "float32", "single": "float32"},
+    **{"fp64": "float64", "f64": "float64", "double": "float64"},
+    **{"c64": "complex64", "cfloat": "complex64", "c128": "complex128", "cdouble": "complex128"},
+}
+_NARROWEST_ARITHMETIC = 16  # bits. Narrower formats only store numbers: kernels widen them before they compute.
+_UNITS_IN_HALF = 3  # half types are computed in float32, and rounded only a few times
+_UNITS_IN_WIDER = 32  # float32 and float64 also carry the error of approximations such as exp
+_FINEST_EPS = 2.0**-40 / _UNITS_IN_WIDER  # the truth is certified to 2^-40, so float64 is not judged to its last place
+
+
+@functools.cache
+def is_floating_dtype(dtype: Any) -> bool:
+    name = str(dtype)
+    return name.startswith(("float", "bfloat", "complex")) and name != "float0"
+
+
+def is_floating(x: Any) -> bool:
+    """Whether an array is real or complex, rather than made of integers or booleans."""
+    return is_floating_dtype(x.dtype)
+
+
+def narrow(x: Any, dtype: Any) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.asarray(x).astype(dtype)
+
+
+def join(real: np.ndarray, imag: np.ndarray) -> np.ndarray:
+    """Unlike real + 1j * imag, this keeps infinities and signed zeros."""
+    return np.stack(np.broadcast_arrays(real, imag), -1).astype(float, order="C").view(complex)[..., 0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A floating-point format. A complex dtype has the format of its parts."""
+
+    name: str
+    bits: int
+    fraction_bits: int
+    tiny: float  # the smallest normal number
+    largest: float
+    has_infinity: bool  # if not, overflow gives NaN
+
+    @staticmethod
+    @functools.cache
+    def of(dtype: Any) -> "Format":
+        info = ml_dtypes.finfo(dtype)
+        has_infinity = bool(np.isinf(narrow(np.inf, info.dtype).astype(float)))
+        return Format(info.dtype.name, info.bits, int(info.nmant), float(info.tiny), float(info.max), has_infinity)
+
+    @property
+    def eps(self) -> float:
+        """The gap between 1 and the next number."""
+        return 2.0**-self.fraction_bits
+
+    @property
+    def subnormal(self) -> float:
+        """The smallest number above zero."""
+        return self.tiny * self.eps
+
+    @property
+    def only_stores(self) -> bool:
+        return self.bits < _NARROWEST_ARITHMETIC
+
+    def round(self, x: np.ndarray) -> np.ndarray:
+        """The nearest numbers of this format, as float64."""
+        if np.iscomplexobj(x):
+            return widen(narrow(x, np.result_type(self.name, np.complex64)))
+        return widen(narrow(x, self.name))
+
+
+FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = (Format.of(np.dtype(name)) for name in NAMES[:4])
+TF32 = dataclasses.replace(FLOAT32, name="tf32", bits=19, fraction_bits=10)
+_DECLARABLE = {one.name: one for one in (TF32, FLOAT16, BFLOAT16)}
+
+
+def coarsest(formats: Iterable[Format | None]) -> Format | None:
+    return max(filter(None, formats), key=lambda one: one.eps, default=None)
+
+
+def formats_of(arrays: Iterable[Any]) -> list[Format]:
+    return [Format.of(x.dtype) for x in arrays if is_floating(x)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    """The coarsest format among a call's arguments, its arithmetic and its results."""
+
+    input: Format
+    compute: Format
+    output: Format
+
+    @classmethod
+    def of(cls, inputs: Iterable[Any], outputs: Iterable[Any], *inside: Format | None) -> "Precision":
+        """`inside` are further formats that the call is known, or declared, to compute in."""
+        given, returned = formats_of(inputs), formats_of(outputs)
+        arithmetic = [one for one in (*given, *returned, *inside) if one and not one.only_stores]
+        compute = coarsest(arithmetic) or FLOAT32
+        return cls(coarsest(given) or compute, compute, coarsest(returned) or compute)
+
+    @property
+    def eps(self) -> float:
+        """The size of one rounding."""
+        return max(self.compute.eps, _FINEST_EPS)
+
+    @property
+    def limit(self) -> int:
+        """How many units of error a sound kernel may show."""
+        return _UNITS_IN_HALF if self.eps > FLOAT32.eps else _UNITS_IN_WIDER
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether it computes below the precision of both its arguments and its results."""
+        return self.compute.eps > max(self.input.eps, self.output.eps)
+
+
+def _plain_name(given: Any) -> str:
+    text = getattr(given, "__name__", None) or getattr(given, "name", None) or str(given)
+    text = text.strip().lower().rpartition(".")[2]
+    return _ALIASES.get(text, text)
+
+
+def parse_dtype(given: Any) -> str:
+    """The usual name of a dtype given as text or as any framework's object."""
+    if _plain_name(given) not in NAMES:
+        raise unknown("dtype", given, NAMES)
+    return _plain_name(given)
+
+
+def parse_precision(given: Any) -> Format | None:
+    """The format that a user declares a kernel to compute in."""
+    name = _plain_name(given).replace("tensorfloat32", "tf32")
+    if name in ("none", "highest"):
+        return None
+    if name not in _DECLARABLE:
+        raise unknown("precision", given, _DECLARABLE)
+    return _DECLARABLE[name]

@@ -1,0 +1,135 @@
+"""The outcome of one check, and the one place where it is built."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from checks.core.words import Kind, Mode, Quantity, Verdict
+
+EXTREME = "On an extreme input"
+_MOST_ALSO = 4  # further checks that a printed finding names
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+    """One quantity of one op, for one case, dtype and device.
+
+    `verdict` is pass, note, fail, error or unsupported, and `kind` says in a word what was seen. `quantity` is value,
+    grad (reverse mode), jvp (forward mode) or grad2. A comparison of two devices has the device "cpu vs gpu".
+    """
+
+    op: str
+    subject: str
+    device: str
+    dtype: str
+    case: str
+    quantity: str
+    verdict: str
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    kind: str = Kind.NONE
+    message: str = ""
+    argument: str = ""  # whose gradient is worst
+    at: tuple[int, ...] = ()  # the worst element of the case: which output or gradient, then its position
+    elements: int = 0
+    wrong: int = 0  # elements that earned the verdict
+    unjudged: int = 0  # elements with no defined truth, or too ill-conditioned to judge
+    units: float = 0.0  # the largest error, in loose units
+    max_ulp: float = 0.0  # of a sweep
+    evidence: tuple[str, ...] = ()
+    cause: str = ""
+    reproduce: str = ""
+    known: str = ""  # why a failure does not count: a reason from the known findings, or the baseline
+    also: tuple[str, ...] = ()  # of a finding: the other checks that show the same fault
+    extreme: bool = False  # a miss that is only a note because the input is extreme
+    symptom: str = ""  # what tells two faults of one kind apart: an exception's class, an argument or a mode
+
+    def __post_init__(self) -> None:
+        for name, words in (("verdict", Verdict), ("kind", Kind), ("quantity", Quantity)):
+            with contextlib.suppress(ValueError):  # a user's own word stays as it is
+                object.__setattr__(self, name, words(getattr(self, name)))
+
+    @property
+    def _is_fault(self) -> bool:
+        return self.verdict in (Verdict.FAIL, Verdict.ERROR)
+
+    @property
+    def _compares_devices(self) -> bool:
+        return " vs " in self.device
+
+    @property
+    def _call(self) -> str:
+        params = ", ".join(f"{name}={value!r}" for name, value in self.params.items())
+        return f"{self.op}({params})" if params else self.op
+
+    @property
+    def _title(self) -> str:
+        quantity = f"{self.quantity} of {self.argument}" if self.argument else self.quantity
+        count = [f"{self.wrong} of {self.elements} elements"] if self.wrong else []
+        return " · ".join([self._call, quantity, self.subject, self.device, self.dtype, *count])
+
+    @property
+    def _details(self) -> list[str]:
+        also = ", ".join(self.also[:_MOST_ALSO])
+        if len(self.also) > _MOST_ALSO:
+            also += f" and {len(self.also) - _MOST_ALSO} more"
+        labelled = {"Likely cause": self.cause, "Also in": also, "Known": self.known, "Reproduce": self.reproduce}
+        opening = f"Case {self.case}: {self.message}" if self.case and self.message else self.message
+        return [*opening.splitlines(), *self.evidence, *(f"{name}: {text}" for name, text in labelled.items() if text)]
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"{self.verdict.upper()} {self._title}", *self._details])
+
+
+@dataclasses.dataclass(frozen=True)
+class Observation:
+    """What a check saw, without where. Result explains the fields."""
+
+    verdict: Verdict
+    kind: Kind = Kind.NONE
+    message: str = ""
+    argument: str = ""
+    at: tuple[int, ...] = ()
+    elements: int = 0
+    wrong: int = 0
+    unjudged: int = 0
+    units: float = 0.0
+    max_ulp: float = 0.0
+    evidence: tuple[str, ...] = ()
+    cause: str = ""
+    extreme: bool = False
+    symptom: str = ""
+
+    @classmethod
+    def unsupported(cls, message: str) -> "Observation":
+        return cls(Verdict.UNSUPPORTED, message=message)
+
+    def but(self, **changes: Any) -> "Observation":
+        return dataclasses.replace(self, **changes)
+
+    def on_an_extreme_input(self) -> "Observation":
+        """There, a fault is only a note."""
+        if not self.verdict.is_fault:
+            return self
+        return self.but(verdict=Verdict.NOTE, message=f"{EXTREME}: {self.message}", extreme=True)
+
+    def in_mode(self, mode: Mode) -> "Observation":
+        return self.but(message=f"{mode.capitalize()}: {self.message}", symptom=mode.value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Topic:
+    """What the results of a run are about."""
+
+    op: str
+    subject: str
+    dtype: str
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def result(self, case: str, quantity: Quantity, device: str, seen: Observation, reproduce: str = "") -> Result:
+        return Result(**vars(self), case=case, quantity=quantity, device=device, **vars(seen), reproduce=reproduce)
+
+
+def between(first: str, second: str) -> str:
+    """The device of a result that compares two."""
+    return f"{first} vs {second}"

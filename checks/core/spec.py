@@ -1,0 +1,98 @@
+"""What is known of a reference, whether `@op` declared it or it was inferred from examples."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from refops.toolkit import Arg
+
+Sizes = Mapping[str, int]
+Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Convention:
+    """Outputs on which sound libraries disagree. `accepts(actual, *arrays)` marks them, in NumPy."""
+
+    text: str
+    accepts: Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Spec:
+    """The reference's parameters are already applied, so cases and judge need to know none of them.
+
+    The defaults are what can be said of a function about which nothing is declared.
+    """
+
+    declared: bool = False
+
+    # The arrays, and their dimensions by name.
+    args: Mapping[str, Arg] = dataclasses.field(default_factory=dict)
+    sizes: Sizes = dataclasses.field(default_factory=dict)
+    batch: tuple[str, ...] = ()  # may be empty, or thousands long
+    along: tuple[str, ...] = ()  # reduced, normalised or scanned: may be ragged or long
+    others: tuple[str, ...] = ()  # may be ragged or 1
+    hollow: bool = False  # `along` may be empty too
+    longest: int = 1031  # a prime above the usual largest block, and short enough for a quadratic reference
+    fit: Callable[[dict[str, int]], dict[str, int]] | None = None  # sizes that must follow the others
+    row_axes: tuple[int, ...] | None = (-1,)  # the axes of one row; None for all of them
+
+    # Their values.
+    pointwise: bool = False  # the arguments meet element by element, though the results may then be reduced
+    complex: bool = False
+    c99: bool = False  # the whole normal range and the infinities are ordinary
+    maskable: bool = False  # -inf is an ordinary mask
+    landmarks: tuple[float, ...] = ()  # numbers at which it may have a kink
+    ignored_label: int | None = None  # rows with this label are left out
+    implicit_mask: bool = False  # it hides positions even without a mask argument
+
+    # Its results.
+    elementwise: bool = False  # each element depends on the arguments at its own position alone
+    reducible: bool = False  # pointwise, and able to sum its results
+    averaged: bool = False  # it takes their mean
+    absolute: bool = False  # values are held to an absolute error of eps, not only a relative one
+    optional_outputs: tuple[int, ...] = ()
+    convention: Convention | None = None
+
+    # For naming a cause.
+    power: bool = False  # the first argument is the base of a power
+    epsilon: float | None = None  # what it adds to keep clear of 0 / 0
+
+    @property
+    def arg_list(self) -> list[Arg]:
+        return list(self.args.values())
+
+    @property
+    def labels(self) -> int | None:
+        """The position of the argument whose labels may be ignored."""
+        if self.ignored_label is None:
+            return None
+        return next(i for i, arg in enumerate(self.arg_list) if arg.ignored)
+
+    def shapes(self, changes: Sizes | None = None) -> Shapes:
+        """The arguments' shapes, with some dimensions at other sizes than their usual ones."""
+        sizes = {**self.sizes, **(changes or {})}
+        if self.fit:
+            sizes |= self.fit(sizes)
+        return tuple(tuple(sizes[name] for name in arg.dims.split()) for arg in self.arg_list)
+
+    def sizes_of(self, shapes: Shapes) -> dict[str, int] | None:
+        """The sizes of the dimensions, if the shapes have the form of the arguments."""
+        sizes: dict[str, int] = {}
+        for arg, shape in zip(self.arg_list, shapes, strict=True):
+            names = arg.dims.split()
+            if len(names) != len(shape) or any(sizes.setdefault(n, s) != s for n, s in zip(names, shape, strict=True)):
+                return None
+        return sizes
+
+    @staticmethod
+    def bound_of(index: Arg, shapes: Shapes) -> int:
+        """The size of the dimension that an integer argument points into."""
+        assert index.bound and index.bound[1] is not None
+        return shapes[index.bound[0]][index.bound[1]]
+
+    def axes_of_a_row(self, rank: int) -> tuple[int, ...]:
+        if self.row_axes is None or rank == 0:
+            return tuple(range(rank))
+        return tuple({axis % rank for axis in self.row_axes})

@@ -1,0 +1,97 @@
+"""The closed vocabularies of a result. Each member is equal to the string that reports store."""
+
+import enum
+import re
+from typing import Any
+
+
+class Word(enum.StrEnum):
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Verdict(Word):
+    PASS = enum.auto()
+    NOTE = enum.auto()  # a difference that is no fault
+    FAIL = enum.auto()
+    ERROR = enum.auto()  # the subject raised, crashed or hung
+    UNSUPPORTED = enum.auto()  # it was not checked, so it is never a pass
+
+    @property
+    def is_fault(self) -> bool:
+        return self in (Verdict.FAIL, Verdict.ERROR)
+
+
+class Kind(Word):
+    """What was seen."""
+
+    NONE = ""
+    # In the numbers. `judge.marks` explains these.
+    SWAMPED = enum.auto()
+    ZERO_SIGN = enum.auto()
+    FLUSHED = enum.auto()
+    LOOSE = enum.auto()
+    LEAK = enum.auto()
+    STEEP = enum.auto()
+    CONVENTION = enum.auto()
+    SUBGRADIENT = enum.auto()
+    INACCURATE = enum.auto()
+    INVALID_SUBGRADIENT = enum.auto()
+    INFINITY = enum.auto()
+    NAN = enum.auto()
+    NAN_DROPPED = enum.auto()
+    # In the form of the result.
+    SHAPE = enum.auto()
+    DTYPE = enum.auto()
+    DEVICE = enum.auto()  # it was computed on another device
+    DEVICES = enum.auto()  # two devices disagree
+    OVERWRITTEN = enum.auto()
+    # There is no result.
+    RAISED = enum.auto()
+    CRASHED = enum.auto()
+    HUNG = enum.auto()
+    MISSING = enum.auto()
+    INTERNAL = enum.auto()  # refops itself failed
+
+
+class Quantity(Word):
+    VALUE = enum.auto()
+    GRAD = enum.auto()  # reverse mode: the product of cotangents with the Jacobian
+    JVP = enum.auto()  # forward mode: the product of the Jacobian with tangents
+    GRAD2 = enum.auto()  # the gradient of <grad, tangents>
+    JVP2 = enum.auto()
+
+    @classmethod
+    def _missing_(cls, value: object) -> Any:
+        """`assert_gradients` goes to any order."""
+        if not isinstance(value, str) or not re.fullmatch(r"(grad|jvp)\d+", value):
+            return None
+        member: Any = str.__new__(cls, value)
+        member._name_, member._value_ = value.upper(), value
+        return cls._value2member_map_.setdefault(value, member)
+
+    def at_order(self, order: int) -> "Quantity":
+        """Of GRAD or JVP."""
+        return self if order == 1 else Quantity(f"{self}{order}")
+
+    @property
+    def takes_cotangents(self) -> bool:
+        return self in (Quantity.GRAD, Quantity.GRAD2)
+
+    @property
+    def takes_tangents(self) -> bool:
+        return self in (Quantity.JVP, Quantity.GRAD2)
+
+
+QUANTITIES_OF_ORDER = {
+    0: (Quantity.VALUE,),
+    1: (Quantity.VALUE, Quantity.GRAD, Quantity.JVP),
+    2: (Quantity.VALUE, Quantity.GRAD, Quantity.JVP, Quantity.GRAD2),
+}
+
+
+class Mode(Word):
+    """A further way in which a function gives its value. A kernel often has code of its own for each."""
+
+    TRAINING = "in the value that it returns while it is differentiated"
+    INFERENCE = "with gradients switched off"

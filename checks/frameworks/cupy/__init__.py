@@ -1,0 +1,1 @@
+"""CuPy and raw CUDA kernels. They have values only."""

@@ -1,0 +1,68 @@
+"""The adapter for CuPy functions."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+import jax
+import numpy as np
+
+from checks.core.case import Operands
+from checks.core.devices import device_name, missing, split
+from checks.core.errors import UsageError
+from checks.core.layouts import Storage
+from checks.core.words import Quantity
+from checks.frameworks.function import Evaluation, Function, flatten
+
+
+class CupyFunction(Function):
+    framework = "CuPy"
+    device_kinds = ("gpu",)
+    differentiable = False
+
+    @staticmethod
+    def find_device(device: str) -> Any:
+        kind, index = split(device)
+        if kind != "gpu":
+            raise UsageError(f"CuPy cannot run on {device}. Use the device gpu, or the framework numpy.")
+        found = cupy.cuda.runtime.getDeviceCount() if cupy.is_available() else 0
+        if index >= found:
+            raise missing(device, "CuPy", found, "Check the NVIDIA driver")
+        return cupy.cuda.Device(index)
+
+    @staticmethod
+    def gpu_name(device: str) -> str:
+        return cupy.cuda.runtime.getDeviceProperties(split(device)[1])["name"].decode()
+
+    @staticmethod
+    def place_of(x: Any) -> str:
+        return device_name("gpu", x.device.id) if isinstance(x, cupy.ndarray) else "cpu"
+
+    def put(self, x: np.ndarray) -> Any:
+        with self._device:
+            return cupy.asarray(x)
+
+    def view(self, buffer: Any, storage: Storage) -> Any:
+        strides = tuple(n * buffer.itemsize for n in storage.strides)
+        return cupy.ndarray(storage.shape, buffer.dtype, buffer.data, strides)
+
+    def from_jax(self, x: Any) -> Any:
+        with self._device:
+            return cupy.from_dlpack(x.block_until_ready())
+
+    @staticmethod
+    def to_jax(y: Any) -> Any:
+        with y.device:
+            return jax.dlpack.from_dlpack(cupy.asarray(y, order="C"))
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        with super().scope(), self._device:
+            yield
+
+    def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
+        args, kwargs = self.call.rebuild(operands.arrays)
+        result = self.fn(*args, **kwargs)
+        self._device.synchronize()
+        return Evaluation(flatten(result, lambda y: isinstance(y, cupy.ndarray | np.ndarray)))

@@ -1,0 +1,284 @@
+"""The adapter: a function of any framework, for kernel, reference and model alike."""
+
+import abc
+import contextlib
+import dataclasses
+import inspect
+import random
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from checks.core.call import Call, name_of
+from checks.core.case import GIVEN, Case, Operands
+from checks.core.errors import Unsupported, UsageError
+from checks.core.formats import coarsest, formats_of, is_floating, narrow
+from checks.core.layouts import Layout, Storage, lay_out
+from checks.core.words import Quantity
+from checks.frameworks.steps import Frame, Hook, Stack, Step, StepKind, Survey, Value, depth_of, draw
+from refops.toolkit import to_numpy, widen
+
+# Warning filters, random state and PyTorch's modes belong to the whole process, so threads take turns.
+ONE_AT_A_TIME = threading.RLock()
+
+
+class Evaluation(NamedTuple):
+    values: list[Any]  # the function's own outputs, which it returns while it is differentiated too
+    derivatives: Sequence[Any] = ()  # None for one that it does not give
+
+    def of(self, quantity: Quantity) -> Sequence[Any]:
+        return self.values if quantity is Quantity.VALUE else self.derivatives
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """An evaluation on the host, and what the function did besides."""
+
+    values: list[np.ndarray]
+    derivatives: Sequence[np.ndarray | None] = ()
+    places: Sequence[str] = ()  # the devices that held the results
+    overwritten: Sequence[int] = ()  # positions among the arrays, then the cotangents
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """One call of a function that has a hand-written derivative."""
+
+    name: str
+    frames: Sequence[Frame]
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    written: str  # where the derivative is defined
+
+
+class Function(abc.ABC):
+    """A function on one device, as a function of the flat list `call.arrays`.
+
+    Constructing it raises UsageError if the device is missing. Use it inside `with`, which afterwards puts back
+    whatever running it has changed of the user's.
+    """
+
+    framework: ClassVar[str]
+    device_kinds: ClassVar[tuple[str, ...]] = ("cpu", "gpu")
+    strided: ClassVar[bool] = True  # whether its arrays can have strides
+    differentiable: ClassVar[bool] = True
+    has_inference_mode: ClassVar[bool] = False  # whether a function can tell that gradients are switched off
+    compiles: ClassVar[bool] = False  # whether each new shape costs a compilation
+    index_dtype: ClassVar[str] = "int32"
+
+    def __init__(self, fn: Callable[..., Any], call: Call, device: str) -> None:
+        self.fn, self.call, self.device = fn, call, device
+        self.name = name_of(fn)
+        self._device = self.find_device(device)
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        with ONE_AT_A_TIME:
+            self._cleanup.callback(random.setstate, random.getstate())
+            self._cleanup.callback(np.random.set_state, np.random.get_state())
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        with ONE_AT_A_TIME:
+            self._cleanup.close()
+
+    # The framework's devices and arrays.
+
+    @staticmethod
+    @abc.abstractmethod
+    def find_device(device: str) -> Any:
+        """The framework's own object for it."""
+
+    @staticmethod
+    def gpu_name(device: str) -> str:
+        return ""
+
+    @staticmethod
+    @abc.abstractmethod
+    def place_of(x: Any) -> str:
+        """The device that an array is on."""
+
+    @abc.abstractmethod
+    def put(self, x: np.ndarray) -> Any:
+        """A copy on the device."""
+
+    def view(self, buffer: Any, storage: Storage) -> Any:
+        """The array that `storage` describes, in `buffer`. Frameworks that have strides define this."""
+        raise NotImplementedError
+
+    def from_jax(self, x: Any) -> Any:
+        """Without a copy, where the framework can share memory."""
+        return self.put(np.asarray(x))
+
+    @staticmethod
+    def to_jax(y: Any) -> Any:
+        """Something that `jax.device_put` takes. Without a copy, where the framework can share memory."""
+        return to_numpy(y)
+
+    # The function.
+
+    @staticmethod
+    def signature(fn: Callable[..., Any]) -> inspect.Signature:
+        return inspect.signature(fn)
+
+    @staticmethod
+    def wants_gradient(thing: Any) -> bool:
+        """Whether an array, or a module, says that it is to be differentiated."""
+        return False
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """NaN and overflow are put in on purpose, so neither is cause for a warning."""
+        with ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            yield
+
+    def evaluate(self, quantity: Quantity, operands: Operands, inference: bool = False) -> Evaluation:
+        """On the framework's own arrays. Raises Unsupported for a mode that the function lacks."""
+        if quantity is not Quantity.VALUE and not self.differentiable:
+            raise Unsupported(f"{self.framework} has no derivatives")
+        with self.scope():
+            return self._evaluate(quantity, operands, inference)
+
+    @abc.abstractmethod
+    def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation: ...
+
+    def run(self, case: Case, quantity: Quantity, inference: bool = False) -> Outcome:
+        """From host arrays to host arrays. Complex gradients follow JAX's convention."""
+        given = case.operands(quantity)
+        layouts = [*(case.layouts or [Layout.DENSE] * len(case.arrays))]
+        layouts += [case.cotangent_layout] * len(given.cotangents)
+        with self.scope():
+            placed = list(map(self._place, [*given.arrays, *given.cotangents], layouts))
+            own, count = [x for x, _ in placed], len(case.arrays)
+            tangents = [None if t is None else self.put(t) for t in given.tangents]
+            found = self.evaluate(quantity, Operands(own[:count], own[count:], tangents), inference)
+            return Outcome(
+                [np.array(to_numpy(y)) for y in found.values],
+                [None if y is None else np.array(to_numpy(y)) for y in found.derivatives],
+                self._places([y for y in found.of(quantity) if y is not None]),
+                [i for i, (_, has_changed) in enumerate(placed) if has_changed()],
+            )
+
+    def _place(self, x: np.ndarray, layout: Layout) -> tuple[Any, Callable[[], bool]]:
+        """The array on the device, and a test of whether it, or the memory around it, has been written to."""
+        if not self.strided:
+            return self.put(x), lambda: False
+        storage = lay_out(x, layout)
+        buffer = self.put(storage.buffer)
+        return self.view(buffer, storage), lambda: storage.differs_from(to_numpy(buffer))
+
+    def _places(self, results: Sequence[Any]) -> list[str]:
+        return [self.place_of(y) for y in results]
+
+    def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Things with the shapes and dtypes of its results."""
+        return self.run(Case(GIVEN, tuple(arrays)), Quantity.VALUE).values
+
+    def is_safe_on_cpu(self, case: Case) -> bool:
+        """Whether host arrays can do no harm to a function that is known to work on this GPU."""
+        return True
+
+    # Step by step. A framework that cannot look inside a function sees it as one step.
+
+    def walk(
+        self, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value], whole: bool = False
+    ) -> list[Value]:
+        """Gives each step to `hook`. `values` are the hook's own for `operands.flat()`; so are the results.
+
+        These are the quantity's. With `whole` the function's values come before any derivatives, and no step is spared.
+        """
+        return hook.step(_Opaque(self, quantity, operands, whole), list(values))
+
+    def survey(self, arrays: Sequence[Any]) -> Survey:
+        format = coarsest(formats_of([*arrays, *self.outputs(arrays)]))
+        return Survey(frozenset([StepKind.ROUNDED]), None, format)
+
+
+class Model(Function):
+    """A function that can be taken apart, for the checks that need no reference."""
+
+    framework_name: ClassVar[str]  # as a user names it
+
+    @classmethod
+    @abc.abstractmethod
+    def of_call(cls, fn: Callable[..., Any], args: Sequence[Any]) -> Self:
+        """For the user's own arguments, on their device. Its arrays are the floating ones, and modules' parameters."""
+
+    @abc.abstractmethod
+    def given_arrays(self) -> tuple[np.ndarray, ...]:
+        """Copies of those arrays."""
+
+    def require_arrays(self) -> None:
+        if not self.call.arrays:
+            raise UsageError(f"No argument of {self.name} is a floating-point array, so it has no gradient.")
+
+    @abc.abstractmethod
+    def on(self, device: str) -> Self: ...
+
+    @abc.abstractmethod
+    def widened(self) -> Self:
+        """The same function for float64 arrays."""
+
+    def only_where_wanted(self) -> Self:
+        """If some of its arrays ask for a gradient, the others get none."""
+        return self
+
+    def uncompiled(self) -> Self | None:
+        """The same function without the user's own compiler, where there can be one."""
+        return None
+
+    @abc.abstractmethod
+    def gradient(self, cotangents: Sequence[np.ndarray]) -> Self:
+        """The function from the same arrays to their gradients for these cotangents."""
+
+    @abc.abstractmethod
+    def rules(self, arrays: Sequence[np.ndarray]) -> list[Rule]:
+        """The hand-written derivatives that the forward pass meets, with the arguments that they get."""
+
+    @property
+    def definition(self) -> Frame:
+        code = getattr(inspect.unwrap(getattr(self.fn, "forward", self.fn)), "__code__", None)
+        return (code.co_filename, code.co_firstlineno) if code else ("", 0)
+
+
+class _Opaque(Step):
+    """A whole function as one rounded step. It runs in its own dtypes, even where float64 is asked for."""
+
+    kind = StepKind.ROUNDED
+
+    def __init__(self, function: Function, quantity: Quantity, like: Operands, whole: bool) -> None:
+        self.name, self.format = function.name, coarsest(formats_of(like.arrays))
+        self._function, self._quantity, self._like, self._whole = function, quantity, like, whole
+
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        given = iter(arrays)
+        operands = self._like.map(lambda like: narrow(next(given), like.dtype))
+        outcome = self._function.run(Case(GIVEN, *map(tuple, operands)), self._quantity)  # type: ignore[arg-type]
+        if self._quantity is Quantity.VALUE:
+            return outcome.values
+        like = outcome.values if self._quantity is Quantity.JVP else operands.arrays
+        derivatives = zeros_for_missing(outcome.derivatives, [x for x in like if is_floating(x)])
+        return [*outcome.values, *derivatives] if self._whole else derivatives
+
+    def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
+        draws = [self.run([draw(x, number) for x in stacks]) for number in range(depth_of(stacks))]
+        return [widen(np.stack(each)) for each in zip(*draws, strict=True)]
+
+
+def zeros_for_missing(derivatives: Sequence[np.ndarray | None], like: Sequence[Any]) -> list[np.ndarray]:
+    """A derivative that a function does not give is zero."""
+    return [np.zeros(x.shape, x.dtype) if y is None else y for y, x in zip(derivatives, like, strict=True)]
+
+
+def flatten(result: Any, is_array: Callable[[Any], bool]) -> list[Any]:
+    """The arrays of a result, in the order in which JAX flattens a reference's."""
+    if is_array(result):
+        return [result]
+    if isinstance(result, dict):
+        result = [result[key] for key in sorted(result)]
+    if not isinstance(result, list | tuple):
+        raise TypeError(f"the function returned {type(result).__name__}, not an array of its framework")
+    return [leaf for part in result if part is not None for leaf in flatten(part, is_array)]

@@ -1,0 +1,41 @@
+"""The quantities that are checked, as JAX functions. References and JAX kernels share these definitions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from checks.core.case import Operands
+from checks.core.formats import is_floating
+from checks.core.words import Quantity
+from checks.frameworks.function import Evaluation
+
+
+def measure(function: Callable[..., list[Any]], quantity: Quantity, operands: Operands) -> Evaluation:
+    """`function` maps the arrays to a flat list. GRAD is for every floating array, the others for those that move."""
+    arrays, cotangents, tangents = operands
+    if quantity is Quantity.VALUE:
+        return Evaluation(function(*arrays))
+    if quantity is Quantity.GRAD:
+        chosen = [i for i, x in enumerate(arrays) if is_floating(x)]
+    else:
+        chosen = [i for i, t in enumerate(tangents) if t is not None]
+    primals, directions = [arrays[i] for i in chosen], [t for t in tangents if t is not None]
+
+    def floating_and_all(*moved: Any) -> tuple[list[Any], list[Any]]:
+        replaced = dict(zip(chosen, moved, strict=True))
+        outputs = function(*(replaced.get(i, x) for i, x in enumerate(arrays)))
+        return [y for y in outputs if is_floating(y)], outputs
+
+    def gradients_and_values(*moved: Any) -> tuple[list[Any], list[Any]]:
+        floating, pull, values = jax.vjp(floating_and_all, *moved, has_aux=True)
+        return list(pull([g.astype(y.dtype) for g, y in zip(cotangents, floating, strict=True)])), values
+
+    if quantity is Quantity.GRAD:
+        derivatives, values = gradients_and_values(*primals)
+    elif quantity is Quantity.JVP:
+        _, derivatives, values = jax.jvp(floating_and_all, primals, directions, has_aux=True)
+    else:
+        _, pull, values = jax.vjp(gradients_and_values, *primals, has_aux=True)
+        derivatives = list(pull(directions))
+    return Evaluation(values, derivatives)

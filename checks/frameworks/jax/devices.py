@@ -1,0 +1,58 @@
+"""JAX's devices, and the settings under which refops' own programs run."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from checks.core.devices import device_name, missing, split
+from checks.core.errors import UsageError
+from refops.toolkit import standard_promotion
+
+
+def devices_of(kind: str) -> list[Any]:
+    try:
+        return jax.local_devices(backend=kind)
+    except RuntimeError:
+        return []
+
+
+def jax_device(device: str) -> Any:
+    kind, index = split(device)
+    found = devices_of(kind)
+    if kind == "cpu" and not found:
+        raise UsageError("JAX has no CPU backend, which the truth needs. Add cpu to JAX_PLATFORMS.")
+    if index >= len(found):
+        raise missing(device, "JAX", len(found), 'With an NVIDIA driver, run: pip install "jax[cuda13]" (or cuda12)')
+    return found[index]
+
+
+def place_of(x: jax.Array) -> str:
+    return " and ".join(sorted(device_name(d.platform, devices_of(d.platform).index(d)) for d in x.devices()))
+
+
+def start_jax_frugally() -> None:
+    """Start JAX, unless it has started already, so that it leaves GPU memory for the subject's framework."""
+    name = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    was_set = name in os.environ
+    os.environ.setdefault(name, "false")
+    try:
+        jax.devices()
+    finally:
+        if not was_set:
+            os.environ.pop(name, None)
+
+
+def keep_jax_off_the_gpu() -> None:
+    """For a worker process of our own, before JAX has started in it."""
+    jax.config.update("jax_platforms", "cpu")
+
+
+@contextlib.contextmanager
+def plain_settings(device: Any, x64: bool = True) -> Iterator[None]:
+    """JAX as the truth needs it, whatever the caller has switched on."""
+    with jax.enable_x64(x64), jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+        with standard_promotion(), jax.transfer_guard("allow"), jax.default_device(device):
+            yield

@@ -1,0 +1,98 @@
+"""A JAX function that is traced, so that it can be walked. References and models are of this kind."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from checks.core.call import Call
+from checks.core.case import Operands
+from checks.core.formats import is_floating
+from checks.core.words import Quantity
+from checks.frameworks.jax.derivatives import measure
+from checks.frameworks.jax.devices import plain_settings
+from checks.frameworks.jax.function import JaxFunction, needs_x64, no_rule_for
+from checks.frameworks.jax.steps import JaxStep, Walk, mark_backward
+from checks.frameworks.jax.survey import survey_of
+from checks.frameworks.steps import Hook, Survey, Value
+from refops.toolkit import TEXTBOOK, Program, depends_on_dtype, widen
+
+
+class TracedFunction(JaxFunction):
+    """`x64` says whether JAX's default dtypes are 64 bits wide for it."""
+
+    def __init__(self, fn: Callable[..., Any], call: Call, device: str, x64: bool) -> None:
+        super().__init__(fn, call, device)
+        self._x64, self._wide = x64, False
+        self._known: dict[Any, Any] = {}
+
+    def _variant(self, **changes: Any) -> Self:
+        other = copy.copy(self)
+        vars(other).update(changes, _compiled={}, _known={}, _cleanup=contextlib.ExitStack())
+        return other
+
+    def widened(self) -> Self:
+        """It is traced for float64 arrays, whatever the dtypes of the operands."""
+        return self._variant(_x64=True, _wide=True)
+
+    def _remember(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
+
+    def _abstract(self, x: Any) -> jax.ShapeDtypeStruct:
+        dtype = widen(np.empty(0, x.dtype)).dtype if self._wide and is_floating(x) else x.dtype
+        return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(dtype))
+
+    def _trace(self, function: Callable[[Operands], Any], operands: Operands) -> tuple[Any, Any]:
+        """The jaxpr, and the shapes and dtypes of its results."""
+        with self.scope(), plain_settings(self._device, self._x64 or needs_x64(operands.arrays)):
+            return jax.make_jaxpr(function, return_shape=True)(operands.map(self._abstract))
+
+    def _program(self, quantity: Quantity, operands: Operands, whole: bool = False) -> tuple[Program, list[Any]]:
+        def results(operands: Operands) -> Sequence[Any]:
+            found = measure(self.flat, quantity, operands)
+            return [*found.values, *found.derivatives] if whole else found.of(quantity)
+
+        def make() -> tuple[Program, list[Any]]:
+            with no_rule_for(quantity):
+                traced, like = self._trace(results, operands)
+            program = Program(traced, merge=not whole, prune=not whole, equation=JaxStep)
+            if whole:
+                mark_backward(program)
+            return program, list(like)
+
+        return self._remember((quantity, operands.signature(), whole, TEXTBOOK.value), make)
+
+    def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        def make() -> Sequence[Any]:
+            return self._trace(lambda operands: self.flat(*operands.arrays), Operands(arrays))[1]
+
+        return self._remember(("outputs", Operands(arrays).signature()), make)
+
+    def survey(self, arrays: Sequence[Any]) -> Survey:
+        program = self._program(Quantity.VALUE, Operands(arrays))[0]
+        return self._remember(program, lambda: survey_of(program))
+
+    def is_the_same_as(self, wide: "TracedFunction", arrays: Sequence[Any]) -> bool:
+        """Whether `wide`, which is this function traced in float64, computes what this one does."""
+
+        def compare() -> bool:
+            own, own_like = self._program(Quantity.VALUE, Operands(arrays))
+            try:
+                widened, wide_like = wide._program(Quantity.VALUE, Operands(arrays))
+            except Exception:  # it insists on its own dtype, as a loop with a float32 state does
+                return False
+            return [y.shape for y in own_like] == [y.shape for y in wide_like] and not depends_on_dtype(own, widened)
+
+        return self._remember(("same", Operands(arrays).signature()), compare)
+
+    def walk(
+        self, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value], whole: bool = False
+    ) -> list[Value]:
+        program = self._program(quantity, operands, whole)[0]
+        with plain_settings(self._device), np.errstate(all="ignore"):
+            return program.run(values, Walk(hook, self._device))

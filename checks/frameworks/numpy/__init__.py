@@ -1,0 +1,1 @@
+"""NumPy. It has values only."""

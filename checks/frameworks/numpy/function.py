@@ -1,0 +1,37 @@
+"""The adapter for NumPy functions."""
+
+from typing import Any
+
+import numpy as np
+
+from checks.core.case import Operands
+from checks.core.errors import UsageError
+from checks.core.layouts import Storage
+from checks.core.words import Quantity
+from checks.frameworks.function import Evaluation, Function, flatten
+
+
+class NumpyFunction(Function):
+    framework = "NumPy"
+    device_kinds = ("cpu",)
+    differentiable = False
+
+    @staticmethod
+    def find_device(device: str) -> Any:
+        if device != "cpu":
+            raise UsageError(f"NumPy cannot run on {device}. Use the device cpu, or the framework cupy.")
+
+    @staticmethod
+    def place_of(x: Any) -> str:
+        return "cpu"
+
+    def put(self, x: np.ndarray) -> Any:
+        return x.copy()
+
+    def view(self, buffer: Any, storage: Storage) -> Any:
+        return storage.view(buffer)
+
+    def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
+        args, kwargs = self.call.rebuild(operands.arrays)
+        outputs = flatten(self.fn(*args, **kwargs), lambda y: isinstance(y, np.ndarray | np.generic | float | int))
+        return Evaluation([np.asarray(y) for y in outputs])

@@ -1,0 +1,110 @@
+"""A function taken one step at a time, in terms that are the same for every framework."""
+
+import abc
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from checks.core.formats import Format
+
+Value = TypeVar("Value")
+Frame = tuple[str, int]  # a file and a line
+Stack = Any  # a float64 array whose first axis holds the truth and then its draws, or the truth alone
+
+
+class StepKind(enum.Enum):
+    """How a step rounds. Each framework has a table from its operations to these."""
+
+    EXACT = enum.auto()  # it picks or moves numbers: max, where, transpose
+    COMPARISON = enum.auto()  # of two operands
+    JUMP = enum.auto()  # exact between its jumps: floor, a cast to integers, the derivative of relu
+    CAST = enum.auto()  # to a floating format
+    ARITHMETIC = enum.auto()  # rounded, and defined for all numbers: add, multiply
+    SUM = enum.auto()  # of many terms
+    PRODUCT = enum.auto()  # of matrices, or a convolution: a sum too, and one that TF32 may be used for
+    GATE = enum.auto()  # sound kernels may compute it as a difference from 1: sigmoid
+    ROUNDED = enum.auto()  # anything else
+
+    @property
+    def adds_up(self) -> bool:
+        return self in (StepKind.SUM, StepKind.PRODUCT)
+
+    @property
+    def computes(self) -> bool:
+        return self not in (StepKind.EXACT, StepKind.COMPARISON, StepKind.JUMP, StepKind.CAST)
+
+
+class Step(abc.ABC):
+    """One operation of a function."""
+
+    name: str
+    kind: StepKind
+    format: Format | None = None  # of its floating results
+    narrows: bool = False  # of a cast: whether it can lose digits
+    terms: int = 1  # of a sum: how many each element adds up
+    summed_axes: Sequence[int] = ()  # of a sum's first operand, where it has any that are summed whole
+    deciders: Sequence[int] | None = None  # of a jump: the operands that say on which side it is. None for all.
+    frames: Sequence[Frame] = ()  # where it was called, innermost first
+    module: str = ""  # the path of the module or named scope that it is in
+    backward: bool = False
+
+    @abc.abstractmethod
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """On other operands of the same dtypes, on its own device."""
+
+    def results(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """What it gives in this walk, where `arrays` are its operands."""
+        return self.run(arrays)
+
+    @abc.abstractmethod
+    def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
+        """In float64, for each draw. `xp` is numpy on the host, and jax.numpy on a device."""
+
+
+class Hook(abc.ABC, Generic[Value]):
+    """Gives the steps a meaning. It keeps a value of its own choosing for each array."""
+
+    sees_values: bool = True  # if not, a loop or a branch is one step for it
+
+    @abc.abstractmethod
+    def constant(self, x: Any) -> Value: ...
+
+    @abc.abstractmethod
+    def step(self, step: Step, inputs: list[Value]) -> list[Value]: ...
+
+    @abc.abstractmethod
+    def integer(self, value: Value) -> int:
+        """The predicate of a loop, or the index of a branch."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """What the steps of a function's value are like."""
+
+    kinds: frozenset[StepKind]
+    computed: Format | None  # the coarsest format in which it does arithmetic on its arguments
+    stored: Format | None  # the coarsest that they pass through at all
+    largest: int = 0  # elements in one array
+    has_control_flow: bool = False
+    selects: bool = False  # it has a `where` or a gather, which may hide a NaN
+    mixes: bool = True  # an element of its result may depend on several positions of an argument
+    takes_roots: bool = False
+    logits: frozenset[int] = frozenset()  # the arguments that are added into the scores of a softmax
+
+
+def draw(stack: Stack, number: int) -> Any:
+    """One layer of a stack. Where the stack holds the truth alone, each draw is the truth."""
+    return stack[number if len(stack) > 1 else 0]
+
+
+def depth_of(stacks: Sequence[Stack]) -> int:
+    return max(map(len, stacks), default=1)
+
+
+def aligned(stacks: Sequence[Stack]) -> list[Stack]:
+    """With as many axes each, so that they broadcast behind the axis of the draws."""
+    rank = max(x.ndim for x in stacks)
+    return [x if x.ndim == rank else x.reshape(len(x), *[1] * (rank - x.ndim), *x.shape[1:]) for x in stacks]

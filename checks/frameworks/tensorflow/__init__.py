@@ -1,0 +1,1 @@
+"""TensorFlow, eager or wrapped in tf.function."""

@@ -1,0 +1,1 @@
+"""PyTorch, and through it Triton and CUDA extensions."""

@@ -1,0 +1,107 @@
+"""The quantities that are checked, through PyTorch's autograd and in its complex convention."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from checks.core.errors import Unsupported, mentions, no_rule_if
+from checks.frameworks.function import Evaluation
+from checks.frameworks.torch.tensors import is_floating_tensor
+
+Flat = Callable[..., list[torch.Tensor]]
+
+# PyTorch's ways of saying that a mode is lacking. Each counts only in the pass that it is about.
+_LEAVES_AUTOGRAD = (
+    "on tensor that requires grad",
+    "tensors that require gradient",
+    "variable that requires grad. use",
+    "don't support automatic differentiation",
+)
+_NO_BACKWARD = ("you must implement", "no autograd formula", "derivative for")
+_NO_DOUBLE_BACKWARD = (*_NO_BACKWARD, *_LEAVES_AUTOGRAD, "once_differentiable", "double backward", "donated buffers")
+_NO_FORWARD_MODE = (*_NO_DOUBLE_BACKWARD, "forward ad", "forward-mode ad", "has no attribute 'jvp'")
+_BROKEN_RULE = ("not implemented for '",)  # the rule exists, but gives an op a dtype that the op does not take
+_NEEDS_BACKWARD = ("use_reentrant=true",)
+
+
+class _Intermediate(torch.autograd.Function):
+    """The same memory as the result of an op. A kernel may write to that, where autograd refuses it for a leaf."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(context: Any, cotangent: torch.Tensor) -> torch.Tensor:
+        return cotangent
+
+
+def pull(outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any], again: bool = False) -> list[Any]:
+    """With `again`, the gradients can be differentiated themselves."""
+    ys, gs = _connected(outputs, cotangents)
+    return list(torch.autograd.grad(ys, inputs, gs, create_graph=again, allow_unused=True))
+
+
+def _connected(outputs: Sequence[Any], cotangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    pairs = [(y, g) for y, g in zip(outputs, cotangents, strict=True) if y is not None and y.requires_grad]
+    if not pairs:
+        raise Unsupported("the result is not connected to its inputs by autograd")
+    return [y for y, _ in pairs], [g if y.is_complex() else g.real for y, g in pairs]
+
+
+def reverse(function: Flat, arrays: Sequence[Any], chosen: Sequence[int], cotangents: Sequence[Any]) -> Evaluation:
+    """The gradients for the arrays at the positions `chosen`."""
+    leaves = [x.detach().requires_grad_(i in chosen) for i, x in enumerate(arrays)]
+    inputs = [leaves[i] for i in chosen]
+
+    def forward() -> tuple[list[Any], list[Any]]:
+        with no_rule_if(_LEAVES_AUTOGRAD, _BROKEN_RULE):
+            values = function(*(_Intermediate.apply(x) if x.requires_grad else x for x in leaves))
+        return values, list(filter(is_floating_tensor, values))
+
+    with no_rule_if(_NO_BACKWARD, _BROKEN_RULE):
+        values, floating = forward()
+        try:
+            return Evaluation(values, pull(floating, inputs, cotangents))
+        except RuntimeError as error:
+            if not mentions(error, _NEEDS_BACKWARD):
+                raise
+        # Reentrant checkpointing works only under `backward`.
+        values, floating = forward()
+        torch.autograd.backward(*_connected(floating, cotangents))
+        return Evaluation(values, [x.grad for x in inputs])
+
+
+def differentiable_gradients(
+    function: Flat, arrays: Sequence[Any], chosen: Sequence[int], cotangents: Sequence[Any]
+) -> Evaluation:
+    """Like `reverse`, but the gradients stay connected to `arrays` themselves."""
+    inputs = [arrays[i] if arrays[i].requires_grad else arrays[i].requires_grad_() for i in chosen]
+    with no_rule_if((*_NO_DOUBLE_BACKWARD, *_NEEDS_BACKWARD), _BROKEN_RULE):
+        values = function(*(x.clone() for x in arrays))
+        cotangents = [g.detach().requires_grad_() for g in cotangents]  # or a linear rule looks disconnected
+        return Evaluation(values, pull(list(filter(is_floating_tensor, values)), inputs, cotangents, again=True))
+
+
+def second_order(
+    function: Flat, arrays: Sequence[Any], cotangents: Sequence[Any], tangents: Sequence[Any]
+) -> Evaluation:
+    chosen = [i for i, t in enumerate(tangents) if t is not None]
+    values, first = differentiable_gradients(function, arrays, chosen, cotangents)
+    with no_rule_if(_NO_DOUBLE_BACKWARD, _BROKEN_RULE):
+        return Evaluation(values, pull(first, [arrays[i] for i in chosen], [tangents[i] for i in chosen]))
+
+
+def forward_mode(function: Flat, arrays: Sequence[Any], tangents: Sequence[Any]) -> Evaluation:
+    with forward_ad.dual_level(), no_rule_if(_NO_FORWARD_MODE, _BROKEN_RULE):
+        # A tangent must share its primal's layout, which a stride of 0 makes impossible.
+        duals = [
+            x if t is None else forward_ad.make_dual(x.contiguous(), t) for x, t in zip(arrays, tangents, strict=True)
+        ]
+        pairs = [forward_ad.unpack_dual(y) for y in function(*duals)]
+        pushed = [t for y, t in pairs if is_floating_tensor(y)]
+        if all(t is None for t in pushed):
+            raise Unsupported("the result carries no forward-mode derivative")
+        return Evaluation([y for y, _ in pairs], [t if t is None else t.clone() for t in pushed])

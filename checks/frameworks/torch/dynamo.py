@@ -1,0 +1,80 @@
+"""Runs code that `torch.compile` has wrapped, and leaves the compiler as it was found.
+
+Dynamo keeps its programs on each function's code object, and counts them there. Past a limit of eight, and also after
+it has met the function under a dispatch mode, it runs that function eagerly for good and says nothing.
+"""
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from checks.core.errors import Unsupported
+
+# Far above the number of shapes, layouts and modes in one run.
+_LIMITS = {"recompile_limit": 512, "accumulated_recompile_limit": 4096}
+
+
+def is_loaded() -> bool:
+    """Until it is, nothing can have been compiled. Importing it takes seconds."""
+    return "torch._dynamo" in sys.modules
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Compiled functions run as plain ones, and Dynamo does not see them."""
+    return torch.compiler.set_stance("force_eager") if is_loaded() else contextlib.nullcontext()
+
+
+class Compilations:
+    """The code objects that were compiled anew for our inputs."""
+
+    def __init__(self) -> None:
+        self._codes: list[types.CodeType] = []
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        if not is_loaded():
+            yield
+            return
+        with torch._dynamo.config.patch(_LIMITS):
+            with torch._dynamo.convert_frame.register_bytecode_hook(lambda code, new: self._codes.append(code)):
+                yield
+
+    def forget(self) -> None:
+        """They compile again at the user's next call, with the whole limit and no memory of our shapes."""
+        while self._codes:
+            code = self._codes.pop()
+            torch._dynamo.eval_frame.remove_from_cache(code)
+            torch._dynamo.pgo.get_code_state().pop(torch._dynamo.pgo.CodeId.make(code), None)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile(function)`, which raises Unsupported where that would quietly run eagerly."""
+    graphs_run: list[None] = []
+
+    def backend(graph: Any, examples: Any) -> Callable[..., Any]:
+        program = torch._dynamo.lookup_backend("inductor")(graph, examples)
+
+        def counted(*tensors: Any) -> Any:
+            graphs_run.append(None)
+            return program(*tensors)
+
+        return counted
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    plain.__code__ = plain.__code__.replace()  # a code object of its own
+    inner = torch.compile(plain, backend=backend)
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        graphs_run.clear()
+        result = inner(*args, **kwargs)
+        if not graphs_run:
+            raise Unsupported("torch.compile ran it eagerly: Dynamo is switched off, or found nothing to compile")
+        return result
+
+    return checked

@@ -1,0 +1,243 @@
+"""The adapter for PyTorch functions and modules."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+import torch
+
+from checks.core.call import Call, Role
+from checks.core.case import Case, Operands
+from checks.core.devices import missing, split
+from checks.core.errors import Unsupported, mentions
+from checks.core.layouts import Storage
+from checks.core.words import Quantity
+from checks.frameworks.function import ONE_AT_A_TIME, Evaluation, Function, Outcome, flatten
+from checks.frameworks.steps import Hook, Survey, Value
+from checks.frameworks.torch import autograd, dynamo, state, tensors
+from checks.frameworks.torch.tensors import is_floating_tensor, to_torch
+from checks.frameworks.torch.walker import Surveyor, Walker
+
+_USES_AUTOGRAD_ITSELF = ("does not require grad",)
+_REPLAY_TOLERANCE = 1e-2  # a replay that lacks a raw kernel is wholly wrong, so this need not be sharp
+
+
+def _is_autograd_class(thing: Any) -> bool:
+    return isinstance(thing, type) and issubclass(thing, torch.autograd.Function)
+
+
+def _conjugate(x: Any) -> Any:
+    """PyTorch's gradient is the conjugate of JAX's at the conjugate cotangent."""
+    if torch.is_tensor(x):
+        return x.conj()
+    return np.asarray(np.conj(x)) if np.iscomplexobj(x) else x
+
+
+class TorchFunction(Function):
+    framework = "PyTorch"
+    has_inference_mode = True
+    index_dtype = "int64"
+    place_of = staticmethod(tensors.place_of)
+
+    def __init__(self, fn: Any, call: Call, device: str) -> None:
+        super().__init__(fn.apply if _is_autograd_class(fn) else fn, call, device)
+        self._users_own, self._compilations = fn, dynamo.Compilations()
+
+    def __enter__(self) -> Self:
+        with ONE_AT_A_TIME:
+            self._cleanup.enter_context(state.unchanged(self._users_own))
+            self._cleanup.callback(self._compilations.forget)
+        return super().__enter__()
+
+    @staticmethod
+    def find_device(device: str) -> torch.device:
+        kind, index = split(device)
+        found = torch.cuda.device_count() if kind == "gpu" else 1
+        if index >= found:
+            raise missing(device, "PyTorch", found, "With an NVIDIA driver, install a CUDA build of torch")
+        return torch.device("cuda", index) if kind == "gpu" else torch.device("cpu")
+
+    @staticmethod
+    def gpu_name(device: str) -> str:
+        return torch.cuda.get_device_name(split(device)[1])
+
+    def put(self, x: np.ndarray) -> Any:
+        with torch.inference_mode(False):
+            return to_torch(x, self._device)
+
+    def view(self, buffer: Any, storage: Storage) -> Any:
+        return buffer.as_strided(storage.shape, storage.strides).detach()
+
+    def from_jax(self, x: Any) -> Any:
+        with torch.inference_mode(False):
+            return torch.from_dlpack(x.block_until_ready())
+
+    @staticmethod
+    def to_jax(y: Any) -> Any:
+        """PyTorch exports a tensor only while its device is the current one, and without its lazy signs."""
+        with torch.cuda.device_of(y):
+            y = y.detach().resolve_conj().resolve_neg().contiguous()
+            if y.is_cuda:
+                torch.cuda.current_stream().synchronize()
+            return jax.dlpack.from_dlpack(y)
+
+    @staticmethod
+    def signature(fn: Callable[..., Any]) -> inspect.Signature:
+        owner: Any = getattr(fn, "__self__", fn)
+        if _is_autograd_class(owner):
+            parameters = list(inspect.signature(owner.forward).parameters.values())
+            takes_a_context = owner.setup_context is torch.autograd.Function.setup_context
+            return inspect.Signature(parameters[1:] if takes_a_context else parameters)
+        return inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
+
+    @staticmethod
+    def wants_gradient(thing: Any) -> bool:
+        if isinstance(thing, torch.nn.Module):
+            return any(parameter.requires_grad for parameter in thing.parameters())
+        return torch.is_tensor(thing) and thing.requires_grad
+
+    def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
+        with self._settings():
+            found = self._measure(quantity, operands, inference)
+            if self._device.type == "cuda":
+                torch.cuda.synchronize()
+        return found
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        with super().scope(), torch.inference_mode(False):
+            yield
+
+    @contextlib.contextmanager
+    def _settings(self) -> Iterator[None]:
+        """Gradients on and the device current. The caller's random state is put back afterwards."""
+        on_gpu = self._device.type == "cuda"
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.random.fork_rng([self._device] if on_gpu else []))
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.autograd.set_detect_anomaly(False))
+            stack.enter_context(self._compilations.watched())
+            if on_gpu:
+                stack.enter_context(torch.cuda.device(self._device))
+            yield
+
+    def flat(self, *arrays: torch.Tensor) -> list[torch.Tensor]:
+        """The function from its arrays to a flat list."""
+        args, kwargs = self.call.rebuild(arrays)
+        return flatten(self.fn(*args, **kwargs), torch.is_tensor)
+
+    def _measure(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
+        arrays, cotangents, tangents = operands
+        if quantity is Quantity.GRAD:
+            return self._gradients(arrays, cotangents)
+        if quantity is Quantity.JVP:
+            return autograd.forward_mode(self.flat, arrays, tangents)
+        if quantity is Quantity.GRAD2:
+            return autograd.second_order(self.flat, arrays, cotangents, tangents)
+        try:
+            with torch.set_grad_enabled(not inference):
+                return Evaluation(self.flat(*arrays))
+        except RuntimeError as error:
+            if inference and mentions(error, _USES_AUTOGRAD_ITSELF):
+                raise Unsupported("it needs autograd for its value") from error
+            raise
+
+    def _gradients(self, arrays: Sequence[Any], cotangents: Sequence[Any]) -> Evaluation:
+        floating = [i for i, x in enumerate(arrays) if is_floating_tensor(x)]
+        chosen = [i for i in floating if self.call.arrays[i].role is not Role.FIXED]
+        needed = [i for i in chosen if self.call.arrays[i].role is not Role.TARGET]
+        try:
+            values, found = autograd.reverse(self.flat, arrays, chosen, cotangents)
+        except (RuntimeError, Unsupported):
+            if needed == chosen:
+                raise
+            chosen = needed  # some losses refuse to differentiate their targets
+            values, found = autograd.reverse(self.flat, arrays, chosen, cotangents)
+        by_position = dict(zip(chosen, found, strict=True))
+        return Evaluation(values, [by_position.get(i) for i in floating])
+
+    def run(self, case: Case, quantity: Quantity, inference: bool = False) -> Outcome:
+        if not quantity.takes_cotangents:
+            return super().run(case, quantity, inference)
+        outcome = super().run(dataclasses.replace(case, cotangents=tuple(map(_conjugate, case.cotangents))), quantity)
+        return dataclasses.replace(outcome, derivatives=list(map(_conjugate, outcome.derivatives)))
+
+    def walk(
+        self, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value], whole: bool = False
+    ) -> list[Value]:
+        with self.scope(), torch.autograd.set_multithreading_enabled(False):
+            own = operands.map(self.put)
+            walker = Walker(hook, list(zip(own.flat(), values, strict=True)))
+            with dynamo.eagerly(), walker:
+                own = own._replace(cotangents=list(map(_conjugate, own.cotangents)))
+                found = self._evaluate(quantity, own, inference=False)
+            results = list(map(walker.value_of, found.values)) if whole or quantity is Quantity.VALUE else []
+            for y, like in zip(found.derivatives, self._like_derivatives(quantity, own, found), strict=False):
+                y = torch.zeros_like(like) if y is None else y
+                results.append(walker.value_of(_conjugate(y) if quantity.takes_cotangents else y))
+            return results
+
+    @staticmethod
+    def _like_derivatives(quantity: Quantity, operands: Operands, found: Evaluation) -> list[torch.Tensor]:
+        if quantity is Quantity.GRAD2:
+            return [t for t in operands.tangents if t is not None]
+        return list(filter(is_floating_tensor, found.values if quantity is Quantity.JVP else operands.arrays))
+
+    def survey(self, arrays: Sequence[Any]) -> Survey:
+        with self.scope():
+            own, surveyor = Operands(list(map(self.put, arrays))), Surveyor()
+            with dynamo.eagerly(), surveyor:
+                self._evaluate(Quantity.VALUE, own, inference=False)
+        return surveyor.survey()
+
+    def is_safe_on_cpu(self, case: Case) -> bool:
+        """A raw CUDA kernel would fault on host pointers. There is none if replaying the ATen calls does the same."""
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        def both(*arrays: Any) -> list[Any]:
+            outputs = self.flat(*arrays)
+            wanted = [y for y in outputs if y.requires_grad]
+            gradients = autograd.pull(wanted, [x for x in arrays if x.requires_grad], wanted) if wanted else []
+            return [*outputs, *(g for g in gradients if g is not None)]
+
+        def inputs(scale: float) -> list[Any]:
+            return [(x * scale).requires_grad_() if is_floating_tensor(x) else x for x in map(self.put, case.arrays)]
+
+        try:
+            with self.scope(), self._settings(), dynamo.eagerly():
+                graph = make_fx(both)(*inputs(1))
+                namespaces = {getattr(node.target, "namespace", "aten") for node in graph.graph.nodes}
+                pairs = zip(graph(*(x.detach() for x in inputs(0.5))), both(*inputs(0.5)), strict=True)
+                same = all(torch.allclose(a, b, _REPLAY_TOLERANCE, _REPLAY_TOLERANCE, equal_nan=True) for a, b in pairs)
+                return same and namespaces <= {"aten", "prims"}
+        except Exception:
+            return False
+
+
+class CompiledTorchFunction(TorchFunction):
+    compiles = True
+
+    def __init__(self, fn: Callable[..., Any], call: Call, device: str) -> None:
+        super().__init__(fn, call, device)
+        self.fn = dynamo.compiled(self.fn)
+
+    def _measure(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
+        if quantity is Quantity.JVP:
+            raise Unsupported("torch.compile has no forward mode")
+        return super()._measure(quantity, operands, inference)
+
+    def walk(
+        self, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value], whole: bool = False
+    ) -> list[Value]:
+        """Compiled code has no steps that could be watched."""
+        return Function.walk(self, hook, quantity, operands, values, whole)
+
+    def survey(self, arrays: Sequence[Any]) -> Survey:
+        return Function.survey(self, arrays)
+
+    def is_safe_on_cpu(self, case: Case) -> bool:
+        return False

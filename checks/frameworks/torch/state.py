@@ -1,0 +1,84 @@
+"""Keeps the user's modules and optimisers as they were, though the function that is checked runs them."""
+
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+_DEPTH = 5  # references to follow from the function: through a few wrappers to its module, not into whole libraries
+
+
+def _referred_to(thing: Any) -> Iterable[Any]:
+    if isinstance(thing, functools.partial):
+        return [thing.func, *thing.args, *thing.keywords.values()]
+    if inspect.ismethod(thing):
+        return [thing.__self__, thing.__func__]
+    if inspect.isfunction(thing):
+        found = [*(thing.__defaults__ or ()), *(thing.__globals__.get(name) for name in thing.__code__.co_names)]
+        for cell in thing.__closure__ or ():
+            with contextlib.suppress(ValueError):  # it is not filled yet
+                found.append(cell.cell_contents)
+        return found
+    if isinstance(thing, dict):
+        return thing.values()
+    if isinstance(thing, list | tuple):
+        return thing
+    if inspect.ismodule(thing) or inspect.isclass(thing) or isinstance(thing, torch.nn.Module | torch.Tensor):
+        return ()
+    return vars(thing).values() if hasattr(thing, "__dict__") else ()
+
+
+def _reachable(function: Any) -> list[Any]:
+    found, layer = {}, [function]
+    for _ in range(_DEPTH):
+        fresh = {id(thing): thing for thing in layer if id(thing) not in found}
+        found |= fresh
+        layer = [other for thing in fresh.values() for other in _referred_to(thing)]
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def _contents_kept(x: torch.Tensor) -> Iterator[None]:
+    before = x.detach().clone()
+    try:
+        yield
+    finally:
+        if x.shape != before.shape or not torch.equal(x, before):  # writing needlessly would spoil a pending backward
+            x.data = before
+
+
+@contextlib.contextmanager
+def unchanged(function: Any) -> Iterator[None]:
+    """Puts back the buffers, gradients, optimiser states and random generators that `function` is, or refers to."""
+    with contextlib.ExitStack() as stack:
+        for thing in _reachable(function):
+            if isinstance(thing, torch.nn.Module):
+                _keep_module(thing, stack)
+            elif isinstance(thing, torch.optim.Optimizer):
+                stack.callback(thing.load_state_dict, copy.deepcopy(thing.state_dict()))
+                for parameter in (p for group in thing.param_groups for p in group["params"]):
+                    stack.enter_context(_contents_kept(parameter))
+                    _keep_gradient(parameter, stack)
+            elif isinstance(thing, torch.Generator):
+                stack.callback(thing.set_state, thing.get_state())
+        yield
+
+
+def _keep_module(module: torch.nn.Module, stack: contextlib.ExitStack) -> None:
+    for part in module.modules():
+        stack.callback(part._buffers.update, dict(part._buffers))  # a forward pass may assign a new one
+    for buffer in module.buffers():
+        if not torch.nn.parameter.is_lazy(buffer):
+            stack.enter_context(_contents_kept(buffer))
+    for parameter in module.parameters():
+        _keep_gradient(parameter, stack)
+
+
+def _keep_gradient(parameter: torch.Tensor, stack: contextlib.ExitStack) -> None:
+    if parameter.is_leaf and not torch.nn.parameter.is_lazy(parameter):
+        stack.callback(setattr, parameter, "grad", parameter.grad)
+        parameter.grad = None

@@ -1,0 +1,159 @@
+"""ATen operations as steps."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from checks.core.formats import Format, coarsest, narrow
+from checks.frameworks.steps import Stack, Step, StepKind, aligned, depth_of, draw
+from checks.frameworks.torch.tensors import is_floating_tensor, numpy_dtype, to_torch, wide_dtype
+from refops.toolkit import to_numpy, widen
+
+_NAMES = {
+    StepKind.EXACT: """abs neg relu hardtanh threshold clamp clamp_min clamp_max maximum minimum fmax fmin where
+        masked_fill max min amax amin aminmax argmax argmin sort topk cummax cummin max_pool2d_with_indices
+        max_pool3d_with_indices adaptive_max_pool2d clone _unsafe_view view cat stack flip roll repeat tril triu
+        constant_pad_nd index index_select gather scatter embedding slice_backward select_backward slice_scatter
+        select_scatter complex view_as_real view_as_complex _conj_physical conj_physical fill zero full zeros ones
+        full_like zeros_like ones_like new_full new_zeros new_ones scalar_tensor""",
+    StepKind.JUMP: "floor ceil round trunc frac sign fmod remainder floor_divide nextafter copysign",
+    StepKind.CAST: "_to_copy copy",
+    StepKind.ARITHMETIC: "add sub rsub mul",
+    StepKind.SUM: "sum mean cumsum nansum",
+    StepKind.PRODUCT: """mm bmm mv dot vdot addmm addmv addbmm baddbmm _addmm_activation _scaled_mm convolution
+        convolution_backward""",
+    StepKind.GATE: "sigmoid erfc",
+}
+_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+COMPARISONS = {
+    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less},
+    **{"le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+}
+# The derivatives of functions with kinks. Their operands are the cotangent, and the number that picks the slope.
+_PIECEWISE = {f"{name}_backward" for name in ("threshold", "hardtanh", "leaky_relu", "hardsigmoid", "hardswish", "elu")}
+_MATRIX_PRODUCTS = {
+    "mm": 0,
+    "bmm": 0,
+    "mv": 0,
+    "dot": 0,
+    "vdot": 0,
+    "addmm": 1,
+    "addmv": 1,
+    "baddbmm": 1,
+}  # left operand
+
+
+def plain_name(func: Any) -> str:
+    """Without namespace or overload, and the same for an op and its in-place form."""
+    return func.overloadpacket.__name__.removesuffix("_") if getattr(func, "namespace", "") == "aten" else ""
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [x for x in pytree.tree_leaves(tree) if torch.is_tensor(x) and x.layout == torch.strided]
+
+
+def format_of(tensors: Sequence[torch.Tensor]) -> Format | None:
+    return coarsest(Format.of(numpy_dtype(x.dtype)) for x in tensors if is_floating_tensor(x))
+
+
+def kind_of(func: Any, outputs: Sequence[torch.Tensor]) -> StepKind:
+    name = plain_name(func)
+    if name in COMPARISONS:
+        return StepKind.COMPARISON
+    kind = StepKind.PRODUCT if "attention" in name else _KINDS.get(name, StepKind.ROUNDED)
+    if name in _PIECEWISE or (kind is not StepKind.EXACT and format_of(outputs) is None):
+        return StepKind.JUMP
+    return kind
+
+
+def outputs_of(func: Any, args: Any, kwargs: Any, result: Any) -> list[torch.Tensor]:
+    """What it returns, and any further arguments that it writes."""
+    outputs = tensors_in(result)
+    for i, parameter in enumerate(func._schema.arguments if hasattr(func, "_schema") else ()):
+        if parameter.alias_info and parameter.alias_info.is_write:
+            written = tensors_in(args[i] if i < len(args) else kwargs.get(parameter.name))
+            outputs += [x for x in written if not any(x is y for y in outputs)]
+    return outputs
+
+
+class TorchStep(Step):
+    """It has run already, when the hook gets it. It keeps none of the tensors."""
+
+    def __init__(self, func: Any, args: Any, kwargs: Any, outputs: Sequence[torch.Tensor]) -> None:
+        self._func, self._plain = func, plain_name(func)
+        self.name = f"aten.{func.overloadpacket.__name__}" if self._plain else str(func)
+        self.kind, self.format = kind_of(func, outputs), format_of(outputs)
+        self._results = [to_numpy(y).copy() for y in outputs]
+        leaves, self._tree = pytree.tree_flatten((args, kwargs))
+        self._devices = {i: x.device for i, x in enumerate(leaves) if tensors_in(x)}
+        self._settings = [None if i in self._devices else x for i, x in enumerate(leaves)]
+        inputs = tensors_in(leaves)
+        self._dtypes = [numpy_dtype(x.dtype) for x in inputs]
+        if self.kind is StepKind.CAST:
+            old = format_of(inputs[-1:])
+            self.narrows = bool(old and self.format and self.format.eps > old.eps)
+        elif self._plain in _PIECEWISE:
+            self.deciders = [1]
+        elif self.kind.adds_up:
+            self._count_terms(inputs, outputs, args)
+
+    def _count_terms(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], args: Any) -> None:
+        first = inputs[0]
+        if self._plain in _MATRIX_PRODUCTS:
+            self.terms = inputs[_MATRIX_PRODUCTS[self._plain]].shape[-1]
+            self.summed_axes = [first.ndim - 1] if _MATRIX_PRODUCTS[self._plain] == 0 else []
+        elif self._plain == "convolution":
+            self.terms = math.prod(inputs[1].shape[1:])
+        elif self.kind is StepKind.SUM and first.ndim:
+            axes = pytree.tree_leaves(args[1]) if len(args) > 1 and args[1] is not None else []
+            self.summed_axes = [axis % first.ndim for axis in axes] or list(range(first.ndim))
+            self.terms = math.prod(first.shape[axis] for axis in self.summed_axes)
+
+    def results(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self._results
+
+    def _call(self, arrays: Sequence[np.ndarray], setting: Callable[[Any], Any]) -> list[np.ndarray]:
+        leaves = list(map(setting, self._settings))
+        for (i, device), x in zip(self._devices.items(), arrays, strict=False):
+            leaves[i] = to_torch(x, device)
+        args, kwargs = pytree.tree_unflatten(leaves, self._tree)
+        with torch.no_grad():
+            return list(map(to_numpy, outputs_of(self._func, args, kwargs, self._func(*args, **kwargs))))
+
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self._call(arrays, lambda x: x)
+
+    def _run_once_wide(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        try:
+            return self._call(arrays, lambda x: wide_dtype(x) if isinstance(x, torch.dtype) else x)
+        except (RuntimeError, NotImplementedError):  # it has no float64 kernel
+            return self.run(list(map(narrow, arrays, self._dtypes)))
+
+    def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
+        if self.kind is StepKind.COMPARISON:
+            return [COMPARISONS[self._plain](*aligned(stacks))]
+        draws = [self._run_once_wide([draw(x, number) for x in stacks]) for number in range(depth_of(stacks))]
+        return [widen(np.stack(each)) for each in zip(*draws, strict=True)]
+
+
+class UnseenStep(Step):
+    """Numbers that cannot be computed again: random ones, and those of a kernel that ATen does not see."""
+
+    def __init__(self, name: str, kind: StepKind, outputs: Sequence[torch.Tensor]) -> None:
+        self.name, self.kind, self.format = name, kind, format_of(outputs)
+        self._results = [to_numpy(y).copy() for y in outputs]
+
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self._results
+
+    def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
+        return [widen(y)[None] for y in self._results]
+
+
+def is_random(func: Any) -> bool:
+    """Attention carries the same tag for its dropout, which is off in a function that can be checked."""
+    return torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and "attention" not in str(func)

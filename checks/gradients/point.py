@@ -1,0 +1,111 @@
+"""A real map at one point. Its arguments and its outputs are each handled as a single vector."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from checks.cases.numbers import direction
+from checks.core.formats import FLOAT64, Format
+from checks.gradients.differences import ROUNDINGS, Slope, Vector, slope
+from checks.gradients.real_map import Arrays, RealMap
+from checks.gradients.search import Claim
+
+# How far a point "just beside" is, as a share of the arguments' size. It is well beyond the steps that decide.
+BESIDE_IN_FLOAT64, _BESIDE_IF_NARROW = 2.0**-11, 2.0**-4
+_MOST_LINES = 16  # drawn for an argument; one in three is good
+
+
+def joined(arrays: Arrays) -> Vector:
+    return np.concatenate([np.zeros(0), *(x.ravel() for x in arrays)])
+
+
+def split(vector: Vector, like: Arrays) -> list[np.ndarray]:
+    parts = np.split(vector, np.cumsum([x.size for x in like])[:-1])
+    return [part.reshape(x.shape) for part, x in zip(parts, like, strict=True)]
+
+
+@dataclasses.dataclass
+class Point:
+    map: RealMap
+    arrays: Arrays
+    names: Sequence[tuple[str, bool]]  # of each array, and whether it is complex
+    rng: np.random.Generator
+    floor: float = 0.0  # a slope this small is lost in the rounding of the lower orders
+
+    def __post_init__(self) -> None:
+        self.x, self.outputs = joined(self.arrays), self.map.values(self.arrays)
+        self.centre = joined(self.outputs)
+        self.cotangent = direction(self.rng, len(self.centre), np.dtype(float)) * np.isfinite(self.centre)
+        ends = itertools.accumulate((x.size for x in self.arrays), initial=0)
+        self.spans = [range(start, stop) for start, stop in itertools.pairwise(ends)]
+        self.scale = joined(list(map(self._scale_of, self.arrays)))
+        self.is_defined = bool(np.isfinite(self.centre).all() and not (np.isnan(self.x) | (self.x == np.inf)).any())
+
+    def _scale_of(self, x: np.ndarray) -> np.ndarray:
+        """Steps follow each array's magnitude up to 1: beyond that, features are rarely any wider."""
+        sizes = np.where(np.isfinite(x), np.abs(x), 0)
+        usual = min(sizes.mean(), 1) if sizes.any() else 1
+        return np.where(np.isfinite(x), np.maximum(usual, sizes * np.sqrt(self.format.eps)), 0)
+
+    @property
+    def format(self) -> Format:
+        return self.map.format
+
+    @property
+    def cotangents(self) -> Arrays:
+        return split(self.cotangent, self.outputs)
+
+    def gradient(self, x: Vector) -> Vector:
+        return joined(self.map.pull(split(x, self.arrays), self.cotangents))
+
+    def differences(self, line: Vector) -> Slope:
+        def along(step: float) -> Vector:
+            return joined(self.map.values(split(self.x + step * line, self.arrays)))
+
+        return slope(along, self.centre, self.cotangent, self.format, self.floor)
+
+    def forward(self, line: Vector, x: Vector | None = None) -> tuple[float, float]:
+        """The slope along a line by the forward-mode rule, and the size of its terms."""
+        arrays = self.arrays if x is None else split(x, self.arrays)
+        terms = (self.cotangent * joined(self.map.push(arrays, split(line, arrays))))[self.cotangent != 0]
+        return float(terms.sum()), float(np.linalg.norm(terms))
+
+    def random_line(self) -> Vector:
+        return self.scale * direction(self.rng, len(self.x), np.dtype(float))
+
+    def line_for(self, claim: Claim) -> Vector:
+        """A random one along which no argument's slope cancels, since that would hide an error in all its terms."""
+        line = np.zeros(len(self.x))
+        for span in filter(None, self.spans):
+            own, part = slice(span.start, span.stop), np.zeros(len(self.x))
+            for _ in range(_MOST_LINES):
+                part[own] = self.scale[own] * direction(self.rng, len(span), np.dtype(float))
+                claimed, size = claim(part)
+                if not abs(claimed) < size:
+                    break
+            line += part
+        return line
+
+    def beside(self) -> "Point":
+        """A point just beside this one, inwards, where no kink is hit."""
+        distance = BESIDE_IN_FLOAT64 if self.format == FLOAT64 else _BESIDE_IF_NARROW
+        inwards = np.where(self.x == 0, self.scale, -np.sign(self.x) * np.minimum(self.scale, np.abs(self.x)))
+        moved = self.x + inwards * distance * self.rng.uniform(0.25, 1, len(self.x))
+        return dataclasses.replace(self, arrays=split(moved, self.arrays))
+
+    def next_order(self) -> "Point":
+        """The same point of the gradient."""
+        rounding = ROUNDINGS * FLOAT64.eps * float(np.linalg.norm(np.nan_to_num(self.cotangent * self.centre)))
+        # Each derivative of a product brings another factor of the size of the arguments.
+        growth = np.abs(self.x).max(where=self.scale > 0, initial=1) / (self.scale.max() or 1)
+        return dataclasses.replace(self, map=self.map.gradient(self.cotangents), floor=(self.floor + rounding) * growth)
+
+    def element(self, index: int) -> tuple[str, str]:
+        """The argument's name, and the element with its value."""
+        i = next(i for i, span in enumerate(self.spans) if index in span)
+        name, is_complex = self.names[i]
+        place = [int(n) for n in np.unravel_index(index - self.spans[i].start, self.arrays[i].shape)]
+        part = (".real", ".imag")[place.pop()] if is_complex else ""
+        return name, f"{name}{place or ''}{part} = {self.x[index]:.9g}"

@@ -1,0 +1,94 @@
+"""The one rule table. It marks each element of a result, on the host or on a device; `xp` is numpy or jax.numpy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from checks.core.formats import Format, is_floating
+from checks.judge.marks import Mark
+from checks.truth.tolerance import Tolerance, Units
+
+Rule = tuple[Any, Mark]  # where it applies, and the mark that it gives
+
+
+def _overflows(xp: Any, format: Format, truth: Any) -> Any:
+    """Where the truth is too large for the format, even after rounding."""
+    size = xp.maximum(abs(truth.real), abs(truth.imag)) if xp.iscomplexobj(truth) else abs(truth)
+    return (size / format.largest >= 1 + format.eps / 4) | xp.isinf(truth)
+
+
+def is_same(xp: Any, format: Format, actual: Any, truth: Any) -> Any:
+    """Equal, both NaN, or what the format gives for an overflow."""
+    if xp.iscomplexobj(truth):  # there is one complex infinity
+        overflowed = ~xp.isfinite(actual)
+    elif format.has_infinity:
+        overflowed = xp.isinf(actual) & ((actual.real > 0) == (truth > 0))
+    else:
+        overflowed = xp.isnan(actual)
+    return (actual == truth) | xp.isnan(actual) & xp.isnan(truth) | overflowed & _overflows(xp, format, truth)
+
+
+def _rules_without_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, held: Any) -> list[Rule]:
+    format = tolerance.format
+    if format is None:
+        return [(~xp.asarray(held), Mark.NOT_HELD), (actual == truth, Mark.PASS)]
+    error = abs(actual - truth)
+    if tolerance.exact:  # the truth may hold a constant that the format cannot
+        close = (error < format.eps / 2 * abs(truth)) | (error <= format.subnormal / 2)
+    else:
+        close = error <= tolerance.limit * tolerance.rounding(truth)
+    rules = [(~xp.asarray(held), Mark.NOT_HELD)]
+    if tolerance.is_value:
+        signs_differ = xp.signbit(actual.real) != xp.signbit(truth.real)
+        rules.append(((actual == 0) & (truth == 0) & signs_differ, Mark.ZERO_SIGN))
+    return [*rules, (is_same(xp, format, actual, truth) | close & xp.isfinite(error), Mark.PASS)]
+
+
+def _rules_with_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, units: Units) -> list[Rule]:
+    format = tolerance.format
+    if format is None:
+        return [(units.swamped, Mark.SWAMPED)]
+    error, size, finite = abs(actual - truth), abs(truth), xp.isfinite(actual) & xp.isfinite(truth)
+    tight, loose = tolerance.limit * units.tight, tolerance.limit * units.loose
+    # A result at the very end of the range may be rounded either way.
+    may_overflow = xp.isinf(actual) & (xp.sign(actual.real) == xp.sign(truth.real)) & (size + tight >= format.largest)
+    return [
+        (xp.isnan(truth), Mark.NAN_DROPPED),
+        (xp.isnan(actual), Mark.NAN),
+        (units.swamped & (may_overflow | finite & ~(error > loose)), Mark.SWAMPED),
+        (may_overflow & xp.isfinite(truth) | finite & (error <= tight), Mark.PASS),
+        (~finite, Mark.INFINITY),
+        ((size < 2 * format.tiny) & (actual == 0) | (error <= tolerance.flush), Mark.FLUSHED),
+        (error <= loose, Mark.LOOSE),
+        (_overflows(xp, format, truth), Mark.INFINITY),
+    ]
+
+
+def marks(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, units: Units | None, held: Any = True) -> Any:
+    """The first rule that applies to an element gives its mark. One to which none applies is inaccurate.
+
+    Without `units`, only the first rules are tried. An element that they settle has the same mark with any wobble.
+    """
+    rules = _rules_without_wobble(xp, tolerance, actual, truth, held)
+    if units is not None:
+        rules += _rules_with_wobble(xp, tolerance, actual, truth, units)
+    found = xp.full(truth.shape, Mark.INACCURATE, "int8")
+    for where, mark in reversed(rules):
+        found = xp.where(where, xp.int8(mark), found)
+    return found
+
+
+def error_in_units(xp: Any, actual: Any, truth: Any, unit: Any, found: Any) -> Any:
+    """0 where it cannot be measured. `found` are the marks."""
+    if not is_floating(truth):
+        return xp.zeros(truth.shape)
+    error, judged = abs(actual - truth), (found != int(Mark.NOT_HELD)) & (found != int(Mark.SWAMPED))
+    return xp.where(judged & xp.isfinite(error) & (unit > 0), error / unit, 0)
+
+
+def is_finite_in(xp: Any, format: Format, truth: Any) -> Any:
+    return xp.isfinite(truth) & ~_overflows(xp, format, truth)
+
+
+def spoils_derivatives(xp: Any, arrays: Sequence[Any], maskable: bool) -> list[Any]:
+    """For each floating argument, where it is NaN, or an infinity that is no mask."""
+    return [~xp.isfinite(x) & ~(maskable & (x == -xp.inf)) for x in arrays if is_floating(x)]

@@ -1,0 +1,1 @@
+"""Holding a kernel, or a result of one, to a reference."""

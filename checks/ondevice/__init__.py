@@ -1,1 +1,0 @@
-"""Judging large arrays where they are."""

@@ -1,0 +1,120 @@
+"""The results of a run, and what they add up to."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from checks.core.result import Result
+from checks.core.words import Kind, Quantity, Verdict
+from checks.report import fragments
+from checks.report.findings import fold
+
+_TOPICS: dict[str, str] = {
+    Quantity.VALUE: "values",
+    Quantity.GRAD: "gradients",
+    Quantity.JVP: "forward mode",
+    Quantity.GRAD2: "second derivatives",
+}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """The results of a run. It is true if it is `ok`."""
+
+    results: Sequence[Result]
+    strict: bool = False
+    environment: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    complete: bool = True
+
+    def _fails(self, result: Result) -> bool:
+        return result._is_fault or (self.strict and result.verdict == Verdict.NOTE)
+
+    @functools.cached_property
+    def failures(self) -> list[Result]:
+        """One Result for each fault. With `strict`, notes are among them."""
+        return fold(r for r in self.results if self._fails(r) and not r.known)
+
+    @functools.cached_property
+    def notes(self) -> list[Result]:
+        """One Result for each difference that is no fault."""
+        return fold(r for r in self.results if r.verdict == Verdict.NOTE)
+
+    @property
+    def ok(self) -> bool:
+        """Something was checked, the run finished, and nothing failed."""
+        return self._executed > 0 and self.complete and not self.failures
+
+    @property
+    def _executed(self) -> int:
+        return sum(map(is_a_check, self.results))
+
+    @functools.cached_property
+    def _known(self) -> list[Result]:
+        return fold(r for r in self.results if r.known)
+
+    def _gaps(self) -> list[str]:
+        """What was not checked, in sentences."""
+        ops: dict[tuple[str, str], dict[str, None]] = {}
+        for r in self.results:
+            if r.verdict == Verdict.UNSUPPORTED:
+                topic = "devices against each other" if r._compares_devices else _TOPICS.get(r.quantity, r.quantity)
+                ops.setdefault((topic, r.message), {})[r.op] = None
+        lines = [f"Not checked: {topic} of {', '.join(names)}. {why}" for (topic, why), names in ops.items()]
+        if unjudged := sum(r.unjudged for r in self.results):
+            total = sum(r.elements for r in self.results if not r._compares_devices)
+            lines.append(f"Not judged: {unjudged:,} of {total:,} elements, which have no defined or stable truth.")
+        return lines
+
+    def _counts(self) -> dict[tuple[str, str], collections.Counter[str]]:
+        """Verdicts by device and dtype."""
+        counts: dict[tuple[str, str], collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        for r in self.results:
+            counts[r.device, r.dtype][r.verdict] += 1
+        return dict(sorted(counts.items(), key=lambda item: (" vs " in item[0][0], item[0])))
+
+    def _status(self) -> str:
+        if self.failures:
+            found = "1 finding" if len(self.failures) == 1 else f"{len(self.failures)} findings"
+            return found if self.complete else f"{found} so far"
+        if not self.complete:
+            return "INCOMPLETE"
+        return "OK" if self.ok else "NOTHING CHECKED"
+
+    def _headline(self) -> str:
+        counts = collections.Counter(r.verdict for r in self.results)
+        known = [f"{len(self._known)} known"] if self._known else []
+        checks = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in Verdict if counts[verdict])
+        return f"{', '.join([self._status(), *known])} ({checks or 'no checks'})"
+
+    def _repr_html_(self) -> str:
+        return self._fragment(self._counts())
+
+    def _fragment(self, counts: fragments.Counts) -> str:
+        notes = [] if self.strict else self.notes
+        return fragments.report(self._headline(), counts, self.failures, notes, self._gaps())
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        notes = [] if self.strict else [f"NOTE {r._title}: {r.message}" for r in self.notes]
+        return "\n".join([*map(str, self.failures), *notes, *self._gaps(), self._headline()])
+
+    def __repr__(self) -> str:
+        return f"<Report: {self._headline()}>"
+
+
+def is_a_check(result: Result) -> bool:
+    """Whether something was really compared, or found. An exception that an extreme input excuses is neither."""
+    if result.verdict == Verdict.NOTE:
+        return result.kind not in (Kind.SWAMPED, Kind.RAISED)
+    return result.verdict != Verdict.UNSUPPORTED
+
+
+def require_ok(report: Report) -> Report:
+    __tracebackhide__ = True
+    if not report.ok:
+        raise AssertionError(str(report))
+    return report

@@ -1,1 +1,0 @@
-"""Taking a function apart, to find where a NaN is born or two devices part."""

@@ -1,0 +1,192 @@
+"""The one model of rounding: run the steps of a function with every input and rounded result times 1 + eps · u.
+
+Each such run is a *draw*. The largest departure of the draws from the truth is the *wobble*. The numbers u depend only
+on the step and the element's position, so host and device, and any grouping of the draws, give the same wobble.
+"""
+
+import dataclasses
+import functools
+import math
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from checks.core.formats import FLOAT32, Format, Precision, is_floating
+from checks.frameworks.backend import HOST, Backend
+from checks.frameworks.steps import Hook, Stack, Step, StepKind, aligned
+from refops.toolkit import widen
+
+DRAWS = 8
+_PERIOD = 32749  # of the noise along an array. A prime, so that it does not line up with rows.
+# A plain float32 loop over n terms drifts by √n / 12 roundings: each partial sum is rounded by a uniform error.
+_DRIFT_PER_ROOT = 1 / 12
+_RUNS = 4  # the terms of a long sum also drift together, in this many runs
+_REACH = 2  # a threshold within this many times a draw's departure counts as crossed
+
+
+@functools.cache
+def _uniform() -> np.ndarray:
+    """u for each draw and position, twice over. At each position the largest |u| is what it is on average."""
+    u = np.random.default_rng(0).uniform(-1, 1, (DRAWS, _PERIOD))
+    return np.tile(u * (DRAWS / (DRAWS + 1) / np.abs(u).max(0)), 2)
+
+
+class Draws(NamedTuple):
+    """What is known of one array."""
+
+    stack: Stack
+    exact: bool  # made from the inputs without rounding
+    varying: bool  # depends on a floating input
+
+    @property
+    def truth(self) -> Any:
+        return self.stack[0]
+
+    def wobble(self) -> Any:
+        if not is_floating(self.stack):
+            return (self.stack != self.stack[:1]).any(0) * 1.0
+        return abs(self.stack - self.stack[:1]).max(0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """What a sound kernel may do besides rounding."""
+
+    precision: Precision
+    either_way: bool = False  # fall on either side of a threshold that a rounded number is within its wobble of
+    gates: bool = False  # compute a gate with an absolute error, which whatever multiplies it then scales
+    elementwise: bool = False  # all elements share their noise, so a number's wobble does not depend on where it stands
+
+
+class Rounding(Hook[Draws]):
+    """Makes `count` draws from the draw `first` on. With none, it computes the truth alone."""
+
+    def __init__(self, backend: Backend, rules: Rules, first: Any = 0, count: int = 0) -> None:
+        self._backend, self._xp, self._rules = backend, backend.xp, rules
+        self._first, self._count = first, count
+        self._eps = rules.precision.eps if count else 0.0
+        self.sees_values = backend is HOST  # a device's program is traced
+        self._offsets = random.Random(0)
+
+    def argument(self, x: Any, nudged: bool = True) -> Draws:
+        stack = self._backend.widen(x)[None]
+        return Draws(self._nudge(stack, self._eps) if nudged else stack, True, is_floating(x))
+
+    def constant(self, x: Any) -> Draws:
+        return Draws(widen(x)[None], True, False)
+
+    def integer(self, value: Draws) -> int:
+        return int(value.truth)
+
+    def step(self, step: Step, inputs: list[Draws]) -> list[Draws]:
+        exact, varying = all(x.exact for x in inputs), any(x.varying for x in inputs)
+        if step.kind is StepKind.EXACT:
+            return [Draws(y, exact, varying) for y in self._picked(step, inputs, exact)]
+        if step.kind in (StepKind.COMPARISON, StepKind.JUMP):
+            return [Draws(y, exact, varying) for y in self._decided(step, inputs, exact)]
+        if step.kind is StepKind.CAST and self._is_lossless(step, exact):
+            return [Draws(y, exact, varying) for y in self._run(step, inputs)]
+        if step.format and step.format.eps > self._rules.precision.compute.eps:
+            return self._quantised(step, step.format, inputs, exact and step.kind is StepKind.CAST, varying)
+        return [Draws(y, False, varying) for y in self._rounded(step, inputs, varying)]
+
+    def _run(self, step: Step, inputs: Sequence[Draws]) -> list[Stack]:
+        return step.run_wide([x.stack for x in inputs], self._xp)
+
+    def _is_blurred(self, exact: bool) -> bool:
+        return self._rules.either_way and self._count > 0 and not exact
+
+    def _is_lossless(self, cast: Step, exact: bool) -> bool:
+        return not cast.narrows or (exact and cast.format == self._rules.precision.input == FLOAT32)
+
+    def _picked(self, step: Step, inputs: list[Draws], exact: bool) -> list[Stack]:
+        """The positions that a sort returns stay the truth's, like the outcome of any comparison."""
+        results = self._run(step, inputs)
+        if self._is_blurred(exact):
+            return results
+        return [y if is_floating(y) else y[:1] for y in results]
+
+    def _decided(self, step: Step, inputs: list[Draws], exact: bool) -> list[Stack]:
+        """A nudge must not carry a number over a jump, or break a tie, unless the number may fall either way."""
+        deciders = range(len(inputs)) if step.deciders is None else step.deciders
+        deciders = [i for i in deciders if is_floating(inputs[i].stack)]
+        frozen = [x.stack[:1] if i in deciders else x.stack for i, x in enumerate(inputs)]
+        decided = step.run_wide(frozen, self._xp)
+        reaches = {i: self._reach(inputs[i].stack) for i in deciders if not inputs[i].exact}
+        if not self._is_blurred(exact) or not reaches:
+            return decided
+        if step.kind is StepKind.COMPARISON:
+            a, b, *reach = aligned([*frozen, *reaches.values()])
+            return [decided[0] ^ ((a != b) & (abs(a - b) <= sum(reach)))]
+        results = decided
+        for sign in (1, -1):
+            pushed = [x + sign * reaches[i] if i in reaches else x for i, x in enumerate(frozen)]
+            results = list(map(self._where_it_differs, step.run_wide(pushed, self._xp), decided, results))
+        return results
+
+    def _reach(self, stack: Stack) -> Stack:
+        reach = _REACH * abs(stack - stack[:1])
+        return self._xp.where(self._xp.isfinite(reach), reach, 0)
+
+    def _where_it_differs(self, pushed: Stack, decided: Stack, otherwise: Stack) -> Stack:
+        return self._xp.where(pushed != decided, pushed, otherwise)
+
+    def _quantised(self, step: Step, format: Format, inputs: list[Draws], exact: bool, varying: bool) -> list[Draws]:
+        """Rounding to a narrower format than the kernel computes in is part of the function: a jump, not an error."""
+        stacks = self._run(step, inputs) if step.kind is StepKind.CAST else self._rounded(step, inputs, varying)
+        results = []
+        for y in stacks:
+            rounded = decided = self._backend.round(y[:1], format) if is_floating(y) else y
+            if self._is_blurred(exact) and is_floating(y):
+                for sign in (1, -1):
+                    pushed = self._backend.round(y[:1] + sign * self._reach(y), format)
+                    rounded = self._where_it_differs(pushed, decided, rounded)
+            results.append(Draws(rounded, exact, varying))
+        return results
+
+    def _rounded(self, step: Step, inputs: list[Draws], varying: bool) -> list[Stack]:
+        eps, stacks = self._eps, [x.stack for x in inputs]
+        if not eps:
+            return step.run_wide(stacks, self._xp)
+        if inputs and not varying:  # tables that depend on no input are made in float32, unless they say otherwise
+            eps = max(min(eps, FLOAT32.eps), step.format.eps if step.format else 0)
+        if step.kind is StepKind.GATE and self._rules.gates:
+            (y,) = step.run_wide(stacks, self._xp)
+            error = self._xp.minimum(abs(y[:1]), eps)  # eps, but never more than the number itself
+            return [y + (self._nudge(y[:1], 1) - y[:1]) * (error / self._xp.where(y[:1] == 0, 1, abs(y[:1])))]
+        if step.kind.adds_up:
+            stacks[0], eps = self._drifting(step, stacks[0], eps)
+        results = step.run_wide(stacks, self._xp)
+        if step.kind is StepKind.ROUNDED:  # a draw that has left the domain says nothing
+            results = [self._xp.where(self._xp.isfinite(y), y, y[:1]) if len(y) > 1 else y for y in results]
+        return [self._nudge(y, eps) for y in results]
+
+    def _drifting(self, step: Step, terms: Stack, eps: float) -> tuple[Stack, float]:
+        """The terms and the rounding of a sum whose accumulator is a plain loop in float32 or wider."""
+        drift = min(eps, FLOAT32.eps) * round(math.sqrt(step.terms) * _DRIFT_PER_ROOT)
+        if drift >= eps and step.summed_axes:
+            # The drift follows the partial sums, which can be far larger than the total. So whole runs move together.
+            axis = 1 + max(step.summed_axes, key=lambda axis: terms.shape[axis + 1])
+            length, others = terms.shape[axis], [i for i in range(1, terms.ndim) if i != axis]
+            factors = (1 + drift * self._noise(_RUNS))[:, np.arange(length) * _RUNS // length]
+            terms = terms * self._xp.expand_dims(factors, others)
+        if drift > eps:
+            return self._nudge(terms, drift), drift
+        return terms, eps
+
+    def _noise(self, size: int) -> Stack:
+        """u for `size` elements. The first layer, for the truth, is zero."""
+        xp, offset = self._xp, self._offsets.randrange(_PERIOD)
+        window = xp.asarray(_uniform()[:, offset : offset + min(size, _PERIOD)])[self._first + xp.arange(self._count)]
+        window = xp.concatenate([xp.zeros_like(window[:1]), window])
+        return window if size <= _PERIOD else xp.tile(window, -(-size // _PERIOD))[:, :size]
+
+    def _nudge(self, stack: Stack, eps: float) -> Stack:
+        if not eps or not is_floating(stack):
+            return stack
+        if self._xp.iscomplexobj(stack):  # the two parts move separately
+            return self._backend.join(self._nudge(stack.real, eps), self._nudge(stack.imag, eps))
+        shape = (1,) * (stack.ndim - 1) if self._rules.elementwise else stack.shape[1:]
+        return stack * (1 + eps * self._noise(math.prod(shape))).reshape(self._count + 1, *shape)

@@ -1,0 +1,65 @@
+"""The units in which an element's error is measured. These run on the host and on a device."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from checks.core.formats import FLOAT16, Format, Precision
+
+# How far flushing an intermediate to zero can move a result, in smallest normal numbers.
+_FLUSH_OF_ONE_STEP = 2
+_FLUSH_OF_MANY_STEPS = 1e8  # after two more factors of 1e4, the largest ordinary magnitude
+
+
+class Units(NamedTuple):
+    tight: Any  # an error within `limit` of these passes
+    loose: Any  # one within `limit` of these is a note
+    swamped: Any  # where rounding alone can move the element by half the size of the results, or of 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    """How one output is measured. `format` is its own, and None for integers."""
+
+    precision: Precision
+    format: Format | None
+    exact: bool = False  # no step rounds, so it must be the truth as its format holds it
+    elementwise: bool = False
+    is_value: bool = True  # only a value's zeros have a sign
+
+    @property
+    def limit(self) -> int:
+        return self.precision.limit
+
+    def rounding(self, truth: Any) -> Any:
+        """The part of the tight unit that needs no wobble."""
+        format = self.format
+        if format is None or self.exact:
+            return 0.0
+        if format.only_stores:  # it is rounded once, at the end: by one step of the format in all
+            return (format.eps * abs(truth) + format.subnormal) / self.limit
+        return self.precision.eps * abs(truth) + format.subnormal
+
+    @property
+    def flush(self) -> float:
+        """The error that a device that flushes subnormals can cause. None flushes float16 or narrower formats."""
+        if self.format is None or self.format.tiny >= FLOAT16.tiny:
+            return 0.0
+        return self.format.tiny * (_FLUSH_OF_ONE_STEP if self.elementwise else _FLUSH_OF_MANY_STEPS)
+
+    def units(self, xp: Any, truth: Any, wobble: Any, floor: Any) -> Units:
+        """`floor` is an absolute error that the loose unit allows."""
+        if self.format is None:
+            return Units(0.0, 0.0, xp.asarray(wobble) > 0)
+        if self.exact:
+            return Units(0.0, 0.0, xp.asarray(False))
+        size, tight = abs(truth), self.rounding(truth) + wobble
+        defined = xp.isfinite(size)
+        typical = xp.maximum(size, 1) if self.elementwise else xp.max(xp.where(defined, size, 0), initial=1)
+        swamped = defined & ~(self.limit * tight <= typical / 2)
+        loose = tight + floor
+        if not self.elementwise:
+            finite = xp.where(xp.isfinite(tight), tight, 0)
+            loose = loose + (finite.mean(-1, keepdims=True) if finite.ndim and finite.size else finite)
+            # Where rounding is no longer a small disturbance, eight draws can miss a jump that other elements show.
+            loose = loose + xp.max(xp.where(swamped & xp.isfinite(wobble), wobble, 0), initial=0)
+        return Units(tight, loose, swamped)

@@ -1,0 +1,234 @@
+"""The one jaxpr walker: a flat list of equations, run with whatever meaning an interpreter gives them."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+from jax.extend import core
+
+Value = TypeVar("Value")
+
+# Primitives that only wrap a function, and the parameter that holds it.
+_CALLS = {
+    **dict.fromkeys(("jit", "pjit", "checkpoint", "remat", "remat2", "remat3"), "jaxpr"),
+    **dict.fromkeys(("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+}
+_IDENTITIES = {"optimization_barrier", "stop_gradient", "copy", "copy_p", "pvary", "sharding_constraint"}
+_MAKES_A_REF = {"new_ref", "empty_ref"}
+
+
+def is_key(x: Any) -> bool:
+    """Whether this is a random key, which NumPy cannot hold."""
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
+
+
+@dataclasses.dataclass(eq=False)
+class Equation:
+    """One primitive. Its operands and results are numbered slots of its program."""
+
+    eqn: Any
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    callers: tuple[Any, ...]  # the equations of the enclosing calls, outermost first
+    options: dict[str, Any]  # for the programs inside it
+
+    @functools.cached_property
+    def primitive(self) -> str:
+        return self.eqn.primitive.name
+
+    @functools.cached_property
+    def bodies(self) -> list["Program"]:
+        """The branches of a cond, the test and body of a while, or the body of a scan. Others have none."""
+        params = self.eqn.params
+        if self.primitive == "cond":
+            jaxprs = params["branches"]
+        elif self.primitive == "while":
+            jaxprs = [params["cond_jaxpr"], params["body_jaxpr"]]
+        elif self.primitive == "scan":
+            jaxprs = [params["jaxpr"]]
+        else:
+            jaxprs = []
+        return [Program(jaxpr, callers=(*self.callers, self.eqn), **self.options) for jaxpr in jaxprs]
+
+    def bind(self, operands: Sequence[Any], **changed: Any) -> list[Any]:
+        """The primitive itself, on JAX arrays."""
+        primitive = self.eqn.primitive
+        params = primitive.get_bind_params(self.eqn.params | changed)
+        functions, params = params if isinstance(params, tuple) else ((), params)
+        result = primitive.bind(*functions, *operands, **params)
+        return list(result) if primitive.multiple_results else [result]
+
+
+class Program:
+    """Calls are inlined. `prune` drops unused equations, and `merge` those that repeat an earlier one.
+
+    With `rules`, a call that has a custom derivative stays one equation. `equation` is the class to make them of.
+    """
+
+    def __init__(
+        self,
+        closed: Any,
+        *,
+        merge: bool = False,
+        prune: bool = True,
+        rules: bool = False,
+        equation: type[Equation] = Equation,
+        callers: tuple[Any, ...] = (),
+    ) -> None:
+        self.constants: dict[int, tuple[Any, Any]] = {}  # value and abstract value, by slot
+        self.equations: list[Any] = []
+        self.arity = self._slots = len(_open(closed)[0].invars)
+        self._options: dict[str, Any] = {"prune": prune, "rules": rules, "equation": equation}
+        self._merge = merge
+        self._seen: dict[Any, Any] = {}
+        self.outputs = self._inline(closed, list(range(self.arity)), callers)
+        self._expiring = self._prune(prune)
+
+    def everything(self) -> Iterator["Program"]:
+        """This program, and those inside its loops and branches."""
+        yield self
+        for equation in self.equations:
+            for body in equation.bodies:
+                yield from body.everything()
+
+    def _fresh(self) -> int:
+        self._slots += 1
+        return self._slots - 1
+
+    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+        if not self._merge or key is None:
+            return make()
+        try:
+            known = key in self._seen
+        except TypeError:  # parameters that cannot be hashed
+            return make()
+        if not known:
+            self._seen[key] = make()
+        return self._seen[key]
+
+    def _constant(self, value: Any, aval: Any) -> int:
+        def make() -> int:
+            slot = self._fresh()
+            self.constants[slot] = (value, aval)
+            return slot
+
+        if aval.shape or is_key(aval):
+            return make()
+        return self._once((np.asarray(value, aval.dtype).tobytes(), aval.dtype), make)
+
+    def _inline(self, closed: Any, arguments: Sequence[int], callers: tuple[Any, ...]) -> list[int]:
+        jaxpr, constants = _open(closed)
+        if any(eqn.primitive.name in _MAKES_A_REF for eqn in jaxpr.eqns):
+            return list(self._add(_as_one_call(jaxpr, constants), tuple(arguments), callers))
+        slots = dict(zip(jaxpr.invars, arguments, strict=True))
+        slots.update((v, self._constant(c, v.aval)) for v, c in zip(jaxpr.constvars, constants, strict=True))
+
+        def read(atom: Any) -> int:
+            return self._constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else slots[atom]
+
+        for eqn in jaxpr.eqns:
+            inputs, name = tuple(map(read, eqn.invars)), eqn.primitive.name
+            if name in _CALLS and not (self._options["rules"] and name.startswith("custom_")):
+                outputs: Sequence[int] = self._inline(eqn.params[_CALLS[name]], inputs, (*callers, eqn))
+            elif name in _IDENTITIES:
+                outputs = inputs
+            else:
+                key = None if eqn.effects else (name, inputs, *eqn.params.items())
+                outputs = self._once(key, functools.partial(self._add, eqn, inputs, callers))
+            slots.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _add(self, eqn: Any, inputs: tuple[int, ...], callers: tuple[Any, ...]) -> tuple[int, ...]:
+        outputs = tuple(self._fresh() for _ in eqn.outvars)
+        self.equations.append(self._options["equation"](eqn, inputs, outputs, callers, self._options))
+        return outputs
+
+    def _prune(self, drop: bool) -> list[set[int]]:
+        """Drop unused equations, and return for each equation the slots that are not read after it."""
+        needed, kept, expiring = set(self.outputs), [], []
+        for equation in reversed(self.equations):
+            if not drop or needed.intersection(equation.outputs):
+                kept.append(equation)
+                expiring.append(set(equation.inputs) - needed)
+                needed.update(equation.inputs)
+        self.equations = kept[::-1]
+        self.constants = {slot: constant for slot, constant in self.constants.items() if slot in needed}
+        return expiring[::-1]
+
+    def run(self, arguments: Sequence[Value], interpreter: "Interpreter[Value]") -> list[Value]:
+        values = dict(enumerate(arguments))
+        values |= {slot: interpreter.constant(*pair) for slot, pair in self.constants.items()}
+        for equation, expiring in zip(self.equations, self._expiring, strict=True):
+            results = interpreter.apply(equation, [values[slot] for slot in equation.inputs])
+            values.update(zip(equation.outputs, results, strict=True))
+            for slot in expiring:
+                del values[slot]
+        return [values[slot] for slot in self.outputs]
+
+
+def _open(closed: Any) -> tuple[Any, Sequence[Any]]:
+    return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+
+
+def _as_one_call(jaxpr: Any, constants: Sequence[Any]) -> Any:
+    """Reads and writes of a mutable array are no flow of values, so the function that makes one stays whole."""
+    whole = jax.jit(lambda *operands: jax.core.eval_jaxpr(jaxpr, constants, *operands))
+    like = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in jaxpr.invars]
+    return jax.make_jaxpr(whole)(*like).eqns[-1]
+
+
+class Interpreter(abc.ABC, Generic[Value]):
+    """Runs programs on values of its own kind. Loops and branches run in Python, so it sees every step inside them."""
+
+    @abc.abstractmethod
+    def constant(self, value: Any, aval: Any) -> Value: ...
+
+    @abc.abstractmethod
+    def primitive(self, equation: Any, inputs: list[Value]) -> Sequence[Value]: ...
+
+    @abc.abstractmethod
+    def integer(self, value: Value) -> int:
+        """A predicate or branch index."""
+
+    @abc.abstractmethod
+    def item(self, value: Value, index: int) -> Value: ...
+
+    @abc.abstractmethod
+    def stack(self, items: Sequence[Value]) -> Value: ...
+
+    def apply(self, equation: Equation, inputs: list[Value]) -> Sequence[Value]:
+        name, params = equation.primitive, equation.eqn.params
+        if name == "cond":
+            return equation.bodies[self.integer(inputs[0])].run(inputs[1:], self)
+        if name == "while" and params["cond_jaxpr"].out_avals[0].shape == ():
+            return self._while(equation, inputs)
+        if name == "scan" and params["length"]:
+            return self._scan(equation, inputs)
+        return self.primitive(equation, inputs)
+
+    def _while(self, equation: Equation, inputs: list[Value]) -> list[Value]:
+        test, body = equation.bodies
+        first = equation.eqn.params["cond_nconsts"]
+        second = first + equation.eqn.params["body_nconsts"]
+        state = inputs[second:]
+        while self.integer(test.run([*inputs[:first], *state], self)[0]):
+            state = body.run([*inputs[first:second], *state], self)
+        return state
+
+    def _scan(self, equation: Equation, inputs: list[Value]) -> list[Value]:
+        eqn, inner = equation.eqn, equation.eqn.params["jaxpr"]
+        # Scanned operands and results have one axis more outside the body than inside.
+        scanned = sum(v.aval.ndim != a.ndim for v, a in zip(eqn.invars, inner.in_avals, strict=True))
+        carried = sum(v.aval.ndim == a.ndim for v, a in zip(eqn.outvars, inner.out_avals, strict=True))
+        fixed = len(inputs) - scanned - carried
+        state, rows = inputs[fixed : fixed + carried], {}
+        turns = range(eqn.params["length"])
+        for i in reversed(turns) if eqn.params["reverse"] else turns:
+            items = [self.item(x, i) for x in inputs[fixed + carried :]]
+            results = equation.bodies[0].run([*inputs[:fixed], *state, *items], self)
+            state, rows[i] = results[:carried], results[carried:]
+        return [*state, *map(self.stack, zip(*(rows[i] for i in turns), strict=True))]

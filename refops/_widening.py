@@ -1,0 +1,151 @@
+"""What "the same function, in float64" means, for `oracle` and for the judge's truth alike.
+
+Calling a function on float64 arrays is best where it works, because its constants keep all their digits. But a function
+that draws random numbers, reads `finfo` or looks at bits is then another function. It is traced in its own dtype
+instead, and its steps are run on float64 values.
+"""
+
+import contextlib
+import functools
+import pathlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from refops._program import Equation, Interpreter, Program, is_key
+
+# JAX and the references choose their series by dtype, but stay the same functions.
+_LIBRARIES = (f"{pathlib.Path(jax.__file__).parent}/", f"{pathlib.Path(__file__).parent}/")
+_READS_BITS = {"bitcast_convert_type", "nextafter"}
+_CALLS_OUT = {"pure_callback", "io_callback", "ffi_call"}
+_DTYPE_PARAMETERS = ("dtype", "new_dtype", "preferred_element_type", "out_dtype")
+_SINGLE_EPS = 2.0**-23
+
+
+def _is_floating(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def _wide(dtype: Any) -> Any:
+    if not _is_floating(dtype):
+        return dtype
+    return np.dtype(complex if jnp.issubdtype(dtype, jnp.complexfloating) else float)
+
+
+def _in_a_library(equation: Equation) -> bool:
+    bodies = [jaxpr for caller in equation.callers for jaxpr in core.jaxprs_in_params(caller.params)]
+    return any(str(jaxpr.debug_info.func_filename).startswith(_LIBRARIES) for jaxpr in bodies)
+
+
+def _scalars(program: Program) -> list[np.ndarray]:
+    """The floating-point numbers that the function's author wrote down."""
+    found = []
+    for part in program.everything():
+        slots = {slot for equation in part.equations if not _in_a_library(equation) for slot in equation.inputs}
+        for slot in slots & part.constants.keys():
+            value, aval = part.constants[slot]
+            if not aval.shape and jnp.issubdtype(aval.dtype, jnp.floating):
+                found.append(np.asarray(value, aval.dtype))
+    return found
+
+
+def depends_on_dtype(own: Program, wide: Program) -> bool:
+    """Whether two traces of a function, in its own dtype and in float64, are different functions."""
+    for equation in (equation for part in wide.everything() for equation in part.equations):
+        eqn = equation.eqn
+        if equation.primitive in ("random_bits", "random_gamma", "rng_bit_generator", "nextafter"):
+            return True
+        if equation.primitive == "bitcast_convert_type" and eqn.invars[0].aval.shape != eqn.outvars[0].aval.shape:
+            return True
+    exact = np.array([float(x) for x in _scalars(wide)])
+    with np.errstate(all="ignore"):
+        for x in _scalars(own):
+            info, rounded = jnp.finfo(x.dtype), exact.astype(x.dtype).astype(float)
+            is_a_rounding = np.isclose(rounded, float(x), 2 * float(info.eps), 0, equal_nan=True).any()
+            if not is_a_rounding and float(x) not in (0, 1):  # derivative rules and reductions add zeros and ones
+                return True
+    return False
+
+
+def _is_typed(equation: Equation) -> bool:
+    """Whether the step works only on the dtypes that it was traced for."""
+    return equation.primitive in _READS_BITS | _CALLS_OUT or bool(list(core.jaxprs_in_params(equation.eqn.params)))
+
+
+def bind_wide(equation: Equation, operands: Sequence[Any]) -> list[Any]:
+    """One step on float64 operands, with float64 results. Integers keep their dtypes."""
+    if _is_typed(equation):
+        dtypes, changed = [v.aval.dtype for v in equation.eqn.invars], {}
+    else:
+        params = equation.eqn.params
+        dtypes = [_wide(v.aval.dtype) for v in equation.eqn.invars]
+        changed = {name: _wide(params[name]) for name in _DTYPE_PARAMETERS if params.get(name) is not None}
+    typed = [x if is_key(x) else jnp.asarray(x, dtype) for x, dtype in zip(operands, dtypes, strict=True)]
+    return [y if is_key(y) else y.astype(_wide(y.dtype)) for y in equation.bind(typed, **changed)]
+
+
+def _eps(dtype: Any) -> float:
+    return float(jnp.finfo(dtype).eps) if _is_floating(dtype) else 0.0
+
+
+def _result_eps(equation: Equation) -> float:
+    return max((_eps(v.aval.dtype) for v in equation.eqn.outvars), default=0.0)
+
+
+class _Widener(Interpreter[Any]):
+    """Results of a type coarser than `eps` are rounded to it, as that is part of the function."""
+
+    def __init__(self, eps: float) -> None:
+        self._eps = eps
+        self.narrow_steps: set[str] = set()
+
+    def constant(self, value: Any, aval: Any) -> Any:
+        return value if is_key(aval) else jnp.asarray(np.asarray(value, aval.dtype).astype(_wide(aval.dtype)))
+
+    def primitive(self, equation: Equation, inputs: list[Any]) -> Sequence[Any]:
+        results = bind_wide(equation, inputs)
+        if _result_eps(equation) > self._eps:
+            return [y.astype(v.aval.dtype).astype(y.dtype) for y, v in zip(results, equation.eqn.outvars, strict=True)]
+        if _is_typed(equation) and equation.primitive not in _READS_BITS and _result_eps(equation) >= _SINGLE_EPS:
+            self.narrow_steps.add(equation.primitive)
+        return results
+
+    def integer(self, value: Any) -> int:
+        return int(value)
+
+    def item(self, value: Any, index: int) -> Any:
+        return value[index]
+
+    def stack(self, items: Sequence[Any]) -> Any:
+        return jnp.stack(list(items))
+
+
+def _trace(function: Callable[..., Any], arrays: Sequence[Any], x64: bool) -> tuple[Program, Any] | None:
+    """The program and the form of its result. None for a function that branches on values, or is not JAX's at all."""
+    with contextlib.suppress(Exception), jax.enable_x64(x64):
+        traced, result = jax.make_jaxpr(functools.partial(function), return_shape=True)(*arrays)
+        return Program(traced), jax.tree.structure(result)
+    return None
+
+
+def widened(
+    function: Callable[..., Any], own: Sequence[Any], wide: Sequence[np.ndarray]
+) -> tuple[Any, set[str]] | None:
+    """The result in float64, and the steps that stayed narrower. None if a plain call on `wide` gives just that."""
+    own_eps = [_eps(x.dtype if hasattr(x, "dtype") else jnp.result_type(x)) for x in own]
+    x64 = jax.enable_x64.value or any(0 < eps < _SINGLE_EPS for eps in own_eps)
+    as_given, in_float64 = _trace(function, own, x64), _trace(function, wide, True)
+    if as_given and (not in_float64 or depends_on_dtype(as_given[0], in_float64[0])):
+        program, tree = as_given
+    elif in_float64 and any(_result_eps(e) >= _SINGLE_EPS for p in in_float64[0].everything() for e in p.equations):
+        program, tree = in_float64
+    else:
+        return None
+    widener = _Widener(max([_SINGLE_EPS, *own_eps]))
+    with jax.enable_x64(True):
+        outputs = program.run([jnp.asarray(x) for x in wide], widener)
+    return jax.tree.unflatten(tree, outputs), widener.narrow_steps
