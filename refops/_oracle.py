@@ -41,7 +41,7 @@ def _step_by_step(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple
     """The result, if a plain call on float64 arrays would not be the same function in float64."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     positional = len(jax.tree.leaves(args))
-    given = {}
+    given: dict[int, Any] = {}
     for i, x in enumerate(leaves):
         if is_array(x) and jnp.issubdtype(_widen_leaf(x).dtype, jnp.inexact):
             given[i] = to_numpy(x)

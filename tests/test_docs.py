@@ -81,26 +81,5 @@ def test_notebooks_run(path, monkeypatch):
     assert any(cell.get("outputs") for cell in notebook.cells)
 
 
-def test_imports_point_downward():
-    layers = [
-        "errors dtypes devices result",
-        "cases derivatives",
-        "truth",
-        "judge subjects ondevice",
-        "job loading",
-        "runner giant reproduce",
-    ]
-    level = {name: i for i, names in enumerate(layers) for name in names.split()}
-    for path in (ROOT / "checks").rglob("*.py"):
-        own = level.get(path.relative_to(ROOT / "checks").parts[0].removesuffix(".py"), len(layers))
-        for name in re.findall(r"(?m)^from checks(?:\.| import )(\w+)", path.read_text(encoding="utf-8")):
-            assert level.get(name, len(layers)) <= own, f"{path.name} imports {name}"
-    assert not [
-        path.name
-        for path in (ROOT / "refops").glob("*.py")
-        if re.search(r"(?m)^\s*(from|import) checks", path.read_text(encoding="utf-8"))
-    ]
-
-
 if __name__ == "__main__":
     (ROOT / "docs/ops.md").write_text(op_table(), encoding="utf-8")

@@ -111,7 +111,7 @@ class Maker:
         bound = self.spec.bound_of(arg, shapes)
         indices = np.asarray(rng.integers(max(bound, 1), size=shape))
         indices.flat[: min(indices.size, 2)] = [bound - 1, 0][: indices.size]
-        if recipe.startswith("ignored"):
+        if recipe.startswith("ignored") and self.spec.ignored_label is not None:
             indices[slice(None) if recipe == "ignored.all" else _IGNORED_ROWS] = self.spec.ignored_label
         return indices
 
@@ -124,7 +124,7 @@ class Maker:
             if recipe == "ignored+nan":
                 scores[_IGNORED_ROWS] = np.nan
             elif recipe in ("masked", "masked.leading"):  # no label picks a masked score
-                arrays[labels] = np.argmax(np.isfinite(scores) * rng.uniform(1, 2, scores.shape), axis)
+                arrays[labels] = np.asarray(np.argmax(np.isfinite(scores) * rng.uniform(1, 2, scores.shape), axis))
         if recipe == "masked+nan":  # the mask hides the first key
             for x in (x for x, arg in zip(arrays, args, strict=True) if arg.keyed):
                 x[..., 0, :] = np.nan

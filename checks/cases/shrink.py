@@ -21,7 +21,7 @@ def _cut(x: np.ndarray, shape: Sequence[int], start: int) -> np.ndarray:
 
 
 def _windows(size: int, worst: int) -> Iterator[tuple[int, int]]:
-    """Lengths and starts to try, smallest first."""
+    """Lengths and starts to try, smallest first. Where the result does not say which is worst, the last one is."""
     for length in sorted({*_TINY, *(size // share for share in _SHARES)}):
         if 0 < length < size:
             if worst and length in _TINY:
@@ -58,7 +58,7 @@ def shrink(suite: Suite, case: Case, fails: Callable[[Case], bool], place: Mappi
     for name in dict.fromkeys((*spec.batch, *spec.along, *spec.others)):
         sizes = spec.sizes_of(tuple(x.shape for x in case.arrays)) or {}
         size = sizes.get(name, 0)
-        for length, start in _windows(size, place.get(size, 0)):
+        for length, start in _windows(size, place.get(size, size)):
             if not trials:
                 return case
             candidate = _smaller(suite, case, {**sizes, name: length}, start)

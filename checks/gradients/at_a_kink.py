@@ -37,5 +37,5 @@ def invalid(point: Point, claimed: Vector, proven: Sequence[range], rtol: float)
     )
     if found is None:
         return None
-    offset = int(np.ravel_multi_index(found.place, arrays[found.index].shape)) if found.place else 0
-    return point.spans[found.index].start + offset, found.instead
+    offset = int(np.ravel_multi_index(found.place, arrays[found.output].shape)) if found.place else 0
+    return point.spans[found.output].start + offset, found.instead

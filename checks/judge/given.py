@@ -28,7 +28,7 @@ def observe(
     """`device` is where the value was computed."""
     program, due = truth_program(reference, Quantity.VALUE, case.arrays, declared), reference.outputs(case.arrays)
     is_elementwise = program.elementwise and [y.shape for y in actual] == [y.shape for y in due]
-    if backend is HOST or not is_elementwise:
+    if backend is HOST or not is_elementwise or not actual[0].size:
         judgement, judged, start = (
             judge(actual, Expected(reference, case, Quantity.VALUE, declared, backend)),
             actual,

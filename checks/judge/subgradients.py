@@ -7,7 +7,7 @@ derivative is *probed* a rounding error away, in several directions.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,7 @@ _BETWEEN, _CURVATURE = 0.51, 0.05
 
 class Invalid(NamedTuple):
     where: list[np.ndarray]  # for each output
-    index: int  # an output and an element that show it
+    output: int  # an output and an element that show it
     place: tuple[int, ...]
     instead: str  # what the derivative is beside the point
 
@@ -148,7 +148,7 @@ class _Claim:
         return index, tuple(map(int, np.unravel_index(np.argmax(scores[index]), scores[index].shape)))
 
     def _range(self, index: int, place: tuple[int, ...]) -> tuple[float, float]:
-        values = self.near.limits[index][:, *place].real
+        values = np.array([probe[place] for probe in self.near.limits[index]]).real
         return np.fmin.reduce(values), np.fmax.reduce(values)
 
     def _outside(self, excess: Arrays) -> Invalid | None:
@@ -184,31 +184,31 @@ class _Claim:
             found = self._outside(excess)
             if found is None:
                 return None
-            before = np.ptp(self._range(found.index, found.place))
+            before = np.ptp(self._range(found.output, found.place))
             self.near.probe(self._aimed_at(found))
-            if np.ptp(self._range(found.index, found.place)) <= before + self.allowed[found.index][found.place]:
+            if np.ptp(self._range(found.output, found.place)) <= before + self.allowed[found.output][found.place]:
                 return found
         return None
 
     def _aimed_at(self, found: Invalid) -> list[Direction]:
         """Towards all that lie outside, along the worst alone, and along all others."""
         near, alone = self.near, [np.zeros(x.shape) for x in self.claimed]
-        alone[found.index][found.place] = 1
+        alone[found.output][found.place] = 1
         beyond = [
             np.where(where, np.sign(np.nan_to_num(claimed - stack[0])), 0)
             for where, claimed, stack in zip(found.where, self.claimed, near.limits, strict=True)
         ]
         others = [near.random_direction() for _ in range(_RANDOM_PROBES)]
         for direction in others:
-            direction[near.owners[found.index]][found.place] = 0  # type: ignore[index]
+            direction[near.owners[found.output]][found.place] = 0  # type: ignore[index]
         return [near.direction_of(beyond), near.direction_of(alone), *others]
 
     def outside_the_hull(self) -> Invalid | None:
         """An element's partials are invalid if, in some direction, they rise faster than any derivative beside it."""
         outside = np.zeros(self.claimed[0].shape, bool)
         for direction in self.near.directions:
-            parts = [direction[i] for i in self.near.owners]
-            terms = [term for term in zip(*self._by_output(), parts, strict=True) if term[-1] is not None]
+            parts: list[Any] = [direction[i] for i in self.near.owners]
+            terms = list(zip(*self._by_output(), parts, strict=True))
             excess = sum(((claimed - stack) * d).real for stack, claimed, _, d in terms)
             outside |= np.fmin.reduce(excess, 0) > sum(allowed * np.abs(d) for _, _, allowed, d in terms)
         where = [outside & suspect for suspect in self.suspects]

@@ -70,7 +70,7 @@ class Runner:
             if job.kernel is not None:
                 self._announce(PLAIN, Quantity.VALUE, first)
                 if not self.subjects[first].function.is_safe_on_cpu(peer.plain_case):
-                    raise Unsupported("it calls kernels outside its framework")
+                    raise Unsupported("it is compiled for the GPU, or calls kernels outside its framework")
                 if assertions.wrong_place(peer.function.run(peer.plain_case, Quantity.VALUE).places, "cpu"):
                     raise Unsupported("it moves its arguments to the GPU")
         except Exception as error:

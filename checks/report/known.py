@@ -67,15 +67,17 @@ def load(path: str) -> list[Entry]:
     data = {key.lower(): value for key, value in data.items()}
     if data.get("version", VERSION) != VERSION:
         raise UsageError(f"{path} has version {data['version']!r}; this refops reads version {VERSION}.")
-    lines = text.split("\n")
-    tables = data.get("finding", [])
-    for key in [*(data.keys() - {"version", "finding"}), *([] if isinstance(tables, list) else ["finding"])]:
-        line = next(
-            (n for n, content in enumerate(lines, 1) if re.match(rf"[\s\[]*{re.escape(key)}", content.lower())), 1
-        )
-        raise UsageError(f"{path}, line {line}: unexpected {key!r}. Start each entry with [[finding]].")
-    starts = [n for n, content in enumerate(lines, 1) if re.match(r"(?i)\s*\[\[\s*finding", content)]
+    lines, tables = text.lower().split("\n"), data.get("finding", [])
+    for key in data:
+        if key != "version" and not (key == "finding" and isinstance(tables, list)):
+            line = (_lines_matching(rf"[\s\[]*{re.escape(key)}", lines) or [1])[0]
+            raise UsageError(f"{path}, line {line}: unexpected {key!r}. Start each entry with [[finding]].")
+    starts = _lines_matching(r"\s*\[\[\s*finding", lines)
     return [_entry(table, f"{path}, line {starts[i] if i < len(starts) else 1}") for i, table in enumerate(tables)]
+
+
+def _lines_matching(pattern: str, lines: Sequence[str]) -> list[int]:
+    return [number for number, line in enumerate(lines, 1) if re.match(pattern, line)]
 
 
 def _entry(table: Any, where: str) -> Entry:

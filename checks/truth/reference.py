@@ -8,6 +8,8 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 import refops
 from checks.core.arguments import find_op
 from checks.core.call import Call, Role, argument_names, name_of
@@ -69,7 +71,7 @@ class JaxReference(Reference):
     def __init__(
         self, function: Callable[..., Any] | str, params: Mapping[str, Any] | None = None, elementwise: bool = False
     ) -> None:
-        self.params = dict(params or {})
+        self.params = {name: x.item() if isinstance(x, np.generic) else x for name, x in (params or {}).items()}
         if isinstance(function, functools.partial) and isinstance(function.func, refops.Op) and not function.args:
             self.params, function = function.keywords | self.params, function.func
         function = find_op(function) if isinstance(function, str) else function

@@ -42,7 +42,9 @@ def declared(declaration: Declaration, settings: Mapping[str, Any]) -> Spec:
         averaged=reduction == "mean",
         absolute=declaration.absolute,
         optional_outputs=inputs.optional_outputs,
-        convention=convention and Convention(convention.text, functools.partial(convention.accepts, **settings)),
+        convention=Convention(convention.text, functools.partial(convention.accepts, **settings))
+        if convention
+        else None,
         power=inputs.power,
         epsilon=settings.get("eps"),
     )

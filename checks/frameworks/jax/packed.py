@@ -55,8 +55,8 @@ class _Lowered:
     def __init__(self, lowered: Any, operands: Operands, device: Any) -> None:
         self.lowered, text = lowered, lowered.as_text()
         # The text says neither which callback is called, nor what a constant holds that JAX passes as an argument.
-        arguments = lowered.compiler_ir().body.operations[0].arguments
-        is_whole = "callback" not in text and len(arguments) == len(operands.flat())
+        main = next(part for part in lowered.compiler_ir().body.operations if part.sym_name.value == "main")
+        is_whole = "callback" not in text and len(main.arguments) == len(operands.flat())
         self._key = (text, device) if is_whole else object()
 
     def __hash__(self) -> int:

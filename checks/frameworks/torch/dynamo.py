@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from checks.core.errors import Unsupported
 
@@ -23,16 +24,38 @@ def is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def eagerly() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def eagerly(differentiating: bool = True) -> Iterator[None]:
     """Compiled functions run as plain ones, and Dynamo does not see them."""
-    return torch.compiler.set_stance("force_eager") if is_loaded() else contextlib.nullcontext()
+    with contextlib.ExitStack() as stack:
+        if is_loaded():
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if differentiating:  # and only then, since any such mode takes modules off their paths for inference
+            stack.enter_context(_PlainBranches())
+        yield
+
+
+class _PlainBranches(TorchFunctionMode):
+    """Runs `torch.cond` as an `if`. Without Dynamo, it cannot be differentiated otherwise."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.higher_order.cond:
+            return take_branch(self, *args)
+        return func(*args, **kwargs or {})
+
+
+def take_branch(mode: Any, predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    """A mode is switched off while it handles a call, so it is entered again for the branch."""
+    branch = if_true if predicate else if_false
+    with mode:
+        return branch(*operands)
 
 
 class Compilations:
     """The code objects that were compiled anew for our inputs."""
 
     def __init__(self) -> None:
-        self._codes: list[types.CodeType] = []
+        self.codes: list[types.CodeType] = []
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
@@ -40,13 +63,13 @@ class Compilations:
             yield
             return
         with torch._dynamo.config.patch(_LIMITS):
-            with torch._dynamo.convert_frame.register_bytecode_hook(lambda code, new: self._codes.append(code)):
+            with torch._dynamo.convert_frame.register_bytecode_hook(lambda code, new: self.codes.append(code)):
                 yield
 
     def forget(self) -> None:
         """They compile again at the user's next call, with the whole limit and no memory of our shapes."""
-        while self._codes:
-            code = self._codes.pop()
+        while self.codes:
+            code = self.codes.pop()
             torch._dynamo.eval_frame.remove_from_cache(code)
             torch._dynamo.pgo.get_code_state().pop(torch._dynamo.pgo.CodeId.make(code), None)
 

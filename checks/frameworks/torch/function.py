@@ -172,7 +172,7 @@ class TorchFunction(Function):
         with self.scope(), torch.autograd.set_multithreading_enabled(False):
             own = operands.map(self.put)
             walker = Walker(hook, list(zip(own.flat(), values, strict=True)))
-            with dynamo.eagerly(), walker:
+            with dynamo.eagerly(quantity is not Quantity.VALUE), walker:
                 own = own._replace(cotangents=list(map(_conjugate, own.cotangents)))
                 found = self._evaluate(quantity, own, inference=False)
             results = list(map(walker.value_of, found.values)) if whole or quantity is Quantity.VALUE else []
@@ -208,6 +208,10 @@ class TorchFunction(Function):
             return [(x * scale).requires_grad_() if is_floating_tensor(x) else x for x in map(self.put, case.arrays)]
 
         try:
+            with self.scope(), self._settings():
+                both(*inputs(1))
+            if self._compilations.codes:  # what is compiled for the CPU would be another program
+                return False
             with self.scope(), self._settings(), dynamo.eagerly():
                 graph = make_fx(both)(*inputs(1))
                 namespaces = {getattr(node.target, "namespace", "aten") for node in graph.graph.nodes}
@@ -238,6 +242,3 @@ class CompiledTorchFunction(TorchFunction):
 
     def survey(self, arrays: Sequence[Any]) -> Survey:
         return Function.survey(self, arrays)
-
-    def is_safe_on_cpu(self, case: Case) -> bool:
-        return False

@@ -33,7 +33,8 @@ def _referred_to(thing: Any) -> Iterable[Any]:
 
 
 def _reachable(function: Any) -> list[Any]:
-    found, layer = {}, [function]
+    found: dict[int, Any] = {}
+    layer = [function]
     for _ in range(_DEPTH):
         fresh = {id(thing): thing for thing in layer if id(thing) not in found}
         found |= fresh

@@ -53,7 +53,8 @@ def plain_name(func: Any) -> str:
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [x for x in pytree.tree_leaves(tree) if torch.is_tensor(x) and x.layout == torch.strided]
+    """Those that hold plain numbers."""
+    return [x for x in pytree.tree_leaves(tree) if torch.is_tensor(x) and x.layout == torch.strided and not x.is_meta]
 
 
 def format_of(tensors: Sequence[torch.Tensor]) -> Format | None:
@@ -73,7 +74,9 @@ def kind_of(func: Any, outputs: Sequence[torch.Tensor]) -> StepKind:
 def outputs_of(func: Any, args: Any, kwargs: Any, result: Any) -> list[torch.Tensor]:
     """What it returns, and any further arguments that it writes."""
     outputs = tensors_in(result)
-    for i, parameter in enumerate(func._schema.arguments if hasattr(func, "_schema") else ()):
+    if not hasattr(func, "_schema"):  # a higher-order op
+        return outputs
+    for i, parameter in enumerate(func._schema.arguments):
         if parameter.alias_info and parameter.alias_info.is_write:
             written = tensors_in(args[i] if i < len(args) else kwargs.get(parameter.name))
             outputs += [x for x in written if not any(x is y for y in outputs)]

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from checks.core.formats import Format, coarsest
 from checks.frameworks.steps import Frame, Hook, Step, StepKind, Survey, Value
-from checks.frameworks.torch import steps
+from checks.frameworks.torch import dynamo, steps
 from checks.frameworks.torch.memory import Rearrangement, View
 from checks.frameworks.torch.steps import TorchStep, UnseenStep, plain_name, tensors_in
 from checks.frameworks.torch.tensors import is_floating_tensor
@@ -51,10 +51,7 @@ class _Mode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.higher_order.cond:
-            predicate, if_true, if_false, operands = args
-            branch = if_true if predicate else if_false
-            with self:
-                return branch(*operands)
+            return dynamo.take_branch(self, *args)
         return self.watch(func, args, kwargs or {})
 
     def watch(self, func: Any, args: Any, kwargs: Any) -> Any:

@@ -7,12 +7,9 @@ import pytest
 
 import checks
 import refops
+from tests.helpers import normal
 
 torch = pytest.importorskip("torch")
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype("float32")
 
 
 def with_rule(function, slope):
@@ -55,7 +52,7 @@ def test_keeps_its_power_at_size(slope, named, reduced):
 
 def test_one_wrong_element_in_pytorch():
     rule = torch_rule(torch.sin, lambda x: torch.cos(x) * (torch.arange(len(x)) != 777))
-    with pytest.raises(AssertionError, match=r"(?s)x\[777\].*Rule at .*test_gradients.py"):
+    with pytest.raises(AssertionError, match=r"(?s)x\[777\].*Rule at .*test_api.py"):
         checks.assert_gradients(lambda x: rule(x), torch.from_numpy(normal(100_000)))
 
 
@@ -179,5 +176,5 @@ def test_a_wrong_rule_deep_inside_is_located():
         step = lambda h, _: (rule(jax.nn.relu(h) @ w), None)
         return jax.lax.scan(jax.checkpoint(step), x, length=2)[0].sum()
 
-    with pytest.raises(AssertionError, match=rf"Located in .*test_gradients.py:{model.__code__.co_firstlineno + 1}"):
+    with pytest.raises(AssertionError, match=rf"Located in .*test_api.py:{model.__code__.co_firstlineno + 1}"):
         checks.assert_gradients(model, np.abs(normal(4, 4)) / 4, normal(3, 4))

@@ -16,7 +16,7 @@ import refops
 from checks import plot
 from checks.report import json_file, junit, known, page, terminal
 
-STORED = pathlib.Path(__file__).parent / "stored"
+STORED = pathlib.Path(__file__).parents[1] / "stored"
 MARKUP = "</pre><script>document.title='run'</script><img src=x onerror=alert(1)>[bold red]]]>&amp;$x$\x1b[2J\x00"
 
 

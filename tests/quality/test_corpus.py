@@ -7,9 +7,11 @@ pytest.importorskip("torch")
 from corpus import ENTRIES  # noqa: E402
 
 BY_NAME = {entry.name: entry for entry in ENTRIES}
+# JAX kernels compile at each shape, so fewer of them are taken.
+SLICE = [e for e in ENTRIES if e.framework != "jax"][::6] + [e for e in ENTRIES if e.framework == "jax"][::8]
 
 
-@pytest.mark.parametrize("entry", [e for e in ENTRIES if e.framework != "jax"][::6], ids=lambda entry: entry.name)
+@pytest.mark.parametrize("entry", SLICE, ids=lambda entry: entry.name)
 def test_the_fault_is_caught_and_its_twin_passes(entry):
     assert entry.check(entry.faulty).failures
     report = entry.check(entry.sound)

@@ -1,4 +1,4 @@
-import linecache
+"""Where a NaN is born."""
 
 import jax
 import jax.numpy as jnp
@@ -6,20 +6,9 @@ import numpy as np
 import pytest
 
 import checks
-import refops
+from tests.helpers import assert_blames
 
 X = np.float32([-1, 0, 4])
-TWO = ("cpu", "cpu:1")
-
-
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-def assert_blames(origin, primitive=None, phase=None):
-    assert origin.file == __file__ and "# guilty" in linecache.getline(origin.file, origin.line), str(origin)
-    assert primitive in (None, origin.primitive) and phase in (None, origin.phase), str(origin)
 
 
 def test_the_where_trap():
@@ -133,53 +122,28 @@ def test_a_fault_inside_a_transformer_layer(torch):
     assert_blames(checks.locate(layer, torch.randn(5, 2, 16)), "aten.log", "forward")
 
 
-def on_second_device():
-    return jax.config.jax_default_device.id == 1
+def test_pytorch_transformations_and_formats(torch):
+    def log(x):
+        return x.log()  # guilty
+
+    x = torch.tensor([3.0, -1])
+    assert_blames(checks.locate(lambda x: torch.cond(x.sum() > 0, log, lambda x: x.sin(), (x,)), x), "aten.log")
+    assert_blames(checks.locate(lambda x: log(x.to(torch.float8_e4m3fn).float()), x), "aten.log")
+    assert_blames(checks.locate(lambda x: torch.func.jvp(lambda x: 2 * x.sin(), (x,), (x,))[1] * log(x), x), "aten.log")
+    assert_blames(checks.locate(lambda x: torch.vmap(log)(x), x), "aten.log")
 
 
-def model_with(activation, product=jnp.matmul):
-    def model(params, x):
-        h = refops.batch_norm(product(x, params["w"]))
-        return activation(h).T @ x
+def test_a_backward_pass_through_a_pytorch_branch(torch):
+    def f(x):
+        return torch.cond(x.sum() > 0, lambda x: x.sqrt(), lambda x: x.sin(), (x,))
 
-    rng = np.random.default_rng(0)
-    return model, {"w": np.float32(rng.normal(size=(32, 32)))}, np.float32(rng.normal(size=(64, 32)))
+    assert checks.locate(f, torch.tensor([3.0, 0], requires_grad=True)).phase == "backward"
 
 
-def test_devices_that_differ_in_rounding_agree():
-    def product(a, b):
-        return a[:, ::-1] @ b[::-1] if on_second_device() else a @ b
+def test_a_kernel_that_pytorch_does_not_see(torch):
+    def f(x):
+        y = torch.empty_like(x)  # guilty
+        np.log(x.numpy(), out=y.numpy())
+        return 2 * y
 
-    assert checks.assert_devices_agree(*model_with(jax.nn.relu, product), devices=TWO).ok
-    assert checks.locate(*model_with(jax.nn.relu, product), devices=TWO) is None
-
-
-def test_a_nan_dropping_relu_after_batch_norm_is_traced_to_the_relu():
-    def relu(h):
-        return jnp.fmax(h, 0) if on_second_device() else refops.relu(h)  # guilty
-
-    model, params, x = model_with(relu)
-    params["w"][3, 5] = np.nan
-    assert_blames(checks.locate(model, params, x, devices=TWO))
-    with pytest.raises(AssertionError, match=r"(?s)first part at .*# guilty"):
-        checks.assert_devices_agree(model, params, x, devices=TWO)
-
-
-def test_reduced_precision_on_one_device_fails_unless_declared():
-    def product(a, b):
-        return (jax.lax.reduce_precision(a, 8, 10) if on_second_device() else a) @ b  # guilty
-
-    with pytest.raises(AssertionError, match="# guilty"):
-        checks.assert_devices_agree(*model_with(jnp.tanh, product), devices=TWO)
-    assert checks.assert_devices_agree(*model_with(jnp.tanh, product), devices=TWO, precision="tf32").ok
-
-
-def test_different_subgradients_do_not_agree():
-    with pytest.raises(AssertionError, match="grad of x"):
-        checks.assert_devices_agree(lambda x: jnp.abs(x) if on_second_device() else refops.abs(x), X, devices=TWO)
-
-
-@pytest.mark.parametrize(("devices", "said"), [(("cpu", "gpu:7"), "GPU"), (("cpu", "cpu"), "two different")])
-def test_a_missing_device_is_an_error(devices, said):
-    with pytest.raises(ValueError, match=said):
-        checks.assert_devices_agree(jnp.sin, X, devices=devices)
+    assert_blames(checks.locate(f, torch.tensor([3.0, -1])), "custom kernel")

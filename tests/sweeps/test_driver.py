@@ -1,3 +1,5 @@
+"""Sweeps, whole and in part."""
+
 import jax
 import jax.numpy as jnp
 import mpmath as mp
@@ -6,7 +8,6 @@ import pytest
 
 import checks
 import refops
-from checks.kernels import closeness
 from checks.kernels.job import Job
 from checks.sweeps import driver
 
@@ -96,61 +97,6 @@ def test_any_elementwise_function_can_be_the_reference():
     assert checks.sweep(lambda x: x * jnp.abs(x), lambda x: refops.sign(x) * x * x, dtype="bfloat16", order=0).ok
 
 
-@pytest.mark.parametrize("on_device", [False, True])
-class TestAssertClose:
-    @pytest.fixture(autouse=True)
-    def where(self, on_device, monkeypatch):
-        monkeypatch.setattr(closeness, "HOST_LIMIT", 0 if on_device else 2**30)
-
-    def test_elementwise(self):
-        x = np.random.default_rng(0).normal(size=(300, 4099)).astype("float32") * 30
-        with np.errstate(over="ignore"):
-            y = np.exp2(x * np.float32(np.log2(np.e)))  # off by |x| ulp, which the conditioning allows
-        checks.assert_close(y, refops.exp, x)
-        y[299, 4001] *= np.float32(1.01)
-        with pytest.raises(AssertionError, match=r"at \[299, 4001\]"):
-            checks.assert_close(y, refops.exp, x)
-
-    def test_rows_that_need_the_wobble(self):
-        x = jnp.asarray(np.random.default_rng(0).normal(size=(64, 256)) + 1000, "float32")
-        centred = x - x.mean(-1, keepdims=True)
-        checks.assert_close(
-            centred / jnp.sqrt(x.var(-1, keepdims=True) + 0.01), refops.layer_norm, x, params={"eps": 0.01}
-        )
-        one_pass = (x * x).mean(-1, keepdims=True) - x.mean(-1, keepdims=True) ** 2
-        with pytest.raises(AssertionError, match="FAIL layer_norm"):
-            checks.assert_close(centred / jnp.sqrt(one_pass + 1e-5), refops.layer_norm, x)
-
-    @pytest.mark.parametrize(
-        ("y", "said"),
-        [
-            (np.float32([0, 2]), "shape"),
-            (np.float16([0, 2, np.nan]), "float16 where"),
-            (np.float32([0, 2, 0]), "NaN is due"),
-        ],
-    )
-    def test_shape_dtype_and_nan(self, y, said):
-        with pytest.raises(AssertionError, match=said):
-            checks.assert_close(y, refops.relu, np.float32([-1, 2, np.nan]))
-
-    def test_strict_and_declared_precision(self):
-        x = np.float32([-0.0, 1])
-        checks.assert_close(x, refops.abs, x)
-        with pytest.raises(AssertionError, match="other sign"):
-            checks.assert_close(x, refops.abs, x, strict=True)
-        a = np.random.default_rng(0).normal(size=(32, 32)).astype("float32")
-        rounded = a.astype("float16").astype("float32")
-        checks.assert_close(rounded @ rounded, refops.matmul, a, a, precision="tf32")
-        with pytest.raises(AssertionError, match="TF32"):
-            checks.assert_close(rounded @ rounded, refops.matmul, a, a)
-
-
-def test_a_truth_that_cannot_fit_is_refused_with_its_size():
-    rows = np.zeros((2**20 + 1, 1), "float32")
-    with pytest.raises(ValueError, match=r"would need \d+\.\d GiB"):
-        checks.assert_close(rows, lambda x: refops.softmax(x @ x.T) @ x, rows)
-
-
 def test_a_crowded_device_gets_smaller_chunks():
     def kernel(x):
         if x.size > 2**17:
@@ -159,3 +105,15 @@ def test_a_crowded_device_gets_smaller_chunks():
 
     swept = part(kernel, refops.exp, 0x3F800000, bits=20)
     assert swept.ok and swept.count == 2**20
+
+
+def test_a_declared_precision_holds_in_a_sweep():
+    kernel = lambda x: np.float16(np.tanh(np.float32(x)) * 1.012)
+    options = {"dtype": "float16", "framework": "numpy"}
+    assert checks.sweep(kernel, refops.tanh, precision="bfloat16", **options).ok
+    assert not checks.sweep(kernel, refops.tanh, **options).ok
+
+
+def test_a_wider_dtype_hides_no_wrong_number():
+    swept = checks.sweep(lambda x: 2 * jnp.tanh(x.astype("float32")), refops.tanh, dtype="bf16", order=0)
+    assert [finding.kind for finding in swept.failures] == ["dtype", "inaccurate"]

@@ -10,7 +10,7 @@ import pytest
 
 from checks.run import main
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 
 
 def compute(cases, outputs, slope_at_zero=0):

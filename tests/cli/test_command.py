@@ -13,7 +13,7 @@ import pytest
 
 from checks.run import main
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 KERNELS = """
 import os, time
 import numpy as np

@@ -1,0 +1,71 @@
+"""Which derivatives at a kink are valid."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import checks
+import refops
+from tests.helpers import kinds, with_gradient
+
+
+def at_a_tie(first, second):
+    return with_gradient(
+        jnp.maximum, lambda x, y, g: (g * jnp.where(x == y, first, x > y), g * jnp.where(x == y, second, x < y))
+    )
+
+
+def at_the_origin(first, second):
+    def gradient(x, y, g):
+        h = jnp.hypot(x, y)
+        return g * jnp.where(h == 0, first, x / h), g * jnp.where(h == 0, second, y / h)
+
+    return with_gradient(jnp.hypot, gradient)
+
+
+def row_max(share):
+    return with_gradient(lambda x: x.max(-1), lambda x, g: (g[:, None] * share(x == x.max(-1, keepdims=True)),))
+
+
+def norm_at_zero(value):
+    norm = lambda x: jnp.linalg.norm(x, axis=-1)
+    return with_gradient(
+        norm, lambda x, g: (g[:, None] * jnp.where(x.any(-1, keepdims=True), x / norm(x)[:, None], value),)
+    )
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reference", "valid"),
+    [
+        (at_a_tie(1, 0), refops.maximum, True),
+        (at_a_tie(0.25, 0.75), refops.maximum, True),
+        (at_a_tie(1, 1), refops.maximum, False),
+        (at_a_tie(0, 0), refops.maximum, False),
+        (at_a_tie(2, -1), refops.maximum, False),
+        (at_the_origin(0.6, -0.8), refops.hypot, True),
+        (at_the_origin(0.8, 0.8), refops.hypot, False),
+        (with_gradient(jax.nn.relu, lambda x, g: (g * jnp.where(x == 0, 1.01, x > 0),)), refops.relu, False),
+        (row_max(lambda top: top & (top.cumsum(-1) == 1)), refops.max, True),
+        (row_max(lambda top: top), refops.max, False),
+        (norm_at_zero(0.1), refops.vector_norm, True),
+        (norm_at_zero(0.2), refops.vector_norm, False),
+        (jnp.sort, refops.sort, True),
+    ],
+)
+def test_subgradients_are_judged_jointly(kernel, reference, valid):
+    params = {"axis": -1} if "axis" in reference._declared.defaults else None
+    report = checks.verify(kernel, reference, params=params, cases=["zeros", "ties", "constant"])
+    assert kinds(report.failures) == (set() if valid else {"invalid_subgradient"})
+    assert not valid or "subgradient" in kinds(report.notes)
+
+
+@pytest.mark.parametrize(("slope", "valid"), [(0, True), (0.5, True), (1, True), (1.5, False), (-0.5, False)])
+def test_verify_and_assert_gradients_share_one_test(slope, valid):
+    relu = with_gradient(jax.nn.relu, lambda x, g: (g * jnp.where(x == 0, slope, x > 0),))
+    kernel, x = lambda x: relu(x).sum(-1), np.float32([[0, 1, -1, 0], [2, 0, -3, 1]])
+    assert checks.verify(kernel, lambda x: refops.relu(x).sum(-1), x, cases=["example"]).ok == valid
+    try:
+        assert checks.assert_gradients(kernel, x).ok and valid
+    except AssertionError as error:
+        assert not valid and "Not a valid derivative or subgradient" in str(error)

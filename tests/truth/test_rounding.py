@@ -1,0 +1,108 @@
+"""The model of rounding: what it allows, and what it does not."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import checks
+import refops
+from checks.core.case import Case
+from checks.frameworks.backend import HOST
+from checks.frameworks.jax.backend import Device
+from checks.frameworks.registry import model_of
+from checks.truth.expected import Expected
+from checks.truth.reference import JaxReference, OwnReference
+from tests.helpers import normal
+
+
+def test_a_plain_float32_loop_passes_and_a_bfloat16_one_does_not():
+    loop = lambda dtype: lambda x: np.cumsum(x.astype(dtype), -1, dtype=dtype)[:, -1].astype(x.dtype)
+    options = {"framework": "numpy", "params": {"axis": -1}, "cases": ["random", "long"]}
+    assert all(checks.verify(loop("float32"), refops.sum, seed=seed, **options).ok for seed in range(3))
+    (finding,) = checks.verify(
+        loop(jnp.bfloat16), refops.sum, dtypes="bfloat16", **options | {"cases": ["long"]}
+    ).failures
+    assert "accumulator" in finding.cause
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_plain_loop_is_sound_when_its_partial_sums_dwarf_the_total(seed):
+    rng = np.random.default_rng(seed)
+    x = np.float32(np.linspace(-6, 6, 4099) + rng.normal(size=(4, 4099)))
+    w = np.float32(rng.normal(size=(4099, 2)) - 5)
+    checks.assert_close(np.cumsum(x[:, :, None] * w, 1)[:, -1], refops.matmul, x, w)
+    with pytest.raises(AssertionError):
+        checks.assert_close(np.float32(np.cumsum(np.float16(x), 1)[:, -1]), refops.sum, x, params={"axis": -1})
+
+
+def test_a_near_kink_inside_a_composition_may_go_either_way():
+    reference = lambda x, w: refops.relu(refops.matmul(x, w))
+    x, w = np.ones((64, 32), jnp.bfloat16), np.ones((32, 48), jnp.bfloat16)
+    for seed in range(3):
+        checks.assert_matches(
+            lambda x, w: jax.nn.relu(x[:, :16] @ w[:16] + x[:, 16:] @ w[16:]),
+            reference,
+            x,
+            w,
+            cases=["random"],
+            seed=seed,
+        )
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (refops.layer_norm, [(40, 1000)]),
+        (refops.matmul, [(8, 700), (700, 4)]),
+        (refops.gelu, [(500,)]),
+        (refops.attention, [(1, 1, 8, 4)] * 3),
+        (lambda x: jnp.floor(3 * x) + jnp.where(x * x > 1, x, 0), [(8, 64)]),
+    ],
+)
+def test_host_and_device_give_the_same_wobble(function, shapes):
+    arrays, device = tuple(normal(*shape, seed=i) for i, shape in enumerate(shapes)), Device("cpu")
+    reference = JaxReference(function)
+    on_host = Expected(reference, Case("given", arrays), backend=HOST)
+    on_device = Expected(reference, Case("given", tuple(map(device.put, arrays))), backend=device)
+    assert on_host.wobble[0].any()
+    np.testing.assert_allclose(np.asarray(on_device.wobble[0]), on_host.wobble[0], rtol=1e-5)
+
+
+def test_the_wobble_does_not_depend_on_how_the_draws_are_grouped(monkeypatch):
+    wobble = lambda: Expected(JaxReference(lambda x: jnp.round(x @ x)), Case("given", (x,))).wobble[0]
+    x = normal(32, 32).astype(jnp.bfloat16)
+    together = wobble()
+    monkeypatch.setattr("checks.truth.expected._STACK_BUDGET", 0)
+    assert together.any() and np.array_equal(wobble(), together)
+
+
+def test_an_elementwise_wobble_does_not_depend_on_the_position():
+    (wobble,) = Expected(JaxReference(refops.gelu), Case("given", (np.full(40_000, -1.5, "f"),))).wobble
+    assert wobble[0] > 0 and np.ptp(wobble) == 0
+
+
+def test_jax_and_pytorch_steps_get_the_same_truth_and_wobble(torch):
+    x, w = normal(16, 300), normal(300, 8, seed=1)
+    models = [
+        model_of(lambda x, w: jnp.exp(x @ w / 9).sum(0), (x, w)),
+        model_of(lambda x, w: torch.exp(x @ w / 9).sum(0), (torch.from_numpy(x), torch.from_numpy(w))),
+    ]
+    ours, theirs = (Expected(OwnReference(model), Case("given", (x, w))) for model in models)
+    np.testing.assert_allclose(theirs.truth[0], ours.truth[0], rtol=1e-13)
+    np.testing.assert_allclose(theirs.wobble[0], ours.wobble[0], rtol=1e-6)
+
+
+def test_pytorch_steps_are_followed_through_views_and_writes(torch):
+    def function(x):
+        y = x.t().clone()
+        y[1::2] *= 3
+        y[0, :2].exp_()
+        z = torch.view_as_complex(y.contiguous().reshape(-1, 2)).conj()
+        return y.flatten()[3:], z.imag.relu(), torch.nn.functional.layer_norm(y, (4,))
+
+    x = torch.from_numpy(normal(4, 6))
+    expected = Expected(OwnReference(model_of(function, (x,))), Case("given", (x.numpy(),)))
+    for ours, theirs, wobble in zip(expected.truth, function(x.double()), expected.wobble, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-13)
+        assert 0 < wobble.max() < 1e-4
