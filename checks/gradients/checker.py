@@ -173,16 +173,17 @@ class Checker:
         return Observation(Verdict.PASS, elements=len(reverse))
 
     def _is_rounding(self, found: Comparison, line: Vector, modes: Sequence[Quantity]) -> bool:
-        """Whether the rules scatter as widely as the gap among this point and those that differ in the last digits."""
+        """Whether the rules scatter as widely as the gap among points that differ only in their last digits."""
         point, line = self.point, np.where(np.isin(np.arange(len(line)), found.span), line, 0)
         twins = point.x * (1 + _TWIN_DISTANCE * FLOAT64.eps * point.rng.uniform(-1, 1, (_TWINS, len(line))))
 
         def claimed(mode: Quantity, x: Vector) -> float:
-            if mode is Quantity.JVP:
-                return point.forward(line, x)[0]
+            if mode is Quantity.JVP:  # a rule is linear in its tangent, and its rounding is not
+                length = point.rng.uniform(0.5, 1.5)
+                return point.forward(length * line, x)[0] / length
             return np.nan_to_num(point.gradient(x))[line != 0] @ line[line != 0]
 
-        return any(found.gap < _SCATTER * np.ptp([claimed(mode, x) for x in (point.x, *twins)]) for mode in modes)
+        return any(found.gap < _SCATTER * np.ptp([claimed(mode, x) for x in twins]) for mode in modes)
 
     def _failure(self, kind: Kind, message: str, index: int, evidence: str) -> Observation:
         name, element = self.point.element(index)

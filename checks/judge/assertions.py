@@ -58,4 +58,4 @@ def wrong_place(places: Sequence[str], device: str) -> str:
 
 def devices_differ(counts: Sequence[np.ndarray]) -> bool:
     """`counts` are those of the elements that the rule table finds apart."""
-    return _fails(lambda: chex.assert_trees_all_equal(list(counts), [np.zeros_like(x) for x in counts]))
+    return _fails(lambda: chex.assert_equal(int(np.sum(counts)), 0))

@@ -150,8 +150,11 @@ def _faults_of_form(actual: Sequence[Any | None], expected: Expected) -> list[Ob
     problems = {Kind.SHAPE: assertions.wrong_shape([x for x in given if x is not None], due)}
     if len(given) == len(due):
         problems[Kind.DTYPE] = assertions.wrong_dtype(given, [_allowed_dtypes(y.dtype, expected) for y in due])
-    shapes = (evidence.shapes_of(expected),)
-    return [Observation(Verdict.FAIL, kind, message, evidence=shapes) for kind, message in problems.items() if message]
+    return [fault_of_form(kind, message, expected) for kind, message in problems.items() if message]
+
+
+def fault_of_form(kind: Kind, message: str, expected: Expected) -> Observation:
+    return Observation(Verdict.FAIL, kind, message, evidence=(evidence.shapes_of(expected),))
 
 
 def _allowed_dtypes(due: Any, expected: Expected) -> list[Any]:

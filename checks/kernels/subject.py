@@ -11,7 +11,8 @@ from checks.core.errors import Unsupported, UsageError, describe, first_line, lo
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.function import Function, Outcome, zeros_for_missing
-from checks.judge import assertions, evidence
+from checks.judge import assertions
+from checks.judge.verdict import fault_of_form
 from checks.kernels.job import Job
 from checks.truth.expected import Expected
 
@@ -62,13 +63,15 @@ class Subject:
     def run(self, case: Case, quantity: Quantity, inference: bool = False) -> Outcome | Observation:
         """The outcome, or why there is none."""
         known = self._plain.get((quantity, inference))
-        same_shapes = case.operands(quantity).signature() == self.plain_case.operands(quantity).signature()
-        if isinstance(known, Unsupported) and same_shapes and not case.layouts:
+        if isinstance(known, Unsupported) and self._has_the_plain_form(case):
             return self._explain(known, case, quantity, inference)  # tracing it again would only cost time
         found = self._attempt(case, quantity, inference)
-        if case.name == PLAIN and same_shapes:
+        if case.name == PLAIN and self._has_the_plain_form(case):  # and has not been shrunk
             self._plain[quantity, inference] = found
         return found if isinstance(found, Outcome) else self._explain(found, case, quantity, inference)
+
+    def _has_the_plain_form(self, case: Case) -> bool:
+        return not case.layouts and [x.shape for x in case.arrays] == [x.shape for x in self.plain_case.arrays]
 
     def _works(self, quantity: Quantity, inference: bool) -> bool:
         return not self.can_run_again or isinstance(self._on_plain_input(quantity, inference), Outcome)
@@ -100,13 +103,13 @@ class Subject:
 
     def side_effects(self, outcome: Outcome, expected: Expected) -> list[Observation]:
         """What it did wrong besides computing its results."""
-        found, shapes = [], (evidence.shapes_of(expected),)
+        found = []
         if problem := assertions.wrong_place(outcome.places, self.device):
-            found.append(Observation(Verdict.FAIL, Kind.DEVICE, problem, evidence=shapes))
+            found.append(fault_of_form(Kind.DEVICE, problem, expected))
         leaves = self.function.call.arrays
         for name in dict.fromkeys(leaves[i].name if i < len(leaves) else "the cotangent" for i in outcome.overwritten):
             message = f"The subject wrote to {name}, or just past it."
-            found.append(Observation(Verdict.FAIL, Kind.OVERWRITTEN, message, evidence=shapes, symptom=name))
+            found.append(fault_of_form(Kind.OVERWRITTEN, message, expected).but(symptom=name))
         return found
 
     def values(self, outcome: Outcome, value: Expected) -> list[np.ndarray | None]:

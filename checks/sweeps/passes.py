@@ -75,6 +75,7 @@ class Passes:
         if not first.has_inference_mode:
             self._lacking[Mode.INFERENCE] = ""
         self._differs: dict[Mode, dict[int, Any]] = {mode: {} for mode in Mode}  # from the plain value, by chunk
+        self._kept_cotangent: Any = None
         self.faults: dict[Kind, Observation] = {}  # that leave the numbers to be judged
 
     @property
@@ -85,9 +86,7 @@ class Passes:
     def _evaluate(self, number: int, mode: Mode | None) -> Evaluation:
         """On fresh arguments each time, in case the subject writes to them."""
         quantity = Quantity.GRAD if mode is Mode.TRAINING else Quantity.VALUE
-        given = Operands(
-            self.screen.make(self._start(number)), [self.screen.make_cotangent()] if mode is Mode.TRAINING else []
-        )
+        given = Operands(self.screen.make(self._start(number)), [self._cotangent()] if mode is Mode.TRAINING else [])
         values, gradients = [], []
         for i, (function, backend) in enumerate(zip(self._functions, self._backends, strict=True)):
             self._announce("sweep", quantity, self._functions[0].device)
@@ -99,6 +98,12 @@ class Passes:
         return Evaluation(
             *([whole(list(each)) for each in zip(*shards, strict=True)] for shards in (values, gradients))
         )
+
+    def _cotangent(self) -> jax.Array:
+        """One serves all chunks, unless the subject's arrays are views of memory that it could write to."""
+        if self._kept_cotangent is None or self._functions[0].strided:
+            self._kept_cotangent = self.screen.make_cotangent()
+        return self._kept_cotangent
 
     def _fetch(self, function: Function, backend: Device, results: Sequence[Any], like: Any) -> list[jax.Array]:
         if problem := assertions.wrong_place([function.place_of(y) for y in results if y is not None], backend.name):

@@ -28,9 +28,10 @@ _REACH = 2  # a threshold within this many times a draw's departure counts as cr
 
 @functools.cache
 def _uniform() -> np.ndarray:
-    """u for each draw and position, twice over. At each position the largest |u| is what it is on average."""
+    """u for each position, twice over: zeros for the truth, then each draw's. The largest |u| is the average one."""
     u = np.random.default_rng(0).uniform(-1, 1, (DRAWS, _PERIOD))
-    return np.tile(u * (DRAWS / (DRAWS + 1) / np.abs(u).max(0)), 2)
+    u *= DRAWS / (DRAWS + 1) / np.abs(u).max(0)
+    return np.tile(np.concatenate([np.zeros((1, _PERIOD)), u]), 2)
 
 
 class Draws(NamedTuple):
@@ -65,7 +66,10 @@ class Rounding(Hook[Draws]):
 
     def __init__(self, backend: Backend, rules: Rules, first: Any = 0, count: int = 0) -> None:
         self._backend, self._xp, self._rules = backend, backend.xp, rules
-        self._first, self._count = first, count
+        self._count = count
+        self._layers: Any = slice(None)  # of the noise
+        if 0 < count < DRAWS:
+            self._layers = self._xp.concatenate([np.zeros(1, int), first + np.arange(1, count + 1)])
         self._eps = rules.precision.eps if count else 0.0
         self.sees_values = backend is HOST  # a device's program is traced
         self._offsets = random.Random(0)
@@ -179,8 +183,7 @@ class Rounding(Hook[Draws]):
     def _noise(self, size: int) -> Stack:
         """u for `size` elements. The first layer, for the truth, is zero."""
         xp, offset = self._xp, self._offsets.randrange(_PERIOD)
-        window = xp.asarray(_uniform()[:, offset : offset + min(size, _PERIOD)])[self._first + xp.arange(self._count)]
-        window = xp.concatenate([xp.zeros_like(window[:1]), window])
+        window = xp.asarray(_uniform()[:, offset : offset + min(size, _PERIOD)])[self._layers]
         return window if size <= _PERIOD else xp.tile(window, -(-size // _PERIOD))[:, :size]
 
     def _nudge(self, stack: Stack, eps: float) -> Stack:

@@ -37,6 +37,11 @@ def test_no_false_alarm(name):
     assert checks.assert_gradients(SOUND[name], *arguments(0), order=2, edges=True).ok
 
 
+@pytest.mark.filterwarnings("ignore:.*unreliable")
+def test_rounding_in_a_saturated_forward_rule_is_no_fault():
+    assert checks.assert_gradients(SOUND["attention"], *arguments(4), order=2, edges=True, seed=9).ok
+
+
 def test_a_function_that_is_all_rounding_has_no_finding():
     zero = lambda a: jnp.log(jnp.exp(a)) - a
     with pytest.raises(AssertionError, match="could not be checked"):

@@ -106,3 +106,16 @@ def test_pytorch_steps_are_followed_through_views_and_writes(torch):
     for ours, theirs, wobble in zip(expected.truth, function(x.double()), expected.wobble, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-13)
         assert 0 < wobble.max() < 1e-4
+
+
+def test_pytorch_steps_whose_shapes_follow_the_values_or_the_mode(torch):
+    lstm = torch.nn.LSTM(4, 3)
+
+    def function(x):
+        y = 3 * x
+        return y[y > 3].sum(), lstm(x)[0]
+
+    x = np.float32([[1, 1 + 2**-23, 2, 0]])
+    with model_of(function, (torch.from_numpy(x),)) as model:
+        expected = Expected(OwnReference(model), Case("given", (x,)))
+        assert expected.truth[0] == pytest.approx(9) and all(wobble.max() > 0 for wobble in expected.wobble)

@@ -1,6 +1,7 @@
 """JAX's devices, and the settings under which refops' own programs run."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -29,8 +30,13 @@ def jax_device(device: str) -> Any:
     return found[index]
 
 
+@functools.cache
+def _name_of(device: Any) -> str:
+    return device_name(device.platform, devices_of(device.platform).index(device))
+
+
 def place_of(x: jax.Array) -> str:
-    return " and ".join(sorted(device_name(d.platform, devices_of(d.platform).index(d)) for d in x.devices()))
+    return " and ".join(sorted(map(_name_of, x.sharding.device_set)))
 
 
 def start_jax_frugally() -> None:

@@ -106,6 +106,10 @@ class JaxStep(Equation, Step):
             results = in_numpy.evaluate(self, stacks)
             if results is not None:
                 return results
+        with plain_settings(self.device):
+            return self._bind_each_draw(stacks, xp)
+
+    def _bind_each_draw(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
         draws = [[draw(x, number) for x in stacks] for number in range(depth_of(stacks))]
         if len({x.shape[1:] for x in stacks}) > 1 and not any(v.aval.shape for v in self.eqn.invars):
             draws = [jnp.broadcast_arrays(*operands) for operands in draws]  # it was traced for scalars

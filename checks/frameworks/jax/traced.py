@@ -93,6 +93,4 @@ class TracedFunction(JaxFunction):
     def walk(
         self, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value], whole: bool = False
     ) -> list[Value]:
-        program = self._program(quantity, operands, whole)[0]
-        with plain_settings(self._device), np.errstate(all="ignore"):
-            return program.run(values, Walk(hook, self._device))
+        return self._program(quantity, operands, whole)[0].run(values, Walk(hook, self._device))

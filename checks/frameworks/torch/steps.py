@@ -124,8 +124,9 @@ class TorchStep(Step):
         for (i, device), x in zip(self._devices.items(), arrays, strict=False):
             leaves[i] = to_torch(x, device)
         args, kwargs = pytree.tree_unflatten(leaves, self._tree)
-        with torch.no_grad():
-            return list(map(to_numpy, outputs_of(self._func, args, kwargs, self._func(*args, **kwargs))))
+        found = list(map(to_numpy, outputs_of(self._func, args, kwargs, self._func(*args, **kwargs))))
+        # Shapes may follow the values, as after a boolean index. The later steps have those of the real run.
+        return found if [y.shape for y in found] == [y.shape for y in self._results] else self._results
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         return self._call(arrays, lambda x: x)
