@@ -24,6 +24,9 @@ def invalid(point: Point, claimed: Vector, proven: Sequence[range], rtol: float)
     near.probe_all_round()
     if all(np.isnan(stack).all() for stack in near.limits):
         return None
+    near.probe(
+        [split(np.nan_to_num(claimed - joined([stack[0] for stack in near.limits]), posinf=0, neginf=0), arrays)]
+    )
     sizes = [np.nan_to_num(np.abs(stack)) for stack in near.limits]
     allowed = joined([_LOOSENESS * rtol * (size.max(0) + size.mean()) for size in sizes])
     allowed += rtol * allowed.max()

@@ -18,8 +18,8 @@ Direction = Sequence[np.ndarray | None]  # one entry per argument
 
 _RANDOM_PROBES = 8  # each forwards and backwards
 _MOST_ARGUMENTS = 8  # that are also moved by themselves
-_AIMED_ROUNDS = 4  # of further probes, aimed at the element that lies furthest outside those so far
-_FAR = 3  # probes reach every corner of one kink's hull, but of a sum over many only a part: about this many times less
+_FAIR_SHARE = 1 / 4  # of the probes: a slope that fewer of them find is one corner among many
+_UNSEEN_IN_A_SUM = 3  # an output that sums many kinks can go this many times further than any probe took it
 _NOISE = (0.02, 0.1)  # added to a direction, to take every element off its kink
 _SAME_LENGTH = 1e-3  # gradients whose lengths differ by less than this share are of one length
 _LONGER = 1.01
@@ -74,7 +74,10 @@ class Neighbourhood:
             self.limits = [np.where(np.isfinite(stack), stack, np.nan) for stack in self.limits]
 
     def _off_the_kink(self, d: np.ndarray | None) -> np.ndarray | None:
-        return None if d is None else d + self._rng.uniform(*_NOISE, d.shape) * self._rng.choice([-1, 1], d.shape)
+        if d is None:
+            return None
+        noise = self._rng.uniform(*_NOISE, d.shape) * self._rng.choice([-1, 1], d.shape)
+        return d + noise * (np.abs(d).max(initial=0) or 1)
 
     def random_direction(self) -> Direction:
         def noise(x: np.ndarray) -> np.ndarray:
@@ -113,13 +116,11 @@ class Neighbourhood:
 def invalid(near: Neighbourhood, claimed: Arrays, allowed: Arrays, suspects: Arrays) -> Invalid | None:
     """Which of the `suspects` show that `claimed` is no subgradient. Each element may be off by `allowed`."""
     claim = _Claim(near, claimed, allowed, suspects)
+    if not near.owners:
+        return claim.outside_the_range()
     if near.elementwise:
-        tests = [claim.outside_the_hull if near.owners else claim.outside_the_range]
-    elif near.owners:
-        tests = [claim.far_outside, claim.outside_the_range, claim.breaks_a_tie, claim.too_long, claim.too_steep]
-    else:
-        tests = [claim.far_outside]
-    return next(filter(None, (test() for test in tests)), None)
+        return claim.outside_the_hull() or claim.outside_the_range()
+    return claim.outside_the_range() or claim.breaks_a_tie() or claim.too_long() or claim.too_steep()
 
 
 @dataclasses.dataclass
@@ -129,17 +130,6 @@ class _Claim:
     allowed: Arrays
     suspects: Arrays
 
-    def _excess(self, slack: Callable[[np.ndarray, np.ndarray], np.ndarray | float]) -> list[np.ndarray]:
-        """How far each suspect lies outside the range of its limits, beyond `slack(limits, allowed)`."""
-        found = []
-        for stack, claimed, allowed, suspect in zip(*self._by_output(), self.suspects, strict=True):
-            if np.iscomplexobj(stack):
-                found.append(np.zeros(claimed.shape))
-                continue
-            outside = np.maximum(np.fmin.reduce(stack, 0) - claimed, claimed - np.fmax.reduce(stack, 0))
-            found.append(np.where(suspect, np.nan_to_num(outside - allowed - slack(stack, allowed), posinf=0), 0))
-        return found
-
     def _by_output(self) -> tuple[Arrays, Arrays, Arrays]:
         return self.near.limits, self.claimed, self.allowed
 
@@ -147,61 +137,39 @@ class _Claim:
         index = int(np.argmax([score.max(initial=0) for score in scores]))
         return index, tuple(map(int, np.unravel_index(np.argmax(scores[index]), scores[index].shape)))
 
-    def _range(self, index: int, place: tuple[int, ...]) -> tuple[float, float]:
-        values = np.array([probe[place] for probe in self.near.limits[index]]).real
-        return np.fmin.reduce(values), np.fmax.reduce(values)
-
-    def _outside(self, excess: Arrays) -> Invalid | None:
-        if not any((own > 0).any() for own in excess):
-            return None
-        index, place = self._worst(excess)
-        low, high = self._range(index, place)
-        is_smooth = high - low <= self.allowed[index][place]
-        instead = f"{low:.7g} on both sides" if is_smooth else f"between {low:.7g} and {high:.7g} beside it"
-        return Invalid([own > 0 for own in excess], index, place, instead)
-
     def _jointly(self, instead: str) -> Invalid:
         scores = [where * (1 + np.abs(np.nan_to_num(x))) for where, x in zip(self.suspects, self.claimed, strict=True)]
         return Invalid(list(self.suspects), *self._worst(scores), instead)
 
-    def far_outside(self) -> Invalid | None:
-        def slack(stack: np.ndarray, allowed: np.ndarray) -> float:
-            return _FAR * np.nan_to_num(np.abs(stack - stack[0])).max(initial=0)
-
-        return self._outside(self._excess(slack))
+    def _slack(self, stack: np.ndarray, allowed: np.ndarray, kinked: np.ndarray) -> np.ndarray | float:
+        """How far beyond the limits that the probes found there may be others."""
+        if self.near.elementwise:
+            return 0.0
+        widest = np.nan_to_num(np.abs(stack - stack[0])).max(initial=0)
+        if not self.near.owners:
+            return _UNSEEN_IN_A_SUM * widest
+        # At a single kink the probes fall on its two sides alike, and both slopes are known exactly.
+        low, high = (np.abs(stack - end.reduce(stack, 0)) <= allowed for end in (np.fmin, np.fmax))
+        is_single = (low ^ high).all(0) & (np.minimum(low.mean(0), high.mean(0)) >= _FAIR_SHARE)
+        # Where many meet, the element may take any slope that another one has shown.
+        return np.where(is_single | ~kinked, 0, widest)
 
     def outside_the_range(self) -> Invalid | None:
-        """Where only two slopes meet they are known exactly. Among many, probes aimed at the element must agree."""
-        if self.near.elementwise:
-            return self._outside(self._excess(lambda stack, allowed: 0))
-
-        def slack(stack: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-            low, high = np.fmin.reduce(stack, 0), np.fmax.reduce(stack, 0)
-            return np.where((np.fmin(stack - low, high - stack) <= allowed).all(0), 0, high - low)
-
-        for _ in range(_AIMED_ROUNDS):
-            excess = self._excess(slack)
-            found = self._outside(excess)
-            if found is None:
-                return None
-            before = np.ptp(self._range(found.output, found.place))
-            self.near.probe(self._aimed_at(found))
-            if np.ptp(self._range(found.output, found.place)) <= before + self.allowed[found.output][found.place]:
-                return found
-        return None
-
-    def _aimed_at(self, found: Invalid) -> list[Direction]:
-        """Towards all that lie outside, along the worst alone, and along all others."""
-        near, alone = self.near, [np.zeros(x.shape) for x in self.claimed]
-        alone[found.output][found.place] = 1
-        beyond = [
-            np.where(where, np.sign(np.nan_to_num(claimed - stack[0])), 0)
-            for where, claimed, stack in zip(found.where, self.claimed, near.limits, strict=True)
-        ]
-        others = [near.random_direction() for _ in range(_RANDOM_PROBES)]
-        for direction in others:
-            direction[near.owners[found.output]][found.place] = 0  # type: ignore[index]
-        return [near.direction_of(beyond), near.direction_of(alone), *others]
+        excesses, ranges = [], []
+        for stack, claimed, allowed, kinked in zip(*self._by_output(), self.near.kinks(self.allowed), strict=True):
+            low, high = np.fmin.reduce(stack.real, 0), np.fmax.reduce(stack.real, 0)
+            outside = np.maximum(low - claimed.real, claimed.real - high) - allowed
+            excess = 0 * low if np.iscomplexobj(stack) else outside - self._slack(stack, allowed, kinked)
+            excesses.append(np.nan_to_num(excess, posinf=0))
+            ranges.append((low, high))
+        excesses = [np.where(suspect, excess, 0) for suspect, excess in zip(self.suspects, excesses, strict=True)]
+        if not any((excess > 0).any() for excess in excesses):
+            return None
+        output, place = self._worst(excesses)
+        low, high = (end[place] for end in ranges[output])
+        is_smooth = high - low <= self.allowed[output][place]
+        instead = f"{low:.7g} on both sides" if is_smooth else f"between {low:.7g} and {high:.7g} beside it"
+        return Invalid([excess > 0 for excess in excesses], output, place, instead)
 
     def outside_the_hull(self) -> Invalid | None:
         """An element's partials are invalid if, in some direction, they rise faster than any derivative beside it."""
@@ -213,7 +181,7 @@ class _Claim:
             outside |= np.fmin.reduce(excess, 0) > sum(allowed * np.abs(d) for _, _, allowed, d in terms)
         where = [outside & suspect for suspect in self.suspects]
         if not any(own.any() for own in where):
-            return self.outside_the_range()
+            return None
         return Invalid(where, *self._worst(where), "a slower rise in some direction")
 
     @functools.cached_property

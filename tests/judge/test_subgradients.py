@@ -69,3 +69,19 @@ def test_verify_and_assert_gradients_share_one_test(slope, valid):
         assert checks.assert_gradients(kernel, x).ok and valid
     except AssertionError as error:
         assert not valid and "Not a valid derivative or subgradient" in str(error)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_any_of_many_tied_elements_may_take_any_place(dtype):
+    first_come = lambda x: jax.lax.top_k(x, 3)[0]
+    options = {"params": {"k": 3}, "dtypes": dtype, "cases": ["constant", "large_mean", "zeros"]}
+    assert checks.verify(first_come, refops.topk, **options).ok
+    assert checks.assert_gradients(first_come, np.ones((4, 64), dtype)).ok
+    to_all = with_gradient(first_come, lambda x, g: (g.sum(-1, keepdims=True) * (x >= first_come(x)[:, -1:]),))
+    assert not checks.verify(to_all, refops.topk, **options | {"cases": ["constant"]}).ok
+
+
+def test_a_kink_between_two_arguments_has_two_sides():
+    relu = with_gradient(jax.nn.relu, lambda x, g: (g * jnp.where(x == 0, 1.5, x > 0),))
+    with pytest.raises(AssertionError, match="subgradient"):
+        checks.assert_gradients(lambda x, y: relu(x - y), np.float32([1, 2, 3]), np.float32([1, 0, 5]))
