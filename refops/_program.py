@@ -178,7 +178,8 @@ def _as_one_call(jaxpr: Any, constants: Sequence[Any]) -> Any:
     """Reads and writes of a mutable array are no flow of values, so the function that makes one stays whole."""
     whole = jax.jit(lambda *operands: jax.core.eval_jaxpr(jaxpr, constants, *operands))
     like = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in jaxpr.invars]
-    return jax.make_jaxpr(whole)(*like).eqns[-1]
+    with jax.enable_x64(jax.enable_x64.value or any(x.dtype in (float, complex, int) for x in like)):
+        return jax.make_jaxpr(whole)(*like).eqns[-1]
 
 
 class Interpreter(abc.ABC, Generic[Value]):

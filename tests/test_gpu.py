@@ -2,6 +2,9 @@
 
 import importlib
 import linecache
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -196,3 +199,65 @@ def test_a_transformer_layer_agrees_until_tf32_is_switched_on(torch, monkeypatch
     with pytest.raises(AssertionError, match="TF32"):
         checks.assert_devices_agree(layer, x)
     checks.assert_gradients(layer.cuda(), x.cuda())
+
+
+def test_the_value_in_training_is_swept_too(torch):
+    needle = float(np.float32(0.7654321))
+    kernel = lambda x: x.tanh() + (x == needle) * (0.01 if x.requires_grad else 0)
+    (finding,) = checks.sweep(kernel, refops.tanh, framework="torch", device="gpu").failures
+    assert finding.wrong == 1 and "while it is differentiated" in finding.message
+
+
+@pytest.mark.parametrize("op", [refops.gelu, refops.layer_norm, refops.softmax], ids=lambda op: op.name)
+def test_the_gpu_gives_the_hosts_marks(torch, op, monkeypatch):
+    reports = []
+    monkeypatch.setattr("checks.kernels.closeness.require_ok", reports.append)
+    torch.manual_seed(0)
+    x = 3 * torch.randn(256, 1024, device="cuda")
+    truth = torch.from_numpy(refops.oracle(op)(x)).cuda()
+    for size in (1e-7, 1e-5):
+        y = (truth * (1 + size * torch.randn_like(truth))).float()
+        for limit in (2**40, 0):
+            monkeypatch.setattr("checks.kernels.closeness.HOST_LIMIT", limit)
+            checks.assert_close(y, op, x)
+        host, gpu = ((r.verdict, r.kind, r.wrong, r.at) for (r,) in (one.results for one in reports[-2:]))
+        assert host == gpu and (host[0] == "fail") == (size > 1e-6)
+
+
+def test_a_cuda_tensor_is_judged_where_jax_has_no_cuda(torch):
+    code = "import checks, refops, torch; x = torch.randn(2**21, device='cuda')\n"
+    code += "print(checks.assert_close(x.exp(), refops.exp, x).results[0].device)"
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split() == ["gpu"]
+
+
+def test_float8_tensors_on_the_gpu(torch):
+    a, b = (torch.randn(2048, 1024, device="cuda").to(torch.float8_e4m3fn) for _ in range(2))
+    product, y = lambda a, b: a.astype("float32") @ b.astype("float32").T, a.float() @ b.float().T
+    checks.assert_close(y, product, a, b)
+    with pytest.raises(AssertionError):
+        checks.assert_close(1.001 * y, product, a, b)
+
+
+def test_compiled_code_on_the_gpu_is_checked_and_stays_compiled(torch):
+    compiled = torch.compile(lambda x: x * torch.sigmoid(x) + (not torch.compiler.is_compiling()))
+    x = torch.randn(1024, device="cuda")
+    report = checks.verify(compiled, refops.silu, x, cases=["random", "nan"])
+    assert report.ok and "compiled for the GPU" in str(report)
+    assert checks.assert_gradients(compiled, x).ok and checks.locate(compiled, x) is None
+    checks.assert_close(compiled(x), refops.silu, x)
+
+
+def test_tf32_is_no_wrong_gradient():
+    x, w = np.random.default_rng(0).normal(size=(2, 64, 64)).astype("float32") / 4
+    assert checks.assert_gradients(lambda x, w: jax.nn.gelu(x @ w) @ w, jnp.asarray(x), jnp.asarray(w)).ok
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_library_layers_agree(torch, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.manual_seed(0)
+    nn, dtype = torch.nn, getattr(torch, dtype)
+    layers = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 5))
+    checks.assert_devices_agree(layers.to(dtype), torch.randn(32, 3, 8, 8, dtype=dtype))
+    checks.assert_devices_agree(nn.LSTM(4, 6), torch.randn(5, 2, 4))

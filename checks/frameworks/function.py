@@ -61,7 +61,7 @@ class Function(abc.ABC):
     whatever running it has changed of the user's.
     """
 
-    framework: ClassVar[str]
+    library: ClassVar[str]  # its name in a sentence
     device_kinds: ClassVar[tuple[str, ...]] = ("cpu", "gpu")
     strided: ClassVar[bool] = True  # whether its arrays can have strides
     differentiable: ClassVar[bool] = True
@@ -138,7 +138,7 @@ class Function(abc.ABC):
     def evaluate(self, quantity: Quantity, operands: Operands, inference: bool = False) -> Evaluation:
         """On the framework's own arrays. Raises Unsupported for a mode that the function lacks."""
         if quantity is not Quantity.VALUE and not self.differentiable:
-            raise Unsupported(f"{self.framework} has no derivatives")
+            raise Unsupported(f"{self.library} has no derivatives")
         with self.scope():
             return self._evaluate(quantity, operands, inference)
 
@@ -200,7 +200,7 @@ class Function(abc.ABC):
 class Model(Function):
     """A function that can be taken apart, for the checks that need no reference."""
 
-    framework_name: ClassVar[str]  # as a user names it
+    framework: ClassVar[str]  # as a user names it
 
     @classmethod
     @abc.abstractmethod

@@ -29,11 +29,8 @@ def observe(
     program, due = truth_program(reference, Quantity.VALUE, case.arrays, declared), reference.outputs(case.arrays)
     is_elementwise = program.elementwise and [y.shape for y in actual] == [y.shape for y in due]
     if backend is HOST or not is_elementwise or not actual[0].size:
-        judgement, judged, start = (
-            judge(actual, Expected(reference, case, Quantity.VALUE, declared, backend)),
-            actual,
-            0,
-        )
+        expected = Expected(reference, case, Quantity.VALUE, declared, backend)
+        judgement, judged, start = judge(actual, expected), actual, 0
     else:
         screen = program if actual[0].dtype == due[0].dtype else None
         worst = _worst_piece(actual[0], reference, case, declared, backend, screen)

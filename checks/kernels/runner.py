@@ -221,9 +221,10 @@ class Runner:
 
 
 def _is_acceptable(attempt: Attempt) -> bool:
+    """On an extreme input, a failure is only a note."""
     judgement = attempt.judgement
-    return (
-        not judgement.is_misshapen
-        and judgement.verdict is not None
-        and (judgement.verdict in (Verdict.PASS, Verdict.NOTE) or judgement.expected.case.extreme)
-    )
+    if judgement.is_misshapen:
+        return False
+    if judgement.verdict is Verdict.FAIL:
+        return judgement.expected.case.extreme
+    return judgement.verdict in (Verdict.PASS, Verdict.NOTE)

@@ -19,7 +19,7 @@ from checks.truth.reference import OwnReference
 
 def topic_of(model: Model) -> Topic:
     arrays = model.given_arrays()
-    return Topic(model.name, model.framework_name, arrays[0].dtype.name if arrays else "")
+    return Topic(model.name, model.framework, arrays[0].dtype.name if arrays else "")
 
 
 def case_for(arrays: Sequence[np.ndarray], outputs: Sequence[Any], seed: int) -> Case:

@@ -1,6 +1,7 @@
 """`sweep`: every bit pattern, screened on the device and confirmed on the host."""
 
 import contextlib
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ from checks.kernels.subject import Announce
 from checks.report.report import Report
 from checks.sweeps.confirm import Confirmer, total_of
 from checks.sweeps.outcome import Errors, Sweep
-from checks.sweeps.passes import NO_CEILING, Misshapen, Passes
+from checks.sweeps.passes import NO_CEILING, Misshapen, Passes, TooCoarse
 from checks.sweeps.screen import Line, counts_of
 from checks.truth.reference import JaxReference
 
@@ -120,6 +121,8 @@ def run(job: Job, strict: bool = False, announce: Announce = lambda *where: None
         raise
     except Unsupported as error:
         seen = Observation.unsupported(str(error))
+    except TooCoarse as error:  # that is one finding, and should not cause others
+        return run(dataclasses.replace(job, precision=error.format), strict, announce, span)
     except Misshapen as error:
         seen = error.seen
     except Exception as error:

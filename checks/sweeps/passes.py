@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from checks.core.case import Like, Operands
 from checks.core.devices import split
 from checks.core.errors import Unsupported, UsageError, first_line
+from checks.core.formats import Format, coarsest, formats_of
 from checks.core.result import Observation
 from checks.core.words import Kind, Mode, Quantity, Verdict
 from checks.frameworks.function import Evaluation, Function
@@ -33,6 +34,13 @@ class Misshapen(Exception):
 
     def __init__(self, seen: Observation) -> None:
         self.seen = seen
+
+
+class TooCoarse(Exception):
+    """A result of a dtype that is coarser than the sweep allows for."""
+
+    def __init__(self, format: Format) -> None:
+        self.format = format
 
 
 def _power_of_two_up_to(n: float) -> int:
@@ -115,8 +123,9 @@ class Passes:
                 raise Misshapen(Observation(Verdict.FAIL, Kind.SHAPE, problem))
             if problem := assertions.wrong_dtype(found, [[like.dtype]] * len(found)):
                 self.faults[Kind.DTYPE] = Observation(Verdict.FAIL, Kind.DTYPE, problem)
-                if not all(backend.xp.can_cast(like.dtype, y.dtype) for y in found):  # its last place is another one
-                    raise Misshapen(self.faults[Kind.DTYPE].but(message=f"{problem} Its numbers were not judged."))
+                returned = coarsest(formats_of(found))
+                if returned and not returned.only_stores and returned.eps > self.screen.value.precision.eps:
+                    raise TooCoarse(returned)
                 found = [y.real.astype(like.dtype) for y in found]
         return found
 

@@ -114,6 +114,8 @@ def test_a_declared_precision_holds_in_a_sweep():
     assert not checks.sweep(kernel, refops.tanh, **options).ok
 
 
-def test_a_wider_dtype_hides_no_wrong_number():
-    swept = checks.sweep(lambda x: 2 * jnp.tanh(x.astype("float32")), refops.tanh, dtype="bf16", order=0)
-    assert [finding.kind for finding in swept.failures] == ["dtype", "inaccurate"]
+@pytest.mark.parametrize(("factor", "kinds"), [(1, ["dtype"]), (2, ["dtype", "inaccurate"])])
+@pytest.mark.parametrize("returned", ["float32", "bfloat16"])
+def test_a_wrong_dtype_hides_no_wrong_number(returned, factor, kinds):
+    kernel = lambda x: (factor * jnp.tanh(x.astype("float32"))).astype(returned)
+    assert [finding.kind for finding in checks.sweep(kernel, refops.tanh, dtype="float16").failures] == kinds

@@ -17,7 +17,7 @@ from checks.frameworks.function import Evaluation, Function, flatten
 
 
 class CupyFunction(Function):
-    framework = "CuPy"
+    library = "CuPy"
     device_kinds = ("gpu",)
     differentiable = False
 

@@ -43,7 +43,7 @@ def no_rule_for(quantity: Quantity) -> contextlib.AbstractContextManager[None]:
 class JaxFunction(Function):
     """Each quantity is jitted by itself, with the user's own compiler settings."""
 
-    framework = "JAX"
+    library = "JAX"
     strided = False
     compiles = True
     find_device = staticmethod(devices.jax_device)

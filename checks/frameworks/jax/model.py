@@ -35,7 +35,7 @@ def _as_setting(x: Any) -> Any:
 class JaxModel(TracedFunction, Model):
     """It is jitted if it allows that. One that branches on values is called as it is, and is a single step."""
 
-    framework_name = "jax"
+    framework = "jax"
     _untraceable: Exception | None = None
 
     @classmethod

@@ -12,7 +12,7 @@ from checks.frameworks.function import Evaluation, Function, flatten
 
 
 class NumpyFunction(Function):
-    framework = "NumPy"
+    library = "NumPy"
     device_kinds = ("cpu",)
     differentiable = False
 

@@ -34,7 +34,7 @@ def _pull(function: Callable[[], Sequence[Any]], inputs: list[Any], cotangents: 
 
 
 class TensorflowFunction(Function):
-    framework = "TensorFlow"
+    library = "TensorFlow"
     strided = False
 
     @staticmethod

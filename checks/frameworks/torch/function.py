@@ -38,7 +38,7 @@ def _conjugate(x: Any) -> Any:
 
 
 class TorchFunction(Function):
-    framework = "PyTorch"
+    library = "PyTorch"
     has_inference_mode = True
     index_dtype = "int64"
     place_of = staticmethod(tensors.place_of)

@@ -48,7 +48,7 @@ def _modules(fn: Any, call: Call) -> list[tuple[str, torch.nn.Module]]:
 
 
 class TorchModel(TorchFunction, Model):
-    framework_name = "torch"
+    framework = "torch"
     _wide = False
     _eager = False
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from checks.frameworks.torch.steps import tensors_in
+
 _DEPTH = 5  # references to follow from the function: through a few wrappers to its module, not into whole libraries
 
 
@@ -48,8 +50,10 @@ def _contents_kept(x: torch.Tensor) -> Iterator[None]:
     try:
         yield
     finally:
-        if x.shape != before.shape or not torch.equal(x, before):  # writing needlessly would spoil a pending backward
+        if x.shape != before.shape:
             x.data = before
+        elif not torch.equal(x, before):
+            x.data.copy_(before)  # through `data`, which spoils no pending backward pass
 
 
 @contextlib.contextmanager
@@ -73,7 +77,7 @@ def _keep_module(module: torch.nn.Module, stack: contextlib.ExitStack) -> None:
     for part in module.modules():
         stack.callback(part._buffers.update, dict(part._buffers))  # a forward pass may assign a new one
     for buffer in module.buffers():
-        if not torch.nn.parameter.is_lazy(buffer):
+        if not torch.nn.parameter.is_lazy(buffer) and tensors_in(buffer):
             stack.enter_context(_contents_kept(buffer))
     for parameter in module.parameters():
         _keep_gradient(parameter, stack)
