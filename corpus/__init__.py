@@ -9,6 +9,7 @@ from corpus import (
     complex_valued,
     elementary,
     fused,
+    half_types,
     layout,
     linear,
     losses,
@@ -16,7 +17,10 @@ from corpus import (
     reductions,
     selection,
     sequence,
+    sizes,
     softmax,
+    state,
+    stepwise,
 )
 from corpus.entry import Entry
 
@@ -33,6 +37,10 @@ _FAMILIES = (
     sequence,
     fused,
     layout,
+    half_types,
+    stepwise,
+    sizes,
+    state,
 )
 
 ENTRIES = [value for family in _FAMILIES for value in vars(family).values() if isinstance(value, Entry)]
