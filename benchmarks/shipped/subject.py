@@ -1,0 +1,64 @@
+"""The process of one subject. It stores its record after each step, so that a crash or a timeout leaves something."""
+
+import faulthandler
+import json
+import pickle
+import sys
+import time
+from pathlib import Path
+
+import checks
+from benchmarks.shipped import damage, inputs, planting, wrappers
+from benchmarks.shipped.faults import FAULTS
+from benchmarks.shipped.kernels import KERNELS
+
+
+def _verify(kernel, function, device):
+    examples = inputs.make(kernel.examples, kernel, device) if kernel.examples else []
+    report = checks.verify(
+        function,
+        kernel.reference,
+        *examples,
+        framework=kernel.framework,
+        device=device,
+        dtypes=["bfloat16"],
+        params=kernel.params,
+    )
+    print(report, flush=True)
+    failing = [
+        {field: getattr(result, field) for field in ("case", "quantity", "kind", "argument", "verdict")}
+        | {"message": result.message.partition("\n")[0]}
+        for result in report.results
+        if result.verdict in ("fail", "error")
+    ]
+    return {"ok": report.ok, "checks": len(report.results), "failing": failing}
+
+
+def run(mode, name, device, autotune, deadline, scratch, record):
+    """Mode "sound" verifies a kernel, "outputs" stores its training outputs, and "planted" needs those for a fault."""
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(max(deadline - time.time() - 2, 1))  # shows where the time ran out
+    fault = FAULTS[name] if mode == "planted" else None
+    kernel_name = fault.kernel if fault else name
+    kernel, stored = KERNELS[kernel_name], Path(scratch, f"{kernel_name}.pickle")
+    if not autotune and kernel_name.startswith(("fla", "liger")):
+        wrappers.keep_first_config()
+    if fault:
+        planting.plant(fault, Path(scratch))
+    function = kernel.load()
+
+    found = {}
+    if mode == "outputs":
+        stored.write_bytes(pickle.dumps(damage.outputs(kernel, function, device)))
+        found["ok"] = True
+    else:
+        if fault and stored.exists():
+            found["damage"] = damage.damage(damage.outputs(kernel, function, device), pickle.loads(stored.read_bytes()))
+            damage.free_memory(kernel)
+            Path(record).write_text(json.dumps(found))
+        found |= _verify(kernel, function, device)
+    Path(record).write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    run(**json.loads(sys.argv[1]))
