@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 
@@ -54,6 +54,9 @@ class Inputs:
     batch: str = ""  # may be empty, or thousands long
     along: str = ""  # reduced, normalised or scanned: may be ragged or long
     others: str = ""  # may be ragged or 1
+    widths: str = ""  # kernels are compiled for a few sizes of these, so they vary only in `tiles`
+    shared: Mapping[str, str] = dataclasses.field(default_factory=dict)  # each serves a group of another dimension
+    tiles: Sequence[Mapping[str, int]] = ()  # sizes that cross its kernels' tiles, if they are not all alike
     hollow: bool = False  # `along` may be empty too
     longest: int = 8195
     fit: Callable[[dict[str, int], Mapping[str, Any]], dict[str, int]] | None = None  # sizes that parameters dictate

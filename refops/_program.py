@@ -220,16 +220,22 @@ class Interpreter(abc.ABC, Generic[Value]):
             state = body.run([*inputs[first:second], *state], self)
         return state
 
-    def _scan(self, equation: Equation, inputs: list[Value]) -> list[Value]:
+    @staticmethod
+    def scan_operands(equation: Equation, inputs: list[Value]) -> tuple[list[Value], list[Value], list[Value]]:
+        """Those that stay fixed, the first state, and those that are scanned."""
         eqn, inner = equation.eqn, equation.eqn.params["jaxpr"]
         # Scanned operands and results have one axis more outside the body than inside.
         scanned = sum(v.aval.ndim != a.ndim for v, a in zip(eqn.invars, inner.in_avals, strict=True))
         carried = sum(v.aval.ndim == a.ndim for v, a in zip(eqn.outvars, inner.out_avals, strict=True))
         fixed = len(inputs) - scanned - carried
-        state, rows = inputs[fixed : fixed + carried], {}
+        return inputs[:fixed], inputs[fixed : fixed + carried], inputs[fixed + carried :]
+
+    def _scan(self, equation: Equation, inputs: list[Value]) -> list[Value]:
+        fixed, state, scanned = self.scan_operands(equation, inputs)
+        eqn, carried, rows = equation.eqn, len(state), {}
         turns = range(eqn.params["length"])
         for i in reversed(turns) if eqn.params["reverse"] else turns:
-            items = [self.item(x, i) for x in inputs[fixed + carried :]]
-            results = equation.bodies[0].run([*inputs[:fixed], *state, *items], self)
+            items = [self.item(x, i) for x in scanned]
+            results = equation.bodies[0].run([*fixed, *state, *items], self)
             state, rows[i] = results[:carried], results[carried:]
         return [*state, *map(self.stack, zip(*(rows[i] for i in turns), strict=True))]

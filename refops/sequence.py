@@ -15,7 +15,15 @@ from refops._op import Convention, Point, op
 from refops.linalg import matmul
 from refops.softmaxes import unnormalised, weights_of
 
-_KEYS = Arg("B H S E", keyed=True)
+_KEYS = Arg("B G S E", keyed=True)
+# Equal and unequal lengths over several blocks of 128, with each usual head size.
+_TILES = [
+    {"L": 300, "S": 300, "E": 64},
+    {"L": 256, "S": 256, "E": 128},
+    {"L": 130, "S": 515, "E": 128},
+    {"L": 515, "S": 130, "E": 32},
+    {"L": 512, "S": 512, "E": 64},
+]
 
 
 def _finite(x: Array) -> Array:
@@ -40,10 +48,13 @@ def _masked_rows(actual: Any, q: Any, k: Any, v: Any, mask: Any = None, *, causa
 @op(
     inputs=Inputs(
         {"q": REAL.over("B H L E"), "k": _KEYS, "v": _KEYS, "mask": MASK.over("B H L S")},
-        {"B": 2, "H": 2, "L": 16, "S": 16, "E": 16},
+        {"B": 2, "H": 2, "G": 2, "L": 16, "S": 16, "E": 16},
         batch="B",
         along="S",
         others="L H",
+        widths="E",
+        shared={"G": "H"},
+        tiles=_TILES,
         longest=1031,
         rows=(-2, -1),
         implicit_mask="causal",
@@ -95,6 +106,8 @@ def attention(
         batch="B",
         along="L",
         others="H",
+        widths="E",
+        tiles=[{"L": 300, "E": 64}, {"L": 512, "E": 128}],
         longest=4099,
     ),
     variants=[{}, {"interleaved": True, "offset": 5, "base": 500.0}],

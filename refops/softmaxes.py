@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from refops._arguments import Axis, axes_of
 from refops._inputs import rows
-from refops._numerics import LN2, TEXTBOOK, single_rounding_of
+from refops._numerics import LN2, TEXTBOOK, rounding_of, single_rounding_of
 from refops._op import Convention, Point, op
 from refops._product import times
 from refops._rules import with_jvp
@@ -77,10 +77,16 @@ def softmax(x: Array, *, axis: Axis = -1) -> Array:
     return jnp.where((x == -inf).all(axes, keepdims=True), nan, weights_of(x, axes=axes))
 
 
-@with_jvp(lambda x, value, t, axes: jnp.where(x == -inf, 0, _deviation(weights_of(x, axes=axes), t, axes)))
+def _weights_from_logarithms(x: Array, axes: Axes) -> Array:
+    """A function that returns a logarithm of the total may keep that in its own dtype for the backward pass."""
+    weights = weights_of(x, axes=axes)
+    return weights * jnp.exp(jnp.clip(rounding_of(_shifted(x, axes)[1]), -1, 1)) if TEXTBOOK.value else weights
+
+
+@with_jvp(lambda x, value, t, axes: jnp.where(x == -inf, 0, _deviation(_weights_from_logarithms(x, axes), t, axes)))
 def _log_softmax(x: Array, *, axes: Axes) -> Array:
     shifted, peak = _shifted(x, axes)
-    return shifted - (_log_total(shifted, axes) + (single_rounding_of(peak) if TEXTBOOK.value else 0))
+    return shifted - (_log_total(shifted, axes) + (rounding_of(peak) if TEXTBOOK.value else 0))
 
 
 @op(
@@ -95,7 +101,7 @@ def log_softmax(x: Array, *, axis: Axis = -1) -> Array:
     return _log_softmax(x, axes=axes_of(x, axis))
 
 
-@with_jvp(lambda x, value, t, axes: jnp.sum(times(weights_of(x, axes=axes), t), axes, keepdims=True))
+@with_jvp(lambda x, value, t, axes: jnp.sum(times(_weights_from_logarithms(x, axes), t), axes, keepdims=True))
 def _logsumexp(x: Array, *, axes: Axes) -> Array:
     shifted, peak = _shifted(x, axes)
     return peak + _log_total(shifted, axes)

@@ -105,7 +105,8 @@ class Maker:
         arg, shape = self.spec.arg_list[i], shapes[i]
         if not self.spec.declared:  # nothing says what its values mean, so they are repeated
             example = self.examples[i]
-            return example[np.ix_(*(np.arange(n) % m for n, m in zip(shape, example.shape, strict=True)))]
+            found = example[np.ix_(*(np.arange(n) % m for n, m in zip(shape, example.shape, strict=True)))]
+            return within_bounds(self.spec, i, found, shapes)
         if arg.bound is None:
             return _mask(Rows(rng, shape, (len(shape) - 1,), self.dtypes[i]), recipe)
         bound = self.spec.bound_of(arg, shapes)
@@ -132,6 +133,16 @@ class Maker:
             first, second = (arrays[i] for i in self._data)
             if first.ndim == second.ndim > 1 and first.shape[1:] == second.shape[1:] and len(first):
                 second[:1] = first[:1]
+
+
+def within_bounds(spec: Spec, position: int, x: np.ndarray, shapes: Shapes) -> np.ndarray:
+    """An integer argument, pointing inside every dimension that it may index. Negative numbers are marks, and stay."""
+    arg, sizes = spec.arg_list[position], spec.sizes_of(shapes) or {}
+    bounds = [sizes[name] for name in spec.pointers.get(position, ()) if name in sizes]
+    if arg.bound:
+        bounds = [spec.bound_of(arg, shapes)]
+    bound = max(min(bounds, default=0), 1)
+    return np.where(x < 0, x, x % bound) if bounds and bound <= x.max(initial=0) else x
 
 
 def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,7 +1,7 @@
-"""Which cases there are for a reference: recipes crossed with shapes and layouts."""
+"""The cases of a reference: each entry of the plan, filled with seeded numbers."""
 
 import dataclasses
-import math
+import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,54 +9,35 @@ from typing import Any
 import numpy as np
 
 from checks.cases.arrays import EXTREME, Maker
+from checks.cases.blocks import argument_blocks, direction_block, repeated
 from checks.cases.numbers import direction
-from checks.cases.shapes import variations
-from checks.core.case import PLAIN, Case, Like, families_of, matches
+from checks.cases.plan import Entry, Plan, Scope
+from checks.core.case import EXAMPLE, PLAIN, Case, Like, families_of, matches
 from checks.core.errors import UsageError
-from checks.core.formats import is_floating, narrow
+from checks.core.formats import is_floating
 from checks.core.layouts import Layout, fit_values
-from checks.core.spec import Shapes, Spec
-
-# Wrong padding, accumulators and block loops show only when an awkward size meets awkward values.
-_AT_SIZE = {
-    "ragged": ("random", "one_sign.negative", "one_sign.positive", "masked.leading", "nan.last"),
-    "long": ("random.rising", "one_sign.positive", "masked.leading", "nan"),
-    "tall": ("random", "one_sign.positive"),
-}
-_VERY_LONG = 10_000  # from this length on, only the recipe that tests an accumulator is worth its time
-_SPECIAL_VALUES = 1024  # of an elementwise op. A small array takes several cases, or parts, to hold them.
-_MOST_PARTS = 24
-
-
-@dataclasses.dataclass(frozen=True)
-class _Entry:
-    name: str
-    recipe: str
-    shapes: Shapes
-    part: int = 0
-    layouts: tuple[Layout, ...] = ()
-    cotangent_layout: Layout = Layout.DENSE
-
-
-def _name(*labels: str) -> str:
-    """`long.8195` and `nan.last` make `long+nan.8195.last`."""
-    split = [label.replace("@", ".arg").partition(".") for label in labels]
-    families = [family for family, _, _ in split if family != PLAIN] or [PLAIN]
-    return ".".join(["+".join(families), *(variant for _, _, variant in split if variant)])
+from checks.core.spec import Cost, Shapes, Spec
 
 
 @dataclasses.dataclass(frozen=True)
 class Suite:
     maker: Maker
     outputs: Callable[[Sequence[Any]], Sequence[Any]]  # raises UsageError for shapes that the reference refuses
+    estimate: Callable[[Sequence[Any]], Cost]
+    scope: Scope = Scope()
     seed: int = 0
-    pinned: Sequence[Shapes] = ()
-    strided: bool = False  # whether the subject's arrays can have strides
-    brief: bool = False
 
     @property
     def spec(self) -> Spec:
         return self.maker.spec
+
+    @property
+    def pinned(self) -> Sequence[Shapes]:
+        return self.scope.pinned
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return Plan(self.maker, self.scope, self.cost)
 
     def abstract(self, shapes: Shapes) -> list[Like]:
         return list(map(Like, shapes, self.maker.dtypes))
@@ -68,83 +49,42 @@ class Suite:
             return False
         return True
 
-    def names(self) -> list[str]:
-        """Of all its cases, including any whose shapes the reference refuses."""
-        return [entry.name for entry in self._entries()]
+    def cost(self, shapes: Shapes) -> Cost | None:
+        return self.estimate(self.abstract(shapes)) if self.accepts(shapes) else None
 
-    def _entries(self) -> Iterator[_Entry]:
-        bases = self.pinned or [self.spec.shapes()]
-        for number, base in enumerate(bases):
-            for entry in (*self._by_value(base), *self._by_layout(base)):
-                yield dataclasses.replace(entry, name=f"{entry.name}.shape{number}") if number else entry
-        if self.pinned:
-            return
-        if self.maker.examples:
-            yield _Entry("example", "example", tuple(x.shape for x in self.maker.examples))
-        seen = set(bases)
-        for family, variant, shapes in variations(self.spec, self.brief):
-            if shapes not in seen:
-                seen.add(shapes)
-                for recipe in self._recipes_at(family, shapes):
-                    yield _Entry(_name(f"{family}.{variant}", recipe), recipe, shapes)
+    def names(self, only: Sequence[str] = ()) -> list[str]:
+        """Of its cases, including any whose shapes the reference refuses."""
+        return [entry.name for entry in self.plan.entries(only)]
 
-    def _by_value(self, shapes: Shapes) -> Iterator[_Entry]:
-        size = max(1, *map(math.prod, shapes))
-        parts = min(math.ceil(_SPECIAL_VALUES / size), _MOST_PARTS) if self.spec.pointwise else 1
-        for recipe in self.maker.recipes():
-            yield _Entry(_name(recipe), recipe, shapes)
-            for part in range(1, parts):
-                yield _Entry(f"{_name(recipe)}.{part}", recipe, shapes, part)
-
-    def _recipes_at(self, family: str, shapes: Shapes) -> Sequence[str]:
-        wanted = _AT_SIZE.get(family, (PLAIN,))
-        if self.spec.pointwise:
-            wanted = (PLAIN, "one_sign") if self.spec.reducible and family == "long" else (PLAIN,)
-        if len(wanted) > 1 and max(n for shape in shapes for n in shape) > _VERY_LONG:
-            wanted = wanted[1:2]
-        return [recipe for recipe in wanted if self.spec.pointwise or recipe in self.maker.recipes()]
-
-    def _by_layout(self, shapes: Shapes) -> Iterator[_Entry]:
-        if not self.strided:
-            return
-
-        def only(position: int, layout: Layout) -> tuple[Layout, ...]:
-            return tuple(layout if i == position else Layout.DENSE for i in range(len(shapes)))
-
-        rank, layouts = max(map(len, shapes)), [Layout.STEPPED]
-        if rank > 1:
-            layouts += [Layout.TRANSPOSED, Layout.SLICED]
-        if rank > 2:
-            layouts.append(Layout.SWAPPED)
-        for layout in layouts:
-            yield _Entry(f"strided.{layout}", PLAIN, shapes, layouts=(layout,) * len(shapes))
-            yield _Entry(f"strided.{layout}.cotangent", PLAIN, shapes, cotangent_layout=layout)
-        if len(shapes) > 1:
-            for i, shape in enumerate(shapes):
-                layout = Layout.TRANSPOSED if len(shape) > 1 else Layout.STEPPED
-                yield _Entry(f"strided.arg{i}", PLAIN, shapes, layouts=only(i, layout))
-        for i, arg in enumerate(self.spec.arg_list):
-            if self.spec.declared or arg.floating:
-                yield _Entry(f"broadcast.arg{i}", PLAIN, shapes, layouts=only(i, Layout.REPEATED_FIRST))
-        if rank > 0:
-            yield _Entry("broadcast.first.cotangent", PLAIN, shapes, cotangent_layout=Layout.REPEATED_FIRST)
-        if rank > 1:
-            yield _Entry("broadcast.last.cotangent", PLAIN, shapes, cotangent_layout=Layout.REPEATED_LAST)
-
-    def cases(self, only: Sequence[str] = (), skip: Sequence[str] = ()) -> Iterator[Case]:
-        """A case's values depend on the seed and on its name alone, so any one can be rerun by itself."""
-        for entry in self._entries():
+    def entries(self, only: Sequence[str] = (), skip: Sequence[str] = ()) -> Iterator[Entry]:
+        for entry in self.plan.entries(only, skip):
             if (only and not matches(entry.name, only)) or matches(entry.name, skip):
                 continue
-            extreme = self._is_extreme(entry.name)
-            if (extreme and "extreme" in skip) or not self.accepts(entry.shapes):
-                continue
-            if entry.recipe == "example":
-                arrays: Any = list(map(narrow, self.maker.examples, self.maker.dtypes))
-            else:
-                arrays = self.maker.make(entry.recipe, entry.shapes, self._rng(entry.recipe, entry.shapes), entry.part)
-            if arrays is not None:
-                yield self._complete(entry, arrays, extreme)
+            if not ("extreme" in skip and self._is_extreme(entry.name)) and self.accepts(entry.shapes):
+                yield entry
+
+    def cases(self, only: Sequence[str] = (), skip: Sequence[str] = ()) -> Iterator[Case]:
+        return filter(None, map(self.case, self.entries(only, skip)))
+
+    def case(self, entry: Entry) -> Case | None:
+        """Its values depend on the seed and on its name alone, so any one can be rerun by itself."""
+        if entry.recipe == EXAMPLE:
+            pairs = zip(self.maker.examples, self.maker.dtypes, strict=True)
+            return self._complete(entry, [x if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs])
+        rng = self._rng(entry.recipe, entry.shapes, *filter(None, [entry.draw]))
+        blocks = self.maker.make(entry.recipe, argument_blocks(self.spec, entry.shapes), rng, entry.part)
+        if blocks is None:
+            return None
+        if entry.layouts:
+            blocks = list(map(fit_values, blocks, entry.layouts))
+        return self._complete(entry, list(map(repeated, blocks, entry.shapes)))
+
+    def redrawn(self, case: Case, draw: int, cotangent_layout: Layout = Layout.DENSE) -> Case:
+        """Other plain numbers, for the same name and shapes."""
+        shapes = tuple(x.shape for x in case.arrays)
+        found = self.case(Entry(case.name, PLAIN, shapes, draw=draw, cotangent_layout=cotangent_layout))
+        assert found
+        return found
 
     def _rng(self, *labels: object) -> np.random.Generator:
         return np.random.default_rng([self.seed, zlib.crc32(repr(labels).encode())])
@@ -157,17 +97,19 @@ class Suite:
             extreme -= {"range"}
         return bool(families_of(name) & extreme)
 
-    def _complete(self, entry: _Entry, arrays: list[np.ndarray], extreme: bool) -> Case:
-        rng = self._rng(entry.name)
-        if entry.layouts:
-            arrays = list(map(fit_values, arrays, entry.layouts))
+    def _complete(self, entry: Entry, arrays: list[Any]) -> Case:
+        rng = self._rng(entry.name, *filter(None, [entry.draw]))
+
+        def directed(like: Any, positive: bool = False, layout: Layout = Layout.DENSE) -> Any:
+            block = direction(rng, direction_block(like.shape), like.dtype, positive)
+            return repeated(fit_values(block, layout), like.shape)
+
         # Cotangents of one sign make a long sum in the backward pass grow, which is what exposes its accumulator.
-        positive = "one_sign" in entry.name and bool(families_of(entry.name) & {"long", "tall"})
-        outputs = [y for y in self.outputs(arrays) if is_floating(y)]
-        cotangents = [fit_values(direction(rng, y.shape, y.dtype, positive), entry.cotangent_layout) for y in outputs]
+        positive = "one_sign" in entry.name and bool(families_of(entry.name) & {"long", "tall", "huge", "full"})
+        cotangents = [directed(y, positive, entry.cotangent_layout) for y in self.outputs(arrays) if is_floating(y)]
         tangents = [
-            direction(rng, x.shape, x.dtype) if arg.floating and arg.role != "target" else None
+            directed(x) if arg.floating and arg.role != "target" else None
             for x, arg in zip(arrays, self.spec.arg_list, strict=True)
         ]
         operands = tuple(arrays), tuple(cotangents), tuple(tangents)
-        return Case(entry.name, *operands, extreme, entry.layouts, entry.cotangent_layout)
+        return Case(entry.name, *operands, self._is_extreme(entry.name), entry.layouts, entry.cotangent_layout)

@@ -11,11 +11,12 @@ from typing import Any
 from absl import flags
 
 import refops
-from checks.core.arguments import checked_order, checked_seed, find_op
+from checks.core.arguments import checked_order, checked_seed, find_op, parse_effort
 from checks.core.case import parse_cases
 from checks.core.devices import parse_device
 from checks.core.errors import UsageError
 from checks.core.formats import Format, parse_dtype, parse_precision
+from checks.core.words import Effort
 from checks.frameworks.registry import parse_framework
 from checks.kernels.job import OWN
 
@@ -45,6 +46,7 @@ def _flags() -> flags.FlagValues:
         "params": 'The parameters of the reference, such as "axis=-1, keepdims=True".',
         "shapes": 'The only shapes to use, such as "(4, 128)" or "[(4, 128), (128,)]".',
         "precision": "tf32, float16 or bfloat16, if the subject is meant to work below its dtype's precision.",
+        "effort": "quick for three shapes; thorough for offsets and sizes above 2^31 too. Default: default.",
         "known": "A TOML file of known findings, which do not count as failures.",
         "baseline": "An earlier JSON report. Only findings that are new since then fail.",
         "shard": "i/n: run the i-th of n parts of the work, counting from 1.",
@@ -100,6 +102,7 @@ class Options:
     order: int
     precision: Format | None
     seed: int
+    effort: Effort
     shard: tuple[int, int]
 
 
@@ -197,5 +200,6 @@ def parse(argv: Sequence[str]) -> Options:
         order=checked_order(usual_order if values.order is None else values.order),
         precision=parse_precision(values.precision),
         seed=checked_seed(values.seed),
+        effort=parse_effort(values.effort or Effort.DEFAULT),
         shard=_shard(values.shard or "1/1"),
     )

@@ -55,6 +55,7 @@ def _job(options: Options, framework: str, dtype: str, **fields: Any) -> Job:
         order=options.order,
         precision=options.precision,
         seed=options.seed,
+        effort=options.effort,
         sweep=options.flags.sweep,
         brief=brief,
         **fields,

@@ -13,6 +13,7 @@ from checks.core.case import matches
 from checks.core.devices import host_memory, is_gpu
 from checks.core.errors import UsageError
 from checks.core.result import Result
+from checks.core.words import Effort
 from checks.frameworks import registry
 from checks.kernels.job import OWN
 from checks.kernels.loading import guess_framework, load
@@ -23,7 +24,7 @@ from checks.report.report import Report
 _WORKER_MEMORY = 2**31
 _MOST_WORKERS = 16  # more gain nothing on one GPU
 _CORES_FOR_A_SWEEP = 4  # one sweep fills a device; a few at once keep it busy while the others compile
-_RECORDED = "subject op device dtype case skip params shapes precision order thorough sweep"
+_RECORDED = "subject op device dtype case skip params shapes precision order effort thorough sweep"
 
 
 def _survey(send: Send, kernel: str | None, framework: str | None, devices: tuple[str, ...]) -> None:
@@ -68,7 +69,7 @@ def usable_cores() -> int:
 
 
 def _usual_workers(options: Options) -> int:
-    if "giant" in options.only:
+    if "giant" in options.only or options.effort is Effort.THOROUGH:
         return 1
     return max(usable_cores() // _CORES_FOR_A_SWEEP, 1) if options.flags.sweep else usable_cores()
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from checks.cli.workers import News, Pool, Send, Task
+from checks.core.devices import is_gpu
 from checks.core.result import Observation, Result
 from checks.core.words import Quantity
 from checks.frameworks.jax.devices import keep_jax_off_the_gpu
@@ -21,8 +22,8 @@ def check(send: Send, job: Job, done: Sequence[str]) -> None:
     def announce(*where: str) -> None:
         send(News.RUNNING, where)
 
-    if not (job.framework.startswith((OWN, "jax")) or job.sweep or "giant" in job.only):
-        keep_jax_off_the_gpu()  # a second GPU context in each worker would be wasted
+    if not (job.framework.startswith((OWN, "jax")) or job.sweep or any(map(is_gpu, job.devices))):
+        keep_jax_off_the_gpu()
     if job.sweep:
         if not done:
             _sweep(send, job, announce)
@@ -30,9 +31,8 @@ def check(send: Send, job: Job, done: Sequence[str]) -> None:
     runner = Runner(job, announce)
     for result in runner.results(done):
         send(News.RESULT, result)
-        if runner.has_lost_a_device:
-            send(News.POISONED, None)
-            return
+    if runner.has_lost_a_device:
+        send(News.POISONED, None)
 
 
 def _sweep(send: Send, job: Job, announce: Send) -> None:

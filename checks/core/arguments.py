@@ -8,7 +8,7 @@ import numpy as np
 import refops
 from checks.core.errors import UsageError, unknown
 from checks.core.formats import is_floating
-from checks.core.words import QUANTITIES_OF_ORDER
+from checks.core.words import QUANTITIES_OF_ORDER, Effort
 from refops.toolkit import is_array, to_numpy
 
 
@@ -26,6 +26,12 @@ def checked_order(order: int) -> int:
     if order not in QUANTITIES_OF_ORDER:
         raise UsageError(f"The order must be 0 (values), 1 or 2, not {order!r}.")
     return order
+
+
+def parse_effort(given: Any) -> Effort:
+    if str(given).strip().lower() not in list(Effort):
+        raise unknown("effort", given, Effort)
+    return Effort(str(given).strip().lower())
 
 
 def checked_seed(seed: int) -> int:

@@ -1,6 +1,7 @@
 """One set of inputs, and the families that it belongs to."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -29,17 +30,32 @@ FAMILIES = {
     "ragged": "sizes on either side of warp and block boundaries",
     "long": "long rows",
     "tall": "thousands of rows",
+    "tiled": "all dimensions above 256 at once",
+    "powers": "sizes that are powers of two",
+    "huge": "each dimension in turn above 65,536",
+    "grouped": "fewer key heads than query heads",
+    "full": "generated values at the full size of large examples",
+    "offset": "views that start inside their buffer, aligned or not",
+    "overlapped": "two calls in flight at once",
+    "refilled": "the same buffers again, with other numbers",
+    "twice": "a second backward pass",
+    "frozen": "each argument in turn without a gradient",
+    "repeated": "thousands of launches on one input",
+    "pooled": "a small half-type result, over many calls",
+    "alone": "one row without its batch (a fact, and never a finding)",
     "strided": "transposed and sliced arrays and cotangents",
     "broadcast": "arrays and cotangents with a stride of 0",
     "inf": "infinities (ordinary for the C99 functions, else extreme)",
     "range": "the whole normal range (ordinary for the C99 functions, else extreme)",
     "subnormal": "subnormal numbers (extreme)",
-    "giant": "more than 2^31 elements (GPU only, and only when asked for by name)",
+    "giant": "more than 2^31 elements (GPU only; in a thorough run, or when asked for by name)",
 }
 _ALIASES = {"size_1": "single", "size1": "single", "zero": "zeros", "tie": "ties", "kink": "kinks", "mask": "masked"}
 PLAIN = "random"  # the case that every sound kernel passes, against which the others are read
+EXAMPLE = "example"
 GIVEN = "given"  # the name of a case that the user brought
-SHAPE_FAMILIES = {"empty", "single", "ragged", "long", "tall", "strided", "broadcast"}
+SIZE_FAMILIES = {"empty", "single", "ragged", "long", "tall", "tiled", "powers", "huge", "grouped", "full", "giant"}
+SHAPE_FAMILIES = {*SIZE_FAMILIES, "strided", "broadcast", "offset"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +64,10 @@ class Like:
 
     shape: tuple[int, ...]
     dtype: Any
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 class Operands(NamedTuple):
@@ -90,6 +110,14 @@ class Case:
             self.cotangents if quantity.takes_cotangents else (),
             self.tangents if quantity.takes_tangents else (),
         )
+
+    def with_operands(self, operands: Operands) -> "Case":
+        """Its tangents also say which arguments move, so they stay if the operands have none."""
+        arrays, cotangents, tangents = map(tuple, operands)
+        return dataclasses.replace(self, arrays=arrays, cotangents=cotangents, tangents=tangents or self.tangents)
+
+    def map(self, function: Callable[[Any], Any]) -> "Case":
+        return self.with_operands(Operands(self.arrays, self.cotangents, self.tangents).map(function))
 
 
 def families_of(name: str) -> set[str]:

@@ -22,6 +22,10 @@ class UsageError(ValueError):
     """The request cannot be carried out. The message gives cause and remedy."""
 
 
+class TooLarge(UsageError):
+    """The truth does not fit into memory."""
+
+
 class Unsupported(Exception):
     """The subject lacks an op, dtype or mode of differentiation."""
 

@@ -121,7 +121,22 @@ class Precision:
     @property
     def limit(self) -> int:
         """How many units of error a sound kernel may show."""
-        return _UNITS_IN_HALF if self.eps > FLOAT32.eps else _UNITS_IN_WIDER
+        return _UNITS_IN_HALF if self.is_half else _UNITS_IN_WIDER
+
+    @property
+    def is_half(self) -> bool:
+        return self.eps > FLOAT32.eps
+
+    @property
+    def has_statistics(self) -> bool:
+        """Whether the errors of a whole array are judged too. TF32 units truncate, so theirs do not average out."""
+        return self.is_half and self.compute != TF32
+
+    def of_argument(self, dtype: Any) -> float:
+        """How far a kernel may move an argument. One of a half type is exact, but is computed with in float32."""
+        if self.is_half and Format.of(dtype).eps >= self.eps:
+            return FLOAT32.eps * _UNITS_IN_WIDER / _UNITS_IN_HALF
+        return self.eps
 
     @property
     def is_reduced(self) -> bool:

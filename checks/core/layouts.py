@@ -2,12 +2,15 @@
 
 import dataclasses
 import enum
+import math
 
 import numpy as np
 
 _GUARD = 64  # elements after the end, which show a read or write out of bounds
 _JUNK = 77  # in the gaps and the guard: finite in every format, and far from ordinary data
 _ROW_GAP = 8  # elements between the rows of a sliced array: rows stay aligned, as in a slice of a fused projection
+_SHIFT = 256  # elements before a view that starts inside its buffer and stays aligned
+_FAR = 2**31  # elements before the last row of a view, whose offset then needs more than 32 bits
 
 
 class Layout(enum.StrEnum):
@@ -18,6 +21,14 @@ class Layout(enum.StrEnum):
     SWAPPED = enum.auto()  # the first two axes exchanged in memory
     REPEATED_FIRST = enum.auto()  # a stride of 0 on the first axis
     REPEATED_LAST = enum.auto()
+    SHIFTED = enum.auto()  # contiguous, and aligned, but not at the start of its buffer
+    UNALIGNED = enum.auto()  # contiguous, from the second element of its buffer on
+    ODD_ROWS = enum.auto()  # a gap of one element after each row
+    FAR = enum.auto()  # rows so far apart that the last is 2^31 elements in
+
+
+_OFFSETS = {Layout.SHIFTED: _SHIFT, Layout.UNALIGNED: 1}
+_ROW_GAPS = {Layout.SLICED: _ROW_GAP, Layout.ODD_ROWS: 1}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +36,11 @@ class Storage:
     buffer: np.ndarray
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
+    offset: int = 0
 
     def view(self, buffer: np.ndarray) -> np.ndarray:
-        return np.ndarray(self.shape, buffer.dtype, buffer, strides=[s * buffer.itemsize for s in self.strides])
+        strides = [s * buffer.itemsize for s in self.strides]
+        return np.ndarray(self.shape, buffer.dtype, buffer, self.offset * buffer.itemsize, strides)
 
     def differs_from(self, buffer: np.ndarray) -> bool:
         return self.buffer.tobytes() != buffer.tobytes()
@@ -38,6 +51,13 @@ def fit_values(x: np.ndarray, layout: Layout) -> np.ndarray:
     if layout not in (Layout.REPEATED_FIRST, Layout.REPEATED_LAST) or x.ndim == 0:
         return x
     return np.broadcast_to(x[:1] if layout is Layout.REPEATED_FIRST else x[..., :1], x.shape).copy()
+
+
+def far_apart(x: np.ndarray) -> tuple[int, Storage]:
+    """The length of a buffer for Layout.FAR, and the view in it. The buffer is not made here, nor ever filled."""
+    dense = lay_out(x, Layout.DENSE)
+    stride = _SHIFT * math.ceil(_FAR / (len(x) - 1) / _SHIFT)
+    return stride * (len(x) - 1) + dense.strides[0], dataclasses.replace(dense, strides=(stride, *dense.strides[1:]))
 
 
 def lay_out(x: np.ndarray, layout: Layout) -> Storage:
@@ -51,9 +71,10 @@ def lay_out(x: np.ndarray, layout: Layout) -> Storage:
     for axis in reversed(order):
         if axis != repeated:
             strides[axis] = step
-            gap = _ROW_GAP if layout is Layout.SLICED and axis == last else 0
+            gap = _ROW_GAPS.get(layout, 0) if axis == last else 0
             step *= max(x.shape[axis], 1) + gap
     junk = 0 if x.dtype.kind in "iub" else _JUNK  # a wild index would crash the subject rather than mislead it
-    storage = Storage(np.full(step + _GUARD, junk, x.dtype), x.shape, tuple(strides))
+    offset = _OFFSETS.get(layout, 0)
+    storage = Storage(np.full(offset + step + _GUARD, junk, x.dtype), x.shape, tuple(strides), offset)
     storage.view(storage.buffer)[...] = x
     return storage

@@ -8,6 +8,7 @@ from typing import Any
 from checks.core.words import Kind, Mode, Quantity, Verdict
 
 EXTREME = "On an extreme input"
+REFUSED = "refused"  # the symptom of a case that the kernel turned down
 _MOST_ALSO = 4  # further checks that a printed finding names
 
 
@@ -43,6 +44,10 @@ class Result:
     also: tuple[str, ...] = ()  # of a finding: the other checks that show the same fault
     extreme: bool = False  # a miss that is only a note because the input is extreme
     symptom: str = ""  # what tells two faults of one kind apart: an exception's class, an argument or a mode
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # of the case's dimensions, by name
+    gradients: tuple[str, ...] = ()  # the arguments whose gradients were held so closely that zeros would have failed
+    sensitivity: float = 0.0  # a uniform relative error this large would have failed; 0 if that was not measured
+    facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # about the bits, such as "deterministic"
 
     def __post_init__(self) -> None:
         for name, words in (("verdict", Verdict), ("kind", Kind), ("quantity", Quantity)):
@@ -99,6 +104,10 @@ class Observation:
     cause: str = ""
     extreme: bool = False
     symptom: str = ""
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
+    gradients: tuple[str, ...] = ()
+    sensitivity: float = 0.0
+    facts: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
     @classmethod
     def unsupported(cls, message: str) -> "Observation":
@@ -114,7 +123,8 @@ class Observation:
         return self.but(verdict=Verdict.NOTE, message=f"{EXTREME}: {self.message}", extreme=True)
 
     def in_mode(self, mode: Mode) -> "Observation":
-        return self.but(message=f"{mode.capitalize()}: {self.message}", symptom=mode.value)
+        symptom = REFUSED if self.symptom == REFUSED else mode.value
+        return self.but(message=f"{mode[0].upper()}{mode[1:]}: {self.message}", symptom=symptom)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,13 +1,22 @@
 """What is known of a reference, whether `@op` declared it or it was inferred from examples."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from refops.toolkit import Arg
 
 Sizes = Mapping[str, int]
 Shapes = tuple[tuple[int, ...], ...]
+
+
+class Cost(NamedTuple):
+    """Of a reference's value, for arguments of some shapes."""
+
+    work: int  # elements that its steps compute in all
+    largest: int  # elements in one array
+    turns: int  # steps inside loops, counted at each turn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +42,10 @@ class Spec:
     batch: tuple[str, ...] = ()  # may be empty, or thousands long
     along: tuple[str, ...] = ()  # reduced, normalised or scanned: may be ragged or long
     others: tuple[str, ...] = ()  # may be ragged or 1
+    widths: tuple[str, ...] = ()  # kernels are compiled for a few sizes of these, so they vary only in `tiles`
+    shared: Mapping[str, str] = dataclasses.field(default_factory=dict)  # each serves a group of another dimension
+    tiles: Sequence[Sizes] = ()  # sizes that cross its kernels' tiles, if they are not all alike
+    pointers: Mapping[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # what an integer may index
     hollow: bool = False  # `along` may be empty too
     longest: int = 1031  # a prime above the usual largest block, and short enough for a quadratic reference
     fit: Callable[[dict[str, int]], dict[str, int]] | None = None  # sizes that must follow the others
@@ -70,11 +83,23 @@ class Spec:
             return None
         return next(i for i, arg in enumerate(self.arg_list) if arg.ignored)
 
+    def all_sizes(self, changes: Sizes) -> dict[str, int]:
+        """With some dimensions at other sizes than their usual ones. Groups keep their size if they can."""
+        sizes = {**self.sizes, **changes}
+        for shared, name in self.shared.items():
+            if shared not in changes or sizes[name] % max(sizes[shared], 1):
+                group = math.gcd(self.sizes[name] // max(self.sizes[shared], 1), sizes[name])
+                sizes[shared] = sizes[name] // max(group, 1)
+        return sizes | self.fit(sizes) if self.fit else sizes
+
+    def sizes_or_axes(self, names: Sequence[str], arrays: Sequence[Any]) -> dict[str, int]:
+        """An axis that has no name of its own is called after its argument."""
+        shapes = tuple(x.shape for x in arrays)
+        sizes = self.sizes_of(shapes) if len(shapes) == len(self.args) else None
+        return sizes_by_axis(names, shapes) if sizes is None else sizes
+
     def shapes(self, changes: Sizes | None = None) -> Shapes:
-        """The arguments' shapes, with some dimensions at other sizes than their usual ones."""
-        sizes = {**self.sizes, **(changes or {})}
-        if self.fit:
-            sizes |= self.fit(sizes)
+        sizes = self.all_sizes(changes or {})
         return tuple(tuple(sizes[name] for name in arg.dims.split()) for arg in self.arg_list)
 
     def sizes_of(self, shapes: Shapes) -> dict[str, int] | None:
@@ -96,3 +121,7 @@ class Spec:
         if self.row_axes is None or rank == 0:
             return tuple(range(rank))
         return tuple({axis % rank for axis in self.row_axes})
+
+
+def sizes_by_axis(names: Sequence[str], shapes: Shapes) -> dict[str, int]:
+    return {f"{name}[{axis}]": n for name, shape in zip(names, shapes, strict=False) for axis, n in enumerate(shape)}

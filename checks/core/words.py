@@ -31,6 +31,7 @@ class Kind(Word):
     ZERO_SIGN = enum.auto()
     FLUSHED = enum.auto()
     LOOSE = enum.auto()
+    BIASED = enum.auto()
     LEAK = enum.auto()
     STEEP = enum.auto()
     CONVENTION = enum.auto()
@@ -91,7 +92,14 @@ QUANTITIES_OF_ORDER = {
 
 
 class Mode(Word):
-    """A further way in which a function gives its value. A kernel often has code of its own for each."""
+    """A further way in which a function is run. A kernel often has code of its own for the first two."""
 
     TRAINING = "in the value that it returns while it is differentiated"
     INFERENCE = "with gradients switched off"
+    POISONED = "with NaN in newly allocated memory, and a guard after it"
+
+
+class Effort(Word):
+    QUICK = enum.auto()  # three shapes, for kernels that compile or tune at each
+    DEFAULT = enum.auto()
+    THOROUGH = enum.auto()  # also offsets and sizes above 2^31

@@ -1,7 +1,6 @@
 """Where truth, tolerance and verdict are computed. The same code runs on the host, in NumPy, and on a device."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,17 +29,36 @@ class Backend:
     def join(self, real: Any, imag: Any) -> Any:
         return join(real, imag)
 
-    def piece(self, x: Any, start: Any, size: int) -> Any:
-        """Of the flattened array."""
-        return x.ravel()[start : start + size]
+    def put(self, x: Any) -> Any:
+        return np.asarray(x)
+
+    def fetch(self, tree: Any) -> Any:
+        """Its arrays on the host."""
+        return tree
+
+    def rows(self, x: Any, axis: Any, start: Any, count: int) -> Any:
+        return x.take(range(start, start + count), axis)
+
+    def look_up(self, table: Any, positions: Any) -> Any:
+        """The same positions in each row of the table."""
+        return table.take(positions, 1)
+
+    def moved(self, stack: Any, u: Any, eps: float, size: Any | None) -> Any:
+        """stack · (1 + eps · u), or stack + size · u. The first layer of u is zero."""
+        return stack * (1 + eps * u) if size is None else stack + size * u
+
+    def scan(self, body: Callable[..., Any], state: Any, scanned: Any, reverse: bool) -> Any:
+        """The host runs loops in Python instead."""
+        raise NotImplementedError
 
     def count(self, x: Any, length: int) -> Any:
         """How often each of the whole numbers below `length` occurs."""
         return np.bincount(x.ravel(), minlength=length)
 
-    def largest_over(self, count: int, function: Callable[[Any], list[Any]]) -> list[Any]:
-        """The elementwise maxima of `function(0)` to `function(count - 1)`, which are lists of arrays."""
-        return functools.reduce(lambda a, b: list(map(np.maximum, a, b)), map(function, range(count)))
+    def concatenated(self, count: int, function: Callable[[Any], list[Any]]) -> list[Any]:
+        """`function(0)` to `function(count - 1)`, which are lists of arrays, joined along their first axes."""
+        groups = [function(number) for number in range(count)]
+        return groups[0] if count == 1 else list(map(np.concatenate, zip(*groups, strict=True)))
 
     def run(self, function: Callable[..., Any], settings: Any, *arrays: Any) -> Any:
         """`function(self, settings, *arrays)`. A device compiles it once for each (hashable) `settings`."""

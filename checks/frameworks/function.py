@@ -10,14 +10,16 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import numpy as np
 
 from checks.core.call import Call, name_of
 from checks.core.case import GIVEN, Case, Operands
 from checks.core.errors import Unsupported, UsageError
 from checks.core.formats import coarsest, formats_of, is_floating, narrow
-from checks.core.layouts import Layout, Storage, lay_out
+from checks.core.layouts import Layout, Storage, far_apart, lay_out
 from checks.core.words import Quantity
+from checks.frameworks.jax import devices
 from checks.frameworks.steps import Frame, Hook, Stack, Step, StepKind, Survey, Value, depth_of, draw
 from refops.toolkit import to_numpy, widen
 
@@ -35,12 +37,22 @@ class Evaluation(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """An evaluation on the host, and what the function did besides."""
+    """An evaluation in the arrays of its case, on the host or in JAX, and what the function did besides."""
 
-    values: list[np.ndarray]
-    derivatives: Sequence[np.ndarray | None] = ()
+    values: list[Any]
+    derivatives: Sequence[Any | None] = ()
     places: Sequence[str] = ()  # the devices that held the results
     overwritten: Sequence[int] = ()  # positions among the arrays, then the cotangents
+    overruns: Sequence[tuple[int, ...]] = ()  # the shapes of arrays of its own, just past which it wrote
+    allocations: int = 0  # of such arrays, if they were watched
+    left_out: Sequence[int] = ()  # arguments whose gradients were not asked for
+
+    def of(self, quantity: Quantity) -> Sequence[Any]:
+        return self.values if quantity is Quantity.VALUE else self.derivatives
+
+
+# Runs a backward pass with these cotangents, laid out so.
+Pullback = Callable[[Sequence[np.ndarray], Layout], Sequence[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +79,10 @@ class Function(abc.ABC):
     differentiable: ClassVar[bool] = True
     has_inference_mode: ClassVar[bool] = False  # whether a function can tell that gradients are switched off
     compiles: ClassVar[bool] = False  # whether each new shape costs a compilation
+    keeps_state: ClassVar[bool] = True  # whether its arrays can be written to, and so carry something between calls
+    can_be_poisoned = False  # whether the memory that a function allocates can be prepared for it
     index_dtype: ClassVar[str] = "int32"
+    advances_random_state = False  # if not, every call draws the same random numbers
 
     def __init__(self, fn: Callable[..., Any], call: Call, device: str) -> None:
         self.fn, self.call, self.device = fn, call, device
@@ -109,6 +124,34 @@ class Function(abc.ABC):
         """The array that `storage` describes, in `buffer`. Frameworks that have strides define this."""
         raise NotImplementedError
 
+    def empty(self, length: int, dtype: np.dtype) -> Any:
+        """A buffer that is never touched, and so costs only addresses on the host."""
+        raise NotImplementedError
+
+    def refill(self, own: Any, x: np.ndarray) -> None:
+        """In place."""
+        own[...] = self.put(x)
+
+    def copy(self, own: Any) -> Any:
+        return self.put(to_numpy(own))
+
+    def has_same_bits(self, a: Any, b: Any) -> bool:
+        return to_numpy(a).tobytes() == to_numpy(b).tobytes()
+
+    def are_identical(self, first: Sequence[Any], second: Sequence[Any]) -> bool:
+        """Bit for bit, so that there is nothing to judge. The arrays may be its own, the host's or JAX's."""
+        return len(first) == len(second) and all(map(self._is_identical, first, second))
+
+    def _is_identical(self, a: Any, b: Any) -> bool:
+        if a is None or b is None:
+            return a is b
+        if tuple(a.shape) != tuple(b.shape):
+            return False
+        if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+            return to_numpy(a).dtype == to_numpy(b).dtype and Function.has_same_bits(self, a, b)
+        a, b = (self.from_jax(x) if isinstance(x, jax.Array) else x for x in (a, b))
+        return a.dtype == b.dtype and self.has_same_bits(a, b)
+
     def from_jax(self, x: Any) -> Any:
         """Without a copy, where the framework can share memory."""
         return self.put(np.asarray(x))
@@ -135,6 +178,17 @@ class Function(abc.ABC):
         with ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             yield
 
+    def held(self) -> contextlib.AbstractContextManager[None]:
+        """Around many calls, which it makes cheaper."""
+        return self.scope()
+
+    def value(self, arrays: Sequence[Any]) -> Evaluation:
+        return self.evaluate(Quantity.VALUE, Operands(arrays))
+
+    def begin(self, arrays: Sequence[Any], chosen: Sequence[int]) -> tuple[list[Any], Pullback]:
+        """A forward pass whose backward pass, for the `chosen` arrays, can be run later and more than once."""
+        raise Unsupported(f"refops cannot hold a backward pass of {self.library} back")
+
     def evaluate(self, quantity: Quantity, operands: Operands, inference: bool = False) -> Evaluation:
         """On the framework's own arrays. Raises Unsupported for a mode that the function lacks."""
         if quantity is not Quantity.VALUE and not self.differentiable:
@@ -146,26 +200,66 @@ class Function(abc.ABC):
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation: ...
 
     def run(self, case: Case, quantity: Quantity, inference: bool = False) -> Outcome:
-        """From host arrays to host arrays. Complex gradients follow JAX's convention."""
+        """Complex gradients follow JAX's convention. Dense JAX arrays on its own device never leave that."""
         given = case.operands(quantity)
         layouts = [*(case.layouts or [Layout.DENSE] * len(case.arrays))]
         layouts += [case.cotangent_layout] * len(given.cotangents)
+        stays = set(layouts) == {Layout.DENSE} and all(map(self._is_here, given.flat()))
         with self.scope():
-            placed = list(map(self._place, [*given.arrays, *given.cotangents], layouts))
+            if stays:
+                placed = list(map(self._share, given.flat()[: len(layouts)]))
+            else:
+                placed = list(map(self._place, map(np.asarray, given.flat()[: len(layouts)]), layouts))
             own, count = [x for x, _ in placed], len(case.arrays)
-            tangents = [None if t is None else self.put(t) for t in given.tangents]
+            tangents = [None if t is None else self.put(np.asarray(t)) for t in given.tangents]
             found = self.evaluate(quantity, Operands(own[:count], own[count:], tangents), inference)
-            return Outcome(
-                [np.array(to_numpy(y)) for y in found.values],
-                [None if y is None else np.array(to_numpy(y)) for y in found.derivatives],
-                self._places([y for y in found.of(quantity) if y is not None]),
-                [i for i, (_, has_changed) in enumerate(placed) if has_changed()],
+            return dataclasses.replace(
+                self._in_jax(found) if stays else self.fetch(found),
+                places=self._places([y for y in found.of(quantity) if y is not None]),
+                overwritten=[i for i, (_, has_changed) in enumerate(placed) if has_changed()],
             )
+
+    def run_poisoned(self, case: Case, quantity: Quantity) -> Outcome:
+        """With NaN in the memory that it allocates and does not fill. Frameworks that can be poisoned define this."""
+        raise NotImplementedError
+
+    @staticmethod
+    def conjugated(arrays: Sequence[Any]) -> Sequence[Any]:
+        """Cotangents or gradients, from JAX's complex convention to the framework's or back."""
+        return arrays
+
+    def fetch(self, found: Evaluation) -> Outcome:
+        """Copies on the host."""
+        values, derivatives = ([None if y is None else np.array(to_numpy(y)) for y in group] for group in found)
+        return Outcome(values, derivatives)
+
+    def _is_here(self, x: Any) -> bool:
+        return isinstance(x, jax.Array) and x.dtype.kind != "c" and devices.place_of(x) == self.device
+
+    def _in_jax(self, found: Evaluation) -> Outcome:
+        device = devices.jax_device(self.device)
+
+        def moved(y: Any) -> Any:
+            return jax.device_put(self.to_jax(y) if self.place_of(y) == self.device else to_numpy(y), device)
+
+        with devices.plain_settings(device):
+            values, derivatives = ([None if y is None else moved(y) for y in group] for group in found)
+        return Outcome(values, derivatives)
+
+    def _share(self, x: Any) -> tuple[Any, Callable[[], bool]]:
+        """Like `_place`, for a JAX array. The function gets a copy."""
+        own = self.copy(self.from_jax(x))
+        return own, lambda: not self.has_same_bits(own, self.from_jax(x))
 
     def _place(self, x: np.ndarray, layout: Layout) -> tuple[Any, Callable[[], bool]]:
         """The array on the device, and a test of whether it, or the memory around it, has been written to."""
         if not self.strided:
             return self.put(x), lambda: False
+        if layout is Layout.FAR:
+            length, storage = far_apart(x)
+            own = self.view(self.empty(length, x.dtype), storage)
+            self.refill(own, x)
+            return own, lambda: not self.has_same_bits(own, self.put(x))
         storage = lay_out(x, layout)
         buffer = self.put(storage.buffer)
         return self.view(buffer, storage), lambda: storage.differs_from(to_numpy(buffer))

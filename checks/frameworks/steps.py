@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from checks.core.formats import Format
 Value = TypeVar("Value")
 Frame = tuple[str, int]  # a file and a line
 Stack = Any  # a float64 array whose first axis holds the truth and then its draws, or the truth alone
+Turn = Callable[[list[Value], list[Value]], list[Value]]  # of a scan: from state and items to new state and results
 
 
 class StepKind(enum.Enum):
@@ -67,7 +68,7 @@ class Step(abc.ABC):
 class Hook(abc.ABC, Generic[Value]):
     """Gives the steps a meaning. It keeps a value of its own choosing for each array."""
 
-    sees_values: bool = True  # if not, a loop or a branch is one step for it
+    sees_values: bool = True  # if not, it runs scans itself, and any other loop or branch is one step for it
 
     @abc.abstractmethod
     def constant(self, x: Any) -> Value: ...
@@ -79,6 +80,12 @@ class Hook(abc.ABC, Generic[Value]):
     def integer(self, value: Value) -> int:
         """The predicate of a loop, or the index of a branch."""
 
+    def scan(
+        self, turn: Turn[Value], state: list[Value], items: list[Value], length: int, reverse: bool
+    ) -> list[Value]:
+        """The last state, and the stacked results. A hook that sees no values defines this."""
+        raise NotImplementedError
+
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
@@ -88,10 +95,13 @@ class Survey:
     computed: Format | None  # the coarsest format in which it does arithmetic on its arguments
     stored: Format | None  # the coarsest that they pass through at all
     largest: int = 0  # elements in one array
-    has_control_flow: bool = False
+    work: int = 0  # elements that its steps compute in all, with products and sorts weighted by their cost
+    turns: int = 0  # steps inside loops, counted at each turn
+    branches: bool = False  # it has a branch, or a loop whose length depends on values
+    scatters: bool = False  # it writes to positions that an integer names
     selects: bool = False  # it has a `where` or a gather, which may hide a NaN
     mixes: bool = True  # an element of its result may depend on several positions of an argument
-    takes_roots: bool = False
+    takes_squares: bool = False
     logits: frozenset[int] = frozenset()  # the arguments that are added into the scores of a softmax
 
 

@@ -3,7 +3,6 @@
 The rule table decides here too. The first result takes the place of the truth, and the units stay the truth's.
 """
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,8 +12,8 @@ from checks.core.formats import is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
 from checks.judge import assertions, rules
+from checks.judge.judgement import Judgement
 from checks.judge.marks import Mark, Marked
-from checks.judge.verdict import Judgement
 from checks.truth.expected import Expected
 from checks.truth.tolerance import Tolerance, Units
 
@@ -51,7 +50,7 @@ def apart(a: Marked, b: Marked, expected: Expected, index: int) -> Marked:
     if suspects.any():
         between = marks_between(a.actual, b.actual, expected.tolerances[index], expected.units(index))
         marks = np.where(suspects & (between >= Mark.INACCURATE), worse, marks)
-    return dataclasses.replace(b, marks=marks, units=np.where(marks >= Mark.LEAK, np.maximum(a.units, b.units), 0))
+    return Marked(b.actual, marks, b.allowed, np.where(marks >= Mark.LEAK, np.maximum(a.units, b.units), 0))
 
 
 def between_devices(first: Judgement, second: Judgement, returned: Mapping[str, Sequence[Any]]) -> Observation | None:
@@ -59,7 +58,7 @@ def between_devices(first: Judgement, second: Judgement, returned: Mapping[str, 
     expected = first.expected
     with np.errstate(all="ignore"):
         pairs = enumerate(zip(first.marked, second.marked, strict=True))
-        found = Judgement(expected, [apart(a, b, expected, index) for index, (a, b) in pairs])
+        found = Judgement.of(expected, [apart(a, b, expected, index) for index, (a, b) in pairs])
     seen = found.observation(returned)
     if seen is None or not assertions.devices_differ([found.counts[Mark.LEAK :]]):
         return seen

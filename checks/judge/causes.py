@@ -1,79 +1,121 @@
-"""A likely cause for a failure, where the evidence supports one."""
+"""A likely cause for a failure. Each is named only if a test of it succeeds.
 
-from collections.abc import Collection
+Some tests look at the wrong numbers. The others take the suspected cause out of the input, and run the kernel again.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
-from checks.core.formats import FLOAT32, TF32, Format, Precision, is_floating
-from checks.core.layouts import Layout
+from checks.core.case import Case
+from checks.core.formats import FLOAT32, Format, is_floating, narrow
+from checks.core.layouts import Layout, lay_out
 from checks.core.words import Quantity
+from checks.frameworks.backend import HOST
 from checks.frameworks.steps import StepKind
+from checks.judge.judgement import Judgement
 from checks.judge.marks import Mark
-from checks.judge.verdict import Judgement
+from checks.truth.products import REDUCED_PRODUCTS, with_reduced_products
+from refops.toolkit import widen
 
 _MOST_FETCHED = 2**24  # elements of a result on a device that are copied to the host to look for a cause
 _NARROWEST_VECTOR = 4  # a block is a multiple of this many elements
 _NEARLY_ALL = 0.9
 _FEWEST_RATIOS = 4  # that make a pattern
-_TF32_ERRORS = (0.01, 3)  # in TF32's roundings: less in a long sum, in which they average out
+_UNEXPLAINED = 1 / 2  # a cause that is imitated must leave no more than this share of the error
+_FEW_TERMS = 8  # of a long row, which any accumulator adds up well
+_FINITE_MASK = -60.0  # its exponential is negligible, and it overflows nothing
 _VARIANCE_FAMILIES = {"large_mean", "tiny_variance", "constant"}
+_LONG_FAMILIES = {"long", "tall", "huge"}
 
 
-def reduced_product(kinds: Collection[StepKind], precision: Precision, units: float) -> str:
-    """`kinds` are those of the steps, and `units` the largest error."""
-    least, most = _TF32_ERRORS
-    if StepKind.PRODUCT in kinds and precision.compute == FLOAT32 and least < units * FLOAT32.eps / TF32.eps < most:
-        return 'TF32 or another reduced-precision product. If that is meant, declare it: precision="tf32".'
-    return ""
+class Trials(Protocol):
+    """The kernel, for further runs of the failing quantity."""
+
+    def passes(self, case: Case) -> bool: ...
+
+    def passes_in_whole_blocks(self) -> bool:
+        """On the failing case, with each dimension cut to a power of two."""
 
 
-def likely_cause(judgement: Judgement, plain_passed: bool) -> str:
-    """`plain_passed` says that the same quantity is right on dense random input, so this case's family is to blame."""
-    expected = judgement.expected
+def likely_cause(judgement: Judgement, trials: Trials | None = None) -> str:
     if judgement.worst < Mark.INACCURATE:
         return ""
-    if not isinstance(expected.truth[0], np.ndarray) and judgement.counts.sum() > _MOST_FETCHED:
-        return reduced_product(expected.survey.kinds, expected.precision, judgement.units)
-    with expected.backend.scope(), np.errstate(all="ignore"):
-        return _Failure(judgement, plain_passed).cause()
+    if not judgement.marked or judgement.counts.sum() > _MOST_FETCHED:
+        return ""
+    with judgement.expected.backend.scope(), np.errstate(all="ignore"):
+        return _Failure(judgement, trials).cause()
+
+
+def _rms(x: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.abs(x[np.isfinite(x)]) ** 2)))
 
 
 class _Failure:
     """The worst output of a judgement, on the host."""
 
-    def __init__(self, judgement: Judgement, plain_passed: bool) -> None:
+    def __init__(self, judgement: Judgement, trials: Trials | None) -> None:
         self.judgement, self.expected = judgement, judgement.expected
-        self.families = self.expected.case.families if plain_passed else set()
+        self.trials = trials if self.expected.backend is HOST else None
+        self.case, self.families = self.expected.case, self.expected.case.families
         self.index, place = judgement.worst_place()
         marked = judgement.marked[self.index]
         self.actual, self.truth = np.asarray(marked.actual), np.asarray(self.expected.truth[self.index])
         self.failing = np.asarray(marked.failing)
-        self.wrong = self.failing & np.isfinite(self.actual)
+        self.wrong = (self.failing if self.failing.any() else True) & np.isfinite(self.actual)
         # The inputs that the worst element depends on, as far as that is known.
         floating = [x for x in self.expected.wide.arrays if is_floating(x)]
         self.inputs = [np.asarray(x[place] if self.expected.elementwise and x.shape else x) for x in floating]
 
     def cause(self) -> str:
         worst = self.judgement.worst
-        if self.families & {"strided", "broadcast"}:
-            whose = "input" if self.expected.case.cotangent_layout is Layout.DENSE else "cotangent"
-            return f"ignored strides: the {whose} is read as if it were contiguous."
+        if found := self._layout():
+            return found
         if self._is_tail() and "nan" not in self.families:
             return "an unwritten tail: the elements after the last whole block are wrong."
         if worst is Mark.NAN_DROPPED:
-            dropped = "NaN dropped, by an fmax-style maximum or a comparison that is false for NaN."
-            return dropped if any(np.isnan(x).any() for x in self.inputs) else ""
+            is_given = any(np.isnan(x).any() for x in self.inputs)
+            if is_given and self._mended_by(lambda x: np.where(np.isnan(x), 1, x), otherwise=True):
+                return "NaN dropped, by an fmax-style maximum or a comparison that is false for NaN."
+            return ""
         if worst in (Mark.NAN, Mark.INFINITY):
-            return self._not_finite() or self._out_of_range()
+            return self._not_finite() or self._cancelled_variance() or self._out_of_range()
         if worst is Mark.INVALID_SUBGRADIENT:
             return "a rule for kinks or ties that no nearby input agrees with, such as a full share for every tie."
         if not is_floating(self.truth):
             return ""
-        return self._in_proportion() or self._product() or self._by_size() or self._by_value()
+        tests = self._product, self._by_size, self._cancelled_variance, self._near_zero, self._in_proportion
+        return next(filter(None, (test() for test in tests)), "")
+
+    def _mended_by(self, change: Callable[[np.ndarray], Any], otherwise: bool = False) -> bool:
+        """Whether the kernel is right once each floating argument is changed so. `otherwise` if it cannot be run."""
+        if self.trials is None:
+            return otherwise
+        arrays = [narrow(change(widen(x)), x.dtype) if is_floating(x) and x.size else x for x in self.case.arrays]
+        return self.trials.passes(dataclasses.replace(self.case, arrays=tuple(arrays)))
+
+    def _explains(self, imitation: np.ndarray) -> bool:
+        return _rms(self.actual - imitation) < _UNEXPLAINED * _rms(self.actual - self.truth)
+
+    def _layout(self) -> str:
+        case = self.case
+        is_dense = set(case.layouts) <= {Layout.DENSE} and case.cotangent_layout is Layout.DENSE
+        dense = dataclasses.replace(case, layouts=(), cotangent_layout=Layout.DENSE)
+        if is_dense or self.trials is None or not self.trials.passes(dense):
+            return ""
+        whose = "input" if case.cotangent_layout is Layout.DENSE else "cotangent"
+        arrays = _misread(case.arrays, case.layouts or [Layout.DENSE] * len(case.arrays))
+        cotangents = _misread(self.expected.operands.cotangents, [case.cotangent_layout] * len(case.cotangents))
+        if self._explains(self.expected.at(arrays, cotangents=cotangents)[self.index]):
+            return f"ignored strides or offset: the {whose} is read as if it were contiguous and began its buffer."
+        return f"the layout of the {whose}: the same numbers give the right result when they are laid out plainly."
 
     def _is_tail(self) -> bool:
         failing = self.failing
-        if not self.expected.case.families & {"ragged", "long", "tall"} or failing.ndim == 0:
+        if not self.families & {"ragged", "tiled", *_LONG_FAMILIES} or failing.ndim == 0:
             return False
         columns, rows = failing.reshape(-1, failing.shape[-1]).any(0), failing.reshape(len(failing), -1).any(1)
         for line in map(np.ravel, (columns, rows, failing)):
@@ -87,39 +129,52 @@ class _Failure:
         is_nan, base = self.judgement.worst is Mark.NAN, self.inputs[0]
         if self.judgement.at_kink and is_nan:
             return "0/0 or 0 · inf in the derivative at a kink, where a subgradient is due."
-        if self.expected.spec.power and is_nan and not np.iscomplexobj(base) and np.all(base < 0):
-            return "a fast-math power, exp2(y · log2(x)), which is NaN for a negative base."
-        if any(np.isinf(x).any() for x in self.inputs):
+        if self.expected.spec.power and is_nan and not np.iscomplexobj(base) and self.expected.elementwise:
+            bases = np.broadcast_to(np.asarray(self.expected.wide.arrays[0]), self.failing.shape)
+            if np.all(base < 0) and np.isnan(self.actual[bases < 0]).mean() > _NEARLY_ALL:
+                return "a fast-math power, exp2(y · log2(x)), which is NaN for a negative base."
+        has_infinity = any(np.isinf(x).any() for x in self.inputs)
+        if has_infinity and self._mended_by(lambda x: np.where(np.isinf(x), -np.sign(x.real) * _FINITE_MASK, x)):
             return "inf - inf or 0 · inf on an infinite or masked input."
         return ""
 
-    def _out_of_range(self) -> str:
-        if any(np.isnan(x).any() for x in self.inputs):
+    def _cancelled_variance(self) -> str:
+        if not (self.families & _VARIANCE_FAMILIES and self.expected.survey.kinds & {StepKind.SUM}):
             return ""
-        if "zeros" in self.families:
+
+        def centred(x: np.ndarray) -> np.ndarray:
+            return x - x.mean(self.expected.spec.axes_of_a_row(x.ndim), keepdims=True)
+
+        if self.expected.survey.takes_squares and self._mended_by(centred):
+            return "cancellation, as in a variance taken as E[x²] - E[x]²: it is right once the mean is taken out."
+        return ""
+
+    def _out_of_range(self) -> str:
+        if not all(np.isfinite(x).all() for x in self.inputs):
+            return ""
+        if any((x == 0).any() for x in self.inputs) and self._mended_by(lambda x: np.where(x == 0, 1, x)):
             return "0/0 or 0 · inf at a zero input."
-        if self.families & _VARIANCE_FAMILIES and self.expected.survey.takes_roots:
-            return "cancellation that leaves a variance negative or zero, or overflow of a square."
         largest = max(float(np.abs(x).max(initial=0)) for x in self.inputs)
         overflows_exp = largest > _NEARLY_ALL * np.log(Format.of(self.expected.like[self.index].dtype).largest)
-        if overflows_exp or self.families & {"large", "long", "tall"}:
+        if overflows_exp and self._mended_by(lambda x: x / np.maximum(np.abs(x), 1)):
             return "overflow of an intermediate result, such as an exponential, a square or a sum."
-        return "underflow of an intermediate result." if self.families & {"small", "range"} else ""
-
-    def _ratios(self) -> np.ndarray:
-        return (self.actual / self.truth)[self.wrong & (self.truth != 0)]
+        if self.families & {"small", "range"} and self._mended_by(np.sign):
+            return "underflow of an intermediate result."
+        return ""
 
     def _in_proportion(self) -> str:
-        ratios, is_derivative = self._ratios(), self.expected.quantity is not Quantity.VALUE
-        if ratios.size < _FEWEST_RATIOS or self.families:
+        ratios = (self.actual / self.truth)[self.wrong & (self.truth != 0)]
+        is_derivative = self.expected.quantity is not Quantity.VALUE
+        if ratios.size < max(_FEWEST_RATIOS, np.count_nonzero(self.truth) / 2):
             return ""
         if np.iscomplexobj(self.truth) and is_derivative and self._is_conjugated(ratios):
             return "a missing or extra conjugate."
         factor = np.median(ratios.real)
         # The ratios scatter by a few roundings, and by far less than they differ from 1.
-        scatter = min(abs(factor - 1) / 16, 8 * self.expected.precision.eps * abs(factor))
+        scatter = min(abs(factor - 1) / 4, 8 * self.expected.precision.eps * abs(factor))
         if np.median(np.abs(ratios - factor)) < scatter or not ratios.any():
-            return f"the {'gradient' if is_derivative else 'value'} is off by a constant factor of {factor:.6g}."
+            digits = 3 if self.expected.precision.is_half else 6
+            return f"the {'gradient' if is_derivative else 'value'} is off by a constant factor of {factor:.{digits}g}."
         return ""
 
     def _is_conjugated(self, ratios: np.ndarray) -> bool:
@@ -131,31 +186,46 @@ class _Failure:
         return np.allclose(self.actual, conjugated, near, near)
 
     def _product(self) -> str:
-        if "large_mean" in self.families:
+        """The truth is computed again, with the factors of its products rounded as the hardware would."""
+        if StepKind.PRODUCT not in self.expected.survey.kinds or self.expected.precision.compute != FLOAT32:
             return ""
-        units = float(self.judgement.marked[self.index].units.max())
-        return reduced_product(self.expected.survey.kinds, self.expected.precision, units)
+        for name, format, truncates in REDUCED_PRODUCTS:
+            if self._explains(np.asarray(with_reduced_products(self.expected, format, truncates)[self.index])):
+                return f'products in {name}. If that is meant, declare it: precision="{format.name}".'
+        return ""
 
     def _by_size(self) -> str:
-        families, is_half = self.families, self.expected.precision.eps > FLOAT32.eps
-        if families & {"long", "tall"} and "one_sign" in families and np.median(np.abs(self._ratios() - 1)) > 0:
-            return "a low-precision accumulator, or a loop that misses some blocks: only long sums are wrong."
-        if families >= {"ragged", "one_sign"} and is_half:  # a half-type sum stalls within a few hundred terms
-            return "a low-precision accumulator, or a partial block that is padded wrongly or left out."
-        if families & {"ragged", "single"}:
-            return "a partial block that is padded with the wrong value, or left out."
+        if self.trials is None or not self.families & {"ragged", "single", *_LONG_FAMILIES}:
+            return ""
+        if self.trials.passes_in_whole_blocks():
+            return "a partial block that is padded wrongly, or left out: it is right when the sizes are powers of two."
+        if "one_sign" in self.families and self._mended_by(functools.partial(_sparse, length=self._longest)):
+            return "a low-precision accumulator: it is right at the same size when only a few terms are not zero."
         return ""
 
-    def _by_value(self) -> str:
-        families, eps, epsilon = self.families, self.expected.precision.eps, self.expected.spec.epsilon
-        if families & _VARIANCE_FAMILIES:
-            return "cancellation, as in a variance taken as E[x²] - E[x]²."
+    @property
+    def _longest(self) -> int:
+        return max(n for x in self.case.arrays for n in x.shape)
+
+    def _near_zero(self) -> str:
+        eps, epsilon = self.expected.precision.eps, self.expected.spec.epsilon
         # Misses of a few eps in absolute terms, on results far below 1, are the rounding of a term near 1.
         beside_one = eps / 16 < np.abs(self.actual - self.truth)[self.wrong].max(initial=0) < 4 * eps
-        if self.expected.elementwise and ("small" in families or beside_one):
+        if self.expected.elementwise and beside_one and self.failing.any():
             return "cancellation near zero, as in log(1 + x) or exp(x) - 1, or an added epsilon."
-        if families & {"small", "zeros"} and epsilon is not None:
+        if "small" in self.families and epsilon is not None and self._mended_by(lambda x: x / (_rms(x) or 1)):
             return f"an eps of another size or in another place; the reference has eps={epsilon}."
-        if families & {"large", "range"} and not self.actual[self.wrong].any():
-            return "overflow or underflow of an intermediate result."
         return ""
+
+
+def _misread(arrays: Sequence[np.ndarray], layouts: Sequence[Layout]) -> list[np.ndarray]:
+    """What a kernel gets that reads each buffer from its start, one element after the other."""
+    return [widen(np.resize(lay_out(x, layout).buffer, x.shape)) for x, layout in zip(arrays, layouts, strict=False)]
+
+
+def _sparse(x: np.ndarray, length: int) -> np.ndarray:
+    """With only a few places kept along any axis of this length, from the first to the last."""
+    kept = np.isin(np.arange(length), np.linspace(0, length - 1, _FEW_TERMS).astype(int))
+    for axis in (axis for axis, n in enumerate(x.shape) if n == length):
+        x = x * np.expand_dims(kept, [other for other in range(x.ndim) if other != axis])
+    return x

@@ -59,16 +59,15 @@ def shapes_of(expected: Expected) -> str:
 
 
 def show(
-    expected: Expected, index: int, place: tuple[int, ...], returned: Mapping[str, Sequence[Any]]
+    expected: Expected, index: int, place: tuple[int, ...], truth: Any, returned: Mapping[str, Sequence[Any]]
 ) -> tuple[str, ...]:
-    """One element of the output `index`. `returned` holds what each device gave."""
-    truth = expected.truth[index]
-    outputs = {"expected": truth}
+    """One element of the output `index`, and its truth. `returned` holds what each device gave."""
+    outputs = {}
     for device, arrays in returned.items():
-        if len(arrays) > index and arrays[index] is not None and arrays[index].shape == truth.shape:
+        if len(arrays) > index and arrays[index] is not None and arrays[index].shape == expected.like[index].shape:
             outputs[device] = arrays[index]
     with expected.backend.scope():
-        found = {label: widen(np.asarray(y[place])) for label, y in outputs.items()}
+        found = {"expected": truth} | {label: widen(np.asarray(y[place])) for label, y in outputs.items()}
         if expected.elementwise:
             return (_one_element(expected, index, place, found),)
     lines = [
@@ -93,5 +92,5 @@ def _one_element(expected: Expected, index: int, place: tuple[int, ...], found: 
         shown += factors
     words = [f"{name} = {number(x[place] if x.shape else x, x.dtype)}" for name, x in shown]
     if expected.case.families & SHAPE_FAMILIES:
-        words.insert(0, f"at {list(place)} of {expected.truth[index].shape}")
+        words.insert(0, f"at {list(place)} of {expected.like[index].shape}")
     return "   ".join([*words, _labelled(found, expected.like[index].dtype)])

@@ -1,15 +1,16 @@
 """Misses that are no faults. Each is marked again, as a note or as not held."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from checks.core.formats import FLOAT32, Format, is_floating
 from checks.core.words import Quantity
+from checks.frameworks.backend import HOST
 from checks.judge import kinks
 from checks.judge.marks import Mark, Marked
-from checks.truth.expected import Expected
+from checks.truth.expected import Expected, wobble_of
 
 # This near the end of the range, it matters whether the cotangent (up to 1.5) is applied first or last.
 _NEAR_THE_END = 1 / 4
@@ -18,6 +19,7 @@ _SHIFTS_IN_A_ROW = 2
 _BLOCK = 128  # an online softmax shifts by the maximum of each block, so one more element for each so many
 # The elements whose rounding one may carry. Without an end, a lost gradient would pass in a long enough row.
 _MOST_CARRIED = 2**14
+_ABRUPT = 2  # an element is near a jump if stronger draws move it this many times more than in proportion
 
 
 def excuse(marked: Sequence[Marked], expected: Expected) -> bool:
@@ -26,13 +28,59 @@ def excuse(marked: Sequence[Marked], expected: Expected) -> bool:
         return False
     if expected.quantity is Quantity.VALUE:
         _excuse_values(marked, expected)
+    else:
+        _excuse_derivatives(marked, expected)
+    if expected.is_assembled:
         return False
-    _excuse_derivatives(marked, expected)
+    _excuse_structural_zeros(marked, expected)
+    at_kink = expected.quantity is not Quantity.VALUE and expected.backend is HOST and _excuse_kinks(marked, expected)
+    excuse_jumps(dict(enumerate(marked)), expected)
+    return at_kink
+
+
+def _excuse_kinks(marked: Sequence[Marked], expected: Expected) -> bool:
     if expected.quantity is Quantity.GRAD2 and _any_fails(marked):
         no_derivative = kinks.jumps(expected.of(Quantity.GRAD))
         for m in marked:
             m.remark(m.failing & no_derivative, Mark.NOT_HELD)
     return _any_fails(marked) and kinks.review(marked, expected)
+
+
+def excuse_jumps(marked: Mapping[int, Marked], expected: Expected) -> None:
+    """Eight draws can miss a jump, such as two sharp scores changing places. Stronger ones, both ways, find it."""
+    suspects = {i: m for i, m in marked.items() if m.having(Mark.INACCURATE).any() and not expected.tolerances[i].exact}
+    if expected.elementwise or not suspects:
+        return
+    xp, gain = expected.backend.xp, expected.precision.limit + 1
+    for departures in map(expected.draw, (gain, -gain)):
+        for index, m in suspects.items():
+            if is_floating(m.actual):
+                reach, error = wobble_of(departures[index]), abs(m.actual - expected.truth[index])
+                is_abrupt = ~(reach <= _ABRUPT * gain * expected.units(index).tight)
+                is_near = is_abrupt & xp.isfinite(reach) & (error <= _ABRUPT * reach)
+                m.remark(m.having(Mark.INACCURATE) & is_near, Mark.SWAMPED)
+
+
+def _excuse_structural_zeros(marked: Sequence[Marked], expected: Expected) -> None:
+    """Where a derivative is zero because a factor is, another formula leaves noise on the scale of the whole array.
+
+    A position that is masked stays exact. It is told apart by giving 0 even for a cotangent or tangent of NaN.
+    """
+    if expected.elementwise or expected.quantity is Quantity.VALUE:
+        return
+    xp, truths = expected.backend.xp, expected.truth
+    suspects = [m.having(Mark.INACCURATE) & (truth == 0) for m, truth in zip(marked, truths, strict=True)]
+    if not any(own.any() for own in suspects):
+        return
+    arrays, cotangents, tangents = expected.wide
+    tainted = expected.at(arrays, [t if t is None else t * np.nan for t in tangents], [g * np.nan for g in cotangents])
+    for index, (m, truth) in enumerate(zip(marked, truths, strict=True)):
+        is_reached = xp.isnan(tainted[index])
+        if expected.positions:
+            is_reached &= xp.isfinite(arrays[expected.positions[index]])
+        scale = xp.sqrt((abs(xp.where(xp.isfinite(truth), truth, 0)) ** 2).mean())
+        is_noise = abs(m.actual) <= expected.precision.limit * expected.precision.eps * scale
+        m.remark(suspects[index] & is_reached & is_noise, Mark.NOT_HELD)
 
 
 def _any_fails(marked: Sequence[Marked]) -> bool:
@@ -52,14 +100,14 @@ def _excuse_values(marked: Sequence[Marked], expected: Expected) -> None:
 
 
 def _excuse_derivatives(marked: Sequence[Marked], expected: Expected) -> None:
-    value = expected.value
+    value, xp = expected.value, expected.backend.xp
     for index, m in enumerate(marked):
         if expected.positions and not expected.elementwise and m.having(Mark.INACCURATE).any():
             m.remark(_carries_a_row(m, expected, index), Mark.LOOSE)
         m.remark(m.failing & _at_the_ends(expected, index), Mark.STEEP)
     if expected.spec.convention and is_floating(value.truth[0]):
         # Where the value is a matter of convention, so is its derivative.
-        unsettled = _open_by_convention(np.nan_to_num(value.truth[0]), value)
+        unsettled = _open_by_convention(xp.nan_to_num(value.truth[0]), value)
         for m in marked:
             m.remark(m.failing & (unsettled if expected.elementwise else unsettled.any()), Mark.CONVENTION)
 
@@ -96,12 +144,12 @@ def _has_masks(expected: Expected) -> bool:
 
 def _at_the_ends(expected: Expected, index: int) -> np.ndarray:
     format = Format.of(expected.like[index].dtype)
-    found = np.abs(expected.truth[index]) > _NEAR_THE_END * format.largest
+    found = abs(expected.truth[index]) > _NEAR_THE_END * format.largest
     if expected.elementwise:
         for x in (expected.value.truth[0], *expected.wide.arrays):
-            found = found | (np.abs(x) > _NEAR_THE_END * format.largest)
+            found = found | (abs(x) > _NEAR_THE_END * format.largest)
         for x in expected.wide.arrays:
-            found = found | (x != 0) & (np.abs(x) < 2 * format.tiny)
+            found = found | (x != 0) & (abs(x) < 2 * format.tiny)
     return found
 
 
@@ -116,10 +164,10 @@ def _rows(expected: Expected, rank: int) -> list[tuple[int, ...]]:
 
 def _carries_a_row(m: Marked, expected: Expected, index: int) -> np.ndarray:
     """The few elements of a row whose errors are within the rounding of the whole row, summed in float32."""
-    wrong = m.having(Mark.INACCURATE)
-    error = np.where(wrong, np.abs(m.actual - expected.truth[index]), 0)
+    xp, wrong = expected.backend.xp, m.having(Mark.INACCURATE)
+    error = xp.where(wrong, abs(m.actual - expected.truth[index]), 0)
     unit = expected.units(index).tight * min(FLOAT32.eps / expected.precision.eps, 1)
-    unit, excused = np.where(np.isfinite(unit), unit, 0), np.zeros(wrong.shape, bool)
+    unit, excused = xp.where(xp.isfinite(unit), unit, 0), xp.zeros(wrong.shape, bool)
     for axes in _rows(expected, wrong.ndim):
         count, total, allowed = (x.sum(axes, keepdims=True) for x in (wrong, error, unit))
         length = wrong.size // count.size

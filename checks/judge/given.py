@@ -1,86 +1,67 @@
-"""Judges a value that is already there, of any size. A large elementwise one is taken a piece at a time."""
+"""Judges a value that is already there, of any size."""
 
-import math
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from checks.core.case import Case, Operands
 from checks.core.formats import Format
 from checks.core.result import Observation
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.backend import HOST, Backend
-from checks.judge import rules
+from checks.judge import rules, slices, statistics
 from checks.judge.causes import likely_cause
 from checks.judge.marks import Mark
-from checks.judge.verdict import Judgement, judge
-from checks.truth.expected import Expected, truth_program
+from checks.judge.verdict import judge
+from checks.truth.expected import Expected
 from checks.truth.program import TruthProgram
 from checks.truth.reference import Reference
 
-_PIECE = 2**22  # elements: enough to fill a GPU, and a few hundred MB with all that the judge keeps of them
+_SAMPLE = 256  # elements of a result that a device has cleared, on which the judge measures its power
 
 
 def observe(
     actual: Sequence[Any], reference: Reference, case: Case, declared: Format | None, backend: Backend, device: str
 ) -> list[Observation]:
     """`device` is where the value was computed."""
-    program, due = truth_program(reference, Quantity.VALUE, case.arrays, declared), reference.outputs(case.arrays)
-    is_elementwise = program.elementwise and [y.shape for y in actual] == [y.shape for y in due]
-    if backend is HOST or not is_elementwise or not actual[0].size:
-        expected = Expected(reference, case, Quantity.VALUE, declared, backend)
-        judgement, judged, start = judge(actual, expected), actual, 0
-    else:
-        screen = program if actual[0].dtype == due[0].dtype else None
-        worst = _worst_piece(actual[0], reference, case, declared, backend, screen)
-        if worst is None:
-            return [Observation(Verdict.PASS, elements=actual[0].size)]
-        judgement, judged, start = worst
-    numbers = judgement.observation({device: judged})
+    expected = Expected(reference, case, Quantity.VALUE, declared, backend)
+    if _is_cleared(actual, expected):
+        return [Observation(Verdict.PASS, elements=actual[0].size, sensitivity=_sensitivity(actual[0], expected))]
+    judgement = judge(actual, expected)
+    numbers = judgement.observation({device: actual})
     if numbers is None or (judgement.faults and numbers.verdict is Verdict.PASS):
         return list(judgement.faults)
-    if is_elementwise and numbers.at:
-        flat = start + np.ravel_multi_index(numbers.at[1:], judged[0].shape) if judged[0].shape else 0
-        place = [int(n) for n in np.unravel_index(flat, actual[0].shape)]
-        numbers = numbers.but(at=(0, *place), evidence=(f"at {place}   {numbers.evidence[0]}",))
-    return [*judgement.faults, numbers.but(cause=likely_cause(judgement, True))]
+    if expected.elementwise and numbers.at:
+        first, *others = numbers.evidence
+        numbers = numbers.but(evidence=(f"at {list(numbers.at[1:])}   {first}", *others))
+    return [*judgement.faults, numbers.but(cause=likely_cause(judgement))]
 
 
 def _passes(backend: Backend, program: TruthProgram, actual: Any, arrays: Sequence[Any]) -> Any:
-    """Whether the rules that need no wobble pass every element. A device fuses this into one pass over its memory."""
     (truth,), (exact,) = program.truth(backend, Operands(arrays))
-    marks = rules.marks(backend.xp, program.tolerance(actual, exact), backend.widen(actual), truth, None)
-    return (marks == int(Mark.PASS)).all()
+    tolerance, wide = program.tolerance(actual, exact), backend.widen(actual)
+    passes = rules.marks(backend.xp, tolerance, wide, truth, None) == int(Mark.PASS)
+    if statistics.applies(tolerance, truth):
+        passes &= statistics.is_nearest(tolerance, abs(wide - truth), truth)
+    return passes.all()
 
 
-def _cut(backend: Backend, size: int, start: Any, arrays: Sequence[Any]) -> list[Any]:
-    return [backend.piece(x, start, size) if x.shape else x for x in arrays]
+def _is_cleared(actual: Sequence[Any], expected: Expected) -> bool:
+    """Whether an elementwise result passes with no need of the draws. A GPU fuses this into one pass over memory."""
+    backend, form = expected.backend, [(y.shape, y.dtype) for y in expected.like]
+    if backend is HOST or not expected.elementwise or [(y.shape, y.dtype) for y in actual] != form:
+        return False
+    if not actual[0].size or (slices.is_too_large(expected) and not backend.fuses):
+        return False
+    return bool(backend.run(_passes, expected.program, actual[0], expected.case.arrays))
 
 
-def _worst_piece(
-    actual: Any,
-    reference: Reference,
-    case: Case,
-    declared: Format | None,
-    backend: Backend,
-    screen: TruthProgram | None,
-) -> tuple[Judgement, list[Any], int] | None:
-    """Its judgement, which has the counts of all pieces; its elements; and where it starts. None if all pass."""
-    if screen and backend.fuses and backend.run(_passes, screen, actual, case.arrays):
-        return None
-    worst, counts = None, np.zeros(len(Mark), int)
-    for number in range(math.ceil(actual.size / _PIECE)):
-        start = number * _PIECE
-        piece, *arrays = backend.run(_cut, min(_PIECE, actual.size - start), start, [actual, *case.arrays])
-        if screen and backend.run(_passes, screen, piece, arrays):
-            counts[Mark.PASS] += piece.size
-            continue
-        expected = Expected(reference, Case(case.name, tuple(arrays)), Quantity.VALUE, declared, backend)
-        judgement = judge([piece], expected)
-        counts += judgement.counts
-        if worst is None or (judgement.worst, judgement.units) > (worst[0].worst, worst[0].units):
-            worst = judgement, [piece], start
-    if worst:
-        worst[0].counts = counts
-    return worst
+def _first(backend: Backend, settings: None, arrays: Sequence[Any]) -> list[Any]:
+    return [x.ravel()[:_SAMPLE] if x.shape else x for x in arrays]
+
+
+def _sensitivity(actual: Any, expected: Expected) -> float:
+    sample, *arrays = expected.backend.fetch(expected.backend.run(_first, None, [actual, *expected.case.arrays]))
+    case = dataclasses.replace(expected.case, arrays=tuple(arrays))
+    seen = judge([sample], expected.for_case(case, HOST)).observation({})
+    return seen.sensitivity if seen else 0.0

@@ -1,41 +1,65 @@
 """Which elements of a derivative are held to the truth."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from checks.core.case import Operands
 from checks.core.formats import Format, is_floating
 from checks.core.words import Quantity
+from checks.frameworks.backend import Backend
 from checks.judge import rules
 from checks.truth.expected import Expected
 
 
+def _either(xp: Any, conditions: Sequence[Any]) -> Any:
+    return functools.reduce(xp.logical_or, conditions, xp.asarray(False))
+
+
 def held_elementwise(xp: Any, arrays: Sequence[Any], maskable: bool, value_is_finite: Any, truth: Any) -> Any:
-    spoiled = functools.reduce(xp.logical_or, rules.spoils_derivatives(xp, arrays, maskable))
-    return value_is_finite & ~spoiled & ~xp.isnan(truth)
+    return value_is_finite & ~_either(xp, rules.spoils_derivatives(xp, arrays, maskable)) & ~xp.isnan(truth)
+
+
+@dataclasses.dataclass(frozen=True)
+class Holding:
+    """Derivatives are not held where the value is not finite, or depends on a non-finite input that is no mask."""
+
+    quantity: Quantity
+    elementwise: bool
+    maskable: bool
+    formats: tuple[Format, ...]  # of the floating values
+    positions: tuple[int, ...]
+
+    @classmethod
+    def of(cls, expected: Expected) -> "Holding":
+        maskable = expected.spec.maskable if expected.spec.declared else "masked" in expected.case.families
+        formats = tuple(Format.of(y.dtype) for y in expected.value.like if is_floating(y))
+        return cls(expected.quantity, expected.elementwise, maskable, formats, tuple(expected.positions))
+
+    def where(self, backend: Backend, operands: Operands, values: Sequence[Any], truth: Sequence[Any]) -> list[Any]:
+        if self.quantity is Quantity.VALUE:
+            return [True] * len(truth)
+        xp, (arrays, cotangents, _) = backend.xp, operands.map(backend.widen)
+        pairs = zip(self.formats, filter(is_floating, values), strict=True)
+        spoilt = [~rules.is_finite_in(xp, format, y) for format, y in pairs]
+        if self.elementwise:
+            return [held_elementwise(xp, arrays, self.maskable, ~_either(xp, spoilt), y) for y in truth]
+        bad_inputs = _either(xp, [x.any() for x in rules.spoils_derivatives(xp, arrays, self.maskable)])
+        if self.quantity is Quantity.JVP:
+            return [~bad_inputs & ~own & ~xp.isnan(y) for own, y in zip(spoilt, truth, strict=True)]
+        # A value that is infinite only because it is masked does no harm if its cotangent is zero.
+        reached = _either(xp, [(own & (g != 0)).any() for own, g in zip(spoilt, cotangents, strict=True)])
+        all_finite = ~_either(xp, [own.any() for own in spoilt])
+        return [
+            ~bad_inputs & ~reached & ~xp.isnan(y) & (all_finite | xp.isfinite(arrays[i]))
+            for y, i in zip(truth, self.positions, strict=True)
+        ]
+
+
+def _where(backend: Backend, holding: Holding, *arrays: Any) -> list[Any]:
+    return holding.where(backend, *arrays)
 
 
 def held(expected: Expected) -> list[Any]:
-    """Derivatives are not held where the value is not finite, or depends on a non-finite input that is no mask."""
-    if expected.quantity is Quantity.VALUE:
-        return [True] * len(expected.truth)
-    arrays, value = expected.wide.arrays, expected.value
-    maskable = expected.spec.maskable if expected.spec.declared else "masked" in expected.case.families
-    finite = [
-        rules.is_finite_in(np, Format.of(like.dtype), y)
-        for y, like in zip(value.truth, value.like, strict=True)
-        if is_floating(y)
-    ]
-    if expected.elementwise:
-        return [held_elementwise(np, arrays, maskable, np.all(finite, 0), y) for y in expected.truth]
-    sound_inputs = not any(x.any() for x in rules.spoils_derivatives(np, arrays, maskable))
-    if expected.quantity is Quantity.JVP:
-        return [sound_inputs & own & ~np.isnan(y) for own, y in zip(finite, expected.truth, strict=True)]
-    # A value that is infinite only because it is masked does no harm if its cotangent is zero.
-    reached = any((~own & (g != 0)).any() for own, g in zip(finite, expected.wide.cotangents, strict=True))
-    found = [(sound_inputs and not reached) & ~np.isnan(y) for y in expected.truth]
-    if all(own.all() for own in finite):
-        return found
-    return [where & np.isfinite(arrays[i]) for where, i in zip(found, expected.positions, strict=True)]
+    return expected.backend.run(_where, Holding.of(expected), expected.operands, expected.value.truth, expected.truth)

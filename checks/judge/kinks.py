@@ -1,7 +1,9 @@
 """Marks again the derivatives that differ from the reference's where it has a kink."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +13,11 @@ from checks.judge import subgradients
 from checks.judge.marks import Mark, Marked
 from checks.judge.subgradients import Arrays, Direction, Neighbourhood
 from checks.truth.expected import Expected
+from checks.truth.noise import DRAWS, noise_for
 
 _EXACT_STEP = 2.0**-40  # of a probe where kernels compare exact numbers: far below any format's gap but float64's
 _STEP_FROM_ZERO = 2.0**-30  # times the smallest magnitude in the arguments
+_APART = 1009  # positions between the noise of one argument and the next, so that equal arguments move differently
 
 
 def _neighbourhood(expected: Expected) -> Neighbourhood:
@@ -43,6 +47,35 @@ def jumps(gradient: Expected) -> np.ndarray | bool:
     near.probe_all_round()
     found = [spread > gradient.precision.limit * gradient.units(i).loose for i, spread in enumerate(near.spreads())]
     return np.any(found, 0) if gradient.elementwise else any(own.any() for own in found)
+
+
+def _jumps_on_a_device(marked: Sequence[Marked], expected: Expected, directions: int) -> list[Any]:
+    """Where a derivative jumps right beside the point. Nothing is fetched for this."""
+    backend, noise = expected.backend, noise_for(expected.precision, expected.backend)
+    found: list[Any] = [False] * len(marked)
+    for layer, sign in itertools.product(range(1, directions + 1), (1, -1)):
+        moved = []
+        for number, x in enumerate(expected.wide.arrays):
+            u = noise.some(backend.xp, layer - 1, 1).by_position(backend, number * _APART, x.shape)[1]
+            moved.append(x + sign * u * _EXACT_STEP * (abs(x) + _STEP_FROM_ZERO) if is_floating(x) else x)
+        for index, beside in enumerate(expected.at(moved)):
+            found[index] |= abs(beside - expected.truth[index]) > marked[index].allowed / 2
+    return found
+
+
+def are_near(marked: Sequence[Marked], expected: Expected) -> bool:
+    """Whether a failing element on a device lies at a kink."""
+    if not any(m.having(Mark.INACCURATE).any() for m in marked):
+        return False
+    return any(
+        (m.failing & where).any() for m, where in zip(marked, _jumps_on_a_device(marked, expected, 2), strict=True)
+    )
+
+
+def leave_out(marked: Sequence[Marked], expected: Expected) -> None:
+    """Subgradients are tested on the host. In a case too large for it, those that differ are not judged."""
+    for m, where in zip(marked, _jumps_on_a_device(marked, expected, DRAWS), strict=True):
+        m.remark(m.having(Mark.INACCURATE) & where, Mark.NOT_HELD)
 
 
 def review(marked: Sequence[Marked], expected: Expected) -> bool:

@@ -2,10 +2,13 @@
 
 import dataclasses
 import enum
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from checks.core.words import Kind, Verdict
-from checks.frameworks.backend import Backend
+from checks.truth.tolerance import Units
 
 
 class Mark(enum.IntEnum):
@@ -15,6 +18,7 @@ class Mark(enum.IntEnum):
     ZERO_SIGN = enum.auto()
     FLUSHED = enum.auto()
     LOOSE = enum.auto()
+    BIASED = enum.auto()  # of a whole array: off in one direction, by less than a rounding
     LEAK = enum.auto()
     STEEP = enum.auto()
     CONVENTION = enum.auto()
@@ -37,7 +41,7 @@ class Mark(enum.IntEnum):
 
 
 MESSAGES = {
-    Mark.SWAMPED: "Nothing could be judged: rounding alone can move every element by as much as its size.",
+    Mark.SWAMPED: "Nothing could be judged: rounding alone can move the results so far that all zeros would pass.",
     Mark.ZERO_SIGN: "A zero has the other sign.",
     Mark.FLUSHED: "A subnormal number is flushed to zero.",
     Mark.LOOSE: "Within the loose tolerance only.",
@@ -53,15 +57,24 @@ MESSAGES = {
 }
 
 
+class Drawn(NamedTuple):
+    """What the draws say of one output."""
+
+    units: Units
+    departures: Any
+    floor: Any
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Marked:
-    """One output, element by element, in the arrays of `backend`."""
+    """One output, element by element, on the host or on a device."""
 
-    backend: Backend
     actual: Any  # in float64
     marks: Any
     allowed: Any  # the loose tolerance, or a lower bound for it where that settles every element
     units: Any  # the error, in loose units
+    drawn: Drawn | None = None  # if the draws were needed
 
     @property
     def failing(self) -> Any:
@@ -71,5 +84,4 @@ class Marked:
         return self.marks == int(mark)
 
     def remark(self, where: Any, mark: Mark) -> None:
-        xp = self.backend.xp
-        self.marks = xp.where(where, xp.int8(mark), self.marks)
+        self.marks = self.marks.__array_namespace__().where(where, np.int8(mark), self.marks)

@@ -1,34 +1,17 @@
-"""One quantity of one case on one device: run, judged and explained."""
+"""One quantity of one case on one device, run and judged."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from checks.core.case import Case
 from checks.core.formats import is_floating
 from checks.core.result import Observation
 from checks.core.words import Mode, Quantity, Verdict
 from checks.frameworks.function import Outcome
-from checks.judge.agreement import are_identical
-from checks.judge.verdict import Judgement, judge
-from checks.kernels.job import Job
+from checks.judge.judgement import Judgement
+from checks.judge.verdict import judge
 from checks.kernels.subject import Subject
 from checks.truth.expected import Expected
-
-
-def prepared(job: Job, case: Case) -> Expected:
-    """The expected value of a case. Its `case` is the one to run."""
-    value = Expected(job.truth, case, Quantity.VALUE, job.precision)
-    if "masked" in case.families and not value.elementwise and case.cotangents:
-        outputs = [y for y in value.truth if is_floating(y)]
-        # A masked output takes no cotangent. And where -inf makes NaN, it was no mask.
-        pairs = zip(outputs, case.cotangents, strict=True)
-        cotangents = tuple(np.where(y == -np.inf, np.zeros_like(g), g) for y, g in pairs)
-        no_mask = not value.spec.declared and any(np.isnan(y).any() for y in outputs)
-        value.case = dataclasses.replace(case, cotangents=cotangents, extreme=case.extreme or no_mask)
-    return value
 
 
 @dataclasses.dataclass
@@ -57,16 +40,20 @@ class Attempt:
         """Whether something seen in another quantity or mode of the same case is not just this again."""
         return all((seen.kind, seen.symptom) != (fault.kind, fault.symptom) for fault in self.faults)
 
-
-def value_in_mode(subject: Subject, plain: Attempt, outcome: Outcome, value: Expected, mode: Mode) -> list[Observation]:
-    """What is wrong with the value that a kernel gives in another mode, beyond what is wrong with the `plain` one."""
-    if are_identical(outcome.values, plain.outcome.values) and outcome.overwritten == plain.outcome.overwritten:
-        return []
-    other = Attempt.of(subject, outcome, value)
-    found = [fault for fault in other.faults if plain.is_news(fault)]
-    numbers, before = other.judgement.observation({subject.device: other.arrays}), plain.judgement
-    if numbers and numbers.verdict in (Verdict.NOTE, Verdict.FAIL):
-        is_another_fault = numbers.verdict is Verdict.FAIL and other.judgement.worst != before.worst
-        if is_another_fault or before.verdict is Verdict.PASS:
-            found.append(numbers)
-    return [seen.in_mode(mode) for seen in found]
+    def in_mode(self, subject: Subject, outcome: Outcome, mode: Mode) -> list[Observation]:
+        """What is wrong with the same quantity as the kernel gives it in another mode, beyond what is wrong here."""
+        before, own = self.judgement, self.outcome
+        quantity = before.expected.quantity
+        is_same = subject.function.are_identical(outcome.of(quantity), own.of(quantity))
+        if is_same and outcome.overwritten == own.overwritten and not outcome.overruns:
+            return []
+        other = Attempt.of(subject, outcome, before.expected)
+        found = [fault for fault in other.faults if self.is_news(fault)]
+        numbers = other.judgement.observation({subject.device: other.arrays})
+        if numbers and numbers.verdict in (Verdict.NOTE, Verdict.FAIL):
+            is_another_fault = numbers.verdict is Verdict.FAIL and other.judgement.worst != before.worst
+            if mode is Mode.POISONED:  # an element that is never written is wrong either way
+                is_another_fault &= before.verdict is not Verdict.FAIL
+            if is_another_fault or before.verdict is Verdict.PASS:
+                found.append(numbers)
+        return [seen.in_mode(mode) for seen in found]

@@ -8,7 +8,6 @@ import numpy as np
 
 from checks.core.arguments import as_arrays, host_arrays
 from checks.core.case import GIVEN, Case
-from checks.core.devices import split
 from checks.core.errors import UsageError
 from checks.core.formats import parse_precision
 from checks.core.result import Topic
@@ -16,7 +15,7 @@ from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import flatten
 from checks.frameworks.jax.backend import Device
-from checks.frameworks.jax.devices import devices_of, start_jax_frugally
+from checks.frameworks.jax.devices import judging_device, start_jax_frugally
 from checks.frameworks.registry import adapter, framework_of, place_of
 from checks.judge.given import observe
 from checks.report.report import Report, require_ok
@@ -53,7 +52,9 @@ def assert_close(
         backend, outputs, arrays = _placed(truth, outputs, args, device)
         found = observe(outputs, truth, Case(GIVEN, arrays), declared, backend, device)
     topic = Topic(truth.name, subject, outputs[0].dtype.name, truth.params)
-    return require_ok(Report([topic.result(GIVEN, Quantity.VALUE, device, seen) for seen in found], strict))
+    sizes = truth.spec.sizes_or_axes(truth.argument_names(len(arrays)), arrays)
+    results = [topic.result(GIVEN, Quantity.VALUE, device, seen.but(sizes=sizes)) for seen in found]
+    return require_ok(Report(results, strict))
 
 
 def _placed(
@@ -62,16 +63,16 @@ def _placed(
     """Where to judge, and the results and arguments there."""
     largest = max(math.prod(x.shape) for x in (*outputs, *args) if is_array(x))
     if largest > HOST_LIMIT and " and " not in device:
-        kind, index = split(device)
-        backend = Device(device if index < len(devices_of(kind)) else "cpu")  # JAX may be a build without CUDA
-        arrays = as_arrays(_shared(x, backend) if is_array(x) else x for x in args)
+        backend = Device(judging_device(device))
+        arrays = as_arrays(shared(x, backend) if is_array(x) else x for x in args)
         truth.outputs(arrays)  # says why, if the reference refuses them
-        if not truth.survey(arrays).has_control_flow:  # only the host looks inside a loop
-            return backend, [_shared(y, backend) for y in outputs], tuple(map(backend.put, arrays))
+        if not truth.survey(arrays).branches:  # only the host looks inside a branch
+            return backend, [shared(y, backend) for y in outputs], tuple(map(backend.put, arrays))
     return HOST, list(map(to_numpy, outputs)), host_arrays(args)
 
 
-def _shared(x: Any, backend: Device) -> Any:
+def shared(x: Any, backend: Device) -> Any:
+    """Any framework's array as one of the backend's, without a copy if it is there already."""
     framework = framework_of(x)
     with backend.scope():
         is_there = framework is not None and place_of(x) == backend.name

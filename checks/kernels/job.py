@@ -2,24 +2,26 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from checks.cases.arrays import Maker
+from checks.cases.plan import Scope
 from checks.cases.shapes import pinned_candidates
 from checks.cases.suite import Suite
 from checks.core.call import Call, Role, positional_parameters
-from checks.core.devices import require_room
+from checks.core.devices import is_gpu
 from checks.core.errors import Unsupported, UsageError
 from checks.core.formats import Format, is_floating, is_floating_dtype
 from checks.core.result import Topic
 from checks.core.spec import Spec
-from checks.core.words import QUANTITIES_OF_ORDER
+from checks.core.words import QUANTITIES_OF_ORDER, Effort
 from checks.frameworks import registry
 from checks.frameworks.function import Function
+from checks.frameworks.jax.backend import require_room_for
+from checks.frameworks.jax.devices import judging_device
 from checks.frameworks.jax.packed import PackedFunction
 from checks.kernels.loading import load
 from checks.truth import specs
@@ -41,7 +43,7 @@ class Job:
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     dtype: str | None = "float32"  # None keeps the examples' own
     devices: tuple[str, ...] = ("cpu",)
-    examples: tuple[np.ndarray, ...] = ()
+    examples: tuple[Any, ...] = ()  # in NumPy; large floating ones in JAX, on their device
     wanted: tuple[int, ...] = ()  # the examples that ask for a gradient
     shapes: Any = None
     only: tuple[str, ...] = ()
@@ -49,6 +51,7 @@ class Job:
     order: int = 1
     precision: Format | None = None
     seed: int = 0
+    effort: Effort = Effort.DEFAULT
     brief: bool = False
     sweep: bool = False
     sharers: int = 1  # processes that sweep on the same devices at once
@@ -75,6 +78,14 @@ class Job:
         """Whether the subject is a framework's own op, which need not exist for every dtype."""
         return self.kernel is None and self.framework != OWN
 
+    @property
+    def is_quick(self) -> bool:
+        return self.effort is Effort.QUICK
+
+    @staticmethod
+    def is_judged_on_a_gpu(device: str) -> bool:
+        return is_gpu(device) and is_gpu(judging_device(device))
+
     def callable(self) -> Callable[..., Any]:
         if self.kernel is not None:
             return load(self.kernel) if isinstance(self.kernel, str) else self.kernel
@@ -100,7 +111,11 @@ class Job:
     def suite(self) -> Suite:
         spec = self._declared_spec() if self.truth.op else self._inferred_spec()
         maker = Maker(spec, self._dtypes(spec), self.examples)
-        suite = Suite(maker, self.truth.outputs, self.seed, strided=self.adapter.strided, brief=self.brief)
+        # The references are pure programs that XLA tiles by itself, so they have no state and no tiles to cross.
+        only_small = self.framework == OWN
+        on_a_gpu = not only_small and all(map(self.is_judged_on_a_gpu, self.devices))
+        scope = Scope((), self.effort, on_a_gpu, self.adapter.strided, self.brief, only_small)
+        suite = Suite(maker, self.truth.outputs, self.truth.cost, scope, self.seed)
         if self.shapes is None:
             suite.outputs(suite.abstract(spec.shapes()))  # says why, if the reference refuses them
             return suite
@@ -108,8 +123,9 @@ class Job:
         for readings in pinned_candidates(self.shapes, spec):
             pinned.append(next(filter(suite.accepts, readings), readings[0]))
             suite.outputs(suite.abstract(pinned[-1]))
-            require_room(max(map(math.prod, pinned[-1])))
-        return dataclasses.replace(suite, pinned=pinned)
+            for device in self.devices:
+                require_room_for(suite.abstract(pinned[-1]), device)
+        return dataclasses.replace(suite, scope=dataclasses.replace(scope, pinned=pinned))
 
     def _dtypes(self, spec: Spec) -> list[np.dtype]:
         usual = {"index": self.adapter.index_dtype, "mask": "bool"}
@@ -125,7 +141,7 @@ class Job:
             )
         truth.outputs(examples)  # says why, if the reference refuses them
         fixed = [i for i in range(len(examples)) if self.wanted and i not in self.wanted]
-        return specs.inferred(truth.argument_names(len(examples)), examples, truth.survey(examples).logits, fixed)
+        return specs.inferred(truth.argument_names(len(examples)), examples, truth.survey(examples), fixed)
 
     def _declared_spec(self) -> Spec:
         assert self.truth.op

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from checks.core.result import Observation, Result
-from checks.core.words import Quantity, Verdict
+from checks.core.words import Effort, Quantity, Verdict
 from checks.kernels.job import OWN, Job
 from checks.kernels.loading import address_of
 from refops.toolkit import declaration_of, widen
@@ -57,6 +57,7 @@ def _command(job: Job, subject: str, case: str, strict: bool) -> str:
         "precision": job.precision and job.precision.name,
         "order": None if job.order == 1 else job.order,
         "seed": job.seed or None,
+        "effort": None if job.effort is Effort.DEFAULT else job.effort.value,
         "case": None if job.sweep else case or None,
     }
     words = [word for name, value in flags.items() if value is not None for word in (f"--{name}", str(value))]
@@ -74,6 +75,7 @@ def _call(job: Job, case: str, strict: bool) -> str:
         "precision": job.precision and job.precision.name,
         "order": None if job.order == 1 else job.order,
         "seed": job.seed or None,
+        "effort": None if job.effort is Effort.DEFAULT else job.effort.value,
         "cases": None if job.sweep else [case],
         "strict": strict or None,
     }

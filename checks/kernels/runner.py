@@ -1,47 +1,51 @@
 """Runs one job: every case, on every device, against the truth and against each other."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from checks.cases.shrink import shrink
-from checks.core.case import PLAIN, Case
+from checks.cases.plan import Entry
+from checks.core.case import PLAIN, Case, families_of
 from checks.core.devices import is_gpu
-from checks.core.errors import Unsupported, first_line
-from checks.core.result import Observation, Result, between
-from checks.core.words import QUANTITIES_OF_ORDER, Mode, Quantity, Verdict
+from checks.core.errors import TooLarge, Unsupported, UsageError, first_line, is_out_of_memory
+from checks.core.result import REFUSED, Observation, Result, between
+from checks.core.words import QUANTITIES_OF_ORDER, Kind, Mode, Quantity, Verdict
+from checks.frameworks.backend import HOST
 from checks.frameworks.function import Outcome
+from checks.frameworks.jax.backend import Device
 from checks.judge import agreement, assertions
-from checks.judge.causes import likely_cause
-from checks.judge.marks import Mark
-from checks.kernels import giant
-from checks.kernels.attempt import Attempt, prepared, value_in_mode
+from checks.kernels import several
+from checks.kernels.attempt import Attempt
+from checks.kernels.explain import Explainer
 from checks.kernels.job import Job
+from checks.kernels.placement import backend_of, prepared, rehearse
 from checks.kernels.reproduce import reported
 from checks.kernels.subject import Announce, Subject
 from checks.truth.expected import Expected
 
 Seen = tuple[Quantity, str, Observation]  # what, on which device, and how it went
+Progress = Callable[[int, int, str], None]  # gets the cases done, their total and the name of the next
 # Forward mode and second order share the kernels that awkward shapes test, and each shape costs a compilation.
-_AWKWARD = {"long", "tall", "strided", "broadcast", "ragged", "single"}
+_AWKWARD = {"long", "tall", "strided", "broadcast", "ragged", "single", "offset", "grouped", "tiled", "powers", "huge"}
 _AWKWARD_AND_SMALL = ("ragged.33", "single.all")
-_SHRINKING_TRIALS, _TRIALS_IF_EACH_COMPILES = 40, 8
+_NO_POWER = "It could not be judged: in no ordinary case would a result of all zeros have failed."
 
 
 class Runner:
-    def __init__(self, job: Job, announce: Announce = lambda *where: None) -> None:
-        self.job, self.suite, self._announce = job, job.suite, announce
+    def __init__(
+        self, job: Job, announce: Announce = lambda *where: None, progress: Progress = lambda *at: None
+    ) -> None:
+        self.job, self.suite, self._announce, self._progress = job, job.suite, announce, progress
         self.subjects: dict[str, Subject] = {}
         self._gaps: set[Seen] = set()  # each is reported once
-        self._fails_when_plain: dict[tuple[str, Quantity], bool] = {}
-        self._shrunk: set[tuple[bool, Mark]] = set()
+        self._explainer = Explainer()
+        self._had_power: dict[tuple[Quantity, str], bool] = {}  # wherever there was something to judge
 
     @property
     def has_lost_a_device(self) -> bool:
-        return any(subject.has_lost_the_device for subject in self.subjects.values())
+        return any(subject.fatal for subject in self.subjects.values())
 
     def results(self, done: Sequence[str] = ()) -> Iterator[Result]:
-        """`done` names cases that have been run already."""
+        """`done` names cases that have been run already. It ends early if the kernel kills its device."""
         job, first = self.job, self.job.devices[0]
         with contextlib.ExitStack() as stack:
             try:
@@ -49,16 +53,47 @@ class Runner:
             except Unsupported as error:
                 yield reported(job, "", Quantity.VALUE, first, Observation.unsupported(f"{error}."))
                 return
-            if "giant" in job.only and "giant" not in done:
-                yield giant.result(job, self.subjects[first].function, self._announce)
-            cases = (case for case in self.suite.cases(job.only, job.skip) if case.name not in done)
-            for number, case in enumerate(cases):
-                if number == 0 and (gap := self._invite_cpu(stack)):
-                    yield reported(job, "", Quantity.VALUE, between("cpu", first), gap)
+            entries = [entry for entry in self.suite.entries(job.only, job.skip) if entry.name not in done]
+            if entries and (gap := self._invite_cpu(stack)):
+                yield reported(job, "", Quantity.VALUE, between("cpu", first), gap)
+            for number, case in enumerate(self._cases(entries)):
+                self._progress(number, len(entries), case.name)
                 yield from self.check(case)
+                if self.has_lost_a_device:
+                    return
+        for (quantity, device), had_power in self._had_power.items():
+            if not (had_power or job.only or done):
+                yield reported(job, PLAIN, quantity, device, Observation(Verdict.FAIL, Kind.SWAMPED, _NO_POWER))
+
+    def _cases(self, entries: Sequence[Entry]) -> Iterator[Case]:
+        """The large ones are rehearsed after the first, which shows whether the kernel runs and has a gradient."""
+        made: dict[Entry, Case | None] = {}
+        for number, entry in enumerate(entries):
+            if number == 1:
+                made = self._rehearse(entries[1:])
+            if case := made.pop(entry, None) or self.suite.case(entry):
+                yield case
+
+    def _rehearse(self, entries: Sequence[Entry]) -> dict[Entry, Case | None]:
+        subject, made = self.subjects[self.job.devices[0]], {}
+        for entry in {entry.shapes: entry for entry in reversed(entries)}.values():
+            backend = backend_of(self.job, Case(entry.name, tuple(self.suite.abstract(entry.shapes))), subject.device)
+            if (
+                not isinstance(backend, Device)
+                or "giant" in families_of(entry.name)
+                or not subject.works(Quantity.VALUE)
+            ):
+                continue
+            made[entry] = case = self.suite.case(entry)
+            has_gradient = self.job.order and case and case.cotangents and subject.works(Quantity.GRAD)
+            if case:
+                rehearse(self.job, case, backend, QUANTITIES_OF_ORDER[1][: 2 if has_gradient else 1])
+        return made
 
     def _subject(self, device: str, stack: contextlib.ExitStack) -> Subject:
-        return Subject(self.job, stack.enter_context(self.job.function(device)), self._announce)
+        function = stack.enter_context(self.job.function(device))
+        function.advances_random_state = True
+        return Subject(self.job, function, self._announce)
 
     def _invite_cpu(self, stack: contextlib.ExitStack) -> Observation | None:
         """A GPU is compared with the CPU as well, if the subject runs there. Returns why it does not."""
@@ -79,85 +114,122 @@ class Runner:
         return None
 
     def check(self, case: Case) -> Iterator[Result]:
-        for seen in self._observe(prepared(self.job, case)):
+        sizes = self.suite.spec.sizes_or_axes(list(self.suite.spec.args), case.arrays)
+        found = list(self._observe_if_it_fits(case))
+        for subject in self.subjects.values():
+            if subject.fatal and subject.fatal[1] not in [seen for _, _, seen in found]:  # it came of a further trial
+                found.append((subject.fatal[0], subject.device, subject.fatal[1]))
+        for seen in found:
             quantity, device, observation = seen
-            if observation.verdict is not Verdict.UNSUPPORTED:
-                yield reported(self.job, case.name, quantity, device, observation)
+            if observation.verdict is not Verdict.UNSUPPORTED or observation.symptom == REFUSED:
+                yield reported(self.job, case.name, quantity, device, observation.but(sizes=sizes))
             elif seen not in self._gaps:
                 self._gaps.add(seen)
                 yield reported(self.job, "", quantity, device, observation)
 
-    def derivatives(self, case: Case) -> Sequence[Quantity]:
+    def _observe_if_it_fits(self, case: Case) -> Iterator[Seen]:
+        """A case that was asked for by name, or whose shapes were, is refused. One that refops chose is a gap."""
+        try:
+            yield from self._observe_everywhere(case)
+        except Exception as error:
+            if not isinstance(error, TooLarge) and not is_out_of_memory(error):
+                raise
+            message = f"The case {case.name} could not run: {first_line(error)}"
+            if self.job.only or self.suite.pinned:
+                raise UsageError(f"{message}\nFree some memory on the device, or leave this case out.") from error
+            yield Quantity.VALUE, self.job.devices[0], Observation.unsupported(message)
+
+    def _observe_everywhere(self, case: Case) -> Iterator[Seen]:
+        """The CPU that refops adds beside a GPU takes part only in the small cases of one call."""
+        job = self.job
+        if case.families & several.FAMILIES:
+            for device in job.devices:
+                yield from ((quantity, device, seen) for quantity, seen in several.observe(self.subjects[device], case))
+        elif all(backend_of(job, case, device) is HOST for device in job.devices):
+            yield from self._observe(prepared(job, case), list(self.subjects))
+        else:
+            for device in job.devices:
+                if "giant" in case.families and not job.is_judged_on_a_gpu(device):
+                    raise TooLarge("The giant case needs a GPU, and JAX with CUDA.")
+                yield from self._observe(prepared(job, case, backend_of(job, case, device)), [device])
+
+    def derivatives(self, value: Expected) -> Sequence[Quantity]:
+        case = value.case
         if not case.cotangents:
             return ()
         derivatives = QUANTITIES_OF_ORDER[self.job.order][1:]
         is_awkward = case.families & _AWKWARD and not case.name.startswith(_AWKWARD_AND_SMALL)
-        return derivatives[:1] if is_awkward else derivatives
+        is_large = value.backend is not HOST and not self.suite.pinned
+        return derivatives[:1] if is_awkward or is_large else derivatives
 
-    def _observe(self, value: Expected) -> Iterator[Seen]:
+    def _observe(self, value: Expected, devices: Sequence[str]) -> Iterator[Seen]:
         values: dict[str, Attempt] = {}
-        yield from self._attempt(list(self.subjects), Quantity.VALUE, value.case, lambda: value, values)
+        yield from self._attempt(devices, Quantity.VALUE, value, values)
         yield from self._conclude(values, {})
-        for device, plain in values.items():
-            yield from self._without_gradients(self.subjects[device], plain, value)
+        yield from self._in_mode(values, Mode.INFERENCE)
         devices, in_training = [device for device in values if values[device].has_derivatives], set[str]()
-        for quantity in self.derivatives(value.case):
+        for quantity in self.derivatives(value):
             attempts: dict[str, Attempt] = {}
-            expected = functools.cache(functools.partial(self._expected, value, quantity))
-            yield from self._attempt(devices, quantity, value.case, expected, attempts)
+            yield from self._attempt(devices, quantity, value, attempts)
             yield from self._conclude(attempts, values)
             for device in sorted(attempts.keys() - in_training):
                 only_values = Outcome(attempts[device].outcome.values, overwritten=values[device].outcome.overwritten)
-                for seen in value_in_mode(self.subjects[device], values[device], only_values, value, Mode.TRAINING):
+                for seen in values[device].in_mode(self.subjects[device], only_values, Mode.TRAINING):
                     in_training.add(device)
                     yield Quantity.VALUE, device, seen
+            if quantity is Quantity.GRAD:
+                yield from self._in_mode(attempts, Mode.POISONED)
+        yield from self._in_mode(values, Mode.POISONED)
 
     def _expected(self, value: Expected, quantity: Quantity) -> Expected | Observation:
+        if quantity is Quantity.VALUE:
+            return value
         try:
-            return value.of(quantity)
+            value.reference.require(quantity, value.case.operands(quantity))
         except (Unsupported, TypeError, ValueError) as error:
             if value.spec.declared:
                 raise
             return Observation.unsupported(f"The reference has no such derivative: {first_line(error)}")
+        return value.of(quantity)
 
     def _attempt(
-        self,
-        devices: Sequence[str],
-        quantity: Quantity,
-        case: Case,
-        expected: Callable[[], Expected | Observation],
-        attempts: dict[str, Attempt],
+        self, devices: Sequence[str], quantity: Quantity, value: Expected, attempts: dict[str, Attempt]
     ) -> Iterator[Seen]:
         """Fills in `attempts`, and yields why a device has none. The truth is computed only if a subject ran."""
+        due = None
         for device in devices:
+            if self.has_lost_a_device:
+                return
             subject = self.subjects[device]
-            outcome = subject.run(case, quantity)
+            outcome = subject.run(value.case, quantity)
             if isinstance(outcome, Observation):
                 yield quantity, device, outcome
-            elif isinstance(due := expected(), Observation):
+            elif isinstance(due := due or self._expected(value, quantity), Observation):
                 yield quantity, device, due
             else:
                 attempts[device] = Attempt.of(subject, outcome, due)
 
-    def _without_gradients(self, subject: Subject, plain: Attempt, value: Expected) -> Iterator[Seen]:
-        if not subject.function.has_inference_mode:
-            return
-        outcome = subject.run(value.case, Quantity.VALUE, inference=True)
-        if isinstance(outcome, Observation):
-            found = [outcome.in_mode(Mode.INFERENCE)]
-        else:
-            found = value_in_mode(subject, plain, outcome, value, Mode.INFERENCE)
-        yield from ((Quantity.VALUE, subject.device, seen) for seen in found)
+    def _in_mode(self, attempts: Mapping[str, Attempt], mode: Mode) -> Iterator[Seen]:
+        for device, plain in attempts.items():
+            subject, expected = self.subjects[device], plain.judgement.expected
+            if self.has_lost_a_device or not subject.has_mode(mode, expected):
+                continue
+            outcome = subject.run(expected.case, expected.quantity, mode)
+            found = (
+                [outcome.in_mode(mode)] if isinstance(outcome, Observation) else plain.in_mode(subject, outcome, mode)
+            )
+            yield from ((expected.quantity, device, seen) for seen in found)
 
     def _conclude(self, attempts: Mapping[str, Attempt], values: Mapping[str, Attempt]) -> Iterator[Seen]:
         """`values` are the attempts at the same case's value, whose faults need not be told again."""
         returned = {device: attempts[device].arrays for device in sorted(attempts)}
         for device, attempt in attempts.items():
             expected = attempt.judgement.expected
+            self._note_power(attempt, device)
             found = [fault for fault in attempt.faults if device not in values or values[device].is_news(fault)]
             numbers = attempt.judgement.observation(returned)
             if numbers and numbers.verdict is Verdict.FAIL:
-                found.append(self._explained(self.subjects[device], attempt, numbers))
+                found.append(self._explainer.explained(self.subjects[device], attempt, numbers))
             elif numbers and (numbers.verdict is not Verdict.PASS or not attempt.faults):
                 found.append(numbers)
             for position, gradient in zip(expected.positions, attempt.arrays, strict=False):
@@ -167,6 +239,13 @@ class Runner:
             yield from ((expected.quantity, device, seen) for seen in found)
         yield from self._compare_devices(attempts)
 
+    def _note_power(self, attempt: Attempt, device: str) -> None:
+        judgement, expected = attempt.judgement, attempt.judgement.expected
+        if judgement.has_signal and not expected.case.extreme and expected.quantity in (Quantity.VALUE, Quantity.GRAD):
+            key = expected.quantity, device
+            has_power = judgement.has_power or judgement.verdict is Verdict.FAIL
+            self._had_power[key] = self._had_power.get(key, False) or has_power
+
     def _compare_devices(self, attempts: Mapping[str, Attempt]) -> Iterator[Seen]:
         """Two results that are each acceptable may still disagree."""
         sound = sorted(device for device, attempt in attempts.items() if _is_acceptable(attempt))
@@ -174,50 +253,6 @@ class Runner:
             a, b = attempts[sound[0]].judgement, attempts[other].judgement
             if seen := agreement.between_devices(a, b, {device: attempts[device].arrays for device in sound}):
                 yield a.expected.quantity, between(sound[0], other), seen
-
-    def _explained(self, subject: Subject, attempt: Attempt, seen: Observation) -> Observation:
-        cause = likely_cause(attempt.judgement, self._passes_when_plain(subject, attempt))
-        return seen.but(cause=cause, evidence=self._smallest(subject, attempt) or seen.evidence)
-
-    def _again(self, subject: Subject, case: Case, quantity: Quantity) -> Attempt | None:
-        if not subject.can_run_again:
-            return None
-        value = prepared(self.job, case)
-        outcome = subject.run(value.case, quantity)
-        if isinstance(outcome, Observation):
-            return None
-        return Attempt.of(subject, outcome, value if quantity is Quantity.VALUE else value.of(quantity))
-
-    def _passes_when_plain(self, subject: Subject, attempt: Attempt) -> bool:
-        expected = attempt.judgement.expected
-        key = subject.device, expected.quantity
-        if key not in self._fails_when_plain:
-            is_plain = expected.case.name == PLAIN
-            plain = attempt if is_plain else self._again(subject, subject.plain_case, expected.quantity)
-            self._fails_when_plain[key] = plain is not None and plain.judgement.verdict is Verdict.FAIL
-        return not self._fails_when_plain[key]
-
-    def _smallest(self, subject: Subject, attempt: Attempt) -> tuple[str, ...]:
-        """Evidence from a smaller input that fails in the same way. Only the first failure of each kind is shrunk."""
-        expected, worst = attempt.judgement.expected, attempt.judgement.worst
-        kind = (expected.quantity is Quantity.VALUE, worst)
-        if expected.elementwise or kind in self._shrunk or (True, worst) in self._shrunk:
-            return ()
-        self._shrunk.add(kind)
-        shown: list[tuple[str, ...]] = [()]
-
-        def fails(candidate: Case) -> bool:
-            again = self._again(subject, candidate, expected.quantity)
-            if again is None or again.judgement.worst != worst:
-                return False
-            seen = again.judgement.observation({subject.device: again.arrays})
-            shown.append(("Shrunk to:", *(seen.evidence if seen else ())))
-            return True
-
-        index, place = attempt.judgement.worst_place()
-        trials = _TRIALS_IF_EACH_COMPILES if subject.function.compiles else _SHRINKING_TRIALS
-        shrink(self.suite, expected.case, fails, dict(zip(expected.like[index].shape, place, strict=True)), trials)
-        return shown[-1]
 
 
 def _is_acceptable(attempt: Attempt) -> bool:

@@ -2,19 +2,18 @@
 
 from collections.abc import Collection
 
-from checks.core.case import families_of, matches
+from checks.core.case import SIZE_FAMILIES, families_of, matches
 from checks.core.errors import UsageError, unknown
 from checks.core.result import Observation, Result
 from checks.core.words import Quantity
 from checks.kernels.job import Job
 
-_NEED_THEIR_OWN_SHAPES = {"empty", "single", "ragged", "long", "tall", "example"}
 _MOST_LISTED = 12  # names of cases in a message
 
 
 def require_possible(wanted: str, pinned: bool, names: Collection[str]) -> None:
     """For a request that matched none of `names`. It is an error, unless it is a family that some ops do not have."""
-    if pinned and families_of(wanted) & _NEED_THEIR_OWN_SHAPES:
+    if pinned and families_of(wanted) & SIZE_FAMILIES:
         raise UsageError(f"The case {wanted!r} cannot run with pinned shapes. Leave out the shapes, or this case.")
     if "." in wanted:
         alike = [name for name in names if families_of(name) == families_of(wanted)][:_MOST_LISTED]
@@ -25,9 +24,9 @@ def gaps(job: Job) -> list[Result]:
     """A result for each requested family that this reference does not have. Raises for a case that cannot run."""
     found, suite = [], job.suite
     for wanted in job.only:
-        if wanted == "giant" or next(suite.cases([wanted]), None):
+        if next(suite.cases([wanted]), None):
             continue
-        if families_of(wanted) & _NEED_THEIR_OWN_SHAPES and any(matches(name, [wanted]) for name in suite.names()):
+        if families_of(wanted) & SIZE_FAMILIES and any(matches(name, [wanted]) for name in suite.names([wanted])):
             raise UsageError(f"The reference {job.truth.name} refuses the shapes of the case {wanted!r}. Leave it out.")
         require_possible(wanted, bool(suite.pinned), suite.names())
         seen = Observation.unsupported(f"It has no case of the family {wanted!r}.")

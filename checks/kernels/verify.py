@@ -1,6 +1,7 @@
 """`verify` and `assert_matches`."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,20 +9,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from checks.core.arguments import checked_order, checked_seed, host_arrays, several
+from checks.core.arguments import as_arrays, checked_order, checked_seed, parse_effort, several
 from checks.core.call import Call
 from checks.core.case import parse_cases
 from checks.core.devices import parse_device
 from checks.core.errors import UsageError
-from checks.core.formats import parse_dtype, parse_precision
+from checks.core.formats import is_floating_dtype, parse_dtype, parse_precision
+from checks.core.result import Result
 from checks.core.words import Quantity, Verdict
-from checks.frameworks.jax.devices import start_jax_frugally
+from checks.frameworks.jax.backend import Device
+from checks.frameworks.jax.devices import judging_device, start_jax_frugally
 from checks.frameworks.numpy.function import NumpyFunction
 from checks.frameworks.registry import adapter, framework_of, parse_framework, place_of
 from checks.kernels import selection
+from checks.kernels.closeness import HOST_LIMIT, shared
 from checks.kernels.job import Job
+from checks.kernels.progress import progress_line
 from checks.kernels.runner import Runner
 from checks.report.report import Report, require_ok
+from refops.toolkit import is_array, to_numpy
 
 
 def verify(
@@ -39,6 +45,7 @@ def verify(
     strict: bool = False,
     precision: str | None = None,
     seed: int = 0,
+    effort: str = "default",
 ) -> Report:
     """Check `fn` against `reference` on generated inputs, in value and gradient, and return a Report.
 
@@ -58,6 +65,8 @@ def verify(
       strict: count notes as failures.
       precision: "tf32", "float16" or "bfloat16", if the kernel is meant to work below its dtype's precision.
       seed: for the generated inputs.
+      effort: "quick" tries three shapes, for kernels that compile or tune at each. "thorough" adds offsets and sizes
+        above 2^31.
     """
     if not callable(fn):
         raise UsageError(
@@ -67,14 +76,15 @@ def verify(
     framework = _infer_framework(fn, example_args) if framework is None else parse_framework(framework)
     if device is None:
         device = max(filter(None, map(place_of, example_args)), default=adapter(framework).device_kinds[0])
+    devices = tuple(dict.fromkeys(map(parse_device, several(device, "device"))))
     job = Job(
         kernel=fn,
         reference=reference,
         framework=framework,
         params=params or {},
         dtype=None if example_args else "float32",
-        devices=tuple(dict.fromkeys(map(parse_device, several(device, "device")))),
-        examples=host_arrays(example_args),
+        devices=devices,
+        examples=as_arrays(_example(x, devices[0]) if is_array(x) else x for x in example_args),
         wanted=tuple(i for i, x in enumerate(example_args) if adapter(framework).wants_gradient(x)),
         shapes=shapes,
         only=parse_cases(cases),
@@ -82,6 +92,7 @@ def verify(
         order=checked_order(order),
         precision=parse_precision(precision),
         seed=checked_seed(seed),
+        effort=parse_effort(effort),
     )
     jobs = [job]
     if dtypes is not None:
@@ -89,10 +100,29 @@ def verify(
         jobs = [dataclasses.replace(job, dtype=name) for name in names]
     with np.errstate(all="ignore"):
         gaps = [gap for job in jobs for gap in selection.gaps(job)]
-        results = [result for job in jobs for result in Runner(job).results()]
+        results, complete = _run(jobs)
     if not results:
         raise UsageError("No case is left to run. Check `cases` and `skip`.")
-    return Report([*results, *gaps], strict)
+    return Report([*results, *gaps], strict, complete=complete)
+
+
+def _example(x: Any, device: str) -> Any:
+    """A large one stays on its device. Integers are read by the host, which infers their meaning."""
+    if math.prod(x.shape) > HOST_LIMIT and is_floating_dtype(str(x.dtype).rpartition(".")[2]):
+        return shared(x, Device(judging_device(device)))
+    return to_numpy(x)
+
+
+def _run(jobs: Sequence[Job]) -> tuple[list[Result], bool]:
+    """The results, and whether they are all: after an error that kills a device, nothing more can run."""
+    results: list[Result] = []
+    for job in jobs:
+        with progress_line(f"{job.topic.op}, {job.topic.dtype}") as progress:
+            runner = Runner(job, progress=progress)
+            results += runner.results()
+        if runner.has_lost_a_device:
+            return results, False
+    return results, True
 
 
 def assert_matches(fn: Callable[..., Any], reference: Callable[..., Any], *example_args: Any, **options: Any) -> Report:

@@ -11,23 +11,25 @@ from typing import Any
 import numpy as np
 
 from checks.core.case import Case
-from checks.core.formats import Format, is_floating
+from checks.core.formats import FLOAT32, TF32, Format, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST
 from checks.frameworks.function import Model
-from checks.frameworks.steps import Frame
+from checks.frameworks.steps import Frame, StepKind
 from checks.judge import rules
 from checks.judge.agreement import marks_between
-from checks.judge.causes import reduced_product
 from checks.judge.evidence import number
 from checks.judge.marks import Mark
 from checks.models.origin import Origin, blame
 from checks.models.recording import Event, Link, Unsure, record
 from checks.truth.expected import truth_program
+from checks.truth.noise import noise_for
 from checks.truth.program import TruthProgram
 from checks.truth.reference import OwnReference
-from checks.truth.rounding import DRAWS, Rounding
+from checks.truth.rounding import Rounding
 from refops.toolkit import widen
+
+_TF32_ERRORS = (0.01, 3)  # in TF32's roundings: less in a long sum, in which they average out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +85,7 @@ def _arrays(first: Sequence[Event], second: Sequence[Event]) -> Iterator[tuple[A
 def find(models: Sequence[Model], case: Case, quantity: Quantity, declared: Format | None) -> Origin | None:
     """None if, run one step at a time, the devices agree."""
     program = truth_program(OwnReference(models[0]), Quantity.VALUE, case.arrays, declared)
-    first = record(models[0], case, quantity, Rounding(HOST, program.rules, 0, DRAWS))
+    first = record(models[0], case, quantity, Rounding(HOST, program.rules, noise_for(program.precision)))
     second = record(models[1], case, quantity)
 
     def gap(a: np.ndarray, b: np.ndarray, source: Link | None) -> _Gap:
@@ -116,6 +118,11 @@ def _same_elements(x: np.ndarray, y: np.ndarray) -> bool:
     return x.size == y.size and np.array_equal(np.sort(widen(x), None), np.sort(widen(y), None), equal_nan=True)
 
 
+def _is_as_small_as_tf32(program: TruthProgram, gap: _Gap) -> bool:
+    least, most = _TF32_ERRORS
+    return program.precision.compute == FLOAT32 and least < gap.units * FLOAT32.eps / TF32.eps < most
+
+
 def _describe(event: Event, gap: _Gap, program: TruthProgram, devices: Sequence[str], otherwise: Frame) -> Origin:
     a, b, place = gap.first, gap.second, gap.place
     if a.shape != b.shape:
@@ -124,6 +131,6 @@ def _describe(event: Event, gap: _Gap, program: TruthProgram, devices: Sequence[
     message = f"At {list(place)} it gives {shown[0]} on {devices[0]} and {shown[1]} on {devices[1]}."
     if np.isnan(a[place]) != np.isnan(b[place]) and (not event.inputs or any(np.isnan(x).any() for x in event.inputs)):
         message += " Likely cause: one device drops a NaN, as an fmax-style maximum does."
-    elif event.step and (cause := reduced_product([event.step.kind], program.precision, gap.units)):
-        message += f" Likely cause: {cause}"
+    elif event.step and event.step.kind is StepKind.PRODUCT and _is_as_small_as_tf32(program, gap):
+        message += ' Likely cause: TF32 in this product. If that is meant, declare it: precision="tf32".'
     return blame(event, message, otherwise, place, a.shape)

@@ -12,7 +12,9 @@ from checks.core.result import Observation, Topic
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.function import Model, Outcome, zeros_for_missing
 from checks.judge import agreement, assertions
-from checks.judge.verdict import Judgement, mark
+from checks.judge.excuses import excuse_jumps
+from checks.judge.judgement import Judgement
+from checks.judge.marking import mark
 from checks.truth.expected import Expected
 from checks.truth.reference import OwnReference
 
@@ -50,5 +52,6 @@ def compare(
         expected = expected or Expected(OwnReference(model), case, quantity, declared).allowing([*first, *second])
         with np.errstate(all="ignore"):
             found = agreement.apart(mark(a, expected, index), mark(b, expected, index), expected, index)
-        if seen := Judgement(expected, [found], first_output=index).observation(runs):
+            excuse_jumps({index: found}, expected)
+        if seen := Judgement.of(expected, [found], index).observation(runs):
             yield index, seen

@@ -15,7 +15,7 @@ from checks.report.report import Report
 FORMAT, VERSION = "refops-report", 1
 _BLANK = Result(op="", subject="", device="", dtype="", case="", quantity="", verdict="")
 _FIELDS = {
-    field.name: field.default is dataclasses.MISSING and field.name != "params" for field in dataclasses.fields(Result)
+    field.name: field.default is field.default_factory is dataclasses.MISSING for field in dataclasses.fields(Result)
 }
 
 
@@ -37,7 +37,9 @@ def dumps(report: Report) -> str:
     head = {"format": FORMAT, "version": VERSION, "ok": report.ok, "complete": report.complete, "strict": report.strict}
     lines = [
         f" {json.dumps(key)}: {json.dumps(value)},"
-        for key, value in (head | {"environment": report.environment}).items()
+        for key, value in (
+            head | {"environment": report.environment, "coverage": dataclasses.asdict(report.coverage)}
+        ).items()
     ]
     for key, results in (("failures", report.failures), ("notes", report.notes), ("results", report.results)):
         lines += [f' "{key}": [', ",\n".join(f"  {_encode(r)}" for r in results), " ]" if key == "results" else " ],"]
@@ -74,6 +76,8 @@ def _decode(found: dict[str, Any]) -> Result:
         isinstance(line, str) for line in fields.get("evidence", ())
     ):
         raise TypeError(f"verdict is {fields.get('verdict')!r}")
+    if not all(isinstance(n, int) for n in (*fields.get("sizes", {}).values(), *fields.get("facts", {}).values())):
+        raise TypeError("sizes and facts must be whole numbers")
     fields["params"] = decode_params(fields.get("params", {}))
     return Result(**_with_symptoms(fields))
 

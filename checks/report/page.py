@@ -63,5 +63,5 @@ def document(report: Report) -> str:
         findings=blocks["Findings"],
         matrix=_matrix(report, anchors),
         rest=blocks["Known findings"] + blocks["Notes"],
-        gaps="".join(f"<p>{text(line)}</p>" for line in report._gaps()),
+        gaps="".join(f"<p>{text(line)}</p>" for line in report._scope()),
     )

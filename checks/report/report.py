@@ -6,9 +6,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from checks.core.result import Result
+from checks.core.result import REFUSED, Result
 from checks.core.words import Kind, Quantity, Verdict
 from checks.report import fragments
+from checks.report.coverage import Coverage
 from checks.report.findings import fold
 
 _TOPICS: dict[str, str] = {
@@ -41,6 +42,11 @@ class Report:
         """One Result for each difference that is no fault."""
         return fold(r for r in self.results if r.verdict == Verdict.NOTE)
 
+    @functools.cached_property
+    def coverage(self) -> Coverage:
+        """What was checked, and how closely."""
+        return Coverage._of(self.results)
+
     @property
     def ok(self) -> bool:
         """Something was checked, the run finished, and nothing failed."""
@@ -54,18 +60,18 @@ class Report:
     def _known(self) -> list[Result]:
         return fold(r for r in self.results if r.known)
 
-    def _gaps(self) -> list[str]:
-        """What was not checked, in sentences."""
+    def _scope(self) -> list[str]:
+        """What was checked and what was not, in sentences."""
         ops: dict[tuple[str, str], dict[str, None]] = {}
         for r in self.results:
-            if r.verdict == Verdict.UNSUPPORTED:
+            if r.verdict == Verdict.UNSUPPORTED and r.symptom != REFUSED:
                 topic = "devices against each other" if r._compares_devices else _TOPICS.get(r.quantity, r.quantity)
                 ops.setdefault((topic, r.message), {})[r.op] = None
         lines = [f"Not checked: {topic} of {', '.join(names)}. {why}" for (topic, why), names in ops.items()]
         if unjudged := sum(r.unjudged for r in self.results):
             total = sum(r.elements for r in self.results if not r._compares_devices)
             lines.append(f"Not judged: {unjudged:,} of {total:,} elements, which have no defined or stable truth.")
-        return lines
+        return [*lines, *self.coverage._lines()]
 
     def _counts(self) -> dict[tuple[str, str], collections.Counter[str]]:
         """Verdicts by device and dtype."""
@@ -93,14 +99,14 @@ class Report:
 
     def _fragment(self, counts: fragments.Counts) -> str:
         notes = [] if self.strict else self.notes
-        return fragments.report(self._headline(), counts, self.failures, notes, self._gaps())
+        return fragments.report(self._headline(), counts, self.failures, notes, self._scope())
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
         notes = [] if self.strict else [f"NOTE {r._title}: {r.message}" for r in self.notes]
-        return "\n".join([*map(str, self.failures), *notes, *self._gaps(), self._headline()])
+        return "\n".join([*map(str, self.failures), *notes, *self._scope(), self._headline()])
 
     def __repr__(self) -> str:
         return f"<Report: {self._headline()}>"
@@ -110,7 +116,7 @@ def is_a_check(result: Result) -> bool:
     """Whether something was really compared, or found. An exception that an extreme input excuses is neither."""
     if result.verdict == Verdict.NOTE:
         return result.kind not in (Kind.SWAMPED, Kind.RAISED)
-    return result.verdict != Verdict.UNSUPPORTED
+    return result.verdict != Verdict.UNSUPPORTED and "batch_invariant" not in result.facts
 
 
 def require_ok(report: Report) -> Report:

@@ -70,7 +70,7 @@ def show(report: Report, notes_in_full: bool) -> None:
             say(f"{result.op} · {result.quantity} · {result.dtype}: {result.evidence[-1].removeprefix('Swept: ')}")
     _show_notes([] if report.strict else report.notes, notes_in_full)
     show_briefly("KNOWN", report._known)
-    for line in report._gaps():
+    for line in report._scope():
         say(line, "dim")
     table = Table("device", "dtype", box=None, pad_edge=False)
     for verdict in Verdict:

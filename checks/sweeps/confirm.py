@@ -9,8 +9,9 @@ from checks.core.case import Case
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.judge.causes import likely_cause
+from checks.judge.judgement import Judgement
 from checks.judge.marks import Mark
-from checks.judge.verdict import Judgement, judge
+from checks.judge.verdict import judge
 from checks.kernels.job import Job
 from checks.sweeps.outcome import Errors
 from checks.sweeps.passes import Passes
@@ -55,6 +56,7 @@ class Confirmer:
             # The other partial of a pair is taken as right, so joint validity is left to `verify`.
             outputs = [actual[part] if i == index else None for i in range(len(expected.truth))]
             judgement, truth = judge(outputs, expected), np.ascontiguousarray(expected.truth[index])
+            judgement.pattern = None  # these are the worst inputs, and no fair sample
             marks[part] = judgement.marked[index].marks
             ulps[part] = np.abs(widen(actual[part]) - truth) * inverse_ulp(np, truth, screen.format)
             self._keep_if_worse(judgement, outputs)
@@ -64,7 +66,7 @@ class Confirmer:
         seen = judgement.observation({self.job.devices[0]: outputs})
         if seen and seen.kind is not Kind.SWAMPED and _WORSE.index(seen.verdict) > _WORSE.index(self.seen.verdict):
             # The inputs are no family of cases, so only the kinds that need none have a cause.
-            cause = likely_cause(judgement, True) if judgement.worst > Mark.INACCURATE else ""
+            cause = likely_cause(judgement) if judgement.worst > Mark.INACCURATE else ""
             self.seen = seen.but(cause=cause, at=())
 
     def open_rows(self, table: np.ndarray, output: int) -> np.ndarray:

@@ -1,7 +1,6 @@
 """What one quantity of one case should be, with the units that its error is measured in."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +9,13 @@ from checks.core.devices import require_room
 from checks.core.formats import Format, Precision, coarsest, formats_of, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
+from checks.truth.noise import DRAWS, Noise, noise_for
 from checks.truth.program import Truth, TruthProgram
 from checks.truth.reference import Reference
-from checks.truth.rounding import DRAWS
 from checks.truth.tolerance import Tolerance, Units
 
 _STACK_BUDGET = 2**24  # elements in one stack of draws; larger arrays take their draws a few at a time
-_FEW_DRAWS = 2
-_DECISIVE = 1 / 4  # a wobble of this share of the result means that one rounding of the argument decides it
+_FEW_DRAWS = (3, 2)  # the first of these that divides their number
 
 
 def truth_program(
@@ -35,17 +33,19 @@ def _truth(backend: Backend, program: TruthProgram, operands: Operands, moved: O
     return program.truth(backend, operands, moved)
 
 
-def _wobble(backend: Backend, settings: tuple[TruthProgram, int, bool], operands: Operands) -> list[Any]:
-    program, at_once, nudge_inputs = settings
-    return program.wobble(backend, operands, at_once, nudge_inputs)
+def _departures(
+    backend: Backend, settings: tuple[TruthProgram, int], operands: Operands, truth: list[Any], noise: Noise
+) -> list[Any]:
+    program, at_once = settings
+    return program.departures(backend, operands, truth, noise, at_once)
 
 
-def _units(backend: Backend, tolerance: Tolerance, truth: Any, wobble: Any, floor: Any) -> Units:
-    return tolerance.units(backend.xp, truth, wobble, floor)
+def wobble_of(departures: Any) -> Any:
+    return abs(departures[:DRAWS]).max(0).astype(float)
 
 
 class Expected:
-    """Each list has one entry per output of the quantity. The wobble is computed only on demand.
+    """Each list has one entry per output of the quantity. Truth and draws are computed when they are first needed.
 
     The case's arrays, and all that is computed from them, are those of `backend`.
     """
@@ -64,14 +64,24 @@ class Expected:
         self.precision, self.elementwise = self.program.precision, self.program.elementwise
         self.operands = case.operands(quantity)
         self.survey = reference.survey(case.arrays)
-        self._largest = max(self.survey.largest, *(x.size for x in case.arrays))
+        self.largest = max(self.survey.largest, *(x.size for x in case.arrays))
         if backend is HOST:
-            require_room(self._largest)
-        self.truth, exact = backend.run(_truth, self.program, self.operands, None)
-        self.like = self._like()
-        self.tolerances = list(map(self.program.tolerance, self.like, exact))
+            require_room(self.largest)
+        self.is_assembled = False
         self._units: dict[int, Units] = {}
         self._value: Expected | None = None
+
+    @functools.cached_property
+    def _computed(self) -> Truth:
+        return self.backend.run(_truth, self.program, self.operands, None)
+
+    @functools.cached_property
+    def truth(self) -> list[Any]:
+        return self._computed.arrays
+
+    @functools.cached_property
+    def tolerances(self) -> list[Tolerance]:
+        return list(map(self.program.tolerance, self.like, self._computed.exact))
 
     @functools.cached_property
     def positions(self) -> list[int]:
@@ -82,7 +92,8 @@ class Expected:
             return [i for i, t in enumerate(self.case.tangents) if t is not None]
         return []
 
-    def _like(self) -> Sequence[Any]:
+    @functools.cached_property
+    def like(self) -> Sequence[Any]:
         """Things with the shapes and dtypes that are due."""
         if self.quantity.takes_cotangents:
             return [self.case.arrays[i] for i in self.positions]
@@ -110,6 +121,20 @@ class Expected:
             other._value = self
         return other
 
+    def for_case(self, case: Case, backend: Backend | None = None) -> "Expected":
+        """The same quantity of another case."""
+        return Expected(self.reference, case, self.quantity, self.declared, backend or self.backend)
+
+    def on_the_host(self) -> "Expected":
+        return self.for_case(self.case.map(HOST.put), HOST)
+
+    def knowing(self, truth: list[Any], departures: list[Any], tolerances: list[Tolerance]) -> "Expected":
+        """With results that were put together from slices. The reference cannot be asked about these again."""
+        other = self.for_case(self.case)
+        other.truth, other.departures, other.tolerances, other.is_assembled = truth, departures, tolerances, True
+        other._value = self._value
+        return other
+
     def allowing(self, returned: Sequence[Any]) -> "Expected":
         """For a subject that returned a coarser dtype than is due. That is one finding, and should not cause others."""
         format = coarsest(formats_of(returned))
@@ -117,41 +142,35 @@ class Expected:
             return self
         return Expected(self.reference, self.case, self.quantity, format, self.backend)
 
-    def at(self, arrays: Sequence[Any], tangents: Sequence[Any] | None = None) -> list[Any]:
-        """The truth at other float64 arguments, or tangents, of the same shapes."""
-        moved = Operands(arrays, self.operands.cotangents, self.operands.tangents if tangents is None else tangents)
-        return self.backend.run(_truth, self.program, self.operands, moved).arrays
+    def at(
+        self, arrays: Sequence[Any], tangents: Sequence[Any] | None = None, cotangents: Sequence[Any] | None = None
+    ) -> list[Any]:
+        """The truth at other float64 operands of the same shapes."""
+        own = self.operands
+        moved = Operands(arrays, cotangents or own.cotangents, own.tangents if tangents is None else tangents)
+        return self.backend.run(_truth, self.program, own, moved).arrays
 
-    def _spread(self, nudge_inputs: bool) -> list[Any]:
-        at_once = 1  # a device's loop keeps one draw in memory
+    def draw(self, gain: float = 1) -> list[Any]:
+        """Each draw's departure from the truth, with the noise times `gain`."""
+        noise, at_once = noise_for(self.precision, self.backend, gain), 1  # a device's loop keeps one draw in memory
         if self.backend is HOST:
-            at_once = DRAWS if self._largest * DRAWS <= _STACK_BUDGET else _FEW_DRAWS
-        return self.backend.run(_wobble, (self.program, at_once, nudge_inputs), self.operands)
+            few = next(count for count in _FEW_DRAWS if noise.draws % count == 0)
+            at_once = noise.draws if self.largest * noise.draws <= _STACK_BUDGET else few
+        return self.backend.run(_departures, (self.program, at_once), self.operands, self.truth, noise)
+
+    @functools.cached_property
+    def departures(self) -> list[Any]:
+        return self.draw()
 
     @functools.cached_property
     def wobble(self) -> list[Any]:
-        wobble, xp = self._spread(nudge_inputs=True), self.backend.xp
-        if self.spec.c99 and self.quantity is Quantity.VALUE and not xp.iscomplexobj(self.case.arrays[0]):
-            # A C99 function must treat its argument as exact where one ulp of it decides the result, as in sin(1e9).
-            with self.backend.scope():
-                decided = ~(self.precision.limit * wobble[0] <= _DECISIVE * xp.maximum(abs(self.truth[0]), 1))
-                if (decided & xp.isfinite(self.truth[0])).any():
-                    wobble[0] = xp.where(decided, self._spread(nudge_inputs=False)[0], wobble[0])
-        return wobble
-
-    def _weight(self) -> Any:
-        """The size that the cotangents and tangents give to a derivative of 1."""
-        groups = [[abs(x) for x in group if x is not None] for group in (self.wide.cotangents, self.wide.tangents)]
-        groups = [group for group in groups if group]
-        if self.elementwise:
-            return math.prod(sum(group) for group in groups)
-        share = max(self.case.arrays[0].size, 1) if self.spec.averaged else 1
-        return math.prod(max(x.max(initial=0) for x in group) for group in groups) / share
+        return list(map(wobble_of, self.departures))
 
     def units(self, index: int) -> Units:
         if index not in self._units:
-            tolerance = self.tolerances[index]
-            wobble = 0.0 if tolerance.exact else self.wobble[index]
-            floor = self.program.floor(1.0 if self.quantity is Quantity.VALUE else self._weight())
-            self._units[index] = self.backend.run(_units, tolerance, self.truth[index], wobble, floor)
+            tolerance, program = self.tolerances[index], self.program
+            with self.backend.scope():
+                wobble = 0.0 if tolerance.exact else self.wobble[index]
+                floor = program.floor(program.weight(self.backend, self.operands))
+                self._units[index] = tolerance.units(self.backend.xp, self.truth[index], wobble, floor)
         return self._units[index]

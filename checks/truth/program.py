@@ -1,22 +1,33 @@
 """The computation of one quantity's truth and wobble, for operands of given shapes."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import jax
 
 from checks.core.case import Operands
 from checks.core.formats import FLOAT64, Format, Precision, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
+from checks.truth.noise import DRAWS, Noise
 from checks.truth.reference import Reference
-from checks.truth.rounding import DRAWS, Draws, Rounding, Rules
+from checks.truth.rounding import Draws, Rounding, Rules
 from checks.truth.tolerance import Tolerance
 from refops.toolkit import TEXTBOOK
+
+_DECISIVE = 1 / 4  # a wobble of this share of the result means that one rounding of the argument decides it
+
+
+@jax.tree_util.register_static
+class Flags(tuple[bool, ...]):
+    """Known as soon as a device's program is traced."""
 
 
 class Truth(NamedTuple):
     arrays: list[Any]
-    exact: list[Any]  # for each, whether no step rounds
+    exact: Flags  # for each, whether no step rounds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,28 +53,45 @@ class TruthProgram:
         shape = max((x.shape for x in operands.arrays), key=len)  # a constant result for scalars has no axes yet
         return [y._replace(stack=backend.xp.broadcast_to(y.stack.T, (*shape[::-1], len(y.stack))).T) for y in found]
 
-    def truth(self, backend: Backend, operands: Operands, moved: Operands | None = None) -> Truth:
+    def truth(
+        self, backend: Backend, operands: Operands, moved: Operands | None = None, rounding: Any = Rounding
+    ) -> Truth:
         """`moved` are other values, in float64, that take the place of the operands' own.
 
         The references are computed as `refops.oracle` computes them, which is what mpmath certifies. On a device, an
         elementwise one leaves out its guards for the ends of float64's range, which narrower numbers cannot reach.
         """
-        hook = Rounding(backend, self.rules)
+        hook = rounding(backend, self.rules)
         given = operands if moved is None else moved
         with TEXTBOOK(backend is not HOST and self.elementwise and self.precision.input != FLOAT64):
             found = self._walk(backend, hook, operands, list(map(hook.argument, given.flat())))
-        return Truth([y.truth for y in found], [y.exact for y in found])
+        return Truth([y.truth for y in found], Flags(y.exact for y in found))
 
-    def wobble(self, backend: Backend, operands: Operands, at_once: int, nudge_inputs: bool) -> list[Any]:
-        """The draws follow the textbook formulas that sound kernels use. `at_once` of them share one walk."""
+    def departures(
+        self, backend: Backend, operands: Operands, truth: list[Any], noise: Noise, at_once: int
+    ) -> list[Any]:
+        """For each output, each draw's departure from the truth. `at_once` draws share one walk."""
+        found, xp = self._draw(backend, operands, noise, at_once, nudge_inputs=True), backend.xp
+        if self.reference.spec.c99 and self.quantity is Quantity.VALUE and not xp.iscomplexobj(operands.arrays[0]):
+            # A C99 function must treat its argument as exact where one ulp of it decides the result, as in sin(1e9).
+            reach = self.precision.limit * abs(found[0][:DRAWS]).max(0)
+            decided = ~(reach <= _DECISIVE * xp.maximum(abs(truth[0]), 1)) & xp.isfinite(truth[0])
+            if backend is not HOST or decided.any():
+                found[0] = xp.where(decided, self._draw(backend, operands, noise, at_once, False)[0], found[0])
+        return found
+
+    def _draw(self, backend: Backend, operands: Operands, noise: Noise, at_once: int, nudge_inputs: bool) -> list[Any]:
+        """The draws follow the textbook formulas that sound kernels use."""
 
         def group(number: Any) -> list[Any]:
-            hook = Rounding(backend, self.rules, number * at_once, at_once)
+            hook = Rounding(backend, self.rules, noise.some(backend.xp, number * at_once, at_once))
             with TEXTBOOK(True):
                 values = [hook.argument(x, nudge_inputs) for x in operands.flat()]
-                return [y.wobble() for y in self._walk(backend, hook, operands, values)]
+                found = [y.departures(backend.xp, at_once) for y in self._walk(backend, hook, operands, values)]
+            is_roomy = self.precision.is_half and backend is not HOST  # float32 then has digits and range enough
+            return [y.astype("float32") if is_roomy and not backend.xp.iscomplexobj(y) else y for y in found]
 
-        return backend.largest_over(DRAWS // at_once, group)
+        return backend.concatenated(noise.draws // at_once, group)
 
     def tolerance(self, like: Any, exact: bool) -> Tolerance:
         """For an output of this dtype."""
@@ -78,3 +106,15 @@ class TruthProgram:
         if self.quantity is Quantity.VALUE:
             return self.precision.eps if spec.absolute else 0.0
         return self.precision.eps * weight if self.elementwise or spec.pointwise else 0.0
+
+    def weight(self, backend: Backend, operands: Operands) -> Any:
+        """The size that the cotangents and tangents give to a derivative of 1."""
+        spec, xp = self.reference.spec, backend.xp
+        if not (self.elementwise or spec.pointwise):
+            return 1.0
+        groups = [[abs(backend.widen(x)) for x in group if x is not None] for group in operands[1:]]
+        groups = [group for group in groups if group]
+        if self.elementwise:
+            return math.prod(sum(group) for group in groups)
+        count = max(operands.arrays[0].size, 1) if spec.averaged else 1
+        return math.prod(xp.stack([x.max(initial=0) for x in group]).max() for group in groups) / count

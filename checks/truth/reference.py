@@ -15,7 +15,7 @@ from checks.core.arguments import find_op
 from checks.core.call import Call, Role, argument_names, name_of
 from checks.core.case import Like, Operands
 from checks.core.errors import UsageError, describe, unknown
-from checks.core.spec import Spec
+from checks.core.spec import Cost, Spec
 from checks.core.words import Quantity
 from checks.frameworks.function import Function
 from checks.frameworks.jax.traced import TracedFunction
@@ -39,6 +39,10 @@ class Reference(abc.ABC):
 
     @abc.abstractmethod
     def survey(self, arrays: Sequence[Any]) -> Survey: ...
+
+    def require(self, quantity: Quantity, operands: Operands) -> None:
+        """Raises if it has no such derivative, where that can be known without computing it."""
+        return None
 
     @abc.abstractmethod
     def walk(
@@ -121,6 +125,15 @@ class JaxReference(Reference):
     def survey(self, arrays: Sequence[Any]) -> Survey:
         like = list(map(_scalar, arrays)) if self._on_scalars(arrays) else arrays
         return self._in_float64(like).survey(like)
+
+    def cost(self, arrays: Sequence[Any]) -> Cost:
+        survey, largest = self.survey(arrays), max(x.size for x in arrays)
+        work = survey.work * largest if self._on_scalars(arrays) else survey.work
+        return Cost(work + sum(x.size for x in arrays), max(survey.largest, largest), survey.turns)
+
+    def require(self, quantity: Quantity, operands: Operands) -> None:
+        if not self.op:  # each has every derivative
+            self._in_float64(operands.arrays).require(quantity, operands)
 
     def walk(self, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]) -> list[Value]:
         like = operands.map(_scalar) if self._on_scalars(operands.arrays) else operands

@@ -1,11 +1,11 @@
-"""The one model of rounding: run the steps of a function with every input and rounded result times 1 + eps · u.
+"""The one model of rounding: run the steps of a function with every rounded result times 1 + eps · u.
 
 Each such run is a *draw*. The largest departure of the draws from the truth is the *wobble*. The numbers u depend only
-on the step and the element's position, so host and device, and any grouping of the draws, give the same wobble.
+on the step and on the element's position, or in a half type its value. So host and device, and any grouping of the
+draws, give the same wobble.
 """
 
 import dataclasses
-import functools
 import math
 import random
 from collections.abc import Sequence
@@ -15,23 +15,15 @@ import numpy as np
 
 from checks.core.formats import FLOAT32, Format, Precision, is_floating
 from checks.frameworks.backend import HOST, Backend
-from checks.frameworks.steps import Hook, Stack, Step, StepKind, aligned
+from checks.frameworks.steps import Hook, Stack, Step, StepKind, Turn, aligned
+from checks.truth.noise import DRAWS, PERIOD, Noise
 from refops.toolkit import widen
 
-DRAWS = 8
-_PERIOD = 32749  # of the noise along an array. A prime, so that it does not line up with rows.
+_TURN_STRIDE = 7919  # how far the noise moves on at each turn of a loop on a device: a prime, longer than most states
 # A plain float32 loop over n terms drifts by √n / 12 roundings: each partial sum is rounded by a uniform error.
 _DRIFT_PER_ROOT = 1 / 12
 _RUNS = 4  # the terms of a long sum also drift together, in this many runs
 _REACH = 2  # a threshold within this many times a draw's departure counts as crossed
-
-
-@functools.cache
-def _uniform() -> np.ndarray:
-    """u for each position, twice over: zeros for the truth, then each draw's. The largest |u| is the average one."""
-    u = np.random.default_rng(0).uniform(-1, 1, (DRAWS, _PERIOD))
-    u *= DRAWS / (DRAWS + 1) / np.abs(u).max(0)
-    return np.tile(np.concatenate([np.zeros((1, _PERIOD)), u]), 2)
 
 
 class Draws(NamedTuple):
@@ -48,7 +40,13 @@ class Draws(NamedTuple):
     def wobble(self) -> Any:
         if not is_floating(self.stack):
             return (self.stack != self.stack[:1]).any(0) * 1.0
-        return abs(self.stack - self.stack[:1]).max(0)
+        return abs(self.stack - self.stack[:1])[: 1 + DRAWS].max(0)
+
+    def departures(self, xp: Any, count: int) -> Any:
+        """Of each of `count` draws from the truth. An integer departs by 1 or by 0."""
+        truth, draws = self.stack[:1], self.stack[-count:]
+        found = draws - truth if is_floating(truth) else (draws != truth) * 1.0
+        return xp.broadcast_to(found, (count, *truth.shape[1:]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,24 +60,31 @@ class Rules:
 
 
 class Rounding(Hook[Draws]):
-    """Makes `count` draws from the draw `first` on. With none, it computes the truth alone."""
+    """Makes the draws that `noise` has layers for. Without it, it computes the truth alone."""
 
-    def __init__(self, backend: Backend, rules: Rules, first: Any = 0, count: int = 0) -> None:
+    def __init__(self, backend: Backend, rules: Rules, noise: Noise | None = None) -> None:
         self._backend, self._xp, self._rules = backend, backend.xp, rules
-        self._count = count
-        self._layers: Any = slice(None)  # of the noise
-        if 0 < count < DRAWS:
-            self._layers = self._xp.concatenate([np.zeros(1, int), first + np.arange(1, count + 1)])
-        self._eps = rules.precision.eps if count else 0.0
+        self._table, self._count = noise, noise.draws if noise else 0
+        self._eps = rules.precision.eps if noise else 0.0
+        self._turn: Any = 0
         self.sees_values = backend is HOST  # a device's program is traced
         self._offsets = random.Random(0)
 
     def argument(self, x: Any, nudged: bool = True) -> Draws:
         stack = self._backend.widen(x)[None]
-        return Draws(self._nudge(stack, self._eps) if nudged else stack, True, is_floating(x))
+        if nudged and self._count and is_floating(x):
+            stack = self._nudge(stack, self._rules.precision.of_argument(x.dtype))
+        return Draws(stack, True, is_floating(x))
 
     def constant(self, x: Any) -> Draws:
-        return Draws(widen(x)[None], True, False)
+        """A constant that a kernel rounds to its dtype moves everything one way, so that is tried and not drawn."""
+        stack, precision = widen(x)[None], self._rules.precision
+        if self._table and precision.has_statistics and is_floating(x) and stack.size == 1:
+            rounded = precision.compute.round(stack)
+            if 0 < abs(rounded - stack).item() < precision.eps * abs(stack).item():
+                layers = self._table.rounds_constants.reshape(-1, *[1] * x.ndim)
+                stack = self._xp.where(layers, rounded, stack)
+        return Draws(stack, True, False)
 
     def integer(self, value: Draws) -> int:
         return int(value.truth)
@@ -159,7 +164,7 @@ class Rounding(Hook[Draws]):
         if step.kind is StepKind.GATE and self._rules.gates:
             (y,) = step.run_wide(stacks, self._xp)
             error = self._xp.minimum(abs(y[:1]), eps)  # eps, but never more than the number itself
-            return [y + (self._nudge(y[:1], 1) - y[:1]) * (error / self._xp.where(y[:1] == 0, 1, abs(y[:1])))]
+            return [self._nudge(y, eps, error)]
         if step.kind.adds_up:
             stacks[0], eps = self._drifting(step, stacks[0], eps)
         results = step.run_wide(stacks, self._xp)
@@ -174,22 +179,47 @@ class Rounding(Hook[Draws]):
             # The drift follows the partial sums, which can be far larger than the total. So whole runs move together.
             axis = 1 + max(step.summed_axes, key=lambda axis: terms.shape[axis + 1])
             length, others = terms.shape[axis], [i for i in range(1, terms.ndim) if i != axis]
-            factors = (1 + drift * self._noise(_RUNS))[:, np.arange(length) * _RUNS // length]
+            factors = (1 + drift * self._noise((_RUNS,)))[:, np.arange(length) * _RUNS // length]
             terms = terms * self._xp.expand_dims(factors, others)
         if drift > eps:
             return self._nudge(terms, drift), drift
         return terms, eps
 
-    def _noise(self, size: int) -> Stack:
-        """u for `size` elements. The first layer, for the truth, is zero."""
-        xp, offset = self._xp, self._offsets.randrange(_PERIOD)
-        window = xp.asarray(_uniform()[:, offset : offset + min(size, _PERIOD)])[self._layers]
-        return window if size <= _PERIOD else xp.tile(window, -(-size // _PERIOD))[:, :size]
+    def _noise(self, shape: tuple[int, ...]) -> Stack:
+        """u for each position. The first layer, for the truth, is zero."""
+        assert self._table
+        return self._table.by_position(self._backend, self._offsets.randrange(PERIOD) + self._turn, shape)
 
-    def _nudge(self, stack: Stack, eps: float) -> Stack:
+    def _nudge(self, stack: Stack, eps: float, size: Stack | None = None) -> Stack:
+        """Times 1 + eps · u, or plus `size` · u."""
         if not eps or not is_floating(stack):
             return stack
         if self._xp.iscomplexobj(stack):  # the two parts move separately
-            return self._backend.join(self._nudge(stack.real, eps), self._nudge(stack.imag, eps))
-        shape = (1,) * (stack.ndim - 1) if self._rules.elementwise else stack.shape[1:]
-        return stack * (1 + eps * self._noise(math.prod(shape))).reshape(self._count + 1, *shape)
+            return self._backend.join(self._nudge(stack.real, eps, size), self._nudge(stack.imag, eps, size))
+        precision = self._rules.precision
+        if precision.is_half and eps >= precision.eps:
+            assert self._table
+            u = self._table.by_value(self._backend, self._offsets.randrange(PERIOD), stack[0], precision.compute)
+        else:
+            u = self._noise((1,) * (stack.ndim - 1) if self._rules.elementwise else stack.shape[1:])
+        return self._backend.moved(stack, u, eps, size)
+
+    def scan(
+        self, turn: Turn[Draws], state: list[Draws], items: list[Draws], length: int, reverse: bool
+    ) -> list[Draws]:
+        xp, outer = self._xp, self._turn
+
+        def deep(x: Draws) -> Stack:
+            return xp.broadcast_to(x.stack, (self._count + 1, *x.stack.shape[1:]))
+
+        def body(stacks: list[Stack], given: tuple[Any, list[Stack]]) -> tuple[list[Stack], list[Stack]]:
+            self._turn, own = given
+            current = [x._replace(stack=stack) for x, stack in zip(items, own, strict=True)]
+            results = turn([Draws(stack, False, True) for stack in stacks], current)
+            return list(map(deep, results[: len(state)])), [y.stack for y in results[len(state) :]]
+
+        turns = xp.arange(length, dtype="uint32") * _TURN_STRIDE % PERIOD
+        scanned = turns, [xp.moveaxis(x.stack, 1, 0) for x in items]
+        last, rows = self._backend.scan(body, list(map(deep, state)), scanned, reverse)
+        self._turn = outer
+        return [Draws(y, False, True) for y in (*last, *(xp.moveaxis(y, 0, 1) for y in rows))]

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from checks.core.formats import is_floating
-from checks.core.spec import Convention, Spec
+from checks.core.spec import Convention, Sizes, Spec, sizes_by_axis
+from checks.frameworks.steps import Survey
 from refops.toolkit import Arg, Declaration
 
 
@@ -26,6 +27,9 @@ def declared(declaration: Declaration, settings: Mapping[str, Any]) -> Spec:
         batch=tuple(inputs.batch.split()),
         along=tuple(inputs.along.split()),
         others=tuple(inputs.others.split()),
+        widths=tuple(inputs.widths.split()),
+        shared=inputs.shared,
+        tiles=inputs.tiles,
         hollow=inputs.hollow,
         longest=inputs.longest,
         fit=inputs.fit and functools.partial(inputs.fit, params=settings),  # type: ignore[call-arg]
@@ -73,31 +77,50 @@ def like_examples(spec: Spec, examples: Sequence[np.ndarray]) -> Spec:
         named = dict(zip(reversed(arg.dims.split()), reversed(shape), strict=False))
         if len(spec.along) == 1 and spec.along[0] in named:
             along = (named[spec.along[0]],)
-    return _by_size(spec, shapes, batch=first[:1], along=along, others=(), kept={1})
+    return _by_size(spec, shapes, first[:1], along, _other_sizes(shapes, {*first[:1], *along}), kept={1})
 
 
-def inferred(
-    names: Sequence[str], examples: Sequence[np.ndarray], logits: Collection[int], fixed: Collection[int]
-) -> Spec:
-    """`logits` are the arguments in which -inf is a mask, and `fixed` those that want no gradient."""
+def inferred(names: Sequence[str], examples: Sequence[Any], survey: Survey, fixed: Collection[int]) -> Spec:
+    """`fixed` are the arguments that want no gradient."""
     args = {}
     for i, (name, example) in enumerate(zip(names, examples, strict=True)):
-        arg = dataclasses.replace(_guess(example), maskable=i in logits)
+        arg = dataclasses.replace(_guess(example), maskable=i in survey.logits)
         args[name] = dataclasses.replace(arg, role="target") if i in fixed and arg.floating else arg
     shapes, first = [x.shape for x in examples], _first_shape(examples)
-    discrete = [x for x in examples if not is_floating(x)]
-    # Masks and integers of unknown meaning keep their shape, and so do dimensions of size 1, which broadcast.
-    kept = {1, *(n for x in discrete if not _is_repeatable(x) for n in x.shape)}
-    others = sorted({n for shape in shapes for n in shape} - {*first[:1], *first[-1:]})
-    spec = _by_size(Spec(args=args, maskable=bool(logits)), shapes, first[:1], first[-1:], others, kept)
-    if all(x.dtype == bool for x in discrete):
-        return spec
-    # An integer may index any dimension, so none shrinks.
-    return dataclasses.replace(spec, fit=lambda sizes: {name: max(n, spec.sizes[name]) for name, n in sizes.items()})
+    sizes, named = {n for shape in shapes for n in shape}, _names(list(args), shapes)
+    kept, growing, pointers = {1}, set[int](), {}  # dimensions of size 1 broadcast
+    for i, x in enumerate(examples):
+        if x.dtype == bool:  # a cut mask might hide a whole row
+            growing.update(x.shape)
+        elif not is_floating(x):
+            indexed = {n for n in sizes if n > x.max(initial=0)}
+            if _is_repeatable(x, survey.scatters):
+                pointers[i] = tuple(named[n] for n in sorted(indexed))
+            else:
+                kept.update(x.shape, {x.max(initial=0)})
+                growing.update(indexed)
+    others = _other_sizes(shapes, {*first[:1], *first[-1:]})
+    spec = Spec(args=args, maskable=bool(survey.logits), pointers=pointers)
+    least = {named[n]: n for n in growing}
+    fit = functools.partial(_at_least, least) if least else None
+    return dataclasses.replace(_by_size(spec, shapes, first[:1], first[-1:], others, kept), fit=fit)
 
 
-def _first_shape(examples: Sequence[np.ndarray]) -> tuple[int, ...]:
+def _at_least(least: Sizes, sizes: Sizes) -> dict[str, int]:
+    return {name: max(n, sizes[name]) for name, n in least.items()}
+
+
+def _first_shape(examples: Sequence[Any]) -> tuple[int, ...]:
     return next((x.shape for x in examples if is_floating(x) and x.ndim), ())
+
+
+def _other_sizes(shapes: Sequence[tuple[int, ...]], known: set[int]) -> list[int]:
+    return sorted({n for shape in shapes for n in shape} - known)
+
+
+def _names(arguments: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> dict[int, str]:
+    """Dimensions of equal size are one dimension, which is called after the first axis that has it."""
+    return {n: name for name, n in reversed(sizes_by_axis(arguments, tuple(shapes)).items())}
 
 
 def _by_size(
@@ -108,36 +131,43 @@ def _by_size(
     others: Sequence[int],
     kept: Collection[int],
 ) -> Spec:
-    """Dimensions of equal size are one dimension. Those of the sizes `kept` do not vary."""
+    """Those of the sizes `kept` do not vary."""
+    named = _names(list(spec.args), shapes)
 
     def varying(sizes: Sequence[int]) -> tuple[str, ...]:
-        return tuple(f"d{n}" for n in sizes if n not in kept)
+        return tuple(named[n] for n in sizes if n not in kept)
 
-    dims = [" ".join(f"d{n}" for n in shape) for shape in shapes]
+    dims = [" ".join(named[n] for n in shape) for shape in shapes]
     return dataclasses.replace(
         spec,
         args={name: arg.over(own) for (name, arg), own in zip(spec.args.items(), dims, strict=True)},
-        sizes={f"d{n}": n for shape in shapes for n in shape},
+        sizes={named[n]: n for shape in shapes for n in shape},
         batch=varying(batch),
         along=varying(along),
         others=varying(others),
+        widths=(),
+        shared={},
+        tiles=(),
         hollow=False,
         fit=None,
     )
 
 
-def _is_repeatable(x: np.ndarray) -> bool:
-    """Labels and indices can be repeated. Offsets, which rise, and permutations cannot."""
-    return x.dtype != bool and len(np.unique(x)) < x.size and bool((np.diff(x.ravel().astype(int)) < 0).any())
+def _is_repeatable(x: np.ndarray, scatters: bool) -> bool:
+    """Labels and indices can be repeated. Offsets, which rise, cannot; nor can distinct places that are written to."""
+    falls = bool((np.diff(x.ravel().astype(int)) < 0).any())
+    is_distinct = len(np.unique(x)) == x.size
+    is_a_permutation = is_distinct and x.size > 0 and x.max() == x.size - 1
+    return falls and not (is_distinct and scatters) and not is_a_permutation
 
 
-def _guess(example: np.ndarray) -> Arg:
+def _guess(example: Any) -> Arg:
     """An example that is clearly positive, or clearly a probability, is taken to say so about the domain."""
     if not is_floating(example):
         return Arg(role="mask" if example.dtype == bool else "index")
     if example.dtype.kind == "c" or example.size == 0:
         return Arg()
-    values = example.astype(float)
-    if values.min() < 0 or (values.size > 1 and values.min() == values.max()):
+    least, most = float(example.min()), float(example.max())
+    if least < 0 or (example.size > 1 and least == most):
         return Arg()
-    return Arg(low=0, high=1 if values.max() <= 1 else math.inf)
+    return Arg(low=0, high=1 if most <= 1 else math.inf)

@@ -60,6 +60,4 @@ class Tolerance:
         if not self.elementwise:
             finite = xp.where(xp.isfinite(tight), tight, 0)
             loose = loose + (finite.mean(-1, keepdims=True) if finite.ndim and finite.size else finite)
-            # Where rounding is no longer a small disturbance, eight draws can miss a jump that other elements show.
-            loose = loose + xp.max(xp.where(swamped & xp.isfinite(wobble), wobble, 0), initial=0)
         return Units(tight, loose, swamped)

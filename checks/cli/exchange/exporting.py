@@ -12,8 +12,8 @@ from checks.cli.exchange.layout import FORMAT, MANIFEST, VERSION
 from checks.core.case import Case
 from checks.core.errors import UsageError
 from checks.core.formats import is_floating
-from checks.kernels.attempt import prepared
 from checks.kernels.job import Job
+from checks.kernels.placement import prepared
 from checks.report.files import write_atomically
 
 
@@ -65,7 +65,7 @@ def export(jobs: Sequence[Job], path: str) -> int:
         folder.mkdir(parents=True, exist_ok=True)
         for job, suite in cases:
             for case in suite.cases(job.only, job.skip):
-                case = prepared(job, case).case if "masked" in case.name else case
+                case = prepared(job, case).case
                 entries.append(_entry(job, case, f"{len(entries):05}-{job.truth.name}", folder))
     except OSError as error:
         raise UsageError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None

@@ -16,13 +16,14 @@ from checks.core.case import Case, matches
 from checks.core.errors import UsageError
 from checks.core.formats import Format, is_floating
 from checks.core.result import Observation, Result
-from checks.core.words import Kind, Quantity, Verdict
+from checks.core.words import Kind, Mode, Quantity, Verdict
 from checks.frameworks.function import Outcome
 from checks.frameworks.numpy.function import NumpyFunction
 from checks.kernels.job import Job
 from checks.kernels.runner import Runner
 from checks.kernels.subject import Subject
 from checks.report.files import read_text
+from checks.truth.expected import Expected
 from refops.toolkit import declaration_of
 
 _LONGEST_ERROR = 600  # characters that are read of a program's own message
@@ -46,7 +47,7 @@ class _Folder(Subject):
         super().__init__(entry.job, NumpyFunction(print, entry.job.call, "cpu"), lambda *where: None)
         self.entry, self.device, self._path = entry, path, pathlib.Path(path)
 
-    def run(self, case: Case, quantity: Quantity, inference: bool = False) -> Outcome | Observation:
+    def run(self, case: Case, quantity: Quantity, mode: Mode | None = None) -> Outcome | Observation:
         said, entry = self._path / f"{self.entry.id}.error", self.entry
         has_values = all((self._path / stored.file).exists() for stored in entry.values)
         if said.is_file() and (quantity is not Quantity.VALUE or not has_values):
@@ -62,8 +63,8 @@ class _Folder(Subject):
 
 
 class _StoredRunner(Runner):
-    def derivatives(self, case: Case) -> Sequence[Quantity]:
-        return (Quantity.GRAD,) if case.cotangents else ()
+    def derivatives(self, value: Expected) -> Sequence[Quantity]:
+        return (Quantity.GRAD,) if value.case.cotangents else ()
 
 
 def _entry(found: Any, folder: pathlib.Path, precision: Format | None) -> _Entry:

@@ -1,6 +1,7 @@
 """The adapter for CuPy functions."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,18 +9,21 @@ import cupy
 import jax
 import numpy as np
 
-from checks.core.case import Operands
+from checks.core.case import Case, Operands
 from checks.core.devices import device_name, missing, split
 from checks.core.errors import UsageError
 from checks.core.layouts import Storage
 from checks.core.words import Quantity
-from checks.frameworks.function import Evaluation, Function, flatten
+from checks.frameworks.function import Evaluation, Function, Outcome, flatten
+
+_POISON = 0xFF  # in every byte: NaN in each floating format
 
 
 class CupyFunction(Function):
     library = "CuPy"
     device_kinds = ("gpu",)
     differentiable = False
+    can_be_poisoned = True
 
     @staticmethod
     def find_device(device: str) -> Any:
@@ -45,7 +49,28 @@ class CupyFunction(Function):
 
     def view(self, buffer: Any, storage: Storage) -> Any:
         strides = tuple(n * buffer.itemsize for n in storage.strides)
-        return cupy.ndarray(storage.shape, buffer.dtype, buffer.data, strides)
+        return cupy.ndarray(storage.shape, buffer.dtype, buffer.data + storage.offset * buffer.itemsize, strides)
+
+    def empty(self, length: int, dtype: np.dtype) -> Any:
+        with self._device:
+            return cupy.empty(length, dtype)
+
+    def copy(self, own: Any) -> Any:
+        return own.copy()
+
+    def has_same_bits(self, a: Any, b: Any) -> bool:
+        return bool(cupy.array_equal(*(cupy.ascontiguousarray(x).view("uint8") for x in (a, b))))
+
+    def run_poisoned(self, case: Case, quantity: Quantity) -> Outcome:
+        allocate = cupy.cuda.get_allocator()
+
+        def poisoned(size: int) -> Any:
+            memory = allocate(size)
+            memory.memset(_POISON, size)
+            return memory
+
+        with self.scope(), cupy.cuda.using_allocator(poisoned):
+            return dataclasses.replace(self.run(case, quantity), allocations=1)
 
     def from_jax(self, x: Any) -> Any:
         with self._device:

@@ -1,19 +1,26 @@
 """The device on which large truths are computed and judged."""
 
+import concurrent.futures
 import contextlib
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from checks.core.devices import GIB, host_memory
-from checks.core.errors import UsageError
+from checks.core.errors import TooLarge
 from checks.core.formats import BFLOAT16, FLOAT32, Format, is_floating
 from checks.frameworks.backend import Backend
-from checks.frameworks.jax.devices import jax_device, plain_settings
+from checks.frameworks.jax.devices import jax_device, judging_device, plain_settings, quick_compilation
+from checks.frameworks.steps import draw
+
+_COPIES = 6  # of an argument: its own, the kernel's, two values, a cotangent and a gradient
+_KEPT = 256  # compiled programs: those of a few runs of `verify`
 
 
 class Device(Backend):
@@ -27,7 +34,7 @@ class Device(Backend):
         return hash(self.name)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Device) and self.name == other.name
+        return isinstance(other, Device) and type(other) is type(self) and self.name == other.name
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
         return plain_settings(self.device)
@@ -63,33 +70,90 @@ class Device(Backend):
     def join(self, real: Any, imag: Any) -> Any:
         return lax.complex(real, imag)
 
-    def piece(self, x: Any, start: Any, size: int) -> Any:
-        return lax.dynamic_slice(x.ravel(), [start], [size])
+    def fetch(self, tree: Any) -> Any:
+        with self.scope():
+            return jax.device_get(tree)
+
+    def rows(self, x: Any, axis: Any, start: Any, count: int) -> Any:
+        return lax.dynamic_slice_in_dim(x, start, count, axis)
+
+    def look_up(self, table: Any, positions: Any) -> Any:
+        """The first row is that of the truth, which has no noise."""
+        rows = [row.at[positions.astype("int32")].get(mode="promise_in_bounds") for row in table[1:]]
+        return jnp.stack([jnp.zeros(positions.shape), *rows])
+
+    def moved(self, stack: Any, u: Any, eps: float, size: Any | None) -> Any:
+        """Layer by layer, so that XLA sees that the truth is the same in every draw."""
+        layers = [draw(stack, number) for number in range(len(u))]
+        pairs = zip(layers[1:], u[1:], strict=True)
+        return jnp.stack([layers[0], *(x * (1 + eps * own) if size is None else x + size[0] * own for x, own in pairs)])
+
+    def scan(self, body: Callable[..., Any], state: Any, scanned: Any, reverse: bool) -> Any:
+        return lax.scan(body, state, scanned, reverse=reverse)
 
     def count(self, x: Any, length: int) -> Any:
         return jnp.stack([(x == value).sum() for value in range(length)])
 
-    def largest_over(self, count: int, function: Callable[[Any], list[Any]]) -> list[Any]:
-        start = jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), jax.eval_shape(function, 0))
-        return lax.fori_loop(0, count, lambda i, so_far: list(map(jnp.maximum, so_far, function(i))), start)
+    def concatenated(self, count: int, function: Callable[[Any], list[Any]]) -> list[Any]:
+        return [y.reshape(count * y.shape[1], *y.shape[2:]) for y in lax.map(function, jnp.arange(count))]
+
+    def run(self, function: Callable[..., Any], settings: Any, *arrays: Any) -> Any:
+        """What cannot fit is refused before it runs."""
+        with self.scope():
+            leaves, tree = jax.tree.flatten(arrays)
+            leaves = [x if isinstance(x, jax.Array) else np.asarray(x) for x in leaves]
+            compiled, needed = self._program(function, settings, tree, leaves)[1].result()
+            if needed > self.free_memory():
+                raise TooLarge(
+                    f"The float64 truth would need {needed / GIB:.1f} GiB on {self.name}, which has "
+                    f"{self.free_memory() / GIB:.1f} GiB free. Use smaller arrays."
+                )
+            return compiled(*leaves)
+
+    def _program(self, function: Callable[..., Any], settings: Any, tree: Any, leaves: Sequence[Any]) -> Any:
+        like = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+        return _program(Device(self.name), function, settings, tree, like)
+
+
+class Rehearsal(Device):
+    """Runs nothing, and returns only shapes. The programs are compiled meanwhile, for the Device of the same name."""
+
+    def put(self, x: Any) -> Any:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
     def run(self, function: Callable[..., Any], settings: Any, *arrays: Any) -> Any:
         with self.scope():
-            leaves, tree = jax.tree.flatten(jax.tree.map(jnp.asarray, arrays))
-            like = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
-            return _compiled(self, function, settings, tree, like)(*leaves)
+            leaves, tree = jax.tree.flatten(arrays)
+            leaves = [x if hasattr(x, "dtype") else np.asarray(x) for x in leaves]
+            return self._program(function, settings, tree, leaves)[0]
 
 
-@functools.lru_cache(maxsize=64)
-def _compiled(backend: Device, function: Callable[..., Any], settings: Any, tree: Any, like: tuple[Any, ...]) -> Any:
-    """What cannot fit is refused before it runs."""
-    flat = jax.jit(lambda *leaves: function(backend, settings, *jax.tree.unflatten(tree, leaves)))
-    compiled = flat.lower(*like).compile()
-    analysis = compiled.memory_analysis()
-    needed = analysis.temp_size_in_bytes + analysis.output_size_in_bytes if analysis else 0
+def require_room_for(arrays: Sequence[Any], device: str) -> None:
+    """Refuses arguments with which no kernel could even be run."""
+    backend = Device(judging_device(device))
+    needed = _COPIES * sum(x.size * x.dtype.itemsize for x in arrays)
     if needed > backend.free_memory():
-        raise UsageError(
-            f"The float64 truth would need {needed / GIB:.1f} GiB on {backend.name}, which has "
-            f"{backend.free_memory() / GIB:.1f} GiB free. Judge a slice of the batch at a time."
+        raise TooLarge(
+            f"Arrays of these shapes would need {needed / GIB:.1f} GiB of memory on {backend.name}, which has "
+            f"{backend.free_memory() / GIB:.1f} GiB free. Use smaller shapes."
         )
-    return compiled
+
+
+@functools.cache
+def _compilers() -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(os.cpu_count())
+
+
+@functools.lru_cache(maxsize=_KEPT)
+def _program(backend: Device, function: Callable[..., Any], settings: Any, tree: Any, like: tuple[Any, ...]) -> Any:
+    """The shapes of its results, and a future for the executable and the bytes that it needs."""
+    flat = jax.jit(lambda *leaves: function(backend, settings, *jax.tree.unflatten(tree, leaves)))
+    lowered = flat.lower(*like)
+
+    def compile() -> tuple[Any, int]:
+        with backend.scope():
+            compiled = lowered.compile(quick_compilation(backend.name))
+        analysis = compiled.memory_analysis()
+        return compiled, analysis.temp_size_in_bytes + analysis.output_size_in_bytes if analysis else 0
+
+    return lowered.out_info, _compilers().submit(compile)

@@ -1,6 +1,6 @@
 """The quantities that are checked, as JAX functions. References and JAX kernels share these definitions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,13 +11,18 @@ from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation
 
 
-def measure(function: Callable[..., list[Any]], quantity: Quantity, operands: Operands) -> Evaluation:
-    """`function` maps the arrays to a flat list. GRAD is for every floating array, the others for those that move."""
+def measure(
+    function: Callable[..., list[Any]], quantity: Quantity, operands: Operands, chosen: Sequence[int] = ()
+) -> Evaluation:
+    """`function` maps the arrays to a flat list.
+
+    GRAD is for the `chosen` arrays, or else every floating one. The others are for those that move.
+    """
     arrays, cotangents, tangents = operands
     if quantity is Quantity.VALUE:
         return Evaluation(function(*arrays))
     if quantity is Quantity.GRAD:
-        chosen = [i for i, x in enumerate(arrays) if is_floating(x)]
+        chosen = chosen or [i for i, x in enumerate(arrays) if is_floating(x)]
     else:
         chosen = [i for i, t in enumerate(tangents) if t is not None]
     primals, directions = [arrays[i] for i in chosen], [t for t in tangents if t is not None]

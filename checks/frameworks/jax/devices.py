@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from checks.core.devices import device_name, missing, split
+from checks.core.devices import device_name, is_gpu, missing, split
 from checks.core.errors import UsageError
 from refops.toolkit import standard_promotion
 
@@ -49,6 +49,17 @@ def start_jax_frugally() -> None:
     finally:
         if not was_set:
             os.environ.pop(name, None)
+
+
+def quick_compilation(device: str) -> Any:
+    """Options for refops' own programs, which run too few times to repay tuning."""
+    return {"xla_gpu_autotune_level": 0} if is_gpu(device) else None
+
+
+def judging_device(device: str) -> str:
+    """Where large results of this device are judged. JAX may be a build without CUDA."""
+    kind, index = split(device)
+    return device if index < len(devices_of(kind)) else "cpu"
 
 
 def keep_jax_off_the_gpu() -> None:

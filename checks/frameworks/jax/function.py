@@ -14,7 +14,7 @@ from checks.core.case import Operands
 from checks.core.errors import no_rule_if
 from checks.core.layouts import Layout
 from checks.core.words import Quantity
-from checks.frameworks.function import Evaluation, Function
+from checks.frameworks.function import Evaluation, Function, Pullback
 from checks.frameworks.jax import devices
 from checks.frameworks.jax.derivatives import measure
 
@@ -30,6 +30,12 @@ _NO_RULE = (
     "linearization failed",
 )
 _BROKEN_RULE = ("translation rule",)  # the rule exists, but does not compile for this device
+_MOST_FETCHED = 2**22  # elements that are compared on the host, which is quicker than compiling for them
+
+
+@jax.jit
+def _are_equal(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.array_equal(a, b, equal_nan=True)
 
 
 def needs_x64(arrays: Sequence[Any]) -> bool:
@@ -46,6 +52,7 @@ class JaxFunction(Function):
     library = "JAX"
     strided = False
     compiles = True
+    keeps_state = False
     find_device = staticmethod(devices.jax_device)
 
     def __init__(self, fn: Callable[..., Any], call: Call, device: str) -> None:
@@ -69,6 +76,30 @@ class JaxFunction(Function):
         """The only way to write to a JAX array is to donate it."""
         own = self.put(x)
         return own, own.is_deleted
+
+    def _share(self, x: Any) -> tuple[Any, Callable[[], bool]]:
+        own = self.copy(x)
+        return own, own.is_deleted
+
+    def copy(self, own: Any) -> Any:
+        with jax.enable_x64(self._x64 or needs_x64([own])):
+            return jax.device_put(own, self._device, may_alias=False)
+
+    def has_same_bits(self, a: Any, b: Any) -> bool:
+        if a.size <= _MOST_FETCHED:
+            return super().has_same_bits(a, b)
+        with devices.plain_settings(self._device):
+            return bool(_are_equal(a, b))
+
+    def begin(self, arrays: Sequence[Any], chosen: Sequence[int]) -> tuple[list[Any], Pullback]:
+        """JAX keeps nothing between the passes, so each backward pass has a forward pass of its own."""
+        gradient = self._compile(functools.partial(measure, self.flat, Quantity.GRAD, chosen=tuple(chosen)))
+
+        def pull(cotangents: Sequence[np.ndarray], layout: Layout) -> Sequence[Any]:
+            with self._settings(arrays), no_rule_for(Quantity.GRAD):
+                return gradient(Operands(arrays, list(map(self.put, cotangents)))).derivatives
+
+        return self.value(list(map(self.copy, arrays))).values, pull
 
     def from_jax(self, x: Any) -> Any:
         return x

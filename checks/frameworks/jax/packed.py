@@ -9,11 +9,11 @@ import numpy as np
 
 from checks.core.call import Call
 from checks.core.case import Case, Operands
-from checks.core.devices import is_gpu
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Outcome
 from checks.frameworks.jax import cache
 from checks.frameworks.jax.derivatives import measure
+from checks.frameworks.jax.devices import quick_compilation
 from checks.frameworks.jax.function import JaxFunction
 
 
@@ -32,8 +32,7 @@ class PackedFunction(JaxFunction):
         def everything(*operands: Any) -> list[Any]:
             return [tuple(measure(self.flat, quantity, Operands(*operands))) for quantity in self._quantities]
 
-        options: Any = {"xla_gpu_autotune_level": 0} if is_gpu(self.device) else None
-        return jax.jit(everything, keep_unused=True).lower(*operands).compile(options)
+        return jax.jit(everything, keep_unused=True).lower(*operands).compile(quick_compilation(self.device))
 
     def run(self, case: Case, quantity: Quantity, inference: bool = False) -> Outcome:
         if self._latest[0] is not case:

@@ -106,6 +106,8 @@ class JaxStep(Equation, Step):
             results = in_numpy.evaluate(self, stacks)
             if results is not None:
                 return results
+        if xp is jnp:  # the device's own settings are in force
+            return self._bind_each_draw(stacks, xp)
         with plain_settings(self.device):
             return self._bind_each_draw(stacks, xp)
 
@@ -148,7 +150,16 @@ class Walk(Interpreter[Value]):
         return self._hook.constant(value if is_key(aval) else np.asarray(value, aval.dtype))
 
     def apply(self, equation: Any, inputs: list[Value]) -> Sequence[Value]:
-        return super().apply(equation, inputs) if self._hook.sees_values else self.primitive(equation, inputs)
+        if self._hook.sees_values:
+            return super().apply(equation, inputs)
+        if equation.primitive != "scan":
+            return self.primitive(equation, inputs)
+        fixed, state, scanned = self.scan_operands(equation, inputs)
+
+        def turn(state: list[Value], items: list[Value]) -> list[Value]:
+            return equation.bodies[0].run([*fixed, *state, *items], self)
+
+        return self._hook.scan(turn, state, scanned, equation.eqn.params["length"], equation.eqn.params["reverse"])
 
     def primitive(self, equation: JaxStep, inputs: list[Value]) -> Sequence[Value]:
         if not equation.outputs:  # it only prints, and the real run has done that

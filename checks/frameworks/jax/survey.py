@@ -4,13 +4,16 @@ from collections.abc import Iterator
 
 from checks.core.formats import coarsest
 from checks.frameworks.jax.steps import JaxStep
-from checks.frameworks.steps import Survey
+from checks.frameworks.steps import StepKind, Survey
 from refops.toolkit import Program
 
 # -inf goes through these unchanged.
 _KEEPS_MASKS = {*("add", "sub", "mul", "div", "select_n"), "convert_element_type", "broadcast_in_dim"}
 _KEEPS_MASKS |= {"reshape", "transpose"}
 _MIXING = ("reduce", "cum", "dot", "sort", "rev", "arg")
+_PRODUCTS_PER_ELEMENT = 256  # multiply-adds that a matrix product does while another step makes one element
+_SORTING = ("sort", "top_k")
+_SORT_COST = 30  # elements of another step: the comparisons, and the probes at its many ties
 
 
 def survey_of(program: Program) -> Survey:
@@ -21,13 +24,45 @@ def survey_of(program: Program) -> Survey:
         kinds=frozenset(step.kind for step in steps),
         computed=coarsest(step.format for step in varying if step.kind.computes and not step.bodies),
         stored=coarsest(step.format for step in varying),
-        largest=max((getattr(v.aval, "size", 0) for step in steps for v in step.eqn.outvars), default=0),
-        has_control_flow=any(step.bodies for step in steps),
+        largest=max(_sizes(program), default=0),
+        work=sum(turns * _work(step) for step, turns in _unrolled(program)),
+        turns=sum(turns for _, turns in _unrolled(program) if turns > 1),
+        branches=bool(names & {"cond", "while"}),
+        scatters=any(name.startswith(("scatter", "dynamic_update")) for name in names),
         selects=bool(names & {"select_n", "gather"}),
         mixes=any(name.startswith(_MIXING) for name in names - {"reduce_precision"}),
-        takes_roots="sqrt" in names,
+        takes_squares=any(map(_is_a_square, steps)),
         logits=frozenset(i for i in range(program.arity) if _reaches_a_softmax(program, i)),
     )
+
+
+def _unrolled(program: Program, turns: int = 1) -> Iterator[tuple[JaxStep, int]]:
+    """Each step, and how often it runs."""
+    for step in program.equations:
+        yield step, turns
+        for body in step.bodies:
+            yield from _unrolled(body, turns * step.eqn.params.get("length", 1))
+
+
+def _is_a_square(step: JaxStep) -> bool:
+    return step.name in ("square", "integer_pow") or (step.name == "mul" and step.inputs[0] == step.inputs[1])
+
+
+def _size(step: JaxStep) -> int:
+    return max((getattr(v.aval, "size", 0) for v in step.eqn.outvars), default=0)
+
+
+def _sizes(program: Program) -> Iterator[int]:
+    """The backward pass keeps what a loop computes at every turn."""
+    return (turns * _size(step) for step, turns in _unrolled(program))
+
+
+def _work(step: JaxStep) -> int:
+    if step.name in _SORTING:
+        return _SORT_COST * step.eqn.invars[0].aval.size
+    if step.kind is StepKind.PRODUCT:
+        return _size(step) + _size(step) * step.terms // _PRODUCTS_PER_ELEMENT
+    return _size(step)
 
 
 def _downstream(program: Program, reached: set[int]) -> Iterator[JaxStep]:

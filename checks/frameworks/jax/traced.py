@@ -73,6 +73,9 @@ class TracedFunction(JaxFunction):
 
         return self._remember(("outputs", Operands(arrays).signature()), make)
 
+    def require(self, quantity: Quantity, operands: Operands) -> None:
+        self._program(quantity, operands)
+
     def survey(self, arrays: Sequence[Any]) -> Survey:
         program = self._program(Quantity.VALUE, Operands(arrays))[0]
         return self._remember(program, lambda: survey_of(program))

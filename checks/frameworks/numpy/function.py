@@ -31,6 +31,9 @@ class NumpyFunction(Function):
     def view(self, buffer: Any, storage: Storage) -> Any:
         return storage.view(buffer)
 
+    def empty(self, length: int, dtype: np.dtype) -> Any:
+        return np.empty(length, dtype)
+
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
         args, kwargs = self.call.rebuild(operands.arrays)
         outputs = flatten(self.fn(*args, **kwargs), lambda y: isinstance(y, np.ndarray | np.generic | float | int))

@@ -36,6 +36,7 @@ def _pull(function: Callable[[], Sequence[Any]], inputs: list[Any], cotangents: 
 class TensorflowFunction(Function):
     library = "TensorFlow"
     strided = False
+    keeps_state = False
 
     @staticmethod
     def find_device(device: str) -> Any:

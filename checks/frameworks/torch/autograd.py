@@ -74,6 +74,20 @@ def reverse(function: Flat, arrays: Sequence[Any], chosen: Sequence[int], cotang
         return Evaluation(values, [x.grad for x in inputs])
 
 
+def begin(function: Flat, arrays: Sequence[Any], chosen: Sequence[int]) -> tuple[list[Any], Callable[..., list[Any]]]:
+    """The values, and a function from cotangents to gradients that can be called more than once."""
+    leaves = [x.detach().requires_grad_(i in chosen) for i, x in enumerate(arrays)]
+    with no_rule_if(_LEAVES_AUTOGRAD, _BROKEN_RULE):
+        values = function(*(_Intermediate.apply(x) if x.requires_grad else x for x in leaves))
+
+    def backward(cotangents: Sequence[Any]) -> list[Any]:
+        ys, gs = _connected(list(filter(is_floating_tensor, values)), cotangents)
+        with no_rule_if((*_NEEDS_BACKWARD, "donated buffers"), _BROKEN_RULE):
+            return list(torch.autograd.grad(ys, [leaves[i] for i in chosen], gs, retain_graph=True, allow_unused=True))
+
+    return values, backward
+
+
 def differentiable_gradients(
     function: Flat, arrays: Sequence[Any], chosen: Sequence[int], cotangents: Sequence[Any]
 ) -> Evaluation:

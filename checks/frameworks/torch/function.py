@@ -14,15 +14,17 @@ from checks.core.call import Call, Role
 from checks.core.case import Case, Operands
 from checks.core.devices import missing, split
 from checks.core.errors import Unsupported, mentions
-from checks.core.layouts import Storage
+from checks.core.layouts import Layout, Storage
 from checks.core.words import Quantity
-from checks.frameworks.function import ONE_AT_A_TIME, Evaluation, Function, Outcome, flatten
+from checks.frameworks.function import ONE_AT_A_TIME, Evaluation, Function, Outcome, Pullback, flatten
 from checks.frameworks.steps import Hook, Survey, Value
 from checks.frameworks.torch import autograd, dynamo, state, tensors
+from checks.frameworks.torch.poison import Poison
 from checks.frameworks.torch.tensors import is_floating_tensor, to_torch
 from checks.frameworks.torch.walker import Surveyor, Walker
 
 _USES_AUTOGRAD_ITSELF = ("does not require grad",)
+_MOST_CACHED = 2**27  # elements; after a larger case, PyTorch gives its spare memory back for the judge
 _REPLAY_TOLERANCE = 1e-2  # a replay that lacks a raw kernel is wholly wrong, so this need not be sharp
 
 
@@ -46,6 +48,8 @@ class TorchFunction(Function):
     def __init__(self, fn: Any, call: Call, device: str) -> None:
         super().__init__(fn.apply if _is_autograd_class(fn) else fn, call, device)
         self._users_own, self._compilations = fn, dynamo.Compilations()
+        self._poison: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        self._is_held, self._random_state = False, list[torch.Tensor]()
 
     def __enter__(self) -> Self:
         with ONE_AT_A_TIME:
@@ -70,7 +74,20 @@ class TorchFunction(Function):
             return to_torch(x, self._device)
 
     def view(self, buffer: Any, storage: Storage) -> Any:
-        return buffer.as_strided(storage.shape, storage.strides).detach()
+        return buffer.as_strided(storage.shape, storage.strides, storage.offset).detach()
+
+    def empty(self, length: int, dtype: np.dtype) -> Any:
+        return torch.empty(length, dtype=getattr(torch, dtype.name), device=self._device)
+
+    def refill(self, own: Any, x: np.ndarray) -> None:
+        """Through `data`, as a captured graph or another library would write: the version counter does not tell."""
+        own.data.copy_(self.put(x))
+
+    def copy(self, own: Any) -> Any:
+        return own.detach().clone()
+
+    def has_same_bits(self, a: Any, b: Any) -> bool:
+        return a.device == b.device and torch.equal(tensors.bits_of(a), tensors.bits_of(b))
 
     def from_jax(self, x: Any) -> Any:
         with torch.inference_mode(False):
@@ -101,7 +118,7 @@ class TorchFunction(Function):
         return torch.is_tensor(thing) and thing.requires_grad
 
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
-        with self._settings():
+        with self._settings(), self._poison:
             found = self._measure(quantity, operands, inference)
             if self._device.type == "cuda":
                 torch.cuda.synchronize()
@@ -116,14 +133,53 @@ class TorchFunction(Function):
     def _settings(self) -> Iterator[None]:
         """Gradients on and the device current. The caller's random state is put back afterwards."""
         on_gpu = self._device.type == "cuda"
+        if self._is_held:
+            yield
+            return
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng([self._device] if on_gpu else []))
+            if self.advances_random_state:
+                stack.enter_context(state.continuing(self._random_state, self._device))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
             stack.enter_context(self._compilations.watched())
             if on_gpu:
                 stack.enter_context(torch.cuda.device(self._device))
             yield
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self.scope(), self._settings():
+            self._is_held = True
+            try:
+                yield
+            finally:
+                self._is_held = False
+
+    def begin(self, arrays: Sequence[Any], chosen: Sequence[int]) -> tuple[list[Any], Pullback]:
+        with self.scope(), self._settings():
+            values, backward = autograd.begin(self.flat, arrays, chosen)
+
+        def pull(cotangents: Sequence[np.ndarray], layout: Layout) -> Sequence[Any]:
+            with self.scope(), self._settings():
+                found = backward([self._place(_conjugate(g), layout)[0] for g in cotangents])
+            return list(map(_conjugate, found))
+
+        return values, pull
+
+    @property
+    def can_be_poisoned(self) -> bool:  # type: ignore[override]
+        """Dynamo would run compiled code eagerly under a dispatch mode."""
+        return not self.compiles and not self._compilations.codes
+
+    def run_poisoned(self, case: Case, quantity: Quantity) -> Outcome:
+        with self.scope(), dynamo.eagerly(differentiating=False):
+            poison = self._poison = Poison()
+            try:
+                outcome = self.run(case, quantity)
+            finally:
+                self._poison = contextlib.nullcontext()
+        return dataclasses.replace(outcome, overruns=poison.overruns(), allocations=poison.allocations)
 
     def flat(self, *arrays: torch.Tensor) -> list[torch.Tensor]:
         """The function from its arrays to a flat list."""
@@ -160,10 +216,18 @@ class TorchFunction(Function):
         by_position = dict(zip(chosen, found, strict=True))
         return Evaluation(values, [by_position.get(i) for i in floating])
 
+    @staticmethod
+    def conjugated(arrays: Sequence[Any]) -> Sequence[Any]:
+        return list(map(_conjugate, arrays))
+
     def run(self, case: Case, quantity: Quantity, inference: bool = False) -> Outcome:
+        if quantity.takes_cotangents:
+            case = dataclasses.replace(case, cotangents=tuple(map(_conjugate, case.cotangents)))
+        outcome = super().run(case, quantity, inference)
+        if self._device.type == "cuda" and max(x.size for x in case.arrays) > _MOST_CACHED:
+            torch.cuda.empty_cache()
         if not quantity.takes_cotangents:
-            return super().run(case, quantity, inference)
-        outcome = super().run(dataclasses.replace(case, cotangents=tuple(map(_conjugate, case.cotangents))), quantity)
+            return outcome
         return dataclasses.replace(outcome, derivatives=list(map(_conjugate, outcome.derivatives)))
 
     def walk(

@@ -73,6 +73,20 @@ def unchanged(function: Any) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def continuing(states: list[torch.Tensor], device: torch.device) -> Iterator[None]:
+    """The random generators go on from `states`, which afterwards holds where they got to."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    for generator, own in zip(generators, states, strict=False):
+        generator.set_state(own)
+    try:
+        yield
+    finally:
+        states[:] = [generator.get_state() for generator in generators]
+
+
 def _keep_module(module: torch.nn.Module, stack: contextlib.ExitStack) -> None:
     for part in module.modules():
         stack.callback(part._buffers.update, dict(part._buffers))  # a forward pass may assign a new one

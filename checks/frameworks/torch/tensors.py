@@ -31,5 +31,11 @@ def to_torch(x: np.ndarray, device: Any) -> torch.Tensor:
     return torch.from_numpy(np.array(x, order="C")).to(device)
 
 
+def bits_of(x: torch.Tensor) -> torch.Tensor:
+    x = x.detach().resolve_conj().resolve_neg()
+    x = torch.view_as_real(x) if x.is_complex() else x
+    return x.view(getattr(torch, f"int{8 * x.itemsize}")) if x.is_floating_point() else x
+
+
 def place_of(x: torch.Tensor) -> str:
     return device_name("gpu" if x.is_cuda else x.device.type, x.device.index)

@@ -1,0 +1,220 @@
+"""Which cases there are for a reference: recipes crossed with shapes, layouts and ways of calling."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from checks.cases import sizes
+from checks.cases.arrays import Maker
+from checks.cases.shapes import variations, wide
+from checks.cases.sizes import Sizer, Variation
+from checks.core.case import EXAMPLE, PLAIN, families_of
+from checks.core.layouts import Layout
+from checks.core.spec import Cost, Shapes
+from checks.core.words import Effort
+
+# Wrong padding, accumulators and block loops show only when an awkward size meets awkward values.
+_AT_SIZE = {
+    "ragged": (PLAIN, "one_sign.negative", "one_sign.positive", "masked.leading", "nan.last"),
+    "long": ("random.rising", "one_sign.positive", "masked.leading", "nan"),
+    "tall": (PLAIN, "one_sign.positive"),
+    "full": (PLAIN, "random.rising", "one_sign.positive", "masked.leading"),
+}
+_ALONG_A_HUGE_ROW = ("random.rising", "masked.leading")
+_VERY_LONG = 10_000  # from this length on, only the recipe that tests an accumulator is worth its time
+_SPECIAL_VALUES = 1024  # of an elementwise op. A small array takes several cases, or parts, to hold them.
+_MOST_PARTS = 24
+_ROOM_FOR_USUAL_SHAPES = 8  # times the budget, before a ragged, long or tall shape is made smaller
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    pinned: Sequence[Shapes] = ()
+    effort: Effort = Effort.DEFAULT
+    on_a_gpu: bool = False  # the subject and its judge both are
+    strided: bool = False  # whether the subject's arrays can have strides
+    brief: bool = False  # one shape of each of the small families
+    only_small: bool = False  # no large size, and no case that is about more than one call
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    name: str
+    recipe: str
+    shapes: Shapes
+    part: int = 0
+    layouts: tuple[Layout, ...] = ()
+    cotangent_layout: Layout = Layout.DENSE
+    draw: int = 0  # any other number gives other values
+
+
+def _name(*labels: str) -> str:
+    """`long.8195` and `nan.last` make `long+nan.8195.last`."""
+    split = [label.replace("@", ".arg").partition(".") for label in labels]
+    families = [family for family, _, _ in split if family != PLAIN] or [PLAIN]
+    return ".".join(["+".join(families), *(variant for _, _, variant in split if variant)])
+
+
+class Plan:
+    def __init__(self, maker: Maker, scope: Scope, cost: Callable[[Shapes], Cost | None]) -> None:
+        self._maker, self._scope, self._cost = maker, scope, functools.cache(cost)
+        self._example = tuple(x.shape for x in maker.examples)
+        self.spec = maker.spec
+        if maker.examples and not scope.pinned:  # the many cases that vary the values are kept small
+            usual = Sizer(maker.spec, self._cost, sizes.USUAL).fitted({})[0]
+            self.spec = dataclasses.replace(maker.spec, sizes=maker.spec.all_sizes(usual))
+        self._bases = scope.pinned or [self.spec.shapes()]
+
+    def _sizer(self, times: int = 1) -> Sizer:
+        budget = sizes.ON_A_GPU if self._scope.on_a_gpu else sizes.ON_A_CPU
+        return Sizer(self.spec, self._cost, Cost(*(times * most for most in budget)), self._scope.on_a_gpu)
+
+    def entries(self, only: Sequence[str] = (), skip: Sequence[str] = ()) -> Iterator[Entry]:
+        """Sizes take time to choose, so families that cannot match `only` and `skip` are left out.
+
+        Those that are likeliest to kill a device come last.
+        """
+
+        def is_wanted(*families: str) -> bool:
+            left = [family for family in families if family not in skip]
+            is_named = [families_of(name) & set(left) or "." not in name and name != PLAIN for name in only]
+            return bool(left) and (not only or any(is_named))
+
+        scope = self._scope
+        for number, base in enumerate(self._bases):
+            yield from _numbered([*self._by_value(base), *self._by_layout(base)], number)
+        if self._example:
+            yield Entry(EXAMPLE, EXAMPLE, self._example)
+        if not scope.pinned:
+            yield from self._at_sizes(self._variations(is_wanted, is_asked="giant" in only))
+        if not scope.only_small:
+            yield from self._by_call(self._bases[0])
+            for number, base in enumerate(self._bases):
+                yield from _numbered(self._by_offset(base), number)
+
+    def _variations(self, is_wanted: Callable[..., bool], is_asked: bool) -> Iterator[Variation]:
+        scope, sizer = self._scope, self._sizer()
+        if self._example and not scope.only_small:
+            yield Variation("full", "", self._example)
+        if scope.effort is Effort.QUICK:
+            yield from self._quick(sizer)
+            return
+        if is_wanted("empty", "single", "ragged", "long", "tall"):
+            roomy = self._sizer(_ROOM_FOR_USUAL_SHAPES)
+            for family, variant, shapes in variations(self.spec, scope.brief):
+                yield Variation(family, variant, roomy.within_budget(shapes) if self._example else shapes)
+        if not scope.only_small:
+            for families, found in (
+                (["grouped"], sizer.grouped),
+                (["tiled", "powers"], sizer.tiled),
+                (["huge"], sizer.huge),
+            ):
+                yield from found() if is_wanted(*families) else ()
+        if scope.effort is Effort.THOROUGH:
+            yield from self._sizer(sizes.THOROUGH).vast()
+        if scope.effort is Effort.THOROUGH or is_asked:
+            yield from sizer.giant()
+
+    def _quick(self, sizer: Sizer) -> Iterator[Variation]:
+        """Three shapes with the usual one and the examples'. One is ragged, and one is made of powers of two."""
+        firsts: dict[str, Variation] = {}
+        for variation in sizer.tiled():
+            firsts.setdefault(variation.family, variation)
+        if "tiled" not in firsts:
+            firsts = {
+                family: Variation(family, *rest)
+                for family, *rest in variations(self.spec, brief=True)
+                if family == "long"
+            } | firsts  # type: ignore[arg-type]
+        yield from itertools.islice(firsts.values(), 2 if self._example in ((), self._bases[0]) else 1)
+
+    def _at_sizes(self, found: Iterable[Variation]) -> Iterator[Entry]:
+        seen = set(self._bases)
+        for variation in found:
+            if variation.shapes not in seen:
+                seen.add(variation.shapes)
+                for recipe in self._recipes_at(variation):
+                    yield Entry(_name(f"{variation.family}.{variation.variant}", recipe), recipe, variation.shapes)
+
+    def _by_value(self, shapes: Shapes) -> Iterator[Entry]:
+        size = max(1, *map(math.prod, shapes))
+        parts = min(math.ceil(_SPECIAL_VALUES / size), _MOST_PARTS) if self.spec.pointwise else 1
+        for recipe in self._maker.recipes():
+            yield Entry(_name(recipe), recipe, shapes)
+            for part in range(1, parts):
+                yield Entry(f"{_name(recipe)}.{part}", recipe, shapes, part)
+
+    def _recipes_at(self, variation: Variation) -> Sequence[str]:
+        family = variation.family
+        if self.spec.pointwise:
+            return (PLAIN, "one_sign") if self.spec.reducible and family == "long" else (PLAIN,)
+        wanted = _ALONG_A_HUGE_ROW if variation.is_along else _AT_SIZE.get(family, (PLAIN,))
+        if family in ("long", "tall", "ragged") and max(n for shape in variation.shapes for n in shape) > _VERY_LONG:
+            wanted = wanted[1:2]
+        return [recipe for recipe in wanted if recipe in self._maker.recipes()]
+
+    def _by_layout(self, shapes: Shapes) -> Iterator[Entry]:
+        if not self._scope.strided:
+            return
+        rank, layouts = max(map(len, shapes)), [Layout.STEPPED]
+        if rank > 1:
+            layouts += [Layout.TRANSPOSED, Layout.SLICED]
+        if rank > 2:
+            layouts.append(Layout.SWAPPED)
+        for layout in layouts:
+            yield from _both_ways(f"strided.{layout}", shapes, layout)
+        if len(shapes) > 1:
+            for i, shape in enumerate(shapes):
+                layout = Layout.TRANSPOSED if len(shape) > 1 else Layout.STEPPED
+                yield Entry(f"strided.arg{i}", PLAIN, shapes, layouts=_only(shapes, i, layout))
+        for i, arg in enumerate(self.spec.arg_list):
+            if self.spec.declared or arg.floating:
+                yield Entry(f"broadcast.arg{i}", PLAIN, shapes, layouts=_only(shapes, i, Layout.REPEATED_FIRST))
+        if rank > 0:
+            yield Entry("broadcast.first.cotangent", PLAIN, shapes, cotangent_layout=Layout.REPEATED_FIRST)
+        if rank > 1:
+            yield Entry("broadcast.last.cotangent", PLAIN, shapes, cotangent_layout=Layout.REPEATED_LAST)
+
+    def _by_offset(self, shapes: Shapes) -> Iterator[Entry]:
+        if not self._scope.strided:
+            return
+        yield from _both_ways("offset.aligned", shapes, Layout.SHIFTED)
+        if self._scope.effort is Effort.THOROUGH:
+            for i in (i for i, shape in enumerate(shapes) if shape and shape[0] > 1):
+                yield Entry(f"strided+offset.far.arg{i}", PLAIN, shapes, layouts=_only(shapes, i, Layout.FAR))
+        yield from _both_ways("offset.odd", shapes, Layout.UNALIGNED)
+        if max(map(len, shapes)) > 1:
+            yield from _both_ways("strided+offset.odd", shapes, Layout.ODD_ROWS)
+
+    def _by_call(self, shapes: Shapes) -> Iterator[Entry]:
+        """`kernels.state` knows what to do with each. Their many runs need a shape that the host can judge."""
+        shapes = (
+            Sizer(self.spec, self._cost, sizes.ON_A_CPU).within_budget(shapes) if not self._scope.pinned else shapes
+        )
+        names = ["overlapped", "refilled", "twice", "pooled", "alone", "repeated"]
+        if self._scope.strided:
+            names.append("twice+strided")
+        differentiated = [i for i, arg in enumerate(self.spec.arg_list) if arg.floating]
+        if len(differentiated) > 1:
+            names += [f"frozen.arg{i}" for i in differentiated]
+        yield from (Entry(name, PLAIN, shapes) for name in names)
+        if self._scope.on_a_gpu and not self._scope.pinned and self._scope.effort is not Effort.QUICK:
+            yield Entry(
+                "repeated.wide", PLAIN, Sizer(self.spec, self._cost, sizes.ON_A_CPU).within_budget(wide(self.spec))
+            )
+
+
+def _numbered(entries: Iterable[Entry], number: int) -> Iterator[Entry]:
+    """For the pinned shapes of this number."""
+    return (dataclasses.replace(entry, name=f"{entry.name}.shape{number}") if number else entry for entry in entries)
+
+
+def _only(shapes: Shapes, position: int, layout: Layout) -> tuple[Layout, ...]:
+    return tuple(layout if i == position else Layout.DENSE for i in range(len(shapes)))
+
+
+def _both_ways(name: str, shapes: Shapes, layout: Layout) -> Iterator[Entry]:
+    yield Entry(name, PLAIN, shapes, layouts=(layout,) * len(shapes))
+    yield Entry(f"{name}.cotangent", PLAIN, shapes, cotangent_layout=layout)

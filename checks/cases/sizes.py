@@ -1,0 +1,148 @@
+"""Sizes that cross real tiles and launch limits. They are chosen from an estimate of the reference's work."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from checks.core.spec import Cost, Shapes, Sizes, Spec
+
+HUGE = 76_801  # past 65,536, where grids and 16-bit counters end, even with an eighth of it taken off
+VAST = 2**20 + 7  # rows of a long accumulation, for a thorough run
+GIANT = 2**31 + 2**22  # elements, where 32-bit offsets wrap
+_GRID_LIMIT = 2**16
+_GIANT_ROW = 1024
+_STRETCH = 2  # times the budget, if all other dimensions have given way already
+_STEP_DOWN = 4  # a size that costs too much is divided by this
+_PAST_A_TILE = (259, 263, 269, 271)  # above the largest usual tile, a multiple of none, and each another
+_POWER, _LONG_POWER = 512, 4096
+_SMALLEST_TILE = 16  # of a tensor core
+_GROUPINGS = ((4, 2), (6, 2), (8, 2), (4, 1))  # a dimension, and the one that groups of it share
+
+# Of the many cases that vary the values; and of one case that varies a size. The host takes about 0.2 µs for each
+# unit of work, with draws and gradients.
+USUAL = Cost(work=2**20, largest=2**17, turns=2**12)
+ON_A_CPU = Cost(work=2**22, largest=2**19, turns=2**14)
+ON_A_GPU = Cost(work=2**27, largest=2**22, turns=2**15)
+THOROUGH = 16  # times as much
+
+
+class Variation(NamedTuple):
+    family: str
+    variant: str
+    shapes: Shapes
+    is_along: bool = False  # it is a row that is long
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizer:
+    spec: Spec
+    cost: Callable[[Shapes], Cost | None]  # None for shapes that the reference refuses
+    budget: Cost
+    keeps_widths: bool = True  # a GPU kernel is seldom compiled for a width below a tile
+
+    @property
+    def _varying(self) -> list[str]:
+        return list(dict.fromkeys((*self.spec.batch, *self.spec.others, *self.spec.along)))
+
+    def _excess(self, sizes: Sizes) -> float | None:
+        """How many times too costly they are."""
+        cost = self.cost(self.spec.shapes(sizes))
+        return None if cost is None else max(own / most for own, most in zip(cost, self.budget, strict=True))
+
+    def _stages(self) -> Iterator[tuple[Sequence[str], int]]:
+        """Which dimensions give way, and how far, in the order in which they do."""
+        spec = self.spec
+        yield spec.batch, _SMALLEST_TILE // 2
+        yield [*self._varying, *spec.widths], _SMALLEST_TILE
+        yield [*spec.batch, *spec.others], 2
+        yield spec.batch, 1
+        yield spec.along, 2
+        yield spec.others, 1
+        if not self.keeps_widths:
+            yield spec.widths, 2
+
+    def fitted(self, sizes: Sizes, kept: Collection[str] = ()) -> tuple[Sizes, bool]:
+        """With dimensions other than those `kept` halved until the budget holds, and whether it then does."""
+        sizes, fixed = {**self._leading(self.spec.sizes), **sizes}, set(kept)
+        excess = self._excess(sizes)
+        for names, least in self._stages():
+            while excess is not None and excess > 1:
+                free = [name for name in names if name not in fixed and sizes[name] > least]
+                if not free:
+                    break
+                widest, *rest = sorted(free, key=sizes.__getitem__, reverse=True)
+                floor = max(least, sizes[rest[0]] // 4 if rest else 0)
+                smaller = {**sizes, widest: max(sizes[widest] >> math.ceil(math.log2(excess)), floor)}
+                if (found := self._excess(smaller)) is None:
+                    fixed.add(widest)
+                else:
+                    sizes, excess = smaller, found
+        return sizes, excess is not None and excess <= 1
+
+    def within_budget(self, shapes: Shapes) -> Shapes:
+        sizes = self.spec.sizes_of(shapes)
+        return shapes if sizes is None else self.spec.shapes(self.fitted(self._leading(sizes))[0])
+
+    def _leading(self, sizes: Sizes) -> Sizes:
+        return {name: n for name, n in sizes.items() if name not in self.spec.shared}
+
+    def _longest(self, name: str, size: int) -> Shapes | None:
+        """With this dimension as near to `size` as the work allows."""
+        while size > max(self.spec.sizes[name], _PAST_A_TILE[0]):
+            sizes, fits = self.fitted({name: size}, [name])
+            if fits or (self._excess(sizes) or math.inf) <= _STRETCH:
+                return self.spec.shapes(sizes)
+            size = size // _STEP_DOWN + 1
+        return None
+
+    def huge(self) -> Iterator[Variation]:
+        for name in self._varying:
+            is_along = name in self.spec.along
+            if not (is_along and self.spec.longest > _GRID_LIMIT) and (shapes := self._longest(name, HUGE)):
+                yield Variation("huge", re.sub(r"\W", "", name).lower(), shapes, is_along)
+
+    def vast(self) -> Iterator[Variation]:
+        for name in self.spec.batch:
+            if shapes := self._longest(name, VAST):
+                yield Variation("huge", "vast", shapes)
+
+    def _all_at_once(self, lengths: Sequence[int]) -> Shapes | None:
+        """As many dimensions as the work allows. A batch, and then the usually short ones, are least likely tiled."""
+        spec = self.spec
+        names = sorted(self._varying, key=lambda name: (name in spec.batch, -spec.sizes[name]))
+        names = [name for name in names if self._excess({name: lengths[0]}) is not None]
+        for count in range(min(len(names), len(lengths)), 0, -1):
+            sizes, fits = self.fitted(dict(zip(names[:count], lengths, strict=False)), names[:count])
+            if fits:
+                return spec.shapes(sizes)
+        return None
+
+    def tiled(self) -> Iterator[Variation]:
+        for number, tile in enumerate(self.spec.tiles):
+            family = "powers" if all(n.bit_count() == 1 for n in tile.values()) else "tiled"
+            yield Variation(family, str(number), self.spec.shapes(self.fitted(tile, tile)[0]))
+        if self.spec.tiles:
+            return
+        if len(self._varying) > 1 and (shapes := self._all_at_once(_PAST_A_TILE)):
+            yield Variation("tiled", "all", shapes)
+        if shapes := self._all_at_once([_POWER] * len(_PAST_A_TILE)):
+            yield Variation("powers", "all", shapes)
+        sizes, fits = self.fitted(dict.fromkeys(self.spec.along, _LONG_POWER), self.spec.along)
+        if fits:
+            yield Variation("powers", "along", self.spec.shapes(sizes))
+
+    def grouped(self) -> Iterator[Variation]:
+        for shared, name in self.spec.shared.items():
+            for whole, groups in _GROUPINGS:
+                sizes = self.fitted({name: whole, shared: groups}, [name])[0]
+                yield Variation("grouped", f"{whole}by{groups}", self.spec.shapes(sizes))
+
+    def giant(self) -> Iterator[Variation]:
+        spec = self.spec
+        for name in spec.batch[:1]:
+            sizes = {own: _GIANT_ROW for own in spec.along if len(spec.sizes) == 2 and self._excess({own: _GIANT_ROW})}
+            one, two = (list(map(math.prod, spec.shapes({**sizes, name: n}))) for n in (_POWER, 2 * _POWER))
+            row = max(b - a for a, b in zip(one, two, strict=True)) // _POWER
+            yield Variation("giant", "", spec.shapes({**sizes, name: math.ceil(GIANT / row)}))

@@ -1,0 +1,169 @@
+"""What the judge found in one quantity of one case, and how it says so."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from checks.core.result import Observation
+from checks.core.words import Kind, Quantity, Verdict
+from checks.judge import evidence, statistics
+from checks.judge.marking import summarise
+from checks.judge.marks import MESSAGES, Mark, Marked
+from checks.judge.statistics import Pattern, percent
+from checks.judge.summary import Summary
+from checks.truth.expected import Expected
+
+_LARGEST_STORED = 1e300  # JSON has no infinity
+_FAR_OFF = 10  # times the truth; from here on, a percentage says less than the numbers themselves
+
+
+@dataclasses.dataclass
+class Judgement:
+    expected: Expected
+    summaries: Sequence[Summary]  # for each output
+    marked: Sequence[Marked] = ()  # for each output, unless a device has judged it and kept no array
+    faults: Sequence[Observation] = ()  # of shape and dtype
+    at_kink: bool = False
+    first_output: int = 0  # which output `summaries` begins with
+
+    @classmethod
+    def of(cls, expected: Expected, marked: Sequence[Marked], first_output: int = 0, **more: Any) -> "Judgement":
+        summaries = [summarise(m, expected, first_output + index) for index, m in enumerate(marked)]
+        return cls(expected, summaries, marked, first_output=first_output, **more)
+
+    @functools.cached_property
+    def counts(self) -> np.ndarray:
+        """For each mark."""
+        return sum((summary.counts for summary in self.summaries), np.zeros(len(Mark), int))
+
+    @property
+    def units(self) -> float:
+        return max((summary.units for summary in self.summaries), default=0.0)
+
+    @functools.cached_property
+    def pattern(self) -> tuple[int, Pattern] | None:
+        """The output whose statistics are worst, if any are amiss."""
+        eps = self.expected.precision.eps
+        found = [(i, statistics.pattern_of(own.sums, eps)) for i, own in enumerate(self.summaries) if own.sums]
+        amiss = [(index, pattern) for index, pattern in found if pattern]
+        return max(amiss, key=lambda pair: pair[1][:2], default=None)
+
+    @property
+    def _worst_element(self) -> Mark:
+        return Mark(int(np.flatnonzero(self.counts).max(initial=0)))
+
+    @property
+    def worst(self) -> Mark:
+        if self.pattern is None:
+            return self._worst_element
+        return max(self._worst_element, Mark.INACCURATE if self.pattern[1].is_fault else Mark.BIASED)
+
+    @property
+    def is_misshapen(self) -> bool:
+        return any(fault.kind is Kind.SHAPE for fault in self.faults)
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether the truth is anything but zeros."""
+        return any(summary.has_signal or summary.has_specials for summary in self.summaries)
+
+    def _has_power(self, summary: Summary) -> bool:
+        return summary.has_power or summary.sensitivity(self.expected.precision.eps) < 1
+
+    @property
+    def has_power(self) -> bool:
+        """Whether a finite number was held so closely that zero would have failed."""
+        return any(map(self._has_power, self.summaries))
+
+    @property
+    def _is_powerless(self) -> bool:
+        if any(summary.has_specials for summary in self.summaries) or self.has_power:
+            return False
+        return self.has_signal or not self.counts[Mark.PASS]
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """Of the numbers. With no truth at all, there is no check."""
+        if self.worst > Mark.SWAMPED:
+            return self.worst.verdict
+        if self.counts[Mark.PASS] or self.counts[Mark.SWAMPED]:
+            return Verdict.NOTE if self._is_powerless else Verdict.PASS
+        if self.counts[Mark.NOT_HELD] or self.is_misshapen:
+            return None
+        # No element was compared, which is enough only where an empty result is what the case is about.
+        return Verdict.PASS if "empty" in self.expected.case.families else Verdict.UNSUPPORTED
+
+    @property
+    def only_a_pattern(self) -> bool:
+        return self.worst > self._worst_element
+
+    def worst_place(self) -> tuple[int, tuple[int, ...]]:
+        """The output and the element that show the verdict best."""
+        index = int(np.argmax([summary.score + bool(summary.counts.any()) for summary in self.summaries]))
+        if self.pattern and self.only_a_pattern:
+            index = self.pattern[0]
+        return index, self.summaries[index].place
+
+    def _sensitivity(self) -> float:
+        """Of its least closely held output, or 0 if that is not known."""
+        eps = self.expected.precision.eps
+        found = max((own.sensitivity(eps) for own in self.summaries if own.has_signal), default=math.inf)
+        return float(f"{found:.2g}") if found < 1 and not self.expected.case.extreme else 0.0
+
+    def _gradients(self, names: Sequence[str]) -> tuple[str, ...]:
+        """The arguments whose gradients were really checked."""
+        if self.expected.quantity is not Quantity.GRAD:
+            return ()
+        pairs = zip(self.expected.positions[self.first_output :], self.summaries, strict=False)
+        return tuple(names[i] for i, own in pairs if self._has_power(own) or own.counts[Mark.INACCURATE :].any())
+
+    def observation(self, returned: Mapping[str, Sequence[Any]]) -> Observation | None:
+        """Of the numbers. `returned` holds what each device gave, for the evidence."""
+        verdict, expected = self.verdict, self.expected
+        if verdict is None:
+            return None
+        if verdict is Verdict.UNSUPPORTED:
+            return Observation.unsupported("The result has no elements, so nothing was compared.")
+        names = expected.reference.argument_names(len(expected.case.arrays))
+        seen = Observation(
+            verdict,
+            elements=int(self.counts.sum()),
+            unjudged=int(self.counts[Mark.NOT_HELD] + self.counts[Mark.SWAMPED]),
+            units=float(f"{min(self.units, _LARGEST_STORED):.3g}"),
+            sensitivity=self._sensitivity(),
+            gradients=self._gradients(names),
+        )
+        if verdict is Verdict.PASS:
+            return seen
+        own, place = self.worst_place()
+        index, worst = own + self.first_output, max(self.worst, Mark.SWAMPED)
+        message, *details = self._message(self.summaries[own])
+        seen = seen.but(
+            kind=worst.kind,
+            message=message,
+            argument=names[expected.positions[index]] if len(expected.positions) > 1 else "",
+            at=(index, *place),
+            wrong=int(self.counts[Mark.INACCURATE :].sum() if verdict is Verdict.FAIL else self.counts[worst]),
+            evidence=(*evidence.show(expected, index, place, self.summaries[own].truth, returned), *details),
+        )
+        return seen.on_an_extreme_input() if expected.case.extreme else seen
+
+    def _message(self, summary: Summary) -> list[str]:
+        """In plain words, and then any detail."""
+        convention, limit = self.expected.spec.convention, self.expected.precision.limit
+        if self.pattern and self.only_a_pattern:
+            return [self.pattern[1].message, self.pattern[1].detail]
+        if self.worst is Mark.CONVENTION and convention:
+            return [f"{MESSAGES[Mark.CONVENTION]} {convention.text}."]
+        if self.worst is not Mark.INACCURATE or not summary.error > 0:
+            return [MESSAGES[max(self.worst, Mark.SWAMPED)]]
+        size = float(abs(summary.truth))
+        amount = percent(summary.error / size) if summary.error < _FAR_OFF * size else f"{summary.error:.3g}"
+        message = f"Off by {amount} at the worst element."
+        if self.units <= limit:
+            return [message]
+        return [message, f"That is {self.units:.3g} units, where rounding explains {limit}."]

@@ -1,0 +1,135 @@
+"""Judges a case that is too large for a device in slices of its rows. What all rows add to is judged at the end."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from checks.core.case import Case, Operands
+from checks.core.formats import is_floating
+from checks.core.words import Quantity
+from checks.frameworks.backend import Backend
+from checks.judge.judgement import Judgement
+from checks.judge.marks import Mark
+from checks.judge.summary import Summary
+from checks.truth.expected import Expected
+from checks.truth.rows import Rows, independent_rows, kept_rows
+
+# Elements in the largest array of a slice: enough to fill a GPU, and a few GB with the draws. A CPU fuses less.
+LARGEST_ON_A_GPU, LARGEST_ON_A_CPU = 2**25, 2**22
+Axes = tuple[int | None, ...]
+Judge = Callable[[Sequence[Any | None], Expected], Judgement]
+
+
+def _largest(backend: Backend) -> int:
+    return LARGEST_ON_A_GPU if backend.fuses else LARGEST_ON_A_CPU
+
+
+def is_too_large(expected: Expected) -> bool:
+    return expected.largest > _largest(expected.backend)
+
+
+def _cut(backend: Backend, settings: tuple[Axes, int], start: Any, arrays: Sequence[Any]) -> list[Any]:
+    axes, count = settings
+    return [backend.rows(x, axis, start, count) for x, axis in zip(arrays, axes, strict=True)]
+
+
+def _scaled(backend: Backend, settings: None, share: Any, arrays: Sequence[Any]) -> list[Any]:
+    return [(share * x).astype(x.dtype) for x in arrays]
+
+
+def _added(backend: Backend, settings: None, first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
+    return [a + b for a, b in zip(first, second, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slicer:
+    expected: Expected
+    rows: Rows
+
+    @property
+    def floating_values(self) -> Axes:
+        pairs = zip(self.rows.values, self.expected.value.like, strict=True)
+        return tuple(axis for axis, y in pairs if is_floating(y))
+
+    @property
+    def outputs(self) -> Axes:
+        """The axis of the rows in each output of the quantity."""
+        if self.expected.quantity.takes_cotangents:
+            return tuple(self.rows.arguments[i] for i in self.expected.positions)
+        return self.rows.values if self.expected.quantity is Quantity.VALUE else self.floating_values
+
+    def spans(self) -> list[tuple[int, int]]:
+        """Starts and lengths. Equal lengths share their compiled programs, so a nearby divisor is preferred."""
+        total = self.rows.count
+        most = max(total * _largest(self.expected.backend) // self.expected.largest, 1)
+        length = next((n for n in range(most, most // 2, -1) if total % n == 0), most)
+        return [(start, min(length, total - start)) for start in range(0, total, length)]
+
+    def cut(self, arrays: Sequence[Any], axes: Axes, start: int, length: int) -> list[Any]:
+        """Only those that have rows go through the device's program, which would copy the others."""
+        chosen = [i for i, x in enumerate(arrays) if x is not None and axes[i] is not None]
+        own = tuple(axes[i] for i in chosen)
+        parts = self.expected.backend.run(_cut, (own, length), start, [arrays[i] for i in chosen]) if chosen else []
+        return [dict(zip(chosen, parts, strict=True)).get(i, x) for i, x in enumerate(arrays)]
+
+    def part(self, start: int, length: int) -> Expected:
+        axes = self.rows.arguments, self.floating_values, self.rows.arguments
+        groups = [tuple(self.cut(*pair, start, length)) for pair in zip(self.expected.operands, axes, strict=True)]
+        case: Case = self.expected.case.with_operands(Operands(*groups))
+        found = self.expected.for_case(case)
+        if not self.rows.averaged:
+            return found
+        kept = kept_rows(self.expected.reference, self.expected.case.arrays, self.rows)
+        scaled = functools.partial(
+            found.backend.run, _scaled, None, kept[start : start + length].sum() / max(kept.sum(), 1)
+        )
+        return found.knowing(scaled(found.truth), scaled(found.departures), found.tolerances)
+
+
+def first(expected: Expected) -> Expected:
+    """Its first slice, or all of it."""
+    rows = independent_rows(expected.reference, expected.case.arrays) if is_too_large(expected) else None
+    if rows is None or rows.averaged:
+        return expected
+    slicer = _Slicer(expected, rows)
+    return slicer.part(*slicer.spans()[0])
+
+
+def judge(actual: Sequence[Any | None], expected: Expected, judge_whole: Judge) -> Judgement:
+    rows = independent_rows(expected.reference, expected.case.arrays) if is_too_large(expected) else None
+    if rows is None:
+        return judge_whole(actual, expected)
+    slicer, backend = _Slicer(expected, rows), expected.backend
+    summed = [index for index, axis in enumerate(slicer.outputs) if axis is None]
+    summaries = [Summary.all_marked(Mark.PASS, 0)] * len(actual)
+    total: list[Any] = []  # the truth of each summed output, and then its departures
+    for start, length in slicer.spans():
+        part = slicer.part(start, length)
+        own = [None if i in summed else x for i, x in enumerate(slicer.cut(actual, slicer.outputs, start, length))]
+        if len(summed) < len(actual):
+            for index, summary in enumerate(judge_whole(own, part).summaries):
+                summaries[index] += _moved(summary, slicer.outputs[index], start)
+        if summed:
+            terms = [group[i] for group in (part.truth, part.departures) for i in summed]
+            total = backend.run(_added, None, total, terms) if total else terms
+    if summed:
+        whole = _assembled(part, summed, total)
+        found = judge_whole([x if i in summed else None for i, x in enumerate(actual)], whole)
+        summaries = [found.summaries[i] if i in summed else own for i, own in enumerate(summaries)]
+    return Judgement(expected, summaries)
+
+
+def _moved(summary: Summary, axis: int | None, start: int) -> Summary:
+    return dataclasses.replace(summary, place=tuple(n + start * (i == axis) for i, n in enumerate(summary.place)))
+
+
+def _assembled(last: Expected, summed: Sequence[int], total: Sequence[Any]) -> Expected:
+    """The last slice, with the sums over all slices in place of its own."""
+    truth, departures = list(last.truth), list(last.departures)
+    for number, index in enumerate(summed):
+        truth[index], departures[index] = total[number], total[len(summed) + number]
+    tolerances = [
+        dataclasses.replace(own, exact=own.exact and i not in summed) for i, own in enumerate(last.tolerances)
+    ]
+    return last.knowing(truth, departures, tolerances)

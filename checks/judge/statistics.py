@@ -1,0 +1,180 @@
+"""Errors that no single element shows. In a half type, a result can be 1% off throughout and every element look sound.
+
+Each error is measured as z, in standard deviations of the draws. Three numbers are taken of z: its *rms* over the
+array, its largest rms in one *row*, and its *slope*, the regression of the error on the truth. The draws get the same
+three, and these set the limits. The sums are additive, so slices of an array, or several calls, can be pooled.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from checks.core.formats import Format
+from checks.truth.noise import DRAWS
+from checks.truth.tolerance import Tolerance
+
+_DRAWN_TO_REAL = 1 / 2  # a draw moves a number by up to eps, and rounding by up to half of that
+_LAST_ROUNDING = 1 / 4  # of eps: the deviation of the rounding to the result's dtype
+_NEAREST = 0.505  # of eps: the error of a correctly rounded result, with room for float32's own beneath it
+_LARGEST_Z = 8  # larger ones count as this, so that a few elements near a jump do not speak for all
+
+# Sound kernels reach an rms of 0.6 and a row of 2.4, and their draws about 0.7 and 1.1.
+_RMS_MARGIN, _LEAST_RMS = 1.7, 1.1
+_ROW_MARGIN, _LEAST_ROW = 2.5, 2.5
+_FEW_ELEMENTS = 6  # the rms of n elements may be this over √n larger, by chance
+_SLOPE_MARGIN = 7  # standard deviations, of which eight draws give only a rough estimate
+# In eps. A store that truncates has a slope of 0.36, and 1% in bfloat16 is 1.28.
+_SLOPE_OF_A_NOTE, _SLOPE_OF_A_FAULT = 0.15, 0.6
+
+
+class Sums(NamedTuple):
+    """Of one output. An array has the kernel's number first, and then each draw's."""
+
+    misrounded: Any  # elements that are not the nearest number to the truth
+    stable: Any  # elements that count for the rms
+    squares: Any  # Σ z²
+    products: Any  # Σ z · truth / σ
+    weight: Any  # Σ (truth / σ)²
+    rows: Any  # the largest rms of a row
+    row_length: Any
+    row_error: Any  # the relative error of the kernel's worst row
+    errors: Any  # Σ error²
+    truths: Any  # Σ truth²
+
+    def __add__(self, other: Any) -> "Sums":
+        worse = self if self.rows[0] >= other.rows[0] else other
+        total = Sums(*(a + b for a, b in zip(self, other, strict=True)))
+        rows = np.maximum(self.rows, other.rows)
+        return total._replace(rows=rows, row_length=worse.row_length, row_error=worse.row_error)
+
+
+class Pattern(NamedTuple):
+    is_fault: bool
+    excess: float  # the statistic over its limit
+    message: str
+    detail: str
+    gain: float = 0.0  # the relative error, if it is the same throughout
+
+
+def applies(tolerance: Tolerance, truth: Any) -> bool:
+    is_real = tolerance.format is not None and truth.dtype.kind == "f" and not tolerance.format.only_stores
+    return tolerance.precision.has_statistics and is_real and not tolerance.exact and truth.size > 0
+
+
+def is_nearest(tolerance: Tolerance, error: Any, truth: Any) -> Any:
+    assert tolerance.format
+    return ~(error > _NEAREST * tolerance.precision.eps * abs(truth) + tolerance.format.subnormal + tolerance.flush)
+
+
+def sums_of(
+    xp: Any, tolerance: Tolerance, actual: Any, truth: Any, departures: Any, floor: Any, usable: Any, swamped: Any
+) -> Sums:
+    """Of the `usable` elements. Those that are `swamped` count for the slope alone."""
+    format: Format = tolerance.format  # type: ignore[assignment]
+    departures = [layer.astype(float) for layer in departures]
+    drawn, constants = [_DRAWN_TO_REAL * layer for layer in departures[:DRAWS]], departures[DRAWS]
+    variance = sum(layer**2 for layer in drawn) / DRAWS + constants**2
+    least = _LAST_ROUNDING * (tolerance.precision.eps * abs(truth) + floor) + format.subnormal + tolerance.flush
+    usable = usable & xp.isfinite(variance) & xp.isfinite(actual) & xp.isfinite(truth)
+    variance = xp.where(usable, variance + least**2, 0)
+    has_rows = not tolerance.elementwise and truth.ndim > 0
+    if has_rows:
+        variance = variance + variance.mean(-1, keepdims=True)
+    error, truth = xp.where(usable, actual - truth, 0), xp.where(usable, truth, 0)
+    scale, stable = xp.where(usable, variance, 1) ** -0.5, usable & ~swamped
+    z = [xp.clip(xp.where(usable, x * scale, 0), -_LARGEST_Z, _LARGEST_Z) for x in (error, *drawn, constants)]
+
+    def by_row(x: Any) -> Any:
+        return (x.sum(-1) if has_rows else x.sum()).reshape(-1)
+
+    squares = xp.stack([by_row(xp.where(stable, own**2, 0)) for own in z])
+    errors, truths = (by_row(xp.where(stable, x**2, 0)) for x in (error, truth))
+    length = truth.shape[-1] if has_rows else truth.size
+    worst = squares[0].argmax()
+    return Sums(
+        misrounded=(~is_nearest(tolerance, abs(error), truth)).sum(),
+        stable=stable.sum(),
+        squares=squares.sum(1),
+        products=xp.stack([by_row(own * truth * scale) for own in z]).sum(1),
+        weight=by_row((truth * scale) ** 2).sum(),
+        rows=xp.sqrt(squares.max(1) / length),
+        row_length=xp.asarray(length),
+        row_error=xp.sqrt(errors[worst] / truths[worst]),
+        errors=errors.sum(),
+        truths=truths.sum(),
+    )
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.995 else f"{100 * share:,.0f}%"
+
+
+def _slope_of_rounding(sums: Sums) -> float:
+    """The largest slope that rounding explains."""
+    slopes = sums.products / sums.weight
+    spread = max(math.sqrt(np.mean(slopes[1 : 1 + DRAWS] ** 2)), _DRAWN_TO_REAL * sums.weight**-0.5)
+    return float(_SLOPE_MARGIN * spread + abs(slopes[-1]))
+
+
+def sensitivity(sums: Sums, eps: float) -> float:
+    """A uniform relative error this large would fail, whichever way it points."""
+    if not sums.weight > 0:
+        return math.inf
+    found = _slope_of_rounding(sums) + _SLOPE_OF_A_FAULT * eps + abs(sums.products[0] / sums.weight)
+    is_cut_off = found * math.sqrt(sums.weight / max(sums.stable, 1)) > _LARGEST_Z / 2
+    return math.inf if is_cut_off else float(found)
+
+
+def _bias(sums: Sums, eps: float) -> Pattern | None:
+    if not sums.weight > 0:
+        return None
+    slope, explained = float(sums.products[0] / sums.weight), _slope_of_rounding(sums)
+    if abs(slope) <= explained + _SLOPE_OF_A_NOTE * eps:
+        return None
+    limit = explained + _SLOPE_OF_A_FAULT * eps
+    direction = "large" if slope > 0 else "small"
+    detail = f"The error's slope on the truth is {slope / eps:.2g} eps, where rounding explains {explained / eps:.2g}."
+    if abs(slope) <= limit:
+        return Pattern(
+            False, abs(slope) / limit, f"On average slightly too {direction}, by less than a rounding.", detail
+        )
+    return Pattern(True, abs(slope) / limit, f"On average {percent(abs(slope))} too {direction}.", detail, slope)
+
+
+def _scatter(sums: Sums) -> Pattern | None:
+    if not sums.stable:
+        return None
+    rms = np.sqrt(sums.squares / sums.stable)
+    limit = max(_RMS_MARGIN * rms[1 : 1 + DRAWS].max(), _LEAST_RMS) + _FEW_ELEMENTS / math.sqrt(sums.stable)
+    if rms[0] <= limit:
+        return None
+    message = f"Off by {percent(relative_error(sums))} overall, which is more than rounding explains."
+    return Pattern(
+        True, rms[0] / limit, message, f"The rms error is {rms[0]:.2g} deviations; the limit is {limit:.2g}."
+    )
+
+
+def _row(sums: Sums) -> Pattern | None:
+    rms = sums.rows
+    limit = max(_ROW_MARGIN * rms[1 : 1 + DRAWS].max(), _LEAST_ROW) + _FEW_ELEMENTS / math.sqrt(sums.row_length)
+    if rms[0] <= limit:
+        return None
+    message = f"A whole row is off by {percent(float(sums.row_error))}."
+    return Pattern(
+        True, rms[0] / limit, message, f"Its rms error is {rms[0]:.2g} deviations; the limit is {limit:.2g}."
+    )
+
+
+def relative_error(sums: Sums) -> float:
+    return math.sqrt(sums.errors / sums.truths) if sums.truths else math.inf
+
+
+def pattern_of(sums: Sums, eps: float) -> Pattern | None:
+    """The plainest description of a fault, or else a note."""
+    if not sums.misrounded:
+        return None
+    bias, scatter = _bias(sums, eps), _scatter(sums)
+    if bias and bias.is_fault and abs(bias.gain) > relative_error(sums) / 2:
+        return bias
+    return scatter or _row(sums) or bias

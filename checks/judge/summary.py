@@ -1,0 +1,124 @@
+"""All that a verdict needs of one output, in a few numbers. Only these leave a device."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from checks.core.formats import is_floating
+from checks.frameworks.backend import Backend
+from checks.judge import statistics
+from checks.judge.marks import Mark, Marked
+from checks.judge.statistics import Sums
+from checks.truth.tolerance import Tolerance
+
+_ONLY_NOISE = 1e-6  # a truth below this share of its tolerance is a zero, with the rounding of float64 on it
+_LARGEST_UNITS = 1e12  # beyond these, float64 no longer tells which element is worst
+
+
+class Tally(NamedTuple):
+    """In the arrays of a backend."""
+
+    counts: Any  # for each mark
+    units: Any  # the largest error, in loose units
+    score: Any  # of the worst element: its mark, plus a fraction that grows with its error
+    position: Any  # in the flattened output
+    truth: Any  # there
+    error: Any  # there
+    has_signal: Any  # the truth is not all zeros
+    has_power: Any  # all zeros would not have passed
+    has_specials: Any  # a NaN or an infinity was held to the truth
+    reach: Any  # the mean of |truth| over what an element may be off by; 0 where that is not known
+    sums: Sums | None
+
+
+def tally(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any) -> Tally:
+    xp, marks = backend.xp, m.marks
+    counts = backend.count(marks, len(Mark))
+    if not truth.size:
+        return Tally(counts, 0.0, 0.0, 0, 0.0, 0.0, False, False, False, 0.0, None)
+    units = xp.minimum(m.units, _LARGEST_UNITS)
+    scores = (xp.where(marks > int(Mark.SWAMPED), marks, 0) + units / (1 + units)).ravel()
+    position, is_held = scores.argmax(), marks != int(Mark.NOT_HELD)
+    there, actual = truth.ravel()[position], m.actual.ravel()[position]
+    found = Tally(counts, m.units.max(), scores[position], position, there, 0.0, False, False, False, 0.0, None)
+    if not is_floating(truth):
+        signal = is_held & (truth != 0)
+        return found._replace(has_signal=signal.any(), has_power=(signal & ~m.having(Mark.SWAMPED)).any())
+    return _with_power(backend, tolerance, m, truth, found._replace(error=abs(actual - there)))
+
+
+def _with_power(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any, found: Tally) -> Tally:
+    xp, is_held = backend.xp, m.marks != int(Mark.NOT_HELD)
+    finite = is_held & xp.isfinite(truth)
+    size, error = xp.where(finite, abs(truth), 0), xp.where(finite, abs(m.actual - truth), 0)
+    found = found._replace(has_specials=(is_held & ~finite).any())
+    if m.drawn is None:  # no element needed the wobble, so each is right to a few roundings
+        return found._replace(has_signal=size.any(), has_power=size.any())
+    units, departures, floor = m.drawn
+    tight = tolerance.limit * units.tight
+    has_signal = (size > _ONLY_NOISE * xp.where(xp.isfinite(tight), tight, 0)).any()
+    is_close = (error <= tolerance.limit * tolerance.rounding(size)).all()
+    has_power = (~units.swamped & (size > tight)).any() | is_close & size.any()
+    least = tolerance.format.eps * size if tolerance.format else 0  # an exact result is still rounded to its format
+    reach = xp.where(size > xp.maximum(m.allowed, least), size / (m.allowed + error + least), 0)
+    found = found._replace(has_signal=has_signal, has_power=has_power)
+    found = found._replace(reach=xp.where(xp.isfinite(reach), reach, 0).sum() / xp.maximum((reach > 0).sum(), 1))
+    if not statistics.applies(tolerance, truth):
+        return found
+    has_no_excuse = m.having(Mark.PASS) | m.having(Mark.LOOSE) | m.having(Mark.INACCURATE) | m.having(Mark.SWAMPED)
+    swamped = units.swamped | m.having(Mark.SWAMPED)
+    return found._replace(
+        sums=statistics.sums_of(xp, tolerance, m.actual, truth, departures, floor, has_no_excuse, swamped)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """A Tally on the host. Those of the slices of one output add up."""
+
+    counts: np.ndarray
+    units: float = 0.0
+    score: float = 0.0
+    place: tuple[int, ...] = ()
+    truth: Any = 0.0
+    error: float = 0.0
+    has_signal: bool = False
+    has_power: bool = False
+    has_specials: bool = False
+    reach: float = 0.0
+    sums: Sums | None = None
+
+    @classmethod
+    def of(cls, found: Tally, shape: tuple[int, ...]) -> "Summary":
+        place = tuple(map(int, np.unravel_index(found.position, shape))) if math.prod(shape) else ()
+        flags = map(bool, (found.has_signal, found.has_power, found.has_specials))
+        numbers = float(found.units), float(found.score), place, np.asarray(found.truth), float(found.error)
+        return cls(found.counts, *numbers, *flags, float(found.reach), found.sums)  # type: ignore[arg-type, call-arg]
+
+    @classmethod
+    def all_marked(cls, mark: Mark, count: int) -> "Summary":
+        return cls(np.eye(len(Mark), dtype=int)[mark] * count)
+
+    def __add__(self, other: "Summary") -> "Summary":
+        sums = self.sums + other.sums if self.sums and other.sums else self.sums or other.sums
+        return dataclasses.replace(
+            self if self.score >= other.score and self.place else other,
+            counts=self.counts + other.counts,
+            units=max(self.units, other.units),
+            has_signal=self.has_signal or other.has_signal,
+            has_power=self.has_power or other.has_power,
+            has_specials=self.has_specials or other.has_specials,
+            reach=max(self.reach, other.reach),
+            sums=sums,
+        )
+
+    def at_the_place_of(self, part: "Summary") -> "Summary":
+        """With the evidence of one of its parts."""
+        return dataclasses.replace(self, score=part.score, place=part.place, truth=part.truth, error=part.error)
+
+    def sensitivity(self, eps: float) -> float:
+        """A uniform relative error this large would have failed. Infinite if none is known to."""
+        by_element = 1 / self.reach if self.reach else math.inf
+        return min(by_element, statistics.sensitivity(self.sums, eps)) if self.sums else by_element

@@ -1,0 +1,88 @@
+"""Runs a failing kernel again, to find a likely cause and a smaller input."""
+
+import dataclasses
+
+from checks.cases.shrink import in_whole_blocks, shrink
+from checks.core.case import Case
+from checks.core.result import Observation
+from checks.core.words import Quantity, Verdict
+from checks.frameworks.backend import HOST
+from checks.judge.causes import likely_cause
+from checks.judge.marks import Mark
+from checks.kernels.attempt import Attempt
+from checks.kernels.placement import backend_of, prepared
+from checks.kernels.subject import Subject
+
+_SHRINKING_TRIALS, _TRIALS_IF_EACH_COMPILES = 40, 8
+_MOST_TESTED = 6  # failures of one kind whose cause is tested by further runs
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trials:
+    subject: Subject
+    case: Case
+    quantity: Quantity
+
+    def again(self, case: Case) -> Attempt | None:
+        subject, job = self.subject, self.subject.job
+        if not subject.can_run_again:
+            return None
+        value = prepared(job, case)
+        outcome = subject.run(value.case, self.quantity)
+        if isinstance(outcome, Observation):
+            return None
+        return Attempt.of(subject, outcome, value if self.quantity is Quantity.VALUE else value.of(self.quantity))
+
+    def passes(self, case: Case) -> bool:
+        again = self.again(case)
+        return again is not None and again.judgement.verdict in (Verdict.PASS, Verdict.NOTE)
+
+    def passes_in_whole_blocks(self) -> bool:
+        job = self.subject.job
+        cut = in_whole_blocks(job.suite, self.case)
+        return cut is not None and self.passes(cut)
+
+
+class Explainer:
+    def __init__(self) -> None:
+        self._shrunk: set[tuple[bool, Mark]] = set()
+        self._tested: list[tuple[bool, Mark]] = []
+
+    def explained(self, subject: Subject, attempt: Attempt, seen: Observation) -> Observation:
+        expected = attempt.judgement.expected
+        trials = _Trials(subject, expected.case, expected.quantity)
+        kind = expected.quantity is Quantity.VALUE, attempt.judgement.worst
+        self._tested.append(kind)
+        is_tested = subject.can_run_again and self._tested.count(kind) <= _MOST_TESTED
+        cause = likely_cause(attempt.judgement, trials if is_tested else None)
+        return seen.but(cause=cause, evidence=self._smallest(trials, attempt, kind) or seen.evidence)
+
+    def _smallest(self, trials: _Trials, attempt: Attempt, kind: tuple[bool, Mark]) -> tuple[str, ...]:
+        """Evidence from a smaller input that fails in the same way. Only the first failure of each kind is shrunk."""
+        subject, expected, worst = trials.subject, attempt.judgement.expected, attempt.judgement.worst
+        if (
+            expected.elementwise
+            or kind in self._shrunk
+            or (True, worst) in self._shrunk
+            or attempt.judgement.only_a_pattern
+        ):
+            return ()
+        self._shrunk.add(kind)
+        shown: list[tuple[str, ...]] = [()]
+
+        def fails(candidate: Case) -> bool:
+            again = trials.again(candidate)
+            if again is None or again.judgement.worst != worst:
+                return False
+            seen = again.judgement.observation({subject.device: again.arrays})
+            shown.append(("Shrunk to:", *(seen.evidence if seen else ())))
+            return True
+
+        def is_small(like: Case) -> bool:
+            return backend_of(subject.job, like, subject.device) is HOST
+
+        index, place = attempt.judgement.worst_place()
+        count = _TRIALS_IF_EACH_COMPILES if subject.function.compiles else _SHRINKING_TRIALS
+        places = dict(zip(expected.like[index].shape, place, strict=True))
+        shrink(subject.job.suite, expected.case, fails, is_small, places, count)
+        return shown[-1]

@@ -1,0 +1,117 @@
+"""Many runs of one small case: for a race, for an error that one result is too small to show, and for facts."""
+
+import dataclasses
+import functools
+import math
+import operator
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from checks.core.case import Case
+from checks.core.formats import is_floating
+from checks.core.result import Observation
+from checks.core.words import Quantity, Verdict
+from checks.frameworks.function import Outcome
+from checks.judge.judgement import Judgement
+from checks.kernels.attempt import Attempt
+from checks.kernels.placement import prepared
+from checks.kernels.subject import Subject
+from checks.truth.rows import cut, independent_rows
+from refops.toolkit import widen
+
+LAUNCHES = 2500  # a race on 1 launch in 500 escapes these less than 1 time in 100
+_PATIENCE = 5.0  # seconds for the launches of a slow kernel. The coverage says how many there were.
+_POOLED_ELEMENTS, _MOST_POOLED = 512, 96  # a result is pooled over calls until it has about so many elements
+
+
+class Launched(NamedTuple):
+    oddest: Outcome  # the one that is farthest from the first
+    count: int
+    differing: int
+
+
+def _distance(first: Sequence[Any], second: Sequence[Any]) -> float:
+    """Relative to each element, and to the mean of its array."""
+    found = [0.0]
+    for a, b in zip(first, second, strict=True):
+        if a is None or b is None or a.shape != b.shape:
+            found.append(0.0 if a is b else math.inf)
+        elif a.size:
+            x, y = (widen(own) if is_floating(own) else own.astype(float) for own in (a, b))
+            size = np.nan_to_num(np.abs(x), posinf=0)
+            apart = np.nan_to_num(np.abs(x - y) / (size + size.mean()), nan=math.inf)
+            found.append(float(np.where((x == y) | np.isnan(x) & np.isnan(y), 0, apart).max()))
+    return max(found)
+
+
+def launch(subject: Subject, case: Case, quantity: Quantity) -> Launched:
+    """Raises whatever the kernel does."""
+    function = subject.function
+    operands = case.operands(quantity)._replace(cotangents=function.conjugated(case.operands(quantity).cotangents))
+    overwrites = bool(function.run(case, quantity).overwritten)
+    with function.scope():
+        oddest = first = function.fetch(function.evaluate(quantity, operands.map(function.put)))
+    count, differing, farthest, end = 1, 0, 0.0, time.monotonic() + _PATIENCE
+    with function.held():
+        own, usual = operands.map(function.put), None
+        while count < LAUNCHES and time.monotonic() < end:
+            if overwrites:
+                own = operands.map(function.put)
+            found, count = function.evaluate(quantity, own), count + 1
+            if usual is not None and function.are_identical([*found.values, *found.derivatives], usual):
+                continue
+            outcome = function.fetch(found)
+            results = [*outcome.values, *outcome.derivatives]
+            if function.are_identical(results, [*first.values, *first.derivatives]):
+                usual = [None if y is None else function.copy(y) for y in (*found.values, *found.derivatives)]
+                continue
+            differing += 1
+            if (distance := _distance([*first.values, *first.derivatives], results)) >= farthest:
+                oddest, farthest = outcome, distance
+    return Launched(dataclasses.replace(oddest, derivatives=function.conjugated(oddest.derivatives)), count, differing)
+
+
+def pooled(subject: Subject, case: Case, quantity: Quantity) -> Observation | None:
+    """The statistics of many calls. In a half type, one loss cannot tell an error of 1% from its own rounding."""
+    value = prepared(subject.job, case)
+    sizes = [math.prod(y.shape) for y in (value if quantity is Quantity.VALUE else value.of(quantity)).like]
+    count = min(_POOLED_ELEMENTS // max(min(sizes), 1), _MOST_POOLED)
+    if not value.precision.has_statistics or count < 2:
+        return None
+    attempts = []
+    for draw in range(count):
+        value = prepared(subject.job, subject.job.suite.redrawn(case, draw + 1))
+        outcome = subject.run(value.case, quantity)
+        if isinstance(outcome, Observation):
+            return outcome
+        attempts.append(Attempt.of(subject, outcome, value if quantity is Quantity.VALUE else value.of(quantity)))
+    shown = max(attempts, key=lambda attempt: (attempt.judgement.worst, attempt.judgement.units))
+    if shown.judgement.verdict is Verdict.FAIL or shown.judgement.is_misshapen:
+        return shown.judgement.observation({subject.device: shown.arrays})
+    each_output = zip(*(attempt.judgement.summaries for attempt in attempts), strict=True)
+    summaries = [
+        functools.reduce(operator.add, group).at_the_place_of(own)
+        for group, own in zip(each_output, shown.judgement.summaries, strict=True)
+    ]
+    seen = Judgement(shown.judgement.expected, summaries).observation({subject.device: shown.arrays})
+    return seen.but(message=f"Over {count} calls: {seen.message}") if seen and seen.message else seen
+
+
+def is_batch_invariant(subject: Subject, case: Case) -> bool | None:
+    """Whether the first row gives the same bits alone as among many. None if rows are not independent."""
+    job, suite = subject.job, subject.job.suite
+    if suite.pinned or job.is_quick:
+        return None
+    batch = next(suite.cases(["tall"], job.skip), case)
+    rows = independent_rows(job.truth, batch.arrays, only_first=True)
+    if rows is None or None in rows.values:
+        return None
+    alone = Case(case.name, tuple(cut(x, axis, 0, 1) for x, axis in zip(batch.arrays, rows.arguments, strict=True)))
+    together, apart = (subject.run(own, Quantity.VALUE) for own in (batch, alone))
+    if isinstance(together, Observation) or isinstance(apart, Observation) or len(together.values) != len(rows.values):
+        return None
+    first = [cut(y, axis, 0, 1) for y, axis in zip(together.values, rows.values, strict=True)]
+    return subject.function.are_identical(first, apart.values)

@@ -1,0 +1,37 @@
+"""Tells a kernel that turns an input down in so many words from one that breaks on it."""
+
+import dis
+import types
+
+from checks.core.case import Case
+from checks.core.errors import loses_the_device, mentions
+
+_NO_KERNEL = ("no available kernel", "no viable backend", "no execution plans support")
+# What these raise is about a mistake in the kernel, such as shapes that do not broadcast or code that does not compile.
+_FRAMEWORKS = {"jax", "jaxlib", "torch", "triton", "numpy", "cupy", "cupyx", "tensorflow", "checks", "refops"}
+_KERNEL_LIBRARIES = ("jax.experimental.pallas.ops.",)
+_SPENT = ("modified by an inplace operation", "backward through the graph a second time")
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    """Whether the innermost frame is the kernel's own, and stands at a `raise` or an `assert`."""
+    trace: types.TracebackType | None = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    if trace is None or isinstance(error, SystemExit):
+        return False
+    module = trace.tb_frame.f_globals.get("__name__", "")
+    if module.partition(".")[0] in _FRAMEWORKS and not module.startswith(_KERNEL_LIBRARIES):
+        return False
+    return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+
+
+def is_refusal(error: BaseException, case: Case) -> bool:
+    """Of a generated shape, layout or way of calling. An empty batch must work, and a dead device is never meant."""
+    if loses_the_device(error) or "empty" in case.families:
+        return False
+    if "grouped" in case.families:  # few kernels claim it, and most say so only by accident
+        return True
+    if "twice" in case.families and mentions(error, _SPENT):
+        return True
+    return mentions(error, _NO_KERNEL) or _is_deliberate(error)

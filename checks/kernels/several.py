@@ -1,0 +1,72 @@
+"""Judges the cases that are about more than one call."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from checks.core.case import Case
+from checks.core.result import Observation
+from checks.core.words import Quantity, Verdict
+from checks.frameworks.backend import HOST
+from checks.kernels import launches, state
+from checks.kernels.attempt import Attempt
+from checks.kernels.placement import backend_of, placed, prepared
+from checks.kernels.state import Step
+from checks.kernels.subject import Subject
+
+FAMILIES = {*state.FAMILIES, "repeated", "pooled", "alone"}
+
+
+def observe(subject: Subject, case: Case) -> Iterator[tuple[Quantity, Observation]]:
+    """A kernel that cannot do one plain call has been reported for that."""
+    if not subject.works(Quantity.VALUE):
+        return
+    if backend_of(subject.job, case, subject.device) is not HOST:
+        yield Quantity.VALUE, Observation.unsupported("State and races are checked on small shapes. Pin one first.")
+        return
+    case, quantities = placed(case, HOST, with_tangents=True), [Quantity.VALUE]
+    if subject.job.order and case.cotangents and subject.works(Quantity.GRAD):
+        quantities.append(Quantity.GRAD)
+    if case.families & state.FAMILIES:
+        yield from _in_sequence(subject, case, quantities[-1])
+    elif "alone" in case.families:
+        if (is_invariant := launches.is_batch_invariant(subject, case)) is not None:
+            yield Quantity.VALUE, Observation(Verdict.PASS, facts={"batch_invariant": is_invariant})
+    else:
+        observe_one = launches.pooled if "pooled" in case.families else _repeated
+        for quantity in quantities:
+            if subject.can_run_again and (seen := observe_one(subject, case, quantity)):
+                yield quantity, seen
+
+
+def _judged(subject: Subject, step: Step) -> Observation | None:
+    """Faults of form are those of any call, and are reported there."""
+    value = prepared(subject.job, step.case)
+    expected = value if step.quantity is Quantity.VALUE else value.of(step.quantity)
+    attempt = Attempt.of(subject, dataclasses.replace(step.outcome, left_out=step.left_out), expected)
+    seen = attempt.judgement.observation({subject.device: attempt.arrays})
+    return seen.but(message=f"{step.how}: {seen.message}") if seen and seen.message else seen
+
+
+def _in_sequence(subject: Subject, case: Case, quantity: Quantity) -> Iterator[tuple[Quantity, Observation]]:
+    steps = subject.attempt(case, quantity, lambda: state.steps(subject, case))
+    if isinstance(steps, Observation):
+        yield quantity, steps
+        return
+    found = [(step.quantity, _judged(subject, step)) for step in steps]
+    for own in dict.fromkeys(step.quantity for step in steps):
+        if seen := [one for of, one in found if of is own and one]:
+            yield own, max(seen, key=lambda one: (one.verdict.is_fault, one.verdict is Verdict.NOTE))
+
+
+def _repeated(subject: Subject, case: Case, quantity: Quantity) -> Observation | None:
+    launched = subject.attempt(case, quantity, lambda: launches.launch(subject, case, quantity))
+    if isinstance(launched, Observation):
+        return launched
+    how = f"{launched.differing:,} of {launched.count:,} launches on one input gave other bits. In the farthest"
+    if not launched.differing:
+        how = "At every launch"
+    found = [
+        _judged(subject, Step(how, case, own, launched.oddest)) for own in dict.fromkeys([quantity, Quantity.VALUE])
+    ]
+    seen = next((one for one in found if one and one.verdict.is_fault), found[0])
+    return seen and seen.but(facts={"deterministic": not launched.differing, "launches": launched.count})

@@ -1,0 +1,113 @@
+"""Faults that one call cannot show: state that is shared, kept or spent between calls."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from checks.core.call import Role
+from checks.core.case import Case
+from checks.core.formats import is_floating
+from checks.core.layouts import Layout
+from checks.core.words import Quantity
+from checks.frameworks.function import Evaluation, Outcome
+from checks.kernels.subject import Subject
+
+
+class Step(NamedTuple):
+    """A result that has to be right, and how it came about."""
+
+    how: str
+    case: Case
+    quantity: Quantity
+    outcome: Outcome
+    left_out: Sequence[int] = ()  # arguments whose gradient was not asked for
+
+
+class _Calls:
+    """A kernel's calls on arrays that outlive them."""
+
+    def __init__(self, subject: Subject, case: Case) -> None:
+        self.subject, self.function, self.case = subject, subject.function, case
+        self.other = subject.job.suite.redrawn(case, 1)
+        self.has_gradient = subject.job.order > 0 and bool(case.cotangents) and subject.works(Quantity.GRAD)
+
+    def _put(self, case: Case) -> list[Any]:
+        return list(map(self.function.put, case.arrays))
+
+    def _value(self, arrays: Sequence[Any]) -> Evaluation:
+        return self.function.value(arrays)
+
+    def _begin(self, case: Case, frozen: int | None = None) -> tuple[Evaluation, Callable[[Case], Outcome]]:
+        """The forward pass, and a function that runs a backward pass with the cotangents of a case."""
+        floating = [i for i, x in enumerate(case.arrays) if is_floating(x)]
+        chosen = [i for i in floating if i != frozen and self.subject.differentiates(i)]
+        values, pull = self.function.begin(self._put(case), chosen)
+
+        def backward(given: Case) -> Outcome:
+            found = dict(zip(chosen, pull(given.cotangents, given.cotangent_layout), strict=True))
+            return self.function.fetch(Evaluation(values, [found.get(i) for i in floating]))
+
+        return Evaluation(values), backward
+
+    def overlapped(self) -> Iterator[Step]:
+        fetch = self.function.fetch
+        first, second = (self._value(self._put(case)) for case in (self.case, self.other))
+        yield Step("Read after a second call", self.case, Quantity.VALUE, fetch(first))
+        yield Step("In a second call", self.other, Quantity.VALUE, fetch(second))
+        if self.has_gradient and self.function.keeps_state:
+            (values, backward), (_, other_backward) = self._begin(self.case), self._begin(self.other)
+            how = "With two calls in flight"
+            yield Step(how, self.case, Quantity.VALUE, fetch(values))
+            yield Step(how, self.case, Quantity.GRAD, backward(self.case))
+            yield Step(how, self.other, Quantity.GRAD, other_backward(self.other))
+
+    def refilled(self) -> Iterator[Step]:
+        if not self.function.keeps_state:
+            return
+        arrays = self._put(self.case)
+        self._value(arrays)
+        for own, x in zip(arrays, self.other.arrays, strict=True):
+            self.function.refill(own, x)
+        outcome = self.function.fetch(self._value(arrays))
+        yield Step("With the same buffers, filled with other numbers", self.other, Quantity.VALUE, outcome)
+
+    def twice(self) -> Iterator[Step]:
+        if not (self.has_gradient and self.function.keeps_state):
+            return
+        layout, how = Layout.DENSE, "In a second backward pass"
+        if "strided" in self.case.families:
+            rank = max(g.ndim for g in self.case.cotangents)
+            layout = Layout.SWAPPED if rank > 2 else Layout.TRANSPOSED if rank > 1 else Layout.STEPPED
+            how += ", with a cotangent of another layout"
+        later = self.subject.job.suite.redrawn(self.case, 1, layout)
+        later = later.with_operands(later.operands(Quantity.GRAD)._replace(arrays=self.case.arrays))
+        backward = self._begin(self.case)[1]
+        backward(self.case)
+        yield Step(how, later, Quantity.GRAD, backward(later))
+
+    def frozen(self) -> Iterator[Step]:
+        position, leaves = int(self.case.name.rpartition("arg")[2]), self.function.call.arrays
+        others = [i for i, x in enumerate(self.case.arrays) if is_floating(x) and i != position]
+        if self.has_gradient and any(leaves[i].role is not Role.TARGET for i in others):
+            outcome = self._begin(self.case, position)[1](self.case)
+            how = f"When {leaves[position].name} needs no gradient"
+            yield Step(how, self.case, Quantity.VALUE, outcome)
+            yield Step(how, self.case, Quantity.GRAD, outcome, [position])
+
+
+_SEQUENCES = {
+    "overlapped": _Calls.overlapped,
+    "refilled": _Calls.refilled,
+    "twice": _Calls.twice,
+    "frozen": _Calls.frozen,
+}
+FAMILIES = set(_SEQUENCES)
+
+
+def steps(subject: Subject, case: Case) -> list[Step]:
+    """Raises whatever the kernel does."""
+    (family,) = case.families & FAMILIES
+    calls = _Calls(subject, case)
+    with subject.function.scope(), np.errstate(all="ignore"):
+        return list(_SEQUENCES[family](calls))

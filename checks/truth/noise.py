@@ -1,0 +1,68 @@
+"""The fixed numbers u by which the draws move each rounded result."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from checks.core.formats import Format, Precision
+from checks.frameworks.backend import HOST, Backend
+
+DRAWS = 8
+PERIOD = 32749  # of the noise along an array. A prime, so that it does not line up with rows.
+_FRACTION_BITS = 52  # of float64
+_KEYS = 2**14  # numbers of a half type that get noise of their own: 64 binades of bfloat16, 8 of float16
+_OFF_CENTRE = 0.47  # no exact product lies on the border between two keys, where host and device might part
+
+
+class Noise(NamedTuple):
+    """One layer for the truth, which is zero, and one for each draw."""
+
+    u: Any  # [layer, 2 · PERIOD]
+    rounds_constants: Any  # [layer]: such a draw adds no noise, but rounds the function's constants to the dtype
+
+    @property
+    def draws(self) -> int:
+        return len(self.u) - 1
+
+    def some(self, xp: Any, first: Any, count: int) -> "Noise":
+        """`count` of the draws."""
+        if count == self.draws:
+            return self
+        layers = xp.concatenate([np.zeros(1, int), first + np.arange(1, count + 1)])
+        return Noise(self.u[layers], self.rounds_constants[layers])
+
+    def by_position(self, backend: Backend, offset: Any, shape: tuple[int, ...]) -> Any:
+        size = math.prod(shape)
+        if backend is not HOST:
+            return backend.look_up(self.u, (offset + backend.xp.arange(size, dtype="uint32").reshape(shape)) % PERIOD)
+        window = self.u[:, offset : offset + min(size, PERIOD)]
+        return (window if size <= PERIOD else np.tile(window, -(-size // PERIOD))[:, :size]).reshape(
+            len(window), *shape
+        )
+
+    def by_value(self, backend: Backend, offset: int, truth: Any, format: Format) -> Any:
+        """Equal numbers round alike, so their errors do not average out. A key is half a step of the format wide."""
+        dropped = _FRACTION_BITS - format.fraction_bits - 1
+        keys = (abs(truth).view("int64") + int(_OFF_CENTRE * 2**dropped)) >> dropped
+        return backend.look_up(self.u, (keys & (_KEYS - 1)) + offset)
+
+
+@functools.cache
+def _uniform() -> np.ndarray:
+    """Each position's largest |u| is the average one."""
+    u = np.random.default_rng(0).uniform(-1, 1, (DRAWS, PERIOD))
+    return np.tile(u * DRAWS / (DRAWS + 1) / np.abs(u).max(0), 2)
+
+
+@functools.cache
+def _on(backend: Backend, gain: float, with_constants: bool) -> Noise:
+    silent = np.zeros((1, 2 * PERIOD))
+    layers = [silent, gain * _uniform(), *[silent] * with_constants]
+    rounds_constants = np.arange(sum(map(len, layers))) > DRAWS
+    return Noise(backend.put(np.concatenate(layers)), backend.put(rounds_constants))
+
+
+def noise_for(precision: Precision, backend: Backend = HOST, gain: float = 1) -> Noise:
+    return _on(backend, gain, precision.has_statistics)

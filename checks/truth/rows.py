@@ -1,0 +1,109 @@
+"""Finds an axis along which a reference treats its rows independently, by trying it on a few small ones."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from checks.core.case import GIVEN, Case, Like
+from checks.core.errors import UsageError
+from checks.core.formats import is_floating
+from checks.truth.expected import Expected
+from checks.truth.reference import Reference
+
+_SMALL = 8  # the length of the other axes in the trial
+_ROWS, _FIRST_PART = 5, 2
+_SAME = 1e-9  # float64 sums in another order agree far more closely
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """The axis of the rows in each argument and in each value. A value without one is their sum, or their mean."""
+
+    count: int
+    arguments: tuple[int | None, ...]
+    values: tuple[int | None, ...]
+    averaged: bool = False
+
+
+def cut(x: Any, axis: int | None, start: int, stop: int) -> Any:
+    return x if axis is None else x[(slice(None),) * axis + (slice(start, stop),)]
+
+
+def kept_rows(reference: Reference, arrays: Sequence[Any], rows: Rows) -> np.ndarray:
+    """Those that a mean counts. A row is left out if it has the label that is ignored, or else a negative one."""
+    kept, ignored = np.ones(rows.count, bool), reference.spec.ignored_label
+    for x, axis in zip(arrays, rows.arguments, strict=True):
+        if axis is not None and x.ndim == 1 and x.dtype.kind == "i":
+            kept &= np.asarray(x) >= 0 if ignored is None else np.asarray(x) != ignored
+    return kept
+
+
+def independent_rows(reference: Reference, arrays: Sequence[Any], only_first: bool = False) -> Rows | None:
+    """Of the axes that it has, the longest. `only_first` asks about the first axis of the first argument."""
+    for count, axes in sorted(_candidates(arrays), key=lambda candidate: -candidate[0]):
+        if only_first and axes[0] != 0:
+            continue
+        with contextlib.suppress(UsageError):  # the reference refuses these shapes
+            if rows := _tried(reference, arrays, Rows(count, axes, ())):
+                return rows
+    return None
+
+
+def _candidates(arrays: Sequence[Any]) -> Iterator[tuple[int, tuple[int | None, ...]]]:
+    """Each axis of the largest argument: shared with all that have the same one, or with the integers among them."""
+    largest = max(arrays, key=lambda x: x.size)
+    for first in dict.fromkeys([0, next(i for i, x in enumerate(arrays) if x is largest)]):
+        for axis, count in enumerate(arrays[first].shape):
+            alike = [i for i, x in enumerate(arrays) if x.shape[axis : axis + 1] == (count,)]
+            some = [i for i in alike if i == first or not is_floating(arrays[i])]
+            for chosen in dict.fromkeys(map(tuple, (alike, some)) if count > 1 else ()):
+                yield count, tuple(axis if i in chosen else None for i in range(len(arrays)))
+
+
+def _small(x: Any, axis: int | None, rng: np.random.Generator) -> np.ndarray:
+    shape = [_ROWS if i == axis else min(n, _SMALL) for i, n in enumerate(x.shape)]
+    if is_floating(x):
+        return rng.uniform(0.1, 0.9, shape).astype(x.dtype)
+    if x.dtype == bool:
+        return np.ones(shape, bool)
+    labels = rng.integers(2, size=shape)
+    if x.ndim == 1 and hasattr(x, "__array__") and (lowest := np.asarray(x).min(initial=0)) < 0:
+        labels[0] = lowest
+    return labels.astype(x.dtype)
+
+
+def _one_row(x: Any, axis: int | None) -> Like:
+    return Like(tuple(1 if i == axis else n for i, n in enumerate(x.shape)), x.dtype)
+
+
+def _tried(reference: Reference, arrays: Sequence[Any], rows: Rows) -> Rows | None:
+    rng = np.random.default_rng(0)
+    small = [_small(x, axis, rng) for x, axis in zip(arrays, rows.arguments, strict=True)]
+
+    def truth(start: int, stop: int) -> list[np.ndarray]:
+        part = tuple(cut(x, axis, start, stop) for x, axis in zip(small, rows.arguments, strict=True))
+        return Expected(reference, Case(GIVEN, part)).truth
+
+    kept = kept_rows(reference, small, dataclasses.replace(rows, count=_ROWS))
+    share = kept[:_FIRST_PART].sum() / max(kept.sum(), 1)
+    axes, is_mean = [], []
+    for whole, a, b in zip(truth(0, _ROWS), truth(0, _FIRST_PART), truth(_FIRST_PART, _ROWS), strict=True):
+        changing = [i for i, (m, n) in enumerate(zip(a.shape, b.shape, strict=True)) if m != n]
+        axes.append(changing[0] if changing else None)
+        if len(changing) == 1 and a.shape[changing[0]] == _FIRST_PART:
+            joined = [np.concatenate([a, b], changing[0])]
+        elif not changing and is_floating(whole):
+            joined = [a + b, share * a + (1 - share) * b]
+        else:
+            return None
+        fits = [y.shape == whole.shape and np.allclose(y, whole, _SAME, 0) for y in joined]
+        if not any(fits):
+            return None
+        is_mean.append(not fits[0])
+    if any(is_mean) != all(is_mean):
+        return None
+    reference.outputs(list(map(_one_row, arrays, rows.arguments)))
+    return dataclasses.replace(rows, values=tuple(axes), averaged=all(is_mean))
