@@ -61,25 +61,30 @@ class Sizer:
         yield spec.along, 2
         yield spec.others, 1
         if not self.keeps_widths:
-            yield spec.widths, 2
+            yield spec.widths, 1
 
     def fitted(self, sizes: Sizes, kept: Collection[str] = ()) -> tuple[Sizes, bool]:
         """With dimensions other than those `kept` halved until the budget holds, and whether it then does."""
-        sizes, fixed = {**self._leading(self.spec.sizes), **sizes}, set(kept)
-        excess = self._excess(sizes)
-        for names, least in self._stages():
-            while excess is not None and excess > 1:
-                free = [name for name in names if name not in fixed and sizes[name] > least]
-                if not free:
-                    break
-                widest, *rest = sorted(free, key=sizes.__getitem__, reverse=True)
-                floor = max(least, sizes[rest[0]] // 4 if rest else 0)
-                smaller = {**sizes, widest: max(sizes[widest] >> math.ceil(math.log2(excess)), floor)}
-                if (found := self._excess(smaller)) is None:
-                    fixed.add(widest)
-                else:
-                    sizes, excess = smaller, found
+        sizes = {**self._leading(self.spec.sizes), **sizes}
+        excess, fixed = self._excess(sizes), set(kept)
+        while excess is not None and excess > 1 and (steps := list(self._smaller(sizes, excess, fixed))):
+            if self._excess(steps[-1][1]) is None:  # the reference refuses one of these steps
+                refused = next(number for number, (_, own) in enumerate(steps) if self._excess(own) is None)
+                fixed.add(steps[refused][0])
+                steps = steps[:refused]
+            if steps:
+                sizes = steps[-1][1]
+                excess = self._excess(sizes)
         return sizes, excess is not None and excess <= 1
+
+    def _smaller(self, sizes: Sizes, excess: float, fixed: Collection[str]) -> Iterator[tuple[str, Sizes]]:
+        """Halves one dimension after another, until the budget would hold if the cost were proportional to each."""
+        for names, least in self._stages():
+            while excess > 1 and (free := [name for name in names if name not in fixed and sizes[name] > least]):
+                widest = max(free, key=sizes.__getitem__)
+                size = max(sizes[widest] // 2, least)
+                excess, sizes = excess * size / sizes[widest], {**sizes, widest: size}
+                yield widest, sizes
 
     def within_budget(self, shapes: Shapes) -> Shapes:
         sizes = self.spec.sizes_of(shapes)

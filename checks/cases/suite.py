@@ -50,7 +50,11 @@ class Suite:
         return True
 
     def cost(self, shapes: Shapes) -> Cost | None:
-        return self.estimate(self.abstract(shapes)) if self.accepts(shapes) else None
+        """None for shapes that the reference refuses."""
+        try:
+            return self.estimate(self.abstract(shapes))
+        except Exception:
+            return None
 
     def names(self, only: Sequence[str] = ()) -> list[str]:
         """Of its cases, including any whose shapes the reference refuses."""

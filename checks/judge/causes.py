@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from checks.core.case import Case
+from checks.core.case import PLAIN, Case
 from checks.core.formats import FLOAT32, Format, is_floating, narrow
 from checks.core.layouts import Layout, lay_out
 from checks.core.words import Quantity
@@ -35,7 +35,10 @@ _LONG_FAMILIES = {"long", "tall", "huge"}
 class Trials(Protocol):
     """The kernel, for further runs of the failing quantity."""
 
-    def passes(self, case: Case) -> bool: ...
+    def passes(self, case: Case) -> bool:
+        """With a far smaller error, and not just because less can be seen there."""
+
+    def passes_when_plain(self) -> bool: ...
 
     def passes_in_whole_blocks(self) -> bool:
         """On the failing case, with each dimension cut to a power of two."""
@@ -87,7 +90,7 @@ class _Failure:
             return "a rule for kinks or ties that no nearby input agrees with, such as a full share for every tie."
         if not is_floating(self.truth):
             return ""
-        tests = self._product, self._by_size, self._cancelled_variance, self._near_zero, self._in_proportion
+        tests = self._product, self._in_proportion, self._by_size, self._cancelled_variance, self._near_zero
         return next(filter(None, (test() for test in tests)), "")
 
     def _mended_by(self, change: Callable[[np.ndarray], Any], otherwise: bool = False) -> bool:
@@ -165,6 +168,8 @@ class _Failure:
     def _in_proportion(self) -> str:
         ratios = (self.actual / self.truth)[self.wrong & (self.truth != 0)]
         is_derivative = self.expected.quantity is not Quantity.VALUE
+        if self.families != {PLAIN} and self.trials and self.trials.passes_when_plain():
+            return ""  # the factor is then one of these inputs, and not of the kernel
         if ratios.size < max(_FEWEST_RATIOS, np.count_nonzero(self.truth) / 2):
             return ""
         if np.iscomplexobj(self.truth) and is_derivative and self._is_conjugated(ratios):

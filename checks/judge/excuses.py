@@ -78,7 +78,7 @@ def _excuse_structural_zeros(marked: Sequence[Marked], expected: Expected) -> No
         is_reached = xp.isnan(tainted[index])
         if expected.positions:
             is_reached &= xp.isfinite(arrays[expected.positions[index]])
-        scale = xp.sqrt((abs(xp.where(xp.isfinite(truth), truth, 0)) ** 2).mean())
+        scale = xp.sqrt((abs(xp.where(xp.isfinite(truth), truth, 0)) ** 2).sum() / max(truth.size, 1))
         is_noise = abs(m.actual) <= expected.precision.limit * expected.precision.eps * scale
         m.remark(suspects[index] & is_reached & is_noise, Mark.NOT_HELD)
 

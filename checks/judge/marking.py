@@ -16,6 +16,7 @@ from checks.truth.program import TruthProgram
 from checks.truth.tolerance import Tolerance
 
 _MEASURED = (PLAIN, EXAMPLE, GIVEN)  # on these, the judge measures its own power even if every element is right
+_LARGE_SAMPLES = {"pooled", "powers"}  # and on these, where the statistics are sharpest
 Settings = tuple[TruthProgram, Tolerance]
 
 
@@ -50,7 +51,8 @@ def mark(actual: Any, expected: Expected, index: int, where: Any = True) -> Mark
     """One output, held to the truth `where` that says. The host pays for the draws only if it needs them."""
     backend, tolerance, truth = expected.backend, _tolerance(actual, expected, index), expected.truth[index]
     given = (expected.program, tolerance), actual, truth, where, expected.operands
-    if backend is HOST and expected.case.name not in _MEASURED:
+    is_a_large_sample = expected.precision.has_statistics and expected.case.families & _LARGE_SAMPLES
+    if backend is HOST and expected.case.name not in _MEASURED and not is_a_large_sample:
         with backend.scope():
             marked = _mark(backend, *given, None)
             is_open = marked.failing.any()

@@ -15,6 +15,9 @@ from checks.truth.noise import DRAWS
 from checks.truth.tolerance import Tolerance
 
 _DRAWN_TO_REAL = 1 / 2  # a draw moves a number by up to eps, and rounding by up to half of that
+# For each draw, and then for the one that rounds the constants, which is tried as it is.
+_TO_REAL = np.array([_DRAWN_TO_REAL] * DRAWS + [1])
+_SHARES = np.array([1 / DRAWS] * DRAWS + [1])  # of the variance
 _LAST_ROUNDING = 1 / 4  # of eps: the deviation of the rounding to the result's dtype
 _NEAREST = 0.505  # of eps: the error of a correctly rounded result, with room for float32's own beneath it
 _LARGEST_Z = 8  # larger ones count as this, so that a few elements near a jump do not speak for all
@@ -25,7 +28,7 @@ _ROW_MARGIN, _LEAST_ROW = 2.5, 2.5
 _FEW_ELEMENTS = 6  # the rms of n elements may be this over √n larger, by chance
 _SLOPE_MARGIN = 7  # standard deviations, of which eight draws give only a rough estimate
 # In eps. A store that truncates has a slope of 0.36, and 1% in bfloat16 is 1.28.
-_SLOPE_OF_A_NOTE, _SLOPE_OF_A_FAULT = 0.15, 0.6
+_SLOPE_OF_A_NOTE, _SLOPE_OF_A_FAULT = 0.15, 0.5
 
 
 class Sums(NamedTuple):
@@ -72,34 +75,36 @@ def sums_of(
 ) -> Sums:
     """Of the `usable` elements. Those that are `swamped` count for the slope alone."""
     format: Format = tolerance.format  # type: ignore[assignment]
-    departures = [layer.astype(float) for layer in departures]
-    drawn, constants = [_DRAWN_TO_REAL * layer for layer in departures[:DRAWS]], departures[DRAWS]
-    variance = sum(layer**2 for layer in drawn) / DRAWS + constants**2
+    has_rows = not tolerance.elementwise and truth.ndim > 0
+    shape = (-1, truth.shape[-1] if has_rows else truth.size)
+    actual, truth, floor, usable, swamped = (
+        xp.broadcast_to(x, truth.shape).reshape(shape) for x in (actual, truth, floor, usable, swamped)
+    )
+    drawn = departures.reshape(DRAWS + 1, *truth.shape) * _TO_REAL[:, None, None]
+    variance = (drawn**2 * _SHARES[:, None, None]).sum(0)
     least = _LAST_ROUNDING * (tolerance.precision.eps * abs(truth) + floor) + format.subnormal + tolerance.flush
     usable = usable & xp.isfinite(variance) & xp.isfinite(actual) & xp.isfinite(truth)
     variance = xp.where(usable, variance + least**2, 0)
-    has_rows = not tolerance.elementwise and truth.ndim > 0
     if has_rows:
         variance = variance + variance.mean(-1, keepdims=True)
     error, truth = xp.where(usable, actual - truth, 0), xp.where(usable, truth, 0)
-    scale, stable = xp.where(usable, variance, 1) ** -0.5, usable & ~swamped
-    z = [xp.clip(xp.where(usable, x * scale, 0), -_LARGEST_Z, _LARGEST_Z) for x in (error, *drawn, constants)]
+    scale, stable = 1 / xp.sqrt(xp.where(usable, variance, 1)), usable & ~swamped
 
-    def by_row(x: Any) -> Any:
-        return (x.sum(-1) if has_rows else x.sum()).reshape(-1)
+    def by_row(errors: Any) -> tuple[Any, Any]:
+        z = xp.clip(xp.where(usable, errors * scale, 0), -_LARGEST_Z, _LARGEST_Z)
+        return (z * z * stable).sum(-1), (z * (truth * scale)).sum(-1)
 
-    squares = xp.stack([by_row(xp.where(stable, own**2, 0)) for own in z])
-    errors, truths = (by_row(xp.where(stable, x**2, 0)) for x in (error, truth))
-    length = truth.shape[-1] if has_rows else truth.size
+    squares, products = (xp.concatenate(pair) for pair in zip(by_row(error[None]), by_row(drawn), strict=True))
+    errors, truths = ((x * x * stable).sum(-1) for x in (error, truth))
     worst = squares[0].argmax()
     return Sums(
         misrounded=(~is_nearest(tolerance, abs(error), truth)).sum(),
         stable=stable.sum(),
         squares=squares.sum(1),
-        products=xp.stack([by_row(own * truth * scale) for own in z]).sum(1),
-        weight=by_row((truth * scale) ** 2).sum(),
-        rows=xp.sqrt(squares.max(1) / length),
-        row_length=xp.asarray(length),
+        products=products.sum(1),
+        weight=((truth * scale) ** 2).sum(),
+        rows=xp.sqrt(squares.max(1) / shape[1]),
+        row_length=xp.asarray(shape[1]),
         row_error=xp.sqrt(errors[worst] / truths[worst]),
         errors=errors.sum(),
         truths=truths.sum(),

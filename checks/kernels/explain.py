@@ -1,6 +1,9 @@
 """Runs a failing kernel again, to find a likely cause and a smaller input."""
 
 import dataclasses
+import math
+
+import numpy as np
 
 from checks.cases.shrink import in_whole_blocks, shrink
 from checks.core.case import Case
@@ -14,6 +17,7 @@ from checks.kernels.placement import backend_of, prepared
 from checks.kernels.subject import Subject
 
 _SHRINKING_TRIALS, _TRIALS_IF_EACH_COMPILES = 40, 8
+_MENDED = 1 / 4  # of the error may be left when its cause has been taken away
 _MOST_TESTED = 6  # failures of one kind whose cause is tested by further runs
 
 
@@ -22,6 +26,7 @@ class _Trials:
     subject: Subject
     case: Case
     quantity: Quantity
+    units: float  # of the failure's error; infinite for a NaN or an infinity
 
     def again(self, case: Case) -> Attempt | None:
         subject, job = self.subject, self.subject.job
@@ -35,7 +40,13 @@ class _Trials:
 
     def passes(self, case: Case) -> bool:
         again = self.again(case)
-        return again is not None and again.judgement.verdict in (Verdict.PASS, Verdict.NOTE)
+        if again is None or again.judgement.verdict not in (Verdict.PASS, Verdict.NOTE):
+            return False
+        return again.judgement.has_power and again.judgement.units < self.units * _MENDED
+
+    def passes_when_plain(self) -> bool:
+        plain = self.subject.plain_case
+        return isinstance(plain.arrays[0], np.ndarray) and self.passes(plain)
 
     def passes_in_whole_blocks(self) -> bool:
         job = self.subject.job
@@ -50,7 +61,8 @@ class Explainer:
 
     def explained(self, subject: Subject, attempt: Attempt, seen: Observation) -> Observation:
         expected = attempt.judgement.expected
-        trials = _Trials(subject, expected.case, expected.quantity)
+        units = attempt.judgement.units if attempt.judgement.worst is Mark.INACCURATE else math.inf
+        trials = _Trials(subject, expected.case, expected.quantity, units)
         kind = expected.quantity is Quantity.VALUE, attempt.judgement.worst
         self._tested.append(kind)
         is_tested = subject.can_run_again and self._tested.count(kind) <= _MOST_TESTED

@@ -24,7 +24,7 @@ from refops.toolkit import widen
 
 LAUNCHES = 2500  # a race on 1 launch in 500 escapes these less than 1 time in 100
 _PATIENCE = 5.0  # seconds for the launches of a slow kernel. The coverage says how many there were.
-_POOLED_ELEMENTS, _MOST_POOLED = 512, 96  # a result is pooled over calls until it has about so many elements
+_POOLED_ELEMENTS, _MOST_POOLED = 512, 64  # a result is pooled over calls until it has about so many elements
 
 
 class Launched(NamedTuple):
@@ -77,7 +77,7 @@ def launch(subject: Subject, case: Case, quantity: Quantity) -> Launched:
 def pooled(subject: Subject, case: Case, quantity: Quantity) -> Observation | None:
     """The statistics of many calls. In a half type, one loss cannot tell an error of 1% from its own rounding."""
     value = prepared(subject.job, case)
-    sizes = [math.prod(y.shape) for y in (value if quantity is Quantity.VALUE else value.of(quantity)).like]
+    sizes = [math.prod(y.shape) for y in value.like]  # one rounding of a loss's cotangent moves its whole gradient
     count = min(_POOLED_ELEMENTS // max(min(sizes), 1), _MOST_POOLED)
     if not value.precision.has_statistics or count < 2:
         return None

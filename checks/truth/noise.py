@@ -12,7 +12,10 @@ from checks.frameworks.backend import HOST, Backend
 DRAWS = 8
 PERIOD = 32749  # of the noise along an array. A prime, so that it does not line up with rows.
 _FRACTION_BITS = 52  # of float64
-_KEYS = 2**14  # numbers of a half type that get noise of their own: 64 binades of bfloat16, 8 of float16
+_KEY_BITS = 4  # numbers within 1/16 of a step of a half type share their noise
+_KEYS = 2**14  # after so many, the keys repeat
+_POSITIONS = 16381  # the prime below that
+_LAST_PLACES = 2**10  # of float64, by which a computed 1 may miss 1
 _OFF_CENTRE = 0.47  # no exact product lies on the border between two keys, where host and device might part
 
 
@@ -42,10 +45,17 @@ class Noise(NamedTuple):
             len(window), *shape
         )
 
-    def by_value(self, backend: Backend, offset: int, truth: Any, format: Format) -> Any:
-        """Equal numbers round alike, so their errors do not average out. A key is half a step of the format wide."""
-        dropped = _FRACTION_BITS - format.fraction_bits - 1
-        keys = (abs(truth).view("int64") + int(_OFF_CENTRE * 2**dropped)) >> dropped
+    def by_value(self, backend: Backend, offset: int, truth: Any, format: Format, apart: bool) -> Any:
+        """Equal numbers round alike, so their errors do not average out. So do very close ones.
+
+        A number that the format holds, such as 1, has no error of its own to share. With `apart`, it goes by position.
+        """
+        dropped = _FRACTION_BITS - format.fraction_bits - _KEY_BITS
+        xp, bits = backend.xp, abs(truth).view("int64")
+        keys = (bits + int(_OFF_CENTRE * 2**dropped)) >> dropped
+        if apart:
+            is_held = (bits + _LAST_PLACES) & (2 ** (dropped + _KEY_BITS) - 1) < 2 * _LAST_PLACES
+            keys = xp.where(is_held, (keys + xp.arange(truth.size).reshape(truth.shape)) % _POSITIONS, keys)
         return backend.look_up(self.u, (keys & (_KEYS - 1)) + offset)
 
 

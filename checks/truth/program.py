@@ -17,6 +17,7 @@ from checks.truth.rounding import Draws, Rounding, Rules
 from checks.truth.tolerance import Tolerance
 from refops.toolkit import TEXTBOOK
 
+_LEVER, _MOST_LEVERAGE = 1.5, 4  # a gate rounds to 0 or 1 by |x| = 6, and then adds no error
 _DECISIVE = 1 / 4  # a wobble of this share of the result means that one rounding of the argument decides it
 
 
@@ -107,6 +108,14 @@ class TruthProgram:
             return self.precision.eps if spec.absolute else 0.0
         return self.precision.eps * weight if self.elementwise or spec.pointwise else 0.0
 
+    def _leverage(self, backend: Backend, operands: Operands) -> Any:
+        """In the derivative of x · gate(x), x multiplies the rounding of a gate that is nearly shut or open."""
+        if not (self.precision.is_half and self.reference.spec.absolute) or self.rules.gates:
+            return 1.0
+        return backend.xp.clip(
+            backend.xp.nan_to_num(abs(backend.widen(operands.arrays[0]))) / _LEVER, 1, _MOST_LEVERAGE
+        )
+
     def weight(self, backend: Backend, operands: Operands) -> Any:
         """The size that the cotangents and tangents give to a derivative of 1."""
         spec, xp = self.reference.spec, backend.xp
@@ -115,6 +124,6 @@ class TruthProgram:
         groups = [[abs(backend.widen(x)) for x in group if x is not None] for group in operands[1:]]
         groups = [group for group in groups if group]
         if self.elementwise:
-            return math.prod(sum(group) for group in groups)
+            return math.prod(sum(group) for group in groups) * self._leverage(backend, operands)
         count = max(operands.arrays[0].size, 1) if spec.averaged else 1
         return math.prod(xp.stack([x.max(initial=0) for x in group]).max() for group in groups) / count

@@ -81,7 +81,7 @@ class Rounding(Hook[Draws]):
         stack, precision = widen(x)[None], self._rules.precision
         if self._table and precision.has_statistics and is_floating(x) and stack.size == 1:
             rounded = precision.compute.round(stack)
-            if 0 < abs(rounded - stack).item() < precision.eps * abs(stack).item():
+            if 0 < abs(rounded.item() - stack.item()) < precision.eps * abs(stack.item()):
                 layers = self._table.rounds_constants.reshape(-1, *[1] * x.ndim)
                 stack = self._xp.where(layers, rounded, stack)
         return Draws(stack, True, False)
@@ -165,6 +165,8 @@ class Rounding(Hook[Draws]):
             (y,) = step.run_wide(stacks, self._xp)
             error = self._xp.minimum(abs(y[:1]), eps)  # eps, but never more than the number itself
             return [self._nudge(y, eps, error)]
+        if step.kind is StepKind.PRODUCT and self._rules.precision.is_half:  # factors are cast for the tensor cores
+            stacks = [x.stack if x.exact else self._nudge(x.stack, eps) for x in inputs]
         if step.kind.adds_up:
             stacks[0], eps = self._drifting(step, stacks[0], eps)
         results = step.run_wide(stacks, self._xp)
@@ -199,7 +201,8 @@ class Rounding(Hook[Draws]):
         precision = self._rules.precision
         if precision.is_half and eps >= precision.eps:
             assert self._table
-            u = self._table.by_value(self._backend, self._offsets.randrange(PERIOD), stack[0], precision.compute)
+            offset, apart = self._offsets.randrange(PERIOD), not self._rules.elementwise
+            u = self._table.by_value(self._backend, offset, stack[0], precision.compute, apart)
         else:
             u = self._noise((1,) * (stack.ndim - 1) if self._rules.elementwise else stack.shape[1:])
         return self._backend.moved(stack, u, eps, size)

@@ -92,7 +92,7 @@ class Device(Backend):
         return lax.scan(body, state, scanned, reverse=reverse)
 
     def count(self, x: Any, length: int) -> Any:
-        return jnp.stack([(x == value).sum() for value in range(length)])
+        return (x.ravel() == jnp.arange(length, dtype=x.dtype)[:, None]).sum(1, "int32" if x.size < 2**31 else int)
 
     def concatenated(self, count: int, function: Callable[[Any], list[Any]]) -> list[Any]:
         return [y.reshape(count * y.shape[1], *y.shape[2:]) for y in lax.map(function, jnp.arange(count))]
