@@ -9,6 +9,20 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 pytest_plugins = ["refops._pytest", "pytester"]
 
 
+@pytest.fixture(autouse=True)
+def light_effort(request, monkeypatch):
+    """Large sizes and thousands of launches take most of a run's time. Only tests marked `full_effort` have them."""
+    if not any(map(request.node.get_closest_marker, ("full_effort", "gpu"))):
+        monkeypatch.setattr("checks.cases.sizes.Sizer.huge", lambda sizer: [])
+        monkeypatch.setattr("checks.cases.sizes.Sizer.tiled", lambda sizer: [])
+        monkeypatch.setattr("checks.kernels.launches.LAUNCHES", 4)
+        monkeypatch.setattr("checks.kernels.launches._MOST_POOLED", 2)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full_effort: `verify` runs all its default cases")
+
+
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")

@@ -23,12 +23,13 @@ HARMFUL = 0.01
 WRITING = threading.Lock()
 
 
-def launch(mode, name, options):
+def launch(mode, name, options, known=()):
     """Run one subject in its own process. Returns its record, where "ok" is None if it did not finish, and its text."""
     stored, log = (options.scratch / f"{name}.{mode}.{suffix}" for suffix in ("json", "txt"))
-    job = {"mode": mode, "name": name, "scratch": str(options.scratch), "record": str(stored)}
+    job = {"mode": mode, "name": name, "scratch": str(options.scratch), "record": str(stored), "known": list(known)}
     job |= {"device": options.device, "autotune": options.autotune, "deadline": time.time() + options.seconds}
     env = {"TRITON_CACHE_DIR": str(Path(tempfile.gettempdir(), "refops-triton")), **os.environ}
+    env |= {"JAX_COMPILATION_CACHE_DIR": str(Path(tempfile.gettempdir(), "refops-xla"))}  # subjects share references
     env |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     command = [sys.executable, "-m", "benchmarks.shipped.subject", json.dumps(job)]
     start = time.monotonic()
@@ -75,7 +76,7 @@ def store_outputs(name, options):
 
 def run_planted(name, sound, outputs, options):
     outputs.result()
-    record, text = launch("planted", name, options)
+    record, text = launch("planted", name, options, failing(sound))
     record = {"damage": None, "caught": None} | record
     if record["ok"] is None:
         outcome = f"UNFINISHED ({record['ending']})"

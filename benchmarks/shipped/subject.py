@@ -11,9 +11,24 @@ import checks
 from benchmarks.shipped import damage, inputs, planting, wrappers
 from benchmarks.shipped.faults import FAULTS
 from benchmarks.shipped.kernels import KERNELS
+from checks.kernels.runner import Runner
+
+
+def _stop_at_a_new_failure(known):
+    """A planted fault needs no second finding, and the rest of its run takes most of the time."""
+    results = Runner.results
+
+    def until_then(runner):
+        for result in results(runner):
+            yield result
+            if result.verdict in ("fail", "error") and [result.case, result.quantity] not in known:
+                return
+
+    Runner.results = until_then
 
 
 def _verify(kernel, function, device):
+    start = time.monotonic()
     examples = inputs.make(kernel.examples, kernel, device) if kernel.examples else []
     report = checks.verify(
         function,
@@ -24,7 +39,7 @@ def _verify(kernel, function, device):
         dtypes=["bfloat16"],
         params=kernel.params,
     )
-    print(report, flush=True)
+    print(f"{report} in {time.monotonic() - start:.0f} s", flush=True)
     failing = [
         {field: getattr(result, field) for field in ("case", "quantity", "kind", "argument", "verdict")}
         | {"message": result.message.partition("\n")[0]}
@@ -34,7 +49,7 @@ def _verify(kernel, function, device):
     return {"ok": report.ok, "checks": len(report.results), "failing": failing}
 
 
-def run(mode, name, device, autotune, deadline, scratch, record):
+def run(mode, name, device, autotune, deadline, scratch, record, known):
     """Mode "sound" verifies a kernel, "outputs" stores its training outputs, and "planted" needs those for a fault."""
     faulthandler.enable()
     faulthandler.dump_traceback_later(max(deadline - time.time() - 2, 1))  # shows where the time ran out
@@ -45,6 +60,7 @@ def run(mode, name, device, autotune, deadline, scratch, record):
         wrappers.keep_first_config()
     if fault:
         planting.plant(fault, Path(scratch))
+        _stop_at_a_new_failure(known)
     function = kernel.load()
 
     found = {}

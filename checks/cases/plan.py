@@ -10,7 +10,7 @@ from checks.cases import sizes
 from checks.cases.arrays import Maker
 from checks.cases.shapes import variations, wide
 from checks.cases.sizes import Sizer, Variation
-from checks.core.case import EXAMPLE, PLAIN, families_of
+from checks.core.case import EXAMPLE, PLAIN, SIZE_FAMILIES, families_of
 from checks.core.layouts import Layout
 from checks.core.spec import Cost, Shapes
 from checks.core.words import Effort
@@ -22,6 +22,7 @@ _AT_SIZE = {
     "tall": (PLAIN, "one_sign.positive"),
     "full": (PLAIN, "random.rising", "one_sign.positive", "masked.leading"),
 }
+_VALUES_AT_SIZE = {"one_sign", "masked", "nan"}
 _ALONG_A_HUGE_ROW = ("random.rising", "masked.leading")
 _VERY_LONG = 10_000  # from this length on, only the recipe that tests an accumulator is worth its time
 _SPECIAL_VALUES = 1024  # of an elementwise op. A small array takes several cases, or parts, to hold them.
@@ -68,67 +69,57 @@ class Plan:
         self._bases = scope.pinned or [self.spec.shapes()]
 
     def _sizer(self, times: int = 1) -> Sizer:
-        budget = sizes.ON_A_GPU if self._scope.on_a_gpu else sizes.ON_A_CPU
-        return Sizer(self.spec, self._cost, Cost(*(times * most for most in budget)), self._scope.on_a_gpu)
+        return Sizer(self.spec, self._cost, Cost(*(times * most for most in sizes.ON_THE_HOST)), self._scope.on_a_gpu)
 
     def entries(self, only: Sequence[str] = (), skip: Sequence[str] = ()) -> Iterator[Entry]:
-        """Sizes take time to choose, so families that cannot match `only` and `skip` are left out.
+        """Those that are likeliest to kill a device come last.
 
-        Those that are likeliest to kill a device come last.
+        Sizes take time to choose, so families of them that `only` and `skip` rule out are left out already.
         """
-
-        def is_wanted(*families: str) -> bool:
-            left = [family for family in families if family not in skip]
-            is_named = [families_of(name) & set(left) or "." not in name and name != PLAIN for name in only]
-            return bool(left) and (not only or any(is_named))
-
         scope = self._scope
         for number, base in enumerate(self._bases):
             yield from _numbered([*self._by_value(base), *self._by_layout(base)], number)
         if self._example:
             yield Entry(EXAMPLE, EXAMPLE, self._example)
         if not scope.pinned:
-            yield from self._at_sizes(self._variations(is_wanted, is_asked="giant" in only))
+            yield from self._at_sizes(self._variations(_possible_sizes(only, skip)))
         if not scope.only_small:
             yield from self._by_call(self._bases[0])
             for number, base in enumerate(self._bases):
                 yield from _numbered(self._by_offset(base), number)
+        if not scope.pinned and ("giant" in only or scope.effort is Effort.THOROUGH):
+            yield from self._at_sizes(self._sizer().giant())
 
-    def _variations(self, is_wanted: Callable[..., bool], is_asked: bool) -> Iterator[Variation]:
+    def _variations(self, possible: set[str]) -> Iterator[Variation]:
         scope, sizer = self._scope, self._sizer()
         if self._example and not scope.only_small:
             yield Variation("full", "", self._example)
         if scope.effort is Effort.QUICK:
-            yield from self._quick(sizer)
+            if possible:
+                yield from self._quick(sizer)
             return
-        if is_wanted("empty", "single", "ragged", "long", "tall"):
-            roomy = self._sizer(_ROOM_FOR_USUAL_SHAPES)
-            for family, variant, shapes in variations(self.spec, scope.brief):
+        roomy = self._sizer(_ROOM_FOR_USUAL_SHAPES)
+        for family, variant, shapes in variations(self.spec, scope.brief):
+            if family in possible:
                 yield Variation(family, variant, roomy.within_budget(shapes) if self._example else shapes)
-        if not scope.only_small:
-            for families, found in (
-                (["grouped"], sizer.grouped),
-                (["tiled", "powers"], sizer.tiled),
-                (["huge"], sizer.huge),
-            ):
-                yield from found() if is_wanted(*families) else ()
-        if scope.effort is Effort.THOROUGH:
+        if scope.only_small:
+            return
+        if "grouped" in possible:
+            yield from sizer.grouped()
+        if possible & {"tiled", "powers"}:
+            yield from sizer.tiled()
+        if "huge" in possible:
+            yield from sizer.huge()
+        if "huge" in possible and scope.effort is Effort.THOROUGH:
             yield from self._sizer(sizes.THOROUGH).vast()
-        if scope.effort is Effort.THOROUGH or is_asked:
-            yield from sizer.giant()
 
-    def _quick(self, sizer: Sizer) -> Iterator[Variation]:
-        """Three shapes with the usual one and the examples'. One is ragged, and one is made of powers of two."""
+    def _quick(self, sizer: Sizer) -> list[Variation]:
+        """With the usual shape and the examples', these make three. One is ragged, and one has powers of two."""
         firsts: dict[str, Variation] = {}
-        for variation in sizer.tiled():
+        for variation in (*sizer.tiled(), *itertools.starmap(Variation, variations(self.spec, brief=True))):
             firsts.setdefault(variation.family, variation)
-        if "tiled" not in firsts:
-            firsts = {
-                family: Variation(family, *rest)
-                for family, *rest in variations(self.spec, brief=True)
-                if family == "long"
-            } | firsts  # type: ignore[arg-type]
-        yield from itertools.islice(firsts.values(), 2 if self._example in ((), self._bases[0]) else 1)
+        chosen = [firsts.get("tiled") or firsts["long"], *filter(None, [firsts.get("powers")])]
+        return chosen if self._example in ((), self._bases[0]) else chosen[:1]
 
     def _at_sizes(self, found: Iterable[Variation]) -> Iterator[Entry]:
         seen = set(self._bases)
@@ -190,9 +181,7 @@ class Plan:
 
     def _by_call(self, shapes: Shapes) -> Iterator[Entry]:
         """`kernels.state` knows what to do with each. Their many runs need a shape that the host can judge."""
-        shapes = (
-            Sizer(self.spec, self._cost, sizes.ON_A_CPU).within_budget(shapes) if not self._scope.pinned else shapes
-        )
+        shapes = self._sizer().within_budget(shapes) if not self._scope.pinned else shapes
         names = ["overlapped", "refilled", "twice", "pooled", "alone", "repeated"]
         if self._scope.strided:
             names.append("twice+strided")
@@ -201,9 +190,15 @@ class Plan:
             names += [f"frozen.arg{i}" for i in differentiated]
         yield from (Entry(name, PLAIN, shapes) for name in names)
         if self._scope.on_a_gpu and not self._scope.pinned and self._scope.effort is not Effort.QUICK:
-            yield Entry(
-                "repeated.wide", PLAIN, Sizer(self.spec, self._cost, sizes.ON_A_CPU).within_budget(wide(self.spec))
-            )
+            yield Entry("repeated.wide", PLAIN, self._sizer().within_budget(wide(self.spec)))
+
+
+def _possible_sizes(only: Sequence[str], skip: Sequence[str]) -> set[str]:
+    """A family of values, such as "nan", comes at many sizes. A full name says at which."""
+    possible = SIZE_FAMILIES - set(skip)
+    if not only or any("." not in name and families_of(name) <= _VALUES_AT_SIZE for name in only):
+        return possible
+    return possible & set().union(*map(families_of, only))
 
 
 def _numbered(entries: Iterable[Entry], number: int) -> Iterator[Entry]:

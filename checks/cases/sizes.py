@@ -8,23 +8,23 @@ from typing import NamedTuple
 
 from checks.core.spec import Cost, Shapes, Sizes, Spec
 
-HUGE = 76_801  # past 65,536, where grids and 16-bit counters end, even with an eighth of it taken off
+HUGE = 65_539  # a prime past 65,536, where grids and 16-bit counters end
+HUGE_ROW = 76_801  # a mask over seven eighths of it hides a whole block of 65,536
 VAST = 2**20 + 7  # rows of a long accumulation, for a thorough run
 GIANT = 2**31 + 2**22  # elements, where 32-bit offsets wrap
 _GRID_LIMIT = 2**16
 _GIANT_ROW = 1024
-_STRETCH = 2  # times the budget, if all other dimensions have given way already
+_STRETCH = 2.5  # times the budget, if all other dimensions have given way already
 _STEP_DOWN = 4  # a size that costs too much is divided by this
 _PAST_A_TILE = (259, 263, 269, 271)  # above the largest usual tile, a multiple of none, and each another
 _POWER, _LONG_POWER = 512, 4096
 _SMALLEST_TILE = 16  # of a tensor core
 _GROUPINGS = ((4, 2), (6, 2), (8, 2), (4, 1))  # a dimension, and the one that groups of it share
 
-# Of the many cases that vary the values; and of one case that varies a size. The host takes about 0.2 µs for each
-# unit of work, with draws and gradients.
-USUAL = Cost(work=2**20, largest=2**17, turns=2**12)
-ON_A_CPU = Cost(work=2**22, largest=2**19, turns=2**14)
-ON_A_GPU = Cost(work=2**27, largest=2**22, turns=2**15)
+# With draws and gradients, one core takes about 0.2 µs for each unit of work, and 0.3 ms for each step in a loop.
+USUAL = Cost(work=2**20, largest=2**17, turns=2**9)  # of each of the many cases that vary the values
+ON_THE_HOST = Cost(work=2**22, largest=2**19, turns=2**13)  # of one case that varies a size
+ON_A_GPU = Cost(work=2**27, largest=2**22, turns=2**15)  # of one that the host cannot afford; it has to be compiled
 THOROUGH = 16  # times as much
 
 
@@ -40,7 +40,7 @@ class Sizer:
     spec: Spec
     cost: Callable[[Shapes], Cost | None]  # None for shapes that the reference refuses
     budget: Cost
-    keeps_widths: bool = True  # a GPU kernel is seldom compiled for a width below a tile
+    on_a_gpu: bool = False
 
     @property
     def _varying(self) -> list[str]:
@@ -60,7 +60,7 @@ class Sizer:
         yield spec.batch, 1
         yield spec.along, 2
         yield spec.others, 1
-        if not self.keeps_widths:
+        if not self.on_a_gpu:  # a GPU kernel is seldom compiled for a width below a tile
             yield spec.widths, 1
 
     def fitted(self, sizes: Sizes, kept: Collection[str] = ()) -> tuple[Sizes, bool]:
@@ -96,8 +96,11 @@ class Sizer:
     def _longest(self, name: str, size: int) -> Shapes | None:
         """With this dimension as near to `size` as the work allows."""
         while size > max(self.spec.sizes[name], _PAST_A_TILE[0]):
-            sizes, fits = self.fitted({name: size}, [name])
-            if fits or (self._excess(sizes) or math.inf) <= _STRETCH:
+            sizes = self.fitted({name: size}, [name])[0]
+            is_affordable = (self._excess(sizes) or math.inf) <= _STRETCH
+            if self.on_a_gpu and not is_affordable:
+                is_affordable = dataclasses.replace(self, budget=ON_A_GPU).fitted(sizes, [name])[1]
+            if is_affordable:
                 return self.spec.shapes(sizes)
             size = size // _STEP_DOWN + 1
         return None
@@ -105,7 +108,9 @@ class Sizer:
     def huge(self) -> Iterator[Variation]:
         for name in self._varying:
             is_along = name in self.spec.along
-            if not (is_along and self.spec.longest > _GRID_LIMIT) and (shapes := self._longest(name, HUGE)):
+            if not (is_along and self.spec.longest > _GRID_LIMIT) and (
+                shapes := self._longest(name, HUGE_ROW if is_along else HUGE)
+            ):
                 yield Variation("huge", re.sub(r"\W", "", name).lower(), shapes, is_along)
 
     def vast(self) -> Iterator[Variation]:

@@ -10,7 +10,7 @@ from checks.cli.options import Options
 from checks.cli.plan import plan
 from checks.cli.workers import News, Pool, Send, Task
 from checks.core.case import matches
-from checks.core.devices import host_memory, is_gpu
+from checks.core.devices import cores, host_memory, is_gpu
 from checks.core.errors import UsageError
 from checks.core.result import Result
 from checks.core.words import Effort
@@ -64,8 +64,7 @@ def survey(pool: Pool, options: Options) -> tuple[str, tuple[str, ...], dict[str
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(cores, host_memory() / _WORKER_MEMORY, _MOST_WORKERS)))
+    return max(1, int(min(cores(), host_memory() / _WORKER_MEMORY, _MOST_WORKERS)))
 
 
 def _usual_workers(options: Options) -> int:

@@ -1,5 +1,6 @@
 """Where truth, tolerance and verdict are computed. The same code runs on the host, in NumPy, and on a device."""
 
+import concurrent.futures
 import contextlib
 from collections.abc import Callable
 from typing import Any
@@ -55,10 +56,20 @@ class Backend:
         """How often each of the whole numbers below `length` occurs."""
         return np.bincount(x.ravel(), minlength=length)
 
-    def concatenated(self, count: int, function: Callable[[Any], list[Any]]) -> list[Any]:
-        """`function(0)` to `function(count - 1)`, which are lists of arrays, joined along their first axes."""
-        groups = [function(number) for number in range(count)]
-        return groups[0] if count == 1 else list(map(np.concatenate, zip(*groups, strict=True)))
+    def concatenated(
+        self, total: int, function: Callable[[Any, int], list[Any]], at_once: int, threads: int
+    ) -> list[Any]:
+        """`function(first, count)` makes so many of `total` layers of each array. These are joined."""
+        if at_once >= total:
+            return function(0, total)
+
+        def group(first: int) -> list[Any]:
+            with self.scope():
+                return function(first, min(at_once, total - first))
+
+        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+            groups = list((pool.map if threads > 1 else map)(group, range(0, total, at_once)))
+        return list(map(np.concatenate, zip(*groups, strict=True)))
 
     def run(self, function: Callable[..., Any], settings: Any, *arrays: Any) -> Any:
         """`function(self, settings, *arrays)`. A device compiles it once for each (hashable) `settings`."""

@@ -138,6 +138,14 @@ class Function(abc.ABC):
     def has_same_bits(self, a: Any, b: Any) -> bool:
         return to_numpy(a).tobytes() == to_numpy(b).tobytes()
 
+    def kept(self, y: Any) -> Any:
+        """A result that no later call can write to."""
+        return self.copy(y) if self.keeps_state else y
+
+    def unlike(self, first: Evaluation, others: Sequence[Evaluation]) -> list[Evaluation]:
+        """Those whose bits are not the first one's."""
+        return [own for own in others if not all(map(self.are_identical, first, own))]
+
     def are_identical(self, first: Sequence[Any], second: Sequence[Any]) -> bool:
         """Bit for bit, so that there is nothing to judge. The arrays may be its own, the host's or JAX's."""
         return len(first) == len(second) and all(map(self._is_identical, first, second))

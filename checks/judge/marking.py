@@ -77,7 +77,8 @@ def _tally_all(
     truth: Sequence[Any],
     departures: Sequence[Any],
 ) -> list[Tally | None]:
-    (program, holding, tolerances), found = settings, []
+    program, holding, tolerances = settings
+    found: list[Tally | None] = []
     for index, where in enumerate(holding.where(backend, operands, values, truth)):
         if actual[index] is None:
             found.append(None)
@@ -85,7 +86,7 @@ def _tally_all(
         own = program, tolerances[index]
         marked = _mark(backend, own, actual[index], truth[index], where, operands, departures[index])
         found.append(tally(backend, tolerances[index], marked, truth[index]))
-    return found  # type: ignore[return-value]
+    return found
 
 
 def tally_all(actual: Sequence[Any | None], expected: Expected) -> list[Tally | None]:

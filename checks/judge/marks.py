@@ -84,4 +84,5 @@ class Marked:
         return self.marks == int(mark)
 
     def remark(self, where: Any, mark: Mark) -> None:
-        self.marks = self.marks.__array_namespace__().where(where, np.int8(mark), self.marks)
+        if np.any(where):
+            self.marks = self.marks.__array_namespace__().where(where, np.int8(mark), self.marks)

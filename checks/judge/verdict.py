@@ -13,8 +13,8 @@ from checks.judge import assertions, evidence, kinks, slices
 from checks.judge.excuses import excuse
 from checks.judge.held import held
 from checks.judge.judgement import Judgement
-from checks.judge.marking import mark, tally_all
-from checks.judge.marks import Mark
+from checks.judge.marking import mark, summarise, tally_all
+from checks.judge.marks import Mark, Marked
 from checks.judge.summary import Summary
 from checks.truth.expected import Expected
 
@@ -30,18 +30,23 @@ def judge(actual: Sequence[Any | None], expected: Expected) -> Judgement:
     actual = [None if x is None or x.shape != y.shape else x for x, y in zip(actual, expected.like, strict=True)]
     with expected.backend.scope():
         if expected.backend is HOST:
-            found = _element_by_element(actual, expected)
+            found = _on_the_host(actual, expected)
         else:
             found = slices.judge(actual, expected, _on_a_device)
     return dataclasses.replace(found, faults=faults)
 
 
-def _element_by_element(actual: Sequence[Any | None], expected: Expected) -> Judgement:
+def _marked(actual: Sequence[Any | None], expected: Expected) -> list[Marked]:
     marked = []
     for index, (x, where) in enumerate(zip(actual, held(expected), strict=True)):
         if x is None:
             x, where = expected.truth[index], False
         marked.append(mark(x, expected, index, where))
+    return marked
+
+
+def _on_the_host(actual: Sequence[Any | None], expected: Expected) -> Judgement:
+    marked = _marked(actual, expected)
     at_kink = excuse(marked, expected)
     return Judgement.of(expected, marked, at_kink=at_kink)
 
@@ -54,14 +59,19 @@ def _on_a_device(actual: Sequence[Any | None], expected: Expected) -> Judgement:
     ]
     if not any(summary.counts[Mark.INACCURATE :].any() for summary in summaries):
         return Judgement(expected, summaries)
-    found = _element_by_element(actual, expected)
-    if expected.quantity is Quantity.VALUE or expected.is_assembled or not kinks.are_near(found.marked, expected):
-        return found
-    if expected.largest <= _MOST_FETCHED:
+    marked = _marked(actual, expected)
+    before = [m.marks for m in marked]
+    excuse(marked, expected)
+    at_kink = expected.quantity is not Quantity.VALUE and not expected.is_assembled and kinks.are_near(marked, expected)
+    if at_kink and expected.largest <= _MOST_FETCHED:
         with HOST.scope():
-            return _element_by_element([None if x is None else HOST.put(x) for x in actual], expected.on_the_host())
-    kinks.leave_out(found.marked, expected)
-    return Judgement.of(expected, found.marked, at_kink=True)
+            return _on_the_host([None if x is None else HOST.put(x) for x in actual], expected.on_the_host())
+    if at_kink:
+        kinks.leave_out(marked, expected)
+    for index, m in enumerate(marked):
+        if m.marks is not before[index]:
+            summaries[index] = summarise(m, expected, index)
+    return Judgement(expected, summaries, marked, at_kink=at_kink)
 
 
 def _faults_of_form(actual: Sequence[Any | None], expected: Expected) -> list[Observation]:

@@ -5,8 +5,7 @@ import functools
 import math
 import operator
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from checks.core.case import Case
 from checks.core.formats import is_floating
 from checks.core.result import Observation
 from checks.core.words import Quantity, Verdict
-from checks.frameworks.function import Outcome
+from checks.frameworks.function import Evaluation, Outcome
 from checks.judge.judgement import Judgement
 from checks.kernels.attempt import Attempt
 from checks.kernels.placement import prepared
@@ -23,20 +22,21 @@ from checks.truth.rows import cut, independent_rows
 from refops.toolkit import widen
 
 LAUNCHES = 2500  # a race on 1 launch in 500 escapes these less than 1 time in 100
+_BURST = 64  # launches between two looks at their results
 _PATIENCE = 5.0  # seconds for the launches of a slow kernel. The coverage says how many there were.
 _POOLED_ELEMENTS, _MOST_POOLED = 512, 64  # a result is pooled over calls until it has about so many elements
 
 
 class Launched(NamedTuple):
     oddest: Outcome  # the one that is farthest from the first
-    count: int
+    launches: int
     differing: int
 
 
-def _distance(first: Sequence[Any], second: Sequence[Any]) -> float:
+def _distance(first: Outcome, second: Outcome) -> float:
     """Relative to each element, and to the mean of its array."""
     found = [0.0]
-    for a, b in zip(first, second, strict=True):
+    for a, b in zip([*first.values, *first.derivatives], [*second.values, *second.derivatives], strict=True):
         if a is None or b is None or a.shape != b.shape:
             found.append(0.0 if a is b else math.inf)
         elif a.size:
@@ -48,29 +48,27 @@ def _distance(first: Sequence[Any], second: Sequence[Any]) -> float:
 
 
 def launch(subject: Subject, case: Case, quantity: Quantity) -> Launched:
-    """Raises whatever the kernel does."""
-    function = subject.function
-    operands = case.operands(quantity)._replace(cotangents=function.conjugated(case.operands(quantity).cotangents))
+    """Launches follow each other without a wait, as in training. Raises whatever the kernel does."""
+    function, given = subject.function, case.operands(quantity)
+    given = given._replace(cotangents=function.conjugated(given.cotangents))
     overwrites = bool(function.run(case, quantity).overwritten)
-    with function.scope():
-        oddest = first = function.fetch(function.evaluate(quantity, operands.map(function.put)))
-    count, differing, farthest, end = 1, 0, 0.0, time.monotonic() + _PATIENCE
+    differing, farthest, end = 0, 0.0, time.monotonic() + _PATIENCE
     with function.held():
-        own, usual = operands.map(function.put), None
+        operands = given.map(function.put)
+
+        def once() -> Evaluation:
+            found = function.evaluate(quantity, operands.map(function.copy) if overwrites else operands)
+            return Evaluation(*([y if y is None else function.kept(y) for y in group] for group in found))
+
+        first, count = once(), 1
+        oddest = usual = function.fetch(first)
         while count < LAUNCHES and time.monotonic() < end:
-            if overwrites:
-                own = operands.map(function.put)
-            found, count = function.evaluate(quantity, own), count + 1
-            if usual is not None and function.are_identical([*found.values, *found.derivatives], usual):
-                continue
-            outcome = function.fetch(found)
-            results = [*outcome.values, *outcome.derivatives]
-            if function.are_identical(results, [*first.values, *first.derivatives]):
-                usual = [None if y is None else function.copy(y) for y in (*found.values, *found.derivatives)]
-                continue
-            differing += 1
-            if (distance := _distance([*first.values, *first.derivatives], results)) >= farthest:
-                oddest, farthest = outcome, distance
+            burst = [once() for _ in range(min(_BURST, count, LAUNCHES - count))]
+            count += len(burst)
+            for outcome in map(function.fetch, function.unlike(first, burst)):
+                differing += 1
+                if (distance := _distance(usual, outcome)) >= farthest:
+                    oddest, farthest = outcome, distance
     return Launched(dataclasses.replace(oddest, derivatives=function.conjugated(oddest.derivatives)), count, differing)
 
 

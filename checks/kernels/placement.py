@@ -9,7 +9,6 @@ import numpy as np
 
 from checks.cases.blocks import Repeated, repeat
 from checks.core.case import Case, Operands
-from checks.core.devices import is_gpu
 from checks.core.errors import Unsupported
 from checks.core.formats import is_floating
 from checks.core.spec import Cost
@@ -22,22 +21,22 @@ from checks.judge.marking import tally_all
 from checks.kernels.job import Job
 from checks.truth.expected import Expected
 
-# Up to these, NumPy is done before a device has compiled. They hold every shape that is not meant to be large.
-HOST_BESIDE_A_GPU, HOST_ALONE = 2**18, 2**20  # elements in the largest array
-_HOST_TURNS = 2**12  # steps inside loops, which the host takes one by one
+# Up to these, NumPy is done before a GPU has compiled. XLA on a CPU is no quicker, but it works in slices.
+HOST_BESIDE_A_GPU = Cost(work=2**25, largest=2**20, turns=2**14)
+HOST_ALONE = Cost(work=2**30, largest=2**22, turns=2**14)
 
 
-def backend_for(cost: Cost, device: str) -> Backend:
-    judging = judging_device(device) if cost.largest > HOST_BESIDE_A_GPU or cost.turns > _HOST_TURNS else None
-    if judging is None or (not is_gpu(judging) and cost.largest <= HOST_ALONE and cost.turns <= _HOST_TURNS):
-        return HOST
-    return Device(judging)
+def _is_within(cost: Cost, limit: Cost) -> bool:
+    return all(own <= most for own, most in zip(cost, limit, strict=True))
 
 
 def backend_of(job: Job, case: Case, device: str) -> Backend:
     if job.truth.survey(case.arrays).branches:  # only the host looks inside a branch
         return HOST
-    return backend_for(job.truth.cost(case.arrays), device)
+    cost = job.truth.cost(case.arrays)
+    if _is_within(cost, HOST_BESIDE_A_GPU) or (_is_within(cost, HOST_ALONE) and not job.is_judged_on_a_gpu(device)):
+        return HOST
+    return Device(judging_device(device))
 
 
 def _repeat(backend: Backend, shape: tuple[int, ...], block: Any) -> Any:

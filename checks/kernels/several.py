@@ -62,11 +62,11 @@ def _repeated(subject: Subject, case: Case, quantity: Quantity) -> Observation |
     launched = subject.attempt(case, quantity, lambda: launches.launch(subject, case, quantity))
     if isinstance(launched, Observation):
         return launched
-    how = f"{launched.differing:,} of {launched.count:,} launches on one input gave other bits. In the farthest"
+    how = f"{launched.differing:,} of {launched.launches:,} launches on one input gave other bits. In the farthest"
     if not launched.differing:
         how = "At every launch"
     found = [
         _judged(subject, Step(how, case, own, launched.oddest)) for own in dict.fromkeys([quantity, Quantity.VALUE])
     ]
     seen = next((one for one in found if one and one.verdict.is_fault), found[0])
-    return seen and seen.but(facts={"deterministic": not launched.differing, "launches": launched.count})
+    return seen and seen.but(facts={"deterministic": not launched.differing, "launches": launched.launches})

@@ -1,21 +1,23 @@
 """What one quantity of one case should be, with the units that its error is measured in."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from checks.core.case import Case, Operands
-from checks.core.devices import require_room
+from checks.core.devices import cores, require_room
 from checks.core.formats import Format, Precision, coarsest, formats_of, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
 from checks.truth.noise import DRAWS, Noise, noise_for
-from checks.truth.program import Truth, TruthProgram
+from checks.truth.program import Pace, Truth, TruthProgram
 from checks.truth.reference import Reference
 from checks.truth.tolerance import Tolerance, Units
 
-_STACK_BUDGET = 2**24  # elements in one stack of draws; larger arrays take their draws a few at a time
-_FEW_DRAWS = (3, 2)  # the first of these that divides their number
+_STACK_BUDGET = 2**24  # elements in the draws of one array; larger arrays take their draws a few at a time
+_FEW_DRAWS = 2
+_WORTH_A_THREAD = 2**15  # elements. With fewer, the time goes into Python, which runs one thread at a time.
 
 
 def truth_program(
@@ -34,10 +36,10 @@ def _truth(backend: Backend, program: TruthProgram, operands: Operands, moved: O
 
 
 def _departures(
-    backend: Backend, settings: tuple[TruthProgram, int], operands: Operands, truth: list[Any], noise: Noise
+    backend: Backend, settings: tuple[TruthProgram, Pace], operands: Operands, truth: list[Any], noise: Noise
 ) -> list[Any]:
-    program, at_once = settings
-    return program.departures(backend, operands, truth, noise, at_once)
+    program, pace = settings
+    return program.departures(backend, operands, truth, noise, pace)
 
 
 def wobble_of(departures: Any) -> Any:
@@ -152,11 +154,16 @@ class Expected:
 
     def draw(self, gain: float = 1) -> list[Any]:
         """Each draw's departure from the truth, with the noise times `gain`."""
-        noise, at_once = noise_for(self.precision, self.backend, gain), 1  # a device's loop keeps one draw in memory
-        if self.backend is HOST:
-            few = next(count for count in _FEW_DRAWS if noise.draws % count == 0)
-            at_once = noise.draws if self.largest * noise.draws <= _STACK_BUDGET else few
-        return self.backend.run(_departures, (self.program, at_once), self.operands, self.truth, noise)
+        noise = noise_for(self.precision, self.backend, gain)
+        pace = self._pace(noise.draws) if self.backend is HOST else Pace(1, 1)
+        return self.backend.run(_departures, (self.program, pace), self.operands, self.truth, noise)
+
+    def _pace(self, draws: int) -> Pace:
+        """Each walk computes the truth again beside its draws, so small arrays take them all at once."""
+        room = max(_STACK_BUDGET // max(self.largest, 1), _FEW_DRAWS)
+        is_shared = self.largest >= _WORTH_A_THREAD and self.reference.can_be_walked_in_threads
+        threads = min(cores(), draws, room // _FEW_DRAWS) if is_shared else 1
+        return Pace(min(math.ceil(draws / threads), room // threads), threads)
 
     @functools.cached_property
     def departures(self) -> list[Any]:

@@ -26,6 +26,11 @@ class Flags(tuple[bool, ...]):
     """Known as soon as a device's program is traced."""
 
 
+class Pace(NamedTuple):
+    at_once: int  # draws that share one walk
+    threads: int
+
+
 class Truth(NamedTuple):
     arrays: list[Any]
     exact: Flags  # for each, whether no step rounds
@@ -68,31 +73,29 @@ class TruthProgram:
             found = self._walk(backend, hook, operands, list(map(hook.argument, given.flat())))
         return Truth([y.truth for y in found], Flags(y.exact for y in found))
 
-    def departures(
-        self, backend: Backend, operands: Operands, truth: list[Any], noise: Noise, at_once: int
-    ) -> list[Any]:
-        """For each output, each draw's departure from the truth. `at_once` draws share one walk."""
-        found, xp = self._draw(backend, operands, noise, at_once, nudge_inputs=True), backend.xp
+    def departures(self, backend: Backend, operands: Operands, truth: list[Any], noise: Noise, pace: Pace) -> list[Any]:
+        """For each output, each draw's departure from the truth."""
+        found, xp = self._draw(backend, operands, noise, pace, nudge_inputs=True), backend.xp
         if self.reference.spec.c99 and self.quantity is Quantity.VALUE and not xp.iscomplexobj(operands.arrays[0]):
             # A C99 function must treat its argument as exact where one ulp of it decides the result, as in sin(1e9).
             reach = self.precision.limit * abs(found[0][:DRAWS]).max(0)
             decided = ~(reach <= _DECISIVE * xp.maximum(abs(truth[0]), 1)) & xp.isfinite(truth[0])
             if backend is not HOST or decided.any():
-                found[0] = xp.where(decided, self._draw(backend, operands, noise, at_once, False)[0], found[0])
+                found[0] = xp.where(decided, self._draw(backend, operands, noise, pace, False)[0], found[0])
         return found
 
-    def _draw(self, backend: Backend, operands: Operands, noise: Noise, at_once: int, nudge_inputs: bool) -> list[Any]:
+    def _draw(self, backend: Backend, operands: Operands, noise: Noise, pace: Pace, nudge_inputs: bool) -> list[Any]:
         """The draws follow the textbook formulas that sound kernels use."""
 
-        def group(number: Any) -> list[Any]:
-            hook = Rounding(backend, self.rules, noise.some(backend.xp, number * at_once, at_once))
+        def group(first: Any, count: int) -> list[Any]:
+            hook = Rounding(backend, self.rules, noise.some(backend.xp, first, count))
             with TEXTBOOK(True):
                 values = [hook.argument(x, nudge_inputs) for x in operands.flat()]
-                found = [y.departures(backend.xp, at_once) for y in self._walk(backend, hook, operands, values)]
+                found = [y.departures(backend.xp, count) for y in self._walk(backend, hook, operands, values)]
             is_roomy = self.precision.is_half and backend is not HOST  # float32 then has digits and range enough
             return [y.astype("float32") if is_roomy and not backend.xp.iscomplexobj(y) else y for y in found]
 
-        return backend.concatenated(noise.draws // at_once, group)
+        return backend.concatenated(noise.draws, group, *pace)
 
     def tolerance(self, like: Any, exact: bool) -> Tolerance:
         """For an output of this dtype."""

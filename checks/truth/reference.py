@@ -29,6 +29,7 @@ class Reference(abc.ABC):
 
     name: str
     spec: Spec
+    can_be_walked_in_threads = False
 
     @abc.abstractmethod
     def argument_names(self, count: int) -> list[str]: ...
@@ -71,6 +72,8 @@ class OwnReference(Reference):
 
 class JaxReference(Reference):
     """A refops op or any JAX function, with `params` as its keywords. `elementwise` vouches that a function is."""
+
+    can_be_walked_in_threads = True
 
     def __init__(
         self, function: Callable[..., Any] | str, params: Mapping[str, Any] | None = None, elementwise: bool = False

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from checks.core.devices import GIB, host_memory
+from checks.core.devices import GIB, cores, host_memory
 from checks.core.errors import TooLarge
 from checks.core.formats import BFLOAT16, FLOAT32, Format, is_floating
 from checks.frameworks.backend import Backend
@@ -94,8 +93,11 @@ class Device(Backend):
     def count(self, x: Any, length: int) -> Any:
         return (x.ravel() == jnp.arange(length, dtype=x.dtype)[:, None]).sum(1, "int32" if x.size < 2**31 else int)
 
-    def concatenated(self, count: int, function: Callable[[Any], list[Any]]) -> list[Any]:
-        return [y.reshape(count * y.shape[1], *y.shape[2:]) for y in lax.map(function, jnp.arange(count))]
+    def concatenated(
+        self, total: int, function: Callable[[Any, int], list[Any]], at_once: int, threads: int
+    ) -> list[Any]:
+        """A loop keeps one layer's intermediate results in memory, and is compiled once."""
+        return lax.map(lambda first: [y[0] for y in function(first, 1)], jnp.arange(total))
 
     def run(self, function: Callable[..., Any], settings: Any, *arrays: Any) -> Any:
         """What cannot fit is refused before it runs."""
@@ -141,7 +143,7 @@ def require_room_for(arrays: Sequence[Any], device: str) -> None:
 
 @functools.cache
 def _compilers() -> concurrent.futures.Executor:
-    return concurrent.futures.ThreadPoolExecutor(os.cpu_count())
+    return concurrent.futures.ThreadPoolExecutor(cores())
 
 
 @functools.lru_cache(maxsize=_KEPT)

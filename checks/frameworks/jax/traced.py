@@ -12,6 +12,7 @@ from checks.core.call import Call
 from checks.core.case import Operands
 from checks.core.formats import is_floating
 from checks.core.words import Quantity
+from checks.frameworks.function import ONE_AT_A_TIME
 from checks.frameworks.jax.derivatives import measure
 from checks.frameworks.jax.devices import plain_settings
 from checks.frameworks.jax.function import JaxFunction, needs_x64, no_rule_for
@@ -40,7 +41,9 @@ class TracedFunction(JaxFunction):
 
     def _remember(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self._known:
-            self._known[key] = make()
+            with ONE_AT_A_TIME:
+                if key not in self._known:  # another thread may have been making it
+                    self._known[key] = make()
         return self._known[key]
 
     def _abstract(self, x: Any) -> jax.ShapeDtypeStruct:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -89,6 +90,22 @@ class TorchFunction(Function):
     def has_same_bits(self, a: Any, b: Any) -> bool:
         return a.device == b.device and torch.equal(tensors.bits_of(a), tensors.bits_of(b))
 
+    def unlike(self, first: Evaluation, others: Sequence[Evaluation]) -> list[Evaluation]:
+        """With one wait for the device in all."""
+        forms = {
+            tuple(y if y is None else (y.shape, y.dtype, y.device) for group in own for y in group)
+            for own in (first, *others)
+        }
+        if len(forms) > 1:
+            return super().unlike(first, others)
+        differs = torch.zeros(len(others), dtype=torch.bool)
+        for usual, *each in zip(*([*own.values, *own.derivatives] for own in (first, *others)), strict=True):
+            if usual is not None and usual.numel():
+                differs |= (
+                    (tensors.bits_of(torch.stack(each)) != tensors.bits_of(usual)).reshape(len(each), -1).any(1).cpu()
+                )
+        return list(itertools.compress(others, differs.tolist()))
+
     def from_jax(self, x: Any) -> Any:
         with torch.inference_mode(False):
             return torch.from_dlpack(x.block_until_ready())
@@ -120,7 +137,7 @@ class TorchFunction(Function):
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
         with self._settings(), self._poison:
             found = self._measure(quantity, operands, inference)
-            if self._device.type == "cuda":
+            if self._device.type == "cuda" and not self._is_held:
                 torch.cuda.synchronize()
         return found
 
