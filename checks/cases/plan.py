@@ -64,7 +64,7 @@ class Plan:
         self._example = tuple(x.shape for x in maker.examples)
         self.spec = maker.spec
         if maker.examples and not scope.pinned:  # the many cases that vary the values are kept small
-            usual = Sizer(maker.spec, self._cost, sizes.USUAL).fitted({})[0]
+            usual = Sizer(maker.spec, self._cost, sizes.USUAL).fitted({})
             self.spec = dataclasses.replace(maker.spec, sizes=maker.spec.all_sizes(usual))
         self._bases = scope.pinned or [self.spec.shapes()]
 

@@ -14,11 +14,13 @@ VAST = 2**20 + 7  # rows of a long accumulation, for a thorough run
 GIANT = 2**31 + 2**22  # elements, where 32-bit offsets wrap
 _GRID_LIMIT = 2**16
 _GIANT_ROW = 1024
-_STRETCH = 2.5  # times the budget, if all other dimensions have given way already
+_STRETCH = 3  # times the budget, if all other dimensions have given way already
 _STEP_DOWN = 4  # a size that costs too much is divided by this
 _PAST_A_TILE = (259, 263, 269, 271)  # above the largest usual tile, a multiple of none, and each another
 _POWER, _LONG_POWER = 512, 4096
 _SMALLEST_TILE = 16  # of a tensor core
+# Kernels may not compile below a tile, and among thousands of very short rows some are nearly constant by chance.
+_FLOORS = (_SMALLEST_TILE, _SMALLEST_TILE // 2, 1)
 _GROUPINGS = ((4, 2), (6, 2), (8, 2), (4, 1))  # a dimension, and the one that groups of it share
 
 # With draws and gradients, one core takes about 0.2 µs for each unit of work, and 0.3 ms for each step in a loop.
@@ -41,6 +43,7 @@ class Sizer:
     cost: Callable[[Shapes], Cost | None]  # None for shapes that the reference refuses
     budget: Cost
     on_a_gpu: bool = False
+    floor: int = 1  # below which a dimension does not give way, if it is usually that long and is no batch
 
     @property
     def _varying(self) -> list[str]:
@@ -63,8 +66,8 @@ class Sizer:
         if not self.on_a_gpu:  # a GPU kernel is seldom compiled for a width below a tile
             yield spec.widths, 1
 
-    def fitted(self, sizes: Sizes, kept: Collection[str] = ()) -> tuple[Sizes, bool]:
-        """With dimensions other than those `kept` halved until the budget holds, and whether it then does."""
+    def fitted(self, sizes: Sizes, kept: Collection[str] = ()) -> Sizes:
+        """With dimensions other than those `kept` halved until the budget holds, or none can give way."""
         sizes = {**self._leading(self.spec.sizes), **sizes}
         excess, fixed = self._excess(sizes), set(kept)
         while excess is not None and excess > 1 and (steps := list(self._smaller(sizes, excess, fixed))):
@@ -75,33 +78,52 @@ class Sizer:
             if steps:
                 sizes = steps[-1][1]
                 excess = self._excess(sizes)
-        return sizes, excess is not None and excess <= 1
+        return sizes
 
     def _smaller(self, sizes: Sizes, excess: float, fixed: Collection[str]) -> Iterator[tuple[str, Sizes]]:
         """Halves one dimension after another, until the budget would hold if the cost were proportional to each."""
         for names, least in self._stages():
-            while excess > 1 and (free := [name for name in names if name not in fixed and sizes[name] > least]):
+            ends = {name: max(least, self._floor_of(name)) for name in names if name not in fixed}
+            while excess > 1 and (free := [name for name, end in ends.items() if sizes[name] > end]):
                 widest = max(free, key=sizes.__getitem__)
-                size = max(sizes[widest] // 2, least)
+                size = max(sizes[widest] // 2, ends[widest])
                 excess, sizes = excess * size / sizes[widest], {**sizes, widest: size}
                 yield widest, sizes
 
+    def _floor_of(self, name: str) -> int:
+        return self.floor if name not in self.spec.batch and self.spec.sizes[name] >= self.floor else 1
+
     def within_budget(self, shapes: Shapes) -> Shapes:
         sizes = self.spec.sizes_of(shapes)
-        return shapes if sizes is None else self.spec.shapes(self.fitted(self._leading(sizes))[0])
+        return shapes if sizes is None else self.spec.shapes(self.fitted(self._leading(sizes)))
 
     def _leading(self, sizes: Sizes) -> Sizes:
         return {name: n for name, n in sizes.items() if name not in self.spec.shared}
 
+    def _times(self, factor: float) -> "Sizer":
+        return dataclasses.replace(self, budget=Cost(*(int(factor * most) for most in self.budget)))
+
+    def _holds(self, sizes: Sizes) -> bool:
+        excess = self._excess(sizes)
+        return excess is not None and excess <= 1
+
+    def _affordable(self, wanted: Sizes, limits: Sequence["Sizer"]) -> Shapes | None:
+        """With the other dimensions as little cut as one of the limits allows."""
+        budget = self.budget._replace(turns=limits[-1].budget.turns)  # no other dimension shortens a loop
+        for floor in _FLOORS if self.on_a_gpu else _FLOORS[1:]:
+            sizes = dataclasses.replace(self, budget=budget, floor=floor).fitted(wanted, wanted)
+            if any(limit._holds(sizes) for limit in limits):
+                return self.spec.shapes(sizes)
+        return None
+
     def _longest(self, name: str, size: int) -> Shapes | None:
         """With this dimension as near to `size` as the work allows."""
+        limits = [self._times(_STRETCH)]
+        if self.on_a_gpu:
+            limits.append(dataclasses.replace(self, budget=ON_A_GPU))
         while size > max(self.spec.sizes[name], _PAST_A_TILE[0]):
-            sizes = self.fitted({name: size}, [name])[0]
-            is_affordable = (self._excess(sizes) or math.inf) <= _STRETCH
-            if self.on_a_gpu and not is_affordable:
-                is_affordable = dataclasses.replace(self, budget=ON_A_GPU).fitted(sizes, [name])[1]
-            if is_affordable:
-                return self.spec.shapes(sizes)
+            if shapes := self._affordable({name: size}, limits):
+                return shapes
             size = size // _STEP_DOWN + 1
         return None
 
@@ -124,29 +146,28 @@ class Sizer:
         names = sorted(self._varying, key=lambda name: (name in spec.batch, -spec.sizes[name]))
         names = [name for name in names if self._excess({name: lengths[0]}) is not None]
         for count in range(min(len(names), len(lengths)), 0, -1):
-            sizes, fits = self.fitted(dict(zip(names[:count], lengths, strict=False)), names[:count])
-            if fits:
-                return spec.shapes(sizes)
+            if shapes := self._affordable(dict(zip(names[:count], lengths, strict=False)), [self._times(_STRETCH)]):
+                return shapes
         return None
 
     def tiled(self) -> Iterator[Variation]:
+        roomy = self._times(_STRETCH) if self.on_a_gpu else self
         for number, tile in enumerate(self.spec.tiles):
             family = "powers" if all(n.bit_count() == 1 for n in tile.values()) else "tiled"
-            yield Variation(family, str(number), self.spec.shapes(self.fitted(tile, tile)[0]))
+            yield Variation(family, str(number), self.spec.shapes(roomy.fitted(tile, tile)))
         if self.spec.tiles:
             return
         if len(self._varying) > 1 and (shapes := self._all_at_once(_PAST_A_TILE)):
             yield Variation("tiled", "all", shapes)
         if shapes := self._all_at_once([_POWER] * len(_PAST_A_TILE)):
             yield Variation("powers", "all", shapes)
-        sizes, fits = self.fitted(dict.fromkeys(self.spec.along, _LONG_POWER), self.spec.along)
-        if fits:
-            yield Variation("powers", "along", self.spec.shapes(sizes))
+        if shapes := self._affordable(dict.fromkeys(self.spec.along, _LONG_POWER), [self]):
+            yield Variation("powers", "along", shapes)
 
     def grouped(self) -> Iterator[Variation]:
         for shared, name in self.spec.shared.items():
             for whole, groups in _GROUPINGS:
-                sizes = self.fitted({name: whole, shared: groups}, [name])[0]
+                sizes = self.fitted({name: whole, shared: groups}, [name])
                 yield Variation("grouped", f"{whole}by{groups}", self.spec.shapes(sizes))
 
     def giant(self) -> Iterator[Variation]:

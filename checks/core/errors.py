@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 _MOST_LINES, _MOST_CHARACTERS = 4, 800  # of an exception in a finding: compilers raise whole programs
 # The word "memory" alone is no sign: an illegal memory access is the kernel's own fault.
 _OUT_OF_MEMORY = ("out of memory", "resource_exhausted", "failed to allocate memory")
-_DEVICE_LOST = (
+_OF_THE_DEVICE = (
     "cuda error",
     "cuda_error",
     "cudaerror",
@@ -16,6 +16,7 @@ _DEVICE_LOST = (
     "[cuda]",
     "cudnn_status_exec",
 )
+_NEVER_LAUNCHED = ("invalid argument", "invalid configuration", "too many resources", *_OUT_OF_MEMORY)
 
 
 class UsageError(ValueError):
@@ -61,9 +62,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or mentions(error, _OUT_OF_MEMORY)
 
 
+def is_a_device_error(error: BaseException) -> bool:
+    return mentions(error, _OF_THE_DEVICE)
+
+
 def loses_the_device(error: BaseException) -> bool:
     """Whether every later CUDA call in this process would fail too."""
-    return mentions(error, _DEVICE_LOST)
+    return is_a_device_error(error) and not mentions(error, _NEVER_LAUNCHED)
 
 
 @contextlib.contextmanager

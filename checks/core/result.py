@@ -122,6 +122,12 @@ class Observation:
             return self
         return self.but(verdict=Verdict.NOTE, message=f"{EXTREME}: {self.message}", extreme=True)
 
+    def beside_a_gpu(self) -> "Observation":
+        """The CPU that refops adds runs another kernel than the one that was asked about, so its fault is a note."""
+        if not self.verdict.is_fault:
+            return self
+        return self.but(verdict=Verdict.NOTE, message=f"On the CPU, which was not asked for: {self.message}")
+
     def in_mode(self, mode: Mode) -> "Observation":
         symptom = REFUSED if self.symptom == REFUSED else mode.value
         return self.but(message=f"{mode[0].upper()}{mode[1:]}: {self.message}", symptom=symptom)

@@ -22,7 +22,7 @@ from checks.kernels.job import Job
 from checks.truth.expected import Expected
 
 # Up to these, NumPy is done before a GPU has compiled. XLA on a CPU is no quicker, but it works in slices.
-HOST_BESIDE_A_GPU = Cost(work=2**25, largest=2**20, turns=2**14)
+HOST_BESIDE_A_GPU = Cost(work=2**25, largest=5 * 2**18, turns=2**13)
 HOST_ALONE = Cost(work=2**30, largest=2**22, turns=2**14)
 
 

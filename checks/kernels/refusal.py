@@ -4,7 +4,7 @@ import dis
 import types
 
 from checks.core.case import Case
-from checks.core.errors import loses_the_device, mentions
+from checks.core.errors import is_a_device_error, mentions
 
 _NO_KERNEL = ("no available kernel", "no viable backend", "no execution plans support")
 # What these raise is about a mistake in the kernel, such as shapes that do not broadcast or code that does not compile.
@@ -27,8 +27,8 @@ def _is_deliberate(error: BaseException) -> bool:
 
 
 def is_refusal(error: BaseException, case: Case) -> bool:
-    """Of a generated shape, layout or way of calling. An empty batch must work, and a dead device is never meant."""
-    if loses_the_device(error) or "empty" in case.families:
+    """Of a generated shape, layout or way of calling. An empty batch must work, and a device error is never meant."""
+    if is_a_device_error(error) or "empty" in case.families:
         return False
     if "grouped" in case.families:  # few kernels claim it, and most say so only by accident
         return True

@@ -121,6 +121,8 @@ class Runner:
                 found.append((subject.fatal[0], subject.device, subject.fatal[1]))
         for seen in found:
             quantity, device, observation = seen
+            if device in self.subjects and device not in self.job.devices:
+                observation = observation.beside_a_gpu()
             if observation.verdict is not Verdict.UNSUPPORTED or observation.symptom == REFUSED:
                 yield reported(self.job, case.name, quantity, device, observation.but(sizes=sizes))
             elif seen not in self._gaps:
@@ -241,7 +243,8 @@ class Runner:
 
     def _note_power(self, attempt: Attempt, device: str) -> None:
         judgement, expected = attempt.judgement, attempt.judgement.expected
-        if judgement.has_signal and not expected.case.extreme and expected.quantity in (Quantity.VALUE, Quantity.GRAD):
+        is_ordinary = device in self.job.devices and not expected.case.extreme
+        if judgement.has_signal and is_ordinary and expected.quantity in (Quantity.VALUE, Quantity.GRAD):
             key = expected.quantity, device
             has_power = judgement.has_power or judgement.verdict is Verdict.FAIL
             self._had_power[key] = self._had_power.get(key, False) or has_power

@@ -161,7 +161,9 @@ class Expected:
     def _pace(self, draws: int) -> Pace:
         """Each walk computes the truth again beside its draws, so small arrays take them all at once."""
         room = max(_STACK_BUDGET // max(self.largest, 1), _FEW_DRAWS)
-        is_shared = self.largest >= _WORTH_A_THREAD and self.reference.can_be_walked_in_threads
+        is_shared = (
+            self.largest >= _WORTH_A_THREAD and not self.survey.turns and self.reference.can_be_walked_in_threads
+        )
         threads = min(cores(), draws, room // _FEW_DRAWS) if is_shared else 1
         return Pace(min(math.ceil(draws / threads), room // threads), threads)
 

@@ -1,6 +1,7 @@
 """mpmath certifies `oracle`. So the judge's own truth is held to `oracle`, for every op and quantity."""
 
 import dataclasses
+import operator
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from checks.judge.held import held
 from checks.kernels.job import Job
 from checks.truth.expected import Expected
 from refops.toolkit import declaration_of
+from tests.references.economy import hasty_compilation, lean_tracing  # noqa: F401
 
 HARD = ["random", "large", "small", "zeros", "ties", "kinks", "nan", "masked", "large_mean", "constant", "ignored"]
 
@@ -39,13 +41,27 @@ def everything(function, arrays, cotangents, tangents):
     return found
 
 
+def by_the_oracle(function, cases):
+    """Each case with its quantities. `oracle` studies the program at every call, so cases of one form share a call."""
+    oracle = refops.oracle(jax.jit(lambda stack: jax.lax.map(lambda operands: everything(function, *operands), stack)))
+    groups = {}
+    for case in cases:
+        operands = list(case.arrays), list(case.cotangents), list(case.tangents)
+        leaves, tree = jax.tree.flatten(operands)
+        groups.setdefault((tree, *((x.shape, x.dtype) for x in leaves)), []).append((case, operands))
+    for group in groups.values():
+        found = oracle(jax.tree.map(lambda *xs: np.stack(xs), *(operands for _, operands in group)))
+        for i, (case, _) in enumerate(group):
+            yield case, jax.tree.map(operator.itemgetter(i), found)
+
+
+@pytest.mark.usefixtures("hasty_compilation")
 @pytest.mark.parametrize("name", refops.OPS)
 def test_the_judges_truth_is_the_oracles(name):
     job = Job(reference=name, params=declaration_of(refops.OPS[name]).variants[0])
     suite = dataclasses.replace(job.suite, pinned=[job.suite.spec.shapes()])
-    oracle = refops.oracle(jax.jit(lambda *operands: everything(job.truth, *operands)))
-    for case in suite.cases(HARD):
-        for quantity, arrays in oracle(list(case.arrays), list(case.cotangents), list(case.tangents)).items():
+    for case, found in by_the_oracle(job.truth, suite.cases(HARD)):
+        for quantity, arrays in found.items():
             expected = Expected(job.truth, case, Quantity(quantity))
             for index, (ours, theirs) in enumerate(zip(expected.truth, arrays, strict=True)):
                 with np.errstate(all="ignore"):

@@ -5,6 +5,7 @@ In float64 each result g must lie within 2^-40 (|g| + Σ |x ∂g/∂x|); called 
 
 import functools
 import itertools
+import math
 import os
 
 import jax
@@ -14,7 +15,10 @@ import numpy as np
 import pytest
 
 import refops
+from tests.references.economy import lean_tracing  # noqa: F401
 from tests.references.formulas import FORMULAS
+
+pytestmark = pytest.mark.usefixtures("lean_tracing")
 
 BITS = 720
 SAMPLES = int(os.environ.get("REFOPS_TEST_SAMPLES", 24))
@@ -50,14 +54,20 @@ class Differences:
                 formula(*(x + k * h for x, k, h in zip(self.point, offsets, self.steps, strict=True)))
             )
         )
+        self._known = {}
 
     def __call__(self, axes):
+        if axes not in self._known:
+            self._known[axes] = self._difference(axes)
+        return self._known[axes]
+
+    def _difference(self, axes):
         total = noise = 0
         for signs in itertools.product([-1, 1], repeat=len(axes)):
             value = self.at(
                 tuple(sum(s for s, a in zip(signs, axes, strict=True) if a == i) for i in range(len(self.point)))
             )
-            total, noise = total + int(np.prod(signs)) * value, noise + abs(value)
+            total, noise = total + math.prod(signs) * value, noise + abs(value)
         width = mp.fprod(2 * self.steps[axis] for axis in axes)
         return total / width, mp.ldexp(noise, 40 - BITS) / width
 

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import refops
+from tests.references.economy import lean_tracing  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("lean_tracing")
 
 POINTS = [
     pytest.param(op, p, id=f"{op.name}-{i}") for op in refops.OPS.values() for i, p in enumerate(op._declared.points)
@@ -31,6 +34,13 @@ def assert_same(actual, expected, rtol, signs):
         assert (np.signbit(part(actual)) == np.signbit(part(expected)))[part(expected) == 0].all()
 
 
+@functools.cache
+def gradient_of(op, params, floating):
+    """Points of one shape share a program, and `oracle` reuses the float32 trace."""
+    total = lambda *xs: jnp.sum(jax.tree.leaves(op(*xs, **dict(params)))[0]).real
+    return jax.jit(jax.grad(total, floating))
+
+
 @pytest.mark.parametrize("bits", [32, 64])
 @pytest.mark.parametrize(("op", "point"), POINTS)
 def test_edge_point(op, point, bits):
@@ -42,7 +52,6 @@ def test_edge_point(op, point, bits):
         assert_same(actual, expected, rtol, signs=op._declared.inputs.elementwise)
     if point.grad is not None:
         floating = tuple(i for i, x in enumerate(arrays) if x.dtype.kind in "fc")
-        total = lambda *xs: jnp.sum(jax.tree.leaves(function(*xs))[0]).real
-        grads = run(jax.jit(jax.grad(total, floating)))(*arrays)
+        grads = run(gradient_of(op, tuple(point.params.items()), floating))(*arrays)
         for actual, expected in zip(grads, point.grad if len(floating) > 1 else (point.grad,), strict=True):
             assert_same(actual, expected, rtol, signs=False)

@@ -1,13 +1,18 @@
 """Structured, reduced and complex ops against mpmath loops: value, both modes, and the second derivative."""
 
 import jax
+import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
 
 import refops
+from refops.toolkit import widen
+from tests.references.economy import hasty_compilation, lean_tracing  # noqa: F401
 from tests.references.loops import LOOPS
 from tests.references.small import small_arguments
+
+pytestmark = pytest.mark.usefixtures("lean_tracing")
 
 CHECKED = [
     pytest.param(op, params, complex_, id=f"{op.name}-{i}{'-complex' * complex_}")
@@ -26,8 +31,10 @@ def assert_certified(actual, exact):
 
 
 @pytest.mark.parametrize(("op", "params", "complex_"), CHECKED)
-def test_against_mpmath(op, params, complex_):
+def test_against_mpmath(op, params, complex_, request):
     assert op.name in LOOPS, f"add a definition of {op.name} to tests/references/loops.py"
+    if not (complex_ and op._declared.inputs.elementwise):  # only these certify XLA's own complex functions
+        request.getfixturevalue("hasty_compilation")
     rng = np.random.default_rng(1)
     arrays = small_arguments(op, params, rng, complex_)
     steps = [t if t.dtype.kind in "fc" else None for t in small_arguments(op, params, rng, complex_)]
@@ -41,20 +48,27 @@ def test_against_mpmath(op, params, complex_):
     @jax.jit
     def measure(arrays, steps):
         line = lambda s: jax.tree.leaves(op(*moved(s, arrays, steps), **params))[0] * 1.0
-        forward = jax.jacfwd(line)
-        parts = jax.jacrev(lambda s: (line(s).real, line(s).imag))
-        return line(0.0), forward(0.0), parts(0.0), jax.jacfwd(forward)(0.0), jax.jacrev(parts)(0.0)
+        value = line(0.0)
+        forward = jax.jvp(lambda s: jax.jvp(line, (s,), (1.0,))[1], (0.0,), (1.0,))
 
-    value, forward, reverse, forward_twice, reverse_twice = measure(arrays, steps)
+        # One cotangent for each real number of the result. `jacrev` of `jacrev` would take one for each pair of them.
+        units = np.array([1, -1j] if jnp.iscomplexobj(value) else [1])
+        basis = jnp.kron(units[:, None], jnp.eye(value.size)).astype(value.dtype).reshape(-1, *value.shape)
+        twice = jax.value_and_grad(jax.grad(lambda s, cotangent: (cotangent * line(s)).real.sum()))
+        reverse = jax.vmap(twice, (None, 0))(0.0, basis)
+        return value, forward, [(units.conj() @ y.reshape(len(units), -1)).reshape(value.shape) for y in reverse]
+
+    # Given float32, `oracle` would trace all this in both dtypes.
+    value, forward, reverse = measure(*jax.tree.map(widen, (arrays, steps)))
     with mp.workprec(300):
         h, settings = mp.ldexp(1, -60), {**op._declared.defaults, **params}
         below, at, above = (LOOPS[op.name](*moved(s, arrays, steps, to_mp), **settings) for s in (-h, 0, h))
         first, second = (above - below) / (2 * h), (above - 2 * at + below) / h**2
     assert_certified(value, at)
-    assert_certified(forward, first)
-    assert_certified(reverse[0] + 1j * reverse[1], first)
-    assert_certified(forward_twice, second)
-    assert_certified(reverse_twice[0] + 1j * reverse_twice[1], second)
+    assert_certified(forward[0], first)
+    assert_certified(reverse[0], first)
+    assert_certified(forward[1], second)
+    assert_certified(reverse[1], second)
 
 
 def test_grouped_queries_share_consecutive_heads():

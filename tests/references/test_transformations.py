@@ -11,7 +11,10 @@ import numpy as np
 import pytest
 
 import refops
+from tests.references.economy import hasty_compilation, lean_tracing  # noqa: F401
 from tests.references.small import small_arguments
+
+pytestmark = pytest.mark.usefixtures("lean_tracing")
 
 EVERY_OP = pytest.mark.parametrize("op", refops.OPS.values(), ids=refops.OPS)
 
@@ -35,6 +38,7 @@ def test_keeps_its_dtype_under_strict_promotion(op):
             assert hessian.dtype == dtype
 
 
+@pytest.mark.usefixtures("hasty_compilation")
 @EVERY_OP
 def test_vmap_agrees_with_a_loop_in_value_and_gradient(op):
     function, arrays = bound(op)
@@ -43,7 +47,7 @@ def test_vmap_agrees_with_a_loop_in_value_and_gradient(op):
     both = jax.jit(jax.value_and_grad(lambda *xs: (function(*xs) * 1.0).sum(), floating))
     stacked = jax.vmap(both, -1)(*(np.stack(pair, -1) for pair in zip(arrays, other, strict=True)))
     for batched, single in zip(jax.tree.leaves(stacked), jax.tree.leaves(both(*other)), strict=True):
-        np.testing.assert_allclose(batched[1], single, rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(np.asarray(batched)[1], single, rtol=1e-4, atol=1e-5)
 
 
 def test_the_catalogue_is_exported_and_documented():

@@ -53,7 +53,7 @@ def start_jax_frugally() -> None:
 
 def quick_compilation(device: str) -> Any:
     """Options for refops' own programs, which run too few times to repay tuning."""
-    return {"xla_gpu_autotune_level": 0, **eval(os.environ.get("TRY", "{}"))} if is_gpu(device) else None
+    return {"xla_gpu_autotune_level": 0} if is_gpu(device) else None
 
 
 def judging_device(device: str) -> str:
