@@ -1,8 +1,10 @@
 """`verify` at training sizes on a GPU, in bfloat16, beside a plain forward and backward pass in float64.
 
-python -m benchmarks.training_size case|verify|default|growth [OP ...]
+python -m benchmarks.training_size default|examples|growth [OP ...]
 
-Each op runs in a fresh process. The kernels are PyTorch's own, which need no compiling.
+`default` gives no examples, `examples` gives them at a training size, and `growth` at ten times that. Each op runs in a
+fresh process. The kernels are PyTorch's own, which need no compiling. PyTorch's fused attention kills the device on an
+unaligned view, so that family is left out for it.
 """
 
 import resource
@@ -50,6 +52,7 @@ def timed(op, examples, repeats=1, **options):
     kernel, params, _ = SUBJECTS[op]
     reports = []
     options |= {"params": params, "framework": "torch", "device": "gpu", "dtypes": "bfloat16"}
+    options["skip"] = ["offset"] if op == "attention" else []
     time = seconds(lambda: reports.append(checks.verify(kernel, refops.OPS[op], *examples, **options)), repeats)
     return time, reports[-1]
 
@@ -67,19 +70,20 @@ def memory():
 
 
 def measure(mode, op):
-    kernel = SUBJECTS[op][0]
     examples = [] if mode == "default" else examples_of(op, 10 if mode == "growth" else 1)
-    if mode in ("case", "growth"):
-        time, report = one_case(op, examples)
-    else:
+    if mode != "growth":
         time, report = timed(op, examples)
-    print(f"{mode} {op}: {time:.2f} s, {memory()}, {report!r}", flush=True)
-    if mode == "case":
-        in_float64(kernel, examples)
-        plain = seconds(lambda: in_float64(kernel, examples), 3)
+        print(f"{op}, whole run, cold: {time:.1f} s, {memory()}, {report!r}", flush=True)
+        for finding in report.failures:
+            print(f"  {finding._title}: {finding.case}: {finding.message}", flush=True)
+    if mode == "default":
+        return
+    time, report = one_case(op, examples)
+    print(f"{op}, one case of {tuple(examples[0].shape)}: {time:.2f} s, {memory()}, {report!r}", flush=True)
+    if mode == "examples":
+        in_float64(SUBJECTS[op][0], examples)
+        plain = seconds(lambda: in_float64(SUBJECTS[op][0], examples), 3)
         print(f"  float64 in PyTorch: {1000 * plain:.1f} ms; refops takes {time / plain:.0f} times as long", flush=True)
-    if not report.ok:
-        print(report)
 
 
 if __name__ == "__main__":

@@ -51,7 +51,8 @@ def test_every_attribute_and_flag_is_still_there():
 def test_cases_keep_their_names_and_values(name):
     """Users' baselines and known findings depend on them."""
     digest = hashlib.sha256()
-    for case in Job(reference=name, dtype="bfloat16", framework="numpy").suite.cases():
+    newer = "tiled powers huge grouped offset overlapped refilled twice frozen repeated pooled alone".split()
+    for case in Job(reference=name, dtype="bfloat16", framework="numpy").suite.cases(skip=newer):
         digest.update(case.name.encode())
         for x in (*case.arrays, *case.cotangents, *case.tangents):
             digest.update(b"" if x is None else x.tobytes())

@@ -18,6 +18,7 @@ class Kernel:
     params: dict = field(default_factory=dict)
     framework: str = "torch"
     constant: tuple[int, ...] = ()  # the floating arguments that by design get no gradient
+    effort: str = "default"  # "quick" for those that take half a minute or more to compile at a new shape
 
 
 def _torch_attention(backend, causal=False, grouped=False):
@@ -38,12 +39,14 @@ KERNELS = {
         references.gla,
         sequence(2, 2048, 4, 128, 256, gate="key"),
         examples=sequence(2, 64, 3, 16, 32, gate="key"),
+        effort="quick",
     ),
     "fla_chunk_simple_gla": Kernel(
         wrappers.fla_chunk_simple_gla,
         references.retention,
         sequence(2, 2048, 8, 64, 128, gate=None),
         examples=sequence(2, 64, 3, 16, 32, gate=None),
+        effort="quick",
     ),
     "fla_recurrent_simple_gla": Kernel(
         wrappers.fla_recurrent_simple_gla,
@@ -82,6 +85,7 @@ KERNELS = {
         refops.group_norm,
         norm(4, 64, 1024, bias=True),
         params={"num_groups": wrappers.GROUPS},
+        effort="quick",
     ),
     "liger_cross_entropy": Kernel(
         partial(wrappers.liger_cross_entropy, "none"), refops.cross_entropy, logits_and_labels(512, 128256)

@@ -38,6 +38,7 @@ def _verify(kernel, function, device):
         device=device,
         dtypes=["bfloat16"],
         params=kernel.params,
+        effort=kernel.effort,
     )
     print(f"{report} in {time.monotonic() - start:.0f} s", flush=True)
     failing = [

@@ -139,12 +139,13 @@ class Plan:
 
     def _recipes_at(self, variation: Variation) -> Sequence[str]:
         family = variation.family
-        if self.spec.pointwise:
-            return (PLAIN, "one_sign") if self.spec.reducible and family == "long" else (PLAIN,)
         wanted = _ALONG_A_HUGE_ROW if variation.is_along else _AT_SIZE.get(family, (PLAIN,))
-        if family in ("long", "tall", "ragged") and max(n for shape in variation.shapes for n in shape) > _VERY_LONG:
+        if self.spec.pointwise:
+            wanted = (PLAIN, "one_sign") if self.spec.reducible and family == "long" else (PLAIN,)
+        is_very_long = max((n for shape in variation.shapes for n in shape), default=0) > _VERY_LONG
+        if is_very_long and len(wanted) > 1 and family not in ("huge", "full"):
             wanted = wanted[1:2]
-        return [recipe for recipe in wanted if recipe in self._maker.recipes()]
+        return [recipe for recipe in wanted if self.spec.pointwise or recipe in self._maker.recipes()]
 
     def _by_layout(self, shapes: Shapes) -> Iterator[Entry]:
         if not self._scope.strided:

@@ -53,6 +53,8 @@ def variations(spec: Spec, brief: bool) -> Iterator[tuple[str, str, Shapes]]:
 
 def wide(spec: Spec) -> Shapes:
     """Several warps in a row, and many blocks: where races are."""
+    if spec.others:  # which of them is a row is not known
+        return spec.shapes(dict.fromkeys(spec.batch, _RACING_ROWS))
     return _shapes(spec, along=_RAGGED[-1][0], batch=_RACING_ROWS)
 
 

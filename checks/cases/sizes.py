@@ -15,9 +15,10 @@ GIANT = 2**31 + 2**22  # elements, where 32-bit offsets wrap
 _GRID_LIMIT = 2**16
 _GIANT_ROW = 1024
 _STRETCH = 3  # times the budget, if all other dimensions have given way already
-_STEP_DOWN = 4  # a size that costs too much is divided by this
+_STEP_DOWN = 4  # a size that costs too much is divided by this, to a power of two, which strict kernels take too
 _PAST_A_TILE = (259, 263, 269, 271)  # above the largest usual tile, a multiple of none, and each another
 _POWER, _LONG_POWER = 512, 4096
+_MANY_ROWS = 64  # enough to show an error of 1% in a path that only long rows take
 _SMALLEST_TILE = 16  # of a tensor core
 # Kernels may not compile below a tile, and among thousands of very short rows some are nearly constant by chance.
 _FLOORS = (_SMALLEST_TILE, _SMALLEST_TILE // 2, 1)
@@ -124,7 +125,7 @@ class Sizer:
         while size > max(self.spec.sizes[name], _PAST_A_TILE[0]):
             if shapes := self._affordable({name: size}, limits):
                 return shapes
-            size = size // _STEP_DOWN + 1
+            size = 2 ** (size.bit_length() - 1) // _STEP_DOWN
         return None
 
     def huge(self) -> Iterator[Variation]:
@@ -161,8 +162,9 @@ class Sizer:
             yield Variation("tiled", "all", shapes)
         if shapes := self._all_at_once([_POWER] * len(_PAST_A_TILE)):
             yield Variation("powers", "all", shapes)
-        if shapes := self._affordable(dict.fromkeys(self.spec.along, _LONG_POWER), [self]):
-            yield Variation("powers", "along", shapes)
+        wanted = dict.fromkeys(self.spec.batch, _MANY_ROWS) | dict.fromkeys(self.spec.along, _LONG_POWER)
+        if self._holds(sizes := self.fitted(wanted, self.spec.along)):
+            yield Variation("powers", "along", self.spec.shapes(sizes))
 
     def grouped(self) -> Iterator[Variation]:
         for shared, name in self.spec.shared.items():

@@ -29,10 +29,10 @@ def excuse(marked: Sequence[Marked], expected: Expected) -> bool:
     if expected.quantity is Quantity.VALUE:
         _excuse_values(marked, expected)
     else:
+        _excuse_structural_zeros(marked, expected)
         _excuse_derivatives(marked, expected)
     if expected.is_assembled:
         return False
-    _excuse_structural_zeros(marked, expected)
     at_kink = expected.quantity is not Quantity.VALUE and expected.backend is HOST and _excuse_kinks(marked, expected)
     excuse_jumps(dict(enumerate(marked)), expected)
     return at_kink
@@ -66,7 +66,7 @@ def _excuse_structural_zeros(marked: Sequence[Marked], expected: Expected) -> No
 
     A position that is masked stays exact. It is told apart by giving 0 even for a cotangent or tangent of NaN.
     """
-    if expected.elementwise or expected.quantity is Quantity.VALUE:
+    if expected.elementwise or expected.is_assembled:
         return
     xp, truths = expected.backend.xp, expected.truth
     suspects = [m.having(Mark.INACCURATE) & (truth == 0) for m, truth in zip(marked, truths, strict=True)]
@@ -136,8 +136,8 @@ def _as_if_flushed(actual: Any, expected: Expected) -> Any:
 
 def _has_masks(expected: Expected) -> bool:
     spec = expected.spec
-    if not spec.declared:
-        return expected.survey.selects
+    if not spec.declared:  # the parallel form of a recurrence masks the future
+        return expected.survey.selects or expected.survey.turns > 0
     has_a_mask = not expected.elementwise and any(x.dtype == bool for x in expected.case.arrays)
     return has_a_mask or spec.implicit_mask or spec.labels is not None
 

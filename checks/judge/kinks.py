@@ -13,10 +13,12 @@ from checks.judge import subgradients
 from checks.judge.marks import Mark, Marked
 from checks.judge.subgradients import Arrays, Direction, Neighbourhood
 from checks.truth.expected import Expected
-from checks.truth.noise import DRAWS, noise_for
+from checks.truth.noise import noise_for
 
 _EXACT_STEP = 2.0**-40  # of a probe where kernels compare exact numbers: far below any format's gap but float64's
 _STEP_FROM_ZERO = 2.0**-30  # times the smallest magnitude in the arguments
+_FEW_DIRECTIONS = 2
+_A_JUMP = 2.0**-20  # of a derivative's size. A smooth one moves a million times less within the exact step.
 _APART = 1009  # positions between the noise of one argument and the next, so that equal arguments move differently
 
 
@@ -34,7 +36,8 @@ def _neighbourhood(expected: Expected) -> Neighbourhood:
         return lambda at: [y * g for y, g in zip(along.at(at, line), expected.wide.cotangents, strict=True)]
 
     owners = expected.positions if expected.quantity is Quantity.GRAD else []
-    return Neighbourhood(arrays, steps, expected.at, owners, expected.truth, expected.elementwise, slopes_along)
+    bends = expected.precision.is_half and relative > _EXACT_STEP  # its tolerance takes the inputs as exact
+    return Neighbourhood(arrays, steps, expected.at, owners, expected.truth, expected.elementwise, slopes_along, bends)
 
 
 def _like(direction: np.ndarray | None, x: np.ndarray) -> np.ndarray | None:
@@ -45,37 +48,23 @@ def jumps(gradient: Expected) -> np.ndarray | bool:
     """Where the gradient jumps, so that there is no second derivative."""
     near = _neighbourhood(gradient)
     near.probe_all_round()
-    found = [spread > gradient.precision.limit * gradient.units(i).loose for i, spread in enumerate(near.spreads())]
+    found = near.jumps([gradient.precision.limit * gradient.units(i).loose for i in range(len(gradient.like))])
     return np.any(found, 0) if gradient.elementwise else any(own.any() for own in found)
 
 
-def _jumps_on_a_device(marked: Sequence[Marked], expected: Expected, directions: int) -> list[Any]:
-    """Where a derivative jumps right beside the point. Nothing is fetched for this."""
+def where_they_are(expected: Expected, directions: int = _FEW_DIRECTIONS) -> list[Any]:
+    """Where a derivative jumps at the very point. This works on a device too, and fetches nothing."""
     backend, noise = expected.backend, noise_for(expected.precision, expected.backend)
-    found: list[Any] = [False] * len(marked)
-    for layer, sign in itertools.product(range(1, directions + 1), (1, -1)):
+    found: list[Any] = [False] * len(expected.like)
+    for layer, sign in itertools.product(range(directions), (1, -1)):
         moved = []
         for number, x in enumerate(expected.wide.arrays):
-            u = noise.some(backend.xp, layer - 1, 1).by_position(backend, number * _APART, x.shape)[1]
+            u = noise.some(backend.xp, layer, 1).by_position(backend, number * _APART, x.shape)[1]
             moved.append(x + sign * u * _EXACT_STEP * (abs(x) + _STEP_FROM_ZERO) if is_floating(x) else x)
-        for index, beside in enumerate(expected.at(moved)):
-            found[index] |= abs(beside - expected.truth[index]) > marked[index].allowed / 2
+        for index, (beside, truth) in enumerate(zip(expected.at(moved), expected.truth, strict=True)):
+            size = backend.xp.where(backend.xp.isfinite(truth), abs(truth), 0)
+            found[index] |= abs(beside - truth) > _A_JUMP * (size + size.sum() / max(size.size, 1))
     return found
-
-
-def are_near(marked: Sequence[Marked], expected: Expected) -> bool:
-    """Whether a failing element on a device lies at a kink."""
-    if not any(m.having(Mark.INACCURATE).any() for m in marked):
-        return False
-    return any(
-        (m.failing & where).any() for m, where in zip(marked, _jumps_on_a_device(marked, expected, 2), strict=True)
-    )
-
-
-def leave_out(marked: Sequence[Marked], expected: Expected) -> None:
-    """Subgradients are tested on the host. In a case too large for it, those that differ are not judged."""
-    for m, where in zip(marked, _jumps_on_a_device(marked, expected, DRAWS), strict=True):
-        m.remark(m.having(Mark.INACCURATE) & where, Mark.NOT_HELD)
 
 
 def review(marked: Sequence[Marked], expected: Expected) -> bool:
@@ -91,7 +80,7 @@ def review(marked: Sequence[Marked], expected: Expected) -> bool:
         errors = [m.actual - truth for m, truth in zip(marked, expected.truth, strict=True)]
         aim = near.direction_of([np.where(suspect, error, 0) for suspect, error in zip(suspects, errors, strict=True)])
     near.probe([aim, near.random_direction()])
-    if not fails_at([spread > own / 2 for spread, own in zip(near.spreads(), allowed, strict=True)]):
+    if not fails_at(near.jumps([own / 2 for own in allowed])):
         return False  # most failures are nowhere near a kink, which these few probes show
     near.probe_all_round()
     kinked = near.kinks(allowed)

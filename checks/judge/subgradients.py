@@ -20,6 +20,8 @@ _RANDOM_PROBES = 8  # each forwards and backwards
 _MOST_ARGUMENTS = 8  # that are also moved by themselves
 _FAIR_SHARE = 1 / 4  # of the probes: a slope that fewer of them find is one corner among many
 _UNSEEN_IN_A_SUM = 3  # an output that sums many kinks can go this many times further than any probe took it
+_SHORT = 2.0**-12  # of a step: far shorter, and yet far above the rounding of float64
+_BENT = 2  # times what proportion predicts, for the curvature
 _NOISE = (0.02, 0.1)  # added to a direction, to take every element off its kink
 _SAME_LENGTH = 1e-3  # gradients whose lengths differ by less than this share are of one length
 _LONGER = 1.01
@@ -47,17 +49,19 @@ class Neighbourhood:
     elementwise: bool = False
     # For a direction: a function from a point to the slope of each output along it, times the output's cotangent.
     slopes_along: Callable[[Direction], Callable[[Arrays], Arrays]] | None = None
+    bends: bool = False  # whether a smooth derivative can change by more than is allowed within one step
 
     def __post_init__(self) -> None:
         self._rng = np.random.default_rng(0)
         self._probes: list[Arrays] = [] if self.centre is None else [self.centre]
         self.directions: list[Direction] = []
+        self._nearest: list[Any] = [0.0] * len(self.centre or ())  # the spreads within a far shorter step
 
-    def beside(self, direction: Direction) -> Arrays:
+    def beside(self, direction: Direction, share: float = 1) -> Arrays:
         sizes = [np.abs(d) for d in direction if d is not None]
         longest = np.max(sizes, 0) if self.elementwise else max(size.max(initial=0) for size in sizes)
         return [
-            x if d is None else np.where(np.isfinite(x) & (longest > 0), x + step * (d / longest), x)
+            x if d is None else np.where(np.isfinite(x) & (longest > 0), x + share * step * (d / longest), x)
             for x, step, d in zip(self.arrays, self.steps, direction, strict=True)
         ]
 
@@ -69,6 +73,11 @@ class Neighbourhood:
             for signed in (direction, [None if d is None else -d for d in direction]):
                 self.directions.append(signed)
                 self._probes.append(self.derivative_at(self.beside(signed)))
+                if self.bends and self.centre is not None:
+                    found = zip(
+                        self._nearest, self.derivative_at(self.beside(signed, _SHORT)), self.centre, strict=True
+                    )
+                    self._nearest = [np.fmax(spread, np.abs(y - centre)) for spread, y, centre in found]
         self.limits = [np.stack(each) for each in zip(*self._probes, strict=True)]
         if self.centre is None:
             self.limits = [np.where(np.isfinite(stack), stack, np.nan) for stack in self.limits]
@@ -104,9 +113,16 @@ class Neighbourhood:
     def spreads(self) -> list[np.ndarray]:
         return [np.fmax.reduce(np.abs(stack - stack[0]), 0) for stack in self.limits]
 
+    def jumps(self, least: Arrays) -> list[np.ndarray]:
+        """Where the derivative changes by more than `least`, and not in proportion to the step as a smooth one does."""
+        if not self.bends:
+            return [spread > own for spread, own in zip(self.spreads(), least, strict=True)]
+        each = zip(self.spreads(), self._nearest, least, strict=True)
+        return [(nearest > own) | (spread > own + _BENT * nearest / _SHORT) for spread, nearest, own in each]
+
     def kinks(self, allowed: Arrays) -> list[np.ndarray]:
         """Where the derivative jumps by more than half of what is allowed."""
-        kinked = [spread > own / 2 for spread, own in zip(self.spreads(), allowed, strict=True)]
+        kinked = self.jumps([own / 2 for own in allowed])
         if not self.owners or self.elementwise:
             return kinked
         # Among many tied elements, a few probes leave some untouched.

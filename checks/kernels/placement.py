@@ -69,10 +69,10 @@ def prepared(job: Job, case: Case, backend: Backend = HOST) -> Expected:
     return value
 
 
-def rehearse(job: Job, case: Case, device: Device, quantities: Sequence[Quantity]) -> None:
+def rehearse(job: Job, case: Case, device: Device) -> None:
     """Starts compiling what a sound kernel's result will need. Other threads do that while the small cases run."""
     value = prepared(job, case, Rehearsal(device.name))
-    for quantity in quantities:
+    for quantity in [Quantity.VALUE, Quantity.GRAD] if job.order and case.cotangents else [Quantity.VALUE]:
         with contextlib.suppress(Unsupported, TypeError, ValueError):  # the real run reports these
             expected = slices.first(value if quantity is Quantity.VALUE else value.of(quantity))
             tally_all(expected.like, expected)

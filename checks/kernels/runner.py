@@ -8,6 +8,7 @@ from checks.core.case import PLAIN, Case, families_of
 from checks.core.devices import is_gpu
 from checks.core.errors import TooLarge, Unsupported, UsageError, first_line, is_out_of_memory
 from checks.core.result import REFUSED, Observation, Result, between
+from checks.core.spec import Shapes
 from checks.core.words import QUANTITIES_OF_ORDER, Kind, Mode, Quantity, Verdict
 from checks.frameworks.backend import HOST
 from checks.frameworks.function import Outcome
@@ -37,6 +38,7 @@ class Runner:
         self.job, self.suite, self._announce, self._progress = job, job.suite, announce, progress
         self.subjects: dict[str, Subject] = {}
         self._gaps: set[Seen] = set()  # each is reported once
+        self._invited: str | None = None  # the device that was not asked for
         self._explainer = Explainer()
         self._had_power: dict[tuple[Quantity, str], bool] = {}  # wherever there was something to judge
 
@@ -56,39 +58,31 @@ class Runner:
             entries = [entry for entry in self.suite.entries(job.only, job.skip) if entry.name not in done]
             if entries and (gap := self._invite_cpu(stack)):
                 yield reported(job, "", Quantity.VALUE, between("cpu", first), gap)
-            for number, case in enumerate(self._cases(entries)):
-                self._progress(number, len(entries), case.name)
-                yield from self.check(case)
+            self._begin_compiling(entries)
+            for number, entry in enumerate(entries):
+                self._progress(number, len(entries), entry.name)
+                if case := self.suite.case(entry):
+                    yield from self.check(case)
                 if self.has_lost_a_device:
                     return
         for (quantity, device), had_power in self._had_power.items():
             if not (had_power or job.only or done):
                 yield reported(job, PLAIN, quantity, device, Observation(Verdict.FAIL, Kind.SWAMPED, _NO_POWER))
 
-    def _cases(self, entries: Sequence[Entry]) -> Iterator[Case]:
-        """The large ones are rehearsed after the first, which shows whether the kernel runs and has a gradient."""
-        made: dict[Entry, Case | None] = {}
-        for number, entry in enumerate(entries):
-            if number == 1:
-                made = self._rehearse(entries[1:])
-            if case := made.pop(entry, None) or self.suite.case(entry):
-                yield case
-
-    def _rehearse(self, entries: Sequence[Entry]) -> dict[Entry, Case | None]:
-        subject, made = self.subjects[self.job.devices[0]], {}
-        for entry in {entry.shapes: entry for entry in reversed(entries)}.values():
-            backend = backend_of(self.job, Case(entry.name, tuple(self.suite.abstract(entry.shapes))), subject.device)
-            if (
-                not isinstance(backend, Device)
-                or "giant" in families_of(entry.name)
-                or not subject.works(Quantity.VALUE)
-            ):
-                continue
-            made[entry] = case = self.suite.case(entry)
-            has_gradient = self.job.order and case and case.cotangents and subject.works(Quantity.GRAD)
-            if case:
-                rehearse(self.job, case, backend, QUANTITIES_OF_ORDER[1][: 2 if has_gradient else 1])
-        return made
+    def _begin_compiling(self, entries: Sequence[Entry]) -> None:
+        """For each shape, in other threads."""
+        firsts: dict[Shapes, Entry] = {}
+        for entry in entries:
+            if "giant" not in families_of(entry.name):
+                firsts.setdefault(entry.shapes, entry)
+        for subject in self.subjects.values():
+            subject.function.expect(filter(None, map(self.suite.case, firsts.values())))
+        subject = self.subjects[self.job.devices[0]]
+        for entry in firsts.values():
+            like = Case(entry.name, tuple(self.suite.abstract(entry.shapes)))
+            backend = backend_of(self.job, like, subject.device)
+            if isinstance(backend, Device) and (case := self.suite.case(entry)):
+                rehearse(self.job, case, backend)
 
     def _subject(self, device: str, stack: contextlib.ExitStack) -> Subject:
         function = stack.enter_context(self.job.function(device))
@@ -110,7 +104,7 @@ class Runner:
                     raise Unsupported("it moves its arguments to the GPU")
         except Exception as error:
             return Observation.unsupported(f"Not run on the CPU: {first_line(error)}")
-        self.subjects["cpu"] = peer
+        self.subjects["cpu"], self._invited = peer, "cpu"
         return None
 
     def check(self, case: Case) -> Iterator[Result]:
@@ -121,7 +115,7 @@ class Runner:
                 found.append((subject.fatal[0], subject.device, subject.fatal[1]))
         for seen in found:
             quantity, device, observation = seen
-            if device in self.subjects and device not in self.job.devices:
+            if device == self._invited:
                 observation = observation.beside_a_gpu()
             if observation.verdict is not Verdict.UNSUPPORTED or observation.symptom == REFUSED:
                 yield reported(self.job, case.name, quantity, device, observation.but(sizes=sizes))
@@ -243,7 +237,7 @@ class Runner:
 
     def _note_power(self, attempt: Attempt, device: str) -> None:
         judgement, expected = attempt.judgement, attempt.judgement.expected
-        is_ordinary = device in self.job.devices and not expected.case.extreme
+        is_ordinary = device != self._invited and not expected.case.extreme
         if judgement.has_signal and is_ordinary and expected.quantity in (Quantity.VALUE, Quantity.GRAD):
             key = expected.quantity, device
             has_power = judgement.has_power or judgement.verdict is Verdict.FAIL

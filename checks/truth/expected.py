@@ -173,7 +173,8 @@ class Expected:
 
     @functools.cached_property
     def wobble(self) -> list[Any]:
-        return list(map(wobble_of, self.departures))
+        with self.backend.scope():
+            return list(map(wobble_of, self.departures))
 
     def units(self, index: int) -> Units:
         if index not in self._units:

@@ -103,7 +103,7 @@ def test_a_verdict_does_not_flip_with_the_number_of_rows():
 
 def test_the_pieces_of_a_large_result_are_all_counted(monkeypatch):
     monkeypatch.setattr("checks.kernels.closeness.HOST_LIMIT", 0)
-    monkeypatch.setattr("checks.judge.given._PIECE", 256)
+    monkeypatch.setattr("checks.judge.slices.LARGEST_ON_A_CPU", 256)
     x = normal(10, 100)
     y = np.maximum(x, 0)
     y[1, 5], y[9, 99] = 7, np.nan

@@ -39,15 +39,11 @@ def test_a_plain_loop_is_sound_when_its_partial_sums_dwarf_the_total(seed):
 def test_a_near_kink_inside_a_composition_may_go_either_way():
     reference = lambda x, w: refops.relu(refops.matmul(x, w))
     x, w = np.ones((64, 32), jnp.bfloat16), np.ones((32, 48), jnp.bfloat16)
+    in_halves = lambda x, w: jax.nn.relu(x[:, :16] @ w[:16] + x[:, 16:] @ w[16:])
     for seed in range(3):
-        checks.assert_matches(
-            lambda x, w: jax.nn.relu(x[:, :16] @ w[:16] + x[:, 16:] @ w[16:]),
-            reference,
-            x,
-            w,
-            cases=["random"],
-            seed=seed,
-        )
+        report = checks.verify(in_halves, reference, x, w, cases=["random"], seed=seed)
+        # In rising rows the two halves cancel, and rounding each to bfloat16 costs a tenth of the result.
+        assert {result.case for result in report.results if result.verdict == "fail"} == {"random.rising"}
 
 
 @pytest.mark.parametrize(

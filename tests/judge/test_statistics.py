@@ -1,0 +1,151 @@
+"""In a half type, errors that no single element shows; and the judge's own power."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import checks
+import refops
+from tests.helpers import is_close, kinds, normal, with_gradient
+
+BF16 = jnp.bfloat16
+
+
+def half(*shape, seed=0):
+    return normal(*shape, seed=seed).astype(BF16)
+
+
+def arguments(op, rows):
+    if op is refops.attention:
+        return [half(1, 2, min(rows, 512), 64, seed=seed) for seed in range(3)]
+    if op is refops.cross_entropy:
+        return [3 * half(rows, 64), np.arange(rows) % 64]
+    if op is refops.matmul:
+        return [half(rows, 256), half(256, 64, seed=1)]
+    return [half(rows, 128)]
+
+
+def truncated(y):
+    return (y.astype("float32").view("uint32") & 0xFFFF0000).view("float32").astype(BF16)
+
+
+OPS = [
+    refops.rms_norm,
+    refops.layer_norm,
+    refops.softmax,
+    refops.gelu,
+    refops.cross_entropy,
+    refops.matmul,
+    refops.attention,
+]
+
+
+@pytest.mark.parametrize("rows", [256, 2048])
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_one_percent_fails_and_a_truncating_store_is_seen(op, rows):
+    given = arguments(op, rows)
+    truth = refops.oracle(op)(*given)
+    report = checks.assert_close(truth.astype(BF16), op, *given, strict=True)
+    assert report.coverage.sensitivity < 0.01
+    assert not is_close((truth * (1 + report.coverage.sensitivity * 1.05)).astype(BF16), op, *given)
+    with pytest.raises(AssertionError, match=r"On average (1|0\.9\d|1\.\d)% too small"):
+        checks.assert_close((truth * 0.99).astype(BF16), op, *given)
+    if rows > 256:
+        assert "biased" in kinds(checks.assert_close(truncated(truth), op, *given).notes)
+
+
+def test_host_and_device_see_the_same_patterns(judged_on):
+    x = half(256, 512)
+    truth = refops.oracle(refops.rms_norm)(x)
+    noise = np.random.default_rng(1).uniform(-0.03, 0.03, truth.shape)
+    one_row = np.where(np.arange(256) == 77, 0.05, 0)[:, None]
+    assert is_close(truth.astype(BF16), refops.rms_norm, x)
+    for error, words in (
+        (0.01, "On average 1% too large"),
+        (noise, r"Off by 1\.\d% overall"),
+        (one_row, "A whole row"),
+    ):
+        with pytest.raises(AssertionError, match=words):
+            checks.assert_close((truth * (1 + error)).astype(BF16), refops.rms_norm, x)
+
+
+@pytest.mark.parametrize("length", [3, 257, 4099])
+def test_equal_numbers_may_all_round_one_way(length):
+    x = jnp.ones((64, length), BF16) * 0.3
+    powers = jnp.exp(x)
+    assert is_close(powers / powers.astype("float32").sum(-1, keepdims=True).astype(BF16), refops.softmax, x)
+
+
+def test_a_constant_may_be_rounded_to_the_dtype_and_no_further():
+    x, factor = half(256, 256), 1 + 2.0**-8 * 0.99  # as far from a bfloat16 as a constant can be
+    thrice = lambda x: x * factor * factor * factor
+    assert is_close(x, thrice, x) and not is_close((x.astype("f") * 0.99).astype(BF16), thrice, x)
+
+
+@pytest.mark.full_effort
+def test_one_loss_is_pooled_over_many_calls():
+    def run(gain):
+        kernel = lambda x, labels: (gain * refops.cross_entropy(x.astype("f"), labels, reduction="mean")).astype(BF16)
+        options = {"params": {"reduction": "mean"}, "dtypes": "bfloat16", "order": 0}
+        return checks.verify(kernel, refops.cross_entropy, cases=["pooled"], **options)
+
+    assert run(1).ok and "calls: On average" in run(1.01).failures[0].message
+
+
+@pytest.mark.parametrize("sharpness", [2, 4, 5])
+def test_zeros_do_not_pass_for_sharp_attention(sharpness):
+    q, k, v = (half(1, 2, 256, 64, seed=seed) for seed in range(3))
+    given = q * BF16(sharpness), k * BF16(sharpness), v
+    truth = refops.oracle(refops.attention)(*given)
+    q, k, v = map(jnp.asarray, given)
+    assert is_close(truth.astype(BF16), refops.attention, *given)
+    assert is_close(refops.softmax(q @ k.mT / 8) @ v, refops.attention, *given)
+    assert not any(is_close((share * truth).astype(BF16), refops.attention, *given) for share in (0, 0.5))
+
+
+@pytest.mark.parametrize("rows", [8, 4096])
+def test_one_uncertain_row_excuses_no_other(rows):
+    x = np.array(half(rows, 64))
+    x[0] = 300 + 2 * x[0].astype("f")
+    y = refops.oracle(refops.layer_norm)(x).astype(BF16)
+    assert is_close(y, refops.layer_norm, x)
+    y[5, np.abs(y[5]).argmax()] *= np.array(0.5, BF16)
+    assert not is_close(y, refops.layer_norm, x)
+
+
+def test_a_run_in_which_zeros_would_always_pass_is_not_ok():
+    swamped = lambda x: (x * 1e-3 + 100) - 100
+    report = checks.verify(
+        jnp.zeros_like,
+        swamped,
+        half(4, 8),
+        shapes=(4, 8),
+        skip=["large", "large_mean", "constant", "one_sign", "tiny_variance", "nan"],
+        order=0,
+    )
+    assert not report.ok and "could not be judged" in str(report)
+    assert checks.verify(jnp.zeros_like, lambda x: 0 * x, half(4, 8), cases=["random"], order=0).ok
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("rows", [4, 2048])
+def test_a_structural_zero_has_a_floor_and_a_masked_one_has_none(dtype, rows):
+    first = np.arange(rows)[:, None] == 0
+    eps = float(jnp.finfo(dtype).eps)
+
+    def passes(reference, noise):
+        kernel = with_gradient(reference, lambda x, g: (jnp.where(first, noise, g).astype(dtype),))
+        return checks.verify(
+            kernel, reference, jnp.asarray(normal(rows, 8), dtype), shapes=(rows, 8), cases=["random"]
+        ).ok
+
+    masked = lambda x: jnp.where(first, 0, x)
+    multiplied = lambda x: x * (~first).astype(dtype)
+    assert passes(multiplied, eps) and not passes(multiplied, 64 * eps)
+    assert passes(masked, 0) and not passes(masked, eps)
+
+
+def test_a_steep_smooth_gradient_is_no_kink():
+    reference = lambda x: jnp.sin(x) + 0 * x.sum()
+    kernel = with_gradient(reference, lambda x, g: ((g * jnp.cos(x.astype("f") * 1.004)).astype(BF16),))
+    assert not checks.verify(kernel, reference, 60 + 10 * half(8, 64), cases=["example"]).ok

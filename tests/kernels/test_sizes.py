@@ -1,0 +1,165 @@
+"""Default runs cross real tiles, large cases are judged on a device, and the effort can be chosen."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import checks
+import refops
+from checks.cases import sizes
+from checks.core.spec import Cost
+from checks.core.words import Effort
+from checks.kernels.job import Job
+from tests.helpers import normal
+
+pytestmark = pytest.mark.full_effort
+
+
+def planned(reference, *examples, **fields):
+    """The shapes of each case, without running any."""
+    job = Job(
+        reference=reference, framework="numpy", examples=examples, dtype=None if examples else "float32", **fields
+    )
+    return job, {entry.name: entry.shapes for entry in job.suite.entries()}
+
+
+def longest(shapes, argument, axis):
+    return max(own[argument][axis] for own in shapes.values())
+
+
+def test_each_dimension_of_a_product_passes_the_grid_limit():
+    _, shapes = planned(refops.matmul)
+    assert min(longest(shapes, 0, 0), longest(shapes, 0, 1), longest(shapes, 1, 1)) > 2**16
+    assert min(*shapes["tiled.all"][0], *shapes["tiled.all"][1]) > 256 and shapes["powers.all"] == ((512, 512),) * 2
+
+
+def test_attention_gets_long_unequal_wide_and_grouped_inputs():
+    _, shapes = planned(refops.attention, params={"causal": True})
+    found = [(*q, k[1], k[2]) for q, k, _ in shapes.values()]
+    batches, heads, queries, widths, groups, keys = zip(*found, strict=True)
+    assert min(map(max, (batches, heads, queries, keys))) > 2**16 and {32, 64, 128} <= set(widths)
+    assert {np.sign(n - m) for n, m in zip(queries, keys, strict=True) if min(n, m) > 128} == {-1, 0, 1}
+    assert {h // g for h, g in zip(heads, groups, strict=True)} == {1, 2, 3, 4}
+
+
+def test_every_axis_of_a_composition_grows_and_none_grows_into_gigabytes():
+    _, shapes = planned(lambda x: jnp.cumsum(x, 1), normal(2, 80, 3, 32))
+    assert all(longest(shapes, 0, axis) > 2**16 for axis in range(4))
+    job, shapes = planned(lambda x: (x[:, None, None] * x[:, None] * x).sum(), normal(6))
+    assert max(job.suite.cost(own).largest for own in shapes.values()) < 2**23
+
+
+def test_sizes_shrink_to_one_beside_labels_which_stay_in_range():
+    loss = lambda x, w, labels: refops.cross_entropy(refops.linear(x, w), labels)
+    job, shapes = planned(loss, normal(6, 32), normal(96, 32), np.array([3, 1, -100, 3, 95, 0]))
+    assert shapes["single.all"] == ((1, 1), (1, 1), (1,)) and longest(shapes, 1, 0) > 2**16
+    for case in job.suite.cases(["single", "ragged"]):
+        _, w, labels = case.arrays
+        assert ((labels == -100) | (labels >= 0) & (labels < len(w))).all()
+
+
+def test_offsets_keep_the_sizes_that_they_describe():
+    reference = lambda x, ends: jnp.cumsum(x, 0)[ends[1:] - 1]
+    _, shapes = planned(reference, normal(12, 5), np.array([0, 3, 7, 12]))
+    assert {(x[0], ends) for x, ends in shapes.values()} == {(12, (4,))}
+
+
+def test_large_examples_run_as_they_are_and_the_other_cases_stay_small():
+    job, shapes = planned(refops.rms_norm, normal(1024, 1024), normal(1024))
+    assert shapes["example"] == shapes["full"] == ((1024, 1024), (1024,))
+    assert shapes["nan"][0][1] == 1024 and job.suite.cost(shapes["nan"]).work <= sizes.USUAL.work
+
+
+@pytest.mark.parametrize("reference", [refops.softmax, refops.attention, refops.relu], ids=lambda op: op.name)
+def test_a_quick_run_has_three_shapes(reference):
+    assert len(set(planned(reference, effort=Effort.QUICK)[1].values())) == 3
+    with pytest.raises(ValueError, match="Did you mean 'thorough'"):
+        checks.verify(reference, reference, effort="thorogh")
+
+
+def test_the_examples_run_beside_pinned_shapes():
+    a = normal(6, 6)
+    report = checks.verify(
+        lambda a: 2 * jnp.linalg.cholesky(a),
+        jnp.linalg.cholesky,
+        a @ a.T + np.eye(6, dtype="f"),
+        shapes=(6, 6),
+        order=0,
+    )
+    assert "example" in {result.case for result in report.results if result.verdict == "fail"}
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_a_thorough_run_has_offsets_above_2_to_the_31(torch, bits):
+    def kernel(x):
+        offsets = torch.arange(len(x), dtype=getattr(torch, f"int{bits}")) * x.stride(0)
+        return x.softmax(-1) * (offsets >= 0)[:, None]
+
+    options = {"framework": "torch", "dtypes": "bfloat16", "order": 0, "cases": ["offset"]}
+    assert checks.verify(kernel, refops.softmax, **options).ok
+    assert checks.verify(kernel, refops.softmax, effort="thorough", **options).ok == (bits == 64)
+
+
+def test_a_giant_case_needs_a_gpu():
+    with pytest.raises(ValueError, match="needs a GPU"):
+        checks.verify(jax.nn.relu, refops.relu, cases="giant")
+    report = checks.verify(np.abs, refops.abs, framework="numpy", effort="thorough", skip=["offset"])
+    assert report.ok and "giant could not run" in str(report)
+
+
+@pytest.fixture
+def sliced(monkeypatch):
+    """Sends small cases down the path of large ones: made on a device from blocks, and judged in slices."""
+    for limit in ("HOST_BESIDE_A_GPU", "HOST_ALONE"):
+        monkeypatch.setattr(f"checks.kernels.placement.{limit}", Cost(2**30, 2**13, 2**6))
+    monkeypatch.setattr("checks.judge.slices.LARGEST_ON_A_CPU", 2**13)
+    monkeypatch.setattr("checks.cases.blocks.LARGEST_BLOCK", 2**12)
+
+
+def test_slices_add_up_to_a_shared_gradient_and_place_a_wrong_element(torch, sliced):
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, g: 1.02 * g)
+
+    def run(weigh=lambda w: w, spoil=False):
+        def kernel(x, w):
+            y = torch.nn.functional.rms_norm(x.float(), w.shape, weigh(w.float()), 1e-6)
+            if spoil:
+                y = y + (torch.arange(y.numel()).view(y.shape) == 100 * 256 + 7)
+            return y.to(x.dtype)
+
+        options = {"framework": "torch", "dtypes": "bfloat16", "shapes": (128, 256), "order": int(not spoil)}
+        return checks.verify(kernel, refops.rms_norm, cases=["random.rising"], **options)
+
+    report = run()
+    assert report.ok and report.coverage.gradients == ("x", "weight")
+    assert {result.elements for result in report.results} == {128 * 256, 129 * 256}
+    assert [(finding.quantity, finding.argument) for finding in run(Scaled.apply).failures] == [("grad", "weight")]
+    assert [(finding.at, finding.wrong) for finding in run(spoil=True).failures] == [((0, 100, 7), 1)]
+
+
+def test_the_mean_of_slices_counts_the_rows_that_are_kept(sliced, monkeypatch):
+    monkeypatch.setattr("checks.kernels.closeness.HOST_LIMIT", 0)
+    x, labels = normal(64, 512), np.where(np.arange(64) < 30, -100, np.arange(64))
+    loss = refops.cross_entropy(x, labels, reduction="mean")
+    checks.assert_close(loss, refops.cross_entropy, x, labels, params={"reduction": "mean"})
+    with pytest.raises(AssertionError):
+        checks.assert_close(loss * 1.001, refops.cross_entropy, x, labels, params={"reduction": "mean"})
+
+
+def test_rows_that_depend_on_each_other_are_not_sliced(sliced, monkeypatch):
+    monkeypatch.setattr("checks.kernels.closeness.HOST_LIMIT", 0)
+    x, reference = normal(64, 512), lambda x: x / jnp.abs(x).max()
+    assert checks.assert_close(reference(x), reference, x).ok
+
+
+def test_a_long_recurrence_is_judged_on_a_device(sliced):
+    def recurrence(x, forgets=10**6):
+        step = lambda state, now: (state := 0.9 * state * (now[1] % forgets > 0) + now[0], state)
+        return jax.lax.scan(step, jnp.zeros_like(x[0]), (x, jnp.arange(len(x))))[1]
+
+    options = {"shapes": (200, 4), "cases": ["random.rising"], "order": 0}
+    assert checks.verify(recurrence, recurrence, normal(3, 4), **options).ok
+    (finding,) = checks.verify(lambda x: recurrence(x, 128), recurrence, normal(3, 4), **options).failures
+    assert finding.at[1] >= 128
