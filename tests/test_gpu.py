@@ -261,3 +261,36 @@ def test_library_layers_agree(torch, dtype, monkeypatch):
     layers = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 5))
     checks.assert_devices_agree(layers.to(dtype), torch.randn(32, 3, 8, 8, dtype=dtype))
     checks.assert_devices_agree(nn.LSTM(4, 6), torch.randn(5, 2, 4))
+
+
+def test_a_training_size_is_judged_in_slices_on_the_gpu(torch):
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, g: 1.01 * g)
+
+    def run(weigh):
+        kernel = lambda x, w: torch.nn.functional.rms_norm(x.float(), w.shape, weigh(w.float()), 1e-6).to(x.dtype)
+        return checks.verify(kernel, refops.rms_norm, x, w, cases=["example"])
+
+    x, w = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ((16384, 4096), (4096,)))
+    assert run(lambda w: w).ok
+    assert [(finding.quantity, finding.argument) for finding in run(Scaled.apply).failures] == [("grad", "weight")]
+
+
+def test_memory_is_poisoned_and_offsets_pass_32_bits_on_the_gpu(torch):
+    def unwritten(x):
+        y = torch.empty_like(x)
+        y = y if y.isnan().all() else y.zero_()
+        return torch.where(x > 0, x, y)
+
+    options = {"framework": "torch", "device": "gpu", "dtypes": "bfloat16", "order": 0}
+    assert "newly allocated" in str(checks.verify(unwritten, refops.relu, cases=["random"], **options).failures[0])
+    report = checks.verify(torch.relu, refops.relu, cases=["offset"], effort="thorough", **options)
+    assert report.ok and "strided+offset.far.arg0" in {result.case for result in report.results}
+
+
+def test_a_fault_of_the_cpu_that_was_not_asked_for_is_a_note():
+    kernel = by_platform(lambda x: jnp.fmax(x, 0), refops.relu)
+    report = checks.verify(kernel, refops.relu, device="gpu", cases=["nan"], order=0)
+    assert report.ok and [note.device for note in report.notes] == ["cpu"]
+    assert not checks.verify(kernel, refops.relu, device=["gpu", "cpu"], cases=["nan"], order=0).ok
