@@ -69,8 +69,19 @@ def memory():
     return f"{host:.1f} GiB on the host, {jax.devices()[0].memory_stats()['peak_bytes_in_use'] / 2**30:.1f} GiB in JAX"
 
 
+def warm_up(op):
+    """The kernel's libraries are loaded on its first call, which is not refops' time."""
+    kernel, _, shapes = SUBJECTS[op]
+    arrays = [
+        torch.ones([16] * len(shape), device="cuda", dtype=torch.bfloat16, requires_grad=True) for shape in shapes
+    ]
+    y = kernel(*arrays, *[torch.zeros(16, device="cuda", dtype=torch.long)] * (op == "cross_entropy"))
+    y.backward(torch.ones_like(y))
+
+
 def measure(mode, op):
     examples = [] if mode == "default" else examples_of(op, 10 if mode == "growth" else 1)
+    warm_up(op)
     if mode != "growth":
         time, report = timed(op, examples)
         print(f"{op}, whole run, cold: {time:.1f} s, {memory()}, {report!r}", flush=True)

@@ -12,6 +12,7 @@ import numpy as np
 from checks.core.spec import Shapes, Spec
 
 LARGEST_BLOCK = 2**20  # elements, which the host draws in a twentieth of a second
+_DIRECTION_SHARE = 4  # a cotangent has no rows of its own to keep whole, so its block can be this much smaller
 _PERIODS = (1021, 251, 61, 13, 7, 3)
 _OTHER_PERIODS = (1019, 241, 59, 11, 5, 2)  # of cotangents and tangents, so that rows pair up in many ways
 
@@ -40,13 +41,13 @@ def repeat(xp: Any, block: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _cut(
-    shapes: Shapes, names: Sequence[Sequence[Hashable]], last: Collection[Hashable], periods: Sequence[int]
+    shapes: Shapes, names: Sequence[Sequence[Hashable]], last: Collection[Hashable], periods: Sequence[int], most: int
 ) -> Shapes:
     """Axes of one name get one period. Those named in `last` are cut only if the others do not suffice."""
     sizes = {name: n for own, shape in zip(names, shapes, strict=True) for name, n in zip(own, shape, strict=True)}
     while True:
         largest = max(names, key=lambda own: math.prod(sizes[name] for name in own))
-        if math.prod(sizes[name] for name in largest) <= LARGEST_BLOCK:
+        if math.prod(sizes[name] for name in largest) <= most:
             return tuple(tuple(sizes[name] for name in own) for own in names)
         longer = [name for name in largest if sizes[name] > periods[-1]] or list(largest)
         name = max(longer, key=lambda name: (name not in last, sizes[name]))
@@ -56,9 +57,11 @@ def _cut(
 def argument_blocks(spec: Spec, shapes: Shapes) -> Shapes:
     """Rows stay whole where they can, since recipes give each its own form."""
     if spec.sizes_of(shapes) is None:
-        return _cut(shapes, shapes, shapes[0][-1:], _PERIODS)
-    return _cut(shapes, [arg.dims.split() for arg in spec.arg_list], spec.along, _PERIODS)
+        return _cut(shapes, shapes, shapes[0][-1:], _PERIODS, LARGEST_BLOCK)
+    return _cut(shapes, [arg.dims.split() for arg in spec.arg_list], spec.along, _PERIODS, LARGEST_BLOCK)
 
 
 def direction_block(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return _cut((shape,), [range(len(shape))], (), _OTHER_PERIODS)[0]
+    if math.prod(shape) <= LARGEST_BLOCK:
+        return shape
+    return _cut((shape,), [range(len(shape))], (), _OTHER_PERIODS, LARGEST_BLOCK // _DIRECTION_SHARE)[0]

@@ -63,7 +63,7 @@ class Plan:
         self._maker, self._scope, self._cost = maker, scope, functools.cache(cost)
         self._example = tuple(x.shape for x in maker.examples)
         self.spec = maker.spec
-        if maker.examples and not scope.pinned:  # the many cases that vary the values are kept small
+        if maker.examples and not scope.pinned and not Sizer(self.spec, self._cost, sizes.SMALL_EXAMPLES).holds({}):
             usual = Sizer(maker.spec, self._cost, sizes.USUAL).fitted({})
             self.spec = dataclasses.replace(maker.spec, sizes=maker.spec.all_sizes(usual))
         self._bases = scope.pinned or [self.spec.shapes()]

@@ -25,7 +25,8 @@ _FLOORS = (_SMALLEST_TILE, _SMALLEST_TILE // 2, 1)
 _GROUPINGS = ((4, 2), (6, 2), (8, 2), (4, 1))  # a dimension, and the one that groups of it share
 
 # With draws and gradients, one core takes about 0.2 µs for each unit of work, and 0.3 ms for each step in a loop.
-USUAL = Cost(work=2**20, largest=2**17, turns=2**9)  # of each of the many cases that vary the values
+SMALL_EXAMPLES = Cost(work=2**20, largest=2**17, turns=2**9)  # these lend their shape to the cases that vary the values
+USUAL = Cost(work=2**18, largest=2**15, turns=2**9)  # larger ones are cut down to this for those many cases
 ON_THE_HOST = Cost(work=2**22, largest=2**19, turns=2**13)  # of one case that varies a size
 ON_A_GPU = Cost(work=2**27, largest=2**22, turns=2**15)  # of one that the host cannot afford; it has to be compiled
 THOROUGH = 16  # times as much
@@ -104,7 +105,7 @@ class Sizer:
     def _times(self, factor: float) -> "Sizer":
         return dataclasses.replace(self, budget=Cost(*(int(factor * most) for most in self.budget)))
 
-    def _holds(self, sizes: Sizes) -> bool:
+    def holds(self, sizes: Sizes) -> bool:
         excess = self._excess(sizes)
         return excess is not None and excess <= 1
 
@@ -113,7 +114,7 @@ class Sizer:
         budget = self.budget._replace(turns=limits[-1].budget.turns)  # no other dimension shortens a loop
         for floor in _FLOORS if self.on_a_gpu else _FLOORS[1:]:
             sizes = dataclasses.replace(self, budget=budget, floor=floor).fitted(wanted, wanted)
-            if any(limit._holds(sizes) for limit in limits):
+            if any(limit.holds(sizes) for limit in limits):
                 return self.spec.shapes(sizes)
         return None
 
@@ -163,7 +164,7 @@ class Sizer:
         if shapes := self._all_at_once([_POWER] * len(_PAST_A_TILE)):
             yield Variation("powers", "all", shapes)
         wanted = dict.fromkeys(self.spec.batch, _MANY_ROWS) | dict.fromkeys(self.spec.along, _LONG_POWER)
-        if self._holds(sizes := self.fitted(wanted, self.spec.along)):
+        if self.holds(sizes := self.fitted(wanted, self.spec.along)):
             yield Variation("powers", "along", self.spec.shapes(sizes))
 
     def grouped(self) -> Iterator[Variation]:

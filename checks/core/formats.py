@@ -132,11 +132,14 @@ class Precision:
         """Whether the errors of a whole array are judged too. TF32 units truncate, so theirs do not average out."""
         return self.is_half and self.compute != TF32
 
+    @property
+    def of_float32_steps(self) -> float:
+        """The size of a rounding that even a half-type kernel does in float32, such that its limit allows as many."""
+        return FLOAT32.eps * _UNITS_IN_WIDER / _UNITS_IN_HALF if self.is_half else self.eps
+
     def of_argument(self, dtype: Any) -> float:
         """How far a kernel may move an argument. One of a half type is exact, but is computed with in float32."""
-        if self.is_half and Format.of(dtype).eps >= self.eps:
-            return FLOAT32.eps * _UNITS_IN_WIDER / _UNITS_IN_HALF
-        return self.eps
+        return self.of_float32_steps if Format.of(dtype).eps >= self.eps else self.eps
 
     @property
     def is_reduced(self) -> bool:

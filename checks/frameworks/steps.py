@@ -97,6 +97,7 @@ class Survey:
     largest: int = 0  # elements in one array
     work: int = 0  # elements that its steps compute in all, with products and sorts weighted by their cost
     turns: int = 0  # steps inside loops, counted at each turn
+    scans: bool = False  # it is a recurrence, which kernels compute in a parallel form
     branches: bool = False  # it has a branch, or a loop whose length depends on values
     scatters: bool = False  # it writes to positions that an integer names
     selects: bool = False  # it has a `where` or a gather, which may hide a NaN

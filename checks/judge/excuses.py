@@ -78,7 +78,7 @@ def _excuse_structural_zeros(marked: Sequence[Marked], expected: Expected) -> No
         is_reached = xp.isnan(tainted[index])
         if expected.positions:
             is_reached &= xp.isfinite(arrays[expected.positions[index]])
-        scale = xp.sqrt((abs(xp.where(xp.isfinite(truth), truth, 0)) ** 2).sum() / max(truth.size, 1))
+        scale = abs(xp.where(xp.isfinite(truth), truth, 0)).max(initial=0)
         is_noise = abs(m.actual) <= expected.precision.limit * expected.precision.eps * scale
         m.remark(suspects[index] & is_reached & is_noise, Mark.NOT_HELD)
 
@@ -137,7 +137,7 @@ def _as_if_flushed(actual: Any, expected: Expected) -> Any:
 def _has_masks(expected: Expected) -> bool:
     spec = expected.spec
     if not spec.declared:  # the parallel form of a recurrence masks the future
-        return expected.survey.selects or expected.survey.turns > 0
+        return expected.survey.selects or expected.survey.scans
     has_a_mask = not expected.elementwise and any(x.dtype == bool for x in expected.case.arrays)
     return has_a_mask or spec.implicit_mask or spec.labels is not None
 

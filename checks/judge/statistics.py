@@ -20,6 +20,7 @@ _TO_REAL = np.array([_DRAWN_TO_REAL] * DRAWS + [1])
 _SHARES = np.array([1 / DRAWS] * DRAWS + [1])  # of the variance
 _LAST_ROUNDING = 1 / 4  # of eps: the deviation of the rounding to the result's dtype
 _NEAREST = 0.505  # of eps: the error of a correctly rounded result, with room for float32's own beneath it
+_LEAST_SIGNAL = 4  # the truth, in deviations
 _LARGEST_Z = 8  # larger ones count as this, so that a few elements near a jump do not speak for all
 
 # Sound kernels reach an rms of 0.6 and a row of 2.4, and their draws about 0.7 and 1.1.
@@ -116,6 +117,11 @@ def percent(share: float) -> str:
     return f"{100 * share:.2g}%" if share < 0.995 else f"{100 * share:,.0f}%"
 
 
+def _is_a_small_disturbance(sums: Sums) -> bool:
+    """If not, errors are no longer in proportion to the roundings, and the draws say little about their pattern."""
+    return bool(sums.stable > 0 and sums.weight > _LEAST_SIGNAL**2 * sums.stable)
+
+
 def _slope_of_rounding(sums: Sums) -> float:
     """The largest slope that rounding explains."""
     slopes = sums.products / sums.weight
@@ -125,7 +131,7 @@ def _slope_of_rounding(sums: Sums) -> float:
 
 def sensitivity(sums: Sums, eps: float) -> float:
     """A uniform relative error this large would fail, whichever way it points."""
-    if not sums.weight > 0:
+    if not _is_a_small_disturbance(sums):
         return math.inf
     found = _slope_of_rounding(sums) + _SLOPE_OF_A_FAULT * eps + abs(sums.products[0] / sums.weight)
     is_cut_off = found * math.sqrt(sums.weight / max(sums.stable, 1)) > _LARGEST_Z / 2
@@ -133,8 +139,6 @@ def sensitivity(sums: Sums, eps: float) -> float:
 
 
 def _bias(sums: Sums, eps: float) -> Pattern | None:
-    if not sums.weight > 0:
-        return None
     slope, explained = float(sums.products[0] / sums.weight), _slope_of_rounding(sums)
     if abs(slope) <= explained + _SLOPE_OF_A_NOTE * eps:
         return None
@@ -149,8 +153,6 @@ def _bias(sums: Sums, eps: float) -> Pattern | None:
 
 
 def _scatter(sums: Sums) -> Pattern | None:
-    if not sums.stable:
-        return None
     rms = np.sqrt(sums.squares / sums.stable)
     limit = max(_RMS_MARGIN * rms[1 : 1 + DRAWS].max(), _LEAST_RMS) + _FEW_ELEMENTS / math.sqrt(sums.stable)
     if rms[0] <= limit:
@@ -178,7 +180,7 @@ def relative_error(sums: Sums) -> float:
 
 def pattern_of(sums: Sums, eps: float) -> Pattern | None:
     """The plainest description of a fault, or else a note."""
-    if not sums.misrounded:
+    if not sums.misrounded or not _is_a_small_disturbance(sums):
         return None
     bias, scatter = _bias(sums, eps), _scatter(sums)
     if bias and bias.is_fault and abs(bias.gain) > relative_error(sums) / 2:

@@ -10,7 +10,7 @@ from checks.core.errors import TooLarge, Unsupported, UsageError, first_line, is
 from checks.core.result import REFUSED, Observation, Result, between
 from checks.core.spec import Shapes
 from checks.core.words import QUANTITIES_OF_ORDER, Kind, Mode, Quantity, Verdict
-from checks.frameworks.backend import HOST
+from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import Outcome
 from checks.frameworks.jax.backend import Device
 from checks.judge import agreement, assertions
@@ -56,7 +56,8 @@ class Runner:
                 yield reported(job, "", Quantity.VALUE, first, Observation.unsupported(f"{error}."))
                 return
             entries = [entry for entry in self.suite.entries(job.only, job.skip) if entry.name not in done]
-            if entries and (gap := self._invite_cpu(stack)):
+            has_small_cases = any(self._backend_for(entry) is HOST for entry in entries)
+            if has_small_cases and (gap := self._invite_cpu(stack)):
                 yield reported(job, "", Quantity.VALUE, between("cpu", first), gap)
             self._begin_compiling(entries)
             for number, entry in enumerate(entries):
@@ -69,6 +70,9 @@ class Runner:
             if not (had_power or job.only or done):
                 yield reported(job, PLAIN, quantity, device, Observation(Verdict.FAIL, Kind.SWAMPED, _NO_POWER))
 
+    def _backend_for(self, entry: Entry) -> Backend:
+        return backend_of(self.job, Case(entry.name, tuple(self.suite.abstract(entry.shapes))), self.job.devices[0])
+
     def _begin_compiling(self, entries: Sequence[Entry]) -> None:
         """For each shape, in other threads."""
         firsts: dict[Shapes, Entry] = {}
@@ -77,10 +81,8 @@ class Runner:
                 firsts.setdefault(entry.shapes, entry)
         for subject in self.subjects.values():
             subject.function.expect(filter(None, map(self.suite.case, firsts.values())))
-        subject = self.subjects[self.job.devices[0]]
         for entry in firsts.values():
-            like = Case(entry.name, tuple(self.suite.abstract(entry.shapes)))
-            backend = backend_of(self.job, like, subject.device)
+            backend = self._backend_for(entry)
             if isinstance(backend, Device) and (case := self.suite.case(entry)):
                 rehearse(self.job, case, backend)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from checks.core.case import Operands
 from checks.core.formats import FLOAT64, Format, Precision, is_floating
@@ -82,7 +83,21 @@ class TruthProgram:
             decided = ~(reach <= _DECISIVE * xp.maximum(abs(truth[0]), 1)) & xp.isfinite(truth[0])
             if backend is not HOST or decided.any():
                 found[0] = xp.where(decided, self._draw(backend, operands, noise, pace, False)[0], found[0])
+        if self.quantity is Quantity.GRAD and self.reference.survey(operands.arrays).scans:
+            return self._in_parallel_form(backend, operands, truth, found)
         return found
+
+    def _in_parallel_form(self, backend: Backend, operands: Operands, truth: list[Any], found: list[Any]) -> list[Any]:
+        """A recurrence's kernel takes a gate's gradient as a difference of other arguments times their gradients.
+
+        That is done in float32, and leaves its rounding however small the gate's own gradient is.
+        """
+        xp, arrays = backend.xp, [backend.widen(x) for x in operands.arrays if is_floating(x)]
+        terms = [abs(x * gradient) for x, gradient in zip(arrays, truth, strict=True)]
+        largest = xp.stack([xp.where(xp.isfinite(term), term, 0).max(initial=0) for term in terms]).max()
+        signs = np.resize([1, -1], len(found[0])) * (np.arange(len(found[0])) < DRAWS)
+        noise = signs * self.precision.of_float32_steps * largest
+        return [(own + noise.reshape(-1, *[1] * (own.ndim - 1))).astype(own.dtype) for own in found]
 
     def _draw(self, backend: Backend, operands: Operands, noise: Noise, pace: Pace, nudge_inputs: bool) -> list[Any]:
         """The draws follow the textbook formulas that sound kernels use."""

@@ -8,6 +8,8 @@ from checks.core.formats import FLOAT16, Format, Precision
 # How far flushing an intermediate to zero can move a result, in smallest normal numbers.
 _FLUSH_OF_ONE_STEP = 2
 _FLUSH_OF_MANY_STEPS = 1e8  # after two more factors of 1e4, the largest ordinary magnitude
+# Of a row's mean unit in a half type. Tensor cores truncate their float32 sums, which shows where a sum cancels.
+_ACCUMULATOR = 1 / 64
 
 
 class Units(NamedTuple):
@@ -59,5 +61,8 @@ class Tolerance:
         loose = tight + floor
         if not self.elementwise:
             finite = xp.where(xp.isfinite(tight), tight, 0)
-            loose = loose + (finite.mean(-1, keepdims=True) if finite.ndim and finite.size else finite)
+            row = finite.mean(-1, keepdims=True) if finite.ndim and finite.size else finite
+            loose = loose + row
+            if self.precision.is_half:
+                tight = tight + _ACCUMULATOR * row
         return Units(tight, loose, swamped)

@@ -1,5 +1,6 @@
 """In a half type, errors that no single element shows; and the judge's own power."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -149,3 +150,23 @@ def test_a_steep_smooth_gradient_is_no_kink():
     reference = lambda x: jnp.sin(x) + 0 * x.sum()
     kernel = with_gradient(reference, lambda x, g: ((g * jnp.cos(x.astype("f") * 1.004)).astype(BF16),))
     assert not checks.verify(kernel, reference, 60 + 10 * half(8, 64), cases=["example"]).ok
+
+
+@pytest.mark.parametrize("length", [1, 200])
+def test_a_gate_of_a_recurrence_may_be_differentiated_in_the_parallel_form(length):
+    def recurrence(v, gate):
+        step = lambda state, now: (state := state * jax.nn.sigmoid(now[1]) + now[0], state)
+        return jax.lax.scan(step, jnp.zeros_like(v[0]), (v, gate))[1]
+
+    def passes(gain):
+        def gradients(*arrays):
+            v, gate, g = (x.astype("float32") for x in arrays)
+            y, pull = jax.vjp(recurrence, v, gate)
+            dv = pull(g)[0]
+            d_log_gate = jnp.cumsum((y * g * 3 - 3 * v * dv)[::-1], 0)[::-1] / 3
+            return dv.astype(BF16), (gain * d_log_gate * jax.nn.sigmoid(-gate)).astype(BF16)
+
+        kernel, given = with_gradient(recurrence, gradients), [jnp.asarray(half(length, 8, seed=n)) for n in range(2)]
+        return checks.verify(kernel, recurrence, *given, shapes=(length, 8), cases=["example", "large.300"]).ok
+
+    assert passes(1) and passes(1.03) == (length == 1)

@@ -59,7 +59,7 @@ def by_the_oracle(function, cases):
 @pytest.mark.parametrize("name", refops.OPS)
 def test_the_judges_truth_is_the_oracles(name):
     job = Job(reference=name, params=declaration_of(refops.OPS[name]).variants[0])
-    suite = dataclasses.replace(job.suite, pinned=[job.suite.spec.shapes()])
+    suite = dataclasses.replace(job.suite, scope=dataclasses.replace(job.suite.scope, pinned=[job.suite.spec.shapes()]))
     for case, found in by_the_oracle(job.truth, suite.cases(HARD)):
         for quantity, arrays in found.items():
             expected = Expected(job.truth, case, Quantity(quantity))

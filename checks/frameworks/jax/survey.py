@@ -27,6 +27,7 @@ def survey_of(program: Program) -> Survey:
         largest=max(_sizes(program), default=0),
         work=sum(turns * _work(step) for step, turns in _unrolled(program)),
         turns=sum(turns for _, turns in _unrolled(program) if turns > 1),
+        scans="scan" in names,
         branches=bool(names & {"cond", "while"}),
         scatters=any(name.startswith(("scatter", "dynamic_update")) for name in names),
         selects=bool(names & {"select_n", "gather"}),
