@@ -114,7 +114,7 @@ class _Failure:
         cotangents = _misread(self.expected.operands.cotangents, [case.cotangent_layout] * len(case.cotangents))
         if self._explains(self.expected.at(arrays, cotangents=cotangents)[self.index]):
             return f"ignored strides or offset: the {whose} is read as if it were contiguous and began its buffer."
-        return f"the layout of the {whose}: the same numbers give the right result when they are laid out plainly."
+        return f"the strides or offset of the {whose}: the same numbers give the right result when laid out plainly."
 
     def _is_tail(self) -> bool:
         failing = self.failing

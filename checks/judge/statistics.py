@@ -85,7 +85,7 @@ def sums_of(
     variance = (drawn**2 * _SHARES[:, None, None]).sum(0)
     least = _LAST_ROUNDING * (tolerance.precision.eps * abs(truth) + floor) + format.subnormal + tolerance.flush
     usable = usable & xp.isfinite(variance) & xp.isfinite(actual) & xp.isfinite(truth)
-    usable = usable & ((truth != 0) | (variance > 0))  # a zero that no rounding reaches has no deviation to go by
+    usable = usable & (truth != 0)  # an exact zero is structural, and has a rule of its own
     variance = xp.where(usable, variance + least**2, 0)
     if has_rows:
         variance = variance + variance.mean(-1, keepdims=True)

@@ -6,7 +6,7 @@ import types
 from checks.core.case import Case
 from checks.core.errors import is_a_device_error, mentions
 
-_NO_KERNEL = ("no available kernel", "no viable backend", "no execution plans support")
+_NO_KERNEL = ("no available kernel", "no viable backend", "no execution plans support", "not correctly aligned")
 # What these raise is about a mistake in the kernel, such as shapes that do not broadcast or code that does not compile.
 _FRAMEWORKS = {"jax", "jaxlib", "torch", "triton", "numpy", "cupy", "cupyx", "tensorflow", "checks", "refops"}
 _KERNEL_LIBRARIES = ("jax.experimental.pallas.ops.",)

@@ -168,10 +168,12 @@ class Subject:
         """It names the input itself, which may be one that the shrinker made."""
         pairs = zip(self.function.call.arrays, case.arrays, strict=True)
         evidence = ["   ".join(f"{leaf.name}: shape {x.shape}" for leaf, x in pairs)]
+        symptom = type(error).__name__
         if loses_the_device(error):
             evidence.append("After this error the device is of no more use to the process.")
+            symptom = "fatal"  # so that it is never folded into a milder error
         message = describe(error) + self._advice(error, case)
-        return Observation(Verdict.ERROR, Kind.RAISED, message, evidence=tuple(evidence), symptom=type(error).__name__)
+        return Observation(Verdict.ERROR, Kind.RAISED, message, evidence=tuple(evidence), symptom=symptom)
 
     def _advice(self, error: BaseException, case: Case) -> str:
         if self.job.kernel is None:
