@@ -106,7 +106,7 @@ def test_a_poisoned_context_costs_one_case(torch, tmp_path, capsys):
 
 def test_offsets_that_wrap_at_two_to_the_31(torch):
     def wrapping(x):
-        y = x.relu()
+        y = x.relu().clone()
         y[2**31 :] = y[: max(len(y) - 2**31, 0)].clone()
         return y
 

@@ -74,9 +74,7 @@ def _flags() -> flags.FlagValues:
         "order", None, "0 for values, 1 for first derivatives too (the default), 2 for second.", flag_values=values
     )
     flags.DEFINE_integer("seed", 0, "The seed of the generated inputs. Default: 0.", flag_values=values)
-    flags.DEFINE_integer(
-        "workers", None, "Processes to run at once. Default: one per core, up to 9.", 1, flag_values=values
-    )
+    flags.DEFINE_integer("workers", None, "Processes to run at once. Default: one per core.", 1, flag_values=values)
     flags.DEFINE_float("timeout", 120, "Seconds until one check counts as hung. Default: 120.", 0.1, flag_values=values)
     values.set_gnu_getopt()
     return values

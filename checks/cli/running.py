@@ -22,9 +22,8 @@ from checks.report import terminal
 from checks.report.report import Report
 
 _WORKER_MEMORY = 2**31
-_MOST_WORKERS = 9  # each keeps about two cores busy, and needs over a GiB beside a GPU
+_MOST_WORKERS = 16  # more gain nothing on one GPU
 _CORES_FOR_A_SWEEP = 4  # one sweep fills a device; a few at once keep it busy while the others compile
-_MOST_SWEEPS = 4
 _RECORDED = "subject op device dtype case skip params shapes precision order effort thorough sweep"
 
 
@@ -71,11 +70,7 @@ def usable_cores() -> int:
 def _usual_workers(options: Options) -> int:
     if "giant" in options.only or options.effort is Effort.THOROUGH:
         return 1
-    return (
-        max(min(cores() // _CORES_FOR_A_SWEEP, usable_cores(), _MOST_SWEEPS), 1)
-        if options.flags.sweep
-        else usable_cores()
-    )
+    return max(usable_cores() // _CORES_FOR_A_SWEEP, 1) if options.flags.sweep else usable_cores()
 
 
 def _require_the_cases(options: Options, results: list[Result]) -> None:
@@ -94,7 +89,6 @@ def run(options: Options) -> Report:
     found: dict[str, Any] = {}
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers fill the cores already
-    os.environ.setdefault("MALLOC_ARENA_MAX", "2")  # or each of XLA's many threads keeps freed memory of its own
     size = flags.workers or _usual_workers(options)
     try:
         with Pool(size, flags.timeout) as pool:

@@ -7,7 +7,7 @@ import inspect
 import random
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -206,10 +206,6 @@ class Function(abc.ABC):
 
     @abc.abstractmethod
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation: ...
-
-    def expect(self, cases: Iterable[Case]) -> None:
-        """One case of each shape that is to come. A function that compiles may begin to."""
-        return None
 
     def run(self, case: Case, quantity: Quantity, inference: bool = False) -> Outcome:
         """Complex gradients follow JAX's convention. Dense JAX arrays on its own device never leave that."""

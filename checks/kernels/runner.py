@@ -74,13 +74,11 @@ class Runner:
         return backend_of(self.job, Case(entry.name, tuple(self.suite.abstract(entry.shapes))), self.job.devices[0])
 
     def _begin_compiling(self, entries: Sequence[Entry]) -> None:
-        """For each shape, in other threads."""
+        """The judge's programs for each large shape, in other threads."""
         firsts: dict[Shapes, Entry] = {}
         for entry in entries:
             if "giant" not in families_of(entry.name):
                 firsts.setdefault(entry.shapes, entry)
-        for subject in self.subjects.values():
-            subject.function.expect(filter(None, map(self.suite.case, firsts.values())))
         for entry in firsts.values():
             backend = self._backend_for(entry)
             if isinstance(backend, Device) and (case := self.suite.case(entry)):

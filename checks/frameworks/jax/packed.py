@@ -1,8 +1,7 @@
 """JAX functions whose compiled programs are used again: the references as subjects, and the kernels of sweeps."""
 
-import concurrent.futures
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -28,8 +27,6 @@ class PackedFunction(JaxFunction):
         self._quantities, self._identity = quantities, (identity, quantities)
         self._executables: dict[Any, Any] = {}
         self._latest: tuple[Case | None, Any] = (None, None)
-        self._compiler = concurrent.futures.ThreadPoolExecutor(1)  # it works while the judge does
-        self._cleanup.callback(self._compiler.shutdown, cancel_futures=True)
 
     def _build(self, operands: Any) -> Any:
         def everything(*operands: Any) -> list[Any]:
@@ -37,28 +34,15 @@ class PackedFunction(JaxFunction):
 
         return jax.jit(everything, keep_unused=True).lower(*operands).compile(quick_compilation(self.device))
 
-    def _executable(self, case: Case) -> concurrent.futures.Future[Any]:
-        operands = Operands(case.arrays, case.cotangents, case.tangents)
-        key = operands.signature()
-
-        def load() -> Any:
-            with self._settings(case.arrays):
-                build = functools.partial(self._build, jax.device_put(tuple(map(tuple, operands)), self._device))
-                return cache.compiled((self._identity, key), self._device, build)
-
-        if key not in self._executables:
-            self._executables[key] = self._compiler.submit(load)
-        return self._executables[key]
-
-    def expect(self, cases: Iterable[Case]) -> None:
-        for case in cases:
-            self._executable(case)
-
     def run(self, case: Case, quantity: Quantity, inference: bool = False) -> Outcome:
         if self._latest[0] is not case:
             with self._settings(case.arrays):
                 operands = jax.device_put((case.arrays, case.cotangents, case.tangents), self._device)
-                self._latest = case, self._executable(case).result()(*operands)
+                key = Operands(*operands).signature()
+                if key not in self._executables:
+                    build = functools.partial(self._build, operands)
+                    self._executables[key] = cache.compiled((self._identity, key), self._device, build)
+                self._latest = case, self._executables[key](*operands)
         found = Evaluation(*self._latest[1][self._quantities.index(quantity)])
         values, derivatives = (list(map(np.asarray, group)) for group in found)
         return Outcome(values, derivatives, self._places(found.of(quantity)))
