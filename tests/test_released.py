@@ -51,7 +51,20 @@ def test_every_attribute_and_flag_is_still_there():
 def test_cases_keep_their_names_and_values(name):
     """Users' baselines and known findings depend on them."""
     digest = hashlib.sha256()
-    newer = "tiled powers huge grouped offset overlapped refilled twice frozen repeated pooled alone".split()
+    newer = [
+        "tiled",
+        "powers",
+        "huge",
+        "grouped",
+        "offset",
+        "overlapped",
+        "refilled",
+        "twice",
+        "frozen",
+        "repeated",
+        "pooled",
+        "alone",
+    ]
     for case in Job(reference=name, dtype="bfloat16", framework="numpy").suite.cases(skip=newer):
         digest.update(case.name.encode())
         for x in (*case.arrays, *case.cotangents, *case.tangents):
