@@ -9,6 +9,7 @@ from checks.core.words import Kind, Mode, Quantity, Verdict
 
 EXTREME = "On an extreme input"
 REFUSED = "refused"  # the symptom of a case that the kernel turned down
+FATAL = "fatal"  # the symptom of an error that killed the device, which is never folded into a milder one
 _MOST_ALSO = 4  # further checks that a printed finding names
 
 
@@ -129,7 +130,7 @@ class Observation:
         return self.but(verdict=Verdict.NOTE, message=f"On the CPU, which was not asked for: {self.message}")
 
     def in_mode(self, mode: Mode) -> "Observation":
-        symptom = REFUSED if self.symptom == REFUSED else mode.value
+        symptom = self.symptom if self.symptom in (REFUSED, FATAL) else mode.value
         return self.but(message=f"{mode[0].upper()}{mode[1:]}: {self.message}", symptom=symptom)
 
 

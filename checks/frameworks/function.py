@@ -15,12 +15,12 @@ import numpy as np
 
 from checks.core.call import Call, name_of
 from checks.core.case import GIVEN, Case, Operands
-from checks.core.errors import Unsupported, UsageError
+from checks.core.errors import Unsupported
 from checks.core.formats import coarsest, formats_of, is_floating, narrow
 from checks.core.layouts import Layout, Storage, far_apart, lay_out
 from checks.core.words import Quantity
 from checks.frameworks.jax import devices
-from checks.frameworks.steps import Frame, Hook, Stack, Step, StepKind, Survey, Value, depth_of, draw
+from checks.frameworks.steps import Hook, Stack, Step, StepKind, Survey, Value, depth_of, draw
 from refops.toolkit import to_numpy, widen
 
 # Warning filters, random state and PyTorch's modes belong to the whole process, so threads take turns.
@@ -53,17 +53,6 @@ class Outcome:
 
 # Runs a backward pass with these cotangents, laid out so.
 Pullback = Callable[[Sequence[np.ndarray], Layout], Sequence[Any]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Rule:
-    """One call of a function that has a hand-written derivative."""
-
-    name: str
-    frames: Sequence[Frame]
-    function: Callable[..., Any]
-    args: Sequence[Any]
-    written: str  # where the derivative is defined
 
 
 class Function(abc.ABC):
@@ -297,53 +286,6 @@ class Function(abc.ABC):
     def survey(self, arrays: Sequence[Any]) -> Survey:
         format = coarsest(formats_of([*arrays, *self.outputs(arrays)]))
         return Survey(frozenset([StepKind.ROUNDED]), None, format)
-
-
-class Model(Function):
-    """A function that can be taken apart, for the checks that need no reference."""
-
-    framework: ClassVar[str]  # as a user names it
-
-    @classmethod
-    @abc.abstractmethod
-    def of_call(cls, fn: Callable[..., Any], args: Sequence[Any]) -> Self:
-        """For the user's own arguments, on their device. Its arrays are the floating ones, and modules' parameters."""
-
-    @abc.abstractmethod
-    def given_arrays(self) -> tuple[np.ndarray, ...]:
-        """Copies of those arrays."""
-
-    def require_arrays(self) -> None:
-        if not self.call.arrays:
-            raise UsageError(f"No argument of {self.name} is a floating-point array, so it has no gradient.")
-
-    @abc.abstractmethod
-    def on(self, device: str) -> Self: ...
-
-    @abc.abstractmethod
-    def widened(self) -> Self:
-        """The same function for float64 arrays."""
-
-    def only_where_wanted(self) -> Self:
-        """If some of its arrays ask for a gradient, the others get none."""
-        return self
-
-    def uncompiled(self) -> Self | None:
-        """The same function without the user's own compiler, where there can be one."""
-        return None
-
-    @abc.abstractmethod
-    def gradient(self, cotangents: Sequence[np.ndarray]) -> Self:
-        """The function from the same arrays to their gradients for these cotangents."""
-
-    @abc.abstractmethod
-    def rules(self, arrays: Sequence[np.ndarray]) -> list[Rule]:
-        """The hand-written derivatives that the forward pass meets, with the arguments that they get."""
-
-    @property
-    def definition(self) -> Frame:
-        code = getattr(inspect.unwrap(getattr(self.fn, "forward", self.fn)), "__code__", None)
-        return (code.co_filename, code.co_firstlineno) if code else ("", 0)
 
 
 class _Opaque(Step):

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 
 from checks.core.errors import UsageError, describe, unknown
-from checks.frameworks.function import Function, Model
+from checks.frameworks.function import Function
 from checks.frameworks.jax.devices import start_jax_frugally
+from checks.frameworks.model import Model
 
 # name: (package, adapter class)
 FRAMEWORKS = {

@@ -11,7 +11,7 @@ from checks.core.errors import Unsupported
 from checks.core.formats import FLOAT32, TF32, Format
 from checks.core.result import Observation
 from checks.core.words import Kind, Mode, Quantity, Verdict
-from checks.frameworks.function import Model
+from checks.frameworks.model import Model
 from checks.frameworks.steps import StepKind
 from checks.gradients.checker import Checker
 from checks.gradients.differences import Vector

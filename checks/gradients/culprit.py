@@ -4,7 +4,7 @@ import contextlib
 
 from checks.core.errors import Unsupported, UsageError, describe
 from checks.core.words import Quantity, Verdict
-from checks.frameworks.function import Rule
+from checks.frameworks.model import Rule
 from checks.frameworks.registry import model_of
 from checks.gradients.orders import Maps
 from checks.gradients.real_map import Arrays

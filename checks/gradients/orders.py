@@ -10,7 +10,7 @@ from checks.core.errors import Unsupported, first_line
 from checks.core.formats import FLOAT32, FLOAT64
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
-from checks.frameworks.function import Model
+from checks.frameworks.model import Model
 from checks.gradients import as_run
 from checks.gradients.checker import Checker
 from checks.gradients.point import Point

@@ -10,7 +10,8 @@ import numpy as np
 from checks.core.case import GIVEN, Case
 from checks.core.formats import Format, coarsest, formats_of, is_floating, join, narrow
 from checks.core.words import Quantity
-from checks.frameworks.function import Model, zeros_for_missing
+from checks.frameworks.function import zeros_for_missing
+from checks.frameworks.model import Model
 
 Arrays = Sequence[np.ndarray]
 

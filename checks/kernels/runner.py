@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from checks.cases.plan import Entry
-from checks.core.case import PLAIN, Case, families_of
+from checks.core.case import EXAMPLE, PLAIN, Case, families_of
 from checks.core.devices import is_gpu
 from checks.core.errors import TooLarge, Unsupported, UsageError, first_line, is_out_of_memory
-from checks.core.result import REFUSED, Observation, Result, between
+from checks.core.result import FATAL, REFUSED, Observation, Result, between
 from checks.core.spec import Shapes
 from checks.core.words import QUANTITIES_OF_ORDER, Kind, Mode, Quantity, Verdict
 from checks.frameworks.backend import HOST, Backend
@@ -109,11 +109,7 @@ class Runner:
 
     def check(self, case: Case) -> Iterator[Result]:
         sizes = self.suite.spec.sizes_or_axes(list(self.suite.spec.args), case.arrays)
-        found = list(self._observe_if_it_fits(case))
-        for subject in self.subjects.values():
-            if subject.fatal and subject.fatal[1] not in [seen for _, _, seen in found]:  # it came of a further trial
-                found.append((subject.fatal[0], subject.device, subject.fatal[1]))
-        for seen in found:
+        for seen in self._with_fatal_errors(self._observe_if_it_fits(case)):
             quantity, device, observation = seen
             if device == self._invited:
                 observation = observation.beside_a_gpu()
@@ -123,15 +119,25 @@ class Runner:
                 self._gaps.add(seen)
                 yield reported(self.job, "", quantity, device, observation)
 
+    def _with_fatal_errors(self, found: Iterator[Seen]) -> Iterator[Seen]:
+        """One that came of a further trial, such as the shrinker's, would otherwise go unreported."""
+        told = []
+        for seen in found:
+            told.append(seen[2].symptom)
+            yield seen
+        for subject in self.subjects.values():
+            if subject.fatal and FATAL not in told:
+                yield subject.fatal[0], subject.device, subject.fatal[1]
+
     def _observe_if_it_fits(self, case: Case) -> Iterator[Seen]:
-        """A case that was asked for by name, or whose shapes were, is refused. One that refops chose is a gap."""
+        """A case that the user gave or asked for is refused. One that refops chose is a gap."""
         try:
             yield from self._observe_everywhere(case)
         except Exception as error:
             if not isinstance(error, TooLarge) and not is_out_of_memory(error):
                 raise
             message = f"The case {case.name} could not run: {first_line(error)}"
-            if self.job.only or self.suite.pinned:
+            if self.job.only or self.suite.pinned or case.name == EXAMPLE:
                 raise UsageError(f"{message}\nFree some memory on the device, or leave this case out.") from error
             yield Quantity.VALUE, self.job.devices[0], Observation.unsupported(message)
 

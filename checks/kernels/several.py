@@ -17,8 +17,12 @@ FAMILIES = {*state.FAMILIES, "repeated", "pooled", "alone"}
 
 
 def observe(subject: Subject, case: Case) -> Iterator[tuple[Quantity, Observation]]:
-    """A kernel that cannot do one plain call has been reported for that."""
     if not subject.works(Quantity.VALUE):
+        if subject.job.examples:  # it may take these alone. Any other kernel has been reported for this.
+            yield (
+                Quantity.VALUE,
+                Observation.unsupported("State and races are checked on the usual shape, which did not run."),
+            )
         return
     if backend_of(subject.job, case, subject.device) is not HOST:
         yield Quantity.VALUE, Observation.unsupported("State and races are checked on small shapes. Pin one first.")

@@ -19,7 +19,7 @@ from checks.core.errors import (
     mentions,
 )
 from checks.core.formats import is_floating
-from checks.core.result import REFUSED, Observation
+from checks.core.result import FATAL, REFUSED, Observation
 from checks.core.words import Kind, Mode, Quantity, Verdict
 from checks.frameworks.backend import HOST
 from checks.frameworks.function import Function, Outcome, zeros_for_missing
@@ -171,7 +171,7 @@ class Subject:
         symptom = type(error).__name__
         if loses_the_device(error):
             evidence.append("After this error the device is of no more use to the process.")
-            symptom = "fatal"  # so that it is never folded into a milder error
+            symptom = FATAL
         message = describe(error) + self._advice(error, case)
         return Observation(Verdict.ERROR, Kind.RAISED, message, evidence=tuple(evidence), symptom=symptom)
 

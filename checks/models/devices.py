@@ -13,7 +13,8 @@ from checks.core.errors import Unsupported, UsageError, describe, first_line
 from checks.core.formats import Format, parse_precision
 from checks.core.result import Observation, Result, between
 from checks.core.words import Kind, Mode, Quantity, Verdict
-from checks.frameworks.function import Model, Outcome
+from checks.frameworks.function import Outcome
+from checks.frameworks.model import Model
 from checks.frameworks.registry import model_of
 from checks.judge import agreement
 from checks.models import divergence, runs

@@ -14,7 +14,7 @@ from checks.core.case import Case
 from checks.core.formats import FLOAT32, TF32, Format, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST
-from checks.frameworks.function import Model
+from checks.frameworks.model import Model
 from checks.frameworks.steps import Frame, StepKind
 from checks.judge import rules
 from checks.judge.agreement import marks_between

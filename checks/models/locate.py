@@ -8,7 +8,7 @@ import numpy as np
 from checks.core.case import Case
 from checks.core.formats import is_floating, parse_precision
 from checks.core.words import Quantity
-from checks.frameworks.function import Model
+from checks.frameworks.model import Model
 from checks.frameworks.registry import model_of
 from checks.models import births
 from checks.models.devices import Runs, on_devices

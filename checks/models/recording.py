@@ -8,7 +8,7 @@ import numpy as np
 
 from checks.core.case import Case
 from checks.core.words import Quantity
-from checks.frameworks.function import Model
+from checks.frameworks.model import Model
 from checks.frameworks.steps import Hook, Step
 from checks.truth.rounding import Draws, Rounding
 from refops.toolkit import is_key

@@ -10,7 +10,8 @@ from checks.core.case import GIVEN, Case
 from checks.core.formats import Format, is_floating
 from checks.core.result import Observation, Topic
 from checks.core.words import Kind, Quantity, Verdict
-from checks.frameworks.function import Model, Outcome, zeros_for_missing
+from checks.frameworks.function import Outcome, zeros_for_missing
+from checks.frameworks.model import Model
 from checks.judge import agreement, assertions
 from checks.judge.excuses import excuse_jumps
 from checks.judge.judgement import Judgement

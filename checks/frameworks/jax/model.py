@@ -13,12 +13,13 @@ from checks.core.case import Operands
 from checks.core.errors import UsageError, describe
 from checks.core.formats import is_floating
 from checks.core.words import Quantity
-from checks.frameworks.function import Evaluation, Function, Model, Rule
+from checks.frameworks.function import Evaluation, Function
 from checks.frameworks.jax.derivatives import measure
 from checks.frameworks.jax.devices import jax_device, place_of
 from checks.frameworks.jax.function import NEEDS_VALUES, no_rule_for
 from checks.frameworks.jax.steps import JaxStep, Walk
 from checks.frameworks.jax.traced import TracedFunction
+from checks.frameworks.model import Model, Rule
 from checks.frameworks.steps import Hook, Step, Survey, Value
 from refops.toolkit import Program, is_array
 

@@ -16,7 +16,8 @@ from torch.utils import _pytree as pytree
 from checks.core.call import Call, Role, argument_names
 from checks.core.case import Operands
 from checks.core.words import Quantity
-from checks.frameworks.function import Evaluation, Model, Rule
+from checks.frameworks.function import Evaluation
+from checks.frameworks.model import Model, Rule
 from checks.frameworks.torch import autograd, dynamo
 from checks.frameworks.torch.function import TorchFunction
 from checks.frameworks.torch.tensors import is_floating_tensor, place_of, wide_dtype
