@@ -48,7 +48,9 @@ class Judgement:
     def pattern(self) -> tuple[int, Pattern] | None:
         """The output whose statistics are worst, if any are amiss."""
         eps = self.expected.precision.eps
-        found = [(i, statistics.pattern_of(own.sums, eps)) for i, own in enumerate(self.summaries) if own.sums]
+        found = [
+            (i, statistics.pattern_of(own.sums, eps, self.at_kink)) for i, own in enumerate(self.summaries) if own.sums
+        ]
         amiss = [(index, pattern) for index, pattern in found if pattern]
         return max(amiss, key=lambda pair: pair[1][:2], default=None)
 

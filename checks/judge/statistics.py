@@ -178,11 +178,16 @@ def relative_error(sums: Sums) -> float:
     return math.sqrt(sums.errors / sums.truths) if sums.truths else math.inf
 
 
-def pattern_of(sums: Sums, eps: float) -> Pattern | None:
-    """The plainest description of a fault, or else a note."""
+def pattern_of(sums: Sums, eps: float, at_kink: bool) -> Pattern | None:
+    """The plainest description of a fault, or else a note.
+
+    A kernel that has taken the other side of a kink scatters whole rows, so only its slope says anything.
+    """
     if not sums.misrounded or not _is_a_small_disturbance(sums):
         return None
-    bias, scatter = _bias(sums, eps), _scatter(sums)
+    bias = _bias(sums, eps)
+    if at_kink:
+        return bias
     if bias and bias.is_fault and abs(bias.gain) > relative_error(sums) / 2:
         return bias
-    return scatter or _row(sums) or bias
+    return _scatter(sums) or _row(sums) or bias

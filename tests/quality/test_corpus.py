@@ -4,14 +4,19 @@ import pytest
 
 pytest.importorskip("torch")
 
-from corpus import ENTRIES  # noqa: E402
+from corpus import ENTRIES, sizes  # noqa: E402
 
 BY_NAME = {entry.name: entry for entry in ENTRIES}
 # JAX kernels compile at each shape, so fewer of them are taken.
 SLICE = [e for e in ENTRIES if e.framework != "jax"][::6] + [e for e in ENTRIES if e.framework == "jax"][::8]
 
 
-@pytest.mark.parametrize("entry", SLICE, ids=lambda entry: entry.name)
+def with_its_effort(entry):
+    needs_sizes = getattr(sizes, entry.name, None) is entry
+    return pytest.param(entry, id=entry.name, marks=[pytest.mark.full_effort] if needs_sizes else [])
+
+
+@pytest.mark.parametrize("entry", list(map(with_its_effort, SLICE)))
 def test_the_fault_is_caught_and_its_twin_passes(entry):
     assert entry.check(entry.faulty).failures
     report = entry.check(entry.sound)

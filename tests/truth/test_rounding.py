@@ -13,7 +13,7 @@ from checks.frameworks.jax.backend import Device
 from checks.frameworks.registry import model_of
 from checks.truth.expected import Expected
 from checks.truth.reference import JaxReference, OwnReference
-from tests.helpers import normal
+from tests.helpers import normal, with_gradient
 
 
 def test_a_plain_float32_loop_passes_and_a_bfloat16_one_does_not():
@@ -44,6 +44,8 @@ def test_a_near_kink_inside_a_composition_may_go_either_way():
         report = checks.verify(in_halves, reference, x, w, cases=["random"], seed=seed)
         # In rising rows the two halves cancel, and rounding each to bfloat16 costs a tenth of the result.
         assert {result.case for result in report.results if result.verdict == "fail"} == {"random.rising"}
+    two_percent = with_gradient(in_halves, lambda x, w, g: jax.vjp(in_halves, x, w)[1]((1.02 * g).astype(g.dtype)))
+    assert not checks.verify(two_percent, reference, x, w, cases=["random"], skip=["random.rising"], seed=1).ok
 
 
 @pytest.mark.parametrize(
