@@ -48,7 +48,7 @@ def _excuse_kinks(marked: Sequence[Marked], expected: Expected) -> bool:
 
 def excuse_jumps(marked: Mapping[int, Marked], expected: Expected) -> None:
     """Eight draws can miss a jump, such as two sharp scores changing places. Stronger ones, both ways, find it."""
-    suspects = {i: m for i, m in marked.items() if m.having(Mark.INACCURATE).any() and not expected.tolerances[i].exact}
+    suspects = {i: m for i, m in marked.items() if _is_off(m).any() and not expected.tolerances[i].exact}
     if expected.elementwise or not suspects:
         return
     xp, gain = expected.backend.xp, expected.precision.limit + 1
@@ -58,7 +58,7 @@ def excuse_jumps(marked: Mapping[int, Marked], expected: Expected) -> None:
                 reach, error = wobble_of(departures[index]), abs(m.actual - expected.truth[index])
                 is_abrupt = ~(reach <= _ABRUPT * gain * expected.units(index).tight)
                 is_near = is_abrupt & xp.isfinite(reach) & (error <= _ABRUPT * reach)
-                m.remark(m.having(Mark.INACCURATE) & is_near, Mark.SWAMPED)
+                m.remark(_is_off(m) & is_near, Mark.SWAMPED)
 
 
 def _excuse_structural_zeros(marked: Sequence[Marked], expected: Expected) -> None:
@@ -81,6 +81,11 @@ def _excuse_structural_zeros(marked: Sequence[Marked], expected: Expected) -> No
         scale = abs(xp.where(xp.isfinite(truth), truth, 0)).max(initial=0)
         is_noise = abs(m.actual) <= expected.precision.limit * expected.precision.eps * scale
         m.remark(suspects[index] & is_reached & is_noise, Mark.NOT_HELD)
+
+
+def _is_off(m: Marked) -> Any:
+    """A jump that is very near looks like a kink to the test of subgradients."""
+    return m.having(Mark.INACCURATE) | m.having(Mark.INVALID_SUBGRADIENT)
 
 
 def _any_fails(marked: Sequence[Marked]) -> bool:
