@@ -36,7 +36,7 @@ class _Trials:
         outcome = subject.run(value.case, self.quantity)
         if isinstance(outcome, Observation):
             return None
-        return Attempt.of(subject, outcome, value if self.quantity is Quantity.VALUE else value.of(self.quantity))
+        return Attempt.of(subject, outcome, value.of(self.quantity))
 
     def passes(self, case: Case) -> bool:
         again = self.again(case)

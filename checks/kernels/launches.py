@@ -85,7 +85,7 @@ def pooled(subject: Subject, case: Case, quantity: Quantity) -> Observation | No
         outcome = subject.run(value.case, quantity)
         if isinstance(outcome, Observation):
             return outcome
-        attempts.append(Attempt.of(subject, outcome, value if quantity is Quantity.VALUE else value.of(quantity)))
+        attempts.append(Attempt.of(subject, outcome, value.of(quantity)))
     shown = max(attempts, key=lambda attempt: (attempt.judgement.worst, attempt.judgement.units))
     if shown.judgement.verdict is Verdict.FAIL or shown.judgement.is_misshapen:
         return shown.judgement.observation({subject.device: shown.arrays})

@@ -74,5 +74,5 @@ def rehearse(job: Job, case: Case, device: Device) -> None:
     value = prepared(job, case, Rehearsal(device.name))
     for quantity in [Quantity.VALUE, Quantity.GRAD] if job.order and case.cotangents else [Quantity.VALUE]:
         with contextlib.suppress(Unsupported, TypeError, ValueError):  # the real run reports these
-            expected = slices.first(value if quantity is Quantity.VALUE else value.of(quantity))
+            expected = slices.first(value.of(quantity))
             tally_all(expected.like, expected)

@@ -45,7 +45,7 @@ def observe(subject: Subject, case: Case) -> Iterator[tuple[Quantity, Observatio
 def _judged(subject: Subject, step: Step) -> Observation | None:
     """Faults of form are those of any call, and are reported there."""
     value = prepared(subject.job, step.case)
-    expected = value if step.quantity is Quantity.VALUE else value.of(step.quantity)
+    expected = value.of(step.quantity)
     attempt = Attempt.of(subject, dataclasses.replace(step.outcome, left_out=step.left_out), expected)
     seen = attempt.judgement.observation({subject.device: attempt.arrays})
     return seen.but(message=f"{step.how}: {seen.message}") if seen and seen.message else seen

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from checks.core.call import Role
 from checks.core.case import Case
 from checks.core.formats import is_floating
@@ -35,9 +33,6 @@ class _Calls:
     def _put(self, case: Case) -> list[Any]:
         return list(map(self.function.put, case.arrays))
 
-    def _value(self, arrays: Sequence[Any]) -> Evaluation:
-        return self.function.value(arrays)
-
     def _begin(self, case: Case, frozen: int | None = None) -> tuple[Evaluation, Callable[[Case], Outcome]]:
         """The forward pass, and a function that runs a backward pass with the cotangents of a case."""
         floating = [i for i, x in enumerate(case.arrays) if is_floating(x)]
@@ -52,7 +47,7 @@ class _Calls:
 
     def overlapped(self) -> Iterator[Step]:
         fetch = self.function.fetch
-        first, second = (self._value(self._put(case)) for case in (self.case, self.other))
+        first, second = (self.function.value(self._put(case)) for case in (self.case, self.other))
         yield Step("Read after a second call", self.case, Quantity.VALUE, fetch(first))
         yield Step("In a second call", self.other, Quantity.VALUE, fetch(second))
         if self.has_gradient and self.function.keeps_state:
@@ -66,10 +61,10 @@ class _Calls:
         if not self.function.keeps_state:
             return
         arrays = self._put(self.case)
-        self._value(arrays)
+        self.function.value(arrays)
         for own, x in zip(arrays, self.other.arrays, strict=True):
             self.function.refill(own, x)
-        outcome = self.function.fetch(self._value(arrays))
+        outcome = self.function.fetch(self.function.value(arrays))
         yield Step("With the same buffers, filled with other numbers", self.other, Quantity.VALUE, outcome)
 
     def twice(self) -> Iterator[Step]:
@@ -109,5 +104,5 @@ def steps(subject: Subject, case: Case) -> list[Step]:
     """Raises whatever the kernel does."""
     (family,) = case.families & FAMILIES
     calls = _Calls(subject, case)
-    with subject.function.scope(), np.errstate(all="ignore"):
+    with subject.function.scope():
         return list(_SEQUENCES[family](calls))

@@ -117,7 +117,9 @@ class Expected:
         return self._value
 
     def of(self, quantity: Quantity) -> "Expected":
-        """Another quantity of the same case."""
+        """Any quantity of the same case."""
+        if quantity is self.quantity:
+            return self
         other = Expected(self.reference, self.case, quantity, self.declared, self.backend)
         if self.quantity is Quantity.VALUE:
             other._value = self
