@@ -38,15 +38,26 @@ class Backend:
         return tree
 
     def rows(self, x: Any, axis: Any, start: Any, count: int) -> Any:
-        return x.take(range(start, start + count), axis)
+        """Only a device judges in slices."""
+        raise NotImplementedError
 
     def look_up(self, table: Any, positions: Any) -> Any:
         """The same positions in each row of the table."""
         return table.take(positions, 1)
 
     def moved(self, stack: Any, u: Any, eps: float, size: Any | None) -> Any:
-        """stack · (1 + eps · u), or stack + size · u. The first layer of u is zero."""
-        return stack * (1 + eps * u) if size is None else stack + size * u
+        """stack · (1 + eps · u), or stack + size · u. The first layer of u is zero.
+
+        Most of the host's time goes into this, and most of that into new memory. So a u that is no view is used up.
+        """
+        if size is not None:
+            return stack + size * u
+        if not u.flags.owndata or u.shape[1:] != stack.shape[1:]:
+            return stack * (1 + eps * u)
+        u *= eps
+        u += 1
+        u *= stack
+        return u
 
     def scan(self, body: Callable[..., Any], state: Any, scanned: Any, reverse: bool) -> Any:
         """The host runs loops in Python instead."""

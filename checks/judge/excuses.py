@@ -19,6 +19,7 @@ _SHIFTS_IN_A_ROW = 2
 _BLOCK = 128  # an online softmax shifts by the maximum of each block, so one more element for each so many
 # The elements whose rounding one may carry. Without an end, a lost gradient would pass in a long enough row.
 _MOST_CARRIED = 2**14
+_STAND_INS = (0.5, -30.0, 30.0)  # for a NaN: one on each side of any usual threshold, and one between them
 _ABRUPT = 2  # an element is near a jump if stronger draws move it this many times more than in proportion
 
 
@@ -102,6 +103,24 @@ def _excuse_values(marked: Sequence[Marked], expected: Expected) -> None:
             m.remark(m.failing & _open_by_convention(m.actual, expected), Mark.CONVENTION)
         if may_leak:
             m.remark(m.having(Mark.NAN), Mark.LEAK)
+    if expected.survey.scans and not expected.spec.declared and not expected.is_assembled:
+        _excuse_unread_inputs(marked, expected)
+
+
+def _excuse_unread_inputs(marked: Sequence[Marked], expected: Expected) -> None:
+    """A recurrence multiplies its first gate by a state of zeros. Its parallel form need not read that gate at all.
+
+    So a NaN may be dropped from an element that is the same whatever number stands in the NaN's place.
+    """
+    if not any(m.having(Mark.NAN_DROPPED).any() for m in marked):
+        return
+    xp, arrays = expected.backend.xp, expected.wide.arrays
+    truths = [
+        expected.at([xp.where(xp.isnan(x), own, x) if is_floating(x) else x for x in arrays]) for own in _STAND_INS
+    ]
+    for m, (first, *others) in zip(marked, zip(*truths, strict=True), strict=True):
+        is_unread = xp.stack([first == other for other in others]).all(0)
+        m.remark(m.having(Mark.NAN_DROPPED) & is_unread, Mark.NOT_HELD)
 
 
 def _excuse_derivatives(marked: Sequence[Marked], expected: Expected) -> None:

@@ -71,6 +71,11 @@ def is_nearest(tolerance: Tolerance, error: Any, truth: Any) -> Any:
     return ~(error > _NEAREST * tolerance.precision.eps * abs(truth) + tolerance.format.subnormal + tolerance.flush)
 
 
+def _groups(xp: Any) -> list[slice]:
+    """Of draws that are taken together. NumPy is quicker on one at a time, and XLA compiles less for all at once."""
+    return [slice(i, i + 1) for i in range(DRAWS + 1)] if xp is np else [slice(None)]
+
+
 def sums_of(
     xp: Any, tolerance: Tolerance, actual: Any, truth: Any, departures: Any, floor: Any, usable: Any, swamped: Any
 ) -> Sums:
@@ -81,8 +86,8 @@ def sums_of(
     actual, truth, floor, usable, swamped = (
         xp.broadcast_to(x, truth.shape).reshape(shape) for x in (actual, truth, floor, usable, swamped)
     )
-    drawn = departures.reshape(DRAWS + 1, *truth.shape) * _TO_REAL[:, None, None]
-    variance = (drawn**2 * _SHARES[:, None, None]).sum(0)
+    drawn = [departures.reshape(DRAWS + 1, *truth.shape)[group] * _TO_REAL[group, None, None] for group in _groups(xp)]
+    variance = sum((own**2 * _SHARES[group, None, None]).sum(0) for own, group in zip(drawn, _groups(xp), strict=True))
     least = _LAST_ROUNDING * (tolerance.precision.eps * abs(truth) + floor) + format.subnormal + tolerance.flush
     usable = usable & xp.isfinite(variance) & xp.isfinite(actual) & xp.isfinite(truth)
     usable = usable & (truth != 0)  # an exact zero is structural, and has a rule of its own
@@ -91,12 +96,13 @@ def sums_of(
         variance = variance + variance.mean(-1, keepdims=True)
     error, truth = xp.where(usable, actual - truth, 0), xp.where(usable, truth, 0)
     scale, stable = 1 / xp.sqrt(xp.where(usable, variance, 1)), usable & ~swamped
+    signal = truth * scale
 
     def by_row(errors: Any) -> tuple[Any, Any]:
         z = xp.clip(xp.where(usable, errors * scale, 0), -_LARGEST_Z, _LARGEST_Z)
-        return (z * z * stable).sum(-1), (z * (truth * scale)).sum(-1)
+        return (z * z * stable).sum(-1), (z * signal).sum(-1)
 
-    squares, products = (xp.concatenate(pair) for pair in zip(by_row(error[None]), by_row(drawn), strict=True))
+    squares, products = map(xp.concatenate, zip(*map(by_row, [error[None], *drawn]), strict=True))
     errors, truths = ((x * x * stable).sum(-1) for x in (error, truth))
     worst = squares[0].argmax()
     return Sums(
@@ -104,7 +110,7 @@ def sums_of(
         stable=stable.sum(),
         squares=squares.sum(1),
         products=products.sum(1),
-        weight=((truth * scale) ** 2).sum(),
+        weight=(signal**2).sum(),
         rows=xp.sqrt(squares.max(1) / shape[1]),
         row_length=xp.asarray(shape[1]),
         row_error=xp.sqrt(errors[worst] / truths[worst]),

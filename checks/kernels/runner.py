@@ -28,6 +28,8 @@ Progress = Callable[[int, int, str], None]  # gets the cases done, their total a
 # Forward mode and second order share the kernels that awkward shapes test, and each shape costs a compilation.
 _AWKWARD = {"long", "tall", "strided", "broadcast", "ragged", "single", "offset", "grouped", "tiled", "powers", "huge"}
 _AWKWARD_AND_SMALL = ("ragged.33", "single.all")
+# These are about a GPU's tiles and addresses, so a CPU that was not asked for would only cost time.
+_NOT_FOR_THE_INVITED = {"tiled", "powers", "huge", "offset"}
 _NO_POWER = "It could not be judged: in no ordinary case would a result of all zeros have failed."
 
 
@@ -148,7 +150,8 @@ class Runner:
             for device in job.devices:
                 yield from ((quantity, device, seen) for quantity, seen in several.observe(self.subjects[device], case))
         elif all(backend_of(job, case, device) is HOST for device in job.devices):
-            yield from self._observe(prepared(job, case), list(self.subjects))
+            devices = job.devices if case.families & _NOT_FOR_THE_INVITED else list(self.subjects)
+            yield from self._observe(prepared(job, case), devices)
         else:
             for device in job.devices:
                 if "giant" in case.families and not job.is_judged_on_a_gpu(device):
@@ -214,7 +217,7 @@ class Runner:
     def _in_mode(self, attempts: Mapping[str, Attempt], mode: Mode) -> Iterator[Seen]:
         for device, plain in attempts.items():
             subject, expected = self.subjects[device], plain.judgement.expected
-            if self.has_lost_a_device or not subject.has_mode(mode, expected):
+            if self.has_lost_a_device or device == self._invited or not subject.has_mode(mode, expected):
                 continue
             outcome = subject.run(expected.case, expected.quantity, mode)
             found = (

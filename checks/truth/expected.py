@@ -17,7 +17,7 @@ from checks.truth.tolerance import Tolerance, Units
 
 _STACK_BUDGET = 2**24  # elements in the draws of one array; larger arrays take their draws a few at a time
 _FEW_DRAWS = 2
-_WORTH_A_THREAD = 2**15  # elements. With fewer, the time goes into Python, which runs one thread at a time.
+_WORTH_A_THREAD = 2**15  # elements for each. With fewer, the time goes into Python, which runs one thread at a time.
 
 
 def truth_program(
@@ -163,10 +163,9 @@ class Expected:
     def _pace(self, draws: int) -> Pace:
         """Each walk computes the truth again beside its draws, so small arrays take them all at once."""
         room = max(_STACK_BUDGET // max(self.largest, 1), _FEW_DRAWS)
-        is_shared = (
-            self.largest >= _WORTH_A_THREAD and not self.survey.turns and self.reference.can_be_walked_in_threads
-        )
-        threads = min(cores(), draws, room // _FEW_DRAWS) if is_shared else 1
+        threads = max(min(cores(), draws, room // _FEW_DRAWS, self.largest // _WORTH_A_THREAD), 1)
+        if self.survey.turns or not self.reference.can_be_walked_in_threads:
+            threads = 1
         return Pace(min(math.ceil(draws / threads), room // threads), threads)
 
     @functools.cached_property

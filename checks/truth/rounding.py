@@ -170,9 +170,16 @@ class Rounding(Hook[Draws]):
         if step.kind.adds_up:
             stacks[0], eps = self._drifting(step, stacks[0], eps)
         results = step.run_wide(stacks, self._xp)
-        if step.kind is StepKind.ROUNDED:  # a draw that has left the domain says nothing
-            results = [self._xp.where(self._xp.isfinite(y), y, y[:1]) if len(y) > 1 else y for y in results]
+        if step.kind is StepKind.ROUNDED:
+            results = list(map(self._within_the_domain, results))
         return [self._nudge(y, eps) for y in results]
+
+    def _within_the_domain(self, stack: Stack) -> Stack:
+        """A draw that has left it says nothing, so the truth takes its place."""
+        is_finite = self._xp.isfinite(stack)
+        if len(stack) == 1 or (self.sees_values and is_finite.all()):
+            return stack
+        return self._xp.where(is_finite, stack, stack[:1])
 
     def _drifting(self, step: Step, terms: Stack, eps: float) -> tuple[Stack, float]:
         """The terms and the rounding of a sum whose accumulator is a plain loop in float32 or wider."""

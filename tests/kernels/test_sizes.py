@@ -163,3 +163,16 @@ def test_a_long_recurrence_is_judged_on_a_device(sliced):
     assert checks.verify(recurrence, recurrence, normal(3, 4), **options).ok
     (finding,) = checks.verify(lambda x: recurrence(x, 128), recurrence, normal(3, 4), **options).failures
     assert finding.at[1] >= 128
+
+
+def test_a_recurrence_need_not_read_a_gate_that_meets_only_zeros():
+    def recurrence(x, gate):
+        step = lambda state, now: (state * jnp.tanh(now[1]) + now[0],) * 2
+        return jax.lax.scan(step, jnp.zeros_like(x[0]), (x, gate))[1]
+
+    x, gate = normal(4, 3), normal(4, 3)
+    gate[0, 1] = np.nan
+    checks.assert_close(recurrence(x, np.nan_to_num(gate)), recurrence, x, gate)
+    gate[1, 2] = np.nan
+    with pytest.raises(AssertionError, match="where NaN is due"):
+        checks.assert_close(recurrence(x, np.nan_to_num(gate)), recurrence, x, gate)

@@ -143,6 +143,9 @@ class TorchFunction(Function):
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
+        if self._is_held:
+            yield
+            return
         with super().scope(), torch.inference_mode(False):
             yield
 
@@ -166,7 +169,8 @@ class TorchFunction(Function):
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        with self.scope(), self._settings():
+        """Handing each backward pass to autograd's own thread would take longer than a small kernel does."""
+        with self.scope(), self._settings(), torch.autograd.set_multithreading_enabled(False):
             self._is_held = True
             try:
                 yield
