@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from checks.cases.plan import Entry
-from checks.core.case import EXAMPLE, PLAIN, Case, families_of
+from checks.core.case import EXAMPLE, PLAIN, SHAPE_FAMILIES, Case, families_of
 from checks.core.devices import is_gpu
 from checks.core.errors import TooLarge, Unsupported, UsageError, first_line, is_out_of_memory
 from checks.core.result import FATAL, REFUSED, Observation, Result, between
@@ -28,8 +28,6 @@ Progress = Callable[[int, int, str], None]  # gets the cases done, their total a
 # Forward mode and second order share the kernels that awkward shapes test, and each shape costs a compilation.
 _AWKWARD = {"long", "tall", "strided", "broadcast", "ragged", "single", "offset", "grouped", "tiled", "powers", "huge"}
 _AWKWARD_AND_SMALL = ("ragged.33", "single.all")
-# These are about a GPU's tiles and addresses, so a CPU that was not asked for would only cost time.
-_NOT_FOR_THE_INVITED = {"tiled", "powers", "huge", "offset"}
 _NO_POWER = "It could not be judged: in no ordinary case would a result of all zeros have failed."
 
 
@@ -144,13 +142,16 @@ class Runner:
             yield Quantity.VALUE, self.job.devices[0], Observation.unsupported(message)
 
     def _observe_everywhere(self, case: Case) -> Iterator[Seen]:
-        """The CPU that refops adds beside a GPU takes part only in the small cases of one call."""
+        """The CPU that refops adds beside a GPU is there for the choices that devices make, at kinks and NaN.
+
+        So it takes part only in the small cases of one call that vary the values.
+        """
         job = self.job
         if case.families & several.FAMILIES:
             for device in job.devices:
                 yield from ((quantity, device, seen) for quantity, seen in several.observe(self.subjects[device], case))
         elif all(backend_of(job, case, device) is HOST for device in job.devices):
-            devices = job.devices if case.families & _NOT_FOR_THE_INVITED else list(self.subjects)
+            devices = job.devices if case.families & SHAPE_FAMILIES else list(self.subjects)
             yield from self._observe(prepared(job, case), devices)
         else:
             for device in job.devices:

@@ -52,8 +52,11 @@ def start_jax_frugally() -> None:
 
 
 def quick_compilation(device: str) -> Any:
-    """Options for refops' own programs, which run too few times to repay tuning."""
-    return {"xla_gpu_autotune_level": 0} if is_gpu(device) else None
+    """Options for refops' own programs, which run too few times to repay tuning.
+
+    Untuned, XLA's own products take eight times as long in float64 as those of cuBLAS.
+    """
+    return {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False} if is_gpu(device) else None
 
 
 def judging_device(device: str) -> str:
