@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from checks.cases import sizes
 from checks.cases.arrays import Maker
-from checks.cases.shapes import variations, wide
+from checks.cases.shapes import odd_batch, variations, wide
 from checks.cases.sizes import Sizer, Variation
 from checks.core.case import EXAMPLE, PLAIN, SIZE_FAMILIES, families_of
 from checks.core.layouts import Layout
@@ -24,6 +24,8 @@ _AT_SIZE = {
 }
 _VALUES_AT_SIZE = {"one_sign", "masked", "nan"}
 _ALONG_A_HUGE_ROW = ("random.rising", "masked.leading")
+# With random gates a recurrence soon forgets, and with random signs its state stays small. Either hides a lost state.
+_WITH_A_LONG_MEMORY = (PLAIN, "one_sign.positive", "one_sign.negative")
 _VERY_LONG = 10_000  # from this length on, only the recipe that tests an accumulator is worth its time
 _SPECIAL_VALUES = 1024  # of an elementwise op. A small array takes several cases, or parts, to hold them.
 _MOST_PARTS = 24
@@ -104,6 +106,8 @@ class Plan:
                 yield Variation(family, variant, roomy.within_budget(shapes) if self._example else shapes)
         if scope.only_small:
             return
+        if "tall" in possible and self._example and self.spec.batch != self.spec.along:
+            yield Variation("tall", "odd", roomy.within_budget(odd_batch(self.spec)))
         if "grouped" in possible:
             yield from sizer.grouped()
         if possible & {"tiled", "powers"}:
@@ -140,6 +144,8 @@ class Plan:
     def _recipes_at(self, variation: Variation) -> Sequence[str]:
         family = variation.family
         wanted = _ALONG_A_HUGE_ROW if variation.is_along else _AT_SIZE.get(family, (PLAIN,))
+        if family in ("tiled", "powers") and self.spec.recurrent:
+            wanted = _WITH_A_LONG_MEMORY
         if self.spec.pointwise:
             wanted = (PLAIN, "one_sign") if self.spec.reducible and family == "long" else (PLAIN,)
         is_very_long = max((n for shape in variation.shapes for n in shape), default=0) > _VERY_LONG

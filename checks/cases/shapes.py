@@ -11,6 +11,7 @@ from checks.core.spec import Shapes, Spec
 _TALL = 4099  # rows: a prime just above 2^12, where a half-type sum over the batch has long since stalled
 _LONG = 8195  # just above the largest usual block
 _RACING_ROWS = 64
+_ODD_ROWS = 43  # a prime, which leaves a remainder however a kernel divides its batch
 _BUDGET = 2**16  # elements in the largest array of a generated shape
 # (along, batch, others): just over and under the sizes of vectors, warps and blocks, and one size that fits them all.
 _RAGGED = [(33, 5, 3), (7, 3, 5), (127, 7, 33), (257, 33, 7), (1024, 2, 4)]
@@ -49,6 +50,11 @@ def variations(spec: Spec, brief: bool) -> Iterator[tuple[str, str, Shapes]]:
     if spec.batch != spec.along:
         rows = min(_TALL, spec.longest)
         yield "tall", str(rows), _shapes(spec, batch=rows, along=8, others=2)
+
+
+def odd_batch(spec: Spec) -> Shapes:
+    """The other dimensions keep their proportions, from which a kernel may work out how to divide its batch."""
+    return spec.shapes(dict.fromkeys(spec.batch, _ODD_ROWS))
 
 
 def wide(spec: Spec) -> Shapes:

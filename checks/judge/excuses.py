@@ -1,6 +1,6 @@
 """Misses that are no faults. Each is marked again, as a note or as not held."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,9 @@ import numpy as np
 from checks.core.formats import FLOAT32, Format, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST
-from checks.judge import kinks
+from checks.judge import jumps, kinks
 from checks.judge.marks import Mark, Marked
-from checks.truth.expected import Expected, wobble_of
+from checks.truth.expected import Expected
 
 # This near the end of the range, it matters whether the cotangent (up to 1.5) is applied first or last.
 _NEAR_THE_END = 1 / 4
@@ -20,7 +20,6 @@ _BLOCK = 128  # an online softmax shifts by the maximum of each block, so one mo
 # The elements whose rounding one may carry. Without an end, a lost gradient would pass in a long enough row.
 _MOST_CARRIED = 2**14
 _STAND_INS = (0.5, -30.0, 30.0)  # for a NaN: one on each side of any usual threshold, and one between them
-_ABRUPT = 2  # an element is near a jump if stronger draws move it this many times more than in proportion
 
 
 def excuse(marked: Sequence[Marked], expected: Expected) -> bool:
@@ -32,10 +31,8 @@ def excuse(marked: Sequence[Marked], expected: Expected) -> bool:
     else:
         _excuse_structural_zeros(marked, expected)
         _excuse_derivatives(marked, expected)
-    if expected.is_assembled:
-        return False
     at_kink = expected.quantity is not Quantity.VALUE and expected.backend is HOST and _excuse_kinks(marked, expected)
-    excuse_jumps(dict(enumerate(marked)), expected)
+    jumps.excuse(dict(enumerate(marked)), expected)
     return at_kink
 
 
@@ -45,21 +42,6 @@ def _excuse_kinks(marked: Sequence[Marked], expected: Expected) -> bool:
         for m in marked:
             m.remark(m.failing & no_derivative, Mark.NOT_HELD)
     return _any_fails(marked) and kinks.review(marked, expected)
-
-
-def excuse_jumps(marked: Mapping[int, Marked], expected: Expected) -> None:
-    """Eight draws can miss a jump, such as two sharp scores changing places. Stronger ones, both ways, find it."""
-    suspects = {i: m for i, m in marked.items() if _is_off(m).any() and not expected.tolerances[i].exact}
-    if expected.elementwise or not suspects:
-        return
-    xp, gain = expected.backend.xp, expected.precision.limit + 1
-    for departures in map(expected.draw, (gain, -gain)):
-        for index, m in suspects.items():
-            if is_floating(m.actual):
-                reach, error = wobble_of(departures[index]), abs(m.actual - expected.truth[index])
-                is_abrupt = ~(reach <= _ABRUPT * gain * expected.units(index).tight)
-                is_near = is_abrupt & xp.isfinite(reach) & (error <= _ABRUPT * reach)
-                m.remark(_is_off(m) & is_near, Mark.SWAMPED)
 
 
 def _excuse_structural_zeros(marked: Sequence[Marked], expected: Expected) -> None:
@@ -82,11 +64,6 @@ def _excuse_structural_zeros(marked: Sequence[Marked], expected: Expected) -> No
         scale = abs(xp.where(xp.isfinite(truth), truth, 0)).max(initial=0)
         is_noise = abs(m.actual) <= expected.precision.limit * expected.precision.eps * scale
         m.remark(suspects[index] & is_reached & is_noise, Mark.NOT_HELD)
-
-
-def _is_off(m: Marked) -> Any:
-    """A jump that is very near looks like a kink to the test of subgradients."""
-    return m.having(Mark.INACCURATE) | m.having(Mark.INVALID_SUBGRADIENT)
 
 
 def _any_fails(marked: Sequence[Marked]) -> bool:

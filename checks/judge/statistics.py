@@ -27,7 +27,8 @@ _LARGEST_Z = 8  # larger ones count as this, so that a few elements near a jump 
 _RMS_MARGIN, _LEAST_RMS = 1.7, 1.1
 _ROW_MARGIN, _LEAST_ROW = 2.5, 2.5
 _FEW_ELEMENTS = 6  # the rms of n elements may be this over √n larger, by chance
-_SLOPE_MARGIN = 7  # standard deviations, of which eight draws give only a rough estimate
+# Standard deviations, of which eight draws give only a rough estimate. A note may be wrong more often than a failure.
+_MARGIN_OF_A_NOTE, _MARGIN_OF_A_FAULT = 4, 7
 # In eps. A store that truncates has a slope of 0.36, and 1% in bfloat16 is 1.28.
 _SLOPE_OF_A_NOTE, _SLOPE_OF_A_FAULT = 0.15, 0.5
 
@@ -96,11 +97,13 @@ def sums_of(
         variance = variance + variance.mean(-1, keepdims=True)
     error, truth = xp.where(usable, actual - truth, 0), xp.where(usable, truth, 0)
     scale, stable = 1 / xp.sqrt(xp.where(usable, variance, 1)), usable & ~swamped
-    signal = truth * scale
+    signal, steady = truth * scale, stable
+    if has_rows:  # a row that drowns in its own noise, as a tiny softmax weight can, has no typical error
+        steady = stable & ((signal**2).sum(-1, keepdims=True) > _LEAST_SIGNAL**2 * usable.sum(-1, keepdims=True))
 
     def by_row(errors: Any) -> tuple[Any, Any]:
         z = xp.clip(xp.where(usable, errors * scale, 0), -_LARGEST_Z, _LARGEST_Z)
-        return (z * z * stable).sum(-1), (z * signal).sum(-1)
+        return (z * z * steady).sum(-1), (z * signal).sum(-1)
 
     squares, products = map(xp.concatenate, zip(*map(by_row, [error[None], *drawn]), strict=True))
     errors, truths = ((x * x * stable).sum(-1) for x in (error, truth))
@@ -128,11 +131,11 @@ def _is_a_small_disturbance(sums: Sums) -> bool:
     return bool(sums.stable > 0 and sums.weight > _LEAST_SIGNAL**2 * sums.stable)
 
 
-def _slope_of_rounding(sums: Sums) -> float:
+def _slope_of_rounding(sums: Sums, margin: int = _MARGIN_OF_A_FAULT) -> float:
     """The largest slope that rounding explains."""
     slopes = sums.products / sums.weight
     spread = max(math.sqrt(np.mean(slopes[1 : 1 + DRAWS] ** 2)), _DRAWN_TO_REAL * sums.weight**-0.5)
-    return float(_SLOPE_MARGIN * spread + abs(slopes[-1]))
+    return float(margin * spread + abs(slopes[-1]))
 
 
 def sensitivity(sums: Sums, eps: float) -> float:
@@ -145,16 +148,15 @@ def sensitivity(sums: Sums, eps: float) -> float:
 
 
 def _bias(sums: Sums, eps: float) -> Pattern | None:
-    slope, explained = float(sums.products[0] / sums.weight), _slope_of_rounding(sums)
+    slope, explained = float(sums.products[0] / sums.weight), _slope_of_rounding(sums, _MARGIN_OF_A_NOTE)
     if abs(slope) <= explained + _SLOPE_OF_A_NOTE * eps:
         return None
-    limit = explained + _SLOPE_OF_A_FAULT * eps
+    limit = _slope_of_rounding(sums) + _SLOPE_OF_A_FAULT * eps
     direction = "large" if slope > 0 else "small"
     detail = f"The error's slope on the truth is {slope / eps:.2g} eps, where rounding explains {explained / eps:.2g}."
     if abs(slope) <= limit:
-        return Pattern(
-            False, abs(slope) / limit, f"On average slightly too {direction}, by less than a rounding.", detail
-        )
+        message = f"On average slightly too {direction}, by less than a rounding."
+        return Pattern(False, abs(slope) / limit, message, detail)
     return Pattern(True, abs(slope) / limit, f"On average {percent(abs(slope))} too {direction}.", detail, slope)
 
 

@@ -12,8 +12,7 @@ from checks.core.result import Observation, Topic
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.function import Outcome, zeros_for_missing
 from checks.frameworks.model import Model
-from checks.judge import agreement, assertions
-from checks.judge.excuses import excuse_jumps
+from checks.judge import agreement, assertions, jumps
 from checks.judge.judgement import Judgement
 from checks.judge.marking import mark
 from checks.truth.expected import Expected
@@ -53,6 +52,6 @@ def compare(
         expected = expected or Expected(OwnReference(model), case, quantity, declared).allowing([*first, *second])
         with np.errstate(all="ignore"):
             found = agreement.apart(mark(a, expected, index), mark(b, expected, index), expected, index)
-            excuse_jumps({index: found}, expected)
+            jumps.excuse({index: found}, expected)
         if seen := Judgement.of(expected, [found], index).observation(runs):
             yield index, seen

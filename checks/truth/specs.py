@@ -100,7 +100,7 @@ def inferred(names: Sequence[str], examples: Sequence[Any], survey: Survey, fixe
                 kept.update(x.shape, {x.max(initial=0)})
                 growing.update(indexed)
     others = _other_sizes(shapes, {*first[:1], *first[-1:]})
-    spec = Spec(args=args, maskable=bool(survey.logits), pointers=pointers)
+    spec = Spec(args=args, maskable=bool(survey.logits), pointers=pointers, recurrent=survey.scans)
     least = {named[n]: n for n in growing}
     fit = functools.partial(_at_least, least) if least else None
     return dataclasses.replace(_by_size(spec, shapes, first[:1], first[-1:], others, kept), fit=fit)

@@ -1,0 +1,72 @@
+"""Eight draws can miss a jump, such as two sharp scores changing places. What it moves is not judged."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from checks.core.formats import is_floating
+from checks.core.words import Quantity
+from checks.judge.marks import Mark, Marked
+from checks.truth.expected import Expected, wobble_of
+from checks.truth.noise import DRAWS
+
+_ABRUPT = 2  # an element is near a jump if stronger draws move it this many times more than in proportion
+_ALONE = 8  # a draw has jumped by itself if it moves an element this many times more than any other does
+
+
+def excuse(marked: Mapping[int, Marked], expected: Expected) -> None:
+    if expected.elementwise:
+        return
+    suspects = {i: m for i, m in marked.items() if is_floating(m.actual) and not expected.tolerances[i].exact}
+    for index, m in suspects.items():
+        if _is_off(m).any() and _is_all_noise(expected, index):
+            is_within = abs(m.actual - expected.truth[index]) <= expected.wobble[index].max()
+            m.remark(is_within & ~m.having(Mark.NOT_HELD), Mark.SWAMPED)
+        if _is_off(m).any():
+            _excuse_unseen(m, expected, index)
+    suspects = {i: m for i, m in suspects.items() if _is_off(m).any()}
+    if suspects and not expected.is_assembled:
+        _excuse_near(suspects, expected)
+
+
+def _is_off(m: Marked) -> Any:
+    """A jump that is very near looks like a kink to the test of subgradients."""
+    return m.having(Mark.INACCURATE) | m.having(Mark.INVALID_SUBGRADIENT)
+
+
+def _is_all_noise(expected: Expected, index: int) -> bool:
+    """Of a derivative: no element of the value can be judged, and most draws are hardly better than all zeros."""
+    if expected.quantity is Quantity.VALUE or expected.is_assembled:
+        return False
+    xp, value = expected.backend.xp, expected.value
+    misses = [float(xp.linalg.norm(expected.departures[index][draw].ravel())) for draw in range(DRAWS)]
+    if not np.median(misses) > xp.linalg.norm(expected.truth[index].ravel()) / 2:
+        return False
+    return all(value.units(i).swamped.all() for i, y in enumerate(value.like) if is_floating(y))
+
+
+def _excuse_unseen(m: Marked, expected: Expected, index: int) -> None:
+    """Where many scores are within a rounding of the largest, each draw jumps to other elements, and so does a kernel.
+
+    It may miss by as much, in the sum of squares, as a draw misses what the other draws allow. The second worst draw is
+    taken, so that a single jump lends nothing to the rest of the array.
+    """
+    xp, truth, wobble = expected.backend.xp, expected.truth[index], expected.wobble[index]
+    moves = [abs(expected.departures[index][draw]) for draw in range(DRAWS)]
+    is_alone = sum(_ALONE * move > wobble for move in moves) == 1
+    is_alone &= xp.isfinite(wobble) & (wobble > _ALONE * expected.tolerances[index].rounding(truth))
+    misses = sorted(float(xp.where(is_alone & (move == wobble), wobble**2, 0).sum()) for move in moves)
+    if xp.where(_is_off(m), abs(m.actual - truth) ** 2, 0).sum() < misses[-2]:
+        m.remark(_is_off(m), Mark.SWAMPED)
+
+
+def _excuse_near(suspects: Mapping[int, Marked], expected: Expected) -> None:
+    """Stronger draws, both ways, find a jump that is near."""
+    xp, gain = expected.backend.xp, expected.precision.limit + 1
+    for departures in map(expected.draw, (gain, -gain)):
+        for index, m in suspects.items():
+            reach, error = wobble_of(departures[index]), abs(m.actual - expected.truth[index])
+            is_abrupt = ~(reach <= _ABRUPT * gain * expected.units(index).tight)
+            is_near = is_abrupt & xp.isfinite(reach) & (error <= _ABRUPT * reach)
+            m.remark(_is_off(m) & is_near, Mark.SWAMPED)
