@@ -93,7 +93,7 @@ def empty_batches():
     raises("Liger cross-entropy, empty", wrappers.liger_cross_entropy("none"), normal(0, 64), labels)
     raises("Liger linear loss, empty", wrappers.liger_linear_cross_entropy(), normal(0, 32), normal(100, 32), labels)
     for name in ("liger_swiglu", "liger_geglu"):
-        raises(f"{name}, empty", getattr(wrappers, name)(), normal(0, 64), normal(0, 64))
+        raises(f"{name}, an empty vector", getattr(wrappers, name)(), normal(0), normal(0))
     raises("fla RMS norm, empty", wrappers.fla_rms_norm(), normal(0, 64), normal(64))
     raises("fla layer norm, empty", wrappers.fla_layer_norm(), normal(0, 64), normal(64), normal(64))
     raises("cuDNN attention, empty", wrappers.torch_attention("cudnn", False), *(normal(0, 2, 16, 16) for _ in "qkv"))

@@ -1,16 +1,21 @@
 """Worker processes. A subject that aborts or hangs takes down only its worker, which is replaced."""
 
 import collections
+import ctypes
 import dataclasses
 import enum
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
+import platform
 import signal
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import jax
 
 from checks.core.errors import UsageError
 from checks.core.result import Observation
@@ -46,13 +51,25 @@ class Task:
     topic: object = None  # tasks on one topic share traced programs, so a worker keeps to its topic
 
 
+def _release_memory() -> None:
+    """JAX keeps every program that it has traced, and glibc keeps what the compiler's threads have freed."""
+    jax.clear_caches()
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _serve(pipe: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    topic = None
     try:
         while True:
             task = pipe.recv()
+            if topic not in (None, task.topic):
+                _release_memory()
+            topic = task.topic
             pipe.send((News.STARTED, None))
             try:
                 task.work(lambda *message: pipe.send(message), *task.args)

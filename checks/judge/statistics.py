@@ -27,10 +27,12 @@ _LARGEST_Z = 8  # larger ones count as this, so that a few elements near a jump 
 _RMS_MARGIN, _LEAST_RMS = 1.7, 1.1
 _ROW_MARGIN, _LEAST_ROW = 2.5, 2.5
 _FEW_ELEMENTS = 6  # the rms of n elements may be this over √n larger, by chance
-# Standard deviations, of which eight draws give only a rough estimate. A note may be wrong more often than a failure.
-_MARGIN_OF_A_NOTE, _MARGIN_OF_A_FAULT = 4, 7
+_SLOPE_MARGIN = 7  # standard deviations, of which eight draws give only a rough estimate
 # In eps. A store that truncates has a slope of 0.36, and 1% in bfloat16 is 1.28.
 _SLOPE_OF_A_NOTE, _SLOPE_OF_A_FAULT = 0.15, 0.5
+# A store that truncates gives the cut-off truth nearly always, and a quarter of these are clearly not the nearest.
+_CUT_OFF_SHARE, _MISROUNDED_SHARE, _FEWEST_MISROUNDED = 0.95, 1 / 8, 16
+_FRACTION_BITS = np.finfo(np.float64).nmant
 
 
 class Sums(NamedTuple):
@@ -38,6 +40,7 @@ class Sums(NamedTuple):
 
     misrounded: Any  # elements that are not the nearest number to the truth
     stable: Any  # elements that count for the rms
+    truncated: Any  # those of them that are the truth with its last bits cut off
     squares: Any  # Σ z²
     products: Any  # Σ z · truth / σ
     weight: Any  # Σ (truth / σ)²
@@ -70,6 +73,11 @@ def applies(tolerance: Tolerance, truth: Any) -> bool:
 def is_nearest(tolerance: Tolerance, error: Any, truth: Any) -> Any:
     assert tolerance.format
     return ~(error > _NEAREST * tolerance.precision.eps * abs(truth) + tolerance.format.subnormal + tolerance.flush)
+
+
+def _cut_off(truth: Any, format: Format) -> Any:
+    dropped = _FRACTION_BITS - format.fraction_bits
+    return (truth.view("int64") >> dropped << dropped).view("float64")
 
 
 def _groups(xp: Any) -> list[slice]:
@@ -111,6 +119,7 @@ def sums_of(
     return Sums(
         misrounded=(~is_nearest(tolerance, abs(error), truth)).sum(),
         stable=stable.sum(),
+        truncated=(stable & (actual == _cut_off(truth, format))).sum(),
         squares=squares.sum(1),
         products=products.sum(1),
         weight=(signal**2).sum(),
@@ -131,11 +140,11 @@ def _is_a_small_disturbance(sums: Sums) -> bool:
     return bool(sums.stable > 0 and sums.weight > _LEAST_SIGNAL**2 * sums.stable)
 
 
-def _slope_of_rounding(sums: Sums, margin: int = _MARGIN_OF_A_FAULT) -> float:
+def _slope_of_rounding(sums: Sums) -> float:
     """The largest slope that rounding explains."""
     slopes = sums.products / sums.weight
     spread = max(math.sqrt(np.mean(slopes[1 : 1 + DRAWS] ** 2)), _DRAWN_TO_REAL * sums.weight**-0.5)
-    return float(margin * spread + abs(slopes[-1]))
+    return float(_SLOPE_MARGIN * spread + abs(slopes[-1]))
 
 
 def sensitivity(sums: Sums, eps: float) -> float:
@@ -148,16 +157,25 @@ def sensitivity(sums: Sums, eps: float) -> float:
 
 
 def _bias(sums: Sums, eps: float) -> Pattern | None:
-    slope, explained = float(sums.products[0] / sums.weight), _slope_of_rounding(sums, _MARGIN_OF_A_NOTE)
+    slope, explained = float(sums.products[0] / sums.weight), _slope_of_rounding(sums)
     if abs(slope) <= explained + _SLOPE_OF_A_NOTE * eps:
         return None
-    limit = _slope_of_rounding(sums) + _SLOPE_OF_A_FAULT * eps
+    limit = explained + _SLOPE_OF_A_FAULT * eps
     direction = "large" if slope > 0 else "small"
     detail = f"The error's slope on the truth is {slope / eps:.2g} eps, where rounding explains {explained / eps:.2g}."
     if abs(slope) <= limit:
         message = f"On average slightly too {direction}, by less than a rounding."
         return Pattern(False, abs(slope) / limit, message, detail)
     return Pattern(True, abs(slope) / limit, f"On average {percent(abs(slope))} too {direction}.", detail, slope)
+
+
+def _truncation(sums: Sums) -> Pattern | None:
+    """The slope shows this too, but only where few roundings are shared by many elements."""
+    has_enough = sums.misrounded >= max(_MISROUNDED_SHARE * sums.stable, _FEWEST_MISROUNDED)
+    if not has_enough or sums.truncated < _CUT_OFF_SHARE * sums.stable:
+        return None
+    detail = f"{sums.truncated:,} of {sums.stable:,} elements are the truth with its last bits cut off."
+    return Pattern(False, 1, "Rounded towards zero, and not to the nearest number.", detail)
 
 
 def _scatter(sums: Sums) -> Pattern | None:
@@ -198,4 +216,4 @@ def pattern_of(sums: Sums, eps: float, at_kink: bool) -> Pattern | None:
         return bias
     if bias and bias.is_fault and abs(bias.gain) > relative_error(sums) / 2:
         return bias
-    return _scatter(sums) or _row(sums) or bias
+    return _scatter(sums) or _row(sums) or _truncation(sums) or bias

@@ -27,7 +27,7 @@ def arguments(op, rows):
 
 
 def truncated(y):
-    return (y.astype("float32").view("uint32") & 0xFFFF0000).view("float32").astype(BF16)
+    return (y.astype("float32").view("uint32") & np.uint32(0xFFFF0000)).view("float32").astype(BF16)
 
 
 OPS = [
@@ -170,3 +170,23 @@ def test_a_gate_of_a_recurrence_may_be_differentiated_in_the_parallel_form(lengt
         return checks.verify(kernel, recurrence, *given, shapes=(length, 8), cases=["example", "large.300"]).ok
 
     assert passes(1) and passes(1.03) == (length == 1)
+
+
+@pytest.mark.parametrize("rows", [16, 4096])
+def test_a_noisy_row_is_found_beside_one_that_drowns_in_its_noise(rows):
+    x = np.array(half(rows, 256))
+    x[0] = 300 + 2 * x[0].astype("f")
+    truth = refops.oracle(refops.layer_norm)(x)
+    assert is_close(refops.layer_norm(jnp.asarray(x)), refops.layer_norm, x)
+    truth[5] *= 1 + 0.04 * np.sign(normal(256, seed=3))
+    assert not is_close(truth.astype(BF16), refops.layer_norm, x)
+
+
+def test_a_truncated_gradient_is_seen_in_few_long_rows():
+    def gradients(x, g):
+        wide = jax.vjp(refops.layer_norm, x.astype("float32"))[1](g.astype("float32"))[0]
+        return (truncated(wide),)
+
+    kernel = with_gradient(refops.layer_norm, gradients)
+    report = checks.verify(lambda x: kernel(x), refops.layer_norm, half(64, 4096), cases=["example"])
+    assert report.ok and [(note.quantity, note.kind) for note in report.notes] == [("grad", "biased")]

@@ -176,3 +176,29 @@ def test_a_recurrence_need_not_read_a_gate_that_meets_only_zeros():
     gate[1, 2] = np.nan
     with pytest.raises(AssertionError, match="where NaN is due"):
         checks.assert_close(recurrence(x, np.nan_to_num(gate)), recurrence, x, gate)
+
+
+def test_a_recurrence_is_also_given_a_long_memory():
+    def recurrence(x, gate, forgets=10**6):
+        def step(state, now):
+            x, gate, time = now
+            state = jnp.where(time == forgets, 0, state) * jnp.exp(jax.nn.log_sigmoid(gate) / 12) + x
+            return state, state
+
+        return jax.lax.scan(step, jnp.zeros_like(x[0]), (x, gate, jnp.arange(len(x))))[1]
+
+    _, shapes = planned(recurrence, normal(8, 4), normal(8, 4), effort=Effort.QUICK)
+    assert {"tiled+one_sign.all.positive", "tiled+one_sign.all.negative"} <= set(shapes)
+    options = {"cases": ["tiled+one_sign.all.positive"], "order": 0}
+    assert checks.verify(recurrence, recurrence, normal(8, 4), normal(8, 4), **options).ok
+    assert not checks.verify(lambda x, g: recurrence(x, g, 128), recurrence, normal(8, 4), normal(8, 4), **options).ok
+
+
+def test_the_examples_are_also_tried_with_an_odd_batch():
+    def in_chunks(x, w):
+        """A wide result is made in four chunks of rows, and the remainder is forgotten."""
+        rows = len(x) // 4 * 4 if len(w) > 3 * w.shape[1] and len(x) > 8 else len(x)
+        return np.concatenate([x[:rows] @ w.T, np.zeros((len(x) - rows, len(w)), x.dtype)])
+
+    report = checks.verify(in_chunks, lambda x, w: x @ w.T, normal(8, 32), normal(100, 32), cases=["tall"])
+    assert [finding.case for finding in report.failures] == ["tall.odd"]
