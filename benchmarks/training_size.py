@@ -3,8 +3,8 @@
 python -m benchmarks.training_size default|examples|growth [OP ...]
 
 `default` gives no examples, `examples` gives them at a training size, and `growth` at ten times that. Each op runs in a
-fresh process. The kernels are PyTorch's own, which need no compiling. PyTorch's fused attention kills the device on an
-unaligned view, so that family is left out for it.
+fresh process. The kernels are PyTorch's own, which need no compiling. For attention that is the memory-efficient one,
+since cuDNN builds a plan for each shape.
 """
 
 import resource
@@ -13,19 +13,22 @@ import sys
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import checks
 import refops
 from benchmarks.timing import seconds
 
+
+def causal_attention(q, k, v):
+    with sdpa_kernel(SDPBackend.MATH if q.dtype == torch.float64 else SDPBackend.EFFICIENT_ATTENTION):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
 SUBJECTS = {  # the kernel, the reference's parameters, and the shapes
     "rms_norm": (lambda x, w: F.rms_norm(x, w.shape, w, 1e-6), {}, [(8192, 4096), (4096,)]),
     "matmul": (lambda a, b: a @ b, {}, [(4096, 4096)] * 2),
-    "attention": (
-        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
-        {"causal": True},
-        [(2, 16, 2048, 128)] * 3,
-    ),
+    "attention": (causal_attention, {"causal": True}, [(2, 16, 2048, 128)] * 3),
     "cross_entropy": (lambda x, labels: F.cross_entropy(x, labels, reduction="none"), {}, [(4096, 128_256)]),
 }
 
@@ -52,7 +55,6 @@ def timed(op, examples, repeats=1, **options):
     kernel, params, _ = SUBJECTS[op]
     reports = []
     options |= {"params": params, "framework": "torch", "device": "gpu", "dtypes": "bfloat16"}
-    options["skip"] = ["offset"] if op == "attention" else []
     time = seconds(lambda: reports.append(checks.verify(kernel, refops.OPS[op], *examples, **options)), repeats)
     return time, reports[-1]
 

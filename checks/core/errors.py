@@ -40,7 +40,7 @@ def unknown(what: str, name: object, known: Iterable[str], remedy: str = "") -> 
 
 def describe(error: BaseException) -> str:
     """An exception in a few lines."""
-    if isinstance(error, Unsupported):
+    if isinstance(error, Unsupported | TooLarge):
         return str(error)
     lines = [line for line in str(error).splitlines() if line.strip()]
     if not lines:
