@@ -47,10 +47,8 @@ class Judgement:
     @functools.cached_property
     def pattern(self) -> tuple[int, Pattern] | None:
         """The output whose statistics are worst, if any are amiss."""
-        eps = self.expected.precision.eps
-        found = [
-            (i, statistics.pattern_of(own.sums, eps, self.at_kink)) for i, own in enumerate(self.summaries) if own.sums
-        ]
+        given = self.expected.precision.eps, self.at_kink, self.expected.elementwise
+        found = [(i, statistics.pattern_of(own.sums, *given)) for i, own in enumerate(self.summaries) if own.sums]
         amiss = [(index, pattern) for index, pattern in found if pattern]
         return max(amiss, key=lambda pair: pair[1][:2], default=None)
 

@@ -27,6 +27,7 @@ _LARGEST_Z = 8  # larger ones count as this, so that a few elements near a jump 
 _RMS_MARGIN, _LEAST_RMS = 1.7, 1.1
 _ROW_MARGIN, _LEAST_ROW = 2.5, 2.5
 _FEW_ELEMENTS = 6  # the rms of n elements may be this over √n larger, by chance
+_FEWEST_VALUES = 8  # distinct ones, whose errors have an rms
 _SLOPE_MARGIN = 7  # standard deviations, of which eight draws give only a rough estimate
 # In eps. A store that truncates has a slope of 0.36, and 1% in bfloat16 is 1.28.
 _SLOPE_OF_A_NOTE, _SLOPE_OF_A_FAULT = 0.15, 0.5
@@ -204,15 +205,22 @@ def relative_error(sums: Sums) -> float:
     return math.sqrt(sums.errors / sums.truths) if sums.truths else math.inf
 
 
-def pattern_of(sums: Sums, eps: float, at_kink: bool) -> Pattern | None:
+def _repeats_few_values(sums: Sums) -> bool:
+    """Equal inputs round alike. Then the draws' errors add up as those of a few elements do, and not of many."""
+    draws = slice(1, 1 + DRAWS)
+    return bool(_FEWEST_VALUES * np.sum(sums.products[draws] ** 2) > sums.weight * np.sum(sums.squares[draws]))
+
+
+def pattern_of(sums: Sums, eps: float, at_kink: bool, elementwise: bool) -> Pattern | None:
     """The plainest description of a fault, or else a note.
 
-    A kernel that has taken the other side of a kink scatters whole rows, so only its slope says anything.
+    A kernel that has taken the other side of a kink scatters whole rows, so only its slope says anything. Nor is
+    there an rms of a few values that are repeated.
     """
     if not sums.misrounded or not _is_a_small_disturbance(sums):
         return None
     bias = _bias(sums, eps)
-    if at_kink:
+    if at_kink or (elementwise and _repeats_few_values(sums)):
         return bias
     if bias and bias.is_fault and abs(bias.gain) > relative_error(sums) / 2:
         return bias

@@ -86,3 +86,17 @@ def test_a_result_that_is_too_noisy_for_statistics_is_still_judged_by_element(ro
     truth = refops.oracle(centred)(x)
     assert is_close(centred(jnp.asarray(x)), centred, x)
     assert not is_close((truth + 1000).astype(BF16), centred, x)
+
+
+@SIZES
+def test_one_value_that_is_repeated_has_no_rms_but_many_values_do(rows):
+    def stepwise(x):
+        return 0.5 * x * (1 + jnp.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+    x = jnp.resize(jnp.array([-3.09375, -3.09375, 0.25], BF16), rows * 64)
+    options = {"params": {"approximate": True}, "cases": ["example"]}
+    assert checks.verify(stepwise, refops.gelu, x, **options).ok
+    x = half(rows * 64)
+    noisy = refops.oracle(refops.tanh)(x) * (1 + 0.02 * np.sign(normal(rows * 64, seed=1)))
+    with pytest.raises(AssertionError, match="overall"):
+        checks.assert_close(noisy.astype(BF16), refops.tanh, x)
