@@ -151,7 +151,8 @@ class Runner:
             for device in job.devices:
                 yield from ((quantity, device, seen) for quantity, seen in several.observe(self.subjects[device], case))
         elif all(backend_of(job, case, device) is HOST for device in job.devices):
-            devices = job.devices if case.families & SHAPE_FAMILIES else list(self.subjects)
+            left_out = self._invited if case.families & SHAPE_FAMILIES else None
+            devices = [device for device in self.subjects if device != left_out]
             yield from self._observe(prepared(job, case), devices)
         else:
             for device in job.devices:
