@@ -17,7 +17,6 @@ from checks.gradients.checker import Checker
 from checks.gradients.differences import Vector
 from checks.gradients.point import Point
 from checks.gradients.real_map import RealMap
-from checks.judge.agreement import are_identical
 from checks.models import runs
 
 _NEAR_OVERFLOW = 1 / 4  # of the largest number: a gradient this large may overflow on its way
@@ -32,7 +31,7 @@ def _products_format(model: Model, case: Case) -> Format | None:
 
 
 def _faults(model: Model, case: Case, quantity: Quantity, found: dict[str, Sequence[np.ndarray]]) -> list[Observation]:
-    if are_identical(*found.values()):
+    if model.are_identical(*found.values()):
         return []
     compared = runs.compare(model, case, quantity, found, _products_format(model, case))
     return [seen.but(evidence=seen.evidence[-1:]) for _, seen in compared if seen.verdict is Verdict.FAIL]

@@ -24,14 +24,6 @@ _HOW = {
 }
 
 
-def are_identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """Bit for bit, so that there is nothing to judge."""
-    return len(first) == len(second) and all(
-        a.shape == b.shape and a.dtype == b.dtype and a.tobytes() == b.tobytes()
-        for a, b in zip(first, second, strict=True)
-    )
-
-
 def marks_between(first: np.ndarray, second: np.ndarray, tolerance: Tolerance, units: Units) -> np.ndarray:
     """Both are float64. A choice that they share may be far from the truth, and is rounded too."""
     if is_floating(first):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checks.core.formats import Format
+from checks.core.formats import FLOAT64, Format
 from checks.truth.noise import DRAWS
 from checks.truth.tolerance import Tolerance
 
@@ -33,7 +33,6 @@ _SLOPE_MARGIN = 7  # standard deviations, of which eight draws give only a rough
 _SLOPE_OF_A_NOTE, _SLOPE_OF_A_FAULT = 0.15, 0.5
 # A store that truncates gives the cut-off truth nearly always, and a quarter of these are clearly not the nearest.
 _CUT_OFF_SHARE, _MISROUNDED_SHARE, _FEWEST_MISROUNDED = 0.95, 1 / 8, 16
-_FRACTION_BITS = np.finfo(np.float64).nmant
 
 
 class Sums(NamedTuple):
@@ -77,7 +76,7 @@ def is_nearest(tolerance: Tolerance, error: Any, truth: Any) -> Any:
 
 
 def _cut_off(truth: Any, format: Format) -> Any:
-    dropped = _FRACTION_BITS - format.fraction_bits
+    dropped = FLOAT64.fraction_bits - format.fraction_bits
     return (truth.view("int64") >> dropped << dropped).view("float64")
 
 

@@ -83,7 +83,7 @@ class Runs:
 
     def _in_training(self, names: Sequence[str], declared: Format | None) -> list[tuple[Quantity, Observation]]:
         pairs = zip(self.values, self.gradients, strict=True)
-        if all(agreement.are_identical(plain.values, training.values) for plain, training in pairs):
+        if all(self.models[0].are_identical(plain.values, training.values) for plain, training in pairs):
             return []
         found = self._compare(Quantity.VALUE, [outcome.values for outcome in self.gradients], declared)
         faults = [seen.but(argument=names[i]) for i, seen in found if seen.verdict.is_fault]

@@ -46,7 +46,7 @@ def compare(
         yield 0, Observation(Verdict.FAIL, Kind.DTYPE, f"{label}: {problem}")
     expected = None
     for index, (a, b) in enumerate(zip(first, second, strict=True)):
-        if agreement.are_identical([a], [b]):
+        if model.are_identical([a], [b]):
             yield index, Observation(Verdict.PASS, elements=a.size)
             continue
         expected = expected or Expected(OwnReference(model), case, quantity, declared).allowing([*first, *second])

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checks.core.formats import Format, Precision
+from checks.core.formats import FLOAT64, Format, Precision
 from checks.frameworks.backend import HOST, Backend
 
 DRAWS = 8
 PERIOD = 32749  # of the noise along an array. A prime, so that it does not line up with rows.
-_FRACTION_BITS = 52  # of float64
 _KEY_BITS = 4  # numbers within 1/16 of a step of a half type share their noise
 _KEYS = 2**14  # after so many, the keys repeat
 _POSITIONS = 16381  # the prime below that
@@ -50,7 +49,7 @@ class Noise(NamedTuple):
 
         A number that the format holds, such as 1, has no error of its own to share. With `apart`, it goes by position.
         """
-        dropped = _FRACTION_BITS - format.fraction_bits - _KEY_BITS
+        dropped = FLOAT64.fraction_bits - format.fraction_bits - _KEY_BITS
         xp, bits = backend.xp, abs(truth).view("int64")
         keys = (bits + int(_OFF_CENTRE * 2**dropped)) >> dropped
         if apart:
