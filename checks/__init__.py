@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface; the modules behind them are not.
 """
 
+from checks.core.markers import arg, one_of
 from checks.core.result import Result
 from checks.gradients.api import assert_gradients
 from checks.kernels.closeness import assert_close
@@ -19,11 +20,13 @@ __all__ = [
     "Report",
     "Result",
     "Sweep",
+    "arg",
     "assert_close",
     "assert_devices_agree",
     "assert_gradients",
     "assert_matches",
     "locate",
+    "one_of",
     "sweep",
     "verify",
 ]

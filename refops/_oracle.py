@@ -1,6 +1,7 @@
-"""Evaluation of any JAX function in float64."""
+"""Evaluation of any JAX or PyTorch function in float64."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from refops._entry import import_checks
 from refops._op import Op
 from refops._widening import widened
 
@@ -21,20 +23,43 @@ def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
 
     It stays the same function: it draws the random numbers that it draws in the arguments' own dtype, and keeps a cast
     to a narrower type than theirs. A warning names any step that could not be run in float64.
+
+    A PyTorch function or module is run in float64 too, through its `.float()` casts and `autocast`.
     """
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not isinstance(function, Op) and (stepwise := _step_by_step(function, args, kwargs)):
-            return stepwise[0]
-        # A Python float would take on the dtype of whatever it meets. As a keyword it may be static, so it stays.
-        args = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, float | complex) else x, args)
-        args, kwargs = jax.tree.map(_widen_leaf, (args, kwargs))
-        with jax.enable_x64(True):
-            args, kwargs = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, (args, kwargs))
-            return jax.tree.map(lambda y: np.array(y) if isinstance(y, jax.Array) else y, function(*args, **kwargs))
+        torch = sys.modules.get("torch")
+        if torch is None or isinstance(function, Op):
+            return _in_jax(function, args, kwargs)
+        if isinstance(function, torch.nn.Module):
+            return import_checks("truth.oracle").evaluate(function, args, kwargs)
+        try:
+            return _in_jax(function, args, kwargs)
+        except Exception as error:
+            leaves = jax.tree.leaves((args, kwargs))
+            if any(isinstance(x, jax.core.Tracer) for x in leaves):
+                raise
+            as_jax = error
+        try:
+            return import_checks("truth.oracle").evaluate(function, args, kwargs)
+        except Exception:
+            if any(map(torch.is_tensor, leaves)):
+                raise
+        raise as_jax
 
     return call
+
+
+def _in_jax(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if not isinstance(function, Op) and (stepwise := _step_by_step(function, args, kwargs)):
+        return stepwise[0]
+    # A Python float would take on the dtype of whatever it meets. As a keyword it may be static, so it stays.
+    args = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, float | complex) else x, args)
+    args, kwargs = jax.tree.map(_widen_leaf, (args, kwargs))
+    with jax.enable_x64(True):
+        args, kwargs = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, (args, kwargs))
+        return jax.tree.map(lambda y: np.array(y) if isinstance(y, jax.Array) else y, function(*args, **kwargs))
 
 
 def _step_by_step(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any] | None:
@@ -59,7 +84,7 @@ def _step_by_step(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple
         return None
     result, narrow_steps = found
     if narrow_steps:
-        warnings.warn(f"oracle could not run {', '.join(sorted(narrow_steps))} in float64.", stacklevel=3)
+        warnings.warn(f"oracle could not run {', '.join(sorted(narrow_steps))} in float64.", stacklevel=4)
     return (jax.tree.map(np.array, result),)
 
 

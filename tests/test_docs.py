@@ -59,7 +59,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_commands_parse_and_links_lead_somewhere(page):
     for line in "\n".join(blocks(page, "sh")).splitlines():
         if command := re.match(r"(?:refops|python -m checks\.run) (.*)", line):
-            assert options.parse(shlex.split(command[1], comments=True)).ops
+            assert options.parse(shlex.split(command[1], comments=True)).flags
     for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists()
 

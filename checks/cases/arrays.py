@@ -3,22 +3,30 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from checks.cases.domains import imposed, offsets
 from checks.cases.numbers import into_domain, ordinary
 from checks.cases.pointwise import Pointwise
 from checks.cases.rowwise import RECIPES, Rows, hidden, near_one
+from checks.core.domains import Domain
 from checks.core.formats import Format, join, narrow
 from checks.core.spec import Shapes, Spec
-from refops.toolkit import Arg
+from refops.toolkit import Arg, widen
 
 EXTREME = ("inf", "range", "subnormal")
 _POINTWISE = ("random", "zeros", "ties", "kinks", "small", "large", "nan", "masked", *EXTREME)
 # These go into the first argument alone. Several huge operands at once would leave nothing to judge, and several NaNs
 # would hide each other.
 _ONE_ARGUMENT = ("nan", "inf", "masked", "large.1e4", "large+small", "large_mean.1e", "one_sign.far", "range")
+_SPECIAL = ("nan", "inf", "masked")
+PARAMETERS = "parameters"
+_PLAIN_SPREAD = 1 / 4  # for a parameter whose elements are all equal, as a fresh norm's weight and bias are
+_SAMPLED = 64  # along each axis of a parameter, for its mean and spread
 _FEWEST_DRAWN = 256  # rows of a table of random numbers, so that a tiny array still has parts to come
+_LARGEST_STAND_IN = 2**21  # elements
 _IGNORED_ROWS = slice(None, None, 3)
 
 
@@ -26,7 +34,8 @@ _IGNORED_ROWS = slice(None, None, 3)
 class Maker:
     spec: Spec
     dtypes: Sequence[np.dtype]  # one per argument
-    examples: Sequence[np.ndarray] = ()
+    examples: Sequence[Any] = ()
+    trained: Sequence[int] = ()  # the parameters among the stored arrays
 
     @property
     def _data(self) -> list[int]:
@@ -40,7 +49,8 @@ class Maker:
         """`recipe@n` applies to argument n alone."""
         spec = self.spec
         if spec.pointwise:
-            return [name for name in _POINTWISE if name != "masked" or spec.maskable]
+            names = [name for name in _POINTWISE if name != "masked" or spec.maskable]
+            return list(filter(self._is_admitted, names))
         maskable = [i for i in self._data if spec.maskable and spec.arg_list[i].maskable]
         takes_masks = self._has_mask or any(i in maskable for i in self._data[:1])
         names = [name for name in RECIPES if takes_masks or not name.startswith("masked")]
@@ -52,12 +62,47 @@ class Maker:
             names += [f"nan@{i}", f"large.1e4@{i}"]
             if i in maskable:
                 names.append(f"masked@{i}")
-        return names
+        if self.trained:
+            names.append(PARAMETERS)
+        return list(filter(self._is_admitted, names if self._data else [names[0], *names[-1:] * bool(self.trained)]))
+
+    def _is_admitted(self, recipe: str) -> bool:
+        """NaN and infinities go into no argument whose values the user has bounded."""
+        name, _, only = recipe.partition("@")
+        if not any(word in name for word in _SPECIAL):
+            return True
+        chosen = [int(only)] if only else self._data if self.spec.pointwise else self._data[:1]
+        return all(self.spec.domains.get(i, Domain()).admits_specials for i in chosen)
 
     def make(self, recipe: str, shapes: Shapes, rng: np.random.Generator, part: int = 0) -> list[np.ndarray] | None:
         """None if the recipe has nothing (more) to offer."""
         wide = self._pointwise(recipe, shapes, rng, part) if self.spec.pointwise else self._rowwise(recipe, shapes, rng)
-        return None if wide is None else list(map(narrow, wide, self.dtypes))
+        if wide is None:
+            return None
+        return [self._finished(i, x, rng) for i, x in enumerate(wide)]
+
+    def _finished(self, i: int, x: Any, rng: np.random.Generator) -> Any:
+        dtype, domain = self.dtypes[i], self.spec.domains.get(i)
+        if i in self.spec.stored:
+            return x if x.dtype == dtype else x.astype(dtype)
+        if domain and self.spec.arg_list[i].floating:
+            x = np.where(np.isfinite(x), imposed(x, domain, dtype), x)
+        elif domain and math.isfinite(domain.high - domain.low) and not domain.structure:
+            x = rng.integers(math.ceil(domain.low), math.floor(domain.high) + 1, x.shape)
+        elif domain and not domain.structure:
+            x = x.clip(domain.low, domain.high)
+        return narrow(x, dtype)
+
+    def stand_in(self, i: int, shapes: Shapes) -> Any:
+        """One plain argument, for a reference that reads it while a shape is tried. None if it would take long."""
+        if i in self.spec.stored or shapes[i] == self.examples[i].shape and not self.spec.partitions:
+            return self.examples[i]
+        if math.prod(shapes[i]) > _LARGEST_STAND_IN:
+            return None
+        rng = np.random.default_rng(0)
+        if self.spec.arg_list[i].floating:
+            return self._finished(i, self._floating(i, "random", shapes[i], rng), rng)
+        return self._finished(i, self._discrete(i, "random", shapes, rng), rng)
 
     def _pointwise(self, recipe: str, shapes: Shapes, rng: np.random.Generator, part: int) -> list[np.ndarray] | None:
         floating = [i for i, arg in enumerate(self.spec.arg_list) if arg.floating]
@@ -86,12 +131,22 @@ class Maker:
         reaches_all = recipe == "ties" or (recipe == "zeros.all" and not self.spec.declared)
         arrays = []
         for i, arg in enumerate(self.spec.arg_list):
-            if arg.floating:
+            if i in self.spec.stored:
+                is_redrawn = recipe == PARAMETERS and i in self.trained
+                arrays.append(self._parameter(i, shapes[i], rng) if is_redrawn else self.examples[i])
+            elif arg.floating:
                 arrays.append(self._floating(i, recipe if i in chosen or reaches_all else "random", shapes[i], rng))
             else:
                 arrays.append(self._discrete(i, recipe, shapes, rng))
         self._relate(recipe, arrays, rng)
         return arrays
+
+    def _parameter(self, i: int, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        """With about the mean and spread of its own values."""
+        sample = widen(np.asarray(self.examples[i][(slice(_SAMPLED),) * len(shape)]))
+        mean = sample.mean() if sample.size else 0
+        spread = sample.std() if sample.size > 1 and sample.std() else _PLAIN_SPREAD * (abs(mean) or 1)
+        return np.asarray(mean + spread * rng.uniform(-1, 1, shape) * math.sqrt(3))
 
     def _floating(self, i: int, recipe: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         arg, dtype = self.spec.arg_list[i], self.dtypes[i]
@@ -103,8 +158,11 @@ class Maker:
 
     def _discrete(self, i: int, recipe: str, shapes: Shapes, rng: np.random.Generator) -> np.ndarray:
         arg, shape = self.spec.arg_list[i], shapes[i]
+        if i in self.spec.partitions:
+            total = (self.spec.sizes_of(shapes) or self.spec.sizes)[self.spec.partitions[i]]
+            return offsets(self.examples[i], shape[0], total, rng)
         if not self.spec.declared:  # nothing says what its values mean, so they are repeated
-            example = self.examples[i]
+            example = np.asarray(self.examples[i])
             found = example[np.ix_(*(np.arange(n) % m for n, m in zip(shape, example.shape, strict=True)))]
             return within_bounds(self.spec, i, found, shapes)
         if arg.bound is None:
@@ -129,7 +187,9 @@ class Maker:
         if recipe == "masked+nan":  # the mask hides the first key
             for x in (x for x, arg in zip(arrays, args, strict=True) if arg.keyed):
                 x[..., 0, :] = np.nan
-        if recipe == "ties" and len(self._data) == 2:  # equal rows in both arguments: a zero distance
+        if (
+            recipe == "ties" and len(self._data) == 2 and not self.spec.domains.keys() & self._data
+        ):  # equal rows in both arguments: a zero distance
             first, second = (arrays[i] for i in self._data)
             if first.ndim == second.ndim > 1 and first.shape[1:] == second.shape[1:] and len(first):
                 second[:1] = first[:1]

@@ -31,7 +31,7 @@ class Repeated:
         return math.prod(self.shape)
 
 
-def repeated(block: np.ndarray, shape: tuple[int, ...]) -> Any:
+def repeated(block: Any, shape: tuple[int, ...]) -> Any:
     return block if block.shape == shape else Repeated(block, shape)
 
 
@@ -41,15 +41,21 @@ def repeat(xp: Any, block: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _cut(
-    shapes: Shapes, names: Sequence[Sequence[Hashable]], last: Collection[Hashable], periods: Sequence[int], most: int
+    shapes: Shapes,
+    names: Sequence[Sequence[Hashable]],
+    last: Collection[Hashable],
+    periods: Sequence[int],
+    most: int,
+    whole: Collection[Hashable] = (),
 ) -> Shapes:
     """Axes of one name get one period. Those named in `last` are cut only if the others do not suffice."""
     sizes = {name: n for own, shape in zip(names, shapes, strict=True) for name, n in zip(own, shape, strict=True)}
     while True:
         largest = max(names, key=lambda own: math.prod(sizes[name] for name in own))
-        if math.prod(sizes[name] for name in largest) <= most:
+        free = [name for name in largest if name not in whole and sizes[name] > 1]
+        if math.prod(sizes[name] for name in largest) <= most or not free:
             return tuple(tuple(sizes[name] for name in own) for own in names)
-        longer = [name for name in largest if sizes[name] > periods[-1]] or list(largest)
+        longer = [name for name in free if sizes[name] > periods[-1]] or free
         name = max(longer, key=lambda name: (name not in last, sizes[name]))
         sizes[name] = next((period for period in periods if period < sizes[name]), 1)
 
@@ -58,7 +64,12 @@ def argument_blocks(spec: Spec, shapes: Shapes) -> Shapes:
     """Rows stay whole where they can, since recipes give each its own form."""
     if spec.sizes_of(shapes) is None:
         return _cut(shapes, shapes, shapes[0][-1:], _PERIODS, LARGEST_BLOCK)
-    return _cut(shapes, [arg.dims.split() for arg in spec.arg_list], spec.along, _PERIODS, LARGEST_BLOCK)
+    dims = [arg.dims.split() for arg in spec.arg_list]
+    whole = set(spec.partitions.values())  # repeating these would break a structure
+    for i, domain in spec.domains.items():
+        if domain.structure:
+            whole.update(dims[i][-2 if domain.structure.is_of_a_matrix else -1 :])
+    return _cut(shapes, dims, spec.along, _PERIODS, LARGEST_BLOCK, whole)
 
 
 def direction_block(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from checks.cases import sizes
 from checks.cases.arrays import Maker
-from checks.cases.shapes import odd_batch, variations, wide
+from checks.cases.shapes import listed, odd_batch, variations, wide
 from checks.cases.sizes import Sizer, Variation
 from checks.core.case import EXAMPLE, PLAIN, SIZE_FAMILIES, families_of
-from checks.core.layouts import Layout
+from checks.core.domains import Domain
+from checks.core.layouts import AnyLayout, Layout
 from checks.core.spec import Cost, Shapes
 from checks.core.words import Effort
 
@@ -28,7 +29,9 @@ _ALONG_A_HUGE_ROW = ("random.rising", "masked.leading")
 _WITH_A_LONG_MEMORY = (PLAIN, "one_sign.positive", "one_sign.negative")
 _VERY_LONG = 10_000  # from this length on, only the recipe that tests an accumulator is worth its time
 _SPECIAL_VALUES = 1024  # of an elementwise op. A small array takes several cases, or parts, to hold them.
+_MOST_FROZEN = 4  # of a module's parameters
 _MOST_PARTS = 24
+_BEYOND_THE_PARAMETERS = 1.25  # times the cost of a module on the smallest input, which no shape can save
 _ROOM_FOR_USUAL_SHAPES = 8  # times the budget, before a ragged, long or tall shape is made smaller
 
 
@@ -40,6 +43,7 @@ class Scope:
     strided: bool = False  # whether the subject's arrays can have strides
     brief: bool = False  # one shape of each of the small families
     only_small: bool = False  # no large size, and no case that is about more than one call
+    example_layouts: tuple[AnyLayout, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Entry:
     recipe: str
     shapes: Shapes
     part: int = 0
-    layouts: tuple[Layout, ...] = ()
+    layouts: tuple[AnyLayout, ...] = ()
     cotangent_layout: Layout = Layout.DENSE
     draw: int = 0  # any other number gives other values
 
@@ -65,13 +69,22 @@ class Plan:
         self._maker, self._scope, self._cost = maker, scope, functools.cache(cost)
         self._example = tuple(x.shape for x in maker.examples)
         self.spec = maker.spec
-        if maker.examples and not scope.pinned and not Sizer(self.spec, self._cost, sizes.SMALL_EXAMPLES).holds({}):
-            usual = Sizer(maker.spec, self._cost, sizes.USUAL).fitted({})
+        if maker.examples and not scope.pinned and not self._within(sizes.SMALL_EXAMPLES).holds({}):
+            usual = self._within(sizes.USUAL).fitted({})
             self.spec = dataclasses.replace(maker.spec, sizes=maker.spec.all_sizes(usual))
         self._bases = scope.pinned or [self.spec.shapes()]
 
+    def _within(self, budget: Cost, on_a_gpu: bool = False) -> Sizer:
+        spec = self.spec
+        least = (
+            self._cost(spec.shapes(dict.fromkeys((*spec.batch, *spec.along, *spec.others), 1))) if spec.stored else None
+        )
+        if least:
+            budget = Cost(*(most + int(_BEYOND_THE_PARAMETERS * own) for most, own in zip(budget, least, strict=True)))
+        return Sizer(spec, self._cost, budget, on_a_gpu)
+
     def _sizer(self, times: int = 1) -> Sizer:
-        return Sizer(self.spec, self._cost, Cost(*(times * most for most in sizes.ON_THE_HOST)), self._scope.on_a_gpu)
+        return self._within(Cost(*(times * most for most in sizes.ON_THE_HOST)), self._scope.on_a_gpu)
 
     def entries(self, only: Sequence[str] = (), skip: Sequence[str] = ()) -> Iterator[Entry]:
         """Those that are likeliest to kill a device come last.
@@ -82,7 +95,7 @@ class Plan:
         for number, base in enumerate(self._bases):
             yield from _numbered([*self._by_value(base), *self._by_layout(base)], number)
         if self._example:
-            yield Entry(EXAMPLE, EXAMPLE, self._example)
+            yield Entry(EXAMPLE, EXAMPLE, self._example, layouts=scope.example_layouts)
         if not scope.pinned:
             yield from self._at_sizes(self._variations(_possible_sizes(only, skip)))
         if not scope.only_small:
@@ -108,6 +121,8 @@ class Plan:
             return
         if "tall" in possible and self._example and self.spec.batch != self.spec.along:
             yield Variation("tall", "odd", roomy.within_budget(odd_batch(self.spec)))
+        if "listed" in possible:
+            yield from itertools.starmap(roomy.listed, listed(self.spec))
         if "grouped" in possible:
             yield from sizer.grouped()
         if possible & {"tiled", "powers"}:
@@ -156,19 +171,22 @@ class Plan:
     def _by_layout(self, shapes: Shapes) -> Iterator[Entry]:
         if not self._scope.strided:
             return
-        rank, layouts = max(map(len, shapes)), [Layout.STEPPED]
+        rank, layouts = self._rank(shapes), [Layout.STEPPED]
         if rank > 1:
             layouts += [Layout.TRANSPOSED, Layout.SLICED]
         if rank > 2:
             layouts.append(Layout.SWAPPED)
         for layout in layouts:
-            yield from _both_ways(f"strided.{layout}", shapes, layout)
-        if len(shapes) > 1:
-            for i, shape in enumerate(shapes):
+            yield from self._both_ways(f"strided.{layout}", shapes, layout)
+        if len(arguments := self._arguments(shapes)) > 1:
+            for i, shape in arguments.items():
                 layout = Layout.TRANSPOSED if len(shape) > 1 else Layout.STEPPED
                 yield Entry(f"strided.arg{i}", PLAIN, shapes, layouts=_only(shapes, i, layout))
         for i, arg in enumerate(self.spec.arg_list):
-            if self.spec.declared or arg.floating:
+            can_repeat = (
+                i in arguments and i not in self.spec.written and not self.spec.domains.get(i, Domain()).structure
+            )
+            if can_repeat and (self.spec.declared or arg.floating):
                 yield Entry(f"broadcast.arg{i}", PLAIN, shapes, layouts=_only(shapes, i, Layout.REPEATED_FIRST))
         if rank > 0:
             yield Entry("broadcast.first.cotangent", PLAIN, shapes, cotangent_layout=Layout.REPEATED_FIRST)
@@ -178,13 +196,25 @@ class Plan:
     def _by_offset(self, shapes: Shapes) -> Iterator[Entry]:
         if not self._scope.strided:
             return
-        yield from _both_ways("offset.aligned", shapes, Layout.SHIFTED)
+        yield from self._both_ways("offset.aligned", shapes, Layout.SHIFTED)
         if self._scope.effort is Effort.THOROUGH:
-            for i in (i for i, shape in enumerate(shapes) if shape and shape[0] > 1):
+            for i in (i for i, shape in self._arguments(shapes).items() if shape and shape[0] > 1):
                 yield Entry(f"strided+offset.far.arg{i}", PLAIN, shapes, layouts=_only(shapes, i, Layout.FAR))
-        yield from _both_ways("offset.odd", shapes, Layout.UNALIGNED)
-        if max(map(len, shapes)) > 1:
-            yield from _both_ways("strided+offset.odd", shapes, Layout.ODD_ROWS)
+        yield from self._both_ways("offset.odd", shapes, Layout.UNALIGNED)
+        if self._rank(shapes) > 1:
+            yield from self._both_ways("strided+offset.odd", shapes, Layout.ODD_ROWS)
+
+    def _arguments(self, shapes: Shapes) -> dict[int, tuple[int, ...]]:
+        """By position. A module's own arrays are always dense."""
+        return {i: shape for i, shape in enumerate(shapes) if i not in self.spec.stored}
+
+    def _rank(self, shapes: Shapes) -> int:
+        return max(map(len, self._arguments(shapes).values()), default=0)
+
+    def _both_ways(self, name: str, shapes: Shapes, layout: Layout) -> Iterator[Entry]:
+        layouts = tuple(Layout.DENSE if i in self.spec.stored else layout for i in range(len(shapes)))
+        yield Entry(name, PLAIN, shapes, layouts=layouts)
+        yield Entry(f"{name}.cotangent", PLAIN, shapes, cotangent_layout=layout)
 
     def _by_call(self, shapes: Shapes) -> Iterator[Entry]:
         """`kernels.state` knows what to do with each. Their many runs need a shape that the host can judge."""
@@ -194,7 +224,10 @@ class Plan:
             names.append("twice+strided")
         differentiated = [i for i, arg in enumerate(self.spec.arg_list) if arg.floating]
         if len(differentiated) > 1:
-            names += [f"frozen.arg{i}" for i in differentiated]
+            frozen = [i for i in differentiated if i not in self.spec.stored] + list(self._maker.trained[:_MOST_FROZEN])
+            names += [f"frozen.arg{i}" for i in frozen]
+        if self._scope.on_a_gpu:
+            names.append("streams")
         yield from (Entry(name, PLAIN, shapes) for name in names)
         if self._scope.on_a_gpu and not self._scope.pinned and self._scope.effort is not Effort.QUICK:
             yield Entry("repeated.wide", PLAIN, self._sizer().within_budget(wide(self.spec)))
@@ -215,8 +248,3 @@ def _numbered(entries: Iterable[Entry], number: int) -> Iterator[Entry]:
 
 def _only(shapes: Shapes, position: int, layout: Layout) -> tuple[Layout, ...]:
     return tuple(layout if i == position else Layout.DENSE for i in range(len(shapes)))
-
-
-def _both_ways(name: str, shapes: Shapes, layout: Layout) -> Iterator[Entry]:
-    yield Entry(name, PLAIN, shapes, layouts=(layout,) * len(shapes))
-    yield Entry(f"{name}.cotangent", PLAIN, shapes, cotangent_layout=layout)

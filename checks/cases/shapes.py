@@ -12,9 +12,14 @@ _TALL = 4099  # rows: a prime just above 2^12, where a half-type sum over the ba
 _LONG = 8195  # just above the largest usual block
 _RACING_ROWS = 64
 _ODD_ROWS = 43  # a prime, which leaves a remainder however a kernel divides its batch
+_MOST_LISTED = 8
 _BUDGET = 2**16  # elements in the largest array of a generated shape
 # (along, batch, others): just over and under the sizes of vectors, warps and blocks, and one size that fits them all.
 _RAGGED = [(33, 5, 3), (7, 3, 5), (127, 7, 33), (257, 33, 7), (1024, 2, 4)]
+
+
+def _largest(spec: Spec, changes: Mapping[str, int]) -> int:
+    return max(math.prod(shape) for i, shape in enumerate(spec.shapes(changes)) if i not in spec.stored)
 
 
 def _shapes(spec: Spec, **roles: int) -> Shapes:
@@ -23,7 +28,7 @@ def _shapes(spec: Spec, **roles: int) -> Shapes:
     changes = {name: roles[role] for role, names in groups.items() if role in roles for name in names}
     # Whatever is not the point of this shape gives way until the arrays are small enough.
     yielding = [name for name in (*spec.batch, *spec.others, *spec.along) if changes.get(name) != max(roles.values())]
-    while yielding and max(map(math.prod, spec.shapes(changes))) > max(_BUDGET, 2 * spec.longest):
+    while yielding and _largest(spec, changes) > max(_BUDGET, 2 * spec.longest):
         sizes = {**spec.sizes, **changes}
         widest = max(yielding, key=sizes.__getitem__)
         if sizes[widest] <= 2:
@@ -35,7 +40,7 @@ def _shapes(spec: Spec, **roles: int) -> Shapes:
 def variations(spec: Spec, brief: bool) -> Iterator[tuple[str, str, Shapes]]:
     """Family, variant and shapes. `brief` keeps one shape of each family."""
     kept = slice(1 if brief else None)
-    if spec.batch:
+    if spec.batch and not all(spec.all_sizes(dict.fromkeys(spec.batch, 0)).values()):
         yield "empty", "batch", spec.shapes(dict.fromkeys(spec.batch, 0))
     if spec.hollow and not brief:
         yield "empty", "rows", spec.shapes(dict.fromkeys(spec.along, 0))
@@ -50,6 +55,13 @@ def variations(spec: Spec, brief: bool) -> Iterator[tuple[str, str, Shapes]]:
     if spec.batch != spec.along:
         rows = min(_TALL, spec.longest)
         yield "tall", str(rows), _shapes(spec, batch=rows, along=8, others=2)
+
+
+def listed(spec: Spec) -> Iterator[tuple[str, int]]:
+    """Each size that the user has allowed a dimension. Of many, the first two: other families find the rest."""
+    for name in spec.listed:
+        allowed = spec.allowed[name]
+        yield from ((name, n) for n in (allowed if len(allowed) <= _MOST_LISTED else allowed[:2]) if n)
 
 
 def odd_batch(spec: Spec) -> Shapes:
@@ -77,7 +89,7 @@ def pinned_candidates(given: Any, spec: Spec) -> list[list[Shapes]]:
 
     `given` is the first argument's shape, one shape per argument, a mapping from names to shapes, or a list of these.
     """
-    names = list(spec.args)
+    names = [name for i, name in enumerate(spec.args) if i not in spec.stored]
     if isinstance(given, Mapping) and set(given) <= set(names) and given:
         named = {names.index(name): _as_shape(shape) for name, shape in given.items()}
         if None not in named.values():

@@ -8,6 +8,7 @@ import numpy as np
 
 from checks.cases.arrays import within_bounds
 from checks.cases.blocks import Repeated
+from checks.cases.domains import with_structure
 from checks.cases.suite import Suite
 from checks.core.case import Case
 from checks.core.formats import is_floating
@@ -40,12 +41,16 @@ def _smaller(
     spec, before = suite.spec, tuple(x.shape for x in case.arrays)
     shapes = spec.shapes(sizes)
     grows = any(n > m for new, old in zip(shapes, before, strict=True) for n, m in zip(new, old, strict=True))
-    if grows or shapes == before or not suite.accepts(shapes):
+    if grows or shapes == before or not suite.allows(shapes) or not suite.accepts(shapes):
         return None
     if not is_small(Case(case.name, tuple(suite.abstract(shapes)))):
         return None
     arrays = [_cut(x, shape, start) for x, shape in zip(case.arrays, shapes, strict=True)]
-    arrays = [x if is_floating(x) else within_bounds(spec, i, x, shapes) for i, x in enumerate(arrays)]
+    for i, x in enumerate(arrays):
+        if i in spec.partitions:
+            arrays[i] = suite.maker.stand_in(i, shapes)
+        else:
+            arrays[i] = with_structure(x, spec.domains.get(i)) if is_floating(x) else within_bounds(spec, i, x, shapes)
     outputs = [y for y in suite.outputs(arrays) if is_floating(y)]
     cotangents = [_cut(g, y.shape, start) for g, y in zip(case.cotangents, outputs, strict=True)]
     tangents = [t if t is None else _cut(t, shape, start) for t, shape in zip(case.tangents, shapes, strict=True)]

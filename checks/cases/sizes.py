@@ -93,7 +93,8 @@ class Sizer:
                 yield widest, sizes
 
     def _floor_of(self, name: str) -> int:
-        return self.floor if name not in self.spec.batch and self.spec.sizes[name] >= self.floor else 1
+        floor = self.floor if name not in self.spec.batch and self.spec.sizes[name] >= self.floor else 1
+        return max(floor, self.spec.nearest_size(name, 1))
 
     def within_budget(self, shapes: Shapes) -> Shapes:
         sizes = self.spec.sizes_of(shapes)
@@ -124,7 +125,7 @@ class Sizer:
         if self.on_a_gpu:
             limits.append(dataclasses.replace(self, budget=ON_A_GPU))
         while size > max(self.spec.sizes[name], _PAST_A_TILE[0]):
-            if shapes := self._affordable({name: size}, limits):
+            if shapes := self._affordable({name: self.spec.nearest_size(name, size)}, limits):
                 return shapes
             size = 2 ** (size.bit_length() - 1) // _STEP_DOWN
         return None
@@ -167,6 +168,10 @@ class Sizer:
         if self.holds(sizes := self.fitted(wanted, self.spec.along)):
             yield Variation("powers", "along", self.spec.shapes(sizes))
 
+    def listed(self, name: str, size: int) -> Variation:
+        variant = re.sub(r"\W", "", name).lower() + f".{size}"
+        return Variation("listed", variant, self.spec.shapes(self.fitted({name: size}, [name])))
+
     def grouped(self) -> Iterator[Variation]:
         for shared, name in self.spec.shared.items():
             for whole, groups in _GROUPINGS:
@@ -179,4 +184,5 @@ class Sizer:
             sizes = {own: _GIANT_ROW for own in spec.along if len(spec.sizes) == 2 and self._excess({own: _GIANT_ROW})}
             one, two = (list(map(math.prod, spec.shapes({**sizes, name: n}))) for n in (_POWER, 2 * _POWER))
             row = max(b - a for a, b in zip(one, two, strict=True)) // _POWER
-            yield Variation("giant", "", spec.shapes({**sizes, name: math.ceil(GIANT / row)}))
+            if row:
+                yield Variation("giant", "", spec.shapes({**sizes, name: math.ceil(GIANT / row)}))

@@ -13,10 +13,12 @@ from checks.cases.blocks import argument_blocks, direction_block, repeated
 from checks.cases.numbers import direction
 from checks.cases.plan import Entry, Plan, Scope
 from checks.core.case import EXAMPLE, PLAIN, Case, Like, families_of, matches
+from checks.core.domains import Domain
 from checks.core.errors import UsageError
-from checks.core.formats import is_floating
+from checks.core.formats import is_floating, narrow
 from checks.core.layouts import Layout, fit_values
 from checks.core.spec import Cost, Shapes, Spec
+from refops.toolkit import widen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,11 +66,18 @@ class Suite:
         for entry in self.plan.entries(only, skip):
             if (only and not matches(entry.name, only)) or matches(entry.name, skip):
                 continue
-            if not ("extreme" in skip and self._is_extreme(entry.name)) and self.accepts(entry.shapes):
+            is_allowed = entry.shapes in self.pinned or self.allows(entry.shapes)
+            is_possible = entry.recipe == EXAMPLE or (is_allowed and self.accepts(entry.shapes))
+            if is_possible and not ("extreme" in skip and self._is_extreme(entry.name)):
                 yield entry
 
     def cases(self, only: Sequence[str] = (), skip: Sequence[str] = ()) -> Iterator[Case]:
         return filter(None, map(self.case, self.entries(only, skip)))
+
+    def allows(self, shapes: Shapes) -> bool:
+        """Whether the user's `sizes` do."""
+        sizes = self.spec.sizes_of(shapes) or {}
+        return all(sizes[name] in self.spec.allowed[name] for name in self.spec.listed if name in sizes)
 
     def case(self, entry: Entry) -> Case | None:
         """Its values depend on the seed and on its name alone, so any one can be rerun by itself."""
@@ -101,6 +110,12 @@ class Suite:
             extreme -= {"range"}
         return bool(families_of(name) & extreme)
 
+    def _along_the_structure(self, position: int, tangent: Any) -> Any:
+        structure = self.spec.domains.get(position, Domain()).structure
+        if structure is None or not isinstance(tangent, np.ndarray):
+            return tangent
+        return narrow(structure.project(np, widen(tangent)), tangent.dtype)
+
     def _complete(self, entry: Entry, arrays: list[Any]) -> Case:
         rng = self._rng(entry.name, *filter(None, [entry.draw]))
 
@@ -112,8 +127,8 @@ class Suite:
         positive = "one_sign" in entry.name and bool(families_of(entry.name) & {"long", "tall", "huge", "full"})
         cotangents = [directed(y, positive, entry.cotangent_layout) for y in self.outputs(arrays) if is_floating(y)]
         tangents = [
-            directed(x) if arg.floating and arg.role != "target" else None
-            for x, arg in zip(arrays, self.spec.arg_list, strict=True)
+            self._along_the_structure(i, directed(x)) if arg.floating and arg.role != "target" else None
+            for i, (x, arg) in enumerate(zip(arrays, self.spec.arg_list, strict=True))
         ]
         operands = tuple(arrays), tuple(cotangents), tuple(tangents)
         return Case(entry.name, *operands, self._is_extreme(entry.name), entry.layouts, entry.cotangent_layout)

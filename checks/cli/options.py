@@ -19,12 +19,15 @@ from checks.core.formats import Format, parse_dtype, parse_precision
 from checks.core.words import Effort
 from checks.frameworks.registry import parse_framework
 from checks.kernels.job import OWN
+from checks.kernels.workers import USUAL_TIMEOUT
 
 USAGE = """Is this op right, in value and in gradient, on this device?
 
   refops --device gpu                          the references themselves, on the GPU and the CPU
   refops --subject torch --op relu,softmax     a library's own ops
   refops --subject my.kernels:relu --op relu   your kernel
+  refops --subject k.py:fast --reference k.py:slow --examples k.py:arguments
+  refops --problem level1 --subject solutions  files or folders in KernelBench's format
 
 Exits with 0 if all is well, 1 on findings and 2 if it could not run. `python -m checks.run` is the same command."""
 
@@ -37,11 +40,16 @@ def _flags() -> flags.FlagValues:
         "dtype": "Default: float32, bfloat16 and complex64; float32 for your kernel.",
         "case": "Only these case families or named cases.",
         "skip": "Case families that the subject does not claim, such as empty or strided.",
+        "writes": "Arguments that your kernel may overwrite, by name or position, or cotangent.",
         "merge": "Combine these JSON reports into one, and run nothing.",
     }.items():
         flags.DEFINE_multi_string(name, [], text, flag_values=values)
     for name, text in {
         "subject": "jax, torch, torch.compile, numpy, cupy, tensorflow, my.module:fn or file.py:fn. Default: refops.",
+        "reference": "Your own reference, in JAX or PyTorch, as my.module:fn or file.py:fn. It needs --examples.",
+        "examples": "A function, as my.module:fn or file.py:fn, that returns the arguments of one call.",
+        "problem": "A problem file in KernelBench's format, or a folder of them. --subject is then the solutions.",
+        "sizes": "The sizes that dimensions may take, such as \"{'K': (64, 128), 'T': range(16, 8193, 16)}\".",
         "framework": "The framework of your kernel. Default: the one that it imports.",
         "params": 'The parameters of the reference, such as "axis=-1, keepdims=True".',
         "shapes": 'The only shapes to use, such as "(4, 128)" or "[(4, 128), (128,)]".',
@@ -75,7 +83,8 @@ def _flags() -> flags.FlagValues:
     )
     flags.DEFINE_integer("seed", 0, "The seed of the generated inputs. Default: 0.", flag_values=values)
     flags.DEFINE_integer("workers", None, "Processes to run at once. Default: one per core.", 1, flag_values=values)
-    flags.DEFINE_float("timeout", 120, "Seconds until one check counts as hung. Default: 120.", 0.1, flag_values=values)
+    text = "Seconds until one check counts as hung. Default: 120; with --problem, 600 for each whole problem."
+    flags.DEFINE_float("timeout", USUAL_TIMEOUT, text, 0.1, flag_values=values)
     values.set_gnu_getopt()
     return values
 
@@ -104,6 +113,8 @@ class Options:
     seed: int
     effort: Effort
     shard: tuple[int, int]
+    writes: tuple[str | int, ...]
+    sizes: Any
 
 
 def _words(values: Sequence[str], flag: str) -> list[str]:
@@ -119,7 +130,26 @@ def _value(node: ast.expr) -> Any:
         return words.get(node.id.lower(), node.id)
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
         return -_value(node.operand)
+    if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "range":
+        return range(*map(ast.literal_eval, node.args))
     return ast.literal_eval(node)
+
+
+def _sizes(text: str) -> dict[str, Any]:
+    try:
+        node: Any = ast.parse(text.strip().removeprefix("sizes="), mode="eval").body
+        return {_value(name): _value(own) for name, own in zip(node.keys, node.values, strict=True)}
+    except (SyntaxError, ValueError, TypeError, AttributeError):
+        example = "{'K': (64, 128), 'T': range(16, 8193, 16)}"
+        raise UsageError(f'Cannot read --sizes {text!r}. Write it like "{example}".') from None
+
+
+def _writes(given: Sequence[str]) -> tuple[str | int, ...]:
+    """Also as the list that a report prints."""
+    words = [
+        word.strip("\"'") for word in _words([re.sub(r"^(writes=)?\[(.*)\]$", r"\2", one) for one in given], "writes")
+    ]
+    return tuple(int(word) if word.isdecimal() else word for word in words)
 
 
 def _params(text: str) -> dict[str, Any]:
@@ -151,6 +181,8 @@ def _shard(text: str) -> tuple[int, int]:
 
 def _subject(values: flags.FlagValues) -> tuple[str | None, str | None]:
     subject = (OWN if values.subject is None else values.subject).strip()
+    if values.problem is not None:
+        return subject, parse_framework(values.framework or "torch")
     if ":" in subject:
         return subject, None if values.framework is None else parse_framework(values.framework)
     if values.framework is not None:
@@ -163,12 +195,37 @@ def _subject(values: flags.FlagValues) -> tuple[str | None, str | None]:
 
 def _ops(values: flags.FlagValues, kernel: str | None) -> list[refops.Op]:
     ops = list(dict.fromkeys(map(find_op, _words(values.op, "op"))))
+    if values.reference is not None or values.problem is not None:
+        return []
     if kernel and not ops and kernel.rpartition(":")[2] in refops.OPS:
         ops = [refops.OPS[kernel.rpartition(":")[2]]]
     is_about_one = values.params is not None or values.shapes is not None
     if (kernel and len(ops) != 1) or (is_about_one and not ops):
         raise UsageError("Name the one op that is meant, as in --op relu. --list shows them all.")
     return ops or list(refops.OPS.values())
+
+
+def _require_a_whole_request(values: flags.FlagValues) -> None:
+    """The flags for a reference of the user's own."""
+    present = {name for name in values if values[name].present}
+    own = present & {"reference", "examples", "problem"}
+    if own and (others := present & {"merge", "export", "judge", "sweep", "thorough"}):
+        raise UsageError(f"--{min(own)} does not go with --{min(others)}. Leave one of them out.")
+    if "problem" in own:
+        if others := present & {"op", "reference", "examples", "params", "shapes", "sizes"}:
+            raise UsageError(f"A problem file says all that --{min(others)} would. Leave that out.")
+        if "subject" not in present:
+            raise UsageError("--problem needs --subject: the file that defines ModelNew, or a folder of such files.")
+        return
+    if own and ":" not in (values.subject or ""):
+        raise UsageError(f"--{min(own)} needs your kernel, as --subject my.module:fn or --subject file.py:fn.")
+    if "reference" in own and ("examples" not in own or "op" in present):
+        raise UsageError(
+            "--reference takes the place of --op, and needs --examples: a function that returns arguments."
+        )
+    for name in own:
+        if ":" not in values[name].value:
+            raise UsageError(f"Cannot read --{name} {values[name].value!r}. Give it as my.module:fn or file.py:fn.")
 
 
 def parse(argv: Sequence[str]) -> Options:
@@ -184,6 +241,7 @@ def parse(argv: Sequence[str]) -> Options:
     modes = [name for name in ("merge", "export", "judge", "sweep") if values[name].present]
     if len(modes) > 1 or bool(values.outputs) != (values.judge is not None):
         raise UsageError("Give only one of --merge, --export, --judge and --sweep. --judge and --outputs go together.")
+    _require_a_whole_request(values)
     kernel, framework = _subject(values)
     usual_order = 2 if values.thorough else 1
     return Options(
@@ -202,4 +260,6 @@ def parse(argv: Sequence[str]) -> Options:
         seed=checked_seed(values.seed),
         effort=parse_effort(values.effort or Effort.DEFAULT),
         shard=_shard(values.shard or "1/1"),
+        writes=_writes(values.writes),
+        sizes=None if values.sizes is None else _sizes(values.sizes),
     )

@@ -1,18 +1,23 @@
 """The jobs that a command line asks for."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 import refops
+from checks.cli import problems
 from checks.cli.options import Options
+from checks.cli.works import OnAnOp, OnExamples
 from checks.core.errors import UsageError
 from checks.kernels.job import OWN, Job
+from checks.kernels.session import Work
 from checks.sweeps.driver import MOST_BITS, arity_of
 from checks.truth.reference import reference_for
 from refops.toolkit import declaration_of
 
+Piece = TypeVar("Piece")
 _USUAL = ["float32", "bfloat16", "complex64"]
 _FURTHER = ["float16", "float64", "complex128"]
 _ONCE = ("empty", "single", "ragged", "tall")  # a reference is the same program in every dtype, and each shape compiles
@@ -42,7 +47,7 @@ def _variants(options: Options, op: refops.Op) -> Sequence[Mapping[str, Any]]:
     return variants if options.flags.thorough else variants[:1]
 
 
-def _job(options: Options, framework: str, dtype: str, **fields: Any) -> Job:
+def _job(options: Options, framework: str, dtype: str | None, **fields: Any) -> Job:
     brief = framework == OWN and not options.only and not options.flags.export
     is_a_repeat = brief and not options.flags.thorough and dtype != _dtypes(options, framework)[0]
     return Job(
@@ -58,6 +63,8 @@ def _job(options: Options, framework: str, dtype: str, **fields: Any) -> Job:
         effort=options.effort,
         sweep=options.flags.sweep,
         brief=brief,
+        writes=options.writes,
+        sizes=options.sizes,
         **fields,
     )
 
@@ -72,7 +79,38 @@ def plan(options: Options, framework: str, devices: tuple[str, ...]) -> list[Job
                     jobs.append(_job(options, framework, dtype, reference=op.name, params=params, devices=devices))
     if not jobs:
         raise UsageError(f"None of these ops takes {' or '.join(dtypes)}. Choose a real dtype, such as float32.")
+    return _shard(options, jobs)
+
+
+def _shard(options: Options, jobs: list[Piece]) -> list[Piece]:
     index, count = options.shard
     if index > len(jobs):
         raise UsageError(f"Shard {index}/{count} is empty: there are only {len(jobs)} jobs. Use fewer shards.")
     return jobs[index - 1 :: count]
+
+
+def works(options: Options, framework: str, devices: tuple[str, ...], workers: int) -> Sequence[Work]:
+    flags, dtypes = options.flags, tuple(options.dtypes)
+    if flags.problem is not None:
+        job, pairs = (
+            _job(options, framework, None, reference="", devices=devices),
+            problems.pairs(flags.problem, flags.subject),
+        )
+        return _shard(
+            options, [problems.Solution(job, *pair, dtypes, timeout(options), len(pairs) > 1) for pair in pairs]
+        )
+    if flags.examples is not None:
+        reference = flags.reference or options.ops[0].name
+        opening = ["python", "-m", "checks.run"]
+        for name in ("subject", "framework", "op", "reference", "examples", "params"):
+            if flags[name].present:
+                opening += [f"--{name}", options.ops[0].name if name == "op" else flags[name].value]
+        fields = {"reference": reference, "params": options.params or {}, "devices": devices, "opening": opening}
+        return _shard(options, [OnExamples(_job(options, framework, None, **fields), flags.examples, dtypes)])
+    jobs = plan(options, framework, devices)
+    return [OnAnOp(dataclasses.replace(job, sharers=min(workers, len(jobs)))) for job in jobs]
+
+
+def timeout(options: Options) -> float:
+    flags = options.flags
+    return problems.USUAL_LIMIT if flags.problem is not None and not flags["timeout"].present else flags.timeout

@@ -1,36 +1,43 @@
 """The usual mode of the command: find the devices, then run the planned jobs."""
 
-import dataclasses
 import os
+from collections.abc import Sequence
 from typing import Any
 
-from checks.cli import session
+from checks.cli import plan, problems
 from checks.cli.environment import environment
 from checks.cli.options import Options
-from checks.cli.plan import plan
-from checks.cli.workers import News, Pool, Send, Task
+from checks.cli.works import given_by
 from checks.core.case import matches
 from checks.core.devices import cores, host_memory, is_gpu
 from checks.core.errors import UsageError
-from checks.core.result import Result
+from checks.core.result import TOO_LARGE, Result
 from checks.core.words import Effort
 from checks.frameworks import registry
+from checks.kernels import session
 from checks.kernels.job import OWN
 from checks.kernels.loading import guess_framework, load
+from checks.kernels.request import usual_framework
 from checks.kernels.selection import require_possible
+from checks.kernels.workers import News, Pool, Send, Task
 from checks.report import terminal
 from checks.report.report import Report
 
 _WORKER_MEMORY = 2**31
 _MOST_WORKERS = 16  # more gain nothing on one GPU
 _CORES_FOR_A_SWEEP = 4  # one sweep fills a device; a few at once keep it busy while the others compile
-_RECORDED = "subject op device dtype case skip params shapes precision order effort thorough sweep"
+_PROBLEMS_ON_A_GPU = 4  # at once; their inputs take gigabytes
+_RECORDED = "subject reference examples problem writes sizes op device dtype case skip params shapes precision order effort thorough sweep"
 
 
-def _survey(send: Send, kernel: str | None, framework: str | None, devices: tuple[str, ...]) -> None:
+def _survey(
+    send: Send, kernel: str | None, examples: str | None, framework: str | None, devices: tuple[str, ...]
+) -> None:
     """Runs in a worker: the parent neither starts a GPU nor imports the user's code."""
     if kernel:
         load(kernel)
+    if kernel and examples and not framework:
+        framework = usual_framework(load(kernel), given_by(examples))
     framework = framework or guess_framework(str(kernel))
     adapter = registry.adapter("jax" if framework == OWN else framework)
     if not devices:
@@ -45,7 +52,8 @@ def _survey(send: Send, kernel: str | None, framework: str | None, devices: tupl
 
 
 def survey(pool: Pool, options: Options) -> tuple[str, tuple[str, ...], dict[str, Any]]:
-    task = Task(_survey, (options.kernel, options.framework, options.devices))
+    kernel = options.kernel if options.flags.problem is None else None
+    task = Task(_survey, (kernel, options.flags.examples, options.framework, options.devices))
     heard = {news: value for _, news, value in pool.run([task])}
     if News.RESULT not in heard:
         raise UsageError(f"The subject could not be loaded. {heard[News.LOST].message}")
@@ -82,6 +90,27 @@ def _require_the_cases(options: Options, results: list[Result]) -> None:
                 require_possible(wanted, options.shapes is not None, sorted(names))
 
 
+def _gather(pool: Pool, works: Sequence[session.Work], results: list[Result]) -> None:
+    with terminal.progress_bar(len(works)) as advance:
+        for result in session.run(pool, works):
+            if result is None:
+                advance()
+            else:
+                results.append(result)
+
+
+def _run_problems(pool: Pool, works: Sequence[session.Work], results: list[Result]) -> None:
+    """One that found the device full beside the others is run again by itself."""
+    _gather(pool, works, results)
+    crowded = {(r.op, r.subject) for r in results if r.symptom == TOO_LARGE}
+    if crowded and pool.size > 1 and len(works) > 1:
+        pool.size = 1
+        for work in (work for work in works if (work.topic.op, work.topic.subject) in crowded):
+            again: list[Result] = []
+            _gather(pool, [work], again)
+            results[:] = [*(r for r in results if (r.op, r.subject) != (work.topic.op, work.topic.subject)), *again]
+
+
 def run(options: Options) -> Report:
     """Ctrl-C ends the run early, with the results so far."""
     flags, complete = options.flags, False
@@ -90,18 +119,19 @@ def run(options: Options) -> Report:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers fill the cores already
     size = flags.workers or _usual_workers(options)
+    if flags.problem is not None:
+        problems.pairs(flags.problem, flags.subject)  # says at once what is wrong with the paths
+    works: Sequence[session.Work] = []
     try:
-        with Pool(size, flags.timeout) as pool:
+        with Pool(size, plan.timeout(options)) as pool:
             pool.warm_up(len(options.ops))
             framework, devices, found = survey(pool, options)
-            jobs = plan(options, framework, devices)
-            jobs = [dataclasses.replace(job, sharers=min(size, len(jobs))) for job in jobs]
-            with terminal.progress_bar(len(jobs)) as advance:
-                for result in session.run(pool, jobs):
-                    if result is None:
-                        advance()
-                    else:
-                        results.append(result)
+            works = plan.works(options, framework, devices, size)
+            if flags.problem is None:
+                _gather(pool, works, results)
+            else:
+                pool.size = flags.workers or (min(size, _PROBLEMS_ON_A_GPU) if is_gpu(devices[0]) else size)
+                _run_problems(pool, works, results)
         _require_the_cases(options, results)
         complete = True
     except UsageError as error:
@@ -110,8 +140,8 @@ def run(options: Options) -> Report:
         terminal.say(f"refops: {error}\nThese are the results so far.", "red", stderr=True)
     except KeyboardInterrupt:
         terminal.say("Interrupted. These are the results so far.", "bold", stderr=True)
-    order = {op.name: i for i, op in enumerate(options.ops)}
-    results.sort(key=lambda r: (order[r.op], repr(r.params), r.dtype != "float32", r.dtype))
+    order = {name: i for i, name in enumerate(dict.fromkeys(work.topic.op for work in works))}
+    results.sort(key=lambda r: (order[r.op], r.subject, repr(r.params), r.dtype != "float32", r.dtype))
     settings = {name: flags[name].value for name in _RECORDED.split() if flags[name].present}
     return Report(
         results,

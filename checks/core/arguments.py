@@ -9,7 +9,7 @@ import refops
 from checks.core.errors import UsageError, unknown
 from checks.core.formats import is_floating
 from checks.core.words import QUANTITIES_OF_ORDER, Effort
-from refops.toolkit import is_array, to_numpy
+from refops.toolkit import is_array
 
 
 def several(given: Any, name: str) -> list[Any]:
@@ -51,10 +51,6 @@ def as_arrays(given: Iterable[Any]) -> tuple[Any, ...]:
     if arrays and not any(map(is_floating, arrays)):
         raise UsageError("No argument is a floating-point array. Convert the data to float32 or another float dtype.")
     return arrays
-
-
-def host_arrays(given: Iterable[Any]) -> tuple[np.ndarray, ...]:
-    return as_arrays(to_numpy(x) if is_array(x) else x for x in given)
 
 
 def find_op(name: str) -> refops.Op:

@@ -9,6 +9,10 @@ from typing import Any
 
 import jax
 
+from checks.core.domains import Structure
+
+COTANGENT = "cotangent"  # its name in `writes`
+
 
 class Role(enum.Enum):
     DATA = enum.auto()  # an array; a floating one is differentiated
@@ -26,11 +30,32 @@ class Leaf:
 
 
 @dataclasses.dataclass(frozen=True)
+class Slot:
+    """A parameter or buffer of a module, which is replaced by one of the call's arrays."""
+
+    name: str  # in the module
+    position: int  # among the arrays
+    axes: tuple[int, ...] | None = None  # how the array is transposed for it
+    is_compared: bool = True  # if the reference writes to it. A JAX module's new state cannot be seen.
+
+
+@dataclasses.dataclass(frozen=True)
 class Call:
-    """`leaves` are those of the pytree (args, kwargs), in order, and then the parameters of any modules."""
+    """`leaves` are those of the pytree (args, kwargs), in order, and then the parameters of any modules.
+
+    Positions count the leaves that are arrays.
+    """
 
     leaves: tuple[Leaf, ...]
     tree: Any
+    keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # further ones, passed on as they are
+    slots: tuple[Slot, ...] = ()
+    written: tuple[int, ...] = ()  # by the reference, which makes them further outputs
+    returns: int | None = None  # how many arrays the reference returns besides, where that is known
+    writable: tuple[int, ...] = ()  # by the kernel. If it returns nothing, they are its outputs.
+    writes_cotangent: bool = False
+    canonical: Callable[[Any], Any] | None = None
+    projected: Mapping[int, Structure] = dataclasses.field(default_factory=dict)  # read through `Structure.project`
 
     @classmethod
     def of(
@@ -40,7 +65,7 @@ class Call:
         paths, tree = jax.tree_util.tree_flatten_with_path((tuple(args), dict(kwargs)))
         leaves = []
         for (group, top, *rest), value in paths:
-            name = names[top.idx] if group.idx == 0 else top.key
+            name = names[top.idx] if group.idx == 0 else str(top.key)
             leaves.append(Leaf(name + jax.tree_util.keystr(tuple(rest)), role_of(value), value))
         return cls(tuple(leaves), tree)
 
@@ -51,7 +76,31 @@ class Call:
         return cls(tuple(Leaf(name, role) for name, role in roles.items()), tree)
 
     def with_parameters(self, named: Iterable[tuple[str, Any]]) -> "Call":
-        return Call((*self.leaves, *(Leaf(name, Role.PARAMETER, value) for name, value in named)), self.tree)
+        return self.but(leaves=(*self.leaves, *(Leaf(name, Role.PARAMETER, value) for name, value in named)))
+
+    def with_keywords(self, keywords: Mapping[str, Any]) -> "Call":
+        return self.but(keywords={**self.keywords, **keywords})
+
+    def but(self, **changes: Any) -> "Call":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def names(self) -> list[str]:
+        return [leaf.name for leaf in self.arrays]
+
+    @property
+    def tops(self) -> list[int | str]:
+        """For each array among the arguments, the position or keyword of the argument that holds it."""
+        args, kwargs = jax.tree.unflatten(self.tree, self.leaves[: self.tree.num_leaves])
+        groups = [*enumerate(args), *sorted(kwargs.items())]
+        return [top for top, group in groups for leaf in jax.tree.leaves(group) if leaf.role is not Role.SETTING]
+
+    def may_write(self, position: int) -> bool:
+        """The cotangents come after the arrays."""
+        if position >= len(self.arrays):
+            return self.writes_cotangent
+        is_a_buffer = bool(self.slots) and self.arrays[position].role is Role.FIXED
+        return is_a_buffer or position in self.writable or position in self.written
 
     @functools.cached_property
     def arrays(self) -> list[Leaf]:
@@ -65,7 +114,8 @@ class Call:
         given = iter(arrays)
         leaves = self.leaves[: self.tree.num_leaves]
         values = [setting(leaf.value) if leaf.role is Role.SETTING else next(given) for leaf in leaves]
-        return jax.tree.unflatten(self.tree, values)
+        args, kwargs = jax.tree.unflatten(self.tree, values)
+        return args, {**kwargs, **self.keywords}
 
 
 def name_of(function: Any) -> str:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from checks.core.errors import unknown
-from checks.core.layouts import Layout
+from checks.core.layouts import AnyLayout, Layout
 from checks.core.words import Quantity
 
 FAMILIES = {
     "random": "normally distributed values",
     "example": "the example arguments as given",
+    "parameters": "other values in a module's parameters",
     "small": "magnitudes down to 1e-8",
     "large": "magnitudes up to 1e4",
     "zeros": "zeros of either sign, zero rows, all zeros",
@@ -33,11 +34,13 @@ FAMILIES = {
     "tiled": "all dimensions above 256 at once",
     "powers": "sizes that are powers of two",
     "huge": "each dimension in turn above 65,536",
+    "listed": "each size that `sizes` lists",
     "grouped": "fewer key heads than query heads",
     "full": "generated values at the full size of large examples",
     "offset": "views that start inside their buffer, aligned or not",
     "overlapped": "two calls in flight at once",
     "refilled": "the same buffers again, with other numbers",
+    "streams": "a result that is read on the caller's stream, with no wait for the device",
     "twice": "a second backward pass",
     "frozen": "each argument in turn without a gradient",
     "repeated": "thousands of launches on one input",
@@ -55,6 +58,7 @@ PLAIN = "random"  # the case that every sound kernel passes, against which the o
 EXAMPLE = "example"
 GIVEN = "given"  # the name of a case that the user brought
 SIZE_FAMILIES = {"empty", "single", "ragged", "long", "tall", "tiled", "powers", "huge", "grouped", "full", "giant"}
+SIZE_FAMILIES |= {"listed"}
 SHAPE_FAMILIES = {*SIZE_FAMILIES, "strided", "broadcast", "offset"}
 
 
@@ -97,7 +101,7 @@ class Case:
     cotangents: tuple[Any, ...] = ()
     tangents: tuple[Any, ...] = ()
     extreme: bool = False
-    layouts: tuple[Layout, ...] = ()  # of the arrays; dense if left out
+    layouts: tuple[AnyLayout, ...] = ()  # of the arrays; dense if left out
     cotangent_layout: Layout = Layout.DENSE
 
     @property

@@ -27,6 +27,10 @@ class TooLarge(UsageError):
     """The truth does not fit into memory."""
 
 
+class OutsideDomain(UsageError):
+    """The reference raises for these inputs, or gives NaN though they are finite."""
+
+
 class Unsupported(Exception):
     """The subject lacks an op, dtype or mode of differentiation."""
 
@@ -40,7 +44,7 @@ def unknown(what: str, name: object, known: Iterable[str], remedy: str = "") -> 
 
 def describe(error: BaseException) -> str:
     """An exception in a few lines."""
-    if isinstance(error, Unsupported | TooLarge):
+    if isinstance(error, Unsupported | TooLarge | OutsideDomain):
         return str(error)
     lines = [line for line in str(error).splitlines() if line.strip()]
     if not lines:

@@ -26,7 +26,7 @@ _FINEST_EPS = 2.0**-40 / _UNITS_IN_WIDER  # the truth is certified to 2^-40, so 
 
 @functools.cache
 def is_floating_dtype(dtype: Any) -> bool:
-    name = str(dtype)
+    name = str(dtype).removeprefix("torch.")
     return name.startswith(("float", "bfloat", "complex")) and name != "float0"
 
 

@@ -27,8 +27,28 @@ class Layout(enum.StrEnum):
     FAR = enum.auto()  # rows so far apart that the last is 2^31 elements in
 
 
-_OFFSETS = {Layout.SHIFTED: _SHIFT, Layout.UNALIGNED: 1}
-_ROW_GAPS = {Layout.SLICED: _ROW_GAP, Layout.ODD_ROWS: 1}
+def is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return all(n == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, n in enumerate(shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class Strides:
+    """The layout of an example that is not dense, in elements."""
+
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> "Strides | Layout":
+        """Of the offset, only the alignment is kept."""
+        if (is_dense(shape, strides) and not offset % _SHIFT) or not all(shape) or min(strides, default=0) < 0:
+            return Layout.DENSE
+        return cls(tuple(strides), offset % _SHIFT)
+
+
+AnyLayout = Layout | Strides
+_OFFSETS: dict[AnyLayout, int] = {Layout.SHIFTED: _SHIFT, Layout.UNALIGNED: 1}
+_ROW_GAPS: dict[AnyLayout, int] = {Layout.SLICED: _ROW_GAP, Layout.ODD_ROWS: 1}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,32 +62,40 @@ class Storage:
         strides = [s * buffer.itemsize for s in self.strides]
         return np.ndarray(self.shape, buffer.dtype, buffer, self.offset * buffer.itemsize, strides)
 
-    def differs_from(self, buffer: np.ndarray) -> bool:
+    @property
+    def length(self) -> int:
+        """Of the shortest buffer that holds the view."""
+        return self.offset + 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+
+    def differs_from(self, buffer: np.ndarray, only_around: bool = False) -> bool:
+        if only_around:
+            buffer = buffer.copy()
+            self.view(buffer)[...] = self.view(self.buffer)
         return self.buffer.tobytes() != buffer.tobytes()
 
 
-def fit_values(x: np.ndarray, layout: Layout) -> np.ndarray:
+def fit_values(x: np.ndarray, layout: AnyLayout) -> np.ndarray:
     """x with the repeats that a stride of 0 implies."""
     if layout not in (Layout.REPEATED_FIRST, Layout.REPEATED_LAST) or x.ndim == 0:
         return x
     return np.broadcast_to(x[:1] if layout is Layout.REPEATED_FIRST else x[..., :1], x.shape).copy()
 
 
-def far_apart(x: np.ndarray) -> tuple[int, Storage]:
-    """The length of a buffer for Layout.FAR, and the view in it. The buffer is not made here, nor ever filled."""
-    dense = lay_out(x, Layout.DENSE)
+def far_apart(x: np.ndarray) -> Strides:
+    """For Layout.FAR."""
     stride = _SHIFT * math.ceil(_FAR / (len(x) - 1) / _SHIFT)
-    return stride * (len(x) - 1) + dense.strides[0], dataclasses.replace(dense, strides=(stride, *dense.strides[1:]))
+    return Strides((stride, *lay_out(x, Layout.DENSE).strides[1:]), 0)
 
 
-def lay_out(x: np.ndarray, layout: Layout) -> Storage:
+def lay_out(x: np.ndarray, layout: AnyLayout) -> Storage:
+    """Strides, and Layout.FAR, come out dense: their buffers may be too long to fill."""
     order, last = list(range(x.ndim)), x.ndim - 1
     if layout is Layout.TRANSPOSED:
         order.reverse()
     elif layout is Layout.SWAPPED:
         order[:2] = order[:2][::-1]
     strides, step = [0] * x.ndim, 2 if layout is Layout.STEPPED else 1
-    repeated = {Layout.REPEATED_FIRST: 0, Layout.REPEATED_LAST: last}.get(layout)
+    repeated = 0 if layout is Layout.REPEATED_FIRST else last if layout is Layout.REPEATED_LAST else None
     for axis in reversed(order):
         if axis != repeated:
             strides[axis] = step

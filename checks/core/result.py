@@ -9,6 +9,10 @@ from checks.core.words import Kind, Mode, Quantity, Verdict
 
 EXTREME = "On an extreme input"
 REFUSED = "refused"  # the symptom of a case that the kernel turned down
+OUTSIDE = "outside"  # the symptom of a case that is outside the reference's domain
+OVERRUN = "overrun"  # the symptom of a write past the end of an array
+TOO_LARGE = "too large"  # the symptom of a case for which there was no memory
+REMARK = "remark"  # the symptom of a row that is no check, and only says something about the run
 FATAL = "fatal"  # the symptom of an error that killed the device, which is never folded into a milder one
 _MOST_ALSO = 4  # further checks that a printed finding names
 
@@ -113,6 +117,10 @@ class Observation:
     @classmethod
     def unsupported(cls, message: str) -> "Observation":
         return cls(Verdict.UNSUPPORTED, message=message)
+
+    @classmethod
+    def remark(cls, message: str) -> "Observation":
+        return cls(Verdict.UNSUPPORTED, message=message, symptom=REMARK)
 
     def but(self, **changes: Any) -> "Observation":
         return dataclasses.replace(self, **changes)

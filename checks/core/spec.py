@@ -1,10 +1,12 @@
 """What is known of a reference, whether `@op` declared it or it was inferred from examples."""
 
+import bisect
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from checks.core.domains import Domain
 from refops.toolkit import Arg
 
 Sizes = Mapping[str, int]
@@ -49,9 +51,15 @@ class Spec:
     hollow: bool = False  # `along` may be empty too
     longest: int = 1031  # a prime above the usual largest block, and short enough for a quadratic reference
     fit: Callable[[dict[str, int]], dict[str, int]] | None = None  # sizes that must follow the others
+    allowed: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)  # the only sizes, in rising order
+    listed: tuple[str, ...] = ()  # the user has said what is allowed for these
+    partitions: Mapping[int, str] = dataclasses.field(default_factory=dict)  # what an argument of offsets divides
     row_axes: tuple[int, ...] | None = (-1,)  # the axes of one row; None for all of them
 
     # Their values.
+    domains: Mapping[int, Domain] = dataclasses.field(default_factory=dict)  # by position, beyond those of an op
+    stored: tuple[int, ...] = ()  # parameters and buffers, which keep their shapes and values
+    written: tuple[int, ...] = ()  # may be written to, so no two of their elements may share an address
     pointwise: bool = False  # the arguments meet element by element, though the results may then be reduced
     complex: bool = False
     c99: bool = False  # the whole normal range and the infinities are ordinary
@@ -86,18 +94,28 @@ class Spec:
 
     def all_sizes(self, changes: Sizes) -> dict[str, int]:
         """With some dimensions at other sizes than their usual ones. Groups keep their size if they can."""
-        sizes = {**self.sizes, **changes}
+        sizes = {name: self.nearest_size(name, n) for name, n in {**self.sizes, **changes}.items()}
         for shared, name in self.shared.items():
             if shared not in changes or sizes[name] % max(sizes[shared], 1):
                 group = math.gcd(self.sizes[name] // max(self.sizes[shared], 1), sizes[name])
                 sizes[shared] = sizes[name] // max(group, 1)
         return sizes | self.fit(sizes) if self.fit else sizes
 
+    def nearest_size(self, name: str, size: int) -> int:
+        """The next that is allowed, or the largest. Only the user can forbid an empty dimension."""
+        if name not in self.allowed or (size == 0 and name not in self.listed):
+            return size
+        allowed = self.allowed[name]
+        return allowed[min(bisect.bisect_left(allowed, size), len(allowed) - 1)]
+
     def sizes_or_axes(self, names: Sequence[str], arrays: Sequence[Any]) -> dict[str, int]:
-        """An axis that has no name of its own is called after its argument."""
+        """An axis that has no name of its own is called after its argument. A module's own arrays are left out."""
         shapes = tuple(x.shape for x in arrays)
         sizes = self.sizes_of(shapes) if len(shapes) == len(self.args) else None
-        return sizes_by_axis(names, shapes) if sizes is None else sizes
+        if sizes is None:
+            return sizes_by_axis(names, shapes)
+        given = {name for i, arg in enumerate(self.arg_list) if i not in self.stored for name in arg.dims.split()}
+        return {name: n for name, n in sizes.items() if name in given}
 
     def shapes(self, changes: Sizes | None = None) -> Shapes:
         sizes = self.all_sizes(changes or {})

@@ -12,10 +12,11 @@ from refops.toolkit import widen
 
 
 class Backend:
-    """The host. `jax.backend.Device` is the other one."""
+    """The host. `jax.backend.Device` is a device, and `torch.backend.TorchBackend` serves a PyTorch reference."""
 
     xp: Any = np  # the array functions
     fuses = False  # whether a chain of elementwise steps stores none of its intermediate results
+    traces = False  # whether its programs are traced, and so see no values
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         return np.errstate(all="ignore")
@@ -23,6 +24,14 @@ class Backend:
     def widen(self, x: Any) -> Any:
         """Floats as float64, exactly."""
         return widen(x)
+
+    def constant(self, x: Any) -> Any:
+        """Like `widen`, for an array that is known before a program is traced."""
+        return widen(x)
+
+    def hand_over(self, x: Any) -> Any:
+        """A result, as an array of the backend that judges it."""
+        return x
 
     def round(self, x: Any, format: Format) -> Any:
         return format.round(x)

@@ -17,9 +17,10 @@ from checks.core.call import Call, name_of
 from checks.core.case import GIVEN, Case, Operands
 from checks.core.errors import Unsupported
 from checks.core.formats import coarsest, formats_of, is_floating, narrow
-from checks.core.layouts import Layout, Storage, far_apart, lay_out
+from checks.core.layouts import AnyLayout, Layout, Storage, Strides, far_apart, lay_out
 from checks.core.words import Quantity
 from checks.frameworks.jax import devices
+from checks.frameworks.modules import Stored
 from checks.frameworks.steps import Hook, Stack, Step, StepKind, Survey, Value, depth_of, draw
 from refops.toolkit import to_numpy, widen
 
@@ -42,7 +43,7 @@ class Outcome:
     values: list[Any]
     derivatives: Sequence[Any | None] = ()
     places: Sequence[str] = ()  # the devices that held the results
-    overwritten: Sequence[int] = ()  # positions among the arrays, then the cotangents
+    overwritten: Sequence[int] = ()  # without leave: positions among the arrays, then the cotangents
     overruns: Sequence[tuple[int, ...]] = ()  # the shapes of arrays of its own, just past which it wrote
     allocations: int = 0  # of such arrays, if they were watched
     left_out: Sequence[int] = ()  # arguments whose gradients were not asked for
@@ -70,6 +71,7 @@ class Function(abc.ABC):
     compiles: ClassVar[bool] = False  # whether each new shape costs a compilation
     keeps_state: ClassVar[bool] = True  # whether its arrays can be written to, and so carry something between calls
     can_be_poisoned = False  # whether the memory that a function allocates can be prepared for it
+    xp: ClassVar[Any] = np  # its array functions
     index_dtype: ClassVar[str] = "int32"
     advances_random_state = False  # if not, every call draws the same random numbers
 
@@ -117,9 +119,17 @@ class Function(abc.ABC):
         """A buffer that is never touched, and so costs only addresses on the host."""
         raise NotImplementedError
 
-    def refill(self, own: Any, x: np.ndarray) -> None:
+    @staticmethod
+    def layout_of(x: Any) -> AnyLayout:
+        return Layout.DENSE
+
+    def adopt(self, x: Any) -> Any:
+        """A copy of an array of a case, which may be on the host or in JAX."""
+        return self.copy(self.from_jax(x)) if self._is_here(x) else self.put(np.asarray(x))
+
+    def refill(self, own: Any, x: Any) -> None:
         """In place."""
-        own[...] = self.put(x)
+        own[...] = self.adopt(x)
 
     def copy(self, own: Any) -> Any:
         return self.put(to_numpy(own))
@@ -169,6 +179,46 @@ class Function(abc.ABC):
         """Whether an array, or a module, says that it is to be differentiated."""
         return False
 
+    @staticmethod
+    def stored_in(fn: Any, call: Call) -> list[Stored]:
+        """The parameters and buffers of a module."""
+        return []
+
+    @staticmethod
+    def attributes_kept(fn: Any) -> contextlib.AbstractContextManager[None]:
+        """Puts back what a module has cached in itself."""
+        return contextlib.nullcontext()
+
+    def _holding(self, arrays: Sequence[Any]) -> Callable[..., Any]:
+        """The function, with these arrays in the slots of its modules."""
+        return self.fn
+
+    def _as_it_is_now(self, position: int, given: Any) -> Any:
+        return given
+
+    def _results(self, arrays: Sequence[Any], arrays_of: Callable[[Any], list[Any]]) -> list[Any]:
+        """Calls it. These are the arrays that it returns, and then the arguments that are outputs."""
+        call = self.call
+        given = [call.projected[i].project(self.xp, x) if i in call.projected else x for i, x in enumerate(arrays)]
+        args, kwargs = call.rebuild(given)
+        result = self._holding(given)(*args, **kwargs)
+        if result is None and call.returns != 0 and (call.writable or call.written):
+            outputs = tuple(given[i] for i in call.writable or call.written)
+            result = outputs[0] if len(outputs) == 1 else outputs
+        returned = [] if result is None else arrays_of(call.canonical(result) if call.canonical else result)
+        if self.keeps_state:
+            return [*(returned if call.returns != 0 else []), *(self._as_it_is_now(i, given[i]) for i in call.written)]
+        # Its arrays cannot be written to. So it returns their new values, which the reference may do as well.
+        return returned * 2 if len(returned) == len(call.written) == call.returns else returned
+
+    def has_own_backward(self, arrays: Sequence[Any]) -> bool:
+        """Whether any of its derivative is written by hand, as far as that can be seen."""
+        return True
+
+    def without_waiting(self, stale: Sequence[Any], arrays: Sequence[Any]) -> Evaluation | None:
+        """Its value as the caller's next kernel would read it. None where there are no streams."""
+        return None
+
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """NaN and overflow are put in on purpose, so neither is cause for a warning."""
@@ -201,17 +251,15 @@ class Function(abc.ABC):
         given = case.operands(quantity)
         layouts = [*(case.layouts or [Layout.DENSE] * len(case.arrays))]
         layouts += [case.cotangent_layout] * len(given.cotangents)
-        stays = set(layouts) == {Layout.DENSE} and all(map(self._is_here, given.flat()))
         with self.scope():
-            if stays:
-                placed = list(map(self._share, given.flat()[: len(layouts)]))
-            else:
-                placed = list(map(self._place, map(np.asarray, given.flat()[: len(layouts)]), layouts))
+            placed = []
+            for i, (x, layout) in enumerate(zip(given.flat(), layouts, strict=False)):
+                placed.append(self._place(x, layout, self.call.may_write(i)))
             own, count = [x for x, _ in placed], len(case.arrays)
-            tangents = [None if t is None else self.put(np.asarray(t)) for t in given.tangents]
+            tangents = [None if t is None else self.adopt(t) for t in given.tangents]
             found = self.evaluate(quantity, Operands(own[:count], own[count:], tangents), inference)
             return dataclasses.replace(
-                self._in_jax(found) if stays else self.fetch(found),
+                self.fetch(found, like=case.arrays),
                 places=self._places([y for y in found.of(quantity) if y is not None]),
                 overwritten=[i for i, (_, has_changed) in enumerate(placed) if has_changed()],
             )
@@ -225,8 +273,10 @@ class Function(abc.ABC):
         """Cotangents or gradients, from JAX's complex convention to the framework's or back."""
         return arrays
 
-    def fetch(self, found: Evaluation) -> Outcome:
-        """Copies on the host."""
+    def fetch(self, found: Evaluation, like: Sequence[Any] = ()) -> Outcome:
+        """Copies on the host. But if the arrays `like` are JAX's on its own device, the results stay there."""
+        if like and all(map(self._is_here, like)):
+            return self._in_jax(found)
         values, derivatives = ([None if y is None else np.array(to_numpy(y)) for y in group] for group in found)
         return Outcome(values, derivatives)
 
@@ -243,23 +293,28 @@ class Function(abc.ABC):
             values, derivatives = ([None if y is None else moved(y) for y in group] for group in found)
         return Outcome(values, derivatives)
 
-    def _share(self, x: Any) -> tuple[Any, Callable[[], bool]]:
-        """Like `_place`, for a JAX array. The function gets a copy."""
-        own = self.copy(self.from_jax(x))
-        return own, lambda: not self.has_same_bits(own, self.from_jax(x))
-
-    def _place(self, x: np.ndarray, layout: Layout) -> tuple[Any, Callable[[], bool]]:
-        """The array on the device, and a test of whether it, or the memory around it, has been written to."""
+    def _place(self, x: Any, layout: AnyLayout, may_write: bool = False) -> tuple[Any, Callable[[], bool]]:
+        """A copy on the device, and a test of whether it, or the memory around it, was written to without leave."""
         if not self.strided:
-            return self.put(x), lambda: False
+            return self.adopt(x), lambda: False
         if layout is Layout.FAR:
-            length, storage = far_apart(x)
-            own = self.view(self.empty(length, x.dtype), storage)
-            self.refill(own, x)
-            return own, lambda: not self.has_same_bits(own, self.put(x))
-        storage = lay_out(x, layout)
-        buffer = self.put(storage.buffer)
-        return self.view(buffer, storage), lambda: storage.differs_from(to_numpy(buffer))
+            layout = far_apart(np.asarray(x))
+        if isinstance(layout, Strides):
+            own = self._with_strides(x, layout)
+        elif layout is Layout.DENSE and self._is_here(x):
+            own = self.adopt(x)
+        else:
+            storage = lay_out(np.asarray(x), layout)
+            buffer = self.put(storage.buffer)
+            return self.view(buffer, storage), lambda: storage.differs_from(to_numpy(buffer), may_write)
+        return own, lambda: not may_write and not self._is_identical(own, x)
+
+    def _with_strides(self, x: Any, layout: Strides) -> Any:
+        storage = Storage(np.empty(0, x.dtype), x.shape, layout.strides, layout.offset)
+        own = self.view(self.empty(storage.length, x.dtype), storage)
+        once = tuple(slice(None if stride else 1) for stride in layout.strides)
+        self.refill(own[(*once, ...)], x[once] if 0 in layout.strides else x)
+        return own
 
     def _places(self, results: Sequence[Any]) -> list[str]:
         return [self.place_of(y) for y in results]
@@ -321,6 +376,8 @@ def flatten(result: Any, is_array: Callable[[Any], bool]) -> list[Any]:
     """The arrays of a result, in the order in which JAX flattens a reference's."""
     if is_array(result):
         return [result]
+    if dataclasses.is_dataclass(result) and not isinstance(result, dict):
+        result = [getattr(result, field.name) for field in dataclasses.fields(result)]
     if isinstance(result, dict):
         result = [result[key] for key in sorted(result)]
     if not isinstance(result, list | tuple):

@@ -1,16 +1,20 @@
-"""A function that can be taken apart, for the checks that need no reference."""
+"""Functions that can be taken apart: a model, which needs no reference, and a reference that is not traced."""
 
 import abc
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from checks.core.case import Like, Operands
 from checks.core.errors import UsageError
+from checks.core.words import Quantity
+from checks.frameworks.backend import Backend
 from checks.frameworks.function import Function
-from checks.frameworks.steps import Frame
+from checks.frameworks.steps import Frame, Hook, Survey, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,3 +71,31 @@ class Model(Function):
     def definition(self) -> Frame:
         code = getattr(inspect.unwrap(getattr(self.fn, "forward", self.fn)), "__code__", None)
         return (code.co_filename, code.co_firstlineno) if code else ("", 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Probed:
+    outputs: Sequence[Like]
+    survey: Survey
+    written: Collection[int]  # the arguments that it writes to
+
+
+class EagerFunction(Function):
+    """It runs anew for each walk, in the arrays of a backend of its own. So it may loop, and branch on values."""
+
+    @abc.abstractmethod
+    def backend_on(self, device: str, judge: Backend) -> Backend:
+        """One that takes the arrays of `judge`, and hands its results back to it."""
+
+    @abc.abstractmethod
+    def probe(self, arrays: Sequence[Any], backend: Backend, patience: float = math.inf) -> Probed | None:
+        """None if it reads the values of an array that is only a Like. After `patience` steps it raises TooLarge."""
+
+    @abc.abstractmethod
+    def walk_on(
+        self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
+    ) -> list[Value]: ...
+
+    @abc.abstractmethod
+    def whole_result(self, backend: Backend, hook: Hook[Value], arrays: Sequence[Any], values: Sequence[Value]) -> Any:
+        """The truth, in the containers in which the function returns its result."""

@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 
+from checks.core.call import Call
 from checks.core.errors import UsageError, describe, unknown
 from checks.frameworks.function import Function
 from checks.frameworks.jax.devices import start_jax_frugally
-from checks.frameworks.model import Model
+from checks.frameworks.model import EagerFunction, Model
 
 # name: (package, adapter class)
 FRAMEWORKS = {
@@ -39,7 +40,7 @@ def framework_of(thing: Any) -> str | None:
     return "jax" if "jaxlib" in packages else next((name for name in FRAMEWORKS if name in packages), None)
 
 
-def _module(framework: str, part: str) -> Any:
+def part_of(framework: str, part: str) -> Any:
     package = FRAMEWORKS[framework][0]
     try:
         importlib.import_module(package)
@@ -51,18 +52,22 @@ def _module(framework: str, part: str) -> Any:
 
 
 def adapter(framework: str) -> type[Function]:
-    return getattr(_module(framework, "function"), FRAMEWORKS[framework][1])
+    return getattr(part_of(framework, "function"), FRAMEWORKS[framework][1])
 
 
 def table(framework: str) -> dict[str, Any]:
     """The library's own function for each op, called like the reference. None where it has none."""
-    return _module(framework, "table").TABLE
+    return part_of(framework, "table").TABLE
 
 
 def place_of(array: Any) -> str | None:
     """The device that an array of any framework is on."""
     framework = framework_of(array)
     return adapter(framework).place_of(array) if framework else None
+
+
+def as_reference(fn: Callable[..., Any], call: Call, home: str) -> EagerFunction:
+    return part_of("torch", "reference").TorchAsReference(fn, call, home)
 
 
 def model_of(fn: Callable[..., Any], args: Sequence[Any]) -> Model:
@@ -73,5 +78,5 @@ def model_of(fn: Callable[..., Any], args: Sequence[Any]) -> Model:
     torch = sys.modules.get("torch")
     things = [fn, getattr(fn, "__self__", None), *jax.tree.leaves(args)]
     if torch and any(isinstance(x, torch.Tensor | torch.nn.Module) for x in things):
-        return _module("torch", "model").TorchModel.of_call(fn, args)
-    return _module("jax", "model").JaxModel.of_call(fn, args)
+        return part_of("torch", "model").TorchModel.of_call(fn, args)
+    return part_of("jax", "model").JaxModel.of_call(fn, args)

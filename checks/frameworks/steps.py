@@ -13,6 +13,8 @@ from checks.core.formats import Format
 Value = TypeVar("Value")
 Frame = tuple[str, int]  # a file and a line
 Stack = Any  # a float64 array whose first axis holds the truth and then its draws, or the truth alone
+PRODUCTS_PER_ELEMENT = 256  # multiply-adds that a matrix product does while another step makes one element
+SORT_COST = 30  # elements of another step: the comparisons, and the probes at its many ties
 Turn = Callable[[list[Value], list[Value]], list[Value]]  # of a scan: from state and items to new state and results
 
 
@@ -47,6 +49,8 @@ class Step(abc.ABC):
     narrows: bool = False  # of a cast: whether it can lose digits
     terms: int = 1  # of a sum: how many each element adds up
     summed_axes: Sequence[int] = ()  # of a sum's first operand, where it has any that are summed whole
+    factors: Format | None = None  # of a product: a coarser format to which the library's settings let it cut them
+    by_norm: bool = False  # its error follows the norm of a whole matrix, as in a factorisation
     deciders: Sequence[int] | None = None  # of a jump: the operands that say on which side it is. None for all.
     frames: Sequence[Frame] = ()  # where it was called, innermost first
     module: str = ""  # the path of the module or named scope that it is in
@@ -69,6 +73,7 @@ class Hook(abc.ABC, Generic[Value]):
     """Gives the steps a meaning. It keeps a value of its own choosing for each array."""
 
     sees_values: bool = True  # if not, it runs scans itself, and any other loop or branch is one step for it
+    draws: bool = False  # whether it models rounding, and so needs a fused step taken apart
 
     @abc.abstractmethod
     def constant(self, x: Any) -> Value: ...
@@ -79,6 +84,10 @@ class Hook(abc.ABC, Generic[Value]):
     @abc.abstractmethod
     def integer(self, value: Value) -> int:
         """The predicate of a loop, or the index of a branch."""
+
+    def truth_of(self, value: Value) -> Any:
+        """The array by which a reference that reads values is to decide."""
+        raise NotImplementedError
 
     def scan(
         self, turn: Turn[Value], state: list[Value], items: list[Value], length: int, reverse: bool
@@ -103,6 +112,8 @@ class Survey:
     selects: bool = False  # it has a `where` or a gather, which may hide a NaN
     mixes: bool = True  # an element of its result may depend on several positions of an argument
     takes_squares: bool = False
+    reads_values: bool = False  # Python code looks at its floating values, so no part of a batch stands for itself
+    cuts_factors: bool = False  # the library's settings let one of its products run in TF32
     logits: frozenset[int] = frozenset()  # the arguments that are added into the scores of a softmax
 
 

@@ -80,12 +80,13 @@ def _excuse_values(marked: Sequence[Marked], expected: Expected) -> None:
             m.remark(m.failing & _open_by_convention(m.actual, expected), Mark.CONVENTION)
         if may_leak:
             m.remark(m.having(Mark.NAN), Mark.LEAK)
-    if expected.survey.scans and not expected.spec.declared and not expected.is_assembled:
+    if _has_masks(expected) and not expected.spec.declared and not expected.is_assembled:
         _excuse_unread_inputs(marked, expected)
 
 
 def _excuse_unread_inputs(marked: Sequence[Marked], expected: Expected) -> None:
     """A recurrence multiplies its first gate by a state of zeros. Its parallel form need not read that gate at all.
+    Nor need a kernel read a value that a plain reference multiplies by a masked weight of zero.
 
     So a NaN may be dropped from an element that is the same whatever number stands in the NaN's place.
     """

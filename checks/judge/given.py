@@ -29,7 +29,8 @@ def observe(
         return [Observation(Verdict.PASS, elements=actual[0].size, sensitivity=_sensitivity(actual[0], expected))]
     judgement = judge(actual, expected)
     numbers = judgement.observation({device: actual})
-    if numbers is None or (judgement.faults and numbers.verdict is Verdict.PASS):
+    is_faulty = any(fault.verdict.is_fault for fault in judgement.faults)
+    if numbers is None or (is_faulty and numbers.verdict is Verdict.PASS):
         return list(judgement.faults)
     if expected.elementwise and numbers.at:
         first, *others = numbers.evidence
@@ -49,7 +50,9 @@ def _passes(backend: Backend, program: TruthProgram, actual: Any, arrays: Sequen
 def _is_cleared(actual: Sequence[Any], expected: Expected) -> bool:
     """Whether an elementwise result passes with no need of the draws. A GPU fuses this into one pass over memory."""
     backend, form = expected.backend, [(y.shape, y.dtype) for y in expected.like]
-    if backend is HOST or not expected.elementwise or [(y.shape, y.dtype) for y in actual] != form:
+    if backend is HOST or not expected.elementwise or not expected.reference.is_traced:
+        return False
+    if [(y.shape, y.dtype) for y in actual] != form:
         return False
     if not actual[0].size or (slices.is_too_large(expected) and not backend.fuses):
         return False

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from checks.core.errors import Unsupported
 from checks.core.formats import is_floating
 from checks.core.words import Quantity
 from checks.judge import subgradients
@@ -33,7 +34,14 @@ def _neighbourhood(expected: Expected) -> Neighbourhood:
     def slopes_along(line: Direction) -> Callable[[Arrays], Arrays]:
         case = dataclasses.replace(expected.case, tangents=tuple(map(_like, line, expected.case.arrays)))
         along = Expected(expected.reference, case, Quantity.JVP)
-        return lambda at: [y * g for y, g in zip(along.at(at, line), expected.wide.cotangents, strict=True)]
+
+        def slopes(at: Arrays) -> Arrays:
+            try:
+                return [y * g for y, g in zip(along.at(at, line), expected.wide.cotangents, strict=True)]
+            except Unsupported:  # the reference has no forward mode, so nothing is known of them
+                return [np.full(g.shape, np.nan) for g in expected.wide.cotangents]
+
+        return slopes
 
     owners = expected.positions if expected.quantity is Quantity.GRAD else []
     bends = expected.precision.is_half and relative > _EXACT_STEP  # its tolerance takes the inputs as exact
@@ -59,7 +67,7 @@ def where_they_are(expected: Expected, directions: int = _FEW_DIRECTIONS) -> lis
     for layer, sign in itertools.product(range(directions), (1, -1)):
         moved = []
         for number, x in enumerate(expected.wide.arrays):
-            u = noise.some(backend.xp, layer, 1).by_position(backend, number * _APART, x.shape)[1]
+            u = noise.some(backend, layer, 1).by_position(backend, number * _APART, x.shape)[1]
             moved.append(x + sign * u * _EXACT_STEP * (abs(x) + _STEP_FROM_ZERO) if is_floating(x) else x)
         for index, (beside, truth) in enumerate(zip(expected.at(moved), expected.truth, strict=True)):
             size = backend.xp.where(backend.xp.isfinite(truth), abs(truth), 0)

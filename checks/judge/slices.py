@@ -87,17 +87,23 @@ class _Slicer:
         return found.knowing(scaled(found.truth), scaled(found.departures), found.tolerances)
 
 
-def first(expected: Expected) -> Expected:
+def _rows(expected: Expected) -> Rows | None:
+    if not is_too_large(expected):
+        return None
+    return independent_rows(expected.reference, expected.case.arrays, backend=expected.backend)
+
+
+def first(expected: Expected, even_of_a_mean: bool = False) -> Expected:
     """Its first slice, or all of it."""
-    rows = independent_rows(expected.reference, expected.case.arrays) if is_too_large(expected) else None
-    if rows is None or rows.averaged:
+    rows = _rows(expected)
+    if rows is None or (rows.averaged and not even_of_a_mean):
         return expected
-    slicer = _Slicer(expected, rows)
+    slicer = _Slicer(expected, dataclasses.replace(rows, averaged=False))
     return slicer.part(*slicer.spans()[0])
 
 
 def judge(actual: Sequence[Any | None], expected: Expected, judge_whole: Judge) -> Judgement:
-    rows = independent_rows(expected.reference, expected.case.arrays) if is_too_large(expected) else None
+    rows = _rows(expected)
     if rows is None:
         return judge_whole(actual, expected)
     slicer, backend = _Slicer(expected, rows), expected.backend

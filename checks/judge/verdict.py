@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from checks.core.formats import is_floating
+from checks.core.formats import Format, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.backend import HOST
@@ -105,9 +105,24 @@ def _faults_of_form(actual: Sequence[Any | None], expected: Expected) -> list[Ob
     due = expected.like
     given = actual if len(actual) != len(due) else [y if x is None else x for x, y in zip(actual, due, strict=True)]
     problems = {Kind.SHAPE: assertions.wrong_shape([x for x in given if x is not None], due)}
-    if len(given) == len(due):
-        problems[Kind.DTYPE] = assertions.wrong_dtype(given, [_allowed_dtypes(y.dtype, expected) for y in due])
-    return [fault_of_form(kind, message, expected) for kind, message in problems.items() if message]
+    if len(given) != len(due):
+        return [fault_of_form(Kind.SHAPE, problems[Kind.SHAPE], expected)]
+    allowed = [_allowed_dtypes(y.dtype, expected) for y in due]
+    wider = [[x.dtype] if _is_wider(x, y, expected) else [] for x, y in zip(given, due, strict=True)]
+    problems[Kind.DTYPE] = assertions.wrong_dtype(given, [own + more for own, more in zip(allowed, wider, strict=True)])
+    found = [fault_of_form(kind, message, expected) for kind, message in problems.items() if message]
+    if not problems[Kind.DTYPE] and (message := assertions.wrong_dtype(given, allowed)):
+        found.append(fault_of_form(Kind.DTYPE, message, expected).but(verdict=Verdict.NOTE))
+    return found
+
+
+def _is_wider(actual: Any, due: Any, expected: Expected) -> bool:
+    """As a float32 loss from bfloat16 logits is. A gradient must have its argument's dtype."""
+    if expected.positions or not (is_floating(actual) and is_floating(due)):
+        return False
+    own, usual = Format.of(actual.dtype), Format.of(due.dtype)
+    is_alike = (actual.dtype.kind == "c") == (due.dtype.kind == "c")
+    return is_alike and own.eps < usual.eps and own.tiny <= usual.tiny
 
 
 def fault_of_form(kind: Kind, message: str, expected: Expected) -> Observation:

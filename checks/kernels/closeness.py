@@ -1,28 +1,29 @@
 """`assert_close`: judging a result that the user already has."""
 
+import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from checks.core.arguments import as_arrays, host_arrays
 from checks.core.case import GIVEN, Case
 from checks.core.errors import UsageError
-from checks.core.formats import parse_precision
-from checks.core.result import Topic
+from checks.core.formats import Format, parse_precision
+from checks.core.result import Observation, Result, Topic
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import flatten
 from checks.frameworks.jax.backend import Device
 from checks.frameworks.jax.devices import judging_device, start_jax_frugally
-from checks.frameworks.registry import adapter, framework_of, place_of
+from checks.frameworks.registry import framework_of, place_of
 from checks.judge.given import observe
+from checks.kernels.binding import HOST_LIMIT, Binding, Given, bindings, is_number, shared
+from checks.kernels.request import READ_AS_JAX
 from checks.report.report import Report, require_ok
-from checks.truth.reference import JaxReference, reference_for
+from checks.truth.reference import Reference
 from refops.toolkit import is_array, to_numpy
-
-HOST_LIMIT = 2**20  # up to this many elements, a copy to the host is quicker than compiling
 
 
 def assert_close(
@@ -32,48 +33,67 @@ def assert_close(
     params: Mapping[str, Any] | None = None,
     strict: bool = False,
     precision: str | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    canonical: Callable[[Any], Any] | None = None,
 ) -> Report:
-    """Raise AssertionError unless `actual` is `reference(*args, **params)` to within rounding.
+    """Raise AssertionError unless `actual` is `reference(*args, **kwargs, **params)` to within rounding.
 
     The arrays may come from any supported framework, and large ones are judged on their own device. `strict` counts
     notes as failures, and `precision` ("tf32", "float16", "bfloat16") declares that reduced precision is meant.
+    The reference, its arguments and `canonical` are as for `verify`.
     """
     __tracebackhide__ = True
     start_jax_frugally()
-    truth, declared = reference_for(reference, params), parse_precision(precision)
+    declared = parse_precision(precision)
+    given = Given(args=args, kwargs=kwargs or {}, params=params or {}, canonical=canonical)
     try:
-        outputs = flatten(actual, is_array)
+        outputs = flatten(canonical(actual) if canonical else actual, is_array)
     except TypeError:
         outputs = []
     if not outputs or not args:
         raise UsageError("Call it as assert_close(result, reference, *arguments), with an array as the result.")
-    subject, device = framework_of(outputs[0]) or "array", place_of(outputs[0]) or "cpu"
     with np.errstate(all="ignore"):
-        backend, outputs, arrays = _placed(truth, outputs, args, device)
-        found = observe(outputs, truth, Case(GIVEN, arrays), declared, backend, device)
-    topic = Topic(truth.name, subject, outputs[0].dtype.name, truth.params)
+        first, *others = (_judged(outputs, one, declared) for one in readings_of(reference, given, outputs))
+    report = Report(first, strict)
+    if not report.ok and others and Report(others[0], strict).ok:
+        topic = Topic(first[0].op, first[0].subject, first[0].dtype)
+        report = Report(
+            [*others[0], topic.result("", Quantity.VALUE, first[0].device, Observation.remark(READ_AS_JAX))], strict
+        )
+    return require_ok(report)
+
+
+def readings_of(reference: Any, given: Given, outputs: Sequence[Any]) -> list[Binding]:
+    """Python numbers are arrays if the reference needs them to be."""
+    framework, device = framework_of(outputs[0]) or "numpy", (place_of(outputs[0]) or "cpu").partition(" and ")[0]
+    try:
+        return bindings(None, reference, given, framework, device)
+    except UsageError:
+        if any(map(is_number, given.args)):
+            with contextlib.suppress(UsageError):
+                return bindings(None, reference, dataclasses.replace(given, numbers_as_arrays=True), framework, device)
+        raise
+
+
+def _judged(outputs: Sequence[Any], binding: Binding, declared: Format | None) -> list[Result]:
+    truth, arrays = binding.reference, binding.examples
+    subject, device = framework_of(outputs[0]) or "array", place_of(outputs[0]) or "cpu"
+    truth.outputs(arrays)  # says why, if the reference refuses them
+    backend = _backend_for(truth, outputs, arrays, device)
+    found: list[Any] = [shared(y, backend) if isinstance(backend, Device) else to_numpy(y) for y in outputs]
+    if truth.call and truth.call.returns == len(found):  # the arguments that it also writes are not at hand
+        found += [None] * len(truth.call.written)
+    seen = observe(found, truth, Case(GIVEN, tuple(map(backend.put, arrays))), declared, backend, device)
+    topic = Topic(truth.name, subject, found[0].dtype.name, truth.params)
     sizes = truth.spec.sizes_or_axes(truth.argument_names(len(arrays)), arrays)
-    results = [topic.result(GIVEN, Quantity.VALUE, device, seen.but(sizes=sizes)) for seen in found]
-    return require_ok(Report(results, strict))
+    return [topic.result(GIVEN, Quantity.VALUE, device, one.but(sizes=sizes)) for one in seen]
 
 
-def _placed(
-    truth: JaxReference, outputs: Sequence[Any], args: Sequence[Any], device: str
-) -> tuple[Backend, list[Any], tuple[Any, ...]]:
-    """Where to judge, and the results and arguments there."""
-    largest = max(math.prod(x.shape) for x in (*outputs, *args) if is_array(x))
-    if largest > HOST_LIMIT and " and " not in device:
-        backend = Device(judging_device(device))
-        arrays = as_arrays(shared(x, backend) if is_array(x) else x for x in args)
-        truth.outputs(arrays)  # says why, if the reference refuses them
-        if not truth.survey(arrays).branches:  # only the host looks inside a branch
-            return backend, [shared(y, backend) for y in outputs], tuple(map(backend.put, arrays))
-    return HOST, list(map(to_numpy, outputs)), host_arrays(args)
-
-
-def shared(x: Any, backend: Device) -> Any:
-    """Any framework's array as one of the backend's, without a copy if it is there already."""
-    framework = framework_of(x)
-    with backend.scope():
-        is_there = framework is not None and place_of(x) == backend.name
-        return backend.put(adapter(str(framework)).to_jax(x) if is_there else to_numpy(x))
+def _backend_for(truth: Reference, outputs: Sequence[Any], arrays: Sequence[Any], device: str) -> Backend:
+    """Only the host looks inside a branch."""
+    largest = max(math.prod(x.shape) for x in (*outputs, *arrays))
+    if not truth.is_traced:
+        largest = max(largest, truth.survey(arrays).largest)
+    if largest > HOST_LIMIT and " and " not in device and not truth.survey(arrays).branches:
+        return Device(judging_device(device))
+    return HOST

@@ -1,5 +1,6 @@
 """Runs a failing kernel again, to find a likely cause and a smaller input."""
 
+import contextlib
 import dataclasses
 import math
 
@@ -7,18 +8,33 @@ import numpy as np
 
 from checks.cases.shrink import in_whole_blocks, shrink
 from checks.core.case import Case
+from checks.core.errors import OutsideDomain, Unsupported
 from checks.core.result import Observation
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.backend import HOST
 from checks.judge.causes import likely_cause
 from checks.judge.marks import Mark
 from checks.kernels.attempt import Attempt
+from checks.kernels.domain import require_inside
 from checks.kernels.placement import backend_of, prepared
 from checks.kernels.subject import Subject
 
 _SHRINKING_TRIALS, _TRIALS_IF_EACH_COMPILES = 40, 8
 _MENDED = 1 / 4  # of the error may be left when its cause has been taken away
 _MOST_TESTED = 6  # failures of one kind whose cause is tested by further runs
+
+
+def attempt_at(subject: Subject, case: Case, quantity: Quantity) -> Attempt | None:
+    """A further run. None if the kernel or the reference has no result for it."""
+    if not subject.can_run_again:
+        return None
+    try:
+        value = prepared(subject.job, case, backend_of(subject.job, case, subject.device))
+        require_inside(value)
+        outcome = subject.run(value.case, quantity)
+        return None if isinstance(outcome, Observation) else Attempt.of(subject, outcome, value.of(quantity))
+    except (OutsideDomain, Unsupported):
+        return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,14 +45,7 @@ class _Trials:
     units: float  # of the failure's error; infinite for a NaN or an infinity
 
     def again(self, case: Case) -> Attempt | None:
-        subject, job = self.subject, self.subject.job
-        if not subject.can_run_again:
-            return None
-        value = prepared(job, case)
-        outcome = subject.run(value.case, self.quantity)
-        if isinstance(outcome, Observation):
-            return None
-        return Attempt.of(subject, outcome, value.of(self.quantity))
+        return attempt_at(self.subject, case, self.quantity)
 
     def passes(self, case: Case) -> bool:
         again = self.again(case)
@@ -96,5 +105,6 @@ class Explainer:
         index, place = attempt.judgement.worst_place()
         count = _TRIALS_IF_EACH_COMPILES if subject.function.compiles else _SHRINKING_TRIALS
         places = dict(zip(expected.like[index].shape, place, strict=True))
-        shrink(subject.job.suite, expected.case, fails, is_small, places, count)
+        with contextlib.suppress(OutsideDomain):
+            shrink(subject.job.suite, expected.case, fails, is_small, places, count)
         return shown[-1]

@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from checks.cases.arrays import Maker
-from checks.cases.plan import Scope
+from checks.cases.plan import Entry, Scope
 from checks.cases.shapes import pinned_candidates
 from checks.cases.suite import Suite
-from checks.core.call import Call, Role, positional_parameters
+from checks.core.call import COTANGENT, Call, Leaf, Role, positional_parameters
+from checks.core.case import PLAIN
 from checks.core.devices import is_gpu
-from checks.core.errors import Unsupported, UsageError
+from checks.core.errors import OutsideDomain, Unsupported, UsageError, unknown
 from checks.core.formats import Format, is_floating, is_floating_dtype
 from checks.core.result import Topic
 from checks.core.spec import Spec
@@ -23,9 +25,15 @@ from checks.frameworks.function import Function
 from checks.frameworks.jax.backend import require_room_for
 from checks.frameworks.jax.devices import judging_device
 from checks.frameworks.jax.packed import PackedFunction
+from checks.kernels.backends import backend_for, placed
+from checks.kernels.binding import Binding, names_of
+from checks.kernels.domain import require_inside, widest_that_works, within
 from checks.kernels.loading import load
 from checks.truth import specs
-from checks.truth.reference import JaxReference, reference_for
+from checks.truth.eager import EagerReference
+from checks.truth.expected import Expected
+from checks.truth.inference import inferred, with_sizes
+from checks.truth.reference import Reference, reference_for
 from refops.toolkit import declaration_of
 
 OWN = "refops"  # in place of a framework: the references themselves are the subject
@@ -55,19 +63,29 @@ class Job:
     brief: bool = False
     sweep: bool = False
     sharers: int = 1  # processes that sweep on the same devices at once
+    binding: Binding | None = None  # None if the kernel takes positional arrays and nothing else
+    kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    chosen: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the value of each `one_of`
+    writes: tuple[str | int, ...] = ()
+    sizes: Any = None
+    is_a_solution: bool = False  # of a problem file: nothing is due of it beyond the value at the examples' shape
+    remarks: tuple[str, ...] = ()  # for the report
+    title: Topic | None = None  # what to call the op and the subject, if not by their own names
+    opening: Sequence[str] = ()  # of the call or command that reruns a case, if it cannot be worked out here
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @functools.cached_property
-    def truth(self) -> JaxReference:
-        return reference_for(self.reference, self.params, elementwise=self.sweep)
+    def truth(self) -> Reference:
+        return self.binding.reference if self.binding else reference_for(self.reference, self.params, self.sweep)
 
     @functools.cached_property
     def topic(self) -> Topic:
         dtype = self.dtype or next(x.dtype.name for x in self.examples if is_floating(x))
         subject = self.kernel if isinstance(self.kernel, str) else self.framework
-        return Topic(self.truth.name, subject, dtype, self.truth.params)
+        names = self.title or Topic(self.truth.name, subject, dtype)
+        return Topic(names.op, names.subject, dtype, {**self.truth.params, **self.chosen})
 
     @property
     def adapter(self) -> type[Function]:
@@ -82,6 +100,11 @@ class Job:
     def is_quick(self) -> bool:
         return self.effort is Effort.QUICK
 
+    @property
+    def has_large_tangents(self) -> bool:
+        """Forward mode and second order are checked at a large size only if the user has pinned it."""
+        return self.shapes is not None and not self.is_a_solution
+
     @staticmethod
     def is_judged_on_a_gpu(device: str) -> bool:
         return is_gpu(device) and is_gpu(judging_device(device))
@@ -90,16 +113,42 @@ class Job:
         if self.kernel is not None:
             return load(self.kernel) if isinstance(self.kernel, str) else self.kernel
         if self.framework == OWN:
-            return self.truth
+            return self.truth  # type: ignore[return-value]
         own = registry.table(self.framework)[self.truth.name]
         if own is None:
             raise Unsupported(f"refops knows no such op in {self.framework}")
         return functools.partial(own, **self.truth.settings)
 
-    @property
+    @functools.cached_property
     def call(self) -> Call:
-        args = self.suite.spec.args
-        return Call.of_arrays({name: Role.TARGET if arg.role == "target" else Role.DATA for name, arg in args.items()})
+        spec, own = self.suite.spec, self.truth.call
+        roles = {name: Role.TARGET if arg.role == "target" else Role.DATA for name, arg in spec.args.items()}
+        if self.binding and self.examples:
+            call, given = self.binding.call, iter(roles.items())
+            leaves = [leaf if leaf.role is Role.SETTING else _in_its_role(leaf, *next(given)) for leaf in call.leaves]
+            call = call.but(leaves=tuple(leaves))
+        else:
+            canonical = self.binding.call.canonical if self.binding else None
+            call = Call.of_arrays(roles).but(keywords=self.kwargs, canonical=canonical)
+        if own and own.written:
+            call = call.but(written=own.written, returns=own.returns)
+        return call.but(writable=self._writable(list(roles)), writes_cotangent=COTANGENT in self.writes)
+
+    def _writable(self, names: Sequence[str]) -> tuple[int, ...]:
+        """An argument goes by the reference's name for it, by the kernel's, or by its position."""
+        if not self.writes:
+            return ()
+        tops = self.binding.call.tops if self.binding and self.examples else list(range(len(names)))
+        own_names = names_of(self.callable(), 1 + max((top for top in tops if isinstance(top, int)), default=0))
+        found = []
+        for wanted in (one for one in self.writes if one != COTANGENT):
+            places = [i for i, name in enumerate(names) if re.match(rf"{re.escape(str(wanted))}($|[.\[])", name)]
+            top = own_names.index(wanted) if wanted in own_names else wanted
+            places = places or [i for i, own in enumerate(tops) if own == top]
+            if not places:
+                raise unknown("array in `writes`,", wanted, [*names, COTANGENT])
+            found += places
+        return tuple(dict.fromkeys(found))
 
     def function(self, device: str) -> Function:
         if self.framework != OWN:
@@ -110,12 +159,21 @@ class Job:
     @functools.cached_property
     def suite(self) -> Suite:
         spec = self._declared_spec() if self.truth.op else self._inferred_spec()
-        maker = Maker(spec, self._dtypes(spec), self.examples)
+        spec = self._as_described(spec)
+        leaves = self.binding.call.arrays if self.binding else []
+        trained = [i for i, leaf in enumerate(leaves) if leaf.role is Role.PARAMETER]
+        maker = Maker(spec, self._dtypes(spec), self.examples, trained)
+        if isinstance(self.truth, EagerReference):
+            self.truth.stand_in = maker.stand_in
         # The references are pure programs that XLA tiles by itself, so they have no state and no tiles to cross.
         only_small = self.framework == OWN
         on_a_gpu = not only_small and all(map(self.is_judged_on_a_gpu, self.devices))
         scope = Scope((), self.effort, on_a_gpu, self.adapter.strided, self.brief, only_small)
+        if self.binding and self.adapter.strided:
+            scope = dataclasses.replace(scope, example_layouts=self.binding.layouts)
         suite = Suite(maker, self.truth.outputs, self.truth.cost, scope, self.seed)
+        if not spec.declared and not self._is_inside(suite):
+            suite = within(suite, widest_that_works(suite, self._is_inside, or_the_span=True) or {})
         if self.shapes is None:
             suite.outputs(suite.abstract(spec.shapes()))  # says why, if the reference refuses them
             return suite
@@ -126,6 +184,33 @@ class Job:
             for device in self.devices:
                 require_room_for(suite.abstract(pinned[-1]), device)
         return dataclasses.replace(suite, scope=dataclasses.replace(scope, pinned=pinned))
+
+    def _is_inside(self, suite: Suite) -> bool:
+        """Whether the reference takes plain values, of either sign unless the suite has other domains."""
+        device = self.devices[0]
+        try:
+            case = suite.case(Entry(PLAIN, PLAIN, suite.plan.spec.shapes()))
+            assert case
+            backend = backend_for(self.truth, case.arrays, device, self.is_judged_on_a_gpu(device))
+            require_inside(Expected(self.truth, placed(case, backend, with_tangents=False), backend=backend))
+        except OutsideDomain:
+            return False
+        except UsageError:  # it refuses the shape, or cannot be afforded, which the run itself will say
+            pass
+        return True
+
+    def _as_described(self, spec: Spec) -> Spec:
+        """With what the user has said through `arg`, `sizes` and `writes`."""
+        own = self.truth.call
+        spec = dataclasses.replace(spec, written=(*self._writable(list(spec.args)), *(own.written if own else ())))
+        aliases: dict[str, str] = {}
+        if self.binding:
+            spec = dataclasses.replace(spec, domains=self.binding.domains)
+            for i, dims in self.binding.dims.items():
+                aliases |= dict(zip(dims, spec.arg_list[i].dims.split(), strict=True))
+        for name, arg in spec.args.items():
+            aliases |= {f"{name}[{axis}]": dim for axis, dim in enumerate(arg.dims.split())}
+        return spec if self.sizes is None else with_sizes(spec, self.sizes, aliases)
 
     def _dtypes(self, spec: Spec) -> list[np.dtype]:
         usual = {"index": self.adapter.index_dtype, "mask": "bool"}
@@ -140,8 +225,14 @@ class Job:
                 "Pass example arrays after it."
             )
         truth.outputs(examples)  # says why, if the reference refuses them
-        fixed = [i for i in range(len(examples)) if self.wanted and i not in self.wanted]
-        return specs.inferred(truth.argument_names(len(examples)), examples, truth.survey(examples), fixed)
+        roles = [leaf.role for leaf in self.binding.call.arrays] if self.binding else [Role.DATA] * len(examples)
+        targets = [
+            i
+            for i, role in enumerate(roles)
+            if role is Role.FIXED or (role is Role.DATA and self.wanted and i not in self.wanted)
+        ]
+        dims, domains = (self.binding.dims, self.binding.domains) if self.binding else ({}, {})
+        return inferred(truth, examples, dims, domains, targets)
 
     def _declared_spec(self) -> Spec:
         assert self.truth.op
@@ -154,8 +245,8 @@ class Job:
             count = len(spec.args) - 1 if spec.implicit_mask else len(spec.args)
         if not least <= count <= len(spec.args):
             raise UsageError(
-                f"The kernel takes {count} array(s), but the reference is {self.truth.op!r}. A kernel receives arrays "
-                "only: bind its other arguments with a lambda, and tell the reference about them with `params`."
+                f"The kernel takes {count} array(s), but the reference is {self.truth.op!r}. Pass its other arguments "
+                "in `kwargs`, or bind them with a lambda and tell the reference about them with `params`."
             )
         spec = specs.with_first_arguments(spec, count)
         return specs.like_examples(spec, self.examples) if self.examples else spec
@@ -167,7 +258,7 @@ class Job:
             signature = adapter.signature(kernel)
         except (TypeError, ValueError):  # built-in functions have none
             return least
-        positional = positional_parameters(signature)
+        positional = [p for p in positional_parameters(signature) if p.name not in self.kwargs]
         count = sum(p.default is p.empty for p in positional)
         for p in positional[count : len(names)]:
             if count >= least and (p.default is not None or p.name in {*self.truth.settings, *_USUAL_SETTINGS}):
@@ -175,3 +266,7 @@ class Job:
             count += 1
         takes_any_number = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
         return max(count, least) if takes_any_number else count
+
+
+def _in_its_role(leaf: Leaf, name: str, role: Role) -> Leaf:
+    return Leaf(name, role if leaf.role is Role.DATA else leaf.role)

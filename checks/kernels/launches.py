@@ -51,7 +51,8 @@ def launch(subject: Subject, case: Case, quantity: Quantity) -> Launched:
     """Launches follow each other without a wait, as in training. Raises whatever the kernel does."""
     function, given = subject.function, case.operands(quantity)
     given = given._replace(cotangents=function.conjugated(given.cotangents))
-    overwrites = bool(function.run(case, quantity).overwritten)
+    may_write = any(map(function.call.may_write, range(len(given.flat()))))
+    overwrites = may_write or function.run(case, quantity).overwritten
     differing, farthest, end = 0, 0.0, time.monotonic() + _PATIENCE
     with function.held():
         operands = given.map(function.put)

@@ -34,14 +34,18 @@ def _module(where: str) -> types.ModuleType:
     return sys.modules[name]
 
 
-def load(address: str) -> Callable[..., Any]:
-    where, _, name = address.rpartition(":")
+def module_at(where: str, remedy: str) -> types.ModuleType:
     try:
-        found: Any = _module(where)
+        return _module(where)
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
-        raise UsageError(f"Cannot import {where}: {describe(error)}\nGive it as my.module:fn or file.py:fn.") from error
+        raise UsageError(f"Cannot import {where}: {describe(error)}\n{remedy}") from error
+
+
+def load(address: str) -> Callable[..., Any]:
+    where, _, name = address.rpartition(":")
+    found: Any = module_at(where, "Give it as my.module:fn or file.py:fn.")
     for part in name.split("."):
         if not hasattr(found, part):
             raise unknown(f"function in {where},", part, dir(found), "Give it as my.module:fn or file.py:fn")

@@ -6,15 +6,17 @@ import json
 import math
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from checks.core.result import Observation, Result
 from checks.core.words import Effort, Quantity, Verdict
 from checks.kernels.job import OWN, Job
 from checks.kernels.loading import address_of
+from checks.truth.reference import op_of
 from refops.toolkit import declaration_of, widen
 
 _PRINTED = 32  # examples up to this size are written out
@@ -28,11 +30,14 @@ def reported(job: Job, case: str, quantity: Quantity, device: str, seen: Observa
 
 
 def reproducer(job: Job, case: str, strict: bool = False) -> str:
+    if job.opening and job.opening[0] == "python":
+        return _further_command(job, case, strict)
     if job.kernel is None:
         subject: str | None = job.framework
     else:
         subject = job.kernel if isinstance(job.kernel, str) else address_of(job.kernel)
-    if subject is None or job.examples or not job.truth.op:
+    has_more = job.kwargs or job.opening or (job.binding and job.binding.call.canonical)
+    if subject is None or job.examples or not job.truth.op or has_more:
         return _call(job, case, strict)
     return _command(job, subject, case, strict)
 
@@ -54,6 +59,23 @@ def _command(job: Job, subject: str, case: str, strict: bool) -> str:
         "device": ",".join(_devices(job)),
         "dtype": job.dtype,
         "shapes": None if job.shapes is None else json.dumps(_plain(job.shapes)),
+    }
+    return _with_flags(["python", "-m", "checks.run"], flags, job, case, strict)
+
+
+def _further_command(job: Job, case: str, strict: bool) -> str:
+    """Its opening names the files or functions."""
+    flags = {"device": ",".join(job.devices), "dtype": job.dtype}
+    if not job.is_a_solution:
+        flags["shapes"] = None if job.shapes is None else json.dumps(_plain(job.shapes))
+    return _with_flags(job.opening, flags, job, case, strict)
+
+
+def _with_flags(opening: Sequence[str], flags: Mapping[str, Any], job: Job, case: str, strict: bool) -> str:
+    flags = {
+        **flags,
+        "writes": ",".join(map(str, job.writes)) or None,
+        "sizes": None if job.sizes is None else _sizes(job.sizes),
         "precision": job.precision and job.precision.name,
         "order": None if job.order == 1 else job.order,
         "seed": job.seed or None,
@@ -62,7 +84,14 @@ def _command(job: Job, subject: str, case: str, strict: bool) -> str:
     }
     words = [word for name, value in flags.items() if value is not None for word in (f"--{name}", str(value))]
     switches = [f"--{name}" for name, is_on in (("sweep", job.sweep), ("strict", strict)) if is_on]
-    return shlex.join(["python", "-m", "checks.run", *words, *switches])
+    return shlex.join([*opening, *words, *switches])
+
+
+def _sizes(sizes: Mapping[str, Any]) -> str:
+    listed = [
+        f"{name!r}: {own!r}" if isinstance(own, range) else _literal({name: own})[1:-1] for name, own in sizes.items()
+    ]
+    return "{" + ", ".join(listed) + "}"
 
 
 def _call(job: Job, case: str, strict: bool) -> str:
@@ -71,6 +100,7 @@ def _call(job: Job, case: str, strict: bool) -> str:
     keywords |= {"dtype": job.dtype} if job.sweep else {"dtypes": job.dtype and [job.dtype]}
     keywords |= {
         "params": job.truth.params or None,
+        "writes": list(job.writes) or None,
         "shapes": job.shapes,
         "precision": job.precision and job.precision.name,
         "order": None if job.order == 1 else job.order,
@@ -80,14 +110,27 @@ def _call(job: Job, case: str, strict: bool) -> str:
         "strict": strict or None,
     }
     given = [f"{name}={_literal(value)}" for name, value in keywords.items() if value is not None]
-    reference = f"refops.{job.truth.name}" if job.truth.op else _name(job.truth.source, "reference")
-    arguments = ", ".join([_name(job.kernel, "kernel"), reference, *_examples(job), *given])
+    if job.sizes is not None:
+        given.append(f"sizes={_sizes(job.sizes)}")
+    if job.kwargs:
+        is_plain = not job.chosen and all(isinstance(x, int | float | str) for x in jax.tree.leaves(job.kwargs))
+        given.append(f"kwargs={_literal(job.kwargs) if is_plain else 'kwargs'}")
+    if job.binding and job.binding.call.canonical:
+        given.append(f"canonical={_name(job.binding.call.canonical, 'canonical')}")
+    kernel, reference, *more = job.opening or names_in_the_caller(job)
+    arguments = ", ".join([kernel, reference, *_examples(job), *given, *more])
     return f"checks.{'sweep' if job.sweep else 'assert_matches'}({arguments})"
+
+
+def names_in_the_caller(job: Job) -> list[str]:
+    op = op_of(job.reference)
+    return [_name(job.kernel, "kernel"), f"refops.{op.name}" if op else _name(job.reference, "reference")]
 
 
 def _examples(job: Job) -> list[str]:
     sizes = [x.size for x in job.examples]
-    if sizes and (job.wanted or not all(sizes) or sum(sizes) > _PRINTED):
+    is_plain = job.binding is None or (job.binding.is_plain and not job.binding.layouts and job.truth.is_traced)
+    if sizes and (job.wanted or not is_plain or not all(sizes) or sum(sizes) > _PRINTED):
         return ["*examples"]
     return [f"np.array({_literal(_shortest(x))}, {x.dtype.name!r})" for x in job.examples]
 

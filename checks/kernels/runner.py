@@ -4,18 +4,20 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from checks.cases.plan import Entry
+from checks.core.call import Role
 from checks.core.case import EXAMPLE, PLAIN, SHAPE_FAMILIES, Case, families_of
 from checks.core.devices import is_gpu
-from checks.core.errors import TooLarge, Unsupported, UsageError, first_line, is_out_of_memory
-from checks.core.result import FATAL, REFUSED, Observation, Result, between
+from checks.core.errors import OutsideDomain, TooLarge, Unsupported, UsageError, first_line, is_out_of_memory
+from checks.core.result import FATAL, OUTSIDE, REFUSED, TOO_LARGE, Observation, Result, between
 from checks.core.spec import Shapes
 from checks.core.words import QUANTITIES_OF_ORDER, Kind, Mode, Quantity, Verdict
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import Outcome
 from checks.frameworks.jax.backend import Device
 from checks.judge import agreement, assertions
-from checks.kernels import several
+from checks.kernels import advice, several
 from checks.kernels.attempt import Attempt
+from checks.kernels.domain import require_inside
 from checks.kernels.explain import Explainer
 from checks.kernels.job import Job
 from checks.kernels.placement import backend_of, prepared, rehearse
@@ -60,15 +62,26 @@ class Runner:
             if has_small_cases and (gap := self._invite_cpu(stack)):
                 yield reported(job, "", Quantity.VALUE, between("cpu", first), gap)
             self._begin_compiling(entries)
+            adviser = advice.Adviser(self.subjects[first])
             for number, entry in enumerate(entries):
                 self._progress(number, len(entries), entry.name)
-                if case := self.suite.case(entry):
-                    yield from self.check(case)
+                if not adviser.spares(entry):
+                    yield from map(adviser.noted, self._check_entry(entry))
                 if self.has_lost_a_device:
                     return
+            for remark in adviser.remarks() if entries else ():
+                yield reported(job, "", Quantity.VALUE, first, Observation.remark(remark))
         for (quantity, device), had_power in self._had_power.items():
-            if not (had_power or job.only or done):
+            if not (had_power or done or (job.only and not (job.is_a_solution and PLAIN in job.only))):
                 yield reported(job, PLAIN, quantity, device, Observation(Verdict.FAIL, Kind.SWAMPED, _NO_POWER))
+
+    def _check_entry(self, entry: Entry) -> Iterator[Result]:
+        try:
+            if case := self.suite.case(entry):
+                yield from self.check(case)
+        except OutsideDomain as error:
+            seen = Observation.unsupported(str(error)).but(symptom=OUTSIDE)
+            yield reported(self.job, entry.name, Quantity.VALUE, self.job.devices[0], seen)
 
     def _backend_for(self, entry: Entry) -> Backend:
         return backend_of(self.job, Case(entry.name, tuple(self.suite.abstract(entry.shapes))), self.job.devices[0])
@@ -81,8 +94,9 @@ class Runner:
                 firsts.setdefault(entry.shapes, entry)
         for entry in firsts.values():
             backend = self._backend_for(entry)
-            if isinstance(backend, Device) and (case := self.suite.case(entry)):
-                rehearse(self.job, case, backend)
+            with contextlib.suppress(OutsideDomain):
+                if isinstance(backend, Device) and (case := self.suite.case(entry)):
+                    rehearse(self.job, case, backend)
 
     def _subject(self, device: str, stack: contextlib.ExitStack) -> Subject:
         function = stack.enter_context(self.job.function(device))
@@ -92,7 +106,7 @@ class Runner:
     def _invite_cpu(self, stack: contextlib.ExitStack) -> Observation | None:
         """A GPU is compared with the CPU as well, if the subject runs there. Returns why it does not."""
         job, (first, *others) = self.job, self.job.devices
-        if others or not is_gpu(first) or "cpu" not in job.adapter.device_kinds:
+        if others or not is_gpu(first) or job.is_a_solution or "cpu" not in job.adapter.device_kinds:
             return None
         try:
             peer = self._subject("cpu", stack)
@@ -137,9 +151,9 @@ class Runner:
             if not isinstance(error, TooLarge) and not is_out_of_memory(error):
                 raise
             message = f"The case {case.name} could not run: {first_line(error)}"
-            if self.job.only or self.suite.pinned or case.name == EXAMPLE:
+            if (self.job.only or self.suite.pinned or case.name == EXAMPLE) and not self.job.is_a_solution:
                 raise UsageError(f"{message}\nFree some memory on the device, or leave this case out.") from error
-            yield Quantity.VALUE, self.job.devices[0], Observation.unsupported(message)
+            yield Quantity.VALUE, self.job.devices[0], Observation.unsupported(message).but(symptom=TOO_LARGE)
 
     def _observe_everywhere(self, case: Case) -> Iterator[Seen]:
         """The CPU that refops adds beside a GPU is there for the choices that devices make, at kinks and NaN.
@@ -166,10 +180,11 @@ class Runner:
             return ()
         derivatives = QUANTITIES_OF_ORDER[self.job.order][1:]
         is_awkward = case.families & _AWKWARD and not case.name.startswith(_AWKWARD_AND_SMALL)
-        is_large = value.backend is not HOST and not self.suite.pinned
-        return derivatives[:1] if is_awkward or is_large else derivatives
+        is_large = value.backend is not HOST and not self.job.has_large_tangents
+        return derivatives[:1] if is_awkward or is_large or self.job.is_a_solution else derivatives
 
     def _observe(self, value: Expected, devices: Sequence[str]) -> Iterator[Seen]:
+        require_inside(value)
         values: dict[str, Attempt] = {}
         yield from self._attempt(devices, Quantity.VALUE, value, values)
         yield from self._conclude(values, {})
@@ -196,7 +211,7 @@ class Runner:
         except (Unsupported, TypeError, ValueError) as error:
             if value.spec.declared:
                 raise
-            return Observation.unsupported(f"The reference has no such derivative: {first_line(error)}")
+            return _no_such_derivative(error)
         return value.of(quantity)
 
     def _attempt(
@@ -214,7 +229,10 @@ class Runner:
             elif isinstance(due := due or self._expected(value, quantity), Observation):
                 yield quantity, device, due
             else:
-                attempts[device] = Attempt.of(subject, outcome, due)
+                try:
+                    attempts[device] = Attempt.of(subject, outcome, due)
+                except Unsupported as error:  # a reference that is not traced shows this only when it is run
+                    yield quantity, device, _no_such_derivative(error)
 
     def _in_mode(self, attempts: Mapping[str, Attempt], mode: Mode) -> Iterator[Seen]:
         for device, plain in attempts.items():
@@ -237,10 +255,10 @@ class Runner:
             numbers = attempt.judgement.observation(returned)
             if numbers and numbers.verdict is Verdict.FAIL:
                 found.append(self._explainer.explained(self.subjects[device], attempt, numbers))
-            elif numbers and (numbers.verdict is not Verdict.PASS or not attempt.faults):
+            elif numbers and (numbers.verdict is not Verdict.PASS or not attempt.has_a_fault_of_form):
                 found.append(numbers)
             for position, gradient in zip(expected.positions, attempt.arrays, strict=False):
-                if gradient is None:
+                if gradient is None and self.job.call.arrays[position].role is not Role.FIXED:
                     name = list(self.suite.spec.args)[position]
                     found.append(Observation.unsupported(f"The subject gives no gradient for {name}."))
             yield from ((expected.quantity, device, seen) for seen in found)
@@ -261,6 +279,10 @@ class Runner:
             a, b = attempts[sound[0]].judgement, attempts[other].judgement
             if seen := agreement.between_devices(a, b, {device: attempts[device].arrays for device in sound}):
                 yield a.expected.quantity, between(sound[0], other), seen
+
+
+def _no_such_derivative(error: Exception) -> Observation:
+    return Observation.unsupported(f"The reference has no such derivative: {first_line(error)}")
 
 
 def _is_acceptable(attempt: Attempt) -> bool:

@@ -3,11 +3,12 @@
 from collections.abc import Collection
 
 from checks.core.case import SIZE_FAMILIES, families_of, matches
-from checks.core.errors import UsageError, unknown
+from checks.core.errors import OutsideDomain, UsageError, unknown
 from checks.core.result import Observation, Result
 from checks.core.words import Quantity
 from checks.kernels.job import Job
 
+NO_SUCH_FAMILY = "no such family"  # a symptom
 _MOST_LISTED = 12  # names of cases in a message
 
 
@@ -24,11 +25,14 @@ def gaps(job: Job) -> list[Result]:
     """A result for each requested family that this reference does not have. Raises for a case that cannot run."""
     found, suite = [], job.suite
     for wanted in job.only:
-        if next(suite.cases([wanted]), None):
+        try:
+            if next(suite.cases([wanted]), None):
+                continue
+        except OutsideDomain:  # the run will say so
             continue
         if families_of(wanted) & SIZE_FAMILIES and any(matches(name, [wanted]) for name in suite.names([wanted])):
             raise UsageError(f"The reference {job.truth.name} refuses the shapes of the case {wanted!r}. Leave it out.")
         require_possible(wanted, bool(suite.pinned), suite.names())
-        seen = Observation.unsupported(f"It has no case of the family {wanted!r}.")
+        seen = Observation.unsupported(f"It has no case of the family {wanted!r}.").but(symptom=NO_SUCH_FAMILY)
         found.append(job.topic.result("", Quantity.VALUE, job.devices[0], seen))
     return found

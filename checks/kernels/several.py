@@ -9,7 +9,9 @@ from checks.core.words import Quantity, Verdict
 from checks.frameworks.backend import HOST
 from checks.kernels import launches, state
 from checks.kernels.attempt import Attempt
-from checks.kernels.placement import backend_of, placed, prepared
+from checks.kernels.backends import placed
+from checks.kernels.domain import require_inside
+from checks.kernels.placement import backend_of, prepared
 from checks.kernels.state import Step
 from checks.kernels.subject import Subject
 
@@ -24,11 +26,12 @@ def observe(subject: Subject, case: Case) -> Iterator[tuple[Quantity, Observatio
                 Observation.unsupported("State and races are checked on the usual shape, which did not run."),
             )
         return
-    if backend_of(subject.job, case, subject.device) is not HOST:
-        yield Quantity.VALUE, Observation.unsupported("State and races are checked on small shapes. Pin one first.")
+    backend = backend_of(subject.job, case, subject.device)
+    if backend is not HOST and not case.families & state.FAMILIES:
+        yield Quantity.VALUE, Observation.unsupported("Races are checked on small shapes. Pin one first.")
         return
-    case, quantities = placed(case, HOST, with_tangents=True), [Quantity.VALUE]
-    if subject.job.order and case.cotangents and subject.works(Quantity.GRAD):
+    case, quantities = placed(case, backend, with_tangents=backend is HOST), [Quantity.VALUE]
+    if case.cotangents and subject.has_a_gradient:
         quantities.append(Quantity.GRAD)
     if case.families & state.FAMILIES:
         yield from _in_sequence(subject, case, quantities[-1])
@@ -44,7 +47,8 @@ def observe(subject: Subject, case: Case) -> Iterator[tuple[Quantity, Observatio
 
 def _judged(subject: Subject, step: Step) -> Observation | None:
     """Faults of form are those of any call, and are reported there."""
-    value = prepared(subject.job, step.case)
+    value = prepared(subject.job, step.case, backend_of(subject.job, step.case, subject.device))
+    require_inside(value)
     expected = value.of(step.quantity)
     attempt = Attempt.of(subject, dataclasses.replace(step.outcome, left_out=step.left_out), expected)
     seen = attempt.judgement.observation({subject.device: attempt.arrays})

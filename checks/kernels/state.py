@@ -8,7 +8,10 @@ from checks.core.case import Case
 from checks.core.formats import is_floating
 from checks.core.layouts import Layout
 from checks.core.words import Quantity
+from checks.frameworks.backend import HOST
 from checks.frameworks.function import Evaluation, Outcome
+from checks.kernels.backends import placed
+from checks.kernels.placement import backend_of
 from checks.kernels.subject import Subject
 
 
@@ -27,11 +30,19 @@ class _Calls:
 
     def __init__(self, subject: Subject, case: Case) -> None:
         self.subject, self.function, self.case = subject, subject.function, case
-        self.other = subject.job.suite.redrawn(case, 1)
-        self.has_gradient = subject.job.order > 0 and bool(case.cotangents) and subject.works(Quantity.GRAD)
+        self.other = self._redrawn(Layout.DENSE)
+        self.has_gradient = bool(case.cotangents) and subject.has_a_gradient
 
     def _put(self, case: Case) -> list[Any]:
-        return list(map(self.function.put, case.arrays))
+        return list(map(self.function.adopt, case.arrays))
+
+    def _redrawn(self, cotangent_layout: Layout) -> Case:
+        job = self.subject.job
+        backend = backend_of(job, self.case, self.subject.device)
+        return placed(job.suite.redrawn(self.case, 1, cotangent_layout), backend, with_tangents=backend is HOST)
+
+    def _fetch(self, found: Evaluation) -> Outcome:
+        return self.function.fetch(found, like=self.case.arrays)
 
     def _begin(self, case: Case, frozen: int | None = None) -> tuple[Evaluation, Callable[[Case], Outcome]]:
         """The forward pass, and a function that runs a backward pass with the cotangents of a case."""
@@ -41,12 +52,12 @@ class _Calls:
 
         def backward(given: Case) -> Outcome:
             found = dict(zip(chosen, pull(given.cotangents, given.cotangent_layout), strict=True))
-            return self.function.fetch(Evaluation(values, [found.get(i) for i in floating]))
+            return self._fetch(Evaluation(values, [found.get(i) for i in floating]))
 
         return Evaluation(values), backward
 
     def overlapped(self) -> Iterator[Step]:
-        fetch = self.function.fetch
+        fetch = self._fetch
         first, second = (self.function.value(self._put(case)) for case in (self.case, self.other))
         yield Step("Read after a second call", self.case, Quantity.VALUE, fetch(first))
         yield Step("In a second call", self.other, Quantity.VALUE, fetch(second))
@@ -64,18 +75,24 @@ class _Calls:
         self.function.value(arrays)
         for own, x in zip(arrays, self.other.arrays, strict=True):
             self.function.refill(own, x)
-        outcome = self.function.fetch(self.function.value(arrays))
+        outcome = self._fetch(self.function.value(arrays))
         yield Step("With the same buffers, filled with other numbers", self.other, Quantity.VALUE, outcome)
 
+    def streams(self) -> Iterator[Step]:
+        if found := self.function.without_waiting(self._put(self.other), self._put(self.case)):
+            how = "Read on the caller's stream, which the kernel must neither overtake nor leave behind"
+            yield Step(how, self.case, Quantity.VALUE, self._fetch(found))
+
     def twice(self) -> Iterator[Step]:
-        if not (self.has_gradient and self.function.keeps_state):
+        """A kernel that may overwrite its arguments has spent them in its first backward pass."""
+        if not (self.has_gradient and self.function.keeps_state) or self.function.call.writable:
             return
         layout, how = Layout.DENSE, "In a second backward pass"
         if "strided" in self.case.families:
             rank = max(g.ndim for g in self.case.cotangents)
             layout = Layout.SWAPPED if rank > 2 else Layout.TRANSPOSED if rank > 1 else Layout.STEPPED
             how += ", with a cotangent of another layout"
-        later = self.subject.job.suite.redrawn(self.case, 1, layout)
+        later = self._redrawn(layout)
         later = later.with_operands(later.operands(Quantity.GRAD)._replace(arrays=self.case.arrays))
         backward = self._begin(self.case)[1]
         backward(self.case)
@@ -84,7 +101,7 @@ class _Calls:
     def frozen(self) -> Iterator[Step]:
         position, leaves = int(self.case.name.rpartition("arg")[2]), self.function.call.arrays
         others = [i for i, x in enumerate(self.case.arrays) if is_floating(x) and i != position]
-        if self.has_gradient and any(leaves[i].role is not Role.TARGET for i in others):
+        if self.has_gradient and any(leaves[i].role not in (Role.TARGET, Role.FIXED) for i in others):
             outcome = self._begin(self.case, position)[1](self.case)
             how = f"When {leaves[position].name} needs no gradient"
             yield Step(how, self.case, Quantity.VALUE, outcome)
@@ -94,6 +111,7 @@ class _Calls:
 _SEQUENCES = {
     "overlapped": _Calls.overlapped,
     "refilled": _Calls.refilled,
+    "streams": _Calls.streams,
     "twice": _Calls.twice,
     "frozen": _Calls.frozen,
 }

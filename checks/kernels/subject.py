@@ -1,6 +1,7 @@
 """A kernel on one device: runs a case, and says what an exception or a missing result means."""
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,18 +20,20 @@ from checks.core.errors import (
     mentions,
 )
 from checks.core.formats import is_floating
-from checks.core.result import FATAL, REFUSED, Observation
+from checks.core.result import FATAL, OVERRUN, REFUSED, Observation
+from checks.core.spec import Shapes
 from checks.core.words import Kind, Mode, Quantity, Verdict
 from checks.frameworks.backend import HOST
 from checks.frameworks.function import Function, Outcome, zeros_for_missing
-from checks.judge import assertions
+from checks.judge import assertions, slices
 from checks.judge.verdict import fault_of_form
+from checks.kernels.backends import placed
 from checks.kernels.job import Job
-from checks.kernels.placement import backend_of, placed
+from checks.kernels.placement import backend_of, prepared
 from checks.kernels.refusal import is_refusal
 from checks.truth.expected import Expected
 
-Announce = Callable[[str, Quantity, str], None]  # gets the case, quantity and device before the kernel runs
+Announce = Callable[..., None]  # gets the case, the quantity, the device and the shapes, before the kernel runs
 _LIBRARY_LACKS = (
     "not implemented",
     "not supported",
@@ -51,13 +54,25 @@ class _Raised(NamedTuple):
     error: BaseException
 
 
+class _Ran(NamedTuple):
+    """All that is kept of a run, whose arrays may be large."""
+
+    allocations: int
+    blank: frozenset[int]  # the targets for which it gave no gradient, or zeros
+
+
+def shapes_line(names: Sequence[str], shapes: Shapes) -> str:
+    return "   ".join(f"{name}: shape {shape}" for name, shape in zip(names, shapes, strict=True))
+
+
 class Subject:
     """Whatever needs a second look is decided on the plain case, so that no verdict depends on which others run."""
 
     def __init__(self, job: Job, function: Function, announce: Announce) -> None:
         self.job, self.function, self.device, self._announce = job, function, function.device, announce
         self.fatal: tuple[Quantity, Observation] | None = None  # the error after which its device is of no more use
-        self._plain: dict[tuple[Quantity, Mode | None], Outcome | _Raised] = {}
+        self._plain: dict[tuple[Quantity, Mode | None], _Ran | _Raised] = {}
+        self.waits: dict[tuple[Shapes, Quantity], float] = {}  # seconds for the first call at each shape
         self._examples: dict[tuple[Quantity, Mode | None], bool] = {}  # whether they ran
 
     @property
@@ -65,21 +80,44 @@ class Subject:
         return self.fatal is None
 
     @functools.cached_property
-    def plain_case(self) -> Case:
-        return self._named(PLAIN)
+    def _plain_block(self) -> Case:
+        return next(self.job.suite.cases([PLAIN]))
 
-    def _named(self, name: str) -> Case:
-        case = next(self.job.suite.cases([name]))
-        return placed(case, backend_of(self.job, case, self.device), with_tangents=True)
+    @property
+    def plain_case(self) -> Case:
+        return self._placed(self._plain_block)
+
+    def _placed(self, case: Case) -> Case:
+        backend = backend_of(self.job, case, self.device)
+        return placed(case, backend, with_tangents=backend is HOST or self.job.has_large_tangents)
+
+    @functools.cached_property
+    def reference_has_a_gradient(self) -> bool:
+        case = self._plain_block
+        if self.job.truth.is_traced or not case.cotangents:
+            return bool(case.cotangents)
+        try:
+            value = prepared(self.job, case, backend_of(self.job, case, self.device))
+            return bool(slices.first(value.of(Quantity.GRAD), even_of_a_mean=True).truth)
+        except (Unsupported, UsageError):
+            return False
+
+    @property
+    def has_a_gradient(self) -> bool:
+        """Whether there is one to compare."""
+        return self.job.order > 0 and self.works(Quantity.GRAD) and self.reference_has_a_gradient
 
     def _call(self, case: Case, quantity: Quantity, action: Callable[[], Found]) -> Found | _Raised:
-        self._announce(case.name, quantity, self.device)
+        shapes, start = tuple(x.shape for x in case.arrays), time.monotonic()
+        self._announce(case.name, quantity, self.device, shapes)
         try:
-            return action()
+            found = action()
+            self.waits.setdefault((shapes, quantity), time.monotonic() - start)
+            return found
         except UsageError:
             raise
         except (Exception, SystemExit) as error:
-            if is_out_of_memory(error) and case.families & _LARGE:
+            if is_out_of_memory(error) and (case.families & _LARGE or self.job.is_a_solution):
                 raise TooLarge(first_line(error)) from None
             if loses_the_device(error):
                 self.fatal = quantity, self._error(error, case)
@@ -90,10 +128,18 @@ class Subject:
             return self._call(case, quantity, lambda: self.function.run_poisoned(case, quantity))
         return self._call(case, quantity, lambda: self.function.run(case, quantity, mode is Mode.INFERENCE))
 
-    def _on_plain_input(self, quantity: Quantity, mode: Mode | None = None) -> Outcome | _Raised:
+    def _on_plain_input(self, quantity: Quantity, mode: Mode | None = None) -> _Ran | _Raised:
         if (quantity, mode) not in self._plain:
-            self._plain[quantity, mode] = self._try(self.plain_case, quantity, mode)
+            self._remember(quantity, mode, self._try(self.plain_case, quantity, mode))
         return self._plain[quantity, mode]
+
+    def _remember(self, quantity: Quantity, mode: Mode | None, found: Outcome | _Raised) -> None:
+        if isinstance(found, Outcome):
+            floating = [i for i, x in enumerate(self._plain_block.arrays) if is_floating(x)]
+            gradients = dict(zip(floating, found.derivatives, strict=False)) if quantity is Quantity.GRAD else {}
+            targets = [i for i in gradients if self.function.call.arrays[i].role is Role.TARGET]
+            ran = _Ran(found.allocations, frozenset(i for i in targets if _is_blank(gradients[i])))
+        self._plain.setdefault((quantity, mode), ran if isinstance(found, Outcome) else found)
 
     def run(self, case: Case, quantity: Quantity, mode: Mode | None = None) -> Outcome | Observation:
         """The outcome, or why there is none."""
@@ -102,7 +148,7 @@ class Subject:
             return self._explain(known, case, quantity, mode)  # tracing it again would only cost time
         found = self._try(case, quantity, mode)
         if case.name == PLAIN and self._has_the_plain_form(case):  # and has not been shrunk
-            self._plain.setdefault((quantity, mode), found)
+            self._remember(quantity, mode, found)
         return found if isinstance(found, Outcome) else self._explain(found, case, quantity, mode)
 
     def attempt(self, case: Case, quantity: Quantity, action: Callable[[], Found]) -> Found | Observation:
@@ -115,25 +161,30 @@ class Subject:
         return self._explain(found, case, quantity, None)
 
     def _has_the_plain_form(self, case: Case) -> bool:
-        return not case.layouts and [x.shape for x in case.arrays] == [x.shape for x in self.plain_case.arrays]
+        return not case.layouts and [x.shape for x in case.arrays] == [x.shape for x in self._plain_block.arrays]
 
     def works(self, quantity: Quantity, mode: Mode | None = None) -> bool:
         """On the plain case."""
-        return self.can_run_again and isinstance(self._on_plain_input(quantity, mode), Outcome)
+        return self.can_run_again and isinstance(self._on_plain_input(quantity, mode), _Ran)
 
     def has_mode(self, mode: Mode, expected: Expected) -> bool:
         """Poison costs a further run. A kernel that allocates nothing on the plain case gets it only at other sizes."""
         if mode is Mode.INFERENCE:
             return self.function.has_inference_mode
-        if self.job.kernel is None or not self.function.can_be_poisoned or expected.backend is not HOST:
+        if self.job.kernel is None or not self.function.can_be_poisoned:
+            return False
+        if expected.backend is not HOST and expected.case.name != PLAIN:
             return False
         plain = self._on_plain_input(expected.quantity, mode) if self.can_run_again else None
-        return isinstance(plain, Outcome) and (plain.allocations > 0 or bool(expected.case.families & SIZE_FAMILIES))
+        return isinstance(plain, _Ran) and (plain.allocations > 0 or bool(expected.case.families & SIZE_FAMILIES))
 
     def _runs_the_examples(self, quantity: Quantity, mode: Mode | None) -> bool:
         if (quantity, mode) not in self._examples and self.job.examples and self.can_run_again:
-            self._examples[quantity, mode] = isinstance(self._try(self._named(EXAMPLE), quantity, mode), Outcome)
+            self._examples[quantity, mode] = isinstance(self._try(self._example(), quantity, mode), Outcome)
         return self._examples.get((quantity, mode), False)
+
+    def _example(self) -> Case:
+        return self._placed(next(self.job.suite.cases([EXAMPLE])))
 
     def _is_a_gap(self, case: Case, quantity: Quantity, mode: Mode | None) -> bool:
         """Of a refusal. It must be about the form of a generated input, and some other form must have run."""
@@ -155,7 +206,7 @@ class Subject:
         library_lacks = isinstance(error, NotImplementedError) or mentions(error, _LIBRARY_LACKS)
         says_lacking = isinstance(error, Unsupported) or (self.job.is_library and library_lacks)
         if says_lacking and not self.works(quantity, mode):
-            if quantity is Quantity.GRAD and (self.job.wanted or self.function.wants_gradient(self.job.kernel)):
+            if quantity is Quantity.GRAD and self._is_wanted and self.reference_has_a_gradient:
                 message = (
                     f"A gradient is wanted, since an example or parameter requires one, but there is none: {reason}"
                 )
@@ -164,13 +215,18 @@ class Subject:
         seen = self._error(error, case)
         return seen.on_an_extreme_input() if case.extreme and self.works(quantity, mode) else seen
 
+    @property
+    def _is_wanted(self) -> bool:
+        return not self.job.is_a_solution and bool(self.job.wanted or self.function.wants_gradient(self.job.kernel))
+
     def _error(self, error: BaseException, case: Case) -> Observation:
         """It names the input itself, which may be one that the shrinker made."""
-        pairs = zip(self.function.call.arrays, case.arrays, strict=True)
-        evidence = ["   ".join(f"{leaf.name}: shape {x.shape}" for leaf, x in pairs)]
+        evidence = [shapes_line(self.function.call.names, tuple(x.shape for x in case.arrays))]
         symptom = type(error).__name__
         if loses_the_device(error):
-            evidence.append("After this error the device is of no more use to the process.")
+            evidence.append(
+                "After this error the device is of no more use to the process. With isolate=True, the run goes on."
+            )
             symptom = FATAL
         message = describe(error) + self._advice(error, case)
         return Observation(Verdict.ERROR, Kind.RAISED, message, evidence=tuple(evidence), symptom=symptom)
@@ -189,13 +245,16 @@ class Subject:
         found = []
         if problem := assertions.wrong_place(outcome.places, self.device):
             found.append(fault_of_form(Kind.DEVICE, problem, expected))
-        leaves = self.function.call.arrays
-        for name in dict.fromkeys(leaves[i].name if i < len(leaves) else "the cotangent" for i in outcome.overwritten):
-            message = f"The subject wrote to {name}, or just past it."
-            found.append(fault_of_form(Kind.OVERWRITTEN, message, expected).but(symptom=name))
+        call = self.function.call
+        names = {call.names[i] if i < len(call.arrays) else "the cotangent": i for i in outcome.overwritten}
+        for name, position in names.items():
+            message, symptom = f"The subject wrote to {name}, or just past it.", name
+            if call.may_write(position):
+                message, symptom = f"The subject wrote just past {name}, or between its rows.", OVERRUN
+            found.append(fault_of_form(Kind.OVERWRITTEN, message, expected).but(symptom=symptom))
         for shape in outcome.overruns[:1]:
             message = f"The subject wrote past the end of an array of shape {shape} that it had allocated."
-            found.append(fault_of_form(Kind.OVERWRITTEN, message, expected).but(symptom="overrun"))
+            found.append(fault_of_form(Kind.OVERWRITTEN, message, expected).but(symptom=OVERRUN))
         return found
 
     def values(self, outcome: Outcome, value: Expected) -> list[Any]:
@@ -212,24 +271,28 @@ class Subject:
         if len(outcome.derivatives) != len(expected.like):
             return list(outcome.derivatives)
         found: list[Any] = list(zeros_for_missing(outcome.derivatives, expected.like))
-        if expected.quantity is Quantity.GRAD:
-            for index, position in enumerate(expected.positions):
-                is_never_given = not self.differentiates(position) and _is_blank(outcome.derivatives, index)
-                if is_never_given or position in outcome.left_out:
+        projected = self.job.truth.projected
+        for index, position in enumerate(expected.positions):
+            if position in projected and found[index].shape == expected.like[index].shape:
+                with expected.backend.scope():
+                    found[index] = (
+                        projected[position].project(expected.backend.xp, found[index]).astype(found[index].dtype)
+                    )
+            if expected.quantity is Quantity.GRAD:
+                is_fixed = self.function.call.arrays[position].role is Role.FIXED
+                is_never_given = not self.differentiates(position) and _is_blank(outcome.derivatives[index])
+                if is_fixed or is_never_given or position in outcome.left_out:
                     found[index] = None
         return found
 
     def differentiates(self, position: int) -> bool:
         """Whether a gradient is due for this floating argument."""
-        if self.function.call.arrays[position].role is not Role.TARGET or position in self.job.wanted:
-            return True
-        return not self._never_gives(sum(map(is_floating, self.plain_case.arrays[:position])))
-
-    def _never_gives(self, index: int) -> bool:
+        role = self.function.call.arrays[position].role
+        if role is not Role.TARGET or position in self.job.wanted:
+            return role is not Role.FIXED
         plain = self._on_plain_input(Quantity.GRAD) if self.can_run_again else None
-        return not isinstance(plain, Outcome) or _is_blank(plain.derivatives, index)
+        return isinstance(plain, _Ran) and position not in plain.blank
 
 
-def _is_blank(derivatives: Sequence[np.ndarray | None], index: int) -> bool:
-    gradient = derivatives[index]
+def _is_blank(gradient: Any) -> bool:
     return gradient is None or not (abs(np.asarray(gradient)) > 0).any()

@@ -1,33 +1,27 @@
 """`verify` and `assert_matches`."""
 
 import dataclasses
-import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax
-import numpy as np
-
-from checks.core.arguments import as_arrays, checked_order, checked_seed, parse_effort, several
-from checks.core.call import Call
+from checks.core.arguments import checked_order, checked_seed, parse_effort, several
 from checks.core.case import parse_cases
 from checks.core.devices import parse_device
 from checks.core.errors import UsageError
-from checks.core.formats import is_floating_dtype, parse_dtype, parse_precision
-from checks.core.result import Result
+from checks.core.formats import parse_dtype, parse_precision
+from checks.core.result import REMARK, Result
 from checks.core.words import Quantity, Verdict
-from checks.frameworks.jax.backend import Device
-from checks.frameworks.jax.devices import judging_device, start_jax_frugally
-from checks.frameworks.numpy.function import NumpyFunction
-from checks.frameworks.registry import adapter, framework_of, parse_framework, place_of
-from checks.kernels import selection
-from checks.kernels.closeness import HOST_LIMIT, shared
+from checks.frameworks.jax.devices import start_jax_frugally
+from checks.frameworks.registry import adapter, parse_framework
+from checks.kernels.binding import Given
+from checks.kernels.isolation import isolated
 from checks.kernels.job import Job
-from checks.kernels.progress import progress_line
-from checks.kernels.runner import Runner
+from checks.kernels.reproduce import names_in_the_caller
+from checks.kernels.request import Request, usual_device, usual_framework
+from checks.kernels.selection import NO_SUCH_FAMILY
+from checks.kernels.session import DeviceLost, Site
 from checks.report.report import Report, require_ok
-from refops.toolkit import is_array, to_numpy
 
 
 def verify(
@@ -46,13 +40,19 @@ def verify(
     precision: str | None = None,
     seed: int = 0,
     effort: str = "default",
+    kwargs: Mapping[str, Any] | None = None,
+    writes: Any = (),
+    sizes: Mapping[str, Any] | None = None,
+    canonical: Callable[[Any], Any] | None = None,
+    isolate: bool | float = False,
 ) -> Report:
     """Check `fn` against `reference` on generated inputs, in value and gradient, and return a Report.
 
     Args:
-      fn: the kernel. It receives arrays only, as many as it has positional parameters.
-      reference: a refops op, or any JAX function if `example_args` are given.
-      example_args: arrays that fix the rank, dtypes and framework. Sizes and values are varied from them.
+      fn: the kernel, a function or a module. Without examples, it gets an array for each positional parameter.
+      reference: a refops op, or any JAX or PyTorch function or module if `example_args` are given.
+      example_args: the arguments of one call: arrays, plain values and pytrees of these. The arrays' sizes and values
+        are varied. `arg` says more about an array, and `one_of` varies a plain value.
       framework: jax, jax.eager, torch, torch.compile, numpy, cupy or tensorflow. Default: the examples', else jax.
       device: cpu or gpu, or a list to compare. A GPU is also compared with the CPU if `fn` runs there.
         Default: where the examples are, else the CPU (the GPU for CuPy).
@@ -67,25 +67,28 @@ def verify(
       seed: for the generated inputs.
       effort: "quick" tries three shapes, for kernels that compile or tune at each. "thorough" adds offsets and sizes
         above 2^31.
+      kwargs: keyword arguments, for kernel and reference alike.
+      writes: the arguments, by name or position, or "cotangent", that the kernel may overwrite. If it returns nothing,
+        they are its outputs.
+      sizes: the sizes that a dimension may take, such as {"K": (64, 128), "T": range(16, 8193, 16)}.
+      canonical: applied to both results before they are compared and differentiated, as to fix signs.
+      isolate: run in a worker process, where a crash or a hang is an error. A number is the seconds for one call.
     """
     if not callable(fn):
         raise UsageError(
             f"The kernel must be a function, not {type(fn).__name__}. To judge a result, use assert_close."
         )
+    if canonical is not None and not callable(canonical):
+        raise UsageError(f"`canonical` must be a function of a result, not {type(canonical).__name__}.")
     start_jax_frugally()
-    framework = _infer_framework(fn, example_args) if framework is None else parse_framework(framework)
-    if device is None:
-        device = max(filter(None, map(place_of, example_args)), default=adapter(framework).device_kinds[0])
-    devices = tuple(dict.fromkeys(map(parse_device, several(device, "device"))))
+    given = Given(args=example_args, kwargs=kwargs or {}, params=params or {}, canonical=canonical)
+    framework = usual_framework(fn, given) if framework is None else parse_framework(framework)
+    device = usual_device(fn, given, framework) if device is None else device
     job = Job(
         kernel=fn,
         reference=reference,
         framework=framework,
-        params=params or {},
-        dtype=None if example_args else "float32",
-        devices=devices,
-        examples=as_arrays(_example(x, devices[0]) if is_array(x) else x for x in example_args),
-        wanted=tuple(i for i, x in enumerate(example_args) if adapter(framework).wants_gradient(x)),
+        devices=tuple(dict.fromkeys(map(parse_device, several(device, "device")))),
         shapes=shapes,
         only=parse_cases(cases),
         skip=parse_cases(skip, extra=["extreme"]),
@@ -93,36 +96,33 @@ def verify(
         precision=parse_precision(precision),
         seed=checked_seed(seed),
         effort=parse_effort(effort),
+        writes=() if writes in (None, (), []) else tuple(several(writes, "writes")),
+        sizes=sizes,
     )
-    jobs = [job]
-    if dtypes is not None:
-        names = dict.fromkeys(map(parse_dtype, several(dtypes, "dtypes")))
-        jobs = [dataclasses.replace(job, dtype=name) for name in names]
-    with np.errstate(all="ignore"):
-        gaps = [gap for job in jobs for gap in selection.gaps(job)]
-        results, complete = _run(jobs)
-    if not results:
+    names = [] if dtypes is None else list(dict.fromkeys(map(parse_dtype, several(dtypes, "dtypes"))))
+    request = Request(job, given, names)
+    results, complete = (_in_a_worker(request, isolate), True) if isolate else _run(request)
+    if not any(result.case or result.symptom not in (REMARK, NO_SUCH_FAMILY) for result in results):
         raise UsageError("No case is left to run. Check `cases` and `skip`.")
-    return Report([*results, *gaps], strict, complete=complete)
+    return Report(results, strict, complete=complete)
 
 
-def _example(x: Any, device: str) -> Any:
-    """A large one stays on its device. Integers are read by the host, which infers their meaning."""
-    if math.prod(x.shape) > HOST_LIMIT and is_floating_dtype(str(x.dtype).rpartition(".")[2]):
-        return shared(x, Device(judging_device(device)))
-    return to_numpy(x)
-
-
-def _run(jobs: Sequence[Job]) -> tuple[list[Result], bool]:
+def _run(request: Request) -> tuple[list[Result], bool]:
     """The results, and whether they are all: after an error that kills a device, nothing more can run."""
     results: list[Result] = []
-    for job in jobs:
-        with progress_line(f"{job.topic.op}, {job.topic.dtype}") as progress:
-            runner = Runner(job, progress=progress)
-            results += runner.results()
-        if runner.has_lost_a_device:
-            return results, False
+    try:
+        for result in request.results(Site()):
+            results.append(result)
+    except DeviceLost:
+        return results, False
     return results, True
+
+
+def _in_a_worker(request: Request, isolate: Any) -> list[Result]:
+    if not isinstance(isolate, int | float) or isolate < 0:
+        raise UsageError(f"`isolate` is True, or the seconds that one call may take, not {isolate!r}.")
+    job = dataclasses.replace(request.job, opening=(*names_in_the_caller(request.job), f"isolate={isolate}"))
+    return isolated(dataclasses.replace(request, job=job), None if isolate is True else isolate)
 
 
 def assert_matches(fn: Callable[..., Any], reference: Callable[..., Any], *example_args: Any, **options: Any) -> Report:
@@ -136,15 +136,3 @@ def assert_matches(fn: Callable[..., Any], reference: Callable[..., Any], *examp
             remedy = "Pass order=0 if that is meant."
             warnings.warn(f"Only the values of {first.op} were checked: {first.message}\n{remedy}", stacklevel=2)
     return report
-
-
-def _infer_framework(fn: Callable[..., Any], examples: Sequence[Any]) -> str:
-    found = [name for name in map(framework_of, examples) if name]
-    if set(found) != {"numpy"}:
-        return next((name for name in found if name != "numpy"), "jax")
-    try:  # JAX functions are often given NumPy arrays
-        with NumpyFunction(fn, Call.of_arrays({}), "cpu") as function, function.scope():
-            result = fn(*(np.array(x) for x in examples))
-    except Exception:
-        return "numpy"
-    return "jax" if any(framework_of(y) == "jax" for y in jax.tree.leaves(result)) else "numpy"

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from checks.core.result import REFUSED, Result
+from checks.core.result import OUTSIDE, REFUSED, Result
 from checks.core.words import Kind, Quantity, Verdict
 
 _MOST_DIMENSIONS, _MOST_NAMES = 8, 6  # in a printed line
@@ -22,6 +22,7 @@ class Coverage:
     batch_invariant: bool | None  # a row gave the same bits alone as in a batch
     launches: int  # the fewest on which `deterministic` rests
     refused: Mapping[str, str]  # cases that the kernel turned down, and its reason for each
+    outside: Mapping[str, str] = dataclasses.field(default_factory=dict)  # cases outside the reference's domain
 
     @classmethod
     def _of(cls, results: Sequence[Result]) -> "Coverage":
@@ -39,11 +40,16 @@ class Coverage:
             batch_invariant=_always(facts, "batch_invariant"),
             launches=min((own["launches"] for own in facts if "launches" in own), default=0),
             refused={r.case: r.message for r in results if r.symptom == REFUSED},
+            outside={r.case: r.message for r in results if r.symptom == OUTSIDE},
         )
 
     def _lines(self) -> list[str]:
+        outside = []
+        if self.outside:
+            cases, reason = list(self.outside), next(iter(self.outside.values()))
+            outside = [f"Outside the reference's domain, and so not checked: {len(cases)} ({_listed(cases)}). {reason}"]
         if not self.dtypes:
-            return []
+            return outside
         scope = [", ".join(self.dtypes)]
         if self.sizes:
             spans = [_span(name, sizes) for name, sizes in self.sizes.items()]
@@ -54,7 +60,7 @@ class Coverage:
         if self.refused:
             reason = next(iter(self.refused.values()))
             lines.append(f"Refused by the kernel, and so not checked: {_listed(list(self.refused))}. {reason}")
-        return list(filter(None, lines))
+        return [*filter(None, lines), *outside]
 
     def _power(self) -> Iterable[str]:
         if self.sensitivity is not None:

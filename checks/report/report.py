@@ -3,15 +3,20 @@
 import collections
 import dataclasses
 import functools
+import importlib
+import os
+import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from checks.core.result import REFUSED, Result
+from checks.core.errors import UsageError
+from checks.core.result import OUTSIDE, REFUSED, REMARK, Result
 from checks.core.words import Kind, Quantity, Verdict
-from checks.report import fragments
+from checks.report import advice, files, fragments
 from checks.report.coverage import Coverage
 from checks.report.findings import fold
 
+_WRITERS = {".html": ("page", "document"), ".json": ("json_file", "dumps"), ".xml": ("junit", "dumps")}
 _TOPICS: dict[str, str] = {
     Quantity.VALUE: "values",
     Quantity.GRAD: "gradients",
@@ -52,6 +57,15 @@ class Report:
         """Something was checked, the run finished, and nothing failed."""
         return self._executed > 0 and self.complete and not self.failures
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as a page (.html), as JSON (.json) or as JUnit XML (.xml)."""
+        suffix = pathlib.Path(path).suffix.lower()
+        if suffix not in _WRITERS:
+            raise UsageError(f"Cannot tell how to write {path}. End its name with .html, .json or .xml.")
+        writer = importlib.import_module(f"checks.report.{_WRITERS[suffix][0]}")  # these import this module
+        files.check_writable(os.fspath(path))
+        files.write_atomically(path, getattr(writer, _WRITERS[suffix][1])(self))
+
     @property
     def _executed(self) -> int:
         return sum(map(is_a_check, self.results))
@@ -64,19 +78,26 @@ class Report:
         """What was checked and what was not, in sentences."""
         ops: dict[tuple[str, str], dict[str, None]] = {}
         for r in self.results:
-            if r.verdict == Verdict.UNSUPPORTED and r.symptom != REFUSED:
+            if r.verdict == Verdict.UNSUPPORTED and r.symptom not in (REFUSED, OUTSIDE, REMARK):
                 topic = "devices against each other" if r._compares_devices else _TOPICS.get(r.quantity, r.quantity)
                 ops.setdefault((topic, r.message), {})[r.op] = None
         lines = [f"Not checked: {topic} of {', '.join(names)}. {why}" for (topic, why), names in ops.items()]
         if unjudged := sum(r.unjudged for r in self.results):
             total = sum(r.elements for r in self.results if not r._compares_devices)
             lines.append(f"Not judged: {unjudged:,} of {total:,} elements, which have no defined or stable truth.")
-        return [*lines, *self.coverage._lines()]
+        has_several = len({r.op for r in self.results}) > 1
+        remarks = [f"{r.op}: {r.message}" if has_several else r.message for r in self.results if r.symptom == REMARK]
+        return [*lines, *self.coverage._lines(), *dict.fromkeys(remarks), *advice.lines(self.results)]
+
+    @property
+    def _rows(self) -> list[Result]:
+        """Those that are about a check."""
+        return [r for r in self.results if r.symptom != REMARK]
 
     def _counts(self) -> dict[tuple[str, str], collections.Counter[str]]:
         """Verdicts by device and dtype."""
         counts: dict[tuple[str, str], collections.Counter[str]] = collections.defaultdict(collections.Counter)
-        for r in self.results:
+        for r in self._rows:
             counts[r.device, r.dtype][r.verdict] += 1
         return dict(sorted(counts.items(), key=lambda item: (" vs " in item[0][0], item[0])))
 
@@ -89,7 +110,7 @@ class Report:
         return "OK" if self.ok else "NOTHING CHECKED"
 
     def _headline(self) -> str:
-        counts = collections.Counter(r.verdict for r in self.results)
+        counts = collections.Counter(r.verdict for r in self._rows)
         known = [f"{len(self._known)} known"] if self._known else []
         checks = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in Verdict if counts[verdict])
         return f"{', '.join([self._status(), *known])} ({checks or 'no checks'})"

@@ -62,6 +62,17 @@ def _show_notes(notes: Sequence[Result], in_full: bool) -> None:
     say("--notes shows each note in full.", "dim")
 
 
+def _show_each_subject(report: Report) -> None:
+    """Where a run has several, as one over a folder of solutions does."""
+    subjects: dict[tuple[str, str], list[Result]] = collections.defaultdict(list)
+    for result in report.results:
+        subjects[result.subject, result.op].append(result)
+    if len({subject for subject, _ in subjects}) == len(subjects) > 1:
+        for (subject, op), results in subjects.items():
+            own = Report(results, report.strict)
+            say(f"{op} · {subject}: {own._headline()}", "green" if own.ok else "red")
+
+
 def show(report: Report, notes_in_full: bool) -> None:
     for result in report.failures:
         show_finding(result)
@@ -72,6 +83,7 @@ def show(report: Report, notes_in_full: bool) -> None:
     show_briefly("KNOWN", report._known)
     for line in report._scope():
         say(line, "dim")
+    _show_each_subject(report)
     table = Table("device", "dtype", box=None, pad_edge=False)
     for verdict in Verdict:
         table.add_column(str(verdict), justify="right")

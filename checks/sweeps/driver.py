@@ -20,6 +20,7 @@ from checks.frameworks.jax.devices import devices_of, jax_device, start_jax_frug
 from checks.frameworks.jax.function import JaxFunction
 from checks.frameworks.jax.packed import ReusedFunction
 from checks.frameworks.registry import adapter, parse_framework
+from checks.kernels.binding import Binding, names_of
 from checks.kernels.job import Job
 from checks.kernels.reproduce import reported
 from checks.kernels.subject import Announce
@@ -28,7 +29,8 @@ from checks.sweeps.confirm import Confirmer, total_of
 from checks.sweeps.outcome import Errors, Sweep
 from checks.sweeps.passes import NO_CEILING, Misshapen, Passes, TooCoarse
 from checks.sweeps.screen import Line, counts_of
-from checks.truth.reference import JaxReference
+from checks.truth.reading import readings
+from checks.truth.reference import Reference, op_of
 
 MOST_BITS = 32  # of all arguments together
 _MOST_PASSES = 4  # each finds one more input in a row whose worst was excused; what is left counts as not judged
@@ -71,7 +73,34 @@ def sweep(
         precision=parse_precision(precision),
         sweep=True,
     )
-    return run(job, strict)
+    return run(_with_its_reading(job), strict)
+
+
+def _with_its_reading(job: Job) -> Job:
+    """A built-in function does not say how many numbers it takes, so it is tried with one and with two."""
+    if op_of(job.reference) or not callable(job.reference):
+        return job
+    *others, last = [_count_of(job.reference)] if _count_of(job.reference) else [1, 2]
+
+    def bound(count: int) -> Job:
+        call = Call.of_arrays(dict.fromkeys(names_of(job.reference, count), Role.DATA))
+        likes = [Like((2,), np.dtype(job.dtype))] * count
+        found = readings(job.reference, job.params, call, likes, job.devices[0], False, elementwise=True)[0]
+        return dataclasses.replace(job, binding=Binding(reference=found, call=call, examples=()))
+
+    for count in others:
+        with contextlib.suppress(UsageError):
+            return bound(count)
+    return bound(last)
+
+
+def _count_of(function: Any) -> int:
+    """Its required positional parameters; 0 if it does not say."""
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):
+        return 0
+    return sum(p.default is p.empty for p in positional_parameters(signature))
 
 
 def every_device(kind: str, framework: type[Function]) -> tuple[str, ...]:
@@ -82,15 +111,12 @@ def every_device(kind: str, framework: type[Function]) -> tuple[str, ...]:
     return tuple(device_name(kind, i) for i in range(len(devices_of(kind))))
 
 
-def arity_of(reference: JaxReference) -> int:
+def arity_of(reference: Reference) -> int:
     """How many numbers the reference takes; 0 if it is not an elementwise function of numbers."""
     if reference.op:
         args = reference.spec.arg_list
         return len(args) if reference.spec.elementwise and all(arg.floating for arg in args) else 0
-    try:
-        count = sum(p.default is p.empty for p in positional_parameters(inspect.signature(reference.source))) or 1
-    except (TypeError, ValueError):  # built-in functions have no signature
-        count = 1
+    count = len(reference.call.arrays) if reference.call else _count_of(reference.source) or 1
     like = [Like((2,), np.dtype("float32"))] * count
     keeps_the_shape = [y.shape for y in reference.outputs(like)] == [like[0].shape]
     return count if keeps_the_shape and not reference.survey(like).mixes else 0

@@ -25,6 +25,7 @@ from checks.truth.expected import truth_program
 from checks.truth.program import TruthProgram
 
 _CHUNK = {"cpu": 2**21, "gpu": 2**27}  # elements on one device at a time
+_UNFUSED = 8  # times the memory, for a reference whose steps are not compiled into one program
 _BYTES = 96  # for each of them: arguments, results, and float64 intermediates that do not fuse
 NO_CEILING = 2**64 - 1
 
@@ -68,7 +69,7 @@ class Passes:
         self._functions = functions[: _power_of_two_up_to(len(functions))]  # so that they divide every chunk
         self._backends = tuple(Device(function.device) for function in self._functions)
         first, arity, dtype = functions[0], len(functions[0].call.arrays), np.dtype(job.dtype)
-        usual = _CHUNK[split(first.device)[0]] // parts
+        usual = _CHUNK[split(first.device)[0]] // parts // (1 if job.truth.is_traced else _UNFUSED)
         room = min(backend.free_memory() for backend in self._backends) / job.sharers / _BYTES
         chunk = _power_of_two_up_to(min(usual, room))
         if chunk < WIDEST_ROW:

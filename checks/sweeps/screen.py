@@ -21,7 +21,7 @@ from checks.judge import rules
 from checks.judge.held import held_elementwise
 from checks.judge.marks import Mark
 from checks.sweeps.patterns import bits_of, inverse_ulp, is_ordinary, patterns
-from checks.truth.program import TruthProgram
+from checks.truth.program import Truth, TruthProgram
 
 COTANGENT = -1  # it is exact, and a kernel cannot ignore it
 COUNTS = ("measured", "rounded", "suspect", "subnormal", "subnormal_wrong", "wrong_nan", "wrong_inf", "wrong_zero")
@@ -78,16 +78,28 @@ class Screen:
     def make_cotangent(self) -> Any:
         return jax.jit(lambda: jnp.full(self.rows * self.width, COTANGENT, self.dtype), out_shardings=self.sharding)
 
+    def reduce(self, start: Any, results: list[Array], ceilings: Any) -> Array:
+        """`results` are the value and any gradients. Returns, for each, the Lines of each row."""
+        if self.value.reference.is_traced:
+            return self._compiled(start, results, ceilings, None)
+        given = [jax.device_put(x, self.backend.device) for x in self.make(start)]
+        truths = jax.device_put(self._truths(given, len(results) > 1), self.sharding)
+        return self._compiled(start, results, ceilings, truths)
+
     @functools.cached_property
-    def reduce(self) -> Any:
+    def _compiled(self) -> Any:
         """A program of its own: fused with the subject, the compiler could drop the subject's final rounding."""
         return jax.jit(self._reduce)
 
-    def _reduce(self, start: Array, results: list[Array], ceilings: Array) -> Array:
-        """`results` are the value and any gradients. Returns, for each, the Lines of each row."""
+    def _truths(self, given: Sequence[Array], with_gradients: bool) -> tuple[Truth, list[Array]]:
+        operands = Operands(given, [jnp.full_like(given[0], COTANGENT)])
+        gradients = self.gradient.truth(self.backend, operands).arrays if with_gradients else []
+        return self.value.truth(self.backend, Operands(given)), gradients
+
+    def _reduce(self, start: Array, results: list[Array], ceilings: Array, truths: Any) -> Array:
         results = [y.reshape(self.rows, self.width) for y in results]
         # Written to memory once. Left to itself, XLA stores the float64 intermediates that the reductions share.
-        words = lax.optimization_barrier(self._words(start, results))
+        words = lax.optimization_barrier(self._words(start, results, truths))
         operands = [x for word, ceiling in zip(words, ceilings, strict=False) for x in _statistics(word, ceiling)]
         steps = [jnp.maximum, jnp.maximum, jnp.add, jnp.add] * len(results)
 
@@ -102,18 +114,17 @@ class Screen:
             found.append(jnp.stack([*lines, *bits.T.astype("uint64")]))
         return jnp.stack(found)
 
-    def _words(self, start: Array, results: Sequence[Array]) -> list[Array]:
+    def _words(self, start: Array, results: Sequence[Array], truths: Any) -> list[Array]:
         given, spec = [x.reshape(self.rows, self.width) for x in self._inputs(start)], self.value.reference.spec
         arrays = list(map(self.backend.widen, given))
         ordinary = is_ordinary(jnp, spec, self.format, arrays)
         subnormal = functools.reduce(jnp.logical_or, map(self._is_subnormal, arrays))
-        (value,), (exact,) = self.value.truth(self.backend, Operands(given))
+        truths = jax.tree.map(lambda y: y.reshape(given[0].shape), truths) or self._truths(given, len(results) > 1)
+        ((value,), (exact,)), gradients = truths
         words = [self._word(self.value, exact, results[0], value, True, ordinary, subnormal)]
-        if len(results) > 1:
-            truths = self.gradient.truth(self.backend, Operands(given, [jnp.full_like(given[0], COTANGENT)])).arrays
-            for y, truth in zip(results[1:], truths, strict=True):
-                held = held_elementwise(jnp, arrays, spec.maskable, rules.is_finite_in(jnp, self.format, value), truth)
-                words.append(self._word(self.gradient, False, y, truth, held, ordinary, subnormal))
+        for y, truth in zip(results[1:], gradients, strict=True):
+            held = held_elementwise(jnp, arrays, spec.maskable, rules.is_finite_in(jnp, self.format, value), truth)
+            words.append(self._word(self.gradient, False, y, truth, held, ordinary, subnormal))
         return words
 
     def _is_subnormal(self, x: Array) -> Array:

@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from checks.core.case import Case, Operands
 from checks.core.devices import cores, require_room
+from checks.core.errors import OutsideDomain
 from checks.core.formats import Format, Precision, coarsest, formats_of, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
@@ -16,6 +17,7 @@ from checks.truth.reference import Reference
 from checks.truth.tolerance import Tolerance, Units
 
 _STACK_BUDGET = 2**24  # elements in the draws of one array; larger arrays take their draws a few at a time
+_ON_A_DEVICE = 4  # times as many, for a reference that is not traced
 _FEW_DRAWS = 2
 _WORTH_A_THREAD = 2**15  # elements for each. With fewer, the time goes into Python, which runs one thread at a time.
 
@@ -73,9 +75,16 @@ class Expected:
         self._units: dict[int, Units] = {}
         self._value: Expected | None = None
 
+    def run(self, function: Callable[..., Any], settings: Any, *arrays: Any) -> Any:
+        """Like the backend's own, for a function that walks the reference. Only one that is traced can be compiled."""
+        if self.reference.is_traced:
+            return self.backend.run(function, settings, *arrays)
+        with self.backend.scope():
+            return function(self.backend, settings, *arrays)
+
     @functools.cached_property
     def _computed(self) -> Truth:
-        return self.backend.run(_truth, self.program, self.operands, None)
+        return self.run(_truth, self.program, self.operands, None)
 
     @functools.cached_property
     def truth(self) -> list[Any]:
@@ -152,16 +161,21 @@ class Expected:
         """The truth at other float64 operands of the same shapes."""
         own = self.operands
         moved = Operands(arrays, cotangents or own.cotangents, own.tangents if tangents is None else tangents)
-        return self.backend.run(_truth, self.program, own, moved).arrays
+        try:
+            return self.run(_truth, self.program, own, moved).arrays
+        except OutsideDomain:
+            return [self.backend.xp.full(y.shape, math.nan) for y in self.truth]
 
     def draw(self, gain: float = 1) -> list[Any]:
         """Each draw's departure from the truth, with the noise times `gain`."""
         noise = noise_for(self.precision, self.backend, gain)
-        pace = self._pace(noise.draws) if self.backend is HOST else Pace(1, 1)
-        return self.backend.run(_departures, (self.program, pace), self.operands, self.truth, noise)
+        return self.run(_departures, (self.program, self._pace(noise.draws)), self.operands, self.truth, noise)
 
     def _pace(self, draws: int) -> Pace:
         """Each walk computes the truth again beside its draws, so small arrays take them all at once."""
+        if self.backend is not HOST:
+            at_once = 1 if self.reference.is_traced else _ON_A_DEVICE * _STACK_BUDGET // max(self.largest, 1)
+            return Pace(max(at_once, 1), 1)
         room = max(_STACK_BUDGET // max(self.largest, 1), _FEW_DRAWS)
         threads = max(min(cores(), draws, room // _FEW_DRAWS, self.largest // _WORTH_A_THREAD), 1)
         if self.survey.turns or not self.reference.can_be_walked_in_threads:

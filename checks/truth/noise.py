@@ -28,21 +28,25 @@ class Noise(NamedTuple):
     def draws(self) -> int:
         return len(self.u) - 1
 
-    def some(self, xp: Any, first: Any, count: int) -> "Noise":
+    def on(self, backend: Backend) -> "Noise":
+        return self if backend.traces else Noise(*map(backend.put, self))
+
+    def some(self, backend: Backend, first: Any, count: int) -> "Noise":
         """`count` of the draws."""
         if count == self.draws:
             return self
+        xp = backend.xp if backend.traces else np
         layers = xp.concatenate([np.zeros(1, int), first + np.arange(1, count + 1)])
         return Noise(self.u[layers], self.rounds_constants[layers])
 
     def by_position(self, backend: Backend, offset: Any, shape: tuple[int, ...]) -> Any:
         size = math.prod(shape)
-        if backend is not HOST:
+        if backend.traces:
             return backend.look_up(self.u, (offset + backend.xp.arange(size, dtype="uint32").reshape(shape)) % PERIOD)
         window = self.u[:, offset : offset + min(size, PERIOD)]
-        return (window if size <= PERIOD else np.tile(window, -(-size // PERIOD))[:, :size]).reshape(
-            len(window), *shape
-        )
+        if size > PERIOD:
+            window = backend.xp.tile(window, (math.ceil(size / PERIOD),))[:, :size]
+        return window.reshape(len(window), *shape)
 
     def by_value(self, backend: Backend, offset: int, truth: Any, format: Format, apart: bool) -> Any:
         """Equal numbers round alike, so their errors do not average out. So do very close ones.
@@ -50,11 +54,12 @@ class Noise(NamedTuple):
         A number that the format holds, such as 1, has no error of its own to share. With `apart`, it goes by position.
         """
         dropped = FLOAT64.fraction_bits - format.fraction_bits - _KEY_BITS
-        xp, bits = backend.xp, abs(truth).view("int64")
+        xp, bits = backend.xp, abs(truth).view(backend.xp.int64)
         keys = (bits + int(_OFF_CENTRE * 2**dropped)) >> dropped
         if apart:
             is_held = (bits + _LAST_PLACES) & (2 ** (dropped + _KEY_BITS) - 1) < 2 * _LAST_PLACES
-            keys = xp.where(is_held, (keys + xp.arange(truth.size).reshape(truth.shape)) % _POSITIONS, keys)
+            positions = xp.arange(math.prod(truth.shape)).reshape(truth.shape)
+            keys = xp.where(is_held, (keys + positions) % _POSITIONS, keys)
         return backend.look_up(self.u, (keys & (_KEYS - 1)) + offset)
 
 

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from checks.core.case import Operands
-from checks.core.formats import BFLOAT16, TF32, Format
+from checks.core.formats import BFLOAT16, TF32, Format, is_floating
 from checks.frameworks.backend import Backend
 from checks.frameworks.steps import Step, StepKind
 from checks.truth.expected import Expected
@@ -22,8 +22,11 @@ class _ReducedProducts(Rounding):
 
     def step(self, step: Step, inputs: list[Draws]) -> list[Draws]:
         if step.kind is StepKind.PRODUCT:
-            inputs = [x._replace(stack=self._shortened(x.stack)) if x.stack.dtype.kind == "f" else x for x in inputs]
+            inputs = [x._replace(stack=self._shortened(x.stack)) if self._is_real(x) else x for x in inputs]
         return super().step(step, inputs)
+
+    def _is_real(self, x: Draws) -> bool:
+        return is_floating(x.stack) and not self._xp.iscomplexobj(x.stack)
 
     def _shortened(self, x: Any) -> Any:
         fraction, exponent = self._xp.frexp(x)
@@ -36,4 +39,4 @@ def _truth(backend: Backend, settings: tuple[TruthProgram, Format, bool], operan
 
 
 def with_reduced_products(expected: Expected, format: Format, truncates: bool) -> list[Any]:
-    return expected.backend.run(_truth, (expected.program, format, truncates), expected.operands)
+    return expected.run(_truth, (expected.program, format, truncates), expected.operands)

@@ -54,8 +54,8 @@ class TruthProgram:
         return Rules(self.precision, not spec.declared, not is_unary_op, self.elementwise)
 
     def _walk(self, backend: Backend, hook: Rounding, operands: Operands, values: Sequence[Draws]) -> list[Draws]:
-        found = self.reference.walk(hook, self.quantity, operands, values)
-        if not self.elementwise:
+        found = self.reference.walk(backend, hook, self.quantity, operands, values)
+        if not self.elementwise or not self.reference.is_traced:
             return found
         shape = max((x.shape for x in operands.arrays), key=len)  # a constant result for scalars has no axes yet
         return [y._replace(stack=backend.xp.broadcast_to(y.stack.T, (*shape[::-1], len(y.stack))).T) for y in found]
@@ -68,11 +68,12 @@ class TruthProgram:
         The references are computed as `refops.oracle` computes them, which is what mpmath certifies. On a device, an
         elementwise one leaves out its guards for the ends of float64's range, which narrower numbers cannot reach.
         """
-        hook = rounding(backend, self.rules)
+        own = self.reference.backend_for(backend, operands.arrays)
+        hook = rounding(own, self.rules)
         given = operands if moved is None else moved
         with TEXTBOOK(backend is not HOST and self.elementwise and self.precision.input != FLOAT64):
-            found = self._walk(backend, hook, operands, list(map(hook.argument, given.flat())))
-        return Truth([y.truth for y in found], Flags(y.exact for y in found))
+            found = self._walk(own, hook, operands, list(map(hook.argument, given.flat())))
+        return Truth([own.hand_over(y.truth) for y in found], Flags(y.exact for y in found))
 
     def departures(self, backend: Backend, operands: Operands, truth: list[Any], noise: Noise, pace: Pace) -> list[Any]:
         """For each output, each draw's departure from the truth."""
@@ -101,16 +102,21 @@ class TruthProgram:
 
     def _draw(self, backend: Backend, operands: Operands, noise: Noise, pace: Pace, nudge_inputs: bool) -> list[Any]:
         """The draws follow the textbook formulas that sound kernels use."""
+        own = self.reference.backend_for(backend, operands.arrays)
+        xp, noise = own.xp, noise.on(own)
 
         def group(first: Any, count: int) -> list[Any]:
-            hook = Rounding(backend, self.rules, noise.some(backend.xp, first, count))
+            hook = Rounding(own, self.rules, noise.some(own, first, count))
             with TEXTBOOK(True):
                 values = [hook.argument(x, nudge_inputs) for x in operands.flat()]
-                found = [y.departures(backend.xp, count) for y in self._walk(backend, hook, operands, values)]
-            is_roomy = self.precision.is_half and backend is not HOST  # float32 then has digits and range enough
-            return [y.astype("float32") if is_roomy and not backend.xp.iscomplexobj(y) else y for y in found]
+                found = [y.departures(xp, count) for y in self._walk(own, hook, operands, values)]
+            return [y if xp.iscomplexobj(y) else xp.astype(y, self.dtype_of_departures(backend)) for y in found]
 
-        return backend.concatenated(noise.draws, group, *pace)
+        return list(map(own.hand_over, own.concatenated(noise.draws, group, *pace)))
+
+    def dtype_of_departures(self, backend: Backend) -> str:
+        """For a half type, float32 has digits and range enough."""
+        return "float32" if self.precision.is_half and backend is not HOST else "float64"
 
     def tolerance(self, like: Any, exact: bool) -> Tolerance:
         """For an output of this dtype."""

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 import functools
 import inspect
 import json
@@ -14,9 +15,11 @@ import refops
 from checks.core.arguments import find_op
 from checks.core.call import Call, Role, argument_names, name_of
 from checks.core.case import Like, Operands
+from checks.core.domains import Structure
 from checks.core.errors import UsageError, describe, unknown
 from checks.core.spec import Cost, Spec
 from checks.core.words import Quantity
+from checks.frameworks.backend import Backend
 from checks.frameworks.function import Function
 from checks.frameworks.jax.traced import TracedFunction
 from checks.frameworks.steps import Hook, Survey, Value
@@ -29,7 +32,13 @@ class Reference(abc.ABC):
 
     name: str
     spec: Spec
+    source: Any = None  # as the user gave it
+    op: refops.Op | None = None
+    params: Mapping[str, Any] = {}
+    settings: Mapping[str, Any] = {}  # the params, with an op's defaults
+    call: Call | None = None  # None if it takes positional arrays and nothing else
     can_be_walked_in_threads = False
+    is_traced = True  # if so, a device can compile its walks
 
     @abc.abstractmethod
     def argument_names(self, count: int) -> list[str]: ...
@@ -45,10 +54,27 @@ class Reference(abc.ABC):
         """Raises if it has no such derivative, where that can be known without computing it."""
         return None
 
+    @property
+    def projected(self) -> Mapping[int, Structure]:
+        """The arguments of whose gradients only the part with this structure has a meaning."""
+        return self.call.projected if self.call else {}
+
+    def cost(self, arrays: Sequence[Any]) -> Cost:
+        return cost_of(self.survey(arrays), arrays)
+
+    def backend_for(self, judge: Backend, arrays: Sequence[Any]) -> Backend:
+        """The one that it is walked on, for arguments like these."""
+        return judge
+
     @abc.abstractmethod
     def walk(
-        self, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
+        self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
     ) -> list[Value]: ...
+
+
+def cost_of(survey: Survey, arrays: Sequence[Any], times: int = 1) -> Cost:
+    sizes = [x.size for x in arrays]
+    return Cost(times * survey.work + sum(sizes), max(survey.largest, *sizes), survey.turns)
 
 
 class OwnReference(Reference):
@@ -66,40 +92,58 @@ class OwnReference(Reference):
     def survey(self, arrays: Sequence[Any]) -> Survey:
         return self._function.survey(arrays)
 
-    def walk(self, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]) -> list[Value]:
+    def walk(
+        self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
+    ) -> list[Value]:
         return self._function.walk(hook, quantity, operands, values)
 
 
 class JaxReference(Reference):
-    """A refops op or any JAX function, with `params` as its keywords. `elementwise` vouches that a function is."""
+    """A refops op or any JAX function, with `params` as its keywords. `elementwise` vouches that a function is.
+
+    `changes` are further fields of its Call.
+    """
 
     can_be_walked_in_threads = True
 
     def __init__(
-        self, function: Callable[..., Any] | str, params: Mapping[str, Any] | None = None, elementwise: bool = False
+        self,
+        function: Callable[..., Any] | str,
+        params: Mapping[str, Any] | None = None,
+        elementwise: bool = False,
+        call: Call | None = None,
+        changes: Mapping[str, Any] | None = None,
     ) -> None:
+        self.call, self._changes = call, changes or {}
         self.params = {name: x.item() if isinstance(x, np.generic) else x for name, x in (params or {}).items()}
         if isinstance(function, functools.partial) and isinstance(function.func, refops.Op) and not function.args:
             self.params, function = function.keywords | self.params, function.func
         function = find_op(function) if isinstance(function, str) else function
         if not callable(function):
-            raise UsageError(f"The reference must be a refops op or a JAX function, not {type(function).__name__}.")
+            raise UsageError(f"The reference must be a refops op, a function or a module, not {name_of(function)}.")
         self.source, self.name = function, name_of(function)
         self.op = function if isinstance(function, refops.Op) else None
         self.settings = _with_defaults(self.op, self.params) if self.op else self.params
         self.spec = specs.declared(declaration_of(self.op), self.settings) if self.op else Spec(elementwise=elementwise)
+        if self._changes.get("canonical"):  # its results may have any form
+            self.spec = dataclasses.replace(self.spec, elementwise=False, optional_outputs=(), convention=None)
         self._functions: dict[int, tuple[TracedFunction, TracedFunction]] = {}
+
+    @property
+    def projected(self) -> Mapping[int, Structure]:
+        return self._changes.get("projected", super().projected)
 
     def __call__(self, *arrays: Any) -> Any:
         return self.source(*arrays, **self.params)
 
     def argument_names(self, count: int) -> list[str]:
-        return argument_names(self.source, count, "arg{}")
+        return self.call.names if self.call else argument_names(self.source, count, "arg{}")
 
     def _own_and_wide(self, count: int) -> tuple[TracedFunction, TracedFunction]:
         """For `count` arrays: the function as it is in their own dtypes, and as it is in float64."""
         if count not in self._functions:
-            own = TracedFunction(self, Call.of_arrays({str(i): Role.DATA for i in range(count)}), "cpu", x64=False)
+            call = self.call or Call.of_arrays({str(i): Role.DATA for i in range(count)})
+            own = TracedFunction(self.source, call.but(**self._changes).with_keywords(self.params), "cpu", x64=False)
             self._functions[count] = own, own.widened()
         return self._functions[count]
 
@@ -121,8 +165,8 @@ class JaxReference(Reference):
         except Exception as error:
             given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)
             raise UsageError(
-                f"The reference {self.name} cannot be traced on ({given}). It must be a JAX function that "
-                f"accepts these arguments.\n{describe(error)}"
+                f"The reference {self.name} cannot be traced on ({given}). It must be a JAX or PyTorch function "
+                f"that accepts these arguments.\n{describe(error)}"
             ) from error
 
     def survey(self, arrays: Sequence[Any]) -> Survey:
@@ -130,17 +174,26 @@ class JaxReference(Reference):
         return self._in_float64(like).survey(like)
 
     def cost(self, arrays: Sequence[Any]) -> Cost:
-        survey, largest = self.survey(arrays), max(x.size for x in arrays)
-        work = survey.work * largest if self._on_scalars(arrays) else survey.work
-        return Cost(work + sum(x.size for x in arrays), max(survey.largest, largest), survey.turns)
+        return cost_of(self.survey(arrays), arrays, max(x.size for x in arrays) if self._on_scalars(arrays) else 1)
 
     def require(self, quantity: Quantity, operands: Operands) -> None:
         if not self.op:  # each has every derivative
             self._in_float64(operands.arrays).require(quantity, operands)
 
-    def walk(self, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]) -> list[Value]:
+    def walk(
+        self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
+    ) -> list[Value]:
         like = operands.map(_scalar) if self._on_scalars(operands.arrays) else operands
         return self._in_float64(like.arrays).walk(hook, quantity, like, values)
+
+
+def op_of(reference: Any) -> refops.Op | None:
+    """If it is an op, the name of one, or one with keywords bound."""
+    if isinstance(reference, functools.partial) and not reference.args:
+        reference = reference.func
+    if isinstance(reference, str):
+        return find_op(reference)
+    return reference if isinstance(reference, refops.Op) else None
 
 
 def _scalar(x: Any) -> Like:

@@ -17,12 +17,12 @@ from checks.core.formats import FLOAT32, Format, Precision, is_floating
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.steps import Hook, Stack, Step, StepKind, Turn, aligned
 from checks.truth.noise import DRAWS, PERIOD, Noise
-from refops.toolkit import widen
 
 _TURN_STRIDE = 7919  # how far the noise moves on at each turn of a loop on a device: a prime, longer than most states
 # A plain float32 loop over n terms drifts by √n / 12 roundings: each partial sum is rounded by a uniform error.
 _DRIFT_PER_ROOT = 1 / 12
 _RUNS = 4  # the terms of a long sum also drift together, in this many runs
+_UNITS_OF_CUT_FACTORS = 3  # what TF32 factors may cost a product, as for any half type
 _REACH = 2  # a threshold within this many times a draw's departure counts as crossed
 
 
@@ -68,6 +68,7 @@ class Rounding(Hook[Draws]):
         self._eps = rules.precision.eps if noise else 0.0
         self._turn: Any = 0
         self.sees_values = backend is HOST  # a device's program is traced
+        self.draws = noise is not None
         self._offsets = random.Random(0)
 
     def argument(self, x: Any, nudged: bool = True) -> Draws:
@@ -78,16 +79,19 @@ class Rounding(Hook[Draws]):
 
     def constant(self, x: Any) -> Draws:
         """A constant that a kernel rounds to its dtype moves everything one way, so that is tried and not drawn."""
-        stack, precision = widen(x)[None], self._rules.precision
-        if self._table and precision.has_statistics and is_floating(x) and stack.size == 1:
-            rounded = precision.compute.round(stack)
-            if 0 < abs(rounded.item() - stack.item()) < precision.eps * abs(stack.item()):
+        stack, precision = self._backend.constant(x)[None], self._rules.precision
+        if self._table and precision.has_statistics and is_floating(x) and math.prod(x.shape) == 1:
+            rounded = precision.compute.round(np.asarray(x.item())).item()
+            if 0 < abs(rounded - x.item()) < precision.eps * abs(x.item()):
                 layers = self._table.rounds_constants.reshape(-1, *[1] * x.ndim)
                 stack = self._xp.where(layers, rounded, stack)
         return Draws(stack, True, False)
 
     def integer(self, value: Draws) -> int:
         return int(value.truth)
+
+    def truth_of(self, value: Draws) -> Any:
+        return value.truth
 
     def step(self, step: Step, inputs: list[Draws]) -> list[Draws]:
         exact, varying = all(x.exact for x in inputs), any(x.varying for x in inputs)
@@ -167,12 +171,23 @@ class Rounding(Hook[Draws]):
             return [self._nudge(y, eps, error)]
         if step.kind is StepKind.PRODUCT and self._rules.precision.is_half:  # factors are cast for the tensor cores
             stacks = [x.stack if x.exact else self._nudge(x.stack, eps) for x in inputs]
+        if step.factors and step.factors.eps > self._rules.precision.eps:
+            eps = step.factors.eps * _UNITS_OF_CUT_FACTORS / self._rules.precision.limit
+            stacks = [self._nudge(x, eps) for x in stacks]
+        if step.by_norm:
+            stacks = [self._nudge(x, eps, eps * self._norm(x)) if is_floating(x) else x for x in stacks]
         if step.kind.adds_up:
             stacks[0], eps = self._drifting(step, stacks[0], eps)
         results = step.run_wide(stacks, self._xp)
         if step.kind is StepKind.ROUNDED:
             results = list(map(self._within_the_domain, results))
         return [self._nudge(y, eps) for y in results]
+
+    def _norm(self, stack: Stack) -> Stack:
+        """The rms length of the rows of each matrix of the truth."""
+        if stack.ndim < 3 or not math.prod(stack.shape):
+            return abs(stack[:1])
+        return (abs(stack[:1]) ** 2).sum(-1).mean(-1)[..., None, None] ** 0.5
 
     def _within_the_domain(self, stack: Stack) -> Stack:
         """A draw that has left it says nothing, so the truth takes its place."""

@@ -2,19 +2,24 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from checks.core.case import GIVEN, Case, Like
+from checks.core.case import GIVEN, Case, Like, Operands
 from checks.core.errors import UsageError
 from checks.core.formats import is_floating
+from checks.frameworks.backend import HOST, Backend
 from checks.truth.expected import Expected
 from checks.truth.reference import Reference
+from refops.toolkit import is_array
 
 _SMALL = 8  # the length of the other axes in the trial
 _ROWS, _FIRST_PART = 5, 2
+_PERIOD = 4099  # of the numbers in a trial with long rows: a prime, so that the rows differ
+_KNOWN: Any = weakref.WeakKeyDictionary()  # for each reference that is slow to try, by the form of its arguments
 _SAME = 1e-9  # float64 sums in another order agree far more closely
 
 
@@ -41,23 +46,38 @@ def kept_rows(reference: Reference, arrays: Sequence[Any], rows: Rows) -> np.nda
     return kept
 
 
-def independent_rows(reference: Reference, arrays: Sequence[Any], only_first: bool = False) -> Rows | None:
+def independent_rows(
+    reference: Reference, arrays: Sequence[Any], only_first: bool = False, backend: Backend = HOST
+) -> Rows | None:
     """Of the axes that it has, the longest. `only_first` asks about the first axis of the first argument."""
-    for count, axes in sorted(_candidates(arrays), key=lambda candidate: -candidate[0]):
+    if reference.survey(arrays).reads_values:
+        return None
+    known = _KNOWN.setdefault(reference, {})
+    key = Operands(arrays).signature(), only_first, all(map(is_array, arrays))
+    if reference.is_traced or key not in known:
+        known[key] = _first_found(reference, arrays, only_first, backend)
+    return known[key]
+
+
+def _first_found(reference: Reference, arrays: Sequence[Any], only_first: bool, backend: Backend) -> Rows | None:
+    stored = {slot.position for slot in reference.call.slots} if reference.call else set()
+    for count, axes in sorted(_candidates(arrays, stored), key=lambda candidate: -candidate[0]):
         if only_first and axes[0] != 0:
             continue
         with contextlib.suppress(UsageError):  # the reference refuses these shapes
-            if rows := _tried(reference, arrays, Rows(count, axes, ())):
+            single = reference.cost(list(map(_one_row, arrays, axes))).largest
+            is_smaller = only_first or reference.is_traced or 2 * single <= reference.cost(arrays).largest
+            if is_smaller and (rows := _tried(reference, arrays, Rows(count, axes, ()), backend)):
                 return rows
     return None
 
 
-def _candidates(arrays: Sequence[Any]) -> Iterator[tuple[int, tuple[int | None, ...]]]:
+def _candidates(arrays: Sequence[Any], stored: Collection[int]) -> Iterator[tuple[int, tuple[int | None, ...]]]:
     """Each axis of the largest argument: shared with all that have the same one, or with the integers among them."""
-    largest = max(arrays, key=lambda x: x.size)
-    for first in dict.fromkeys([0, next(i for i, x in enumerate(arrays) if x is largest)]):
+    arguments = [i for i in range(len(arrays)) if i not in stored]
+    for first in dict.fromkeys([0, max(arguments, key=lambda i: arrays[i].size)] if arguments else []):
         for axis, count in enumerate(arrays[first].shape):
-            alike = [i for i, x in enumerate(arrays) if x.shape[axis : axis + 1] == (count,)]
+            alike = [i for i in arguments if arrays[i].shape[axis : axis + 1] == (count,)]
             some = [i for i in alike if i == first or not is_floating(arrays[i])]
             for chosen in dict.fromkeys(map(tuple, (alike, some)) if count > 1 else ()):
                 yield count, tuple(axis if i in chosen else None for i in range(len(arrays)))
@@ -75,17 +95,45 @@ def _small(x: Any, axis: int | None, rng: np.random.Generator) -> np.ndarray:
     return labels.astype(x.dtype)
 
 
+def _typical(y: np.ndarray) -> float:
+    """An element that cancels keeps the error of the others."""
+    return (
+        float(np.nan_to_num(abs(y[..., :_PERIOD] if y.ndim else y).mean(), posinf=0))
+        if y.size and is_floating(y)
+        else 0
+    )
+
+
 def _one_row(x: Any, axis: int | None) -> Like:
     return Like(tuple(1 if i == axis else n for i, n in enumerate(x.shape)), x.dtype)
 
 
-def _tried(reference: Reference, arrays: Sequence[Any], rows: Rows) -> Rows | None:
+def _trial_arrays(reference: Reference, arrays: Sequence[Any], rows: Rows, backend: Backend) -> tuple[Any, Backend]:
+    """Small ones. A module insists on its other sizes, so it gets a few rows of the full length."""
     rng = np.random.default_rng(0)
     small = [_small(x, axis, rng) for x, axis in zip(arrays, rows.arguments, strict=True)]
+    try:
+        reference.outputs(small)
+    except UsageError:
+        if reference.is_traced or not all(map(is_array, arrays)):
+            raise
+        own = zip(arrays, rows.arguments, strict=True)
+        return [x if axis is None else _full_rows(x, axis, rng, backend) for x, axis in own], backend
+    return small, HOST
+
+
+def _full_rows(x: Any, axis: int, rng: np.random.Generator, backend: Backend) -> Any:
+    shape = tuple(_ROWS if i == axis else n for i, n in enumerate(x.shape))
+    numbers = rng.uniform(0.1, 0.9, _PERIOD) if is_floating(x) else rng.integers(2, size=_PERIOD)
+    return np.resize(numbers.astype(x.dtype), shape)
+
+
+def _tried(reference: Reference, arrays: Sequence[Any], rows: Rows, backend: Backend) -> Rows | None:
+    small, backend = _trial_arrays(reference, arrays, rows, backend)
 
     def truth(start: int, stop: int) -> list[np.ndarray]:
-        part = tuple(cut(x, axis, start, stop) for x, axis in zip(small, rows.arguments, strict=True))
-        return Expected(reference, Case(GIVEN, part)).truth
+        part = tuple(backend.put(cut(x, axis, start, stop)) for x, axis in zip(small, rows.arguments, strict=True))
+        return backend.fetch(Expected(reference, Case(GIVEN, part), backend=backend).truth)
 
     kept = kept_rows(reference, small, dataclasses.replace(rows, count=_ROWS))
     share = kept[:_FIRST_PART].sum() / max(kept.sum(), 1)
@@ -99,11 +147,10 @@ def _tried(reference: Reference, arrays: Sequence[Any], rows: Rows) -> Rows | No
             joined = [a + b, share * a + (1 - share) * b]
         else:
             return None
-        fits = [y.shape == whole.shape and np.allclose(y, whole, _SAME, 0) for y in joined]
+        fits = [y.shape == whole.shape and np.allclose(y, whole, _SAME, _SAME * _typical(whole)) for y in joined]
         if not any(fits):
             return None
         is_mean.append(not fits[0])
     if any(is_mean) != all(is_mean):
         return None
-    reference.outputs(list(map(_one_row, arrays, rows.arguments)))
     return dataclasses.replace(rows, values=tuple(axes), averaged=all(is_mean))

@@ -1,16 +1,14 @@
-"""A Spec from an op's declaration, or from examples. The references' own parameter names are known here alone."""
+"""A Spec from an op's declaration. The references' own parameter names are known here alone."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from checks.core.formats import is_floating
-from checks.core.spec import Convention, Sizes, Spec, sizes_by_axis
-from checks.frameworks.steps import Survey
+from checks.core.spec import Convention, Spec, sizes_by_axis
 from refops.toolkit import Arg, Declaration
 
 
@@ -80,36 +78,6 @@ def like_examples(spec: Spec, examples: Sequence[np.ndarray]) -> Spec:
     return _by_size(spec, shapes, first[:1], along, _other_sizes(shapes, {*first[:1], *along}), kept={1})
 
 
-def inferred(names: Sequence[str], examples: Sequence[Any], survey: Survey, fixed: Collection[int]) -> Spec:
-    """`fixed` are the arguments that want no gradient."""
-    args = {}
-    for i, (name, example) in enumerate(zip(names, examples, strict=True)):
-        arg = dataclasses.replace(_guess(example), maskable=i in survey.logits)
-        args[name] = dataclasses.replace(arg, role="target") if i in fixed and arg.floating else arg
-    shapes, first = [x.shape for x in examples], _first_shape(examples)
-    sizes, named = {n for shape in shapes for n in shape}, _names(list(args), shapes)
-    kept, growing, pointers = {1}, set[int](), {}  # dimensions of size 1 broadcast
-    for i, x in enumerate(examples):
-        if x.dtype == bool:  # a cut mask might hide a whole row
-            growing.update(x.shape)
-        elif not is_floating(x):
-            indexed = {n for n in sizes if n > x.max(initial=0)}
-            if _is_repeatable(x, survey.scatters):
-                pointers[i] = tuple(named[n] for n in sorted(indexed))
-            else:
-                kept.update(x.shape, {x.max(initial=0)})
-                growing.update(indexed)
-    others = _other_sizes(shapes, {*first[:1], *first[-1:]})
-    spec = Spec(args=args, maskable=bool(survey.logits), pointers=pointers, recurrent=survey.scans)
-    least = {named[n]: n for n in growing}
-    fit = functools.partial(_at_least, least) if least else None
-    return dataclasses.replace(_by_size(spec, shapes, first[:1], first[-1:], others, kept), fit=fit)
-
-
-def _at_least(least: Sizes, sizes: Sizes) -> dict[str, int]:
-    return {name: max(n, sizes[name]) for name, n in least.items()}
-
-
 def _first_shape(examples: Sequence[Any]) -> tuple[int, ...]:
     return next((x.shape for x in examples if is_floating(x) and x.ndim), ())
 
@@ -151,23 +119,3 @@ def _by_size(
         hollow=False,
         fit=None,
     )
-
-
-def _is_repeatable(x: np.ndarray, scatters: bool) -> bool:
-    """Labels and indices can be repeated. Offsets, which rise, cannot; nor can distinct places that are written to."""
-    falls = bool((np.diff(x.ravel().astype(int)) < 0).any())
-    is_distinct = len(np.unique(x)) == x.size
-    is_a_permutation = is_distinct and x.size > 0 and x.max() == x.size - 1
-    return falls and not (is_distinct and scatters) and not is_a_permutation
-
-
-def _guess(example: Any) -> Arg:
-    """An example that is clearly positive, or clearly a probability, is taken to say so about the domain."""
-    if not is_floating(example):
-        return Arg(role="mask" if example.dtype == bool else "index")
-    if example.dtype.kind == "c" or example.size == 0:
-        return Arg()
-    least, most = float(example.min()), float(example.max())
-    if least < 0 or (example.size > 1 and least == most):
-        return Arg()
-    return Arg(low=0, high=1 if most <= 1 else math.inf)

@@ -12,7 +12,7 @@ import numpy as np
 from checks.core.case import Case, Operands
 from checks.core.devices import device_name, missing, split
 from checks.core.errors import UsageError
-from checks.core.layouts import Storage
+from checks.core.layouts import AnyLayout, Storage, Strides
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Function, Outcome, flatten
 
@@ -46,6 +46,10 @@ class CupyFunction(Function):
     def put(self, x: np.ndarray) -> Any:
         with self._device:
             return cupy.asarray(x)
+
+    @staticmethod
+    def layout_of(x: Any) -> AnyLayout:
+        return Strides.of(x.shape, tuple(n // x.itemsize for n in x.strides), 0)
 
     def view(self, buffer: Any, storage: Storage) -> Any:
         strides = tuple(n * buffer.itemsize for n in storage.strides)
@@ -87,7 +91,10 @@ class CupyFunction(Function):
             yield
 
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
-        args, kwargs = self.call.rebuild(operands.arrays)
-        result = self.fn(*args, **kwargs)
+        found = self._results(operands.arrays, _arrays_of)
         self._device.synchronize()
-        return Evaluation(flatten(result, lambda y: isinstance(y, cupy.ndarray | np.ndarray)))
+        return Evaluation(found)
+
+
+def _arrays_of(result: Any) -> list[Any]:
+    return flatten(result, lambda y: isinstance(y, cupy.ndarray | np.ndarray))

@@ -24,6 +24,7 @@ _KEPT = 256  # compiled programs: those of a few runs of `verify`
 
 class Device(Backend):
     xp = jnp
+    traces = True
 
     def __init__(self, name: str) -> None:
         self.name, self.device = name, jax_device(name)

@@ -12,10 +12,10 @@ import numpy as np
 from checks.core.call import Call
 from checks.core.case import Operands
 from checks.core.errors import no_rule_if
-from checks.core.layouts import Layout
+from checks.core.layouts import AnyLayout, Layout
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Function, Pullback
-from checks.frameworks.jax import devices
+from checks.frameworks.jax import devices, modules
 from checks.frameworks.jax.derivatives import measure
 
 NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)  # what a function that cannot be traced raises
@@ -53,7 +53,9 @@ class JaxFunction(Function):
     strided = False
     compiles = True
     keeps_state = False
+    xp = jnp
     find_device = staticmethod(devices.jax_device)
+    stored_in = staticmethod(modules.stored_in)
 
     def __init__(self, fn: Callable[..., Any], call: Call, device: str) -> None:
         super().__init__(fn, call, device)
@@ -72,14 +74,10 @@ class JaxFunction(Function):
         with jax.enable_x64(self._x64 or needs_x64([x])):
             return jax.device_put(x, self._device)
 
-    def _place(self, x: np.ndarray, layout: Layout) -> tuple[Any, Callable[[], bool]]:
+    def _place(self, x: Any, layout: AnyLayout, may_write: bool = False) -> tuple[Any, Callable[[], bool]]:
         """The only way to write to a JAX array is to donate it."""
-        own = self.put(x)
-        return own, own.is_deleted
-
-    def _share(self, x: Any) -> tuple[Any, Callable[[], bool]]:
-        own = self.copy(x)
-        return own, own.is_deleted
+        own = self.adopt(x)
+        return own, lambda: not may_write and own.is_deleted()
 
     def copy(self, own: Any) -> Any:
         with jax.enable_x64(self._x64 or needs_x64([own])):
@@ -97,7 +95,7 @@ class JaxFunction(Function):
 
         def pull(cotangents: Sequence[np.ndarray], layout: Layout) -> Sequence[Any]:
             with self._settings(arrays), no_rule_for(Quantity.GRAD):
-                return gradient(Operands(arrays, list(map(self.put, cotangents)))).derivatives
+                return gradient(Operands(arrays, list(map(self.adopt, cotangents)))).derivatives
 
         return self.value(list(map(self.copy, arrays))).values, pull
 
@@ -110,11 +108,13 @@ class JaxFunction(Function):
 
     def flat(self, *arrays: Any) -> list[Any]:
         """The function from its arrays to a flat list."""
-        args, kwargs = self.call.rebuild(arrays)
-        outputs = jax.tree.leaves(self.fn(*args, **kwargs))
+        outputs = self._results(arrays, jax.tree.leaves)
         if not outputs:
             raise TypeError("the function returned no array")
         return [y if hasattr(y, "dtype") else jnp.asarray(y) for y in outputs]
+
+    def _holding(self, arrays: Sequence[Any]) -> Callable[..., Any]:
+        return modules.holding(self.fn, self.call.slots, arrays) if self.call.slots else self.fn
 
     def _compile(self, function: Callable[..., Evaluation]) -> Callable[..., Evaluation]:
         return jax.jit(function)

@@ -4,16 +4,14 @@ from collections.abc import Iterator
 
 from checks.core.formats import coarsest
 from checks.frameworks.jax.steps import JaxStep
-from checks.frameworks.steps import StepKind, Survey
+from checks.frameworks.steps import PRODUCTS_PER_ELEMENT, SORT_COST, StepKind, Survey
 from refops.toolkit import Program
 
 # -inf goes through these unchanged.
 _KEEPS_MASKS = {*("add", "sub", "mul", "div", "select_n"), "convert_element_type", "broadcast_in_dim"}
 _KEEPS_MASKS |= {"reshape", "transpose"}
 _MIXING = ("reduce", "cum", "dot", "sort", "rev", "arg")
-_PRODUCTS_PER_ELEMENT = 256  # multiply-adds that a matrix product does while another step makes one element
 _SORTING = ("sort", "top_k")
-_SORT_COST = 30  # elements of another step: the comparisons, and the probes at its many ties
 
 
 def survey_of(program: Program) -> Survey:
@@ -60,9 +58,9 @@ def _sizes(program: Program) -> Iterator[int]:
 
 def _work(step: JaxStep) -> int:
     if step.name in _SORTING:
-        return _SORT_COST * step.eqn.invars[0].aval.size
+        return SORT_COST * step.eqn.invars[0].aval.size
     if step.kind is StepKind.PRODUCT:
-        return _size(step) + _size(step) * step.terms // _PRODUCTS_PER_ELEMENT
+        return _size(step) + _size(step) * step.terms // PRODUCTS_PER_ELEMENT
     return _size(step)
 
 

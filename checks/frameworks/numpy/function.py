@@ -6,7 +6,7 @@ import numpy as np
 
 from checks.core.case import Operands
 from checks.core.errors import UsageError
-from checks.core.layouts import Storage
+from checks.core.layouts import AnyLayout, Storage, Strides
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Function, flatten
 
@@ -28,6 +28,10 @@ class NumpyFunction(Function):
     def put(self, x: np.ndarray) -> Any:
         return x.copy()
 
+    @staticmethod
+    def layout_of(x: Any) -> AnyLayout:
+        return Strides.of(x.shape, tuple(n // x.itemsize for n in x.strides), 0)
+
     def view(self, buffer: Any, storage: Storage) -> Any:
         return storage.view(buffer)
 
@@ -35,6 +39,8 @@ class NumpyFunction(Function):
         return np.empty(length, dtype)
 
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
-        args, kwargs = self.call.rebuild(operands.arrays)
-        outputs = flatten(self.fn(*args, **kwargs), lambda y: isinstance(y, np.ndarray | np.generic | float | int))
-        return Evaluation([np.asarray(y) for y in outputs])
+        return Evaluation([np.asarray(y) for y in self._results(operands.arrays, _arrays_of)])
+
+
+def _arrays_of(result: Any) -> list[Any]:
+    return flatten(result, lambda y: isinstance(y, np.ndarray | np.generic | float | int))

@@ -72,11 +72,10 @@ class TensorflowFunction(Function):
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
         if quantity is Quantity.JVP:
             raise Unsupported("TensorFlow derives its forward mode from the reverse one")
-        args, kwargs = self.call.rebuild(operands.arrays)
         values: list[Any] = []
 
         def floating_outputs() -> list[Any]:
-            values[:] = flatten(self.fn(*args, **kwargs), tf.is_tensor)
+            values[:] = self._results(operands.arrays, lambda result: flatten(result, tf.is_tensor))
             return list(filter(_is_floating, values))
 
         if quantity is Quantity.VALUE:

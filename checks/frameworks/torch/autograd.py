@@ -38,6 +38,21 @@ class _Intermediate(torch.autograd.Function):
         return cotangent
 
 
+def has_own_rule(outputs: Sequence[Any]) -> bool:
+    """Whether a backward pass from these would run a rule that is not PyTorch's."""
+    waiting, seen = [y.grad_fn for y in outputs], {None}
+    while waiting:
+        node = waiting.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        rule = getattr(node, "_forward_cls", None)
+        if (rule and rule is not _Intermediate) or "CppNode" in node.name():
+            return True
+        waiting += [earlier for earlier, _ in node.next_functions]
+    return False
+
+
 def pull(outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any], again: bool = False) -> list[Any]:
     """With `again`, the gradients can be differentiated themselves."""
     ys, gs = _connected(outputs, cotangents)

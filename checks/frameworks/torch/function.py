@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
-import jax
 import numpy as np
 import torch
 
@@ -15,17 +14,19 @@ from checks.core.call import Call, Role
 from checks.core.case import Case, Operands
 from checks.core.devices import missing, split
 from checks.core.errors import Unsupported, mentions
-from checks.core.layouts import Layout, Storage
+from checks.core.layouts import AnyLayout, Layout, Storage, Strides
 from checks.core.words import Quantity
 from checks.frameworks.function import ONE_AT_A_TIME, Evaluation, Function, Outcome, Pullback, flatten
 from checks.frameworks.steps import Hook, Survey, Value
-from checks.frameworks.torch import autograd, dynamo, state, tensors
+from checks.frameworks.torch import autograd, dynamo, modules, state, tensors
 from checks.frameworks.torch.poison import Poison
+from checks.frameworks.torch.probe import Probe
 from checks.frameworks.torch.tensors import is_floating_tensor, to_torch
-from checks.frameworks.torch.walker import Surveyor, Walker
+from checks.frameworks.torch.walker import Walker
 
 _USES_AUTOGRAD_ITSELF = ("does not require grad",)
 _MOST_CACHED = 2**27  # elements; after a larger case, PyTorch gives its spare memory back for the judge
+_DELAY = 10**8  # GPU cycles, some 50 ms: time for the host to queue a whole call behind it
 _REPLAY_TOLERANCE = 1e-2  # a replay that lacks a raw kernel is wholly wrong, so this need not be sharp
 
 
@@ -44,19 +45,31 @@ class TorchFunction(Function):
     library = "PyTorch"
     has_inference_mode = True
     index_dtype = "int64"
+    xp = torch
     place_of = staticmethod(tensors.place_of)
+    from_jax = staticmethod(tensors.from_jax)
+    to_jax = staticmethod(tensors.to_jax)
+    stored_in = staticmethod(modules.stored_in)
+    attributes_kept = staticmethod(state.attributes_kept)
 
     def __init__(self, fn: Any, call: Call, device: str) -> None:
         super().__init__(fn.apply if _is_autograd_class(fn) else fn, call, device)
         self._users_own, self._compilations = fn, dynamo.Compilations()
         self._poison: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self._is_held, self._random_state = False, list[torch.Tensor]()
+        self._slots = modules.Slots(fn, call)
 
     def __enter__(self) -> Self:
         with ONE_AT_A_TIME:
-            self._cleanup.enter_context(state.unchanged(self._users_own))
+            self._cleanup.enter_context(self._unchanged())
             self._cleanup.callback(self._compilations.forget)
         return super().__enter__()
+
+    @contextlib.contextmanager
+    def _unchanged(self) -> Iterator[None]:
+        settings = [leaf.value for leaf in self.call.leaves if leaf.role is Role.SETTING]
+        with state.unchanged(self._users_own, *settings), self._slots.kept():
+            yield
 
     @staticmethod
     def find_device(device: str) -> torch.device:
@@ -80,9 +93,13 @@ class TorchFunction(Function):
     def empty(self, length: int, dtype: np.dtype) -> Any:
         return torch.empty(length, dtype=getattr(torch, dtype.name), device=self._device)
 
-    def refill(self, own: Any, x: np.ndarray) -> None:
+    @staticmethod
+    def layout_of(x: Any) -> AnyLayout:
+        return Strides.of(tuple(x.shape), x.stride(), x.storage_offset())
+
+    def refill(self, own: Any, x: Any) -> None:
         """Through `data`, as a captured graph or another library would write: the version counter does not tell."""
-        own.data.copy_(self.put(x))
+        own.data.copy_(self.from_jax(x) if self._is_here(x) else self.put(np.asarray(x)))
 
     def copy(self, own: Any) -> Any:
         return own.detach().clone()
@@ -105,19 +122,6 @@ class TorchFunction(Function):
                     (tensors.bits_of(torch.stack(each)) != tensors.bits_of(usual)).reshape(len(each), -1).any(1).cpu()
                 )
         return list(itertools.compress(others, differs.tolist()))
-
-    def from_jax(self, x: Any) -> Any:
-        with torch.inference_mode(False):
-            return torch.from_dlpack(x.block_until_ready())
-
-    @staticmethod
-    def to_jax(y: Any) -> Any:
-        """PyTorch exports a tensor only while its device is the current one, and without its lazy signs."""
-        with torch.cuda.device_of(y):
-            y = y.detach().resolve_conj().resolve_neg().contiguous()
-            if y.is_cuda:
-                torch.cuda.current_stream().synchronize()
-            return jax.dlpack.from_dlpack(y)
 
     @staticmethod
     def signature(fn: Callable[..., Any]) -> inspect.Signature:
@@ -204,8 +208,36 @@ class TorchFunction(Function):
 
     def flat(self, *arrays: torch.Tensor) -> list[torch.Tensor]:
         """The function from its arrays to a flat list."""
-        args, kwargs = self.call.rebuild(arrays)
-        return flatten(self.fn(*args, **kwargs), torch.is_tensor)
+        histories = {id(x): x.grad_fn for i, x in enumerate(arrays) if self.call.may_write(i)}
+        found = self._results(arrays, lambda result: flatten(result, torch.is_tensor))
+        # An argument that was written behind autograd's back has no derivative.
+        return [y.detach() if id(y) in histories and histories[id(y)] is y.grad_fn else y for y in found]
+
+    def _holding(self, arrays: Sequence[Any]) -> Callable[..., Any]:
+        """They stay until the next call, since a backward pass may run the forward pass again."""
+        self._slots.fill(arrays, self._device)
+        return self.fn
+
+    def _as_it_is_now(self, position: int, given: Any) -> Any:
+        return self._slots.current(position, given)
+
+    def has_own_backward(self, arrays: Sequence[Any]) -> bool:
+        chosen = [i for i, x in enumerate(arrays) if self._is_differentiated(i, x)]
+        return autograd.has_own_rule(self.begin(arrays, chosen)[0])
+
+    def without_waiting(self, stale: Sequence[Any], arrays: Sequence[Any]) -> Evaluation | None:
+        """The stream is held up, so that whatever does not wait for it reads stale arguments, or writes too late."""
+        if self._device.type != "cuda":
+            return None
+        with self.scope(), self._settings():
+            self.flat(*stale)  # the memory for its result now holds another one
+            torch.cuda.synchronize()
+            torch.cuda._sleep(_DELAY)
+            for old, new in zip(stale, arrays, strict=True):
+                old.copy_(new)
+            found = [y.detach().clone() for y in self.flat(*stale)]
+            torch.cuda.synchronize()
+        return Evaluation(found)
 
     def _measure(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
         arrays, cotangents, tangents = operands
@@ -223,9 +255,12 @@ class TorchFunction(Function):
                 raise Unsupported("it needs autograd for its value") from error
             raise
 
+    def _is_differentiated(self, position: int, x: torch.Tensor) -> bool:
+        return is_floating_tensor(x) and self.call.arrays[position].role is not Role.FIXED
+
     def _gradients(self, arrays: Sequence[Any], cotangents: Sequence[Any]) -> Evaluation:
         floating = [i for i, x in enumerate(arrays) if is_floating_tensor(x)]
-        chosen = [i for i in floating if self.call.arrays[i].role is not Role.FIXED]
+        chosen = [i for i in floating if self._is_differentiated(i, arrays[i])]
         needed = [i for i in chosen if self.call.arrays[i].role is not Role.TARGET]
         try:
             values, found = autograd.reverse(self.flat, arrays, chosen, cotangents)
@@ -261,36 +296,38 @@ class TorchFunction(Function):
                 own = own._replace(cotangents=list(map(_conjugate, own.cotangents)))
                 found = self._evaluate(quantity, own, inference=False)
             results = list(map(walker.value_of, found.values)) if whole or quantity is Quantity.VALUE else []
-            for y, like in zip(found.derivatives, self._like_derivatives(quantity, own, found), strict=False):
-                y = torch.zeros_like(like) if y is None else y
-                results.append(walker.value_of(_conjugate(y) if quantity.takes_cotangents else y))
-            return results
+            return [*results, *map(walker.value_of, self._derivatives(quantity, own, found))]
 
     @staticmethod
-    def _like_derivatives(quantity: Quantity, operands: Operands, found: Evaluation) -> list[torch.Tensor]:
+    def _derivatives(quantity: Quantity, operands: Operands, found: Evaluation) -> list[torch.Tensor]:
+        """In JAX's convention, and with zeros for those that it does not give."""
         if quantity is Quantity.GRAD2:
-            return [t for t in operands.tangents if t is not None]
-        return list(filter(is_floating_tensor, found.values if quantity is Quantity.JVP else operands.arrays))
+            like = [t for t in operands.tangents if t is not None]
+        else:
+            like = list(filter(is_floating_tensor, found.values if quantity is Quantity.JVP else operands.arrays))
+        filled = [torch.zeros_like(x) if y is None else y for y, x in zip(found.derivatives, like, strict=False)]
+        return list(map(_conjugate, filled)) if quantity.takes_cotangents else filled
 
     def survey(self, arrays: Sequence[Any]) -> Survey:
         with self.scope():
-            own, surveyor = Operands(list(map(self.put, arrays))), Surveyor()
-            with dynamo.eagerly(), surveyor:
-                self._evaluate(Quantity.VALUE, own, inference=False)
-        return surveyor.survey()
+            own = list(map(self.put, arrays))
+            with dynamo.eagerly(), Probe(own) as probe:
+                self._evaluate(Quantity.VALUE, Operands(own), inference=False)
+        return probe.survey()
 
     def is_safe_on_cpu(self, case: Case) -> bool:
         """A raw CUDA kernel would fault on host pointers. There is none if replaying the ATen calls does the same."""
         from torch.fx.experimental.proxy_tensor import make_fx
 
         def both(*arrays: Any) -> list[Any]:
-            outputs = self.flat(*arrays)
+            outputs = self.flat(*(x.clone() for x in arrays))
             wanted = [y for y in outputs if y.requires_grad]
             gradients = autograd.pull(wanted, [x for x in arrays if x.requires_grad], wanted) if wanted else []
             return [*outputs, *(g for g in gradients if g is not None)]
 
         def inputs(scale: float) -> list[Any]:
-            return [(x * scale).requires_grad_() if is_floating_tensor(x) else x for x in map(self.put, case.arrays)]
+            own = [x * scale if is_floating_tensor(x) else x for x in map(self.adopt, case.arrays)]
+            return [x.requires_grad_(self._is_differentiated(i, x)) for i, x in enumerate(own)]
 
         try:
             with self.scope(), self._settings():

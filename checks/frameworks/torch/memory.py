@@ -1,12 +1,14 @@
 """A tensor is a view of a storage, which several operations may have written. This works out what a view holds."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from checks.core.layouts import is_dense
 from checks.frameworks.steps import Stack, Step, StepKind, depth_of
 
 
@@ -27,6 +29,11 @@ class View:
     @property
     def end(self) -> int:
         return self.offset + 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+
+    def is_whole(self, length: int) -> bool:
+        """Whether it shows a storage of this length as it is, element by element."""
+        is_plain = not (self.offset or self.conjugated or self.negated)
+        return is_plain and math.prod(self.shape) == length and is_dense(self.shape, self.strides)
 
     def within(self, storages: Stack) -> Stack:
         """Its elements in a stack of flat storages."""

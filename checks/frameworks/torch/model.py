@@ -20,6 +20,7 @@ from checks.frameworks.function import Evaluation
 from checks.frameworks.model import Model, Rule
 from checks.frameworks.torch import autograd, dynamo
 from checks.frameworks.torch.function import TorchFunction
+from checks.frameworks.torch.modules import modules_of
 from checks.frameworks.torch.tensors import is_floating_tensor, place_of, wide_dtype
 from checks.frameworks.torch.walker import frames_from
 from refops.toolkit import to_numpy
@@ -41,13 +42,6 @@ class _Widening(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _modules(fn: Any, call: Call) -> list[tuple[str, torch.nn.Module]]:
-    """Those among the arguments and the function itself, each with the prefix of its parameters' names."""
-    found = [(f"{leaf.name}.", leaf.value) for leaf in call.leaves if isinstance(leaf.value, torch.nn.Module)]
-    owner = getattr(fn, "__self__", fn)
-    return [*found, ("", owner)] if isinstance(owner, torch.nn.Module) else found
-
-
 class TorchModel(TorchFunction, Model):
     framework = "torch"
     _wide = False
@@ -59,7 +53,7 @@ class TorchModel(TorchFunction, Model):
         call = Call.of(names, args, {}, lambda x: Role.DATA if is_floating_tensor(x) else Role.SETTING)
         call = call.with_parameters(
             (prefix + name, parameter)
-            for prefix, module in _modules(fn, call)
+            for prefix, module in modules_of(fn, call)
             for name, parameter in module.named_parameters()
             if parameter.requires_grad
         )
@@ -93,7 +87,7 @@ class TorchModel(TorchFunction, Model):
             else leaf
             for leaf in self.call.leaves
         ]
-        return self._variant(call=Call(tuple(leaves), self.call.tree))
+        return self._variant(call=self.call.but(leaves=tuple(leaves)))
 
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
         with dynamo.eagerly() if self._eager else contextlib.nullcontext():
@@ -103,7 +97,7 @@ class TorchModel(TorchFunction, Model):
         """Calls the function on copies of its modules, optimisers and other tensors, with `arrays` in their places."""
         leaves = zip(self.call.arrays, arrays, strict=True)
         copies = {id(leaf.value): x for leaf, x in leaves if leaf.role is Role.PARAMETER}
-        modules = _modules(self.fn, self.call)
+        modules = modules_of(self.fn, self.call)
         for _, module in modules:
             for x in (*module.parameters(), *module.buffers()):
                 if id(x) not in copies:

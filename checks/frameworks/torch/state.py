@@ -34,9 +34,9 @@ def _referred_to(thing: Any) -> Iterable[Any]:
     return vars(thing).values() if hasattr(thing, "__dict__") else ()
 
 
-def _reachable(function: Any) -> list[Any]:
+def _reachable(things: Iterable[Any]) -> list[Any]:
     found: dict[int, Any] = {}
-    layer = [function]
+    layer = list(things)
     for _ in range(_DEPTH):
         fresh = {id(thing): thing for thing in layer if id(thing) not in found}
         found |= fresh
@@ -57,10 +57,23 @@ def _contents_kept(x: torch.Tensor) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def unchanged(function: Any) -> Iterator[None]:
-    """Puts back the buffers, gradients, optimiser states and random generators that `function` is, or refers to."""
+def attributes_kept(function: Any) -> Iterator[None]:
+    """Puts back the attributes of the modules that `function` is, or refers to."""
+    modules = [thing for thing in _reachable([function]) if isinstance(thing, torch.nn.Module)]
+    before = [(vars(part), dict(vars(part))) for module in modules for part in module.modules()]
+    try:
+        yield
+    finally:
+        for attributes, old in before:
+            attributes.clear()
+            attributes.update(old)
+
+
+@contextlib.contextmanager
+def unchanged(*things: Any) -> Iterator[None]:
+    """Puts back the buffers, gradients, optimiser states and random generators that these are, or refer to."""
     with contextlib.ExitStack() as stack:
-        for thing in _reachable(function):
+        for thing in _reachable(things):
             if isinstance(thing, torch.nn.Module):
                 _keep_module(thing, stack)
             elif isinstance(thing, torch.optim.Optimizer):

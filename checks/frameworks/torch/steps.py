@@ -1,5 +1,6 @@
 """ATen operations as steps."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,8 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from checks.core.formats import Format, coarsest, narrow
+from checks.core.errors import mentions
+from checks.core.formats import FLOAT32, TF32, Format, coarsest, narrow
 from checks.frameworks.steps import Stack, Step, StepKind, aligned, depth_of, draw
 from checks.frameworks.torch.tensors import is_floating_tensor, numpy_dtype, to_torch, wide_dtype
 from refops.toolkit import to_numpy, widen
@@ -19,8 +21,10 @@ _NAMES = {
         max_pool3d_with_indices adaptive_max_pool2d clone _unsafe_view view cat stack flip roll repeat tril triu
         constant_pad_nd index index_select gather scatter embedding slice_backward select_backward slice_scatter
         select_scatter complex view_as_real view_as_complex _conj_physical conj_physical fill zero full zeros ones
-        full_like zeros_like ones_like new_full new_zeros new_ones scalar_tensor""",
-    StepKind.JUMP: "floor ceil round trunc frac sign fmod remainder floor_divide nextafter copysign",
+        full_like zeros_like ones_like new_full new_zeros new_ones scalar_tensor arange eye diag_embed diagonal_backward
+        masked_select index_put index_fill index_copy nan_to_num reflection_pad1d reflection_pad2d replication_pad1d
+        replication_pad2d median kthvalue""",
+    StepKind.JUMP: "floor ceil round trunc frac sign sgn fmod remainder floor_divide nextafter copysign",
     StepKind.CAST: "_to_copy copy",
     StepKind.ARITHMETIC: "add sub rsub mul",
     StepKind.SUM: "sum mean cumsum nansum",
@@ -35,6 +39,7 @@ COMPARISONS = {
 }
 # The derivatives of functions with kinks. Their operands are the cotangent, and the number that picks the slope.
 _PIECEWISE = {f"{name}_backward" for name in ("threshold", "hardtanh", "leaky_relu", "hardsigmoid", "hardswish", "elu")}
+_ALSO_POINTWISE = {"gelu", "hardswish", "hardsigmoid", "leaky_relu", "log_sigmoid_forward", "softplus", "mish", "elu"}
 _MATRIX_PRODUCTS = {
     "mm": 0,
     "bmm": 0,
@@ -47,6 +52,13 @@ _MATRIX_PRODUCTS = {
 }  # left operand
 
 
+# Their error follows the norm of a whole matrix, as that of any factorisation does.
+_BY_NORM = ("linalg_", "_linalg_", "cholesky", "triangular_solve")
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")  # their schemas do not say that they write
+_RUNNING_STATISTICS, _IN_TRAINING = slice(3, 5), 5  # among their arguments
+
+
+@functools.cache
 def plain_name(func: Any) -> str:
     """Without namespace or overload, and the same for an op and its in-place form."""
     return func.overloadpacket.__name__.removesuffix("_") if getattr(func, "namespace", "") == "aten" else ""
@@ -54,7 +66,32 @@ def plain_name(func: Any) -> str:
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     """Those that hold plain numbers."""
-    return [x for x in pytree.tree_leaves(tree) if torch.is_tensor(x) and x.layout == torch.strided and not x.is_meta]
+    if isinstance(tree, torch.Tensor):
+        return [tree] if tree.layout == torch.strided and not tree.is_meta else []
+    parts = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list | tuple) else ()
+    return [x for part in parts for x in tensors_in(part)]
+
+
+@functools.cache
+def is_pointwise(func: Any) -> bool:
+    """Some forms of an op lack the tag that its others have."""
+    if not plain_name(func):
+        return False
+    packet = getattr(torch.ops.aten, plain_name(func), func.overloadpacket)
+    is_tagged = torch.Tag.pointwise in getattr(packet, func._overloadname, func).tags
+    return is_tagged or plain_name(func) in _ALSO_POINTWISE
+
+
+def run_anywhere(func: Any, args: Any, kwargs: Any) -> Any:
+    """The CPU has some ops only for float32 and wider, which a GPU has for the half types too."""
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        halves = [x for x in tensors_in(args) if x.is_floating_point() and x.itemsize == 2]
+        if not halves or not mentions(error, ["not implemented for"]) or func._schema.is_mutable:
+            raise
+    args = pytree.tree_map(lambda x: x.float() if any(x is half for half in halves) else x, args)
+    return pytree.tree_map(lambda y: y.to(halves[0].dtype) if is_floating_tensor(y) else y, func(*args, **kwargs))
 
 
 def format_of(tensors: Sequence[torch.Tensor]) -> Format | None:
@@ -66,6 +103,8 @@ def kind_of(func: Any, outputs: Sequence[torch.Tensor]) -> StepKind:
     if name in COMPARISONS:
         return StepKind.COMPARISON
     kind = StepKind.PRODUCT if "attention" in name else _KINDS.get(name, StepKind.ROUNDED)
+    if name == "div" and func._overloadname.endswith("_mode"):
+        return StepKind.JUMP
     if name in _PIECEWISE or (kind is not StepKind.EXACT and format_of(outputs) is None):
         return StepKind.JUMP
     return kind
@@ -73,32 +112,44 @@ def kind_of(func: Any, outputs: Sequence[torch.Tensor]) -> StepKind:
 
 def outputs_of(func: Any, args: Any, kwargs: Any, result: Any) -> list[torch.Tensor]:
     """What it returns, and any further arguments that it writes."""
+    if isinstance(result, tuple) and plain_name(func).endswith("_backward") and isinstance(args[-1], list):
+        result = [y for y, is_wanted in zip(result, args[-1], strict=False) if is_wanted]  # some give all, regardless
     outputs = tensors_in(result)
     if not hasattr(func, "_schema"):  # a higher-order op
         return outputs
-    for i, parameter in enumerate(func._schema.arguments):
-        if parameter.alias_info and parameter.alias_info.is_write:
-            written = tensors_in(args[i] if i < len(args) else kwargs.get(parameter.name))
-            outputs += [x for x in written if not any(x is y for y in outputs)]
-    return outputs
+    written = tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in _written_parameters(func)])
+    if plain_name(func) in _BATCH_NORMS and args[_IN_TRAINING]:
+        written += tensors_in(args[_RUNNING_STATISTICS])
+    return outputs + [x for x in written if not any(x is y for y in outputs)]
 
 
-class TorchStep(Step):
-    """It has run already, when the hook gets it. It keeps none of the tensors."""
+@functools.cache
+def _written_parameters(func: Any) -> list[tuple[int, str]]:
+    return [(i, p.name) for i, p in enumerate(func._schema.arguments) if p.alias_info and p.alias_info.is_write]
+
+
+def cut_factors(step: Step) -> Format | None:
+    """TF32, if PyTorch's settings let this step run in it on a GPU. By default they do for a convolution."""
+    if step.kind is not StepKind.PRODUCT or step.format != FLOAT32:
+        return None
+    settings = torch.backends.cudnn.conv if "convolution" in step.name else torch.backends.cuda.matmul
+    return TF32 if settings.fp32_precision == "tf32" else None
+
+
+class AtenStep(Step):
+    """What kind of step an op is, for these arguments."""
 
     def __init__(self, func: Any, args: Any, kwargs: Any, outputs: Sequence[torch.Tensor]) -> None:
         self._func, self._plain = func, plain_name(func)
         self.name = f"aten.{func.overloadpacket.__name__}" if self._plain else str(func)
         self.kind, self.format = kind_of(func, outputs), format_of(outputs)
-        self._results = [to_numpy(y).copy() for y in outputs]
-        leaves, self._tree = pytree.tree_flatten((args, kwargs))
-        self._devices = {i: x.device for i, x in enumerate(leaves) if tensors_in(x)}
-        self._settings = [None if i in self._devices else x for i, x in enumerate(leaves)]
-        inputs = tensors_in(leaves)
-        self._dtypes = [numpy_dtype(x.dtype) for x in inputs]
+        self.by_norm = self._plain.startswith(_BY_NORM) and "norm" not in self._plain
+        inputs = tensors_in((args, kwargs))
         if self.kind is StepKind.CAST:
             old = format_of(inputs[-1:])
             self.narrows = bool(old and self.format and self.format.eps > old.eps)
+        elif self._plain == "index_put" and len(args) > 3 and args[3]:  # it accumulates
+            self.kind = StepKind.ROUNDED
         elif self._plain in _PIECEWISE:
             self.deciders = [1]
         elif self.kind.adds_up:
@@ -110,11 +161,35 @@ class TorchStep(Step):
             self.terms = inputs[_MATRIX_PRODUCTS[self._plain]].shape[-1]
             self.summed_axes = [first.ndim - 1] if _MATRIX_PRODUCTS[self._plain] == 0 else []
         elif self._plain == "convolution":
-            self.terms = math.prod(inputs[1].shape[1:])
+            transposed, groups = args[6], args[8]
+            channels = inputs[1].shape[0] // groups if transposed else inputs[1].shape[1]
+            self.terms = channels * math.prod(inputs[1].shape[2:])
+        elif self._plain == "convolution_backward":
+            only_for_the_input = not any(args[-1][1:])
+            channels = max(first.shape[1], 1)
+            self.terms = channels * math.prod(inputs[2].shape[2:]) if only_for_the_input else first.numel() // channels
         elif self.kind is StepKind.SUM and first.ndim:
             axes = pytree.tree_leaves(args[1]) if len(args) > 1 and args[1] is not None else []
             self.summed_axes = [axis % first.ndim for axis in axes] or list(range(first.ndim))
             self.terms = math.prod(first.shape[axis] for axis in self.summed_axes)
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        raise NotImplementedError
+
+    def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
+        raise NotImplementedError
+
+
+class TorchStep(AtenStep):
+    """It has run already, when the hook gets it. It keeps none of the tensors."""
+
+    def __init__(self, func: Any, args: Any, kwargs: Any, outputs: Sequence[torch.Tensor]) -> None:
+        super().__init__(func, args, kwargs, outputs)
+        self._results = [to_numpy(y).copy() for y in outputs]
+        leaves, self._tree = pytree.tree_flatten((args, kwargs))
+        self._devices = {i: x.device for i, x in enumerate(leaves) if tensors_in(x)}
+        self._settings = [None if i in self._devices else x for i, x in enumerate(leaves)]
+        self._dtypes = [numpy_dtype(x.dtype) for x in tensors_in(leaves)]
 
     def results(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         return self._results

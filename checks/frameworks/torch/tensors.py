@@ -1,7 +1,9 @@
-"""Between PyTorch's tensors and NumPy's arrays."""
+"""Between PyTorch's tensors and the arrays of NumPy and JAX."""
 
+import functools
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 
@@ -12,6 +14,7 @@ def is_floating_tensor(x: Any) -> bool:
     return torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())
 
 
+@functools.cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return np.dtype(str(dtype).removeprefix("torch."))
 
@@ -29,6 +32,20 @@ def to_torch(x: np.ndarray, device: Any) -> torch.Tensor:
         bits = np.array(x, order="C").view(f"int{8 * x.itemsize}")
         return torch.from_numpy(bits).view(getattr(torch, name)).to(device)
     return torch.from_numpy(np.array(x, order="C")).to(device)
+
+
+def from_jax(x: Any) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.from_dlpack(x.block_until_ready())
+
+
+def to_jax(y: torch.Tensor) -> Any:
+    """PyTorch exports a tensor only while its device is the current one, and without its lazy signs."""
+    with torch.cuda.device_of(y):
+        y = y.detach().resolve_conj().resolve_neg().contiguous()
+        if y.is_cuda:
+            torch.cuda.current_stream().synchronize()
+        return jax.dlpack.from_dlpack(y)
 
 
 def bits_of(x: torch.Tensor) -> torch.Tensor:

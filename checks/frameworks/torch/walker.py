@@ -8,18 +8,15 @@ from typing import Any, Generic
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from checks.core.formats import Format, coarsest
-from checks.frameworks.steps import Frame, Hook, Step, StepKind, Survey, Value
-from checks.frameworks.torch import dynamo, steps
+from checks.frameworks.steps import Frame, Hook, Step, StepKind, Value
+from checks.frameworks.torch import steps
 from checks.frameworks.torch.memory import Rearrangement, View
+from checks.frameworks.torch.modes import ALLOCATIONS, Mode, only_takes_a_view
 from checks.frameworks.torch.steps import TorchStep, UnseenStep, plain_name, tensors_in
-from checks.frameworks.torch.tensors import is_floating_tensor
 from refops.toolkit import to_numpy
 
 _ADAPTER = __name__.rpartition(".")[0]
-_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
 
 def frames_from(frame: Any) -> list[Frame]:
@@ -44,20 +41,6 @@ def _module_path(frame: Any) -> str:
     return next((name for name, module in named if module is running[0]), "")
 
 
-class _Mode(TorchDispatchMode):
-    """Sees inside `torch.cond` too. Any other higher-order op is one step."""
-
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.higher_order.cond:
-            return dynamo.take_branch(self, *args)
-        return self.watch(func, args, kwargs or {})
-
-    def watch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        raise NotImplementedError
-
-
 @dataclasses.dataclass(frozen=True)
 class _Write(Generic[Value]):
     view: View
@@ -66,7 +49,7 @@ class _Write(Generic[Value]):
     step: Step | None
 
 
-class Walker(_Mode, Generic[Value]):
+class Walker(Mode, Generic[Value]):
     """`given` are the operands, each with the hook's value for it. Taking a view is no step until the view is read."""
 
     def __init__(self, hook: Hook[Value], given: Sequence[tuple[torch.Tensor, Value]]) -> None:
@@ -131,14 +114,14 @@ class Walker(_Mode, Generic[Value]):
 
     def watch(self, func: Any, args: Any, kwargs: Any) -> Any:
         name, operands = plain_name(func), tensors_in((args, kwargs))
-        if _only_takes_a_view(func):
+        if only_takes_a_view(func):
             return func(*args, **kwargs)
         for x in steps.outputs_of(func, args, kwargs, None):
             self._adopt(x)
         inputs = list(map(self.value_of, operands))
         result = func(*args, **kwargs)
         outputs = steps.outputs_of(func, args, kwargs, result)
-        if name in _ALLOCATIONS:  # whatever it holds would look like a result
+        if name in ALLOCATIONS:  # whatever it holds would look like a result
             step: Step = UnseenStep(f"aten.{name}", StepKind.EXACT, [y.zero_() for y in outputs])
             inputs = []
         elif name == "lift_fresh":  # it may have been computed outside PyTorch
@@ -159,36 +142,7 @@ class Walker(_Mode, Generic[Value]):
         return result
 
 
-def _only_takes_a_view(func: Any) -> bool:
-    """A view of another dtype, and a tensor that comes in from NumPy, are steps."""
-    retypes = plain_name(func) in ("view_as_real", "view_as_complex", "lift_fresh") or func is torch.ops.aten.view.dtype
-    return not retypes and (getattr(func, "is_view", False) or torch.Tag.inplace_view in getattr(func, "tags", ()))
-
-
 def _inside_the_backward_pass(frames: Sequence[Frame]) -> Sequence[Frame]:
     """The frames of a hand-written rule: those before the call that started the engine."""
     engine = torch.autograd.graph.__file__
     return next((frames[:i] for i, (file, _) in enumerate(frames) if file == engine), frames)
-
-
-class Surveyor(_Mode):
-    def __init__(self) -> None:
-        super().__init__()
-        self._seen: set[tuple[StepKind, Format | None]] = set()
-        self._largest = 0
-
-    def watch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        result = func(*args, **kwargs)
-        outputs = tensors_in(result)
-        if not getattr(func, "is_view", False) and any(map(is_floating_tensor, tensors_in(args))):
-            self._seen.add((steps.kind_of(func, outputs), steps.format_of(outputs)))
-            self._largest = max([self._largest, *(y.numel() for y in outputs)])
-        return result
-
-    def survey(self) -> Survey:
-        return Survey(
-            kinds=frozenset(kind for kind, _ in self._seen),
-            computed=coarsest(format for kind, format in self._seen if kind.computes),
-            stored=coarsest(format for _, format in self._seen),
-            largest=self._largest,
-        )

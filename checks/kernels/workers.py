@@ -5,13 +5,16 @@ import ctypes
 import dataclasses
 import enum
 import gc
+import math
 import multiprocessing
 import multiprocessing.connection
 import os
 import platform
 import signal
+import sys
 import time
 import traceback
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -22,6 +25,7 @@ from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
 
 Send = Callable[..., None]
+USUAL_TIMEOUT = 120.0  # seconds for one call of the subject
 _SETUP = 600.0  # seconds for work that is not the subject's: importing, and computing the truth
 _TIME_TO_DIE = 5  # seconds between a closed pipe and the exit status
 
@@ -30,7 +34,7 @@ class News(enum.Enum):
     """What a worker says, and what comes with it."""
 
     STARTED = enum.auto()
-    RUNNING = enum.auto()  # the case, quantity and device that the subject is about to run
+    RUNNING = enum.auto()  # the case that the subject is about to run, and the result that a crash would be
     RESULT = enum.auto()
     FINISHED = enum.auto()
     REFUSED = enum.auto()  # the message of a UsageError
@@ -49,6 +53,8 @@ class Task:
     work: Callable[..., None]
     args: tuple[Any, ...]
     topic: object = None  # tasks on one topic share traced programs, so a worker keeps to its topic
+    limit: float = math.inf  # seconds for all of it. If there is one, single calls have none of their own.
+    is_alone: bool = False  # its worker ends with it
 
 
 def _release_memory() -> None:
@@ -87,7 +93,12 @@ class _Worker:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs,))
-        self.process.start()
+        # A new process would run the user's script again, unless that is hidden from it.
+        script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+        try:
+            self.process.start()
+        finally:
+            sys.modules["__main__"] = script
         theirs.close()
         self.task: Task | None = None
         self.topic: object = None
@@ -134,8 +145,11 @@ class Pool:
             patience = max(min(worker.deadline for worker in busy) - time.monotonic(), 0)
             ready = multiprocessing.connection.wait([worker.pipe for worker in busy], patience)
             for worker in busy:
-                if worker.pipe in ready or (worker.deadline <= time.monotonic() and not worker.pipe.poll()):
-                    yield self._hear(worker, worker.pipe in ready)
+                is_late = worker.deadline <= time.monotonic()
+                if is_late and worker.task and (worker.task.limit < math.inf or not worker.pipe.poll()):
+                    yield self._hear(worker, spoke=False)
+                elif worker.pipe in ready:
+                    yield self._hear(worker, spoke=True)
 
     def _assign(self) -> list[_Worker]:
         self.warm_up(len(self.waiting) + sum(worker.task is not None for worker in self._workers))
@@ -157,14 +171,18 @@ class Pool:
         task = worker.task
         assert task is not None
         try:
-            hung = _lost(Kind.HUNG, f"No answer within {self._timeout:g} s (--timeout).")
+            what = "It did not end" if task.limit < math.inf else "No answer"
+            hung = _lost(Kind.HUNG, f"{what} within {self._timeout:g} s (--timeout, or `isolate=`).")
             news, value = worker.pipe.recv() if spoke else hung
         except (EOFError, OSError):
             news, value = _lost(Kind.CRASHED, worker.last_words())
-        worker.deadline = time.monotonic() + (self._timeout if news is News.RUNNING else max(_SETUP, self._timeout))
+        if task.limit == math.inf:
+            worker.deadline = time.monotonic() + (self._timeout if news is News.RUNNING else max(_SETUP, self._timeout))
+        elif news is News.STARTED:
+            worker.deadline = time.monotonic() + task.limit
         if news is News.REFUSED:
             raise UsageError(value)
-        if news in (News.LOST, News.POISONED):
+        if news in (News.LOST, News.POISONED) or (news is News.FINISHED and task.is_alone):
             worker.stop()
             self._workers.remove(worker)
         elif news is News.FINISHED:

@@ -1,0 +1,223 @@
+"""`--problem`: solutions to problem files in KernelBench's format.
+
+A problem defines `Model`, `get_inputs()` and `get_init_inputs()`. A solution defines `ModelNew`.
+"""
+
+import contextlib
+import dataclasses
+import pathlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from checks.core.case import EXAMPLE, PLAIN
+from checks.core.errors import TooLarge, UsageError, describe, is_out_of_memory
+from checks.core.result import FATAL, REFUSED, TOO_LARGE, Observation, Result, Topic
+from checks.core.spec import Shapes
+from checks.core.words import Kind, Quantity, Verdict
+from checks.frameworks import registry
+from checks.frameworks.backend import HOST
+from checks.frameworks.modules import ParametersDiffer
+from checks.kernels.backends import backend_for
+from checks.kernels.binding import Given
+from checks.kernels.job import Job
+from checks.kernels.loading import module_at
+from checks.kernels.request import Request
+from checks.kernels.session import DeviceLost, Site, Work
+from checks.report.report import is_a_check
+
+USUAL_LIMIT = 600.0  # seconds for one problem, with the compilation of its solution
+# Its inputs are always contiguous, and nobody calls it in these ways.
+_NOT_DUE = ("strided", "broadcast", "offset", "frozen", "twice", "alone")
+# At a size that only a device can judge, each case takes seconds. These are the ones that shortcuts fail.
+_AT_A_LARGE_SIZE = (PLAIN, "large.30", "nan.last", "parameters", "refilled", "streams")
+_OTHER_BATCH = 3
+_FORWARD_ONLY = "The solution has no backward pass of its own, so only its value was checked."
+_OWN_PARAMETERS = "The solution's parameters are not the model's, so each kept its own, made from one seed."
+
+
+def pairs(problem: str, subject: str) -> list[tuple[pathlib.Path, pathlib.Path | None]]:
+    """Each problem with each of its solutions, or with None."""
+    problems, solutions = _files(problem, "--problem"), _files(subject, "--subject")
+    if not pathlib.Path(problem).is_dir():
+        return [
+            (problems[0], one) for one in solutions if one.resolve() != problems[0].resolve() or len(solutions) == 1
+        ]
+    found: list[tuple[pathlib.Path, pathlib.Path | None]] = []
+    for solution in solutions:
+        found.append((_problem_of(solution, problems, problem), solution))
+    if pathlib.Path(subject).is_dir():
+        solved = {own for own, _ in found}
+        found += [(one, None) for one in problems if one not in solved]
+    return found
+
+
+def _files(given: str, flag: str) -> list[pathlib.Path]:
+    path = pathlib.Path(given).expanduser()
+    if path.is_dir():
+        found = sorted(one for one in path.rglob("*.py") if not one.name.startswith(("_", ".")))
+    else:
+        found = [path] if path.is_file() and path.suffix == ".py" else []
+    if not found:
+        raise UsageError(
+            f"There is no Python file at {given}. With --problem, {flag} is a .py file or a folder of them."
+        )
+    return found
+
+
+def _number(path: pathlib.Path) -> str | None:
+    """Of `23_Softmax.py`, or of KernelBench's `level_1_problem_23_sample_0_kernel.py`."""
+    match = re.search(r"problem_(\d+)", path.stem) or re.match(r"(\d+)(_|$)", path.stem)
+    return match[1] if match else None
+
+
+def _problem_of(solution: pathlib.Path, problems: Sequence[pathlib.Path], folder: str) -> pathlib.Path:
+    """The one of the same name, or else of the same number. Among several, the folder or the level decides."""
+    alike = [one for one in problems if one.name == solution.name]
+    alike = alike or [one for one in problems if _number(one) and _number(one) == _number(solution)]
+    if len(alike) > 1:
+        level = re.search(r"level_?(\d+)", solution.stem)
+        alike = [one for one in alike if one.parent.name in (solution.parent.name, level and f"level{level[1]}")]
+    if len(alike) != 1:
+        raise UsageError(
+            f"No one problem in {folder} belongs to {solution}. Give a solution its problem's name or number, "
+            "or take it out of the folder."
+        )
+    return alike[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Solution(Work):
+    """`job` has the command's settings. In a folder, a file that cannot be used is a finding, and the run goes on."""
+
+    job: Job
+    problem: pathlib.Path
+    solution: pathlib.Path | None
+    dtypes: tuple[str, ...]
+    limit: float = USUAL_LIMIT
+    is_one_of_many: bool = False
+    most_crashes = 1
+    is_alone = True
+
+    @property
+    def topic(self) -> Topic:
+        return Topic(self.problem.stem, str(self.solution or "no solution"), next(iter(self.dtypes), ""))
+
+    def lost(self, seen: Observation) -> Result:
+        return self.topic.result("", Quantity.VALUE, self.job.devices[0], seen)
+
+    def results(self, site: Site) -> Iterator[Result]:
+        has_a_verdict = False
+        try:
+            with np.errstate(all="ignore"):
+                for job in self._jobs():
+                    for result in self._in_stages(job, site):
+                        has_a_verdict |= is_a_check(result) and result.quantity == Quantity.VALUE
+                        yield result
+        except UsageError as error:
+            if not self.is_one_of_many:
+                raise
+            symptom = TOO_LARGE if is_out_of_memory(error) or isinstance(error, TooLarge) else ""
+            yield self.lost(Observation(Verdict.ERROR, Kind.MISSING, str(error), symptom=symptom))
+            return
+        if not has_a_verdict:
+            yield self.lost(
+                Observation(Verdict.ERROR, Kind.MISSING, "No value could be judged at the problem's shape.")
+            )
+
+    def _jobs(self) -> list[Job]:
+        if self.solution is None:
+            raise UsageError(
+                f"{self.problem} has no solution in the folder. Add one, or name only the solved problems."
+            )
+        model, settings, make = _defined(self.problem, "problem", "Model", "get_init_inputs", "get_inputs")
+        (solution,) = _defined(self.solution, "solution", "ModelNew")
+        builder, where = registry.part_of("torch", "problems"), (self.job.devices[0], self.job.seed)
+        reference = _built(self.problem, builder.model, model, settings, *where)
+        kernel = _built(self.solution, builder.model, solution, settings, *where)
+        given = Given(args=_built(self.problem, builder.inputs, make, *where))
+        opening = ["python", "-m", "checks.run", "--problem", str(self.problem), "--subject", str(self.solution)]
+        job = dataclasses.replace(
+            self.job, kernel=kernel, reference=reference, is_a_solution=True, title=self.topic, opening=opening
+        )
+        try:
+            return Request(job, given, self.dtypes).jobs()
+        except ParametersDiffer:
+            job = dataclasses.replace(job, remarks=(_OWN_PARAMETERS,))
+            return Request(job, dataclasses.replace(given, shares_parameters=False), self.dtypes).jobs()
+
+    def _in_stages(self, free: Job, site: Site) -> Iterator[Result]:
+        """The problem's own inputs, generated ones of the same shapes, and last another shape, which may crash it."""
+        stored = free.binding.call.slots if free.binding else ()
+        shapes = tuple(x.shape for x in free.examples[: len(free.examples) - len(stored)])
+        job = dataclasses.replace(free, shapes=list(shapes), skip=(*free.skip, *_NOT_DUE))
+        gradients = []
+        for result in site.run(dataclasses.replace(job, only=(EXAMPLE,), skip=())):
+            if result.quantity == Quantity.VALUE or result.symptom == FATAL:
+                yield result
+            else:
+                gradients.append(result)
+        if job.order and _is_forward_only(job, gradients):
+            job = dataclasses.replace(job, order=0, remarks=(*job.remarks, _FORWARD_ONLY))
+        else:
+            yield from gradients
+        device = job.devices[0]
+        is_large = backend_for(job.truth, job.examples, device, job.is_judged_on_a_gpu(device)) is not HOST
+        only = job.only or (_AT_A_LARGE_SIZE if is_large else ())
+        skip = (*job.skip, EXAMPLE, *(["random.rising"] if is_large and not job.only else []))
+        yield from site.run(dataclasses.replace(job, only=only, skip=skip))
+        if not job.only and (other := _other_shapes(job)):
+            yield from self._at_another_shape(job, other[: len(shapes)], site)
+
+    def _at_another_shape(self, job: Job, shapes: Shapes, site: Site) -> Iterator[Result]:
+        """Nothing is due there, so a fault only says what the solution is written for."""
+        listed = ", ".join(map(str, shapes))
+        message = f"The solution is written for one shape: it fails at {listed}. Only the problem's shape was checked."
+        remark = job.topic.result("", Quantity.VALUE, job.devices[0], Observation.remark(message))
+        trial = dataclasses.replace(
+            job, shapes=list(shapes), only=(PLAIN,), skip=("random.rising",), order=0, remarks=()
+        )
+        found = []
+        with contextlib.suppress(DeviceLost):  # its worker ends here anyway
+            for result in site.run(trial, if_lost=remark):
+                found.append(result)
+        if any(result._is_fault or result.symptom == REFUSED for result in found):
+            yield remark
+        else:
+            yield from (dataclasses.replace(r, case=f"{r.case}.shape1") for r in found if r.verdict == Verdict.PASS)
+
+
+def _defined(path: pathlib.Path, what: str, *names: str) -> list[Any]:
+    module = module_at(str(path), f"It should be a {what} that defines {', '.join(names)}.")
+    if missing := [name for name in names if not callable(getattr(module, name, None))]:
+        raise UsageError(f"{path} defines no {' and no '.join(missing)}, as a {what} must.")
+    return [getattr(module, name) for name in names]
+
+
+def _built(path: pathlib.Path, make: Any, *args: Any) -> Any:
+    try:
+        return make(*args)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{path} raises before it can be called: {describe(error)}") from error
+
+
+def _is_forward_only(job: Job, gradients: Sequence[Result]) -> bool:
+    """Autograd is right about what it sees. So without a rule written by hand, a wrong gradient is a missing one."""
+    if not any(result._is_fault or result.verdict == Verdict.UNSUPPORTED for result in gradients):
+        return False
+    with job.function(job.devices[0]) as function:
+        try:
+            return not function.has_own_backward(list(map(function.adopt, job.examples)))
+        except Exception:  # it cannot even be called with gradients wanted
+            return True
+
+
+def _other_shapes(job: Job) -> Shapes | None:
+    spec = job.suite.spec
+    for name in (*spec.batch, *spec.along, *spec.others):
+        shapes = spec.shapes({name: _OTHER_BATCH + (spec.sizes[name] == _OTHER_BATCH)})
+        if shapes != spec.shapes() and job.suite.accepts(shapes):
+            return shapes
+    return None

@@ -1,0 +1,73 @@
+"""The tensors inside PyTorch modules, and how a call's arrays take their places.
+
+They are exchanged in the module itself. A copy of it would lose compiled code and hooks, and many cannot be copied.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from checks.core.call import Call
+from checks.core.errors import UsageError
+from checks.frameworks.modules import Stored
+
+_COMPILED = "_orig_mod."  # what `torch.compile` puts into the path of a module that it wraps
+
+
+def modules_of(fn: Any, call: Call) -> list[tuple[str, torch.nn.Module]]:
+    """Those among the arguments and the function itself, each with the prefix of its parameters' names."""
+    found = [(f"{leaf.name}.", leaf.value) for leaf in call.leaves if isinstance(leaf.value, torch.nn.Module)]
+    owner = getattr(fn, "__self__", fn)
+    return [*found, ("", owner)] if isinstance(owner, torch.nn.Module) else found
+
+
+def stored_in(fn: Any, call: Call) -> list[Stored]:
+    found = []
+    for prefix, module in modules_of(fn, call):
+        for name, x in (*module.named_parameters(), *module.named_buffers()):
+            if torch.nn.parameter.is_lazy(x):
+                raise UsageError(f"{name} has no shape yet, as its module is lazy. Call the module once first.")
+            is_parameter = isinstance(x, torch.nn.Parameter)
+            found.append(Stored(prefix + name.replace(_COMPILED, ""), x, is_parameter, x.requires_grad))
+    return found
+
+
+class Slots:
+    """Every place in which a call's modules hold a tensor. Tied weights have several."""
+
+    def __init__(self, fn: Any, call: Call) -> None:
+        by_name = {slot.name: slot for slot in call.slots}
+        self._slots = {id(one.value): by_name.get(one.name) for one in stored_in(fn, call)} if call.slots else {}
+        parts = [part for _, module in modules_of(fn, call) for part in module.modules()]
+        tables = [table for part in parts for table in (part._parameters, part._buffers)]
+        self._places = [(table, key, x) for table in tables for key, x in table.items() if id(x) in self._slots]
+
+    def fill(self, arrays: Sequence[Any], device: torch.device) -> None:
+        """A buffer that has no slot gets a fresh copy of its own value."""
+        for table, key, original in self._places:
+            slot = self._slots[id(original)]
+            if slot is None:
+                table[key] = original.detach().to(device, copy=True)
+            else:
+                table[key] = (
+                    arrays[slot.position].permute(slot.axes).contiguous() if slot.axes else arrays[slot.position]
+                )
+
+    def current(self, position: int, given: Any) -> Any:
+        """What the module holds in the place of this array now. A forward pass may assign a new buffer."""
+        for table, key, original in self._places:
+            slot = self._slots[id(original)]
+            if slot and slot.position == position and not slot.axes:
+                return table[key]
+        return given
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        before = [(table, key, table[key]) for table, key, _ in self._places]
+        try:
+            yield
+        finally:
+            for table, key, x in before:
+                table[key] = x

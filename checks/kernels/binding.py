@@ -1,0 +1,211 @@
+"""From the arguments as a user gives them to the flat arrays of a job, and the calls that are rebuilt from these."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+import refops
+from checks.core.arguments import as_arrays
+from checks.core.call import Call, Leaf, Role, Slot, argument_names, name_of
+from checks.core.domains import Domain
+from checks.core.errors import UsageError
+from checks.core.formats import is_floating
+from checks.core.layouts import AnyLayout, Layout
+from checks.core.markers import Described
+from checks.frameworks.jax.backend import Device
+from checks.frameworks.jax.devices import judging_device
+from checks.frameworks.modules import Stored, matched
+from checks.frameworks.registry import adapter, framework_of, place_of
+from checks.truth.reading import holds_torch_modules, readings
+from checks.truth.reference import JaxReference, Reference, op_of, reference_for
+from refops.toolkit import declaration_of, is_array, is_key, to_numpy
+
+HOST_LIMIT = 2**20  # up to this many elements, a copy to the host is quicker than compiling
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Given:
+    """A call as the user wrote it, with one value chosen for each `one_of`."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    canonical: Callable[[Any], Any] | None = None
+    numbers_as_arrays: bool = False  # as the first release passed them
+    shares_parameters: bool = True
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Binding:
+    """Positions count the arrays: those among the arguments, and then those that two modules share."""
+
+    reference: Reference
+    call: Call  # the kernel's
+    examples: tuple[Any, ...]  # in NumPy; large floating ones in JAX, on their device
+    layouts: tuple[AnyLayout, ...] = ()
+    dims: Mapping[int, Sequence[str]] = dataclasses.field(default_factory=dict)
+    domains: Mapping[int, Domain] = dataclasses.field(default_factory=dict)
+    wanted: tuple[int, ...] = ()  # the arguments that ask for a gradient
+    is_plain: bool = True  # it is made of positional arrays and nothing else
+
+
+def is_number(x: Any) -> bool:
+    return isinstance(x, int | float | complex) and not is_array(x)
+
+
+def example_of(x: Any) -> Any:
+    return x.example if isinstance(x, Described) else x
+
+
+def _is_an_example(x: Any) -> bool:
+    """A random key is passed on as it is."""
+    return is_array(example_of(x)) and not (isinstance(x, jax.Array) and is_key(x))
+
+
+def shared(x: Any, backend: Device) -> Any:
+    """Any framework's array as one of the backend's, without a copy if it is there already."""
+    framework = framework_of(x)
+    with backend.scope():
+        is_there = framework is not None and place_of(x) == backend.name
+        return backend.put(adapter(str(framework)).to_jax(x) if is_there else to_numpy(x))
+
+
+def _kept(x: Any, device: str) -> Any:
+    """A large one stays on its device. Integers are read by the host, which infers their meaning."""
+    if math.prod(x.shape) > HOST_LIMIT and is_floating(x):
+        return shared(x, Device(judging_device(device)))
+    return to_numpy(x).copy()
+
+
+def bindings(kernel: Any, reference: Any, given: Given, framework: str, device: str) -> list[Binding]:
+    """One, or two if the reference can be read as PyTorch and as JAX. `kernel` is None if there is only a result."""
+    if not isinstance(given.params, Mapping) or not isinstance(given.kwargs, Mapping):
+        raise UsageError("`params` and `kwargs` must be dicts of keywords.")
+    op = op_of(reference)
+    if not op and not callable(reference):
+        raise UsageError(f"The reference must be a refops op, a function or a module, not {name_of(reference)}.")
+    call = _flattened(reference, op, given)
+    marks = {i: leaf.value for i, leaf in enumerate(call.arrays) if isinstance(leaf.value, Described)}
+    arrays = [example_of(leaf.value) for leaf in call.arrays]
+    domains = {i: mark.domain for i, mark in marks.items() if mark.domain}
+    projected = {i: own.structure for i, own in domains.items() if own.structure and own.structure.is_of_a_matrix}
+    call = call.but(leaves=tuple(map(_without_its_array, call.leaves)), canonical=given.canonical)
+    own_call, stored = call, []
+    if kernel is not None and not op and given.shares_parameters:
+        call, own_call, stored = _with_modules(kernel, reference, call, framework)
+    examples = as_arrays(_kept(x, device) if is_array(x) else x for x in (*arrays, *(own.value for own, _ in stored)))
+    examples = _in_the_kernels_dtypes(examples, stored)
+    if op:
+        found = [_op_for(kernel, reference, op, given, call, projected)]
+    elif examples:
+        prefers_torch = any(framework_of(x) == "torch" for x in arrays)
+        found = readings(reference, given.params, own_call.but(projected=projected), examples, device, prefers_torch)
+    else:
+        raise UsageError(
+            f"The reference {name_of(reference)} is not a refops op, so its arguments are unknown. "
+            "Pass example arrays after it."
+        )
+    layouts = tuple(adapter(own).layout_of(x) if (own := framework_of(x)) else Layout.DENSE for x in arrays)
+    binding = Binding(
+        reference=found[0],
+        call=call,
+        examples=examples,
+        layouts=layouts + (Layout.DENSE,) * len(stored) if set(layouts) - {Layout.DENSE} else (),
+        dims={i: mark.dims for i, mark in marks.items() if mark.dims is not None},
+        domains=domains,
+        wanted=tuple(i for i, x in enumerate(arrays) if adapter(framework).wants_gradient(x)),
+        is_plain=not (marks or stored) and len(arrays) == len(given.args) and all(map(_is_flat, given.args)),
+    )
+    return [dataclasses.replace(binding, reference=one) for one in found]
+
+
+def _is_flat(x: Any) -> bool:
+    return is_array(x) or is_number(x)
+
+
+def _without_its_array(leaf: Leaf) -> Leaf:
+    return leaf if leaf.role is Role.SETTING else dataclasses.replace(leaf, value=None)
+
+
+def names_of(function: Any, count: int) -> list[str]:
+    """A module's are those of its `forward`."""
+    function = getattr(function, "_orig_mod", function)
+    return argument_names(getattr(function, "forward", function), count, "arg{}")
+
+
+def _flattened(reference: Any, op: refops.Op | None, given: Given) -> Call:
+    """A Python number is an array where an op takes one, or where there is no other."""
+    names = names_of(op or reference, len(given.args))
+    call = Call.of(names, given.args, given.kwargs, lambda x: Role.DATA if _is_an_example(x) else Role.SETTING)
+    if op:
+        names = [name for name in names if name in declaration_of(op).inputs.args]
+    elif call.arrays and not given.numbers_as_arrays:
+        return call
+    leaves = [
+        dataclasses.replace(leaf, role=Role.DATA) if leaf.name in names and is_number(leaf.value) else leaf
+        for leaf in call.leaves
+    ]
+    return call.but(leaves=tuple(leaves))
+
+
+def _with_modules(
+    kernel: Any, reference: Any, call: Call, framework: str
+) -> tuple[Call, Call, list[tuple[Stored, Stored]]]:
+    """The kernel's call and the reference's, if both have parameters. A module beside a function keeps its own."""
+    theirs = adapter("torch" if holds_torch_modules(reference, call) else "jax").stored_in(reference, call)
+    own = adapter(framework).stored_in(kernel, call)
+    if not own or not theirs:
+        return call, call, []
+    pairs, first = matched(theirs, own), len(call.arrays)
+    leaves = [Leaf(a.name, Role.PARAMETER if a.is_trained and b.is_trained else Role.FIXED) for a, b in pairs]
+    call = call.but(leaves=(*call.leaves, *leaves))
+    kernel_slots = tuple(Slot(b.name, first + i, b.axes_from(a)) for i, (a, b) in enumerate(pairs))
+    reference_slots = tuple(
+        Slot(a.name, first + i, is_compared=is_floating(a.value) and adapter(framework).keeps_state)
+        for i, (a, _) in enumerate(pairs)
+    )
+    return call.but(slots=kernel_slots), call.but(slots=reference_slots), pairs
+
+
+def _in_the_kernels_dtypes(examples: Sequence[Any], stored: Sequence[tuple[Stored, Stored]]) -> tuple[Any, ...]:
+    found = list(examples)
+    for i, (_, own) in enumerate(stored, len(examples) - len(stored)):
+        dtype = np.dtype(str(own.value.dtype).rpartition(".")[2])
+        if is_floating(own.value) and is_floating(found[i]) and found[i].dtype != dtype:
+            found[i] = found[i].astype(dtype)
+    return tuple(found)
+
+
+def _op_for(
+    kernel: Any, reference: Any, op: refops.Op, given: Given, call: Call, projected: Mapping[int, Any]
+) -> Reference:
+    """An op takes its settings as keywords, so the call's plain values become its parameters."""
+    arrays, count = declaration_of(op).inputs.args, len(given.args)
+    for name, due in zip(call.names, arrays, strict=False):
+        if name in given.kwargs and name != due:
+            raise UsageError(f"The reference is {op!r}, so the array {name} must come later, or have another name.")
+    params = {name: x for name, x in given.kwargs.items() if name not in arrays} | dict(given.params)
+    for name, own_name, x in zip(names_of(op, count), names_of(kernel, count), given.args, strict=True):
+        if x is not None and name not in call.names and not any(map(_is_an_example, jax.tree.leaves(x))):
+            params.setdefault(_parameter_for(op, own_name, x, params), x)
+    if not given.canonical and not projected:
+        return reference_for(reference, params)
+    return JaxReference(reference, params, changes={"canonical": given.canonical, "projected": projected})
+
+
+def _parameter_for(op: refops.Op, name: str, value: Any, given: Mapping[str, Any]) -> str:
+    """The one that the kernel calls so, or else the only one that takes such a value."""
+    defaults = declaration_of(op).defaults
+    if name in defaults:
+        return name
+    alike = [own for own, usual in defaults.items() if type(usual) is type(value) or given.get(own, ...) == value]
+    if len(alike) != 1:
+        raise UsageError(
+            f"The reference is {op!r}, and nothing says which of its parameters {value!r} is. Pass it in `kwargs`, "
+            "or bind it with a lambda and tell the reference about it with `params`."
+        )
+    return alike[0]

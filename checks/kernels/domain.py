@@ -1,0 +1,64 @@
+"""The reference, and not the examples, decides which inputs count."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from checks.cases.domains import domains_of, span_of
+from checks.cases.suite import Suite
+from checks.core.domains import Domain
+from checks.core.errors import OutsideDomain
+from checks.core.formats import is_floating
+from checks.frameworks.backend import HOST, Backend
+from checks.judge import slices
+from checks.truth.expected import Expected
+
+Domains = Mapping[int, Domain]
+
+
+def _makes_nan(backend: Backend, settings: None, arrays: Sequence[Any], truth: Sequence[Any]) -> Any:
+    xp = backend.xp
+    are_finite = [xp.isfinite(x).all() for x in arrays if is_floating(x)]
+    has_nan = [xp.isnan(y).any() for y in truth if is_floating(y)]
+    return xp.asarray(are_finite).all() & xp.asarray(has_nan).any()
+
+
+def require_inside(value: Expected) -> None:
+    """Raises OutsideDomain. An op says for itself where NaN is due. A case in slices is known by its first."""
+    if value.spec.declared:
+        return
+    part = value if value.backend is HOST else slices.first(value, even_of_a_mean=True)
+    if part.backend.run(_makes_nan, None, part.case.arrays, part.truth):
+        raise OutsideDomain(f"The reference {value.reference.name} gives NaN for finite inputs.")
+
+
+def within(suite: Suite, domains: Domains) -> Suite:
+    spec = dataclasses.replace(suite.spec, domains={**suite.spec.domains, **domains})
+    return dataclasses.replace(suite, maker=dataclasses.replace(suite.maker, spec=spec))
+
+
+def widest_that_works(suite: Suite, works: Callable[[Suite], bool], or_the_span: bool) -> Domains | None:
+    """For the arguments that need one, the widest domain that holds their example. None if no such domains help.
+
+    With `or_the_span`, the last resort is an example's own least and largest value.
+    """
+    spec, candidates = suite.spec, {}
+    for i, example in enumerate(suite.maker.examples):
+        if i not in spec.stored and i not in spec.domains:
+            usual = [domain for domain in domains_of(example) if _can_be_kept(suite, i, domain)]
+            bounds = [domain for domain in usual if not domain.structure]
+            candidates[i] = [*bounds, *(span_of(example) if or_the_span else []), *usual[len(bounds) :]]
+    chosen = {i: own[-1] for i, own in candidates.items() if own}
+    if not chosen or not works(within(suite, chosen)):
+        return None
+    for i in list(chosen):
+        others = {j: domain for j, domain in chosen.items() if j != i}
+        trials = [others, *(others | {i: domain} for domain in candidates[i][:-1])]
+        chosen = next((trial for trial in trials if works(within(suite, trial))), chosen)
+    return chosen
+
+
+def _can_be_kept(suite: Suite, position: int, domain: Domain) -> bool:
+    """A square matrix must stay square at other sizes."""
+    dims = suite.spec.arg_list[position].dims.split()
+    return not (domain.structure and domain.structure.is_square) or dims[-1] == dims[-2]

@@ -1,0 +1,147 @@
+"""A reference that is run, and not traced: a PyTorch function or module."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from checks.core.call import Call, Role, argument_names, name_of
+from checks.core.case import Like, Operands
+from checks.core.devices import is_gpu
+from checks.core.errors import OutsideDomain, TooLarge, Unsupported, UsageError, describe, first_line, is_out_of_memory
+from checks.core.formats import is_floating
+from checks.core.spec import Cost, Shapes, Spec
+from checks.core.words import Quantity
+from checks.frameworks import registry
+from checks.frameworks.backend import HOST, Backend
+from checks.frameworks.model import EagerFunction, Probed
+from checks.frameworks.steps import Hook, Survey, Value
+from checks.truth.reference import Reference, cost_of
+from refops.toolkit import is_array
+
+_PATIENCE = 2**14  # steps of a probe for a generated shape. One that takes more is too costly to be a case.
+TOO_COSTLY = Cost(work=2**32, largest=2**28, turns=2**17)  # beyond any budget
+_LARGEST_STAND_IN = 2**21  # elements of a made-up floating array
+_WORTH_A_GPU = 2**20  # of work. Below it, the CPU is done before the launches would be.
+_RECENT = 4  # probes that are kept with their arrays
+# Which of its arguments a function reads the values of. Each level is tried only if the one before has failed.
+_NONE, _INTEGERS, _ALL = range(3)
+
+
+class EagerReference(Reference):
+    """`home` is the device of the kernel. `stand_in(position, shapes)` makes up an array that it may read."""
+
+    is_traced = False
+    stand_in: Callable[[int, Shapes], Any]
+
+    def __init__(
+        self, source: Callable[..., Any], params: Mapping[str, Any], call: Call | None, home: str, elementwise: bool
+    ) -> None:
+        self.source, self.name, self.params, self.call = source, name_of(source), dict(params), call
+        self.settings, self.spec, self._home = self.params, Spec(elementwise=elementwise), home
+        self._functions: dict[int, EagerFunction] = {}
+        self._reads = _NONE
+        self._by_form: dict[Any, Probed | Exception] = {}
+        self._recent: collections.deque[tuple[Sequence[Any], Probed]] = collections.deque(maxlen=_RECENT)
+        if call:  # now, while its modules hold their own tensors
+            self.function(len(call.arrays))
+
+    def function(self, count: int) -> EagerFunction:
+        if count not in self._functions:
+            call = self.call or Call.of_arrays({str(i): Role.DATA for i in range(count)})
+            self._functions[count] = registry.as_reference(self.source, call.with_keywords(self.params), self._home)
+        return self._functions[count]
+
+    def argument_names(self, count: int) -> list[str]:
+        return self.call.names if self.call else argument_names(self.source, count, "arg{}")
+
+    def probed(self, arrays: Sequence[Any], patience: float = math.inf) -> Probed:
+        form = tuple((tuple(x.shape), x.dtype) for x in arrays)
+        if self._reads != _NONE and all(map(is_array, arrays)):
+            return self._on_these_values(arrays)
+        if form not in self._by_form:
+            try:
+                self._by_form[form] = self._probe(arrays, patience)
+            except UsageError as error:
+                self._by_form[form] = error.with_traceback(None)
+        found = self._by_form[form]
+        if isinstance(found, TooLarge) and patience == math.inf and all(map(is_array, arrays)):
+            found = self._by_form[form] = self._probe(arrays, patience)
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+    def _on_these_values(self, arrays: Sequence[Any]) -> Probed:
+        """Even the shapes of its results may follow them."""
+        for known, found in self._recent:
+            if len(known) == len(arrays) and all(x is y for x, y in zip(known, arrays, strict=True)):
+                return found
+        found = self._probe(arrays, math.inf)
+        self._recent.append((arrays, found))
+        return found
+
+    def _probe(self, arrays: Sequence[Any], patience: float) -> Probed:
+        function, shapes = self.function(len(arrays)), tuple(tuple(x.shape) for x in arrays)
+        is_large = max(map(math.prod, shapes), default=0) > _LARGEST_STAND_IN
+        backend = function.backend_on(self._home if is_large else "cpu", HOST)
+        for reads in range(self._reads, _ALL + 1):
+            given = [self._as_needed(x, i, shapes, reads) for i, x in enumerate(arrays)]
+            try:
+                found = function.probe(given, backend, patience)
+            except UsageError:
+                raise
+            except Exception as error:
+                raise self._refusal(arrays, error, reads) from error
+            if found:
+                self._reads = reads
+                return found
+        raise TooLarge("The reference reads values, and these arrays are too large to make up.")
+
+    def _as_needed(self, x: Any, position: int, shapes: Shapes, reads: int) -> Any:
+        like = Like(shapes[position], x.dtype)
+        if reads == _NONE or (reads == _INTEGERS and is_floating(x)):
+            return like
+        return x if is_array(x) else self._made_up(position, shapes, like)
+
+    def _made_up(self, position: int, shapes: Shapes, like: Like) -> Any:
+        found = self.stand_in(position, shapes) if hasattr(self, "stand_in") else None
+        return like if found is None else found.astype(like.dtype, copy=False)
+
+    def _refusal(self, arrays: Sequence[Any], error: Exception, reads: int) -> UsageError:
+        if reads != _NONE and all(map(is_array, arrays)):
+            return OutsideDomain(f"The reference {self.name} raises {first_line(error)}")
+        given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)
+        return UsageError(f"The reference {self.name} cannot be run on ({given}).\n{describe(error)}")
+
+    def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return self.probed(arrays).outputs
+
+    def survey(self, arrays: Sequence[Any]) -> Survey:
+        return self.probed(arrays).survey
+
+    def cost(self, arrays: Sequence[Any]) -> Cost:
+        try:
+            return cost_of(self.probed(arrays, _PATIENCE).survey, arrays)
+        except TooLarge:
+            return TOO_COSTLY
+
+    def backend_for(self, judge: Backend, arrays: Sequence[Any]) -> Backend:
+        survey = self.survey(arrays)
+        is_worth_it = survey.work > _WORTH_A_GPU * max(1, survey.turns // 2**8) or judge is not HOST
+        return self.function(len(arrays)).backend_on(self._home if is_worth_it and is_gpu(self._home) else "cpu", judge)
+
+    def walk(
+        self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
+    ) -> list[Value]:
+        walk = functools.partial(self.function(len(operands.arrays)).walk_on, backend, hook, quantity, operands, values)
+        try:
+            return walk()
+        except (UsageError, Unsupported):
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            if quantity is Quantity.VALUE:
+                raise OutsideDomain(f"The reference {self.name} raises {first_line(error)}") from error
+            raise Unsupported(first_line(error)) from error

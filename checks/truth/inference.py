@@ -1,0 +1,160 @@
+"""The Spec of a reference about which nothing is declared but its examples."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from checks.core.call import Role
+from checks.core.case import Like
+from checks.core.domains import Domain
+from checks.core.errors import UsageError, unknown
+from checks.core.formats import is_floating
+from checks.core.spec import Cost, Shapes, Sizes, Spec
+from checks.truth.dimensions import ANY_SIZE, Dimensions, Finder, following
+from checks.truth.eager import TOO_COSTLY
+from checks.truth.integers import Meanings, meanings
+from checks.truth.reference import Reference
+from refops.toolkit import Arg
+
+Fit = Callable[[dict[str, int]], dict[str, int]]
+
+
+def inferred(
+    reference: Reference,
+    examples: Sequence[Any],
+    dims: Mapping[int, Sequence[str]],
+    domains: Mapping[int, Domain],
+    targets: Collection[int],
+) -> Spec:
+    """`dims` and `domains` are what the user has said of some arguments. The `targets` want no gradient."""
+    call, survey = reference.call, reference.survey(examples)
+    names, shapes = reference.argument_names(len(examples)), tuple(tuple(x.shape) for x in examples)
+    stored = tuple(sorted({slot.position for slot in call.slots})) if call else ()
+    plain = [leaf.value for leaf in call.leaves if leaf.role is Role.SETTING] if call else []
+    integers = meanings(examples, domains, stored, plain, survey.scatters)
+    found = _dimensions(reference, examples, dims, domains, stored, integers)
+    sizes = {found.names[i, axis]: n for i, shape in enumerate(shapes) for axis, n in enumerate(shape)}
+    args = {}
+    for i, (name, x) in enumerate(zip(names, examples, strict=True)):
+        role = _role(x, i in stored, i in targets)
+        args[name] = Arg(" ".join(found.names[i, axis] for axis in range(x.ndim)), role, maskable=i in survey.logits)
+    first = next((arg.dims.split() for arg in args.values() if arg.floating and arg.dims), [])
+    if stored:  # a module may get integers alone
+        first = next(iter(args.values())).dims.split()
+    partitions = _partitions(integers, sizes, found)
+    least = {name: n for name, n in sizes.items() if n in integers.growing}
+    least |= {name: len(examples[i]) - 1 for i, name in partitions.items()}
+    return Spec(
+        args=args,
+        sizes=sizes,
+        batch=tuple(name for name in first[:1] if name in found.varying),
+        along=tuple(name for name in first[-1:] if name in found.varying),
+        others=tuple(sorted(set(found.varying) - {*first[:1], *first[-1:]}, key=lambda name: (sizes[name], name))),
+        pointers={i: tuple(name for name in sizes if sizes[name] in own) for i, own in integers.pointers.items()},
+        fit=functools.partial(_fit, least, found.follows) if least or found.follows else None,
+        allowed=found.allowed,
+        partitions=partitions,
+        domains=domains,
+        stored=stored,
+        maskable=bool(survey.logits),
+        recurrent=survey.scans,
+    )
+
+
+def _role(example: Any, is_stored: bool, is_a_target: bool) -> Any:
+    if not is_floating(example):
+        return "mask" if example.dtype == bool else "index"
+    if is_a_target:
+        return "target"
+    return "weight" if is_stored else "data"
+
+
+def _dimensions(
+    reference: Reference,
+    examples: Sequence[Any],
+    dims: Mapping[int, Sequence[str]],
+    domains: Mapping[int, Domain],
+    stored: Collection[int],
+    integers: Meanings,
+) -> Dimensions:
+    @functools.cache
+    def cost(shapes: Shapes) -> Cost | None:
+        try:
+            likes = [Like(shape, x.dtype) for shape, x in zip(shapes, examples, strict=True)]
+            found = reference.cost(likes)
+        except Exception:
+            return None
+        return None if found is TOO_COSTLY else found  # it was not tried to its end
+
+    shapes = tuple(tuple(x.shape) for x in examples)
+    named = {(i, axis): name for i, own in dims.items() for axis, name in enumerate(own)}
+    fixed = {
+        (i, axis)
+        for i, shape in enumerate(shapes)
+        for axis, n in enumerate(shape)
+        if i in stored or n in integers.kept and ((i, axis) not in named or not is_floating(examples[i]))
+    }
+    squares = [i for i, domain in domains.items() if domain.structure and domain.structure.is_square]
+    tied = [((i, len(shapes[i]) - 2), (i, len(shapes[i]) - 1)) for i in squares]
+    finder = Finder(reference.argument_names(len(examples)), shapes, cost, loops=not reference.is_traced)
+    return finder.find(named, fixed, tied)
+
+
+def _partitions(integers: Meanings, sizes: Sizes, found: Dimensions) -> dict[int, str]:
+    """Offsets divide the one dimension that ends where they do. If there are several, none of them varies."""
+    partitions = {}
+    for position, total in integers.partitions.items():
+        alike = [name for name in found.varying if sizes[name] == total]
+        if len(alike) == 1:
+            partitions[position] = alike[0]
+        else:
+            found.varying = [name for name in found.varying if name not in alike]
+    return partitions
+
+
+def _fit(least: Sizes, follows: Mapping[str, tuple[str, Fraction]], sizes: dict[str, int]) -> dict[str, int]:
+    raised = {name: max(n, sizes[name]) for name, n in least.items()}
+    return raised | following(follows, sizes | raised)
+
+
+def with_sizes(spec: Spec, given: Any, aliases: Mapping[str, str]) -> Spec:
+    """Held to the user's `sizes`. `aliases` are further names for its dimensions."""
+    if not isinstance(given, Mapping):
+        raise UsageError(f'`sizes` must be a dict such as {{"K": (64, 128)}}, not {type(given).__name__}.')
+
+    def known(name: Any) -> str:
+        if name not in aliases and name not in spec.sizes:
+            raise unknown(
+                "dimension", name, [*spec.sizes], f"Name it with `arg`, or take one of {', '.join(spec.sizes)}"
+            )
+        return aliases.get(name, name)
+
+    follows = {known(name): (known(own), Fraction(1)) for name, own in given.items() if isinstance(own, str)}
+    allowed = {known(name): _in_order(name, own) for name, own in given.items() if not isinstance(own, str)}
+    groups = {name: tuple(own for own in getattr(spec, name) if own not in follows) for name in _GROUPS}
+    fit = functools.partial(_then_following, spec.fit, follows) if follows else spec.fit
+    return dataclasses.replace(spec, allowed={**spec.allowed, **allowed}, listed=tuple(allowed), fit=fit, **groups)  # type: ignore[arg-type]
+
+
+_GROUPS = ("batch", "along", "others")
+
+
+def _then_following(fit: Fit | None, follows: Mapping[str, tuple[str, Fraction]], sizes: dict[str, int]) -> Any:
+    fitted = fit(sizes) if fit else {}
+    return fitted | following(follows, sizes | fitted)
+
+
+def _in_order(name: str, given: Any) -> Sequence[int]:
+    if isinstance(given, range):
+        sizes: Sequence[Any] = given if given.step > 0 else given[::-1]
+    else:
+        sizes = list(given) if isinstance(given, Iterable) else [given]
+        is_whole = all(hasattr(n, "__index__") for n in sizes)
+        sizes = sorted(set(map(int, sizes))) if is_whole else []
+    if not sizes or not 0 <= sizes[0] <= sizes[-1] <= ANY_SIZE:
+        raise UsageError(
+            f"Cannot read {given!r} as the sizes of {name}. Give whole numbers, as in (64, 128), or a range."
+        )
+    return sizes

@@ -1,0 +1,118 @@
+"""Which framework a reference is written in. Nothing but calling it can tell."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from checks.core.call import Call, Role
+from checks.core.case import GIVEN, Case, Like
+from checks.core.errors import UsageError
+from checks.core.spec import Shapes
+from checks.frameworks import registry
+from checks.truth.eager import EagerReference
+from checks.truth.expected import Expected
+from checks.truth.reference import JaxReference, Reference
+
+_SMALL = 6  # the length of each axis on which two readings are compared
+_SAME = 1e-6  # relative; constants may be rounded to float32 in either
+_LARGEST_TILED = 2**21  # elements
+
+
+def holds_torch_modules(function: Any, call: Call) -> bool:
+    things = [getattr(function, "__self__", function), *(x.value for x in call.leaves if x.role is Role.SETTING)]
+    return any(hasattr(thing, "named_parameters") and registry.framework_of(thing) == "torch" for thing in things)
+
+
+def tiled(example: Any, shape: tuple[int, ...]) -> Any:
+    """An example, cut or repeated to this shape. None if that would take long."""
+    if tuple(example.shape) == shape:
+        return example
+    if np.prod(shape, dtype=float) > _LARGEST_TILED or not example.size:
+        return None
+    corner = np.asarray(example[tuple(map(slice, shape))])
+    return corner[np.ix_(*(np.arange(n) % m for n, m in zip(shape, corner.shape, strict=True)))]
+
+
+def readings(
+    function: Callable[..., Any],
+    params: Mapping[str, Any],
+    call: Call,
+    examples: Sequence[Any],
+    home: str,
+    prefers_torch: bool,
+    elementwise: bool = False,
+) -> list[Reference]:
+    """The function as a reference. It is there twice if both frameworks can run it, and they read it differently."""
+
+    def as_jax() -> Reference:
+        found = JaxReference(function, params, elementwise, call)
+        found.outputs(examples)
+        return found
+
+    def as_torch() -> Reference:
+        return _eager(function, params, call, examples, home, elementwise)
+
+    if holds_torch_modules(function, call):
+        return [as_torch()]
+    try:
+        traced = as_jax()
+    except UsageError as error:
+        if "torch" not in sys.modules:
+            raise
+        try:
+            return [as_torch()]
+        except UsageError as other:
+            raise (other if prefers_torch and not _mentions_jax(function) else error) from None
+    if prefers_torch and not _mentions_jax(function):
+        with contextlib.suppress(UsageError):
+            eager = as_torch()
+            return [eager] if _agree(eager, traced, examples) else [eager, traced]
+    return [traced]
+
+
+def _mentions_jax(function: Any) -> bool:
+    """Whether its own code names JAX or refops. Such a function may take tensors, and is still JAX's."""
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    used = [function, *(getattr(function, "__globals__", {}).get(name) for name in names)]
+    modules = [getattr(thing, "__module__", None) or getattr(thing, "__name__", "") for thing in used]
+    return any(str(module).partition(".")[0] in ("jax", "refops") for module in modules)
+
+
+def _eager(
+    function: Callable[..., Any], params: Mapping[str, Any], call: Call, examples: Sequence[Any], home: str, each: bool
+) -> EagerReference:
+    """A first look shows which arguments it writes. These are further outputs from then on."""
+
+    def stand_in(position: int, shapes: Shapes) -> Any:
+        return None if isinstance(examples[position], Like) else tiled(examples[position], shapes[position])
+
+    found = EagerReference(function, params, call.but(projected={}), home, each)
+    found.stand_in = stand_in
+    seen = found.probed(examples)
+    written = tuple(sorted(set(seen.written) - {slot.position for slot in call.slots if not slot.is_compared}))
+    if not seen.outputs and not written:
+        raise UsageError(f"The reference {found.name} returns no array, and writes to none of its arguments.")
+    if written or call.projected:
+        projected = {i: structure for i, structure in call.projected.items() if i not in written}
+        call = call.but(written=written, returns=len(seen.outputs), projected=projected)
+        found = EagerReference(function, params, call, home, each)
+        found.stand_in = stand_in
+    return found
+
+
+def _agree(eager: Reference, traced: Reference, examples: Sequence[Any]) -> bool:
+    """`x.var(-1)`, `x.max(0)` and `x += 1` mean other things in the two frameworks."""
+    if [y.shape for y in eager.outputs(examples)] != [y.shape for y in traced.outputs(examples)]:
+        return False
+    for shapes in ([tuple(min(n, _SMALL) for n in x.shape) for x in examples], [x.shape for x in examples]):
+        small = [tiled(x, shape) for x, shape in zip(examples, shapes, strict=True)]
+        if any(x is None or x.size > _LARGEST_TILED for x in small):
+            break
+        with contextlib.suppress(UsageError):
+            truths = [Expected(one, Case(GIVEN, tuple(map(np.asarray, small)))).truth for one in (eager, traced)]
+            pairs = zip(*truths, strict=True)
+            return all(a.shape == b.shape and np.allclose(a, b, _SAME, 0, equal_nan=True) for a, b in pairs)
+    return False
