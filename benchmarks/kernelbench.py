@@ -24,7 +24,7 @@ GIB = 2**30
 POLL = 0.2  # seconds
 # Bytes for each element, as measured: of the arguments and the result, of the parameters, and of the largest array of a
 # model whose batch cannot be judged in slices. Each process also has its context, and the draws of one slice.
-PER_ELEMENT, PER_PARAMETER, PER_UNSLICED, PER_PROCESS = 22, 130, 220, 7 * GIB
+PER_ELEMENT, PER_PARAMETER, PER_UNSLICED, PER_PROCESS = 22, 110, 160, 6 * GIB
 SOLUTION = """import runpy, torch
 
 Model = runpy.run_path({problem!r})["Model"]

@@ -13,7 +13,7 @@ from checks.cases.sizes import Sizer, Variation
 from checks.core.case import EXAMPLE, PLAIN, SIZE_FAMILIES, families_of
 from checks.core.domains import Domain
 from checks.core.layouts import AnyLayout, Layout
-from checks.core.spec import Cost, Shapes
+from checks.core.spec import Cost, Shapes, Sizes
 from checks.core.words import Effort
 
 # Wrong padding, accumulators and block loops show only when an awkward size meets awkward values.
@@ -71,8 +71,17 @@ class Plan:
         self.spec = maker.spec
         if maker.examples and not scope.pinned and not self._within(sizes.SMALL_EXAMPLES).holds({}):
             usual = self._within(sizes.USUAL).fitted({})
+            if not self.spec.declared:
+                usual = self._as_equal_as_the_examples(usual)
             self.spec = dataclasses.replace(maker.spec, sizes=maker.spec.all_sizes(usual))
         self._bases = scope.pinned or [self.spec.shapes()]
+
+    def _as_equal_as_the_examples(self, usual: Sizes) -> Sizes:
+        """A kernel may need equal lengths where its reference does not. That should fail a few cases, and not all."""
+        given = self.spec.sizes
+        varying = {*self.spec.batch, *self.spec.along, *self.spec.others}
+        equal = {name: min(usual[own] for own in varying if given[own] == given[name]) for name in varying}
+        return {**usual, **equal} if self._cost(self.spec.shapes({**usual, **equal})) else usual
 
     def _within(self, budget: Cost, on_a_gpu: bool = False) -> Sizer:
         spec = self.spec

@@ -224,7 +224,7 @@ def _require_a_whole_request(values: flags.FlagValues) -> None:
             "--reference takes the place of --op, and needs --examples: a function that returns arguments."
         )
     for name in own:
-        if ":" not in values[name].value:
+        if ":" not in str(values[name].value):
             raise UsageError(f"Cannot read --{name} {values[name].value!r}. Give it as my.module:fn or file.py:fn.")
 
 

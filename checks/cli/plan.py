@@ -104,7 +104,7 @@ def works(options: Options, framework: str, devices: tuple[str, ...], workers: i
         opening = ["python", "-m", "checks.run"]
         for name in ("subject", "framework", "op", "reference", "examples", "params"):
             if flags[name].present:
-                opening += [f"--{name}", options.ops[0].name if name == "op" else flags[name].value]
+                opening += [f"--{name}", options.ops[0].name if name == "op" else str(flags[name].value)]
         fields = {"reference": reference, "params": options.params or {}, "devices": devices, "opening": opening}
         return _shard(options, [OnExamples(_job(options, framework, None, **fields), flags.examples, dtypes)])
     jobs = plan(options, framework, devices)

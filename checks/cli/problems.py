@@ -109,12 +109,13 @@ class Solution(Work):
         return self.topic.result("", Quantity.VALUE, self.job.devices[0], seen)
 
     def results(self, site: Site) -> Iterator[Result]:
-        has_a_verdict = False
+        has_a_verdict, is_crowded = False, False
         try:
             with np.errstate(all="ignore"):
                 for job in self._jobs():
                     for result in self._in_stages(job, site):
                         has_a_verdict |= is_a_check(result) and result.quantity == Quantity.VALUE
+                        is_crowded |= result.symptom == TOO_LARGE and result.quantity == Quantity.VALUE
                         yield result
         except UsageError as error:
             if not self.is_one_of_many:
@@ -122,9 +123,9 @@ class Solution(Work):
             symptom = TOO_LARGE if is_out_of_memory(error) or isinstance(error, TooLarge) else ""
             yield self.lost(Observation(Verdict.ERROR, Kind.MISSING, str(error), symptom=symptom))
             return
-        if not has_a_verdict:
+        if is_crowded or not has_a_verdict:
             yield self.lost(
-                Observation(Verdict.ERROR, Kind.MISSING, "No value could be judged at the problem's shape.")
+                Observation(Verdict.ERROR, Kind.MISSING, "Its value could not be judged on every input, as said below.")
             )
 
     def _jobs(self) -> list[Job]:

@@ -4,10 +4,12 @@ import dataclasses
 import enum
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from checks.core.domains import Structure
 
@@ -81,6 +83,14 @@ class Call:
     def with_keywords(self, keywords: Mapping[str, Any]) -> "Call":
         return self.but(keywords={**self.keywords, **keywords})
 
+    def in_float32(self) -> "Call | None":
+        """With each plain float as a kernel gets it, through a float32 parameter. None if that changes none."""
+        leaves = [dataclasses.replace(leaf, value=_single(leaf.value)) for leaf in self.leaves]
+        is_changed = any(
+            type(new.value) is float and new.value != old.value for new, old in zip(leaves, self.leaves, strict=True)
+        )
+        return self.but(leaves=tuple(leaves)) if is_changed else None
+
     def but(self, **changes: Any) -> "Call":
         return dataclasses.replace(self, **changes)
 
@@ -116,6 +126,11 @@ class Call:
         values = [setting(leaf.value) if leaf.role is Role.SETTING else next(given) for leaf in leaves]
         args, kwargs = jax.tree.unflatten(self.tree, values)
         return args, {**kwargs, **self.keywords}
+
+
+def _single(value: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return float(np.float32(value)) if type(value) is float and math.isfinite(np.float32(value)) else value
 
 
 def name_of(function: Any) -> str:

@@ -71,7 +71,7 @@ class Function(abc.ABC):
     compiles: ClassVar[bool] = False  # whether each new shape costs a compilation
     keeps_state: ClassVar[bool] = True  # whether its arrays can be written to, and so carry something between calls
     can_be_poisoned = False  # whether the memory that a function allocates can be prepared for it
-    xp: ClassVar[Any] = np  # its array functions
+    xp: Any = np  # its array functions
     index_dtype: ClassVar[str] = "int32"
     advances_random_state = False  # if not, every call draws the same random numbers
 

@@ -1,6 +1,7 @@
 """Functions that can be taken apart: a model, which needs no reference, and a reference that is not traced."""
 
 import abc
+import copy
 import dataclasses
 import inspect
 import math
@@ -9,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from checks.core.call import Call
 from checks.core.case import Like, Operands
 from checks.core.errors import UsageError
 from checks.core.words import Quantity
@@ -82,6 +84,12 @@ class Probed:
 
 class EagerFunction(Function):
     """It runs anew for each walk, in the arrays of a backend of its own. So it may loop, and branch on values."""
+
+    def with_call(self, call: Call) -> Self:
+        """For a call that differs in its plain values."""
+        other = copy.copy(self)
+        other.call = call.with_keywords(self.call.keywords)
+        return other
 
     @abc.abstractmethod
     def backend_on(self, device: str, judge: Backend) -> Backend:

@@ -50,6 +50,7 @@ class Step(abc.ABC):
     terms: int = 1  # of a sum: how many each element adds up
     summed_axes: Sequence[int] = ()  # of a sum's first operand, where it has any that are summed whole
     factors: Format | None = None  # of a product: a coarser format to which the library's settings let it cut them
+    in_float32: bool = False  # even a half-type kernel rounds it no further than that
     by_norm: bool = False  # its error follows the norm of a whole matrix, as in a factorisation
     deciders: Sequence[int] | None = None  # of a jump: the operands that say on which side it is. None for all.
     frames: Sequence[Frame] = ()  # where it was called, innermost first

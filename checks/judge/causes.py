@@ -12,7 +12,7 @@ import numpy as np
 
 from checks.core.case import PLAIN, Case
 from checks.core.formats import FLOAT32, Format, is_floating, narrow
-from checks.core.layouts import Layout, lay_out
+from checks.core.layouts import AnyLayout, Layout, lay_out
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST
 from checks.frameworks.steps import StepKind
@@ -223,7 +223,7 @@ class _Failure:
         return ""
 
 
-def _misread(arrays: Sequence[np.ndarray], layouts: Sequence[Layout]) -> list[np.ndarray]:
+def _misread(arrays: Sequence[np.ndarray], layouts: Sequence[AnyLayout]) -> list[np.ndarray]:
     """What a kernel gets that reads each buffer from its start, one element after the other."""
     return [widen(np.resize(lay_out(x, layout).buffer, x.shape)) for x, layout in zip(arrays, layouts, strict=False)]
 

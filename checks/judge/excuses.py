@@ -26,6 +26,7 @@ def excuse(marked: Sequence[Marked], expected: Expected) -> bool:
     """Returns whether a miss lies at a kink."""
     if not _any_fails(marked):
         return False
+    _excuse_rounded_settings(marked, expected)
     if expected.quantity is Quantity.VALUE:
         _excuse_values(marked, expected)
     else:
@@ -34,6 +35,17 @@ def excuse(marked: Sequence[Marked], expected: Expected) -> bool:
     at_kink = expected.quantity is not Quantity.VALUE and expected.backend is HOST and _excuse_kinks(marked, expected)
     jumps.excuse(dict(enumerate(marked)), expected)
     return at_kink
+
+
+def _excuse_rounded_settings(marked: Sequence[Marked], expected: Expected) -> None:
+    """A kernel gets a Python float as a float32. In 1 - beta, that rounding is magnified a thousandfold."""
+    other = expected.reference.with_single_settings
+    if other is None or expected.is_assembled or expected.precision.compute != FLOAT32:
+        return
+    truths = Expected(other, expected.case, expected.quantity, expected.declared, expected.backend).truth
+    for m, truth, moved in zip(marked, expected.truth, truths, strict=True):
+        if is_floating(truth) and moved.shape == truth.shape:
+            m.remark(m.having(Mark.INACCURATE) & (abs(m.actual - truth) <= m.allowed + abs(moved - truth)), Mark.LOOSE)
 
 
 def _excuse_kinks(marked: Sequence[Marked], expected: Expected) -> bool:

@@ -17,16 +17,19 @@ from checks.truth.rows import Rows, independent_rows, kept_rows
 
 # Elements in the largest array of a slice: enough to fill a GPU, and a few GB with the draws. A CPU fuses less.
 LARGEST_ON_A_GPU, LARGEST_ON_A_CPU = 2**25, 2**22
+_UNFUSED = 4  # times the memory, for a reference whose steps are not compiled together
 Axes = tuple[int | None, ...]
 Judge = Callable[[Sequence[Any | None], Expected], Judgement]
 
 
-def _largest(backend: Backend) -> int:
-    return LARGEST_ON_A_GPU if backend.fuses else LARGEST_ON_A_CPU
+def _largest(expected: Expected) -> int:
+    if not expected.backend.fuses:
+        return LARGEST_ON_A_CPU
+    return LARGEST_ON_A_GPU if expected.reference.is_traced else LARGEST_ON_A_GPU // _UNFUSED
 
 
 def is_too_large(expected: Expected) -> bool:
-    return expected.largest > _largest(expected.backend)
+    return expected.largest > _largest(expected)
 
 
 def _cut(backend: Backend, settings: tuple[Axes, int], start: Any, arrays: Sequence[Any]) -> list[Any]:
@@ -62,7 +65,7 @@ class _Slicer:
     def spans(self) -> list[tuple[int, int]]:
         """Starts and lengths. Equal lengths share their compiled programs, so a nearby divisor is preferred."""
         total = self.rows.count
-        most = max(total * _largest(self.expected.backend) // self.expected.largest, 1)
+        most = max(total * _largest(self.expected) // self.expected.largest, 1)
         length = next((n for n in range(most, most // 2, -1) if total % n == 0), most)
         return [(start, min(length, total - start)) for start in range(0, total, length)]
 

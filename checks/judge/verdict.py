@@ -103,7 +103,9 @@ def _without_kinks(actual: Sequence[Any | None], found: Judgement) -> Judgement:
 
 def _faults_of_form(actual: Sequence[Any | None], expected: Expected) -> list[Observation]:
     due = expected.like
-    given = actual if len(actual) != len(due) else [y if x is None else x for x, y in zip(actual, due, strict=True)]
+    given: Sequence[Any] = (
+        actual if len(actual) != len(due) else [y if x is None else x for x, y in zip(actual, due, strict=True)]
+    )
     problems = {Kind.SHAPE: assertions.wrong_shape([x for x in given if x is not None], due)}
     if len(given) != len(due):
         return [fault_of_form(Kind.SHAPE, problems[Kind.SHAPE], expected)]

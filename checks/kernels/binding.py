@@ -94,7 +94,7 @@ def bindings(kernel: Any, reference: Any, given: Given, framework: str, device: 
     domains = {i: mark.domain for i, mark in marks.items() if mark.domain}
     projected = {i: own.structure for i, own in domains.items() if own.structure and own.structure.is_of_a_matrix}
     call = call.but(leaves=tuple(map(_without_its_array, call.leaves)), canonical=given.canonical)
-    own_call, stored = call, []
+    own_call, stored = call, list[tuple[Stored, Stored]]()
     if kernel is not None and not op and given.shares_parameters:
         call, own_call, stored = _with_modules(kernel, reference, call, framework)
     examples = as_arrays(_kept(x, device) if is_array(x) else x for x in (*arrays, *(own.value for own, _ in stored)))

@@ -154,7 +154,7 @@ class Job:
         if self.framework != OWN:
             return self.adapter(self.callable(), self.call, device)
         identity = self.truth.name, self.truth.settings
-        return PackedFunction(self.truth, self.call, device, QUANTITIES_OF_ORDER[self.order], identity)
+        return PackedFunction(self.callable(), self.call, device, QUANTITIES_OF_ORDER[self.order], identity)
 
     @functools.cached_property
     def suite(self) -> Suite:

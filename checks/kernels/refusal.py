@@ -7,6 +7,8 @@ from checks.core.case import Case
 from checks.core.errors import is_a_device_error, mentions
 
 _NO_KERNEL = ("no available kernel", "no viable backend", "no execution plans support", "not correctly aligned")
+# The words of a check in C++, which leaves no `raise` in the traceback.
+_OF_THE_LAYOUT = ("must be contiguous", "must be a contiguous", "must have same dtype, device, and layout")
 # What these raise is about a mistake in the kernel, such as shapes that do not broadcast or code that does not compile.
 _FRAMEWORKS = {"jax", "jaxlib", "torch", "triton", "numpy", "cupy", "cupyx", "tensorflow", "checks", "refops"}
 _KERNEL_LIBRARIES = ("jax.experimental.pallas.ops.",)
@@ -34,4 +36,4 @@ def is_refusal(error: BaseException, case: Case) -> bool:
         return True
     if "twice" in case.families and mentions(error, _SPENT):
         return True
-    return mentions(error, _NO_KERNEL) or _is_deliberate(error)
+    return mentions(error, (*_NO_KERNEL, *_OF_THE_LAYOUT)) or _is_deliberate(error)

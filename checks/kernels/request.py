@@ -131,7 +131,7 @@ def _choices(reference: Any, given: Given) -> Iterator[tuple[Given, dict[str, An
         yield dataclasses.replace(given, args=args, kwargs=kwargs), dict(zip(call.names, shown, strict=True))
 
 
-def _things(fn: Callable[..., Any], given: Given) -> list[Any]:
+def _things(fn: Any, given: Given) -> list[Any]:
     """Its arrays and modules, and the first parameter of a PyTorch module."""
     things = [example_of(x) for x in jax.tree.leaves((given.args, given.kwargs))]
     for module in (*things, getattr(fn, "__self__", fn)):

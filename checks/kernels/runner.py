@@ -30,6 +30,7 @@ Progress = Callable[[int, int, str], None]  # gets the cases done, their total a
 # Forward mode and second order share the kernels that awkward shapes test, and each shape costs a compilation.
 _AWKWARD = {"long", "tall", "strided", "broadcast", "ragged", "single", "offset", "grouped", "tiled", "powers", "huge"}
 _AWKWARD_AND_SMALL = ("ragged.33", "single.all")
+_NOT_FINITE = {"nan", "inf", "masked"}  # their NaN is no sign that a result is ever anything but zeros
 _NO_POWER = "It could not be judged: in no ordinary case would a result of all zeros have failed."
 
 
@@ -42,6 +43,7 @@ class Runner:
         self._gaps: set[Seen] = set()  # each is reported once
         self._invited: str | None = None  # the device that was not asked for
         self._explainer = Explainer()
+        self._quantity = Quantity.VALUE  # that is being checked
         self._had_power: dict[tuple[Quantity, str], bool] = {}  # wherever there was something to judge
 
     @property
@@ -145,6 +147,7 @@ class Runner:
 
     def _observe_if_it_fits(self, case: Case) -> Iterator[Seen]:
         """A case that the user gave or asked for is refused. One that refops chose is a gap."""
+        self._quantity = Quantity.VALUE
         try:
             yield from self._observe_everywhere(case)
         except Exception as error:
@@ -153,7 +156,7 @@ class Runner:
             message = f"The case {case.name} could not run: {first_line(error)}"
             if (self.job.only or self.suite.pinned or case.name == EXAMPLE) and not self.job.is_a_solution:
                 raise UsageError(f"{message}\nFree some memory on the device, or leave this case out.") from error
-            yield Quantity.VALUE, self.job.devices[0], Observation.unsupported(message).but(symptom=TOO_LARGE)
+            yield self._quantity, self.job.devices[0], Observation.unsupported(message).but(symptom=TOO_LARGE)
 
     def _observe_everywhere(self, case: Case) -> Iterator[Seen]:
         """The CPU that refops adds beside a GPU is there for the choices that devices make, at kinks and NaN.
@@ -189,6 +192,7 @@ class Runner:
         yield from self._attempt(devices, Quantity.VALUE, value, values)
         yield from self._conclude(values, {})
         yield from self._in_mode(values, Mode.INFERENCE)
+        yield from self._in_mode(values, Mode.POISONED)
         devices, in_training = [device for device in values if values[device].has_derivatives], set[str]()
         for quantity in self.derivatives(value):
             attempts: dict[str, Attempt] = {}
@@ -201,7 +205,6 @@ class Runner:
                     yield Quantity.VALUE, device, seen
             if quantity is Quantity.GRAD:
                 yield from self._in_mode(attempts, Mode.POISONED)
-        yield from self._in_mode(values, Mode.POISONED)
 
     def _expected(self, value: Expected, quantity: Quantity) -> Expected | Observation:
         if quantity is Quantity.VALUE:
@@ -218,7 +221,7 @@ class Runner:
         self, devices: Sequence[str], quantity: Quantity, value: Expected, attempts: dict[str, Attempt]
     ) -> Iterator[Seen]:
         """Fills in `attempts`, and yields why a device has none. The truth is computed only if a subject ran."""
-        due = None
+        due, self._quantity = None, quantity
         for device in devices:
             if self.has_lost_a_device:
                 return
@@ -267,7 +270,9 @@ class Runner:
     def _note_power(self, attempt: Attempt, device: str) -> None:
         judgement, expected = attempt.judgement, attempt.judgement.expected
         is_ordinary = device != self._invited and not expected.case.extreme
-        if judgement.has_signal and is_ordinary and expected.quantity in (Quantity.VALUE, Quantity.GRAD):
+        has_signal = any(summary.has_signal for summary in judgement.summaries)
+        has_signal |= judgement.has_signal and not expected.case.families & _NOT_FINITE
+        if has_signal and is_ordinary and expected.quantity in (Quantity.VALUE, Quantity.GRAD):
             key = expected.quantity, device
             has_power = judgement.has_power or judgement.verdict is Verdict.FAIL
             self._had_power[key] = self._had_power.get(key, False) or has_power

@@ -67,7 +67,7 @@ class Finder:
 
     def _units(self, named: Mapping[Axis, str], fixed: Collection[Axis], tied: Collection[Group]) -> list[Group]:
         """Groups that are never taken apart. An axis of size 1 broadcasts, so it stays unless it has a name."""
-        units = [(axis,) for axis, n in self._given.items() if n > 1 or axis in named]
+        units: list[Group] = [(axis,) for axis, n in self._given.items() if n > 1 or axis in named]
         by_name = [tuple(axis for axis in named if named[axis] == name) for name in dict.fromkeys(named.values())]
         for group in by_name:
             if len(sizes := {self._given[axis] for axis in group}) > 1:
@@ -106,11 +106,16 @@ class Finder:
                     units = [unit for unit in units if unit not in chosen]
         rest = _joined(units)
         if rest and self._takes(rest, 2 * self._sizes[rest[0]]):
-            return [*groups, rest], ()
-        return groups, rest
+            groups, rest = [*groups, rest], ()
+        # Arguments that never meet could have batches of their own, but no kernel expects that.
+        batches = [group for group in groups if all(self._is_a_batch(axis) and axis not in named for axis in group)]
+        return [group for group in groups if group not in batches] + [_joined(batches)] * bool(batches), rest
+
+    def _is_a_batch(self, axis: Axis) -> bool:
+        return axis[1] == 0 and self._ranks[axis[0]] > 2
 
     def _candidates(self, units: Sequence[Group]) -> Iterator[tuple[Group, ...]]:
-        found = [(unit,) for unit in units]
+        found: list[tuple[Group, ...]] = [(unit,) for unit in units]
         if len(units) <= _MOST_FOR_PAIRS:
             found += itertools.combinations(units, 2)
         for position in (lambda axis: axis[1], lambda axis: axis[1] - self._ranks[axis[0]]):

@@ -1,6 +1,7 @@
 """A reference that is run, and not traced: a PyTorch function or module."""
 
 import collections
+import copy
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -52,6 +53,11 @@ class EagerReference(Reference):
             call = self.call or Call.of_arrays({str(i): Role.DATA for i in range(count)})
             self._functions[count] = registry.as_reference(self.source, call.with_keywords(self.params), self._home)
         return self._functions[count]
+
+    def _with_call(self, call: Call) -> Reference:
+        other = copy.copy(self)
+        other.call, other._functions = call, {n: own.with_call(call) for n, own in self._functions.items()}
+        return other
 
     def argument_names(self, count: int) -> list[str]:
         return self.call.names if self.call else argument_names(self.source, count, "arg{}")

@@ -17,7 +17,7 @@ from checks.truth.reference import Reference
 from checks.truth.tolerance import Tolerance, Units
 
 _STACK_BUDGET = 2**24  # elements in the draws of one array; larger arrays take their draws a few at a time
-_ON_A_DEVICE = 4  # times as many, for a reference that is not traced
+_ON_A_DEVICE = 2  # times as many, for a reference that is not traced
 _FEW_DRAWS = 2
 _WORTH_A_THREAD = 2**15  # elements for each. With fewer, the time goes into Python, which runs one thread at a time.
 

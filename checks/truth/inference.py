@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -12,12 +13,17 @@ from checks.core.domains import Domain
 from checks.core.errors import UsageError, unknown
 from checks.core.formats import is_floating
 from checks.core.spec import Cost, Shapes, Sizes, Spec
+from checks.frameworks.steps import StepKind, Survey
 from checks.truth.dimensions import ANY_SIZE, Dimensions, Finder, following
 from checks.truth.eager import TOO_COSTLY
 from checks.truth.integers import Meanings, meanings
 from checks.truth.reference import Reference
 from refops.toolkit import Arg
 
+# Equal and unequal lengths that end inside a tile, and a power of two.
+_TILED_LENGTHS = ((264,), (136, 312), (512,))
+_PAST_A_CHUNK = 136
+_HEAD_SIZES = ((128,), (64, 32), (80,))  # the usual largest; unequal, if the reference allows; no power of two
 Fit = Callable[[dict[str, int]], dict[str, int]]
 
 
@@ -46,7 +52,7 @@ def inferred(
     partitions = _partitions(integers, sizes, found)
     least = {name: n for name, n in sizes.items() if n in integers.growing}
     least |= {name: len(examples[i]) - 1 for i, name in partitions.items()}
-    return Spec(
+    spec = Spec(
         args=args,
         sizes=sizes,
         batch=tuple(name for name in first[:1] if name in found.varying),
@@ -61,6 +67,30 @@ def inferred(
         maskable=bool(survey.logits),
         recurrent=survey.scans,
     )
+    return _along_a_sequence(spec) if _mixes_a_sequence(spec, survey) else spec
+
+
+def _mixes_a_sequence(spec: Spec, survey: Survey) -> bool:
+    """As attention and linear recurrences do, with queries, keys and values of one rank."""
+    ranks = [len(arg.dims.split()) for i, arg in enumerate(spec.arg_list) if arg.floating and i not in spec.stored]
+    are_alike = len(ranks) >= 3 and len(set(ranks[:3])) == 1 and ranks[0] >= 3
+    return are_alike and bool(spec.others) and (survey.scans or {StepKind.PRODUCT, StepKind.SUM} <= survey.kinds)
+
+
+def _along_a_sequence(spec: Spec) -> Spec:
+    """Its kernels are compiled for a few head sizes, which are the last axes. It is the sequence that they tile."""
+    rank = len(spec.arg_list[0].dims.split())
+    last = {arg.dims.split()[-1] for arg in spec.arg_list if len(arg.dims.split()) == rank}
+    widths = tuple(name for name in (*spec.along, *spec.others) if name in last)
+    middle = [name for name in spec.others if name not in last]
+    looped = [name for name in middle if name in spec.allowed and spec.allowed[name].stop <= ANY_SIZE]  # type: ignore[attr-defined]
+    along = looped or [name for name in middle if spec.sizes[name] == max(spec.sizes[own] for own in middle)]
+    if not along:
+        return spec
+    tiles = [dict(zip(along, itertools.cycle(lengths))) for lengths in _TILED_LENGTHS]
+    tiles += [dict.fromkeys(along, _PAST_A_CHUNK) | dict(zip(widths, itertools.cycle(own))) for own in _HEAD_SIZES]
+    others = tuple(name for name in middle if name not in along)
+    return dataclasses.replace(spec, along=tuple(along), others=others, widths=widths, tiles=tiles)
 
 
 def _role(example: Any, is_stored: bool, is_a_target: bool) -> Any:
@@ -138,7 +168,7 @@ def with_sizes(spec: Spec, given: Any, aliases: Mapping[str, str]) -> Spec:
     return dataclasses.replace(spec, allowed={**spec.allowed, **allowed}, listed=tuple(allowed), fit=fit, **groups)  # type: ignore[arg-type]
 
 
-_GROUPS = ("batch", "along", "others")
+_GROUPS = ("batch", "along", "others", "widths")
 
 
 def _then_following(fit: Fit | None, follows: Mapping[str, tuple[str, Fraction]], sizes: dict[str, int]) -> Any:

@@ -115,8 +115,12 @@ class TruthProgram:
         return list(map(own.hand_over, own.concatenated(noise.draws, group, *pace)))
 
     def dtype_of_departures(self, backend: Backend) -> str:
-        """For a half type, float32 has digits and range enough."""
-        return "float32" if self.precision.is_half and backend is not HOST else "float64"
+        """For a half type, float32 has digits and range enough. What it loses of a float32 result, a flush would too.
+
+        Only a reference that is not traced needs that saving, since all its draws lie in memory.
+        """
+        is_spared = not (self.reference.is_traced or self.elementwise) and self.precision.compute != FLOAT64
+        return "float32" if backend is not HOST and (self.precision.is_half or is_spared) else "float64"
 
     def tolerance(self, like: Any, exact: bool) -> Tolerance:
         """For an output of this dtype."""

@@ -37,7 +37,7 @@ def tiled(example: Any, shape: tuple[int, ...]) -> Any:
 
 
 def readings(
-    function: Callable[..., Any],
+    function: Any,
     params: Mapping[str, Any],
     call: Call,
     examples: Sequence[Any],

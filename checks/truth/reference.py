@@ -62,6 +62,15 @@ class Reference(abc.ABC):
     def cost(self, arrays: Sequence[Any]) -> Cost:
         return cost_of(self.survey(arrays), arrays)
 
+    @functools.cached_property
+    def with_single_settings(self) -> "Reference | None":
+        """The same with its plain floats rounded to float32, if it has any that this changes."""
+        call = self.call.in_float32() if self.call else None
+        return self._with_call(call) if call else None
+
+    def _with_call(self, call: Call) -> "Reference":
+        raise NotImplementedError
+
     def backend_for(self, judge: Backend, arrays: Sequence[Any]) -> Backend:
         """The one that it is walked on, for arguments like these."""
         return judge
@@ -132,6 +141,9 @@ class JaxReference(Reference):
     @property
     def projected(self) -> Mapping[int, Structure]:
         return self._changes.get("projected", super().projected)
+
+    def _with_call(self, call: Call) -> Reference:
+        return JaxReference(self.source, self.params, self.spec.elementwise, call)
 
     def __call__(self, *arrays: Any) -> Any:
         return self.source(*arrays, **self.params)

@@ -165,6 +165,8 @@ class Rounding(Hook[Draws]):
             return step.run_wide(stacks, self._xp)
         if inputs and not varying:  # tables that depend on no input are made in float32, unless they say otherwise
             eps = max(min(eps, FLOAT32.eps), step.format.eps if step.format else 0)
+        if step.in_float32:
+            eps = self._rules.precision.of_float32_steps
         if step.kind is StepKind.GATE and self._rules.gates:
             (y,) = step.run_wide(stacks, self._xp)
             error = self._xp.minimum(abs(y[:1]), eps)  # eps, but never more than the number itself

@@ -19,6 +19,7 @@ def _is_bound_linen(thing: Any) -> bool:
 
 def _apart(fn: Any) -> tuple[Any, Callable[[Any], Callable[..., Any]]]:
     """A pytree that holds the function's arrays, and how to make the function from another such tree."""
+    owner: Any
     owner, method = (fn.__self__, fn.__name__) if inspect.ismethod(fn) else (fn, "__call__")
     if _is_bound_linen(owner):
         module, variables = owner.unbind()

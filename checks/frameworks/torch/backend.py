@@ -77,7 +77,10 @@ class TorchBackend(Backend):
         return table.index_select(1, positions.reshape(-1)).reshape(len(table), *positions.shape)
 
     def moved(self, stack: Any, u: Any, eps: float, size: Any | None) -> Any:
-        return stack + size * u if size is not None else stack * (eps * u).add_(1)
+        if size is not None:
+            return stack + size * u
+        factors = (eps * u).add_(1)
+        return factors.mul_(stack) if factors.shape[1:] == stack.shape[1:] else stack * factors
 
     def concatenated(
         self, total: int, function: Callable[[Any, int], list[Any]], at_once: int, threads: int

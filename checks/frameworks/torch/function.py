@@ -25,7 +25,7 @@ from checks.frameworks.torch.tensors import is_floating_tensor, to_torch
 from checks.frameworks.torch.walker import Walker
 
 _USES_AUTOGRAD_ITSELF = ("does not require grad",)
-_MOST_CACHED = 2**27  # elements; after a larger case, PyTorch gives its spare memory back for the judge
+_MOST_CACHED = 2**25  # elements; after a larger case, PyTorch gives its spare memory back for the judge
 _DELAY = 10**8  # GPU cycles, some 50 ms: time for the host to queue a whole call behind it
 _REPLAY_TOLERANCE = 1e-2  # a replay that lacks a raw kernel is wholly wrong, so this need not be sharp
 
@@ -280,7 +280,7 @@ class TorchFunction(Function):
         if quantity.takes_cotangents:
             case = dataclasses.replace(case, cotangents=tuple(map(_conjugate, case.cotangents)))
         outcome = super().run(case, quantity, inference)
-        if self._device.type == "cuda" and max(x.size for x in case.arrays) > _MOST_CACHED:
+        if self._device.type == "cuda" and max(x.size for x in (*case.arrays, *outcome.values)) > _MOST_CACHED:
             torch.cuda.empty_cache()
         if not quantity.takes_cotangents:
             return outcome

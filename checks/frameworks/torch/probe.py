@@ -6,8 +6,9 @@ Large operands are *hollow*: they have addresses, which nothing reads or writes.
 import collections
 import dataclasses
 import math
+import sys
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
@@ -23,13 +24,13 @@ from checks.frameworks.torch.steps import AtenStep, plain_name, tensors_in
 from checks.frameworks.torch.tensors import is_floating_tensor
 
 _MOST_COMPUTED = 2**24  # elements; among hollow operands, a larger result is hollow too
-_LEAST_TURNS = 8  # an op that runs this often on the same shapes is in a loop
+_LEAST_TURNS = 8  # an op that runs this often in one place is in a loop
 _TURN_COST = 4  # a step in Python costs as much as this many in a JAX loop
 _FUSED_STEPS = 4  # that a fused op is taken apart into, about
 _FACTORED_PER_ELEMENT = 2  # multiply-adds of a factorisation, which is far slower than a product
 _MOST_REMEMBERED = 2**14
 _KEEPS_MASKS = {"add", "sub", "mul", "div", "where", "masked_fill", "_to_copy", "clone"}
-_SOFTMAXES = {"_softmax", "_log_softmax", "_safe_softmax", "logsumexp"}
+SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax")
 _SELECTS = ("where", "masked_", "gather", "index", "embedding", "nll_loss", "tril", "triu")
 _SCATTERS = ("scatter", "index_put", "index_add", "index_copy")
 _SQUARES = ("pow", "square", "var", "std", "norm")
@@ -50,6 +51,20 @@ class _Known:
     scores: frozenset[int] = frozenset()  # the operands whose -inf it would keep
 
 
+class _Place(NamedTuple):
+    op: str
+    size: int  # of its result
+    caller: Hashable
+
+
+def _caller() -> Hashable:
+    """The innermost instruction that is neither PyTorch's nor ours."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("torch.", "checks.")):
+        frame = frame.f_back
+    return (frame.f_code, frame.f_lasti) if frame else None
+
+
 class Probe(Mode):
     """`hollow` are the positions of such operands. It gives up after `patience` steps."""
 
@@ -63,7 +78,7 @@ class Probe(Mode):
         self._spares, self._patience = hollow is not None, patience
         self._operands = {id(x.untyped_storage()): i for i, x in enumerate(operands)}
         self._seen: set[tuple[str, StepKind, Format | None, bool]] = set()
-        self._runs: collections.Counter[tuple[Any, int]] = collections.Counter()  # by op and the size of its result
+        self._runs: collections.Counter[_Place] = collections.Counter()
         self._reached: dict[str, set[int]] = collections.defaultdict(set)  # the operands whose scores each op got
         self._work, self._mixes, self._reads_values, self._cuts_factors = 0, False, False, False
         self.written: set[int] = set()
@@ -137,7 +152,7 @@ class Probe(Mode):
         if is_fused and not is_pointwise:
             self._seen.add((name, StepKind.SUM, step.format, varies))
         self._reached[name] |= scores
-        self._runs[func, size] += 1
+        self._runs[_Place(name, size, _caller())] += 1
         self._mixes |= varies and not is_pointwise
         self._cuts_factors |= steps.cut_factors(step) is not None
         self._work += size * (SORT_COST if name in ("sort", "topk") else _FUSED_STEPS if is_fused else 1)
@@ -155,7 +170,7 @@ class Probe(Mode):
             kinds=frozenset(kind for _, kind, *_ in self._seen),
             computed=coarsest(format for kind, format in varying if kind.computes),
             stored=coarsest(format for _, format in varying),
-            largest=max((size * loops.get((func, size), 1) for func, size in self._runs), default=0),
+            largest=max((place.size * loops.get(place, 1) for place in self._runs), default=0),
             work=self._work,
             turns=_TURN_COST * sum(loops.values()),
             scans=self._has_a_recurrence(loops),
@@ -165,13 +180,15 @@ class Probe(Mode):
             takes_squares=any(word in name for name in names for word in _SQUARES),
             reads_values=self._reads_values,
             cuts_factors=self._cuts_factors,
-            logits=frozenset(maxima & self._reached["exp"]).union(*(self._reached[name] for name in _SOFTMAXES)),
+            logits=frozenset(maxima & self._reached["exp"]).union(
+                *(self._reached[name] for name in (*SOFTMAXES, "logsumexp"))
+            ),
         )
 
     @staticmethod
-    def _has_a_recurrence(loops: Collection[tuple[Any, int]]) -> bool:
+    def _has_a_recurrence(loops: Collection[_Place]) -> bool:
         """Each turn of one multiplies a state, adds to it, and reads a smaller result from it."""
-        return len({size for _, size in loops}) > 1 and any(plain_name(func) in ("add", "addcmul") for func, _ in loops)
+        return len({place.size for place in loops}) > 1 and any(place.op in ("add", "addcmul") for place in loops)
 
 
 def reads_values(func: Any, args: Any) -> bool:
@@ -184,7 +201,7 @@ def reads_values(func: Any, args: Any) -> bool:
     return name in ("_local_scalar_dense", "equal", "allclose") or name.startswith(_READS_SHAPES)
 
 
-def _form(x: Any) -> Hashable:
+def _form(x: Any) -> Any:
     return (x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else (type(x), x)
 
 

@@ -117,6 +117,7 @@ class TorchAsReference(TorchFunction, EagerFunction):
         self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
     ) -> list[Value]:
         with self._shadowed(hook, backend, operands, values) as (shadow, own):
+            shadow.is_differentiated = quantity is not Quantity.VALUE
             with shadow, Reads(shadow):
                 own = own._replace(cotangents=self.conjugated(own.cotangents))
                 found = self._evaluate(quantity, own, inference=False)

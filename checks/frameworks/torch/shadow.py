@@ -16,10 +16,20 @@ from checks.frameworks.torch import steps
 from checks.frameworks.torch.formulas import formula_of
 from checks.frameworks.torch.memory import View
 from checks.frameworks.torch.modes import ALLOCATIONS, Mode, is_composite, mapped, on_one_device, only_takes_a_view
-from checks.frameworks.torch.probe import reads_values
+from checks.frameworks.torch.probe import SOFTMAXES, reads_values
 from checks.frameworks.torch.steps import plain_name, tensors_in
 from checks.frameworks.torch.tensors import is_floating_tensor
-from checks.frameworks.torch.wide_steps import Anchored, Gathered, Given, Viewed, WideStep, constant_of, unless_refused
+from checks.frameworks.torch.wide_steps import (
+    Anchored,
+    FromTheLogSum,
+    Gathered,
+    Given,
+    Recomputed,
+    Viewed,
+    WideStep,
+    constant_of,
+    unless_refused,
+)
 
 
 class UnseenWrite(Exception):
@@ -28,6 +38,8 @@ class UnseenWrite(Exception):
 
 class Shadow(Mode, Generic[Value]):
     """`given` are the operands, each with the hook's value for it. With `on_a_gpu`, TF32 settings count."""
+
+    is_differentiated = False
 
     def __init__(
         self, hook: Hook[Value], given: Sequence[tuple[torch.Tensor, Value]], device: torch.device, on_a_gpu: bool
@@ -147,6 +159,7 @@ class Shadow(Mode, Generic[Value]):
     def _compute(self, func: Any, args: Any, kwargs: Any, decided: Sequence[torch.Tensor] = ()) -> Any:
         inputs, written = self._inputs(func, args, kwargs, decided), steps.outputs_of(func, args, kwargs, None)
         parts = self._by_formula(func, args, kwargs)
+        states = {id(x): self.value_of(x) for x in written} if parts is not None else {}  # a batch norm's, as updated
         adds_nothing = _fills_gaps(func, args)
         result = steps.run_anywhere(func, args, kwargs)
         outputs = steps.outputs_of(func, args, kwargs, result)
@@ -156,11 +169,15 @@ class Shadow(Mode, Generic[Value]):
         step.factors = steps.cut_factors(step) if self._on_a_gpu else None
         if adds_nothing:
             step.kind = StepKind.EXACT
-        if modelled := _modelled(result, outputs, parts):
-            anchored = Anchored(step, len(inputs), list(modelled))
-            values = self._hook.step(anchored, [*inputs, *map(self.value_of, modelled.values())])
+        modelled = {i: states[id(y)] for i, y in enumerate(outputs) if id(y) in states and is_floating_tensor(y)}
+        modelled |= {i: self.value_of(part) for i, part in _modelled(result, outputs, parts).items()}
+        if modelled:
+            values = self._hook.step(Anchored(step, len(inputs), list(modelled)), [*inputs, *modelled.values()])
         else:
             values = self._hook.step(step, inputs)
+        if self.is_differentiated and self._hook.draws and plain_name(func) in SOFTMAXES:
+            recomputed = self._hook.step(Recomputed(), inputs)
+            values = self._hook.step(FromTheLogSum("log" in plain_name(func)), [*values, *inputs, *recomputed])
         for y, value in zip(outputs, values, strict=True):
             self._write(y, value, is_new=not any(y is x for x in written))
             if not is_floating_tensor(y) and y.numel() and func is not torch.ops.aten.view.dtype:

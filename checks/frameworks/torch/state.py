@@ -57,9 +57,9 @@ def _contents_kept(x: torch.Tensor) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def attributes_kept(function: Any) -> Iterator[None]:
-    """Puts back the attributes of the modules that `function` is, or refers to."""
-    modules = [thing for thing in _reachable([function]) if isinstance(thing, torch.nn.Module)]
+def attributes_kept(fn: Any) -> Iterator[None]:
+    """Puts back the attributes of the modules that `fn` is, or refers to."""
+    modules = [thing for thing in _reachable([fn]) if isinstance(thing, torch.nn.Module)]
     before = [(vars(part), dict(vars(part))) for module in modules for part in module.modules()]
     try:
         yield

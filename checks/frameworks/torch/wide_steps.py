@@ -218,3 +218,29 @@ class Given(Step):
 
     def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
         return [self._wide[None]]
+
+
+class Recomputed(_Exact):
+    """A softmax's scores, as a fused backward pass computes them again."""
+
+    name, kind, in_float32 = "scores", StepKind.ARITHMETIC, True
+
+    def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
+        return list(stacks)
+
+
+class FromTheLogSum(_Exact):
+    """Such a pass takes the weights as exp(scores - logsumexp), so the scores' rounding no longer cancels.
+
+    It is given the weights or their logarithms, the scores, and the scores as they are recomputed.
+    """
+
+    name = "weights"
+
+    def __init__(self, is_a_logarithm: bool) -> None:
+        self._is_a_logarithm = is_a_logarithm
+
+    def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
+        weights, scores, recomputed = stacks
+        error = (recomputed - scores).nan_to_num_(0, 0, 0).clamp_(-1, 1)
+        return [weights + error if self._is_a_logarithm else weights * error.exp_()]
