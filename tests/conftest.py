@@ -24,8 +24,11 @@ def pytest_configure(config):
 
 
 @pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
+def torch(request):
+    module = pytest.importorskip("torch")
+    if request.node.get_closest_marker("gpu") and not module.cuda.is_available():
+        pytest.skip("this is a CPU build of PyTorch")
+    return module
 
 
 @pytest.fixture(params=["host", "device"])

@@ -18,14 +18,6 @@ from checks.run import main
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
-    if not module.cuda.is_available():
-        pytest.skip("this is a CPU build of PyTorch")
-    return module
-
-
 def example(name, package):
     pytest.importorskip(package)
     return importlib.import_module(f"examples.{name}")

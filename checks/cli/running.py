@@ -27,7 +27,8 @@ _WORKER_MEMORY = 2**31
 _MOST_WORKERS = 16  # more gain nothing on one GPU
 _CORES_FOR_A_SWEEP = 4  # one sweep fills a device; a few at once keep it busy while the others compile
 _PROBLEMS_ON_A_GPU = 4  # at once; their inputs take gigabytes
-_RECORDED = "subject reference examples problem writes sizes op device dtype case skip params shapes precision order effort thorough sweep"
+_RECORDED = """subject reference examples problem writes sizes op device dtype case skip params shapes precision order
+    effort thorough sweep"""
 
 
 def _survey(

@@ -26,8 +26,8 @@ from checks.truth.reference import op_of
 from refops.toolkit import is_array
 
 READ_AS_JAX = (
-    "The reference runs in JAX and in PyTorch, with other results. It was read as JAX, since the kernel agrees only with "
-    "that. If PyTorch is meant, the kernel is wrong: write the reference with `torch.` functions to see how."
+    "The reference runs in JAX and in PyTorch, with other results. It was read as JAX, since the kernel agrees only "
+    "with that. If PyTorch is meant, the kernel is wrong: write the reference with `torch.` functions to see how."
 )
 
 

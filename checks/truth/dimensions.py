@@ -30,7 +30,7 @@ def following(follows: Mapping[str, tuple[str, Fraction]], sizes: Sizes) -> dict
 
 
 class Finder:
-    """`cost` is None for shapes that the reference refuses. `loops` says that each turn of a loop is a step in Python."""
+    """`cost` is None for shapes that the reference refuses. With `loops`, each turn of a loop runs in Python."""
 
     def __init__(
         self, arguments: Sequence[str], shapes: Shapes, cost: Callable[[Shapes], Cost | None], loops: bool
@@ -147,7 +147,7 @@ class Finder:
             found.allowed[name] = range(least, most + 1, step)
 
     def _pair_up(self, found: Dimensions, stuck: Sequence[Group], free: Sequence[Group]) -> None:
-        """A dimension that cannot vary alone may do so in proportion to another, as a rotary table's half width does."""
+        """A dimension that cannot vary alone may do so in proportion to another, like a rotary table's width."""
         waiting = list(stuck)
         while waiting:
             group = waiting.pop()

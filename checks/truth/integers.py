@@ -64,7 +64,7 @@ def _are_offsets(x: np.ndarray) -> bool:
 
 
 def _is_repeatable(x: np.ndarray, scatters: bool) -> bool:
-    """Labels and indices can be repeated. Numbers that only rise cannot; nor can distinct places that are written to."""
+    """Labels and indices can be repeated. Numbers that only rise cannot, nor distinct places that are written."""
     falls = bool((np.diff(x.ravel().astype(int)) < 0).any())
     is_distinct = len(np.unique(x)) == x.size
     is_a_permutation = is_distinct and x.size > 0 and x.max() == x.size - 1

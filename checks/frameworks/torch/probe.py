@@ -1,6 +1,6 @@
 """Finds out what a PyTorch function's steps are like, and what it returns, at little cost.
 
-Large operands are *hollow*: they have addresses, which nothing reads or writes. An op on one is only checked for shapes.
+Large operands are *hollow*: they have addresses, which nothing reads or writes. An op on one only gets its shapes.
 """
 
 import collections
@@ -20,7 +20,7 @@ from checks.frameworks.steps import PRODUCTS_PER_ELEMENT, SORT_COST, StepKind, S
 from checks.frameworks.torch import steps
 from checks.frameworks.torch.formulas import formula_of
 from checks.frameworks.torch.modes import ALLOCATIONS, Mode, is_composite, mapped, on_one_device, only_takes_a_view
-from checks.frameworks.torch.steps import AtenStep, plain_name, tensors_in
+from checks.frameworks.torch.steps import SOFTMAXES, AtenStep, plain_name, tensors_in
 from checks.frameworks.torch.tensors import is_floating_tensor
 
 _MOST_COMPUTED = 2**24  # elements; among hollow operands, a larger result is hollow too
@@ -30,7 +30,6 @@ _FUSED_STEPS = 4  # that a fused op is taken apart into, about
 _FACTORED_PER_ELEMENT = 2  # multiply-adds of a factorisation, which is far slower than a product
 _MOST_REMEMBERED = 2**14
 _KEEPS_MASKS = {"add", "sub", "mul", "div", "where", "masked_fill", "_to_copy", "clone"}
-SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax")
 _SELECTS = ("where", "masked_", "gather", "index", "embedding", "nll_loss", "tril", "triu")
 _SCATTERS = ("scatter", "index_put", "index_add", "index_copy")
 _SQUARES = ("pow", "square", "var", "std", "norm")

@@ -13,18 +13,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from checks.frameworks.steps import Hook, StepKind, Value
 from checks.frameworks.torch import steps
+from checks.frameworks.torch.flash import FusedBackward
 from checks.frameworks.torch.formulas import formula_of
 from checks.frameworks.torch.memory import View
 from checks.frameworks.torch.modes import ALLOCATIONS, Mode, is_composite, mapped, on_one_device, only_takes_a_view
-from checks.frameworks.torch.probe import SOFTMAXES, reads_values
+from checks.frameworks.torch.probe import reads_values
 from checks.frameworks.torch.steps import plain_name, tensors_in
 from checks.frameworks.torch.tensors import is_floating_tensor
 from checks.frameworks.torch.wide_steps import (
     Anchored,
-    FromTheLogSum,
     Gathered,
     Given,
-    Recomputed,
     Viewed,
     WideStep,
     constant_of,
@@ -49,6 +48,7 @@ class Shadow(Mode, Generic[Value]):
         self._storages: Any = WeakIdKeyDictionary()  # for each dtype, the values that were written through each view
         self._constants: dict[str, Value] = {}
         self._before_relu: Any = WeakIdKeyDictionary()
+        self._fused = FusedBackward(hook)
         for x, value in given:
             self._write(x, value, is_new=True)
 
@@ -175,9 +175,8 @@ class Shadow(Mode, Generic[Value]):
             values = self._hook.step(Anchored(step, len(inputs), list(modelled)), [*inputs, *modelled.values()])
         else:
             values = self._hook.step(step, inputs)
-        if self.is_differentiated and self._hook.draws and plain_name(func) in SOFTMAXES:
-            recomputed = self._hook.step(Recomputed(), inputs)
-            values = self._hook.step(FromTheLogSum("log" in plain_name(func)), [*values, *inputs, *recomputed])
+        if self.is_differentiated and self._hook.draws:
+            values = self._fused.revised(func, args, result, inputs, values)
         for y, value in zip(outputs, values, strict=True):
             self._write(y, value, is_new=not any(y is x for x in written))
             if not is_floating_tensor(y) and y.numel() and func is not torch.ops.aten.view.dtype:

@@ -37,6 +37,7 @@ COMPARISONS = {
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less},
     **{"le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
 }
+SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax")
 # The derivatives of functions with kinks. Their operands are the cotangent, and the number that picks the slope.
 _PIECEWISE = {f"{name}_backward" for name in ("threshold", "hardtanh", "leaky_relu", "hardsigmoid", "hardswish", "elu")}
 _ALSO_POINTWISE = {"gelu", "hardswish", "hardsigmoid", "leaky_relu", "log_sigmoid_forward", "softplus", "mish", "elu"}

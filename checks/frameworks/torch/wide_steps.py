@@ -139,14 +139,16 @@ def _in_its_own_range(name: str, args: list[Any]) -> list[Any]:
     return args
 
 
-class _Exact(Step):
+class Exact(Step):
+    """A step that is defined on stacks alone."""
+
     kind = StepKind.EXACT
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         return [y[0] for y in self.run_wide([x[None] for x in arrays], torch)]
 
 
-class Anchored(_Exact):
+class Anchored(Exact):
     """A fused op. The truth is that of the op itself, and the draws depart from it as those of its formula do.
 
     It is given the op's `count` operands, and then the formula's result for each of the outputs `modelled`.
@@ -163,7 +165,7 @@ class Anchored(_Exact):
         return found
 
 
-class Gathered(_Exact):
+class Gathered(Exact):
     """The whole of a storage, from what was written through these views, in this order."""
 
     name = "view"
@@ -183,7 +185,7 @@ class Gathered(_Exact):
         return [storages]
 
 
-class Viewed(_Exact):
+class Viewed(Exact):
     """What a view shows of the whole of a storage."""
 
     name = "view"
@@ -218,29 +220,3 @@ class Given(Step):
 
     def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
         return [self._wide[None]]
-
-
-class Recomputed(_Exact):
-    """A softmax's scores, as a fused backward pass computes them again."""
-
-    name, kind, in_float32 = "scores", StepKind.ARITHMETIC, True
-
-    def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
-        return list(stacks)
-
-
-class FromTheLogSum(_Exact):
-    """Such a pass takes the weights as exp(scores - logsumexp), so the scores' rounding no longer cancels.
-
-    It is given the weights or their logarithms, the scores, and the scores as they are recomputed.
-    """
-
-    name = "weights"
-
-    def __init__(self, is_a_logarithm: bool) -> None:
-        self._is_a_logarithm = is_a_logarithm
-
-    def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
-        weights, scores, recomputed = stacks
-        error = (recomputed - scores).nan_to_num_(0, 0, 0).clamp_(-1, 1)
-        return [weights + error if self._is_a_logarithm else weights * error.exp_()]
