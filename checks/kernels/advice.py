@@ -15,7 +15,7 @@ from checks.report.advice import TO_PASTE
 
 _SLOW_IN_ALL, _SLOW_FOR_EACH = 90, 8  # seconds in first calls at new shapes, from which on a kernel is spared the rest
 _FEWEST_TIMED = 3  # shapes; the first call alone may only be loading a library
-_NEVER_SPARED = {"full", "tiled", "powers"}
+_TRIED_ONCE = {"full", "tiled", "powers"}  # even a slow kernel gets one shape of each of these families
 _NOT_ABOUT_VALUES = {*SHAPE_FAMILIES, "nan", "masked", "parameters"}
 _CUT_FACTORS = (
     "PyTorch's settings let the reference's own float32 products run in TF32 on this GPU, so the kernel's may too. "
@@ -27,13 +27,17 @@ class Adviser:
     def __init__(self, subject: Subject) -> None:
         self._subject, self._job = subject, subject.job
         self._spared: set[Shapes] = set()
+        self._untried = set(_TRIED_ONCE)
         self._first_fault: Result | None = None  # of the numbers, at the usual shape
         self._example_passes: bool | None = None
 
     def spares(self, entry: Entry) -> bool:
         """Whether to leave out a new shape, for a kernel that has turned out to compile or tune at each."""
         job, waits, families = self._job, self._subject.waits, families_of(entry.name)
-        if job.effort is not Effort.DEFAULT or job.only or not families & SIZE_FAMILIES or families & _NEVER_SPARED:
+        if job.effort is not Effort.DEFAULT or job.only or not families & SIZE_FAMILIES:
+            return False
+        if untried := families & self._untried:
+            self._untried -= untried
             return False
         shapes, seconds = {own for own, _ in waits}, sum(waits.values())
         is_slow = len(shapes) >= _FEWEST_TIMED and seconds > max(_SLOW_IN_ALL, _SLOW_FOR_EACH * len(shapes))

@@ -30,19 +30,21 @@ def _about_writes(results: Sequence[Result]) -> Iterator[str]:
         yield f"{TO_PASTE}, if the kernel is meant to work in place: writes={json.dumps(names)}"
 
 
-def _is_about_its_size(result: Result) -> bool:
-    is_bad = result.symptom == REFUSED or (result._is_fault and result.kind not in _OF_ANY_SIZE)
-    return is_bad and (result.case == PLAIN or bool(families_of(result.case) & SIZE_FAMILIES))
+def _is_bad(result: Result) -> bool:
+    return result.symptom == REFUSED or (result._is_fault and result.kind not in _OF_ANY_SIZE)
 
 
 def _about_sizes(results: Sequence[Result]) -> Iterator[str]:
-    """A shape is good if any case of it passed wholly, since the others then failed for their values."""
-    bad = [r for r in results if r.sizes and _is_about_its_size(r)]
-    if not any(r._is_fault or r.case == PLAIN for r in bad):
-        return
-    spoilt = {r.case for r in results if r.symptom == REFUSED or r._is_fault and r.kind not in _OF_ANY_SIZE}
+    """A shape is good if any case of it passed wholly, since the others then failed for their values.
+
+    A refusal needs no contract, unless it is of the usual shape, at which the values are varied.
+    """
+    spoilt = {r.case for r in results if _is_bad(r)}
     if EXAMPLE in spoilt:
         return
+    bad = [r for r in results if r.sizes and _is_bad(r) and (r.case == PLAIN or families_of(r.case) & SIZE_FAMILIES)]
+    if not any(r.case == PLAIN for r in bad):
+        bad = [r for r in bad if r._is_fault]
     good = [r.sizes for r in results if r.sizes and r.verdict in (Verdict.PASS, Verdict.NOTE) and r.case not in spoilt]
     left = [r.sizes for r in bad if r.sizes not in good and all(r.sizes.keys() == own.keys() for own in good)]
     rules, chosen = list(_rules(good)) if good else [], {}

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -43,6 +44,7 @@ class EagerReference(Reference):
         self.settings, self.spec, self._home = self.params, Spec(elementwise=elementwise), home
         self._functions: dict[int, EagerFunction] = {}
         self._reads = _NONE
+        self._scans: bool | None = None
         self._by_form: dict[Any, Probed | Exception] = {}
         self._recent: collections.deque[tuple[Sequence[Any], Probed]] = collections.deque(maxlen=_RECENT)
         if call:  # now, while its modules hold their own tensors
@@ -124,7 +126,10 @@ class EagerReference(Reference):
         return self.probed(arrays).outputs
 
     def survey(self, arrays: Sequence[Any]) -> Survey:
-        return self.probed(arrays).survey
+        """A recurrence stays one at a length that is too short to show its loop. The examples are surveyed first."""
+        found = self.probed(arrays).survey
+        self._scans = found.scans if self._scans is None else self._scans
+        return dataclasses.replace(found, scans=True) if self._scans else found
 
     def cost(self, arrays: Sequence[Any]) -> Cost:
         try:

@@ -65,11 +65,14 @@ def _first_found(reference: Reference, arrays: Sequence[Any], only_first: bool, 
         if only_first and axes[0] != 0:
             continue
         with contextlib.suppress(UsageError):  # the reference refuses these shapes
-            single = reference.cost(list(map(_one_row, arrays, axes))).largest
-            is_smaller = only_first or reference.is_traced or 2 * single <= reference.cost(arrays).largest
-            if is_smaller and (rows := _tried(reference, arrays, Rows(count, axes, ()), backend)):
+            is_worth_a_trial = only_first or reference.is_traced or _saves_memory(reference, arrays, axes)
+            if is_worth_a_trial and (rows := _tried(reference, arrays, Rows(count, axes, ()), backend)):
                 return rows
     return None
+
+
+def _saves_memory(reference: Reference, arrays: Sequence[Any], axes: Sequence[int | None]) -> bool:
+    return 2 * reference.cost(list(map(_one_row, arrays, axes))).largest <= reference.cost(arrays).largest
 
 
 def _candidates(arrays: Sequence[Any], stored: Collection[int]) -> Iterator[tuple[int, tuple[int | None, ...]]]:

@@ -59,10 +59,12 @@ def test_sizes_shrink_to_one_beside_labels_which_stay_in_range():
         assert ((labels == -100) | (labels >= 0) & (labels < len(w))).all()
 
 
-def test_offsets_keep_the_sizes_that_they_describe():
+def test_offsets_divide_their_dimension_at_any_size():
     reference = lambda x, ends: jnp.cumsum(x, 0)[ends[1:] - 1]
-    _, shapes = planned(reference, normal(12, 5), np.array([0, 3, 7, 12]))
-    assert {(x[0], ends) for x, ends in shapes.values()} == {(12, (4,))}
+    job, _ = planned(reference, normal(12, 5), np.array([0, 3, 7, 12]))
+    made = [case.arrays for case in job.suite.cases(["random", "ragged", "single", "tall"])]
+    assert len({len(x) for x, _ in made}) > 2
+    assert all(len(ends) == 4 and ends[0] == 0 and ends[-1] == len(x) and (np.diff(ends) > 0).all() for x, ends in made)
 
 
 def test_large_examples_run_as_they_are_and_the_other_cases_stay_small():

@@ -1,5 +1,6 @@
 """The quantities that are checked, through PyTorch's autograd and in its complex convention."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -97,8 +98,14 @@ def begin(function: Flat, arrays: Sequence[Any], chosen: Sequence[int]) -> tuple
 
     def backward(cotangents: Sequence[Any]) -> list[Any]:
         ys, gs = _connected(list(filter(is_floating_tensor, values)), cotangents)
-        with no_rule_if((*_NEEDS_BACKWARD, "donated buffers"), _BROKEN_RULE):
-            return list(torch.autograd.grad(ys, [leaves[i] for i in chosen], gs, retain_graph=True, allow_unused=True))
+        pull_back = functools.partial(torch.autograd.grad, ys, [leaves[i] for i in chosen], gs, allow_unused=True)
+        with no_rule_if(_NEEDS_BACKWARD, _BROKEN_RULE):
+            try:
+                return list(pull_back(retain_graph=True))
+            except RuntimeError as error:
+                if not mentions(error, ["donated buffers"]):
+                    raise
+            return list(pull_back())  # it was compiled to be run once
 
     return values, backward
 

@@ -70,11 +70,11 @@ class _FromTheLogSum(Exact):
 class _Output(Exact):
     """The weights times the values, as the forward pass has stored it. It is given the values transposed."""
 
-    name, kind = "output", StepKind.ARITHMETIC
+    name, kind = "output", StepKind.PRODUCT
 
     def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
-        weights, transposed = (x[:1] for x in stacks)
-        return [weights.reshape(*transposed.shape[:-2], -1, weights.shape[-1]) @ transposed.mT]
+        weights, transposed = stacks[0], stacks[1][:1]
+        return [weights.reshape(len(weights), *transposed.shape[1:-2], -1, weights.shape[-1]) @ transposed.mT]
 
 
 class _FromTheOutput(Exact):

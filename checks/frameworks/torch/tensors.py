@@ -43,6 +43,7 @@ def to_jax(y: torch.Tensor) -> Any:
     """PyTorch exports a tensor only while its device is the current one, and without its lazy signs."""
     with torch.cuda.device_of(y):
         y = y.detach().resolve_conj().resolve_neg().contiguous()
+        y = y.flatten().view(y.shape)  # JAX would take any other stride of an axis of size 1 for another layout
         if y.is_cuda:
             torch.cuda.current_stream().synchronize()
         return jax.dlpack.from_dlpack(y)
