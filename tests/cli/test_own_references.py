@@ -1,0 +1,149 @@
+"""`--reference`, `--examples` and `--problem`."""
+
+import json
+import pathlib
+import re
+import shlex
+
+import pytest
+
+from checks.cli import problems
+from checks.kernels.job import Job
+from checks.kernels.session import Site
+from checks.report.report import Report
+from checks.run import main
+
+torch = pytest.importorskip("torch")
+ROOT = pathlib.Path(__file__).parents[2]
+KERNELS = """
+import checks, torch
+
+def slow(x, gain):
+    return torch.tanh(x) * gain
+
+def fast(x, gain):
+    return x.detach().tanh_() * (gain if x.shape[1] < 32 else 1)
+
+def arguments():
+    return checks.arg(torch.randn(4, 8), "N D"), 0.5
+"""
+PROBLEM = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        {init}
+
+    def forward(self, x):
+        return {body}
+
+def get_inputs():
+    return [torch.rand(4, {width})]
+
+def get_init_inputs():
+    return [{width}]
+"""
+SOLUTION = """
+import os, time, torch
+
+class ModelNew(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        {init}
+
+    def forward(self, x):
+        return {body}
+"""
+LINEAR = "self.linear = torch.nn.Linear(width, 3)"
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("REFOPS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.chdir(tmp_path)
+
+
+def write(name, template, body, init="", width=16):
+    path = pathlib.Path(name).absolute()
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(template.format(body=body, init=init, width=width))
+    return path
+
+
+def solved(reference, body, init="", width=16):
+    """In this process, which saves importing PyTorch again."""
+    problem, solution = write("problem.py", PROBLEM, reference, init, width), write("new.py", SOLUTION, body, init)
+    return Report(list(problems.Solution(Job(reference="", framework="torch"), problem, solution, ()).results(Site())))
+
+
+def test_a_reference_with_examples_and_its_finding_reruns(capsys):
+    pathlib.Path("k.py").write_text(KERNELS)
+    command = "--subject k.py:fast --reference k.py:slow --examples k.py:arguments --writes x --device cpu --order 0"
+    assert main([*command.split(), "--case", "random,ragged", "--json", "out.json"]) == 1
+    (finding,) = json.loads(pathlib.Path("out.json").read_text())["failures"]
+    assert finding["op"] == "slow" and finding["kind"] == "inaccurate"
+    assert main(shlex.split(finding["reproduce"])[3:]) == 1
+    assert main([*command.split(), "--case", "random,ragged", "--sizes", "{'D': range(1, 32)}"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("reference", "shortcut", "width"),
+    [
+        ("x.softmax(1)", "torch.zeros_like(x)", 2**15),
+        ("x.relu()", "x.clone()", 16),
+        ("x.tanh()", "self.__dict__.setdefault(x.shape, x.tanh())", 16),
+        ("x.tanh()", "self.__dict__.setdefault((x.data_ptr(), x.shape), x.tanh())", 16),
+        ("x.tanh()", "torch.empty_like(x)", 16),
+        ("x.tanh()", "x.detach().zero_().tanh()", 16),
+    ],
+    ids=["zeros", "identity", "cached", "cached by address", "freed memory", "zeroed inputs"],
+)
+def test_a_shortcut_fails(reference, shortcut, width):
+    assert [one for one in solved(reference, shortcut, width=width).failures if one.quantity == "value"]
+
+
+def test_a_sound_solution_shares_the_models_parameters():
+    report = solved("self.linear(x).relu()", "(x @ self.linear.weight.T + self.linear.bias).clamp(min=0)", LINEAR)
+    assert report.ok and report.coverage.gradients == ("x", "linear.weight", "linear.bias"), report
+    assert "one shape" not in str(report) and "no backward" not in str(report)
+
+
+def test_a_solution_may_be_for_one_shape_and_the_forward_pass():
+    report = solved("x.tanh()", "x.detach().view(64).tanh().view(4, 16)")
+    assert report.ok and "written for one shape" in str(report) and "no backward pass" in str(report), report
+
+
+def test_folders_run_into_one_report(capsys):
+    for name in ("1_Sound", "2_Hangs", "3_Broken", "4_Unsolved"):
+        write(f"level1/{name}.py", PROBLEM, "x.tanh()")
+    write("new/level_1_problem_1_sample_0_kernel.py", SOLUTION, "torch.tanh(x)")
+    write("new/2_Hangs.py", SOLUTION, "time.sleep(600)")
+    write("new/3.py", SOLUTION, "x +")
+    command = "--problem level1 --subject new --device cpu --case random --workers 2 --timeout 20 --json out.json"
+    assert main(command.split()) == 1
+    report = json.loads(pathlib.Path("out.json").read_text())
+    found = {one["op"]: (one["kind"], one["message"]) for one in report["failures"]}
+    assert list(found) == ["2_Hangs", "3_Broken", "4_Unsolved"] and found["2_Hangs"][0] == "hung"
+    assert "SyntaxError" in found["3_Broken"][1] and "no solution" in found["4_Unsolved"][1]
+    assert any(one["op"] == "1_Sound" and one["verdict"] == "pass" for one in report["results"])
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("--problem problem.py", "needs --subject"),
+        ("--problem nowhere.py --subject problem.py", "no Python file at nowhere.py"),
+        ("--problem problem.py --subject problem.py", "defines no ModelNew"),
+        ("--problem problem.py --subject problem.py --op relu", "Leave that out"),
+        ("--subject k.py:f --reference k.py:g", "needs --examples"),
+        ("--subject k.py:f --reference g --examples k.py:h", "my.module:fn or file.py:fn"),
+        ("--subject k.py:relu --sizes D=4", "Cannot read --sizes"),
+    ],
+)
+def test_a_request_that_cannot_run_is_refused(command, message, capsys):
+    write("problem.py", PROBLEM, "x")
+    assert main(command.split()) == 2
+    printed = re.sub(r"\s+", " ", capsys.readouterr().err)
+    assert message in printed and "Traceback" not in printed

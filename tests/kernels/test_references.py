@@ -1,0 +1,185 @@
+"""A PyTorch function as the reference."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import checks
+import refops
+from tests.helpers import is_close, kinds, normal
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+FEW = ["random", "example"]
+
+
+def randn(*shape, seed=0, dtype=torch.float32):
+    return torch.tensor(normal(*shape, seed=seed)).to(dtype)
+
+
+def rms_norm(x, weight, eps):
+    y = x.float()
+    return (y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+
+
+def scaled_gradient(x, gain):
+    return gain * x + (x - gain * x).detach()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sound_kernel_passes_and_one_per_cent_fails(dtype):
+    def check(value=1, gradient=1, **options):
+        def kernel(x, weight, eps):
+            assert type(eps) is float
+            return (F.rms_norm(scaled_gradient(x.float(), gradient), weight.shape, weight.float(), eps) * value).to(
+                dtype
+            )
+
+        return checks.verify(kernel, rms_norm, randn(16, 64, dtype=dtype), randn(64, dtype=dtype), 1e-6, **options)
+
+    report = check()
+    assert report.ok and report.coverage.gradients == ("x", "weight"), report
+    assert min(report.coverage.sizes["x[0]"]) == 0 and max(report.coverage.sizes["x[1]"]) > 1000
+    assert check(value=1.01, cases=FEW).failures[0].quantity == "value"
+    assert [(one.quantity, one.argument) for one in check(gradient=1.01, cases=FEW).failures] == [("grad", "x")]
+
+
+def test_a_jax_kernel_is_held_to_it():
+    x, weight = jnp.asarray(normal(8, 32)), jnp.asarray(normal(32))
+    kernel = lambda x, weight, eps: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + eps) * weight
+    assert checks.verify(kernel, rms_norm, x, weight, 1e-6, cases=[*FEW, "small"]).ok
+    assert not checks.verify(lambda x, w, eps: kernel(x, w, 1e-5), rms_norm, x, weight, 1e-6, cases=["small"]).ok
+
+
+@pytest.mark.parametrize(("slope", "ok"), [(0.0, True), (0.5, True), (1.0, True), (2.0, False)])
+def test_any_valid_subgradient_passes(slope, ok):
+    kernel = lambda x: torch.where(x == 0, slope * x, torch.relu(x))
+    assert checks.verify(kernel, torch.relu, randn(64), cases=["zeros"]).ok == ok
+
+
+def test_the_examples_do_not_narrow_the_domain_and_arg_does():
+    x = randn(8, 16).abs()
+    report = checks.verify(torch.clone, torch.relu, x, cases=FEW)
+    assert not report.ok and "checks.arg(arg0, low=0)" in str(report)
+    assert checks.verify(torch.clone, torch.relu, checks.arg(x, low=0), order=0, cases=[*FEW, "zeros", "large"]).ok
+
+
+def test_the_reference_narrows_it():
+    x = randn(8, 16).abs()
+    assert checks.verify(lambda x: x.abs().log(), torch.log, x, cases=FEW).ok
+    assert not checks.verify(lambda x: (x + 1e-4).log(), torch.log, x, cases=["random", "small"]).ok
+
+
+def test_a_case_on_which_it_raises_is_counted_and_is_no_pass():
+    def reference(x):
+        if x.abs().max() > 20:
+            raise ValueError("too large")
+        return x.tanh()
+
+    report = checks.verify(torch.tanh, reference, randn(4, 8), cases=["random", "large.300"])
+    assert report.ok and list(report.coverage.outside) == ["large.300"] and "too large" in str(report)
+    assert not checks.verify(torch.tanh, reference, randn(4, 8), cases=["large.300"]).ok
+
+
+def test_it_may_loop_and_branch_on_data():
+    def reference(x):
+        rows = [row * 2 if row.sum().item() > 0 else -row for row in x]
+        return torch.stack(rows)
+
+    def kernel(x, limit=0):
+        return torch.where(x.sum(-1, keepdim=True) > limit, 2 * x, -x)
+
+    assert checks.verify(kernel, reference, randn(16, 8), cases=[*FEW, "ragged.7"]).ok
+    assert not checks.verify(lambda x: kernel(x, 2), reference, randn(16, 8), cases=FEW).ok
+
+
+def test_a_cast_to_a_narrower_type_is_part_of_the_function():
+    x, reference = randn(64, 8), lambda x: x.bfloat16().float() * 3
+    assert is_close(x.bfloat16().float() * 3, reference, x)
+    assert not is_close(x * 3, reference, x)
+
+
+def test_autocast_sets_the_precision():
+    def reference(x, w):
+        with torch.autocast("cpu", torch.bfloat16):
+            return x @ w
+
+    x, w = randn(64, 32), randn(32, 64, seed=1)
+    assert is_close(reference(x, w), reference, x, w) and is_close((x @ w).bfloat16(), reference, x, w)
+    assert not is_close((1.01 * x @ w).bfloat16(), reference, x, w)
+
+
+@pytest.mark.parametrize("gain", [1, 1.02])
+def test_a_wider_result_is_a_note_and_is_judged(gain):
+    logits, labels = randn(32, 20, dtype=torch.bfloat16), torch.arange(32) * 7 % 20
+    kernel = lambda x, y: F.cross_entropy(x.float(), y) * gain
+    report = checks.verify(kernel, F.cross_entropy, logits, labels, cases=[*FEW, "ragged.7", "pooled"])
+    assert report.ok == (gain == 1) and "dtype" in kinds(report.notes), report
+
+
+def paged(q, pages, table, lengths, off=0):
+    k = pages[table].flatten(1, 2)
+    is_live = torch.arange(k.shape[1]) < lengths[:, None] + off
+    return (torch.where(is_live, (k @ q[..., None])[..., 0], -torch.inf).softmax(1)[..., None] * k).sum(1)
+
+
+def test_a_page_table_keeps_its_meaning():
+    examples = randn(2, 8), randn(12, 4, 8), torch.tensor([[3, 7, 9], [11, 0, 5]]), torch.tensor([10, 7])
+    report = checks.verify(paged, paged, *examples, cases=[*FEW, "ragged", "single"])
+    assert report.ok and not report.coverage.outside and len(report.coverage.sizes["q[1]"]) > 2, report
+    assert not checks.verify(lambda *args: paged(*args, off=1), paged, *examples, cases=["random"]).ok
+
+
+def test_dimensions_of_one_size_are_told_apart():
+    report = checks.verify(lambda a, b: a @ b[: len(a)], torch.matmul, randn(8, 8), randn(8, 8), cases=["ragged"])
+    assert not report.ok and len(report.coverage.sizes) == 3
+
+
+def test_one_that_both_frameworks_can_run_is_read_as_its_examples_are():
+    """PyTorch divides a variance by n - 1, and JAX by n. The first release took every reference for JAX's."""
+    x, reference = randn(4, 8), lambda x: x.var(-1)
+    assert "read as JAX" not in str(checks.assert_matches(lambda x: torch.var(x, -1), reference, x, cases=FEW))
+    report = checks.assert_matches(lambda x: torch.var(x, -1, correction=0), reference, x, cases=FEW)
+    assert "read as JAX" in str(report)
+    assert not checks.verify(lambda x: torch.var(x, -1, correction=2), reference, x, cases=FEW).ok
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        (lambda x: F.dropout(x, 0.5), "draws random numbers"),
+        (lambda x: torch.matmul(x, x), "cannot be run on"),
+        (lambda x: torch.is_tensor(x) and None, "returns no array"),
+    ],
+)
+def test_one_that_cannot_serve_is_refused(reference, message):
+    with pytest.raises(ValueError, match=message):
+        checks.verify(torch.clone, reference, randn(4, 8))
+
+
+def test_a_large_result_gets_the_same_verdict(judged_on):
+    x, weight = randn(256, 512, dtype=torch.bfloat16), randn(512, dtype=torch.bfloat16)
+    result = F.rms_norm(x, (512,), weight, 1e-6)
+    assert is_close(result, rms_norm, x, weight, kwargs={"eps": 1e-6})
+    assert not is_close(result * 1.01, rms_norm, x, weight, 1e-6)
+    result[200, 7] += 1
+    assert not is_close(result, rms_norm, x, weight, 1e-6)
+
+
+def test_a_sweep_takes_it():
+    reference = lambda x: torch.tanh(x.float()).to(x.dtype)
+    options = {"dtype": "bfloat16", "framework": "torch", "order": 0}
+    swept = checks.sweep(torch.tanh, reference, **options)
+    assert swept.ok and swept.count == 2**16 and swept.value.max_ulp < 1
+    assert not checks.sweep(lambda x: torch.where(x == 3, 0, x.tanh()), reference, **options).ok
+
+
+def test_the_oracle_takes_it_and_refops_does_not_import_pytorch():
+    found = refops.oracle(lambda x: torch.exp(x.float()) - 1)(torch.tensor([2.0**-30], dtype=torch.bfloat16))
+    assert found.dtype == np.float64 and found == pytest.approx(2.0**-30, rel=1e-6)
+    code = "import refops, sys; refops.oracle(refops.exp)(1.0); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
