@@ -108,6 +108,15 @@ class Spec:
         allowed = self.allowed[name]
         return allowed[min(bisect.bisect_left(allowed, size), len(allowed) - 1)]
 
+    def fewest_along(self, axes: Sequence[int | None], shapes: Shapes) -> int | None:
+        """The least size that these axes of the arguments may have. None if it is the one that they have now."""
+        sizes = self.sizes_of(shapes)
+        if sizes is None:
+            return 1
+        names = [arg.dims.split()[axis] for arg, axis in zip(self.arg_list, axes, strict=True) if axis is not None]
+        fewest = max(self.nearest_size(name, 1) for name in names)
+        return fewest if fewest < max(sizes[names[0]], 2) else None
+
     def sizes_or_axes(self, names: Sequence[str], arrays: Sequence[Any]) -> dict[str, int]:
         """An axis that has no name of its own is called after its argument. A module's own arrays are left out."""
         shapes = tuple(x.shape for x in arrays)

@@ -100,7 +100,7 @@ def pooled(subject: Subject, case: Case, quantity: Quantity) -> Observation | No
 
 
 def is_batch_invariant(subject: Subject, case: Case) -> bool | None:
-    """Whether the first row gives the same bits alone as among many. None if rows are not independent."""
+    """Whether the fewest rows allowed give the same bits alone as among many. None if rows are not independent."""
     job, suite = subject.job, subject.job.suite
     if suite.pinned or job.is_quick:
         return None
@@ -108,9 +108,14 @@ def is_batch_invariant(subject: Subject, case: Case) -> bool | None:
     rows = independent_rows(job.truth, batch.arrays, only_first=True)
     if rows is None or None in rows.values:
         return None
-    alone = Case(case.name, tuple(cut(x, axis, 0, 1) for x, axis in zip(batch.arrays, rows.arguments, strict=True)))
+    shapes = tuple(x.shape for x in batch.arrays)
+    fewest = suite.spec.fewest_along(rows.arguments, shapes)
+    if fewest is None:
+        return None
+    pairs = zip(batch.arrays, rows.arguments, strict=True)
+    alone = Case(case.name, tuple(cut(x, axis, 0, fewest) for x, axis in pairs))
     together, apart = (subject.run(own, Quantity.VALUE) for own in (batch, alone))
     if isinstance(together, Observation) or isinstance(apart, Observation) or len(together.values) != len(rows.values):
         return None
-    first = [cut(y, axis, 0, 1) for y, axis in zip(together.values, rows.values, strict=True)]
+    first = [cut(y, axis, 0, fewest) for y, axis in zip(together.values, rows.values, strict=True)]
     return subject.function.are_identical(first, apart.values)

@@ -37,10 +37,11 @@ def _is_bad(result: Result) -> bool:
 def _about_sizes(results: Sequence[Result]) -> Iterator[str]:
     """A shape is good if any case of it passed wholly, since the others then failed for their values.
 
-    A refusal needs no contract, unless it is of the usual shape, at which the values are varied.
+    A refusal needs no contract, unless it is of the usual shape, at which the values are varied. A size that the
+    user has listed is claimed, so a fault there gets no advice.
     """
     spoilt = {r.case for r in results if _is_bad(r)}
-    if EXAMPLE in spoilt:
+    if EXAMPLE in spoilt or any("listed" in families_of(name) for name in spoilt):
         return
     bad = [r for r in results if r.sizes and _is_bad(r) and (r.case == PLAIN or families_of(r.case) & SIZE_FAMILIES)]
     if not any(r.case == PLAIN for r in bad):

@@ -134,7 +134,8 @@ def test_every_listed_size_is_tried_and_binds_the_shrinker(array):
         return x * (1.5 if x.shape[1] == 96 else 2)
 
     x, sizes = checks.arg(array(normal(16, 64)), "T K"), {"K": (64, 96, 128), "T": range(16, 257, 16)}
-    assert not checks.verify(kernel, lambda x: 2 * x, x, sizes=sizes, order=0).ok
+    report = checks.verify(kernel, lambda x: 2 * x, x, sizes=sizes, order=0)
+    assert not report.ok and report.coverage.batch_invariant and "To paste" not in str(report)
     assert {k for _, k in seen} == {64, 96, 128} and all(t in sizes["T"] for t, _ in seen) and len(seen) > 4
 
 

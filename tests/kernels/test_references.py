@@ -135,7 +135,8 @@ def test_a_page_table_keeps_its_meaning():
 
 
 def test_dimensions_of_one_size_are_told_apart():
-    report = checks.verify(lambda a, b: a @ b[: len(a)], torch.matmul, randn(8, 8), randn(8, 8), cases=["ragged"])
+    kernel = lambda a, b: a[:, : len(a)] @ b[: len(a)]
+    report = checks.verify(kernel, torch.matmul, randn(8, 8), randn(8, 8), cases=["ragged"])
     assert not report.ok and len(report.coverage.sizes) == 3
 
 
@@ -153,7 +154,7 @@ def test_one_that_both_frameworks_can_run_is_read_as_its_examples_are():
     [
         (lambda x: F.dropout(x, 0.5), "draws random numbers"),
         (lambda x: torch.matmul(x, x), "cannot be run on"),
-        (lambda x: torch.is_tensor(x) and None, "returns no array"),
+        (lambda x: None, "returns no array"),
     ],
 )
 def test_one_that_cannot_serve_is_refused(reference, message):
