@@ -2,8 +2,8 @@
 
 python -m benchmarks.kernelbench FOLDER [--count N] [--deadline SECONDS] [--out FOLDER]
 
-FOLDER holds level1 and level2, from github.com/ScalingIntelligence/KernelBench. The problems are taken in a random
-order, unedited and at their own sizes. Every second copy is wrapped in `torch.compile`.
+FOLDER holds level1 and level2, from github.com/ScalingIntelligence/KernelBench. The problems are drawn at
+random, unedited and at their own sizes. Every second copy is wrapped in `torch.compile`.
 """
 
 import argparse
@@ -133,8 +133,8 @@ def main():
         parser.error(f"{options.folder} holds no level1 or level2")
     random.Random(options.seed).shuffle(problems)
     drawn = list(enumerate(problems))[options.skip : options.skip + options.count]
-    # Those that need the most memory go first, so that no small one waits behind them for an empty device.
-    waiting = sorted(((number, path, memory_for(path)) for number, path in drawn), key=lambda one: -one[2])
+    # The smallest go first, since many of them run side by side. So a deadline cuts off the largest.
+    waiting = sorted(((number, path, memory_for(path)) for number, path in drawn), key=lambda one: one[2])
     with tempfile.TemporaryDirectory() as scratch:
         results = [one for one in run(waiting, options, pathlib.Path(scratch)) if one["sound"] != "cut off"]
     sound, off = ([one[name] for one in results] for name in ("sound", "off"))

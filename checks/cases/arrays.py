@@ -22,6 +22,7 @@ _POINTWISE = ("random", "zeros", "ties", "kinks", "small", "large", "nan", "mask
 # would hide each other.
 _ONE_ARGUMENT = ("nan", "inf", "masked", "large.1e4", "large+small", "large_mean.1e", "one_sign.far", "range")
 _SPECIAL = ("nan", "inf", "masked")
+_BOTH_MASKED = "masked.both"
 PARAMETERS = "parameters"
 _PLAIN_SPREAD = 1 / 4  # for a parameter whose elements are all equal, as a fresh norm's weight and bias are
 _SAMPLED = 64  # along each axis of a parameter, for its mean and spread
@@ -56,6 +57,10 @@ class Maker:
         names = [name for name in RECIPES if takes_masks or not name.startswith("masked")]
         if spec.labels is not None:
             names += ["ignored", "ignored.all", "ignored+nan"]
+        if spec.marks:
+            names += ["ignored", "ignored.all"]
+        if not spec.declared and len(maskable) == len(self._data) == 2:
+            names.append(_BOTH_MASKED)
         if self._has_mask:
             names.append("masked+nan")
         for i in self._data[1:]:
@@ -71,7 +76,8 @@ class Maker:
         name, _, only = recipe.partition("@")
         if not any(word in name for word in _SPECIAL):
             return True
-        chosen = [int(only)] if only else self._data if self.spec.pointwise else self._data[:1]
+        is_for_all = self.spec.pointwise or name == _BOTH_MASKED
+        chosen = [int(only)] if only else self._data if is_for_all else self._data[:1]
         return all(self.spec.domains.get(i, Domain()).admits_specials for i in chosen)
 
     def make(self, recipe: str, shapes: Shapes, rng: np.random.Generator, part: int = 0) -> list[np.ndarray] | None:
@@ -122,7 +128,9 @@ class Maker:
 
     def _rowwise(self, recipe: str, shapes: Shapes, rng: np.random.Generator) -> list[np.ndarray]:
         recipe, _, only = recipe.partition("@")
-        if recipe not in RECIPES or (self._has_mask and recipe.startswith("masked")):
+        if recipe == _BOTH_MASKED:
+            recipe, chosen = "masked", self._data
+        elif recipe not in RECIPES or (self._has_mask and recipe.startswith("masked")):
             chosen = []  # the recipe is about a mask or labels
         elif only:
             chosen = [int(only)]
@@ -164,15 +172,13 @@ class Maker:
         if not self.spec.declared:  # nothing says what its values mean, so they are repeated
             example = np.asarray(self.examples[i])
             found = example[np.ix_(*(np.arange(n) % m for n, m in zip(shape, example.shape, strict=True)))]
-            return within_bounds(self.spec, i, found, shapes)
+            return _with_ignored(within_bounds(self.spec, i, np.array(found), shapes), recipe, self.spec.marks.get(i))
         if arg.bound is None:
             return _mask(Rows(rng, shape, (len(shape) - 1,), self.dtypes[i]), recipe)
         bound = self.spec.bound_of(arg, shapes)
         indices = np.asarray(rng.integers(max(bound, 1), size=shape))
         indices.flat[: min(indices.size, 2)] = [bound - 1, 0][: indices.size]
-        if recipe.startswith("ignored") and self.spec.ignored_label is not None:
-            indices[slice(None) if recipe == "ignored.all" else _IGNORED_ROWS] = self.spec.ignored_label
-        return indices
+        return _with_ignored(indices, recipe, self.spec.ignored_label)
 
     def _relate(self, recipe: str, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
         """What a recipe needs of two arguments together."""
@@ -203,6 +209,12 @@ def within_bounds(spec: Spec, position: int, x: np.ndarray, shapes: Shapes) -> n
         bounds = [spec.bound_of(arg, shapes)]
     bound = max(min(bounds, default=0), 1)
     return np.where(x < 0, x, x % bound) if bounds and bound <= x.max(initial=0) else x
+
+
+def _with_ignored(labels: np.ndarray, recipe: str, mark: int | None) -> np.ndarray:
+    if recipe.startswith("ignored") and mark is not None:
+        labels[slice(None) if recipe == "ignored.all" else _IGNORED_ROWS] = mark
+    return labels
 
 
 def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:

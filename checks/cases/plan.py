@@ -12,6 +12,7 @@ from checks.cases.shapes import listed, odd_batch, variations, wide
 from checks.cases.sizes import Sizer, Variation
 from checks.core.case import EXAMPLE, PLAIN, SIZE_FAMILIES, families_of
 from checks.core.domains import Domain
+from checks.core.formats import is_floating_dtype
 from checks.core.layouts import AnyLayout, Layout
 from checks.core.spec import Cost, Shapes, Sizes
 from checks.core.words import Effort
@@ -168,6 +169,8 @@ class Plan:
     def _recipes_at(self, variation: Variation) -> Sequence[str]:
         family = variation.family
         wanted = _ALONG_A_HUGE_ROW if variation.is_along else _AT_SIZE.get(family, (PLAIN,))
+        if variation.is_along and not self.spec.declared and self._has_a_half_type:
+            wanted = (*wanted, "one_sign.positive")  # an accumulator in that type stalls
         if family in ("tiled", "powers") and self.spec.recurrent:
             wanted = _WITH_A_LONG_MEMORY
         if self.spec.pointwise:
@@ -176,6 +179,10 @@ class Plan:
         if is_very_long and len(wanted) > 1 and family not in ("huge", "full"):
             wanted = wanted[1:2]
         return [recipe for recipe in wanted if self.spec.pointwise or recipe in self._maker.recipes()]
+
+    @property
+    def _has_a_half_type(self) -> bool:
+        return any(is_floating_dtype(dtype) and dtype.itemsize == 2 for dtype in self._maker.dtypes)
 
     def _by_layout(self, shapes: Shapes) -> Iterator[Entry]:
         if not self._scope.strided:

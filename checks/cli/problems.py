@@ -29,8 +29,8 @@ from checks.kernels.session import DeviceLost, Site, Work
 from checks.report.report import is_a_check
 
 USUAL_LIMIT = 600.0  # seconds for one problem, with the compilation of its solution
-# Its inputs are always contiguous, and nobody calls it in these ways.
-_NOT_DUE = ("strided", "broadcast", "offset", "frozen", "twice", "alone")
+# Its inputs are always contiguous and its labels all count, and nobody calls it in these ways.
+_NOT_DUE = ("strided", "broadcast", "offset", "frozen", "twice", "alone", "ignored")
 # At a size that only a device can judge, each case takes seconds. These are the ones that shortcuts fail.
 _AT_A_LARGE_SIZE = (PLAIN, "large.30", "nan.last", "parameters", "refilled", "streams")
 _OTHER_BATCH = 3

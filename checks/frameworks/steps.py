@@ -29,6 +29,7 @@ class StepKind(enum.Enum):
     SUM = enum.auto()  # of many terms
     PRODUCT = enum.auto()  # of matrices, or a convolution: a sum too, and one that TF32 may be used for
     GATE = enum.auto()  # sound kernels may compute it as a difference from 1: sigmoid
+    TAIL = enum.auto()  # a gate inside a formula, as in GELU. Alone, it is called for its small results: erfc
     ROUNDED = enum.auto()  # anything else
 
     @property
@@ -116,6 +117,7 @@ class Survey:
     reads_values: bool = False  # Python code looks at its floating values, so no part of a batch stands for itself
     cuts_factors: bool = False  # the library's settings let one of its products run in TF32
     logits: frozenset[int] = frozenset()  # the arguments that are added into the scores of a softmax
+    marks: frozenset[tuple[int, int]] = frozenset()  # arguments, each with a negative integer that is looked for in it
 
 
 def draw(stack: Stack, number: int) -> Any:

@@ -62,7 +62,10 @@ class Adviser:
             seconds = sum(self._subject.waits.values())
             yield f"Not checked: {len(self._spared)} further shapes, since first calls had taken {seconds:.0f} s."
             yield f'{TO_PASTE}, for a kernel that compiles or tunes at each shape: effort="quick"'
-        if fault and self._example_passes and not job.is_a_solution:
+        if fault and self._example_passes and "ignored" in families_of(fault.case) and job.suite.spec.marks:
+            lines = ", ".join(f"checks.arg({job.call.names[i]}, low=0)" for i in job.suite.spec.marks)
+            yield f"{TO_PASTE}, if the kernel is not meant to ignore labels as its reference does: {lines}"
+        elif fault and self._example_passes and not job.is_a_solution:
             yield from filter(None, [_about_values(self._subject, fault.case, Quantity(fault.quantity))])
 
 

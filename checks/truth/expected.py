@@ -11,6 +11,7 @@ from checks.core.errors import OutsideDomain
 from checks.core.formats import Format, Precision, coarsest, formats_of, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
+from checks.frameworks.steps import StepKind
 from checks.truth.noise import DRAWS, Noise, noise_for
 from checks.truth.program import Pace, Truth, TruthProgram
 from checks.truth.reference import Reference
@@ -29,8 +30,12 @@ def truth_program(
     outputs = reference.outputs(arrays)
     shapes = {x.shape for x in arrays if x.shape or quantity is not Quantity.VALUE}  # a value may meet scalars
     elementwise = reference.spec.elementwise and shapes <= {outputs[0].shape}
-    computed = None if reference.spec.declared else reference.survey(arrays).computed
-    return TruthProgram(reference, quantity, Precision.of(arrays, outputs, declared, computed), elementwise)
+    if reference.spec.declared:
+        return TruthProgram(reference, quantity, Precision.of(arrays, outputs, declared, None), elementwise)
+    survey = reference.survey(arrays)
+    precision = Precision.of(arrays, outputs, declared, survey.computed)
+    is_a_tail = {kind for kind in survey.kinds if kind.computes} == {StepKind.TAIL}
+    return TruthProgram(reference, quantity, precision, elementwise, is_a_tail)
 
 
 def _truth(backend: Backend, program: TruthProgram, operands: Operands, moved: Operands | None) -> Truth:

@@ -7,8 +7,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from checks.core.call import Role
-from checks.core.case import Like
+from checks.core.case import GIVEN, Case, Like
 from checks.core.domains import Domain
 from checks.core.errors import UsageError, unknown
 from checks.core.formats import is_floating
@@ -16,6 +18,7 @@ from checks.core.spec import Cost, Shapes, Sizes, Spec
 from checks.frameworks.steps import StepKind, Survey
 from checks.truth.dimensions import ANY_SIZE, Dimensions, Finder, following
 from checks.truth.eager import TOO_COSTLY
+from checks.truth.expected import Expected
 from checks.truth.integers import Meanings, meanings
 from checks.truth.reference import Reference
 from refops.toolkit import Arg
@@ -42,10 +45,10 @@ def inferred(
     integers = meanings(examples, domains, stored, plain, survey.scatters)
     found = _dimensions(reference, examples, dims, domains, stored, integers)
     sizes = {found.names[i, axis]: n for i, shape in enumerate(shapes) for axis, n in enumerate(shape)}
-    args = {}
+    args, maskable = {}, survey.logits or _masked_pair(reference, examples, survey)
     for i, (name, x) in enumerate(zip(names, examples, strict=True)):
         role = _role(x, i in stored, i in targets)
-        args[name] = Arg(" ".join(found.names[i, axis] for axis in range(x.ndim)), role, maskable=i in survey.logits)
+        args[name] = Arg(" ".join(found.names[i, axis] for axis in range(x.ndim)), role, maskable=i in maskable)
     first = next((arg.dims.split() for arg in args.values() if arg.floating and arg.dims), [])
     if stored:  # a module may get integers alone
         first = next(iter(args.values())).dims.split()
@@ -64,10 +67,27 @@ def inferred(
         partitions=partitions,
         domains=domains,
         stored=stored,
-        maskable=bool(survey.logits),
+        maskable=bool(maskable),
+        marks={i: mark for i, mark in survey.marks if _may_be_marked(examples[i], i, integers, domains)},
         recurrent=survey.scans,
     )
     return _along_a_sequence(spec) if _mixes_a_sequence(spec, survey) else spec
+
+
+def _masked_pair(reference: Reference, examples: Sequence[Any], survey: Survey) -> Collection[int]:
+    """Both arguments of an elementwise function, if -inf in either gives the other, as in `logaddexp`."""
+    if survey.mixes or len(examples) != 2 or any(not is_floating(x) or x.dtype.kind == "c" for x in examples):
+        return ()
+    pair = tuple(np.array(row, x.dtype) for row, x in zip(([-np.inf, 1], [2, -np.inf]), examples, strict=True))
+    try:
+        truth = Expected(reference, Case(GIVEN, pair)).truth
+    except UsageError:  # it takes no such arrays
+        return ()
+    return (0, 1) if np.array_equal(truth[0], [2, 1]) else ()
+
+
+def _may_be_marked(example: Any, position: int, integers: Meanings, domains: Mapping[int, Domain]) -> bool:
+    return position in integers.pointers and example.dtype.kind == "i" and position not in domains
 
 
 def _mixes_a_sequence(spec: Spec, survey: Survey) -> bool:

@@ -167,7 +167,7 @@ class Rounding(Hook[Draws]):
             eps = max(min(eps, FLOAT32.eps), step.format.eps if step.format else 0)
         if step.in_float32:
             eps = self._rules.precision.of_float32_steps
-        if step.kind is StepKind.GATE and self._rules.gates:
+        if step.kind in (StepKind.GATE, StepKind.TAIL) and self._rules.gates:
             (y,) = step.run_wide(stacks, self._xp)
             error = self._xp.minimum(abs(y[:1]), eps)  # eps, but never more than the number itself
             return [self._nudge(y, eps, error)]

@@ -184,3 +184,61 @@ def test_the_oracle_takes_it_and_refops_does_not_import_pytorch():
     assert found.dtype == np.float64 and found == pytest.approx(2.0**-30, rel=1e-6)
     code = "import refops, sys; refops.oracle(refops.exp)(1.0); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_label_that_the_reference_ignores_is_tried_though_no_example_has_it():
+    def counts_ignored(logits, labels):
+        return F.cross_entropy(logits, labels, reduction="sum") / len(labels)
+
+    def in_jax(logits, labels):
+        kept = labels != -100
+        return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(labels, logits.shape[1])).sum() / kept.sum()
+
+    logits, labels, cases = randn(8, 16), torch.tensor([3, 1, 4, 1, 5, 9, 2, 6]), [*FEW, "ignored"]
+    for reference in (F.cross_entropy, in_jax):
+        assert checks.verify(F.cross_entropy, reference, logits, labels, cases=cases).ok
+        report = checks.verify(counts_ignored, reference, logits, labels, cases=cases)
+        assert {one.case for one in report.failures} == {"ignored"} and ", low=0)" in str(report)
+    assert checks.verify(counts_ignored, F.cross_entropy, logits, checks.arg(labels, low=0), effort="quick").ok
+
+
+def test_no_label_is_ignored_unless_the_reference_names_it():
+    def reference(logits, labels):
+        return -logits.log_softmax(-1)[torch.arange(len(labels)), labels]
+
+    with pytest.raises(ValueError, match="No case is left"):
+        checks.verify(reference, reference, randn(4, 128), torch.tensor([3, 1, 4, 1]), cases=["ignored"])
+
+
+def test_two_masked_operands_meet_where_minus_infinity_is_a_mask():
+    naive = lambda x, y: torch.maximum(x, y) + (-(x - y).abs()).exp().log1p()
+    x, y = randn(64), randn(64, seed=1)
+    assert checks.verify(torch.logaddexp, torch.logaddexp, x, y, cases=["masked"]).ok
+    assert [one.case for one in checks.verify(naive, torch.logaddexp, x, y, cases=["masked"], order=0).failures] == [
+        "masked.both"
+    ]
+    with pytest.raises(ValueError, match="No case is left"):
+        checks.verify(torch.add, torch.add, x, y, cases=["masked"])
+
+
+def test_erfc_keeps_its_tail_alone_and_need_not_inside_a_formula():
+    x, cases = randn(256), ["random", "large", "large_mean"]
+    assert checks.verify(torch.erfc, torch.erfc, x, cases=cases).ok
+    assert not checks.verify(lambda x: 1 - torch.erf(x), torch.erfc, x, cases=cases).ok
+    gelu = lambda x: x * torch.erfc(-x / 2**0.5) / 2
+    assert checks.verify(lambda x: x * (1 + torch.erf(x / 2**0.5)) / 2, gelu, x, cases=cases).ok
+
+
+@pytest.mark.full_effort
+def test_a_half_type_accumulator_stalls_in_a_huge_row():
+    def kernel(x, dtype):
+        lanes = x.new_zeros(len(x), 256, dtype=dtype)
+        for block in x.split(256, -1):
+            lanes[:, : block.shape[1]] += block
+        return lanes.float().sum(-1).to(x.dtype)
+
+    def check(dtype):
+        reference, x = lambda x: x.float().sum(-1).to(x.dtype), randn(8, 64, dtype=torch.bfloat16)
+        return checks.verify(lambda x: kernel(x, dtype), reference, x, cases=["huge+one_sign.x1.positive"], order=0)
+
+    assert check(torch.float32).ok and not check(torch.bfloat16).ok

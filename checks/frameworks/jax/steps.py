@@ -27,7 +27,8 @@ _NAMES = {
     StepKind.ARITHMETIC: "add add_any sub mul refops_times",
     StepKind.SUM: "reduce_sum cumsum",
     StepKind.PRODUCT: "dot_general conv_general_dilated",
-    StepKind.GATE: "logistic erfc",
+    StepKind.GATE: "logistic",
+    StepKind.TAIL: "erfc",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 

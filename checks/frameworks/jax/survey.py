@@ -32,6 +32,7 @@ def survey_of(program: Program) -> Survey:
         mixes=any(name.startswith(_MIXING) for name in names - {"reduce_precision"}),
         takes_squares=any(map(_is_a_square, steps)),
         logits=frozenset(i for i in range(program.arity) if _reaches_a_softmax(program, i)),
+        marks=frozenset((i, mark) for i in range(program.arity) for mark in _marks_in(program, i)),
     )
 
 
@@ -74,9 +75,20 @@ def _downstream(program: Program, reached: set[int]) -> Iterator[JaxStep]:
                 yield from _downstream(body, set(range(body.arity)))
 
 
-def _reaches_a_softmax(program: Program, slot: int) -> bool:
+def _readers(program: Program, slot: int) -> list[JaxStep]:
+    """The steps that get this slot, or what keeps its masks."""
     reached = {slot}
     for step in program.equations:
         if step.name in _KEEPS_MASKS and reached.intersection(step.inputs):
             reached.update(step.outputs)
-    return {"reduce_max", "exp"} <= {step.name for step in program.equations if reached.intersection(step.inputs)}
+    return [step for step in program.equations if reached.intersection(step.inputs)]
+
+
+def _reaches_a_softmax(program: Program, slot: int) -> bool:
+    return {"reduce_max", "exp"} <= {step.name for step in _readers(program, slot)}
+
+
+def _marks_in(program: Program, slot: int) -> list[int]:
+    tests = [step for step in _readers(program, slot) if step.name in ("eq", "ne")]
+    constants = [program.constants[own] for step in tests for own in step.inputs if own in program.constants]
+    return [int(x) for x, aval in constants if aval.dtype.kind == "i" and not aval.shape and x < 0]

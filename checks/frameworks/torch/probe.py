@@ -32,6 +32,7 @@ _MOST_REMEMBERED = 2**14
 _KEEPS_MASKS = {"add", "sub", "mul", "div", "where", "masked_fill", "_to_copy", "clone"}
 _SELECTS = ("where", "masked_", "gather", "index", "embedding", "nll_loss", "tril", "triu")
 _SCATTERS = ("scatter", "index_put", "index_add", "index_copy")
+_IGNORES_A_LABEL = ("nll_loss_forward", "nll_loss2d_forward")
 _SQUARES = ("pow", "square", "var", "std", "norm")
 _READS_SHAPES = ("nonzero", "masked_select", "_unique", "unique", "bincount")
 _shapes_of_results: dict[Hashable, Any] = {}  # PyTorch works most of them out in Python, which is slow
@@ -79,6 +80,7 @@ class Probe(Mode):
         self._seen: set[tuple[str, StepKind, Format | None, bool]] = set()
         self._runs: collections.Counter[_Place] = collections.Counter()
         self._reached: dict[str, set[int]] = collections.defaultdict(set)  # the operands whose scores each op got
+        self._marks: set[tuple[int, int]] = set()
         self._work, self._mixes, self._reads_values, self._cuts_factors = 0, False, False, False
         self.written: set[int] = set()
         self.random: str = ""  # an op that draws from the global generator
@@ -142,6 +144,8 @@ class Probe(Mode):
                 self.written.add(self._operands[id(x.untyped_storage())])
         if steps.is_random(func) and not any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
             self.random = self.random or name
+        if mark := _mark_of(name, args):
+            self._marks.update((operand, mark) for operand in scores)
         if not outputs or name in ALLOCATIONS:
             return
         step, size = AtenStep(func, args, kwargs, outputs), max(y.numel() for y in outputs)
@@ -182,12 +186,20 @@ class Probe(Mode):
             logits=frozenset(maxima & self._reached["exp"]).union(
                 *(self._reached[name] for name in (*SOFTMAXES, "logsumexp"))
             ),
+            marks=frozenset(self._marks),
         )
 
     @staticmethod
     def _has_a_recurrence(loops: Collection[_Place]) -> bool:
         """Each turn of one multiplies a state, adds to it, and reads a smaller result from it."""
         return len({place.size for place in loops}) > 1 and any(place.op in ("add", "addcmul") for place in loops)
+
+
+def _mark_of(name: str, args: Any) -> int | None:
+    """The negative integer that an op looks for, such as a loss's `ignore_index`."""
+    if name in ("eq", "ne") or name in _IGNORES_A_LABEL:
+        return args[-1] if type(args[-1]) is int and args[-1] < 0 else None
+    return None
 
 
 def reads_values(func: Any, args: Any) -> bool:

@@ -30,7 +30,8 @@ _NAMES = {
     StepKind.SUM: "sum mean cumsum nansum",
     StepKind.PRODUCT: """mm bmm mv dot vdot addmm addmv addbmm baddbmm _addmm_activation _scaled_mm convolution
         convolution_backward""",
-    StepKind.GATE: "sigmoid erfc",
+    StepKind.GATE: "sigmoid",
+    StepKind.TAIL: "erfc",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 COMPARISONS = {
