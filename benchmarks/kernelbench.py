@@ -96,6 +96,7 @@ def finish(record, began, options, is_cut_off):
 def run(waiting, options, scratch):
     """In their order, each as soon as the device has room for it."""
     room = torch.cuda.get_device_properties(0).total_memory if options.device == "gpu" else float("inf")
+    room = min(room, options.memory * GIB)
     running, results, end = {}, [], time.monotonic() + options.deadline
     while waiting or running:
         is_late = time.monotonic() > end
@@ -125,6 +126,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="gpu")
     parser.add_argument("--workers", type=int, default=8)
+    parser.add_argument("--memory", type=float, default=float("inf"), help="GiB to fill, on a device that is shared")
     parser.add_argument("--deadline", type=float, default=float("inf"), help="seconds; what still runs then is cut off")
     parser.add_argument("--out", type=pathlib.Path, help="a folder for the reports")
     options = parser.parse_args()

@@ -1,16 +1,13 @@
 """The flags, and their values in checked form."""
 
-import ast
 import dataclasses
-import json
-import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from absl import flags
 
 import refops
+from checks.cli.values import read_params, read_shapes, read_shard, read_sizes, read_words, read_writes
 from checks.core.arguments import checked_order, checked_seed, find_op, parse_effort
 from checks.core.case import parse_cases
 from checks.core.devices import parse_device
@@ -117,68 +114,6 @@ class Options:
     sizes: Any
 
 
-def _words(values: Sequence[str], flag: str) -> list[str]:
-    words = [word for value in values for word in re.split(r"[,\s]+", value) if word]
-    if values and not words:
-        raise UsageError(f"--{flag} is empty. Give it a value or leave it out.")
-    return list(dict.fromkeys(words))
-
-
-def _value(node: ast.expr) -> Any:
-    if isinstance(node, ast.Name):
-        words = {"inf": math.inf, "true": True, "false": False}
-        return words.get(node.id.lower(), node.id)
-    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        return -_value(node.operand)
-    if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "range":
-        return range(*map(ast.literal_eval, node.args))
-    return ast.literal_eval(node)
-
-
-def _sizes(text: str) -> dict[str, Any]:
-    try:
-        node: Any = ast.parse(text.strip().removeprefix("sizes="), mode="eval").body
-        return {_value(name): _value(own) for name, own in zip(node.keys, node.values, strict=True)}
-    except (SyntaxError, ValueError, TypeError, AttributeError):
-        example = "{'K': (64, 128), 'T': range(16, 8193, 16)}"
-        raise UsageError(f'Cannot read --sizes {text!r}. Write it like "{example}".') from None
-
-
-def _writes(given: Sequence[str]) -> tuple[str | int, ...]:
-    """Also as the list that a report prints."""
-    words = [
-        word.strip("\"'") for word in _words([re.sub(r"^(writes=)?\[(.*)\]$", r"\2", one) for one in given], "writes")
-    ]
-    return tuple(int(word) if word.isdecimal() else word for word in words)
-
-
-def _params(text: str) -> dict[str, Any]:
-    try:
-        if text.strip().startswith("{"):
-            return dict(json.loads(text) if '"' in text else ast.literal_eval(text))
-        call: Any = ast.parse(f"f({text})", mode="eval").body
-        if call.args or not all(keyword.arg for keyword in call.keywords):
-            raise ValueError
-        return {keyword.arg: _value(keyword.value) for keyword in call.keywords}
-    except (SyntaxError, ValueError, TypeError, AttributeError):
-        raise UsageError(f'Cannot read --params {text!r}. Write it like "axis=-1, keepdims=True".') from None
-
-
-def _shapes(text: str) -> Any:
-    try:
-        found = ast.literal_eval(re.sub(r"(?<=\d)x(?=\d)", ",", text))
-    except (SyntaxError, ValueError):
-        raise UsageError(f'Cannot read --shapes {text!r}. Write it like "(4, 128)" or "[(4, 128), (128,)]".') from None
-    return (found,) if isinstance(found, int) else found
-
-
-def _shard(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
-    if not match or not 1 <= int(match[1]) <= int(match[2]):
-        raise UsageError(f"Cannot read --shard {text!r}. Write it like 1/4; the parts count from 1.")
-    return int(match[1]), int(match[2])
-
-
 def _subject(values: flags.FlagValues) -> tuple[str | None, str | None]:
     subject = (OWN if values.subject is None else values.subject).strip()
     if values.problem is not None:
@@ -194,7 +129,7 @@ def _subject(values: flags.FlagValues) -> tuple[str | None, str | None]:
 
 
 def _ops(values: flags.FlagValues, kernel: str | None) -> list[refops.Op]:
-    ops = list(dict.fromkeys(map(find_op, _words(values.op, "op"))))
+    ops = list(dict.fromkeys(map(find_op, read_words(values.op, "op"))))
     if values.reference is not None or values.problem is not None:
         return []
     if kernel and not ops and kernel.rpartition(":")[2] in refops.OPS:
@@ -249,17 +184,17 @@ def parse(argv: Sequence[str]) -> Options:
         ops=_ops(values, kernel),
         kernel=kernel,
         framework=framework,
-        devices=tuple(dict.fromkeys(map(parse_device, _words(values.device, "device")))),
-        dtypes=list(dict.fromkeys(map(parse_dtype, _words(values.dtype, "dtype")))),
-        params=None if values.params is None else _params(values.params),
-        shapes=None if values.shapes is None else _shapes(values.shapes),
-        only=parse_cases(_words(values.case, "case")),
-        skip=parse_cases(_words(values.skip, "skip"), extra=["extreme"]),
+        devices=tuple(dict.fromkeys(map(parse_device, read_words(values.device, "device")))),
+        dtypes=list(dict.fromkeys(map(parse_dtype, read_words(values.dtype, "dtype")))),
+        params=None if values.params is None else read_params(values.params),
+        shapes=None if values.shapes is None else read_shapes(values.shapes),
+        only=parse_cases(read_words(values.case, "case")),
+        skip=parse_cases(read_words(values.skip, "skip"), extra=["extreme"]),
         order=checked_order(usual_order if values.order is None else values.order),
         precision=parse_precision(values.precision),
         seed=checked_seed(values.seed),
         effort=parse_effort(values.effort or Effort.DEFAULT),
-        shard=_shard(values.shard or "1/1"),
-        writes=_writes(values.writes),
-        sizes=None if values.sizes is None else _sizes(values.sizes),
+        shard=read_shard(values.shard or "1/1"),
+        writes=read_writes(values.writes),
+        sizes=None if values.sizes is None else read_sizes(values.sizes),
     )

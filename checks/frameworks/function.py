@@ -17,8 +17,9 @@ from checks.core.call import Call, name_of
 from checks.core.case import GIVEN, Case, Operands
 from checks.core.errors import Unsupported
 from checks.core.formats import coarsest, formats_of, is_floating, narrow
-from checks.core.layouts import AnyLayout, Layout, Storage, Strides, far_apart, lay_out
+from checks.core.layouts import Layout
 from checks.core.words import Quantity
+from checks.frameworks.arrays import Arrays
 from checks.frameworks.jax import devices
 from checks.frameworks.modules import Stored
 from checks.frameworks.steps import Hook, Stack, Step, StepKind, Survey, Value, depth_of, draw
@@ -56,29 +57,22 @@ class Outcome:
 Pullback = Callable[[Sequence[np.ndarray], Layout], Sequence[Any]]
 
 
-class Function(abc.ABC):
+class Function(Arrays):
     """A function on one device, as a function of the flat list `call.arrays`.
 
-    Constructing it raises UsageError if the device is missing. Use it inside `with`, which afterwards puts back
-    whatever running it has changed of the user's.
+    Use it inside `with`, which afterwards puts back whatever running it has changed of the user's.
     """
 
     library: ClassVar[str]  # its name in a sentence
-    device_kinds: ClassVar[tuple[str, ...]] = ("cpu", "gpu")
-    strided: ClassVar[bool] = True  # whether its arrays can have strides
     differentiable: ClassVar[bool] = True
     has_inference_mode: ClassVar[bool] = False  # whether a function can tell that gradients are switched off
     compiles: ClassVar[bool] = False  # whether each new shape costs a compilation
-    keeps_state: ClassVar[bool] = True  # whether its arrays can be written to, and so carry something between calls
     can_be_poisoned = False  # whether the memory that a function allocates can be prepared for it
-    xp: Any = np  # its array functions
-    index_dtype: ClassVar[str] = "int32"
     advances_random_state = False  # if not, every call draws the same random numbers
 
     def __init__(self, fn: Callable[..., Any], call: Call, device: str) -> None:
-        self.fn, self.call, self.device = fn, call, device
-        self.name = name_of(fn)
-        self._device = self.find_device(device)
+        super().__init__(device)
+        self.fn, self.call, self.name = fn, call, name_of(fn)
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -90,85 +84,6 @@ class Function(abc.ABC):
     def __exit__(self, *details: object) -> None:
         with ONE_AT_A_TIME:
             self._cleanup.close()
-
-    # The framework's devices and arrays.
-
-    @staticmethod
-    @abc.abstractmethod
-    def find_device(device: str) -> Any:
-        """The framework's own object for it."""
-
-    @staticmethod
-    def gpu_name(device: str) -> str:
-        return ""
-
-    @staticmethod
-    @abc.abstractmethod
-    def place_of(x: Any) -> str:
-        """The device that an array is on."""
-
-    @abc.abstractmethod
-    def put(self, x: np.ndarray) -> Any:
-        """A copy on the device."""
-
-    def view(self, buffer: Any, storage: Storage) -> Any:
-        """The array that `storage` describes, in `buffer`. Frameworks that have strides define this."""
-        raise NotImplementedError
-
-    def empty(self, length: int, dtype: np.dtype) -> Any:
-        """A buffer that is never touched, and so costs only addresses on the host."""
-        raise NotImplementedError
-
-    @staticmethod
-    def layout_of(x: Any) -> AnyLayout:
-        return Layout.DENSE
-
-    def adopt(self, x: Any) -> Any:
-        """A copy of an array of a case, which may be on the host or in JAX."""
-        return self.copy(self.from_jax(x)) if self._is_here(x) else self.put(np.asarray(x))
-
-    def refill(self, own: Any, x: Any) -> None:
-        """In place."""
-        own[...] = self.adopt(x)
-
-    def copy(self, own: Any) -> Any:
-        return self.put(to_numpy(own))
-
-    def has_same_bits(self, a: Any, b: Any) -> bool:
-        return to_numpy(a).tobytes() == to_numpy(b).tobytes()
-
-    def kept(self, y: Any) -> Any:
-        """A result that no later call can write to."""
-        return self.copy(y) if self.keeps_state else y
-
-    def unlike(self, first: Evaluation, others: Sequence[Evaluation]) -> list[Evaluation]:
-        """Those whose bits are not the first one's."""
-        return [own for own in others if not all(map(self.are_identical, first, own))]
-
-    def are_identical(self, first: Sequence[Any], second: Sequence[Any]) -> bool:
-        """Bit for bit, so that there is nothing to judge. The arrays may be its own, the host's or JAX's."""
-        return len(first) == len(second) and all(map(self._is_identical, first, second))
-
-    def _is_identical(self, a: Any, b: Any) -> bool:
-        if a is None or b is None:
-            return a is b
-        if tuple(a.shape) != tuple(b.shape):
-            return False
-        if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
-            return to_numpy(a).dtype == to_numpy(b).dtype and Function.has_same_bits(self, a, b)
-        a, b = (self.from_jax(x) if isinstance(x, jax.Array) else x for x in (a, b))
-        return a.dtype == b.dtype and self.has_same_bits(a, b)
-
-    def from_jax(self, x: Any) -> Any:
-        """Without a copy, where the framework can share memory."""
-        return self.put(np.asarray(x))
-
-    @staticmethod
-    def to_jax(y: Any) -> Any:
-        """Something that `jax.device_put` takes. Without a copy, where the framework can share memory."""
-        return to_numpy(y)
-
-    # The function.
 
     @staticmethod
     def signature(fn: Callable[..., Any]) -> inspect.Signature:
@@ -273,15 +188,16 @@ class Function(abc.ABC):
         """Cotangents or gradients, from JAX's complex convention to the framework's or back."""
         return arrays
 
+    def unlike(self, first: Evaluation, others: Sequence[Evaluation]) -> list[Evaluation]:
+        """Those whose bits are not the first one's."""
+        return [own for own in others if not all(map(self.are_identical, first, own))]
+
     def fetch(self, found: Evaluation, like: Sequence[Any] = ()) -> Outcome:
         """Copies on the host. But if the arrays `like` are JAX's on its own device, the results stay there."""
         if like and all(map(self._is_here, like)):
             return self._in_jax(found)
         values, derivatives = ([None if y is None else np.array(to_numpy(y)) for y in group] for group in found)
         return Outcome(values, derivatives)
-
-    def _is_here(self, x: Any) -> bool:
-        return isinstance(x, jax.Array) and x.dtype.kind != "c" and devices.place_of(x) == self.device
 
     def _in_jax(self, found: Evaluation) -> Outcome:
         device = devices.jax_device(self.device)
@@ -292,29 +208,6 @@ class Function(abc.ABC):
         with devices.plain_settings(device):
             values, derivatives = ([None if y is None else moved(y) for y in group] for group in found)
         return Outcome(values, derivatives)
-
-    def _place(self, x: Any, layout: AnyLayout, may_write: bool = False) -> tuple[Any, Callable[[], bool]]:
-        """A copy on the device, and a test of whether it, or the memory around it, was written to without leave."""
-        if not self.strided:
-            return self.adopt(x), lambda: False
-        if layout is Layout.FAR:
-            layout = far_apart(np.asarray(x))
-        if isinstance(layout, Strides):
-            own = self._with_strides(x, layout)
-        elif layout is Layout.DENSE and self._is_here(x):
-            own = self.adopt(x)
-        else:
-            storage = lay_out(np.asarray(x), layout)
-            buffer = self.put(storage.buffer)
-            return self.view(buffer, storage), lambda: storage.differs_from(to_numpy(buffer), may_write)
-        return own, lambda: not may_write and not self._is_identical(own, x)
-
-    def _with_strides(self, x: Any, layout: Strides) -> Any:
-        storage = Storage(np.empty(0, x.dtype), x.shape, layout.strides, layout.offset)
-        own = self.view(self.empty(storage.length, x.dtype), storage)
-        once = tuple(slice(None if stride else 1) for stride in layout.strides)
-        self.refill(own[(*once, ...)], x[once] if 0 in layout.strides else x)
-        return own
 
     def _places(self, results: Sequence[Any]) -> list[str]:
         return [self.place_of(y) for y in results]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,10 +11,10 @@ from checks.cases.arrays import Maker
 from checks.cases.plan import Entry, Scope
 from checks.cases.shapes import pinned_candidates
 from checks.cases.suite import Suite
-from checks.core.call import COTANGENT, Call, Leaf, Role, positional_parameters
+from checks.core.call import COTANGENT, Call, Leaf, Role
 from checks.core.case import PLAIN
 from checks.core.devices import is_gpu
-from checks.core.errors import OutsideDomain, Unsupported, UsageError, unknown
+from checks.core.errors import OutsideDomain, Unsupported, UsageError
 from checks.core.formats import Format, is_floating, is_floating_dtype
 from checks.core.result import Topic
 from checks.core.spec import Spec
@@ -25,8 +24,9 @@ from checks.frameworks.function import Function
 from checks.frameworks.jax.backend import require_room_for
 from checks.frameworks.jax.devices import judging_device
 from checks.frameworks.jax.packed import PackedFunction
+from checks.kernels import signatures
 from checks.kernels.backends import backend_for, placed
-from checks.kernels.binding import Binding, names_of
+from checks.kernels.binding import Binding
 from checks.kernels.domain import require_inside, widest_that_works, within
 from checks.kernels.loading import load
 from checks.truth import specs
@@ -37,8 +37,6 @@ from checks.truth.reference import Reference, reference_for
 from refops.toolkit import declaration_of
 
 OWN = "refops"  # in place of a framework: the references themselves are the subject
-# Optional parameters of a kernel that are None by default, and yet no arrays.
-_USUAL_SETTINGS = {"dim", "out", "dtype", "name", "is_causal", "sm_scale", "softmax_scale"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -135,20 +133,10 @@ class Job:
         return call.but(writable=self._writable(list(roles)), writes_cotangent=COTANGENT in self.writes)
 
     def _writable(self, names: Sequence[str]) -> tuple[int, ...]:
-        """An argument goes by the reference's name for it, by the kernel's, or by its position."""
         if not self.writes:
             return ()
-        tops = self.binding.call.tops if self.binding and self.examples else list(range(len(names)))
-        own_names = names_of(self.callable(), 1 + max((top for top in tops if isinstance(top, int)), default=0))
-        found = []
-        for wanted in (one for one in self.writes if one != COTANGENT):
-            places = [i for i, name in enumerate(names) if re.match(rf"{re.escape(str(wanted))}($|[.\[])", name)]
-            top = own_names.index(wanted) if wanted in own_names else wanted
-            places = places or [i for i, own in enumerate(tops) if own == top]
-            if not places:
-                raise unknown("array in `writes`,", wanted, [*names, COTANGENT])
-            found += places
-        return tuple(dict.fromkeys(found))
+        tops = self.binding.call.tops if self.binding and self.examples else range(len(names))
+        return signatures.positions_of(self.writes, names, tops, self.callable())
 
     def function(self, device: str) -> Function:
         if self.framework != OWN:
@@ -240,7 +228,9 @@ class Job:
         if self.examples:
             count = len(self.examples)
         elif self.kernel is not None:
-            count = self._arity(list(spec.args), least)
+            count = signatures.arity(
+                self.adapter, self.callable(), least, len(spec.args), self.kwargs, self.truth.settings
+            )
         else:  # libraries reach their fused kernels for an implicit mask only if they get no other
             count = len(spec.args) - 1 if spec.implicit_mask else len(spec.args)
         if not least <= count <= len(spec.args):
@@ -250,22 +240,6 @@ class Job:
             )
         spec = specs.with_first_arguments(spec, count)
         return specs.like_examples(spec, self.examples) if self.examples else spec
-
-    def _arity(self, names: Sequence[str], least: int) -> int:
-        """Required positional parameters count, and so do optional ones that look like the op's optional arrays."""
-        kernel, adapter = self.callable(), self.adapter
-        try:
-            signature = adapter.signature(kernel)
-        except (TypeError, ValueError):  # built-in functions have none
-            return least
-        positional = [p for p in positional_parameters(signature) if p.name not in self.kwargs]
-        count = sum(p.default is p.empty for p in positional)
-        for p in positional[count : len(names)]:
-            if count >= least and (p.default is not None or p.name in {*self.truth.settings, *_USUAL_SETTINGS}):
-                break
-            count += 1
-        takes_any_number = any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
-        return max(count, least) if takes_any_number else count
 
 
 def _in_its_role(leaf: Leaf, name: str, role: Role) -> Leaf:

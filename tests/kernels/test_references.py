@@ -232,8 +232,8 @@ def test_erfc_keeps_its_tail_alone_and_need_not_inside_a_formula():
 @pytest.mark.full_effort
 def test_a_half_type_accumulator_stalls_in_a_huge_row():
     def kernel(x, dtype):
-        lanes = x.new_zeros(len(x), 256, dtype=dtype)
-        for block in x.split(256, -1):
+        lanes = x.new_zeros(len(x), 64, dtype=dtype)
+        for block in x.split(64, -1):
             lanes[:, : block.shape[1]] += block
         return lanes.float().sum(-1).to(x.dtype)
 

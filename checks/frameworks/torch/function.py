@@ -12,16 +12,16 @@ import torch
 
 from checks.core.call import Call, Role
 from checks.core.case import Case, Operands
-from checks.core.devices import missing, split
 from checks.core.errors import Unsupported, mentions
-from checks.core.layouts import AnyLayout, Layout, Storage, Strides
+from checks.core.layouts import Layout
 from checks.core.words import Quantity
 from checks.frameworks.function import ONE_AT_A_TIME, Evaluation, Function, Outcome, Pullback, flatten
 from checks.frameworks.steps import Hook, Survey, Value
 from checks.frameworks.torch import autograd, dynamo, modules, state, tensors
+from checks.frameworks.torch.arrays import TorchArrays
 from checks.frameworks.torch.poison import Poison
 from checks.frameworks.torch.probe import Probe
-from checks.frameworks.torch.tensors import is_floating_tensor, to_torch
+from checks.frameworks.torch.tensors import is_floating_tensor
 from checks.frameworks.torch.walker import Walker
 
 _USES_AUTOGRAD_ITSELF = ("does not require grad",)
@@ -41,14 +41,9 @@ def _conjugate(x: Any) -> Any:
     return np.asarray(np.conj(x)) if np.iscomplexobj(x) else x
 
 
-class TorchFunction(Function):
+class TorchFunction(TorchArrays, Function):
     library = "PyTorch"
     has_inference_mode = True
-    index_dtype = "int64"
-    xp = torch
-    place_of = staticmethod(tensors.place_of)
-    from_jax = staticmethod(tensors.from_jax)
-    to_jax = staticmethod(tensors.to_jax)
     stored_in = staticmethod(modules.stored_in)
     attributes_kept = staticmethod(state.attributes_kept)
 
@@ -70,42 +65,6 @@ class TorchFunction(Function):
         settings = [leaf.value for leaf in self.call.leaves if leaf.role is Role.SETTING]
         with state.unchanged(self._users_own, *settings), self._slots.kept():
             yield
-
-    @staticmethod
-    def find_device(device: str) -> torch.device:
-        kind, index = split(device)
-        found = torch.cuda.device_count() if kind == "gpu" else 1
-        if index >= found:
-            raise missing(device, "PyTorch", found, "With an NVIDIA driver, install a CUDA build of torch")
-        return torch.device("cuda", index) if kind == "gpu" else torch.device("cpu")
-
-    @staticmethod
-    def gpu_name(device: str) -> str:
-        return torch.cuda.get_device_name(split(device)[1])
-
-    def put(self, x: np.ndarray) -> Any:
-        with torch.inference_mode(False):
-            return to_torch(x, self._device)
-
-    def view(self, buffer: Any, storage: Storage) -> Any:
-        return buffer.as_strided(storage.shape, storage.strides, storage.offset).detach()
-
-    def empty(self, length: int, dtype: np.dtype) -> Any:
-        return torch.empty(length, dtype=getattr(torch, dtype.name), device=self._device)
-
-    @staticmethod
-    def layout_of(x: Any) -> AnyLayout:
-        return Strides.of(tuple(x.shape), x.stride(), x.storage_offset())
-
-    def refill(self, own: Any, x: Any) -> None:
-        """Through `data`, as a captured graph or another library would write: the version counter does not tell."""
-        own.data.copy_(self.from_jax(x) if self._is_here(x) else self.put(np.asarray(x)))
-
-    def copy(self, own: Any) -> Any:
-        return own.detach().clone()
-
-    def has_same_bits(self, a: Any, b: Any) -> bool:
-        return a.device == b.device and torch.equal(tensors.bits_of(a), tensors.bits_of(b))
 
     def unlike(self, first: Evaluation, others: Sequence[Evaluation]) -> list[Evaluation]:
         """With one wait for the device in all."""
