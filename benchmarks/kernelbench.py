@@ -56,10 +56,11 @@ def check(problem, compiled, device, record):
     """In a process of its own. The faulty copy gets only the problem's inputs, since one finding is enough."""
     import checks
     from checks.cli.problems import Solution
+    from checks.core.result import TOO_LARGE
     from checks.kernels.job import Job
     from checks.kernels.session import Site
 
-    found = {}
+    found = {"was short of memory": False}
     forward = "torch.compile(Model.forward, dynamic=False)" if compiled else "Model.forward"
     for name, gain, settings in (("off", 1.01, {"only": ("example",), "order": 0}), ("sound", 1, {})):
         solution, start = record.with_name(f"{record.stem}_{name}.py"), time.monotonic()
@@ -69,6 +70,7 @@ def check(problem, compiled, device, record):
         print(f"--- {name}, {time.monotonic() - start:.0f} s\n{report}", flush=True)
         has_no_verdict = all(one.kind == "missing" for one in report.failures) and not report.ok
         found[name] = "ok" if report.ok else "no verdict" if has_no_verdict else "fails"
+        found["was short of memory"] |= any(one.symptom == TOO_LARGE for one in report.results)
         found["gradients"] = bool(report.coverage.gradients)
         found["GiB"] = round(torch.cuda.max_memory_reserved() / GIB) if device == "gpu" else 0
         record.write_text(json.dumps(found))
@@ -78,6 +80,7 @@ def start(problem, compiled, options, scratch):
     record = scratch / f"{problem.parent.name}_{problem.stem}.json"
     command = [sys.executable, "-m", "benchmarks.kernelbench", "--one", str(problem), str(int(compiled))]
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "OMP_NUM_THREADS": "2"}
+    record.unlink(missing_ok=True)
     with record.with_suffix(".txt").open("w") as log:
         process = subprocess.Popen([*command, options.device, str(record)], stdout=log, stderr=log, env=environment)
     return process, record, time.monotonic()
@@ -94,28 +97,30 @@ def finish(record, began, options, is_cut_off):
 
 
 def run(waiting, options, scratch):
-    """In their order, each as soon as the device has room for it."""
+    """In their order, each as soon as the device has room for it. One that the others crowd out runs again, alone."""
     room = torch.cuda.get_device_properties(0).total_memory if options.device == "gpu" else float("inf")
     room = min(room, options.memory * GIB)
-    running, results, end = {}, [], time.monotonic() + options.deadline
+    running, results, end = {}, {}, time.monotonic() + options.deadline
     while waiting or running:
         is_late = time.monotonic() > end
-        for (process, record, began), _ in list(running.items()):
+        for (process, record, began), (number, problem, memory) in list(running.items()):
             if is_late or process.poll() is not None:
                 is_cut_off = process.poll() is None
                 process.kill()
                 del running[process, record, began]
-                results.append(finish(record, began, options, is_cut_off))
+                found = finish(record, began, options, is_cut_off)
+                results[problem] = found
+                if found.get("was short of memory") and "no verdict" in found.values() and memory < room:
+                    waiting.append((number, problem, room))
         if is_late:
             break
         if waiting and len(running) < options.workers:
             number, problem, memory = waiting[0]
-            if not running or sum(running.values()) + memory <= room:
-                running[start(problem, number % 2, options, scratch)] = memory
-                waiting.pop(0)
+            if not running or sum(own for *_, own in running.values()) + memory <= room:
+                running[start(problem, number % 2, options, scratch)] = waiting.pop(0)
                 continue
         time.sleep(POLL)
-    return results
+    return results.values()
 
 
 def main():

@@ -23,15 +23,17 @@ def op_table():
         "# Ops",
         "",
         "Generated from `refops.OPS` by `python -m tests.test_docs`. ℂ marks the ops that take complex input.",
+        "The dimensions are those of each array in turn, under the names that `sizes` takes.",
     ]
     families = {}
     for op in refops.OPS.values():
         families.setdefault(op.__module__.rpartition(".")[2].replace("_", " ").capitalize(), []).append(op)
     for family, ops in sorted(families.items()):
-        lines += ["", f"## {family}", "", "| Call | Definition |", "|---|---|"]
+        lines += ["", f"## {family}", "", "| Call | Dimensions | Definition |", "|---|---|---|"]
         for op in ops:
             text = " ".join(inspect.cleandoc(op.__doc__).split()).replace("|", r"\|")
-            lines.append(f"| `{op._usage()}`{' ℂ' * op._declared.inputs.complex} | {text} |")
+            dims = ", ".join(f"({arg.dims})" for arg in op._declared.inputs.args.values())
+            lines.append(f"| `{op._usage()}`{' ℂ' * op._declared.inputs.complex} | {dims} | {text} |")
     return "\n".join(lines) + "\n"
 
 

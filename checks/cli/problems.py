@@ -5,6 +5,7 @@ A problem defines `Model`, `get_inputs()` and `get_init_inputs()`. A solution de
 
 import contextlib
 import dataclasses
+import operator
 import pathlib
 import re
 from collections.abc import Iterator, Sequence
@@ -35,6 +36,7 @@ _NOT_DUE = ("strided", "broadcast", "offset", "frozen", "twice", "alone", "ignor
 _AT_A_LARGE_SIZE = (PLAIN, "large.30", "nan.last", "parameters", "refilled", "streams")
 _OTHER_BATCH = 3
 _FORWARD_ONLY = "The solution has no backward pass of its own, so only its value was checked."
+_NO_DROPOUT = "Not checked: dropout, which has no one true result. Model and solution ran in eval mode."
 _OWN_PARAMETERS = "The solution's parameters are not the model's, so each kept its own, made from one seed."
 
 
@@ -143,10 +145,14 @@ class Solution(Work):
         job = dataclasses.replace(
             self.job, kernel=kernel, reference=reference, is_a_solution=True, title=self.topic, opening=opening
         )
+        if builder.drops_out(reference):
+            for model in (reference, kernel):
+                _built(self.solution, operator.methodcaller("eval"), model)
+            job = dataclasses.replace(job, remarks=(_NO_DROPOUT,))
         try:
             return Request(job, given, self.dtypes).jobs()
         except ParametersDiffer:
-            job = dataclasses.replace(job, remarks=(_OWN_PARAMETERS,))
+            job = dataclasses.replace(job, remarks=(*job.remarks, _OWN_PARAMETERS))
             return Request(job, dataclasses.replace(given, shares_parameters=False), self.dtypes).jobs()
 
     def _in_stages(self, free: Job, site: Site) -> Iterator[Result]:

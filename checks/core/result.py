@@ -76,7 +76,7 @@ class Result:
     def _title(self) -> str:
         quantity = f"{self.quantity} of {self.argument}" if self.argument else self.quantity
         count = [f"{self.wrong} of {self.elements} elements"] if self.wrong else []
-        return " · ".join([self._call, quantity, self.subject, self.device, self.dtype, *count])
+        return " · ".join(filter(None, [self._call, quantity, self.subject, self.device, self.dtype, *count]))
 
     @property
     def _details(self) -> list[str]:

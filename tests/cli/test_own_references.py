@@ -115,6 +115,12 @@ def test_a_solution_may_be_for_one_shape_and_the_forward_pass():
     assert report.ok and "written for one shape" in str(report) and "no backward pass" in str(report), report
 
 
+@pytest.mark.parametrize("gain", [1, 1.01])
+def test_a_model_with_dropout_is_judged_without_it(gain):
+    report = solved("self.drop(x.tanh())", f"self.drop(x.tanh() * {gain})", "self.drop = torch.nn.Dropout(0.2)")
+    assert report.ok == (gain == 1) and "Not checked: dropout" in str(report), report
+
+
 def test_folders_run_into_one_report(capsys):
     for name in ("1_Sound", "2_Hangs", "3_Broken", "4_Unsolved"):
         write(f"level1/{name}.py", PROBLEM, "x.tanh()")

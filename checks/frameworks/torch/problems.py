@@ -23,5 +23,10 @@ def model(kind: Callable[..., Any], settings: Callable[[], Sequence[Any]], devic
     return _made(lambda: kind(*settings()), device, seed)
 
 
+def drops_out(model: Any) -> bool:
+    parts = model.modules() if isinstance(model, torch.nn.Module) else []
+    return any(isinstance(part, torch.nn.modules.dropout._DropoutNd) and part.p > 0 for part in parts)
+
+
 def inputs(make: Callable[[], Sequence[Any]], device: str, seed: int) -> list[Any]:
     return list(_made(make, device, seed))
