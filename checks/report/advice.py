@@ -63,7 +63,9 @@ def _about_sizes(results: Sequence[Result]) -> Iterator[str]:
 
 def _rules(good: Sequence[Sizes]) -> Iterator[Rule]:
     """What all the good shapes have in common. Of two rules that exclude as much, the first is the milder."""
-    for name in good[0]:
+    batch, *others = good[0]
+    names = [*others, batch]  # a kernel is least likely to restrict its batch
+    for name in names:
         passed = sorted({sizes[name] for sizes in good} - {0}) or [0]
         span = range(passed[0], passed[-1] + 1, math.gcd(*passed) or 1)
         if len(passed) > 2:
@@ -71,7 +73,7 @@ def _rules(good: Sequence[Sizes]) -> Iterator[Rule]:
     for first, second in itertools.combinations(good[0], 2):
         if all(sizes[first] == sizes[second] for sizes in good) and len({sizes[first] for sizes in good}) > 1:
             yield second, json.dumps(first), lambda sizes, a=first, b=second: sizes[a] == sizes[b]  # type: ignore[misc]
-    for name in good[0]:
+    for name in names:
         passed = sorted({sizes[name] for sizes in good})
         if len(passed) <= 2 or all(n.bit_count() <= 1 for n in passed):
             yield name, repr(tuple(passed)), lambda sizes, name=name, own=passed: sizes[name] in own  # type: ignore[misc]
