@@ -58,6 +58,12 @@ def first_line(error: BaseException) -> str:
     return describe(error).partition("\n")[0]
 
 
+def without_frames(error: BaseException) -> BaseException:
+    """For an error that is kept. Its frames, and those of its causes, would keep their arrays in memory."""
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    return error
+
+
 def mentions(error: BaseException, phrases: Sequence[str]) -> bool:
     return any(phrase in str(error).lower() for phrase in phrases)
 

@@ -1,6 +1,8 @@
 """Runs one job: every case, on every device, against the truth and against each other."""
 
 import contextlib
+import gc
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from checks.cases.plan import Entry
@@ -31,6 +33,7 @@ Progress = Callable[[int, int, str], None]  # gets the cases done, their total a
 _AWKWARD = {"long", "tall", "strided", "broadcast", "ragged", "single", "offset", "grouped", "tiled", "powers", "huge"}
 _AWKWARD_AND_SMALL = ("ragged.33", "single.all")
 _NOT_FINITE = {"nan", "inf", "masked"}  # their NaN is no sign that a result is ever anything but zeros
+_WORTH_A_COLLECTION = 2**23  # elements. The arrays of the case before are in cycles, and would lie beside these.
 _NO_POWER = "It could not be judged: in no ordinary case would a result of all zeros have failed."
 
 
@@ -78,6 +81,8 @@ class Runner:
                 yield reported(job, PLAIN, quantity, device, Observation(Verdict.FAIL, Kind.SWAMPED, _NO_POWER))
 
     def _check_entry(self, entry: Entry) -> Iterator[Result]:
+        if max(map(math.prod, entry.shapes)) > _WORTH_A_COLLECTION:
+            gc.collect()
         try:
             if case := self.suite.case(entry):
                 yield from self.check(case)

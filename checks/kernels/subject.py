@@ -18,6 +18,7 @@ from checks.core.errors import (
     is_out_of_memory,
     loses_the_device,
     mentions,
+    without_frames,
 )
 from checks.core.formats import is_floating
 from checks.core.result import FATAL, OVERRUN, REFUSED, Observation
@@ -121,16 +122,20 @@ class Subject:
                 raise TooLarge(first_line(error)) from None
             if loses_the_device(error):
                 self.fatal = quantity, self._error(error, case)
-            return _Raised(is_refusal(error, case), error.with_traceback(None))  # its frames would keep memory
+            return _Raised(is_refusal(error, case), without_frames(error))
 
     def _try(self, case: Case, quantity: Quantity, mode: Mode | None) -> Outcome | _Raised:
         if mode is Mode.POISONED:
             return self._call(case, quantity, lambda: self.function.run_poisoned(case, quantity))
         return self._call(case, quantity, lambda: self.function.run(case, quantity, mode is Mode.INFERENCE))
 
-    def _on_plain_input(self, quantity: Quantity, mode: Mode | None = None) -> _Ran | _Raised:
+    def _on_plain_input(
+        self, quantity: Quantity, mode: Mode | None = None, at_hand: Case | None = None
+    ) -> _Ran | _Raised:
+        """If the case `at_hand` is the plain one, no second copy of it is made."""
         if (quantity, mode) not in self._plain:
-            self._remember(quantity, mode, self._try(self.plain_case, quantity, mode))
+            case = at_hand if at_hand and self._is_the_plain(at_hand) else self.plain_case
+            self._remember(quantity, mode, self._try(case, quantity, mode))
         return self._plain[quantity, mode]
 
     def _remember(self, quantity: Quantity, mode: Mode | None, found: Outcome | _Raised) -> None:
@@ -147,7 +152,7 @@ class Subject:
         if isinstance(known, _Raised) and isinstance(known.error, Unsupported) and self._has_the_plain_form(case):
             return self._explain(known, case, quantity, mode)  # tracing it again would only cost time
         found = self._try(case, quantity, mode)
-        if case.name == PLAIN and self._has_the_plain_form(case):  # and has not been shrunk
+        if self._is_the_plain(case):
             self._remember(quantity, mode, found)
         return found if isinstance(found, Outcome) else self._explain(found, case, quantity, mode)
 
@@ -159,6 +164,9 @@ class Subject:
         if isinstance(found.error, Unsupported):
             return Observation.unsupported(f"In the case {case.name}: {first_line(found.error)[:_LONGEST_REASON]}")
         return self._explain(found, case, quantity, None)
+
+    def _is_the_plain(self, case: Case) -> bool:
+        return case.name == PLAIN and self._has_the_plain_form(case)  # and has not been shrunk
 
     def _has_the_plain_form(self, case: Case) -> bool:
         return not case.layouts and [x.shape for x in case.arrays] == [x.shape for x in self._plain_block.arrays]
@@ -175,7 +183,7 @@ class Subject:
             return False
         if expected.backend is not HOST and expected.case.name != PLAIN:
             return False
-        plain = self._on_plain_input(expected.quantity, mode) if self.can_run_again else None
+        plain = self._on_plain_input(expected.quantity, mode, expected.case) if self.can_run_again else None
         return isinstance(plain, _Ran) and (plain.allocations > 0 or bool(expected.case.families & SIZE_FAMILIES))
 
     def _runs_the_examples(self, quantity: Quantity, mode: Mode | None) -> bool:

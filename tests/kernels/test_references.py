@@ -186,6 +186,23 @@ def test_the_oracle_takes_it_and_refops_does_not_import_pytorch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.parametrize("has_a_gradient", [True, False])
+def test_no_large_case_stays_in_memory_beside_the_next(has_a_gradient, monkeypatch):
+    monkeypatch.setattr("checks.kernels.backends.HOST_BESIDE_A_GPU", (0, 0, 0))
+    monkeypatch.setattr("checks.kernels.backends.HOST_ALONE", (0, 0, 0))
+    monkeypatch.setattr("checks.kernels.runner._WORTH_A_COLLECTION", 0)
+    monkeypatch.setattr("checks.judge.slices.LARGEST_ON_A_CPU", 2**9)
+    x, counts = randn(6, 1, 11 + has_a_gradient, 11), []
+    reference = lambda x: F.avg_pool2d(x, 11)  # it refuses the small arrays on which rows are tried first
+
+    def kernel(own):
+        counts.append(len({y.unsafe_buffer_pointer() for y in jax.live_arrays() if y.shape == x.shape}))
+        return reference(own if has_a_gradient else own.detach())
+
+    assert checks.verify(kernel, reference, x, shapes=x.shape, cases=["random"]).ok
+    assert max(counts) <= 3  # the case, its tangent and its gradient
+
+
 def test_a_label_that_the_reference_ignores_is_tried_though_no_example_has_it():
     def counts_ignored(logits, labels):
         return F.cross_entropy(logits, labels, reduction="sum") / len(labels)
