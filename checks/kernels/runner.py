@@ -33,7 +33,8 @@ Progress = Callable[[int, int, str], None]  # gets the cases done, their total a
 _AWKWARD = {"long", "tall", "strided", "broadcast", "ragged", "single", "offset", "grouped", "tiled", "powers", "huge"}
 _AWKWARD_AND_SMALL = ("ragged.33", "single.all")
 _NOT_FINITE = {"nan", "inf", "masked"}  # their NaN is no sign that a result is ever anything but zeros
-_WORTH_A_COLLECTION = 2**23  # elements. The arrays of the case before are in cycles, and would lie beside these.
+# Elements, about a GiB. The arrays of the case before are in cycles, and would lie beside these.
+_WORTH_A_COLLECTION = 2**28
 _NO_POWER = "It could not be judged: in no ordinary case would a result of all zeros have failed."
 
 
@@ -70,6 +71,8 @@ class Runner:
             adviser = advice.Adviser(self.subjects[first])
             for number, entry in enumerate(entries):
                 self._progress(number, len(entries), entry.name)
+                if number and max(map(math.prod, entry.shapes)) > _WORTH_A_COLLECTION:
+                    gc.collect()
                 if not adviser.spares(entry):
                     yield from map(adviser.noted, self._check_entry(entry))
                 if self.has_lost_a_device:
@@ -81,8 +84,6 @@ class Runner:
                 yield reported(job, PLAIN, quantity, device, Observation(Verdict.FAIL, Kind.SWAMPED, _NO_POWER))
 
     def _check_entry(self, entry: Entry) -> Iterator[Result]:
-        if max(map(math.prod, entry.shapes)) > _WORTH_A_COLLECTION:
-            gc.collect()
         try:
             if case := self.suite.case(entry):
                 yield from self.check(case)
