@@ -94,11 +94,11 @@ def softsign_offsets_wrap(x, *, fault):
     return (z / (1 + z.abs())).to(x.dtype)
 
 
-@planted(refops.mish, "The float32 result is not rounded back to the input's type.", dtype="bfloat16")
-def mish_returns_float32(x, *, fault):
+@planted(refops.mish, "The result is stored as float16, whatever the input's type.", dtype="bfloat16")
+def mish_returns_float16(x, *, fault):
     z = x.float()
     y = z * torch.tanh(F.softplus(z))
-    return y if fault else y.to(x.dtype)
+    return y.to(torch.float16 if fault else x.dtype)
 
 
 @planted(refops.mean, "A bare squeeze also removes a batch axis of size 1.", framework="jax", params={"axis": -1})

@@ -203,6 +203,48 @@ def test_no_large_case_stays_in_memory_beside_the_next(has_a_gradient, monkeypat
     assert max(counts) <= 3  # the case, its tangent and its gradient
 
 
+@pytest.mark.parametrize("keeps", [True, False])
+def test_a_mask_of_scores_hides_the_start_of_a_row_whichever_value_keeps(keeps):
+    def reference(x, mask):
+        return x.masked_fill(~mask if keeps else mask, -torch.inf).softmax(-1)
+
+    def for_right_padding(x, mask):
+        lengths = (mask == keeps).sum(-1, keepdim=True)
+        return x.masked_fill(torch.arange(x.shape[-1]) >= lengths, -torch.inf).softmax(-1)
+
+    x, mask = randn(4, 16), (torch.arange(16) < torch.tensor([[3], [16], [9], [12]])) == keeps
+    assert checks.verify(reference, reference, x, mask, cases=[*FEW, "masked.leading"]).ok
+    assert checks.verify(for_right_padding, reference, x, mask, cases=FEW).ok
+    assert not checks.verify(for_right_padding, reference, x, mask, cases=["masked.leading"]).ok
+
+
+@pytest.mark.parametrize(("accumulator", "ok"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_a_float32_loop_in_the_reference_is_a_sum(accumulator, ok):
+    def in_chunks(x, dtype=torch.float32):
+        total = x.new_zeros(len(x), dtype=dtype)
+        for part in x.float().chunk(128, -1):
+            total = total + part.sum(-1).to(dtype)
+        return total.to(x.dtype)
+
+    x = randn(512, 256, dtype=torch.bfloat16)
+    assert is_close(in_chunks(x, accumulator), in_chunks, x) == ok
+
+
+def test_the_total_of_a_loop_and_a_stream_that_is_read_may_be_rounded():
+    def shifted_sum(x, stored=torch.float32):
+        return (sum(x.float().unbind(0)).to(stored).float() - 224).to(x.dtype)
+
+    def residual(x, dtype=torch.float32):
+        y = x.to(dtype)
+        for _ in range(32):
+            y = y + y.tanh() / 16
+        return y.to(x.dtype)
+
+    x = (1 + randn(256, 512) / 8).bfloat16()
+    assert is_close(shifted_sum(x, torch.bfloat16), shifted_sum, x)
+    assert is_close(residual(x, torch.bfloat16), residual, x)
+
+
 def test_a_label_that_the_reference_ignores_is_tried_though_no_example_has_it():
     def counts_ignored(logits, labels):
         return F.cross_entropy(logits, labels, reduction="sum") / len(labels)

@@ -7,9 +7,9 @@ from checks.frameworks.jax.steps import JaxStep
 from checks.frameworks.steps import PRODUCTS_PER_ELEMENT, SORT_COST, StepKind, Survey
 from refops.toolkit import Program
 
-# -inf goes through these unchanged.
+# A mask, whether of -inf or of booleans, is still one after these.
 _KEEPS_MASKS = {*("add", "sub", "mul", "div", "select_n"), "convert_element_type", "broadcast_in_dim"}
-_KEEPS_MASKS |= {"reshape", "transpose"}
+_KEEPS_MASKS |= {"reshape", "transpose", "not", "and"}
 _MIXING = ("reduce", "cum", "dot", "sort", "rev", "arg")
 _SORTING = ("sort", "top_k")
 

@@ -30,6 +30,7 @@ _FUSED_STEPS = 4  # that a fused op is taken apart into, about
 _FACTORED_PER_ELEMENT = 2  # multiply-adds of a factorisation, which is far slower than a product
 _MOST_REMEMBERED = 2**14
 _KEEPS_MASKS = {"add", "sub", "mul", "div", "where", "masked_fill", "_to_copy", "clone"}
+_KEEPS_MASKS |= {"bitwise_not", "logical_not", "bitwise_and", "logical_and"}
 _SELECTS = ("where", "masked_", "gather", "index", "embedding", "nll_loss", "tril", "triu")
 _SCATTERS = ("scatter", "index_put", "index_add", "index_copy")
 _IGNORES_A_LABEL = ("nll_loss_forward", "nll_loss2d_forward")

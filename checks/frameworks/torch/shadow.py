@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from checks.frameworks.steps import Hook, StepKind, Value
 from checks.frameworks.torch import steps
+from checks.frameworks.torch.accumulators import Accumulators
 from checks.frameworks.torch.flash import FusedBackward
 from checks.frameworks.torch.formulas import formula_of
 from checks.frameworks.torch.memory import View
@@ -48,7 +49,7 @@ class Shadow(Mode, Generic[Value]):
         self._storages: Any = WeakIdKeyDictionary()  # for each dtype, the values that were written through each view
         self._constants: dict[str, Value] = {}
         self._before_relu: Any = WeakIdKeyDictionary()
-        self._fused = FusedBackward(hook)
+        self._fused, self._accumulators = FusedBackward(hook), Accumulators(hook)
         for x, value in given:
             self._write(x, value, is_new=True)
 
@@ -169,6 +170,8 @@ class Shadow(Mode, Generic[Value]):
         step.factors = steps.cut_factors(step) if self._on_a_gpu else None
         if adds_nothing:
             step.kind = StepKind.EXACT
+        elif self._hook.draws:
+            inputs = self._accumulators.revised(func, tensors_in((args, kwargs)), outputs[0], step, inputs)
         modelled = {i: states[id(y)] for i, y in enumerate(outputs) if id(y) in states and is_floating_tensor(y)}
         modelled |= {i: self.value_of(part) for i, part in _modelled(result, outputs, parts).items()}
         if modelled:
