@@ -69,6 +69,11 @@ def odd_batch(spec: Spec) -> Shapes:
     return spec.shapes(dict.fromkeys(spec.batch, _ODD_ROWS))
 
 
+def tallest(spec: Spec) -> tuple[str, Shapes]:
+    """The variant and shapes that `variations` has only for a reference that is known to be cheap."""
+    return str(_TALL), _shapes(spec, batch=_TALL, along=8, others=2)
+
+
 def wide(spec: Spec) -> Shapes:
     """Several warps in a row, and many blocks: where races are."""
     if spec.others:  # which of them is a row is not known

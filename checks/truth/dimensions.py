@@ -12,7 +12,9 @@ Axis = tuple[int, int]  # an argument, and an axis of it
 Group = tuple[Axis, ...]
 
 ANY_SIZE = 2**40
-_MOST_FOR_PAIRS = 6  # axes of one size. Among more, only those at like positions are tried together.
+_MOST_FOR_PAIRS = (
+    8  # axes of one size, as in masked attention. Among more, only those at like positions are tried together.
+)
 _SHORT_LOOP = 16  # a long dimension is probed at about this length, if the reference loops
 _MOST_TURNS = 2**14  # to which a loop in Python may grow
 
@@ -23,6 +25,7 @@ class Dimensions:
     varying: list[str] = dataclasses.field(default_factory=list)
     allowed: dict[str, range] = dataclasses.field(default_factory=dict)
     follows: dict[str, tuple[str, Fraction]] = dataclasses.field(default_factory=dict)  # another, times a ratio
+    shared: dict[str, str] = dataclasses.field(default_factory=dict)  # each serves a group of another
 
 
 def following(follows: Mapping[str, tuple[str, Fraction]], sizes: Sizes) -> dict[str, int]:
@@ -51,6 +54,9 @@ class Finder:
             groups, rest = self._split(alike, named)
             free += groups
             stuck += [rest] if rest else []
+        for group in [group for group in free if self._begins_with_a_multiple(group, units)]:
+            free[free.index(group)] = group[:1]
+            stuck.append(group[1:])
         found = Dimensions()
         for group in (*free, *stuck):
             name = next((named[axis] for axis in group if axis in named), self._name(min(group)))
@@ -111,6 +117,11 @@ class Finder:
         batches = [group for group in groups if all(self._is_a_batch(axis) and axis not in named for axis in group)]
         return [group for group in groups if group not in batches] + [_joined(batches)] * bool(batches), rest
 
+    def _begins_with_a_multiple(self, group: Group, units: Collection[Group]) -> bool:
+        """Whether its first axis may be a multiple of the others, as query heads are of key heads."""
+        first, size = group[:1], self._sizes[group[0]]
+        return len(group) > 1 and first in units and self._takes(first, 2 * size) and not self._takes(first, size + 1)
+
     def _is_a_batch(self, axis: Axis) -> bool:
         return axis[1] == 0 and self._ranks[axis[0]] > 2
 
@@ -155,8 +166,12 @@ class Finder:
                 sizes = self._sizes[group[0]], self._sizes[other[0]]
                 if self._cost_at((group, 2 * sizes[0]), (other, 2 * sizes[1])) is None:
                     continue
-                ratio = Fraction(*sizes)
-                found.follows[found.names[group[0]]] = found.names[other[0]], ratio
+                name, leader, ratio = found.names[group[0]], found.names[other[0]], Fraction(*sizes)
+                if other in free and found.allowed.get(leader) == range(sizes[0], ANY_SIZE + 1, sizes[0]):
+                    found.shared[name] = leader  # that may be any multiple of this, as query heads are of key heads
+                    del found.allowed[leader]
+                    break
+                found.follows[name] = leader, ratio
                 if other in waiting:
                     waiting.remove(other)
                     self._bound(found, other, group, ratio=ratio)

@@ -64,6 +64,7 @@ def inferred(
         pointers={i: tuple(name for name in sizes if sizes[name] in own) for i, own in integers.pointers.items()},
         fit=functools.partial(_fit, least, found.follows) if least or found.follows else None,
         allowed=found.allowed,
+        shared=found.shared,
         partitions=partitions,
         domains=domains,
         stored=stored,
@@ -100,7 +101,8 @@ def _mixes_a_sequence(spec: Spec, survey: Survey) -> bool:
 def _along_a_sequence(spec: Spec) -> Spec:
     """Its kernels are compiled for a few head sizes, which are the last axes. It is the sequence that they tile."""
     rank = len(spec.arg_list[0].dims.split())
-    last = {arg.dims.split()[-1] for arg in spec.arg_list if len(arg.dims.split()) == rank}
+    heads = [arg.dims.split() for arg in spec.arg_list if arg.floating and not arg.maskable]  # a mask ends in a length
+    last = {dims[-1] for dims in heads if len(dims) == rank}
     widths = tuple(name for name in (*spec.along, *spec.others) if name in last)
     middle = [name for name in spec.others if name not in last]
     looped = [name for name in middle if name in spec.allowed and spec.allowed[name].stop <= ANY_SIZE]  # type: ignore[attr-defined]

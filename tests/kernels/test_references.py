@@ -245,6 +245,35 @@ def test_the_total_of_a_loop_and_a_stream_that_is_read_may_be_rounded():
     assert is_close(residual(x, torch.bfloat16), residual, x)
 
 
+def test_grouped_heads_are_tried_if_the_reference_takes_them():
+    def by_modulo(q, k, v):
+        heads = torch.arange(q.shape[1]) % k.shape[1]
+        return F.scaled_dot_product_attention(q, k[:, heads], v[:, heads])
+
+    reference = lambda q, k, v: F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+    examples, options = [randn(3, 2, 5, 4, seed=i) for i in range(3)], {"cases": ["grouped"], "order": 0}
+    assert checks.verify(reference, reference, *examples, **options).ok
+    assert not checks.verify(by_modulo, reference, *examples, **options).ok
+
+
+def test_a_masked_sequence_is_told_from_a_head_of_its_size():
+    reference = lambda q, k, v, mask: (q @ k.mT).masked_fill(~mask, -torch.inf).softmax(-1) @ v
+    q, mask = randn(3, 2, 8, 8), torch.ones(3, 2, 8, 8, dtype=torch.bool)
+    sizes = checks.verify(reference, reference, q, q, q, mask, cases=["ragged.33"], order=0).coverage.sizes
+    assert (sizes["q[2]"], sizes["k[2]"], sizes["q[3]"]) == ((33,), (33,), (8,))
+
+
+def test_a_weight_gradient_is_summed_over_thousands_of_rows():
+    def kernel(x, weight, accumulator):
+        return torch.cat([(part * weight.to(accumulator)).to(x.dtype) for part in x.split(8)])
+
+    x, weight, cases = randn(8, 16).bfloat16(), randn(16).bfloat16(), ["tall+one_sign.4099.positive"]
+    assert checks.verify(
+        lambda x, weight: kernel(x, weight.float(), torch.float32), torch.mul, x, weight, cases=cases
+    ).ok
+    assert not checks.verify(lambda x, weight: kernel(x, weight, x.dtype), torch.mul, x, weight, cases=cases).ok
+
+
 def test_a_label_that_the_reference_ignores_is_tried_though_no_example_has_it():
     def counts_ignored(logits, labels):
         return F.cross_entropy(logits, labels, reduction="sum") / len(labels)
