@@ -12,9 +12,8 @@ Axis = tuple[int, int]  # an argument, and an axis of it
 Group = tuple[Axis, ...]
 
 ANY_SIZE = 2**40
-_MOST_FOR_PAIRS = (
-    8  # axes of one size, as in masked attention. Among more, only those at like positions are tried together.
-)
+# Axes of one size, as in masked attention. Among more, only those at like positions are tried together.
+_MOST_FOR_PAIRS = 8
 _SHORT_LOOP = 16  # a long dimension is probed at about this length, if the reference loops
 _MOST_TURNS = 2**14  # to which a loop in Python may grow
 

@@ -11,15 +11,7 @@ from typing import Any
 from checks.core.call import Call, Role, argument_names, name_of
 from checks.core.case import Like, Operands
 from checks.core.devices import is_gpu
-from checks.core.errors import (
-    OutsideDomain,
-    TooLarge,
-    Unsupported,
-    UsageError,
-    describe,
-    first_line,
-    is_out_of_memory,
-)
+from checks.core.errors import OutsideDomain, TooLarge, Unsupported, UsageError, describe, first_line, is_out_of_memory
 from checks.core.formats import is_floating
 from checks.core.spec import Cost, Shapes, Spec
 from checks.core.words import Quantity
@@ -53,7 +45,7 @@ class EagerReference(Reference):
         self._functions: dict[int, EagerFunction] = {}
         self._reads = _NONE
         self._scans: bool | None = None
-        self._by_form: dict[Any, Probed | BaseException] = {}
+        self._by_form: dict[Any, Probed | Exception] = {}
         self._recent: collections.deque[tuple[Sequence[Any], Probed]] = collections.deque(maxlen=_RECENT)
         if call:  # now, while its modules hold their own tensors
             self.function(len(call.arrays))
@@ -86,7 +78,7 @@ class EagerReference(Reference):
         found = self._by_form[form]
         if isinstance(found, TooLarge) and patience == math.inf and all(map(is_array, arrays)):
             found = self._by_form[form] = self._probe(arrays, patience)
-        if isinstance(found, BaseException):
+        if isinstance(found, Exception):
             raise copy.copy(found)
         return found
 
