@@ -186,7 +186,7 @@ class Maker:
         if not self.spec.declared:  # nothing says what its values mean, so they are repeated
             example = np.asarray(self.examples[i])
             found = example[np.ix_(*(np.arange(n) % m for n, m in zip(shape, example.shape, strict=True)))]
-            return _with_ignored(within_bounds(self.spec, i, np.array(found), shapes), recipe, self.spec.marks.get(i))
+            return _with_ignored(within_bounds(self.spec, i, found, shapes), recipe, self.spec.marks.get(i))
         if arg.bound is None:
             return _mask(Rows(rng, shape, (len(shape) - 1,), self.dtypes[i]), recipe)
         bound = self.spec.bound_of(arg, shapes)
@@ -237,7 +237,7 @@ def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 def _leading_either_way(rows: Rows) -> np.ndarray:
     """Whether True keeps or hides, some rows lose their start, the others their end, and none everything."""
-    return rows.chosen_rows() ^ (rows.place() < rows.length - max(rows.length // 8, 1))
+    return rows.chosen_rows() ^ rows.leading()
 
 
 def _mask(rows: Rows, recipe: str) -> np.ndarray:

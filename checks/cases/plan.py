@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from checks.cases import sizes
 from checks.cases.arrays import Maker
-from checks.cases.shapes import listed, odd_batch, tallest, variations, wide
+from checks.cases.shapes import listed, odd_batch, tall, variations, wide
 from checks.cases.sizes import Sizer, Variation
 from checks.core.case import EXAMPLE, PLAIN, SIZE_FAMILIES, families_of
 from checks.core.domains import Domain
@@ -132,8 +132,8 @@ class Plan:
         if "tall" in possible and self._example and self.spec.batch != self.spec.along:
             yield Variation("tall", "odd", roomy.within_budget(odd_batch(self.spec)))
             if not self.spec.declared and self._has_a_half_type:
-                variant, shapes = tallest(self.spec)
-                yield Variation("tall", variant, roomy.within_budget(shapes))
+                family, variant, shapes = tall(self.spec)
+                yield Variation(family, variant, roomy.within_budget(shapes))
         if "listed" in possible:
             yield from itertools.starmap(roomy.listed, listed(self.spec))
         if "grouped" in possible:

@@ -39,6 +39,10 @@ class Rows:
         """The first row and every third after it."""
         return self._numbered(within=False) % 3 == 0
 
+    def leading(self) -> np.ndarray:
+        """All but the last eighth of each row."""
+        return self.place() < self.length - max(self.length // 8, 1)
+
     def somewhere(self) -> np.ndarray:
         """One element of each row."""
         return self.place() == self.per_row(lambda shape: self.rng.integers(max(self.length, 1), size=shape))
@@ -56,7 +60,7 @@ class Rows:
 def hidden(r: Rows, pattern: str) -> np.ndarray:
     """The positions that a mask removes. Only `all` leaves a row with nothing."""
     if pattern == "leading":
-        return r.chosen_rows() & (r.place() < r.length - max(r.length // 8, 1))
+        return r.chosen_rows() & r.leading()
     if pattern == "all":
         return r.chosen_rows()
     return (r.rng.random(r.shape) < 0.4) & ~r.somewhere()

@@ -53,8 +53,7 @@ def variations(spec: Spec, brief: bool) -> Iterator[tuple[str, str, Shapes]]:
     for length in sorted({min(spec.longest, _LONG), spec.longest})[kept]:
         yield "long", str(length), _shapes(spec, along=length, batch=2, others=2)
     if spec.batch != spec.along:
-        rows = min(_TALL, spec.longest)
-        yield "tall", str(rows), _shapes(spec, batch=rows, along=8, others=2)
+        yield tall(spec, min(_TALL, spec.longest))
 
 
 def listed(spec: Spec) -> Iterator[tuple[str, int]]:
@@ -69,9 +68,8 @@ def odd_batch(spec: Spec) -> Shapes:
     return spec.shapes(dict.fromkeys(spec.batch, _ODD_ROWS))
 
 
-def tallest(spec: Spec) -> tuple[str, Shapes]:
-    """The variant and shapes that `variations` has only for a reference that is known to be cheap."""
-    return str(_TALL), _shapes(spec, batch=_TALL, along=8, others=2)
+def tall(spec: Spec, rows: int = _TALL) -> tuple[str, str, Shapes]:
+    return "tall", str(rows), _shapes(spec, batch=rows, along=8, others=2)
 
 
 def wide(spec: Spec) -> Shapes:

@@ -18,6 +18,7 @@ def survey_of(program: Program) -> Survey:
     steps = [step for part in program.everything() for step in part.equations]
     names = {step.name for step in steps}
     varying = list(_downstream(program, set(range(program.arity))))
+    readers = [_readers(program, i) for i in range(program.arity)]
     return Survey(
         kinds=frozenset(step.kind for step in steps),
         computed=coarsest(step.format for step in varying if step.kind.computes and not step.bodies),
@@ -31,8 +32,8 @@ def survey_of(program: Program) -> Survey:
         selects=bool(names & {"select_n", "gather"}),
         mixes=any(name.startswith(_MIXING) for name in names - {"reduce_precision"}),
         takes_squares=any(map(_is_a_square, steps)),
-        logits=frozenset(i for i in range(program.arity) if _reaches_a_softmax(program, i)),
-        marks=frozenset((i, mark) for i in range(program.arity) for mark in _marks_in(program, i)),
+        logits=frozenset(i for i, own in enumerate(readers) if _make_a_softmax(own)),
+        marks=frozenset((i, mark) for i, own in enumerate(readers) for mark in _marks_in(program, own)),
     )
 
 
@@ -84,11 +85,11 @@ def _readers(program: Program, slot: int) -> list[JaxStep]:
     return [step for step in program.equations if reached.intersection(step.inputs)]
 
 
-def _reaches_a_softmax(program: Program, slot: int) -> bool:
-    return {"reduce_max", "exp"} <= {step.name for step in _readers(program, slot)}
+def _make_a_softmax(readers: list[JaxStep]) -> bool:
+    return {"reduce_max", "exp"} <= {step.name for step in readers}
 
 
-def _marks_in(program: Program, slot: int) -> list[int]:
-    tests = [step for step in _readers(program, slot) if step.name in ("eq", "ne")]
+def _marks_in(program: Program, readers: list[JaxStep]) -> list[int]:
+    tests = [step for step in readers if step.name in ("eq", "ne")]
     constants = [program.constants[own] for step in tests for own in step.inputs if own in program.constants]
     return [int(x) for x, aval in constants if aval.dtype.kind == "i" and not aval.shape and x < 0]
