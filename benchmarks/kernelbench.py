@@ -109,7 +109,8 @@ def run(waiting, options, scratch):
                 process.kill()
                 del running[process, record, began]
                 found = finish(record, began, options, is_cut_off)
-                results[problem] = found
+                if not is_cut_off or problem not in results:  # a second try that is cut off erases no miss
+                    results[problem] = found
                 if found.get("was short of memory") and "no verdict" in found.values() and memory < room:
                     waiting.append((number, problem, room))
         if is_late:

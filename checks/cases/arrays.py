@@ -22,7 +22,7 @@ _POINTWISE = ("random", "zeros", "ties", "kinks", "small", "large", "nan", "mask
 # would hide each other.
 _ONE_ARGUMENT = ("nan", "inf", "masked", "large.1e4", "large+small", "large_mean.1e", "one_sign.far", "range")
 _SPECIAL = ("nan", "inf", "masked")
-_BOTH_MASKED, _LEADING = "masked.both", "masked.leading"
+_BOTH_MASKED, PADDED = "masked.both", "masked.padded"
 PARAMETERS = "parameters"
 _PLAIN_SPREAD = 1 / 4  # for a parameter whose elements are all equal, as a fresh norm's weight and bias are
 _SAMPLED = 64  # along each axis of a parameter, for its mean and spread
@@ -46,10 +46,6 @@ class Maker:
     def _has_mask(self) -> bool:
         return self.spec.declared and not self.spec.pointwise and any(arg.role == "mask" for arg in self.spec.arg_list)
 
-    @property
-    def _has_an_inferred_mask(self) -> bool:
-        return not self.spec.declared and any(map(self._is_a_mask_of_scores, range(len(self.spec.args))))
-
     def _is_a_mask_of_scores(self, i: int) -> bool:
         arg = self.spec.arg_list[i]
         return arg.role == "mask" and arg.maskable and i not in self.spec.stored and i not in self.spec.written
@@ -63,8 +59,8 @@ class Maker:
         maskable = [i for i in self._data if spec.maskable and spec.arg_list[i].maskable]
         takes_masks = self._has_mask or any(i in maskable for i in self._data[:1])
         names = [name for name in RECIPES if takes_masks or not name.startswith("masked")]
-        if self._has_an_inferred_mask and not takes_masks:
-            names.append(_LEADING)
+        if not spec.declared and any(map(self._is_a_mask_of_scores, range(len(spec.args)))):
+            names.append(PADDED)
         if spec.labels is not None:
             names += ["ignored", "ignored.all", "ignored+nan"]
         if spec.marks:
@@ -142,8 +138,6 @@ class Maker:
             recipe, chosen = "masked", self._data
         elif recipe not in RECIPES or (self._has_mask and recipe.startswith("masked")):
             chosen = []  # the recipe is about a mask or labels
-        elif recipe == _LEADING and self._has_an_inferred_mask:
-            chosen = []
         elif only:
             chosen = [int(only)]
         else:
@@ -181,7 +175,7 @@ class Maker:
         if i in self.spec.partitions:
             total = (self.spec.sizes_of(shapes) or self.spec.sizes)[self.spec.partitions[i]]
             return offsets(self.examples[i], shape[0], total, rng)
-        if not self.spec.declared and recipe == _LEADING and self._is_a_mask_of_scores(i) and shape[-1:] > (1,):
+        if recipe == PADDED and self._is_a_mask_of_scores(i) and shape[-1:] > (1,):
             return _leading_either_way(Rows(rng, shape, (len(shape) - 1,), self.dtypes[i]))
         if not self.spec.declared:  # nothing says what its values mean, so they are repeated
             example = np.asarray(self.examples[i])

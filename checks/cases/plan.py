@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from checks.cases import sizes
-from checks.cases.arrays import Maker
+from checks.cases.arrays import PADDED, Maker
 from checks.cases.shapes import listed, odd_batch, tall, variations, wide
 from checks.cases.sizes import Sizer, Variation
 from checks.core.case import EXAMPLE, PLAIN, SIZE_FAMILIES, families_of
@@ -19,13 +19,13 @@ from checks.core.words import Effort
 
 # Wrong padding, accumulators and block loops show only when an awkward size meets awkward values.
 _AT_SIZE = {
-    "ragged": (PLAIN, "one_sign.negative", "one_sign.positive", "masked.leading", "nan.last"),
-    "long": ("random.rising", "one_sign.positive", "masked.leading", "nan"),
+    "ragged": (PLAIN, "one_sign.negative", "one_sign.positive", "masked.leading", "nan.last", PADDED),
+    "long": ("random.rising", "one_sign.positive", "masked.leading", "nan", PADDED),
     "tall": (PLAIN, "one_sign.positive"),
-    "full": (PLAIN, "random.rising", "one_sign.positive", "masked.leading"),
+    "full": (PLAIN, "random.rising", "one_sign.positive", "masked.leading", PADDED),
 }
 _VALUES_AT_SIZE = {"one_sign", "masked", "nan"}
-_ALONG_A_HUGE_ROW = ("random.rising", "masked.leading")
+_ALONG_A_HUGE_ROW = ("random.rising", "masked.leading", PADDED)
 # With random gates a recurrence soon forgets, and with random signs its state stays small. Either hides a lost state.
 _WITH_A_LONG_MEMORY = (PLAIN, "one_sign.positive", "one_sign.negative")
 _VERY_LONG = 10_000  # from this length on, only the recipe that tests an accumulator is worth its time

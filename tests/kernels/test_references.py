@@ -213,9 +213,12 @@ def test_a_mask_of_scores_hides_the_start_of_a_row_whichever_value_keeps(keeps):
         return x.masked_fill(torch.arange(x.shape[-1]) >= lengths, -torch.inf).softmax(-1)
 
     x, mask = randn(4, 16), (torch.arange(16) < torch.tensor([[3], [16], [9], [12]])) == keeps
-    assert checks.verify(reference, reference, x, mask, cases=[*FEW, "masked.leading"]).ok
+    assert checks.verify(reference, reference, x, mask, cases=[*FEW, "masked.padded"]).ok
     assert checks.verify(for_right_padding, reference, x, mask, cases=FEW).ok
-    assert not checks.verify(for_right_padding, reference, x, mask, cases=["masked.leading"]).ok
+    assert not checks.verify(for_right_padding, reference, x, mask, cases=["masked.padded"]).ok
+    finite = lambda x, mask: reference(torch.where(x == -torch.inf, 0, x), mask)
+    everywhere = torch.full_like(mask, keeps)
+    assert not checks.verify(finite, reference, x, everywhere, cases=["masked.leading"]).ok
 
 
 @pytest.mark.parametrize(("accumulator", "ok"), [(torch.float32, True), (torch.bfloat16, False)])
