@@ -47,7 +47,7 @@ def memory_for(problem):
             part.register_forward_hook(lambda part, args, y: sizes.append(y.numel()))
         model(*inputs)
     elements = sum(x.numel() for x in inputs if torch.is_tensor(x)) + sizes[-1]
-    unsliced = max(sizes) if "BatchNorm" in str(model) else 0
+    unsliced = max(sizes) if "BatchNorm" in str(model) and len(list(model.children())) > 1 else 0
     parameters = sum(p.numel() for p in model.parameters())
     return PER_PROCESS + PER_ELEMENT * elements + PER_PARAMETER * parameters + PER_UNSLICED * unsliced
 
@@ -97,7 +97,7 @@ def finish(record, began, options, is_cut_off):
 
 
 def run(waiting, options, scratch):
-    """In their order, each as soon as the device has room for it. One that the others crowd out runs again, alone."""
+    """Each as soon as the device has room for it. One that the others crowd out runs again, alone."""
     room = torch.cuda.get_device_properties(0).total_memory if options.device == "gpu" else float("inf")
     room = min(room, options.memory * GIB)
     running, results, end = {}, {}, time.monotonic() + options.deadline
@@ -115,11 +115,12 @@ def run(waiting, options, scratch):
                     waiting.append((number, problem, room))
         if is_late:
             break
-        if waiting and len(running) < options.workers:
-            number, problem, memory = waiting[0]
-            if not running or sum(own for *_, own in running.values()) + memory <= room:
-                running[start(problem, number % 2, options, scratch)] = waiting.pop(0)
-                continue
+        free = room - sum(memory for *_, memory in running.values())
+        fitting = [one for one in waiting if one[2] <= free or not running]
+        if fitting and len(running) < options.workers:
+            number, problem, _ = chosen = fitting[0]
+            waiting.remove(chosen)
+            running[start(problem, number % 2, options, scratch)] = chosen
         time.sleep(POLL)
     return results.values()
 
@@ -141,8 +142,8 @@ def main():
         parser.error(f"{options.folder} holds no level1 or level2")
     random.Random(options.seed).shuffle(problems)
     drawn = list(enumerate(problems))[options.skip : options.skip + options.count]
-    # The smallest go first, since many of them run side by side. So a deadline cuts off the largest.
-    waiting = sorted(((number, path, memory_for(path)) for number, path in drawn), key=lambda one: one[2])
+    # The largest go first, and small ones fill the room beside them.
+    waiting = sorted(((number, path, memory_for(path)) for number, path in drawn), key=lambda one: -one[2])
     with tempfile.TemporaryDirectory() as scratch:
         results = [one for one in run(waiting, options, pathlib.Path(scratch)) if one["sound"] != "cut off"]
     sound, off = ([one[name] for one in results] for name in ("sound", "off"))

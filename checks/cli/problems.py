@@ -17,7 +17,7 @@ from checks.core.case import EXAMPLE, PLAIN
 from checks.core.errors import TooLarge, UsageError, describe, is_out_of_memory
 from checks.core.result import FATAL, REFUSED, TOO_LARGE, Observation, Result, Topic
 from checks.core.spec import Shapes
-from checks.core.words import Kind, Quantity, Verdict
+from checks.core.words import Effort, Kind, Quantity, Verdict
 from checks.frameworks import registry
 from checks.frameworks.backend import HOST
 from checks.frameworks.modules import ParametersDiffer
@@ -172,9 +172,11 @@ class Solution(Work):
             yield from gradients
         device = job.devices[0]
         is_large = backend_for(job.truth, job.examples, device, job.is_judged_on_a_gpu(device)) is not HOST
-        only = job.only or (_AT_A_LARGE_SIZE if is_large else ())
-        skip = (*job.skip, EXAMPLE, *(["random.rising"] if is_large and not job.only else []))
-        yield from site.run(dataclasses.replace(job, only=only, skip=skip))
+        generated = dataclasses.replace(job, skip=(*job.skip, EXAMPLE))
+        if is_large and not job.only and job.effort is not Effort.THOROUGH:
+            skip = (*generated.skip, "random.rising")
+            generated = dataclasses.replace(job, only=_AT_A_LARGE_SIZE, skip=skip, only_plain_gradients=True)
+        yield from site.run(generated)
         if not job.only and (other := _other_shapes(job)):
             yield from self._at_another_shape(job, other[: len(shapes)], site)
 

@@ -67,6 +67,7 @@ class Job:
     writes: tuple[str | int, ...] = ()
     sizes: Any = None
     is_a_solution: bool = False  # of a problem file: nothing is due of it beyond the value at the examples' shape
+    only_plain_gradients: bool = False  # the other cases are judged by their value alone
     remarks: tuple[str, ...] = ()  # for the report
     title: Topic | None = None  # what to call the op and the subject, if not by their own names
     opening: Sequence[str] = ()  # of the call or command that reruns a case, if it cannot be worked out here

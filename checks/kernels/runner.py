@@ -185,7 +185,7 @@ class Runner:
 
     def derivatives(self, value: Expected) -> Sequence[Quantity]:
         case = value.case
-        if not case.cotangents:
+        if not case.cotangents or (self.job.only_plain_gradients and case.name != PLAIN):
             return ()
         derivatives = QUANTITIES_OF_ORDER[self.job.order][1:]
         is_awkward = case.families & _AWKWARD and not case.name.startswith(_AWKWARD_AND_SMALL)

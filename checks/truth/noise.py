@@ -48,6 +48,19 @@ class Noise(NamedTuple):
             window = backend.xp.tile(window, (math.ceil(size / PERIOD),))[:, :size]
         return window.reshape(len(window), *shape)
 
+    def scaled_by_position(self, backend: Backend, offset: int, stack: Any, eps: float) -> Any:
+        """stack · (1 + eps · u) for a long array, in one pass over it: its u is never written out."""
+        xp, flat = backend.xp, stack.reshape(len(stack), -1)
+        factors = eps * self.u[:, offset : offset + PERIOD] + 1
+        periods, rest = divmod(flat.shape[1], PERIOD)
+        end = periods * PERIOD
+        found = xp.empty((len(factors), end + rest), dtype=flat.dtype, device=flat.device)
+        xp.multiply(
+            flat[:, :end].reshape(-1, periods, PERIOD), factors[:, None], out=found[:, :end].reshape(-1, periods, PERIOD)
+        )
+        xp.multiply(flat[:, end:], factors[:, :rest], out=found[:, end:])
+        return found.reshape(len(found), *stack.shape[1:])
+
     def by_value(self, backend: Backend, offset: int, truth: Any, format: Format, apart: bool) -> Any:
         """Equal numbers round alike, so their errors do not average out. So do very close ones.
 

@@ -222,13 +222,17 @@ class Rounding(Hook[Draws]):
             return stack
         if self._xp.iscomplexobj(stack):  # the two parts move separately
             return self._backend.join(self._nudge(stack.real, eps, size), self._nudge(stack.imag, eps, size))
+        assert self._table
         precision = self._rules.precision
         if precision.is_half and eps >= precision.eps:
-            assert self._table
             offset, apart = self._offsets.randrange(PERIOD), not self._rules.elementwise
             u = self._table.by_value(self._backend, offset, stack[0], precision.compute, apart)
+        elif self._rules.elementwise:
+            u = self._noise((1,) * (stack.ndim - 1))
+        elif size is None and not self._backend.traces and math.prod(stack.shape[1:]) > PERIOD:
+            return self._table.scaled_by_position(self._backend, self._offsets.randrange(PERIOD), stack, eps)
         else:
-            u = self._noise((1,) * (stack.ndim - 1) if self._rules.elementwise else stack.shape[1:])
+            u = self._noise(stack.shape[1:])
         return self._backend.moved(stack, u, eps, size)
 
     def scan(

@@ -61,7 +61,8 @@ def independent_rows(
 
 def _first_found(reference: Reference, arrays: Sequence[Any], only_first: bool, backend: Backend) -> Rows | None:
     stored = {slot.position for slot in reference.call.slots} if reference.call else set()
-    for count, axes in sorted(_candidates(arrays, stored), key=lambda candidate: -candidate[0]):
+    longest_first = sorted(_candidates(arrays, stored), key=lambda candidate: -candidate[0])
+    for count, axes in [*longest_first, *_channels(arrays)]:
         if only_first and axes[0] != 0:
             continue
         with contextlib.suppress(UsageError):  # the reference refuses these shapes
@@ -84,6 +85,14 @@ def _candidates(arrays: Sequence[Any], stored: Collection[int]) -> Iterator[tupl
             some = [i for i in alike if i == first or not is_floating(arrays[i])]
             for chosen in dict.fromkeys(map(tuple, (alike, some)) if count > 1 else ()):
                 yield count, tuple(axis if i in chosen else None for i in range(len(arrays)))
+
+
+def _channels(arrays: Sequence[Any]) -> Iterator[tuple[int, tuple[int | None, ...]]]:
+    """Each later axis of the first argument for which vectors have a number each, as those of a batch norm do."""
+    for axis, count in enumerate(arrays[0].shape if arrays else ()):
+        others = [0 if x.shape == (count,) else None for x in arrays[1:]]
+        if axis and count > 1 and 0 in others:
+            yield count, (axis, *others)
 
 
 def _small(x: Any, axis: int | None, rng: np.random.Generator) -> np.ndarray:

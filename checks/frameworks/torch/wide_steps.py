@@ -8,7 +8,7 @@ import torch
 
 from checks.core.errors import is_out_of_memory, mentions
 from checks.frameworks.steps import Stack, Step, StepKind, aligned, depth_of, draw
-from checks.frameworks.torch import steps
+from checks.frameworks.torch import convolutions, steps
 from checks.frameworks.torch.memory import View
 from checks.frameworks.torch.modes import mapped
 from checks.frameworks.torch.steps import AtenStep, plain_name, tensors_in
@@ -89,7 +89,8 @@ class WideStep(AtenStep):
         if self._func is torch.ops.aten.view.dtype:
             return self._in_its_own_dtypes(arrays)
         try:
-            return self._call(arrays)
+            with convolutions.as_products(self._plain, self._args, self._outputs, self._device):
+                return self._call(arrays)
         except RuntimeError as error:
             if self._plain and not mentions(error, _NO_FLOAT64):
                 raise
@@ -160,8 +161,8 @@ class Anchored(Exact):
     def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
         found = self._step.run_wide([x[:1] for x in stacks[: self._count]], xp)
         for index, part in zip(self._modelled, stacks[self._count :], strict=True):
-            departures = (part - part[:1]).nan_to_num_(0, 0, 0).reshape(len(part), *found[index].shape[1:])
-            found[index] = torch.where(departures == 0, found[index], found[index] + departures)
+            shortfalls = (part[:1] - part).nan_to_num_(0, 0, 0).reshape(len(part), *found[index].shape[1:])
+            found[index] = found[index] - shortfalls  # adding a zero would lose the sign of -0
         return found
 
 
