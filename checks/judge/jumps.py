@@ -12,6 +12,7 @@ from checks.truth.expected import Expected, wobble_of
 from checks.truth.noise import DRAWS
 
 _ABRUPT = 2  # an element is near a jump if stronger draws move it this many times more than in proportion
+_BESIDE_A_JUMP = 1 / 2  # of the tolerance. All of it would widen that of every element by its curvature.
 _ALONE = 8  # a draw has jumped by itself if it moves an element this many times more than any other does
 
 
@@ -64,9 +65,13 @@ def _excuse_unseen(m: Marked, expected: Expected, index: int) -> None:
 def _excuse_near(suspects: Mapping[int, Marked], expected: Expected) -> None:
     """Stronger draws, both ways, find a jump that is near."""
     xp, gain = expected.backend.xp, expected.precision.limit + 1
-    for departures in map(expected.draw, (gain, -gain)):
-        for index, m in suspects.items():
-            reach, error = wobble_of(departures[index]), abs(m.actual - expected.truth[index])
+    forth, back = expected.draw(gain), expected.draw(-gain)
+    for index, m in suspects.items():
+        error = abs(m.actual - expected.truth[index])
+        # A smooth move cancels between the two ways. What is left is a jump, even one that is small beside that move.
+        jump = wobble_of(forth[index] + back[index])
+        is_near = xp.isfinite(jump) & (error <= jump + _BESIDE_A_JUMP * m.allowed)
+        for reach in map(wobble_of, (forth[index], back[index])):
             is_abrupt = ~(reach <= _ABRUPT * gain * expected.units(index).tight)
-            is_near = is_abrupt & xp.isfinite(reach) & (error <= _ABRUPT * reach)
-            m.remark(_is_off(m) & is_near, Mark.SWAMPED)
+            is_near |= is_abrupt & xp.isfinite(reach) & (error <= _ABRUPT * reach)
+        m.remark(_is_off(m) & is_near, Mark.SWAMPED)

@@ -61,3 +61,18 @@ def test_a_loss_whose_scores_all_round_alike_is_not_judged_but_its_neighbour_is(
 
     assert not run(with_rounded_scores, 40).failures
     assert run(lambda x, w: 1.5 * loss(x, w), 0).failures
+
+
+@pytest.mark.parametrize("rows", [256, 2**16])
+def test_a_jump_just_beyond_the_tolerance_explains_an_error_of_its_own_size(rows):
+    def reference(scores, values):
+        return jnp.take_along_axis(values, (3 * scores).argmax(-1, keepdims=True), -1) * 3
+
+    eps = np.finfo("float32").eps
+    scores = np.tile(np.float32([1 + 4 * eps, 1]), (rows, 1))
+    values = np.stack([np.ones(rows), 1 + np.linspace(100, 200, rows) * eps], -1).astype("float32")
+    other = 3 * values[:, 1:]
+    assert is_close(other, reference, scores, values)
+    assert not is_close(3 + 3 * (other - 3), reference, scores, values)
+    scores[0, 0] = 1.001
+    assert not is_close(np.roll(other, 1), reference, scores, values)
