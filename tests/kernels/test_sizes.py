@@ -9,6 +9,7 @@ import checks
 import refops
 from checks.cases import sizes
 from checks.core.spec import Cost
+from checks.judge import slices
 from checks.core.words import Effort
 from checks.kernels.job import Job
 from tests.helpers import normal
@@ -139,6 +140,18 @@ def test_slices_add_up_to_a_shared_gradient_and_place_a_wrong_element(torch, sli
     assert {result.elements for result in report.results} == {128 * 256, 129 * 256}
     assert [(finding.quantity, finding.argument) for finding in run(Scaled.apply).failures] == [("grad", "weight")]
     assert [(finding.at, finding.wrong) for finding in run(spoil=True).failures] == [((0, 100, 7), 1)]
+
+
+def test_a_batch_norm_is_judged_in_slices_of_its_channels(torch, sliced, monkeypatch):
+    monkeypatch.setattr("checks.frameworks.torch.formulas._LONG_CHANNEL", 2**12)
+    model, x = torch.nn.BatchNorm1d(4), torch.from_numpy(1 + 2 * normal(8, 4, 512))
+    parts, part = [], slices._Slicer.part
+    monkeypatch.setattr(slices._Slicer, "part", lambda *given: parts.append(part(*given)) or parts[-1])
+    report = checks.verify(torch.nn.BatchNorm1d(4), model, x, cases=["example"])
+    assert report.ok and report.coverage.gradients == ("input", "weight", "bias")
+    assert {own.case.arrays[0].shape for own in parts} == {(8, 2, 512)}
+    (finding,) = checks.verify(torch.nn.BatchNorm1d(4, momentum=0.101), model, x, cases=["example"], order=0).failures
+    assert finding.wrong == 8  # the running means and variances
 
 
 def test_the_mean_of_slices_counts_the_rows_that_are_kept(sliced, monkeypatch):

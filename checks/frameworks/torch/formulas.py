@@ -17,6 +17,8 @@ _ONE_WAY = """_softmax _log_softmax _safe_softmax _softmax_backward_data _log_so
     sigmoid_backward tanh_backward binary_cross_entropy_with_logits nll_loss_forward nll_loss2d_forward
     linalg_vector_norm addcmul addcdiv lerp addmm addmv baddbmm logaddexp xlogy"""
 _DECOMPOSED = {*_ONE_WAY.split(), *(name + way for name in _BOTH_WAYS.split() for way in ("", "_backward"))}
+# A GPU gives each channel of a batch norm to one block of threads. A few long channels leave it nearly idle.
+_LONG_CHANNEL = 2**22  # elements
 
 
 def _var_mean(x: Any, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> tuple[Any, Any]:
@@ -52,6 +54,10 @@ def formula_of(func: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
     if name == "convolution_backward":
         return _convolution_backward if sum(args[-1]) > 1 else None
     return _formula(func)
+
+
+def is_quicker_as_a_formula(func: Any, args: Any) -> bool:
+    return "batch_norm" in plain_name(func) and args[0].numel() >= _LONG_CHANNEL * max(args[0].shape[1], 1)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from checks.frameworks.steps import Hook, StepKind, Value
 from checks.frameworks.torch import steps
 from checks.frameworks.torch.accumulators import Accumulators
 from checks.frameworks.torch.flash import FusedBackward
-from checks.frameworks.torch.formulas import formula_of
+from checks.frameworks.torch.formulas import formula_of, is_quicker_as_a_formula
 from checks.frameworks.torch.memory import View
 from checks.frameworks.torch.modes import ALLOCATIONS, Mode, is_composite, mapped, on_one_device, only_takes_a_view
 from checks.frameworks.torch.probe import reads_values
@@ -95,6 +95,9 @@ class Shadow(Mode, Generic[Value]):
             return func(*args, **kwargs)
         args, kwargs = on_one_device(func, args, kwargs)
         name = plain_name(func)
+        if is_quicker_as_a_formula(func, args) and (formula := formula_of(func, args, kwargs)):
+            with self:
+                return formula(*args, **kwargs)
         if reads_values(func, args):
             return self._read(func, args, kwargs)
         if name in ALLOCATIONS or name == "lift_fresh" or steps.is_random(func):
@@ -191,7 +194,7 @@ class Shadow(Mode, Generic[Value]):
     def _by_formula(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Its result as its formula gives it. Where it has none for these arguments, it is one rounded step."""
         formula = formula_of(func, args, kwargs) if self._hook.draws else None
-        if formula is None or not all(x.numel() for x in tensors_in(args)):
+        if formula is None or not all(x.numel() for x in tensors_in(args) if is_floating_tensor(x)):
             return None
         with unless_refused(), self:
             return formula(*args, **kwargs)
