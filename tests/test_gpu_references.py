@@ -44,6 +44,18 @@ def test_a_convolution_may_use_tf32_only_while_the_reference_does(torch, gain):
         assert not is_close(result, model, x)
 
 
+@pytest.mark.parametrize("skips_a_row", [False, True])
+def test_a_filters_gradient_of_a_million_terms_may_be_truncated_but_not_miss_a_row(torch, skips_a_row):
+    def kernel(x, w):
+        y = torch.conv2d(x, w)
+        last = torch.conv2d(x[:, :, -5:], w.detach() if skips_a_row else w)
+        return torch.cat([y[:, :, :-1], last], 2)
+
+    x, w = torch.rand(8, 64, 512, 256, device="cuda"), 0.01 * torch.randn(128, 64, 5, 7, device="cuda")
+    report = checks.verify(kernel, torch.conv2d, x, w, cases=["example"])
+    assert [(one.quantity, one.at[0]) for one in report.failures] == [("grad", 1)] * skips_a_row, report
+
+
 @pytest.mark.parametrize("waits", ["both", "before", "after"])
 def test_a_side_stream_must_wait_and_be_waited_for(torch, waits):
     side = torch.cuda.Stream()

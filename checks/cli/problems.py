@@ -35,7 +35,7 @@ _NOT_DUE = ("strided", "broadcast", "offset", "frozen", "twice", "alone", "ignor
 # At a size that only a device can judge, each case takes seconds. These are the ones that shortcuts fail.
 _AT_A_LARGE_SIZE = (PLAIN, "large.30", "nan.last", "parameters", "refilled", "streams")
 _OTHER_BATCH = 3
-_FORWARD_ONLY = "The solution has no backward pass of its own, so only its value was checked."
+FORWARD_ONLY = "The solution has no backward pass of its own, so only its value was checked."
 _NO_DROPOUT = "Not checked: dropout, which has no one true result. Model and solution ran in eval mode."
 _OWN_PARAMETERS = "The solution's parameters are not the model's, so each kept its own, made from one seed."
 
@@ -167,7 +167,7 @@ class Solution(Work):
             else:
                 gradients.append(result)
         if job.order and _is_forward_only(job, gradients):
-            job = dataclasses.replace(job, order=0, remarks=(*job.remarks, _FORWARD_ONLY))
+            job = dataclasses.replace(job, order=0, remarks=(*job.remarks, FORWARD_ONLY))
         else:
             yield from gradients
         device = job.devices[0]

@@ -49,6 +49,7 @@ class Step(abc.ABC):
     format: Format | None = None  # of its floating results
     narrows: bool = False  # of a cast: whether it can lose digits
     terms: int = 1  # of a sum: how many each element adds up
+    sums_the_batch: bool = False  # its terms include every row of the batch, as in a filter's gradient
     summed_axes: Sequence[int] = ()  # of a sum's first operand, where it has any that are summed whole
     factors: Format | None = None  # of a product: a coarser format to which the library's settings let it cut them
     in_float32: bool = False  # even a half-type kernel rounds it no further than that

@@ -21,14 +21,22 @@ def excuse(marked: Mapping[int, Marked], expected: Expected) -> None:
         return
     suspects = {i: m for i, m in marked.items() if is_floating(m.actual) and not expected.tolerances[i].exact}
     for index, m in suspects.items():
-        if _is_off(m).any() and _is_all_noise(expected, index):
+        if _is_off(m).any() and is_all_noise(expected, index):
             is_within = abs(m.actual - expected.truth[index]) <= expected.wobble[index].max()
             m.remark(is_within & ~m.having(Mark.NOT_HELD), Mark.SWAMPED)
         if _is_off(m).any():
             _excuse_unseen(m, expected, index)
     suspects = {i: m for i, m in suspects.items() if _is_off(m).any()}
     if suspects and not expected.is_assembled:
-        _excuse_near(suspects, expected)
+        before = _count_off(suspects)
+        _excuse_near(suspects, expected, seed=0)
+        # Among thousands of jumps, a few slip through any eight draws, or cancel in each of them.
+        if 0 < _count_off(suspects) < before / 2:
+            _excuse_near(suspects, expected, seed=1)
+
+
+def _count_off(marked: Mapping[int, Marked]) -> int:
+    return sum(int(_is_off(m).sum()) for m in marked.values())
 
 
 def _is_off(m: Marked) -> Any:
@@ -36,7 +44,7 @@ def _is_off(m: Marked) -> Any:
     return m.having(Mark.INACCURATE) | m.having(Mark.INVALID_SUBGRADIENT)
 
 
-def _is_all_noise(expected: Expected, index: int) -> bool:
+def is_all_noise(expected: Expected, index: int) -> bool:
     """Of a derivative: no element of the value can be judged, and most draws are hardly better than all zeros."""
     if expected.quantity is Quantity.VALUE or expected.is_assembled:
         return False
@@ -62,10 +70,10 @@ def _excuse_unseen(m: Marked, expected: Expected, index: int) -> None:
         m.remark(_is_off(m), Mark.SWAMPED)
 
 
-def _excuse_near(suspects: Mapping[int, Marked], expected: Expected) -> None:
+def _excuse_near(suspects: Mapping[int, Marked], expected: Expected, seed: int) -> None:
     """Stronger draws, both ways, find a jump that is near."""
     xp, gain = expected.backend.xp, expected.precision.limit + 1
-    forth, back = expected.draw(gain), expected.draw(-gain)
+    forth, back = expected.draw(gain, seed), expected.draw(-gain, seed)
     for index, m in suspects.items():
         error = abs(m.actual - expected.truth[index])
         # A smooth move cancels between the two ways. What is left is a jump, even one that is small beside that move.

@@ -81,6 +81,8 @@ class _Slicer:
         groups = [tuple(self.cut(*pair, start, length)) for pair in zip(self.expected.operands, axes, strict=True)]
         case: Case = self.expected.case.with_operands(Operands(*groups))
         found = self.expected.for_case(case)
+        if found.survey.cuts_factors:
+            found.program = dataclasses.replace(found.program, slices=self.rows.count / length)
         if not self.rows.averaged:
             return found
         kept = kept_rows(self.expected.reference, self.expected.case.arrays, self.rows)

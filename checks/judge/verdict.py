@@ -9,7 +9,7 @@ from checks.core.formats import Format, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.backend import HOST
-from checks.judge import assertions, evidence, kinks, slices
+from checks.judge import assertions, evidence, jumps, kinks, slices
 from checks.judge.excuses import excuse
 from checks.judge.held import held
 from checks.judge.judgement import Judgement
@@ -49,7 +49,7 @@ def _marked(actual: Sequence[Any | None], expected: Expected) -> list[Marked]:
 def _on_the_host(actual: Sequence[Any | None], expected: Expected) -> Judgement:
     marked = _marked(actual, expected)
     at_kink = excuse(marked, expected)
-    return _without_kinks(actual, Judgement.of(expected, marked, at_kink=at_kink))
+    return _with_fair_statistics(actual, Judgement.of(expected, marked, at_kink=at_kink))
 
 
 def _on_a_device(actual: Sequence[Any | None], expected: Expected) -> Judgement:
@@ -59,7 +59,7 @@ def _on_a_device(actual: Sequence[Any | None], expected: Expected) -> Judgement:
         for found, y in zip(expected.backend.fetch(tally_all(actual, expected)), expected.like, strict=True)
     ]
     if not any(summary.counts[Mark.INACCURATE :].any() for summary in summaries):
-        return _without_kinks(actual, Judgement(expected, summaries))
+        return _with_fair_statistics(actual, Judgement(expected, summaries))
     marked = _marked(actual, expected)
     before = [m.marks for m in marked]
     excuse(marked, expected)
@@ -73,7 +73,7 @@ def _on_a_device(actual: Sequence[Any | None], expected: Expected) -> Judgement:
     for index, m in enumerate(marked):
         if m.marks is not before[index]:
             summaries[index] = summarise(m, expected, index)
-    return _without_kinks(actual, Judgement(expected, summaries, marked, at_kink=at_kink))
+    return _with_fair_statistics(actual, Judgement(expected, summaries, marked, at_kink=at_kink))
 
 
 def _may_have_kinks(expected: Expected) -> bool:
@@ -85,6 +85,21 @@ def _fails_at_a_kink(marked: Sequence[Marked], expected: Expected) -> bool:
     if not _may_have_kinks(expected) or not any(own.any() for own in suspects):
         return False
     return any((own & where).any() for own, where in zip(suspects, kinks.where_they_are(expected), strict=True))
+
+
+def _with_fair_statistics(actual: Sequence[Any | None], found: Judgement) -> Judgement:
+    return _without_noise(_without_kinks(actual, found))
+
+
+def _without_noise(found: Judgement) -> Judgement:
+    """Where every draw jumps, a kernel may lie between the jumps, with a slope that no draw has."""
+    if not found.only_a_pattern:
+        return found
+    summaries = [
+        dataclasses.replace(own, sums=None) if own.sums and jumps.is_all_noise(found.expected, index) else own
+        for index, own in enumerate(found.summaries)
+    ]
+    return dataclasses.replace(found, summaries=summaries)
 
 
 def _without_kinks(actual: Sequence[Any | None], found: Judgement) -> Judgement:

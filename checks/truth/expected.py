@@ -171,9 +171,9 @@ class Expected:
         except OutsideDomain:
             return [self.backend.xp.full(y.shape, math.nan) for y in self.truth]
 
-    def draw(self, gain: float = 1) -> list[Any]:
-        """Each draw's departure from the truth, with the noise times `gain`."""
-        noise = noise_for(self.precision, self.backend, gain)
+    def draw(self, gain: float = 1, seed: int = 0) -> list[Any]:
+        """Each draw's departure from the truth, with the noise times `gain`. Another `seed` gives other draws."""
+        noise = noise_for(self.precision, self.backend, gain, seed)
         return self.run(_departures, (self.program, self._pace(noise.draws)), self.operands, self.truth, noise)
 
     def _pace(self, draws: int) -> Pace:

@@ -56,7 +56,9 @@ class Noise(NamedTuple):
         end = periods * PERIOD
         found = xp.empty((len(factors), end + rest), dtype=flat.dtype, device=flat.device)
         xp.multiply(
-            flat[:, :end].reshape(-1, periods, PERIOD), factors[:, None], out=found[:, :end].reshape(-1, periods, PERIOD)
+            flat[:, :end].reshape(-1, periods, PERIOD),
+            factors[:, None],
+            out=found[:, :end].reshape(-1, periods, PERIOD),
         )
         xp.multiply(flat[:, end:], factors[:, :rest], out=found[:, end:])
         return found.reshape(len(found), *stack.shape[1:])
@@ -77,19 +79,19 @@ class Noise(NamedTuple):
 
 
 @functools.cache
-def _uniform() -> np.ndarray:
+def _uniform(seed: int) -> np.ndarray:
     """Each position's largest |u| is the average one."""
-    u = np.random.default_rng(0).uniform(-1, 1, (DRAWS, PERIOD))
+    u = np.random.default_rng(seed).uniform(-1, 1, (DRAWS, PERIOD))
     return np.tile(u * DRAWS / (DRAWS + 1) / np.abs(u).max(0), 2)
 
 
 @functools.cache
-def _on(backend: Backend, gain: float, with_constants: bool) -> Noise:
+def _on(backend: Backend, gain: float, seed: int, with_constants: bool) -> Noise:
     silent = np.zeros((1, 2 * PERIOD))
-    layers = [silent, gain * _uniform(), *[silent] * with_constants]
+    layers = [silent, gain * _uniform(seed), *[silent] * with_constants]
     rounds_constants = np.arange(sum(map(len, layers))) > DRAWS
     return Noise(backend.put(np.concatenate(layers)), backend.put(rounds_constants))
 
 
-def noise_for(precision: Precision, backend: Backend = HOST, gain: float = 1) -> Noise:
-    return _on(backend, gain, precision.has_statistics)
+def noise_for(precision: Precision, backend: Backend = HOST, gain: float = 1, seed: int = 0) -> Noise:
+    return _on(backend, gain, seed, precision.has_statistics)

@@ -46,13 +46,15 @@ class TruthProgram:
     precision: Precision
     elementwise: bool
     is_a_tail: bool = False  # its one computing step is of that kind
+    slices: float = 1  # the whole case has this many times as many rows
 
     @property
     def rules(self) -> Rules:
         """An op says exactly where its thresholds are. A unary one has a floor instead of gates, which gives notes."""
         spec = self.reference.spec
         is_unary_op = spec.declared and self.elementwise and len(spec.args) == 1
-        return Rules(self.precision, not spec.declared, not (is_unary_op or self.is_a_tail), self.elementwise)
+        has_gates = not (is_unary_op or self.is_a_tail)
+        return Rules(self.precision, not spec.declared, has_gates, self.elementwise, self.slices)
 
     def _walk(self, backend: Backend, hook: Rounding, operands: Operands, values: Sequence[Draws]) -> list[Draws]:
         found = self.reference.walk(backend, hook, self.quantity, operands, values)

@@ -23,6 +23,9 @@ _TURN_STRIDE = 7919  # how far the noise moves on at each turn of a loop on a de
 _DRIFT_PER_ROOT = 1 / 12
 _RUNS = 4  # the terms of a long sum also drift together, in this many runs
 _UNITS_OF_CUT_FACTORS = 3  # what TF32 factors may cost a product, as for any half type
+# Tensor cores truncate their sums, so a TF32 product loses up to this many float32 roundings for each of its terms.
+_TRUNCATION_PER_TERM = 1 / 12
+_LONGEST_RUN = 2**22  # terms. A library splits a longer sum between several accumulators.
 _REACH = 2  # a threshold within this many times a draw's departure counts as crossed
 
 
@@ -57,6 +60,7 @@ class Rules:
     either_way: bool = False  # fall on either side of a threshold that a rounded number is within its wobble of
     gates: bool = False  # compute a gate with an absolute error, which whatever multiplies it then scales
     elementwise: bool = False  # all elements share their noise, so a number's wobble does not depend on where it stands
+    slices: float = 1  # a kernel sums over a batch that is this many times as long as the one at hand
 
 
 class Rounding(Hook[Draws]):
@@ -174,7 +178,7 @@ class Rounding(Hook[Draws]):
         if step.kind is StepKind.PRODUCT and self._rules.precision.is_half:  # factors are cast for the tensor cores
             stacks = [x.stack if x.exact else self._nudge(x.stack, eps) for x in inputs]
         if step.factors and step.factors.eps > self._rules.precision.eps:
-            eps = step.factors.eps * _UNITS_OF_CUT_FACTORS / self._rules.precision.limit
+            eps = max(step.factors.eps * _UNITS_OF_CUT_FACTORS, self._truncation(step)) / self._rules.precision.limit
             stacks = [self._nudge(x, eps) for x in stacks]
         if step.by_norm:
             stacks = [self._nudge(x, eps, eps * self._norm(x)) if is_floating(x) else x for x in stacks]
@@ -184,6 +188,10 @@ class Rounding(Hook[Draws]):
         if step.kind is StepKind.ROUNDED:
             results = list(map(self._within_the_domain, results))
         return [self._nudge(y, eps) for y in results]
+
+    def _truncation(self, step: Step) -> float:
+        terms = step.terms * self._rules.slices if step.sums_the_batch else step.terms
+        return min(terms, _LONGEST_RUN) * _TRUNCATION_PER_TERM * FLOAT32.eps
 
     def _norm(self, stack: Stack) -> Stack:
         """The rms length of the rows of each matrix of the truth."""

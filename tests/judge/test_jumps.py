@@ -63,16 +63,31 @@ def test_a_loss_whose_scores_all_round_alike_is_not_judged_but_its_neighbour_is(
     assert run(lambda x, w: 1.5 * loss(x, w), 0).failures
 
 
-@pytest.mark.parametrize("rows", [256, 2**16])
-def test_a_jump_just_beyond_the_tolerance_explains_an_error_of_its_own_size(rows):
+@pytest.mark.parametrize(("rows", "gap"), [(256, 4), (2**16, 4), (2**16, 24)])
+def test_a_jump_just_beyond_the_tolerance_explains_an_error_of_its_own_size(rows, gap):
+    """Scores that are 24 roundings apart change places in the stronger draws of most rows, but not of all."""
+
     def reference(scores, values):
         return jnp.take_along_axis(values, (3 * scores).argmax(-1, keepdims=True), -1) * 3
 
     eps = np.finfo("float32").eps
-    scores = np.tile(np.float32([1 + 4 * eps, 1]), (rows, 1))
+    scores = np.tile(np.float32([1 + gap * eps, 1]), (rows, 1))
     values = np.stack([np.ones(rows), 1 + np.linspace(100, 200, rows) * eps], -1).astype("float32")
     other = 3 * values[:, 1:]
     assert is_close(other, reference, scores, values)
     assert not is_close(3 + 3 * (other - 3), reference, scores, values)
     scores[0, 0] = 1.001
     assert not is_close(np.roll(other, 1), reference, scores, values)
+
+
+def test_a_gradient_whose_scores_round_to_one_number_has_no_slope_either(torch):
+    """The kernel's softmax is nearly uniform, so the label's row is 1/16 smaller than in the truth and the draws."""
+    loss = lambda x, w, label: torch.nn.functional.cross_entropy((x @ w.T).float(), label).to(x.dtype)
+
+    def failures(kernel, x, w):
+        return checks.verify(kernel, loss, x.bfloat16(), w.bfloat16(), torch.tensor([9]), cases=["example"]).failures
+
+    torch.manual_seed(3)
+    x, w = 0.5 + torch.rand(1, 2**14), 0.5 + torch.rand(16, 2**14)
+    assert not failures(loss, x, w)
+    assert failures(lambda x, w, label: loss(x, 0.94 * w + 0.06 * w.detach(), label), (x - 1) / 32, w - 1)

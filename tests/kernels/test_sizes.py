@@ -9,8 +9,8 @@ import checks
 import refops
 from checks.cases import sizes
 from checks.core.spec import Cost
-from checks.judge import slices
 from checks.core.words import Effort
+from checks.judge import slices
 from checks.kernels.job import Job
 from tests.helpers import normal
 
@@ -152,6 +152,19 @@ def test_a_batch_norm_is_judged_in_slices_of_its_channels(torch, sliced, monkeyp
     assert {own.case.arrays[0].shape for own in parts} == {(8, 2, 512)}
     (finding,) = checks.verify(torch.nn.BatchNorm1d(4, momentum=0.101), model, x, cases=["example"], order=0).failures
     assert finding.wrong == 8  # the running means and variances
+
+
+def test_tf32_may_lose_more_of_a_filters_gradient_the_longer_its_sum(torch, sliced, monkeypatch):
+    def is_ok(length, loss):
+        kernel = lambda x, w: torch.conv1d(x, (1 - loss) * w + loss * w.detach())
+        x, w = torch.from_numpy(normal(8, 1, length)), torch.ones(1, 1, 16)
+        return checks.verify(kernel, torch.conv1d, x, w, cases=["example"]).ok
+
+    monkeypatch.setattr("checks.judge.slices.LARGEST_ON_A_CPU", 2**12)
+    monkeypatch.setattr("checks.frameworks.torch.reference.is_gpu", lambda device: True)
+    monkeypatch.setattr("checks.kernels.explain.Explainer.explained", lambda self, subject, attempt, seen: seen)
+    monkeypatch.setattr("checks.truth.rounding._TRUNCATION_PER_TERM", 2**5 / 12)  # as if the sums were 32 times as long
+    assert is_ok(2**12, 0.012) and not is_ok(2**12, 0.1) and not is_ok(2**8, 0.012)
 
 
 def test_the_mean_of_slices_counts_the_rows_that_are_kept(sliced, monkeypatch):

@@ -170,6 +170,7 @@ class AtenStep(Step):
             only_for_the_input = not any(args[-1][1:])
             channels = max(first.shape[1], 1)
             self.terms = channels * math.prod(inputs[2].shape[2:]) if only_for_the_input else first.numel() // channels
+            self.sums_the_batch = bool(args[-1][1])
         elif self.kind is StepKind.SUM and first.ndim:
             axes = pytree.tree_leaves(args[1]) if len(args) > 1 and args[1] is not None else []
             self.summed_axes = [axis % first.ndim for axis in axes] or list(range(first.ndim))
