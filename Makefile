@@ -15,8 +15,9 @@ TORCH ?= torch==2.13.0
 run: $(VENV)/.run$(CUDA)
 	$(VENV)/bin/python -m checks.run $(if $(CUDA),--device gpu) $(ARGS)
 
+# The workers fill the cores, so further threads would only spin beside them.
 test: $(VENV)/.test
-	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check .

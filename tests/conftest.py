@@ -6,7 +6,7 @@ import pytest
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-pytest_plugins = ["refops._pytest", "pytester"]
+pytest_plugins = ["refops._pytest", "pytester", "tests.economy"]
 
 
 @pytest.fixture(autouse=True)

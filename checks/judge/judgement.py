@@ -164,6 +164,6 @@ class Judgement:
         size = float(abs(summary.truth))
         amount = percent(summary.error / size) if summary.error < _FAR_OFF * size else f"{summary.error:.3g}"
         message = f"Off by {amount} at the worst element."
-        if self.units <= limit or not size:
+        if summary.units_there <= limit or not size:
             return [message]
-        return [message, f"That is {self.units:.3g} units, where rounding explains {limit}."]
+        return [message, f"That is {summary.units_there:.3g} units, where rounding explains {limit}."]

@@ -42,8 +42,7 @@ def tally(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any) -> Tall
     scores = (xp.where(marks > int(Mark.SWAMPED), marks, 0) + units / (1 + units)).ravel()
     position, is_held = scores.argmax(), marks != int(Mark.NOT_HELD)
     there, actual = truth.ravel()[position], m.actual.ravel()[position]
-    most_units = xp.where(is_held & ~m.having(Mark.SWAMPED), m.units, 0).max()  # an excuse may have come since
-    found = Tally(counts, most_units, scores[position], position, there, 0.0, False, False, False, 0.0, None)
+    found = Tally(counts, m.units.max(), scores[position], position, there, 0.0, False, False, False, 0.0, None)
     if not is_floating(truth):
         signal = is_held & (truth != 0)
         return found._replace(has_signal=signal.any(), has_power=(signal & ~m.having(Mark.SWAMPED)).any())
@@ -114,6 +113,12 @@ class Summary:
             reach=max(self.reach, other.reach),
             sums=sums,
         )
+
+    @property
+    def units_there(self) -> float:
+        """Of the worst element. One that has been excused may have more."""
+        fraction = self.score % 1
+        return fraction / (1 - fraction)
 
     def at_the_place_of(self, part: "Summary") -> "Summary":
         """With the evidence of one of its parts."""

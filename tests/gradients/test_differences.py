@@ -7,7 +7,6 @@ import pytest
 
 import checks
 import refops
-from tests.references.economy import hasty_compilation, lean_tracing  # noqa: F401
 
 
 def one_pass_norm(a, b):
@@ -33,7 +32,6 @@ def arguments(seed):
 
 
 @pytest.mark.filterwarnings("ignore:.*unreliable")
-@pytest.mark.usefixtures("hasty_compilation")
 @pytest.mark.parametrize("name", SOUND)
 def test_no_false_alarm(name):
     assert checks.assert_gradients(SOUND[name], *arguments(0), order=2, edges=True).ok

@@ -77,7 +77,9 @@ def test_a_jump_just_beyond_the_tolerance_explains_an_error_of_its_own_size(rows
     assert is_close(other, reference, scores, values)
     assert not is_close(3 + 3 * (other - 3), reference, scores, values)
     scores[0, 0] = 1.001
-    assert not is_close(np.roll(other, 1), reference, scores, values)
+    values[:2, 1] = values[-1, 1], 1.001
+    with pytest.raises(AssertionError, match=r"That is \d\d(\.\d)? units"):  # and not those of the row that is excused
+        checks.assert_close(3 * values[:, 1:], reference, scores, values)
 
 
 def test_a_gradient_whose_scores_round_to_one_number_has_no_slope_either(torch):

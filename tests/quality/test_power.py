@@ -8,6 +8,7 @@ import refops
 from tests.helpers import is_close, normal, with_gradient
 
 POWERS = range(9, 23)
+ONE_CASE = {"cases": ["random"], "skip": ["random.rising"]}
 
 
 def shape_of(power):
@@ -40,7 +41,7 @@ def test_in_a_gradient(torch, power):
         backward = staticmethod(lambda context, g: torch.from_numpy(lost_at(g.numpy(), typical(g.numpy()))))
 
     kernel = lambda x: torch.nn.functional.layer_norm(Losing.apply(x), x.shape[-1:])
-    report = checks.verify(kernel, refops.layer_norm, framework="torch", shapes=shape_of(power), cases=["random"])
+    report = checks.verify(kernel, refops.layer_norm, framework="torch", shapes=shape_of(power), **ONE_CASE)
     assert [(finding.quantity, finding.wrong) for finding in report.failures] == [("grad", 1)]
 
 
@@ -52,5 +53,5 @@ def test_in_the_gradient_of_a_long_vector(reference, power):
         return (exact.at[abs(x).argmin()].set(0),)
 
     kernel = with_gradient(reference, gradient)
-    report = checks.verify(kernel, reference, normal(2**power), shapes=(2**power,), cases=["random"])
+    report = checks.verify(kernel, reference, normal(2**power), shapes=(2**power,), **ONE_CASE)
     assert [(finding.quantity, finding.wrong) for finding in report.failures] == [("grad", 1)]

@@ -14,7 +14,6 @@ from checks.judge.held import held
 from checks.kernels.job import Job
 from checks.truth.expected import Expected
 from refops.toolkit import declaration_of
-from tests.references.economy import hasty_compilation, lean_tracing  # noqa: F401
 
 HARD = ["random", "large", "small", "zeros", "ties", "kinks", "nan", "masked", "large_mean", "constant", "ignored"]
 
@@ -55,7 +54,6 @@ def by_the_oracle(function, cases):
             yield case, jax.tree.map(operator.itemgetter(i), found)
 
 
-@pytest.mark.usefixtures("hasty_compilation")
 @pytest.mark.parametrize("name", refops.OPS)
 def test_the_judges_truth_is_the_oracles(name):
     job = Job(reference=name, params=declaration_of(refops.OPS[name]).variants[0])

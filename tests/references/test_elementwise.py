@@ -15,10 +15,7 @@ import numpy as np
 import pytest
 
 import refops
-from tests.references.economy import lean_tracing  # noqa: F401
 from tests.references.formulas import FORMULAS
-
-pytestmark = pytest.mark.usefixtures("lean_tracing")
 
 BITS = 720
 SAMPLES = int(os.environ.get("REFOPS_TEST_SAMPLES", 24))

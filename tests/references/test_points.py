@@ -8,9 +8,6 @@ import numpy as np
 import pytest
 
 import refops
-from tests.references.economy import lean_tracing  # noqa: F401
-
-pytestmark = pytest.mark.usefixtures("lean_tracing")
 
 POINTS = [
     pytest.param(op, p, id=f"{op.name}-{i}") for op in refops.OPS.values() for i, p in enumerate(op._declared.points)

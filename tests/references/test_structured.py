@@ -8,11 +8,8 @@ import pytest
 
 import refops
 from refops.toolkit import widen
-from tests.references.economy import hasty_compilation, lean_tracing  # noqa: F401
 from tests.references.loops import LOOPS
 from tests.references.small import small_arguments
-
-pytestmark = pytest.mark.usefixtures("lean_tracing")
 
 CHECKED = [
     pytest.param(op, params, complex_, id=f"{op.name}-{i}{'-complex' * complex_}")

@@ -11,10 +11,7 @@ import numpy as np
 import pytest
 
 import refops
-from tests.references.economy import hasty_compilation, lean_tracing  # noqa: F401
 from tests.references.small import small_arguments
-
-pytestmark = pytest.mark.usefixtures("lean_tracing")
 
 EVERY_OP = pytest.mark.parametrize("op", refops.OPS.values(), ids=refops.OPS)
 

@@ -167,10 +167,12 @@ class AtenStep(Step):
             channels = inputs[1].shape[0] // groups if transposed else inputs[1].shape[1]
             self.terms = channels * math.prod(inputs[1].shape[2:])
         elif self._plain == "convolution_backward":
-            only_for_the_input = not any(args[-1][1:])
-            channels = max(first.shape[1], 1)
-            self.terms = channels * math.prod(inputs[2].shape[2:]) if only_for_the_input else first.numel() // channels
-            self.sums_the_batch = bool(args[-1][1])
+            transposed, (_, for_the_filter, for_the_bias) = args[7], args[-1]
+            places = inputs[1] if transposed and not for_the_bias else first
+            self.terms = first.shape[1] * math.prod(inputs[2].shape[2:])
+            if for_the_filter or for_the_bias:
+                self.terms = len(places) * math.prod(places.shape[2:])
+            self.sums_the_batch = for_the_filter
         elif self.kind is StepKind.SUM and first.ndim:
             axes = pytree.tree_leaves(args[1]) if len(args) > 1 and args[1] is not None else []
             self.summed_axes = [axis % first.ndim for axis in axes] or list(range(first.ndim))

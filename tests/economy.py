@@ -1,4 +1,4 @@
-"""Fixtures for tests that trace and compile hundreds of programs, and run each of them once on a few numbers."""
+"""The tests trace and compile thousands of programs, and run most of them once on a few numbers."""
 
 import contextlib
 import functools
@@ -10,18 +10,15 @@ from jax._src import compiler
 
 # XLA's default CPU code generator takes longer over each fusion than its older one does, whatever LLVM is asked to do.
 _HASTY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+# These test refops' own reasoning. The others also vouch for the machine code that users get.
+_HASTY_FOLDERS = ("gradients", "judge", "kernels", "report", "truth")
+_HASTY_FILES = ("test_adapters.py", "test_modules.py", "test_power.py", "test_truth.py")
 
 
-@pytest.fixture(scope="module")
-def lean_tracing():
+def pytest_configure():
     """Changes no result. Traces are many long-lived objects, which the collector would walk again and again."""
-    thresholds, frames = gc.get_threshold(), jax.config.jax_traceback_in_locations_limit
     gc.set_threshold(100_000, 20, 20)
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    yield
-    jax.clear_caches()  # they are not keyed by these settings, nor by those of `hasty_compilation`
-    jax.config.update("jax_traceback_in_locations_limit", frames)
-    gc.set_threshold(*thresholds)
 
 
 @functools.cache
@@ -35,8 +32,7 @@ def _known_options():
     return known
 
 
-@pytest.fixture
-def hasty_compilation(lean_tracing, monkeypatch):
+def _hasten(monkeypatch):
     """XLA still simplifies and fuses, but the machine code is not what users get. So it cannot certify a primitive.
 
     `jax.jit(compiler_options=...)` will not do: it is refused inside another trace, which is where `oracle` puts it.
@@ -47,3 +43,20 @@ def hasty_compilation(lean_tracing, monkeypatch):
         return usual(*args, env_options_overrides=known | dict(env_options_overrides or {}), **kwargs)
 
     monkeypatch.setattr(compiler, "get_compile_options", hasty)
+    monkeypatch.setattr("checks.frameworks.jax.cache.compiled", lambda key, device, compile: compile())
+
+
+@pytest.fixture
+def hasty_compilation(monkeypatch):
+    _hasten(monkeypatch)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def compilation_of_the_file(request):
+    is_hasty = request.path.parent.name in _HASTY_FOLDERS or request.path.name in _HASTY_FILES
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if is_hasty and jax.default_backend() == "cpu":
+            _hasten(monkeypatch)
+        else:
+            jax.clear_caches()  # they are not keyed by these options
+        yield
