@@ -12,7 +12,7 @@ from jax._src import compiler
 _HASTY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 # These test refops' own reasoning. The others also vouch for the machine code that users get.
 _HASTY_FOLDERS = ("gradients", "judge", "kernels", "report", "truth")
-_HASTY_FILES = ("test_adapters.py", "test_modules.py", "test_power.py", "test_truth.py")
+_HASTY_FILES = ("test_adapters.py", "test_conformance.py", "test_modules.py", "test_truth.py")
 
 
 def pytest_configure():

@@ -2,6 +2,8 @@
 
 import pytest
 
+from checks.kernels.session import Site
+
 pytest.importorskip("torch")
 
 from corpus import ENTRIES, sizes  # noqa: E402
@@ -17,7 +19,14 @@ def with_its_effort(entry):
 
 
 @pytest.mark.parametrize("entry", list(map(with_its_effort, SLICE)))
-def test_the_fault_is_caught_and_its_twin_passes(entry):
+def test_the_fault_is_caught_and_its_twin_passes(entry, monkeypatch):
+    def until_a_fault(site, job, run=Site.run):
+        for result in run(site, job):
+            yield result
+            if result.verdict in ("fail", "error"):
+                return
+
+    monkeypatch.setattr(Site, "run", until_a_fault)
     assert entry.check(entry.faulty).failures
     report = entry.check(entry.sound)
     assert report.ok, str(report)
