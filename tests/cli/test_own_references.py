@@ -8,6 +8,7 @@ import shlex
 import pytest
 
 from checks.cli import problems
+from checks.core.words import Effort
 from checks.kernels.job import Job
 from checks.kernels.session import Site
 from checks.report.report import Report
@@ -72,10 +73,11 @@ def write(name, template, body, init="", width=16):
     return path
 
 
-def solved(reference, body, init="", width=16):
+def solved(reference, body, init="", width=16, **settings):
     """In this process, which saves importing PyTorch again."""
     problem, solution = write("problem.py", PROBLEM, reference, init, width), write("new.py", SOLUTION, body, init)
-    return Report(list(problems.Solution(Job(reference="", framework="torch"), problem, solution, ()).results(Site())))
+    job = Job(reference="", framework="torch", **settings)
+    return Report(list(problems.Solution(job, problem, solution, ()).results(Site())))
 
 
 def test_a_reference_with_examples_and_its_finding_reruns(capsys):
@@ -108,6 +110,16 @@ def test_a_sound_solution_shares_the_models_parameters():
     report = solved("self.linear(x).relu()", "(x @ self.linear.weight.T + self.linear.bias).clamp(min=0)", LINEAR)
     assert report.ok and report.coverage.gradients == ("x", "linear.weight", "linear.bias"), report
     assert "one shape" not in str(report) and "no backward" not in str(report)
+
+
+def test_a_large_solution_gets_two_gradients_unless_the_run_is_thorough(monkeypatch):
+    def cases(report, quantity):
+        return {one.case for one in report.results if one.quantity == quantity and one.verdict == "pass"}
+
+    monkeypatch.setattr("checks.cli.problems.backend_for", lambda *given: "a device")
+    usual, thorough = (solved("x.tanh()", "x.tanh()", effort=effort) for effort in (Effort.DEFAULT, Effort.THOROUGH))
+    assert cases(usual, "grad") == {"example", "random"} and {"large.30", "nan.last"} < cases(usual, "value")
+    assert "large.30" in cases(thorough, "grad") and cases(usual, "value") < cases(thorough, "value")
 
 
 def test_a_solution_may_be_for_one_shape_and_the_forward_pass():

@@ -8,10 +8,12 @@ import pytest
 import checks
 import refops
 from checks.core.case import Case
+from checks.core.formats import Precision
 from checks.frameworks.backend import HOST
 from checks.frameworks.jax.backend import Device
 from checks.frameworks.registry import model_of
 from checks.truth.expected import Expected
+from checks.truth.noise import PERIOD, noise_for
 from checks.truth.reference import JaxReference, OwnReference
 from tests.helpers import normal, with_gradient
 
@@ -117,3 +119,10 @@ def test_pytorch_steps_whose_shapes_follow_the_values_or_the_mode(torch):
     with model_of(function, (torch.from_numpy(x),)) as model:
         expected = Expected(OwnReference(model), Case("given", (x,)))
         assert expected.truth[0] == pytest.approx(9) and all(wobble.max() > 0 for wobble in expected.wobble)
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 40_000), (9, 2, PERIOD), (9, 70_001)])
+def test_a_long_array_gets_the_same_noise_in_one_pass(shape):
+    stack, noise = normal(*shape).astype(float), noise_for(Precision.of([normal(1)], [], None))
+    written_out = stack * (1 + 1e-3 * noise.by_position(HOST, 777, shape[1:]))
+    assert np.array_equal(noise.scaled_by_position(HOST, 777, stack, 1e-3), written_out)
