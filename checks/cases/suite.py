@@ -108,6 +108,8 @@ class Suite:
             extreme -= {"range", "inf"}
         elif self.spec.c99 and len(dtypes) == 1:  # for a complex power the phase is noise long before the range ends
             extreme -= {"range"}
+        if self.spec.marks_are_extreme:
+            extreme.add("ignored")
         return bool(families_of(name) & extreme)
 
     def _along_the_structure(self, position: int, tangent: Any) -> Any:

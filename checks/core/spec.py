@@ -67,6 +67,7 @@ class Spec:
     landmarks: tuple[float, ...] = ()  # numbers at which it may have a kink
     ignored_label: int | None = None  # rows with this label are left out
     marks: Mapping[int, int] = dataclasses.field(default_factory=dict)  # the same, inferred: by the labels' position
+    marks_are_extreme: bool = False  # neither the reference's own code nor an example has them
     recurrent: bool = False  # it carries a state along a sequence
     implicit_mask: bool = False  # it hides positions even without a mask argument
 

@@ -119,6 +119,7 @@ class Survey:
     cuts_factors: bool = False  # the library's settings let one of its products run in TF32
     logits: frozenset[int] = frozenset()  # the arguments that are added into the scores of a softmax
     marks: frozenset[tuple[int, int]] = frozenset()  # arguments, each with a negative integer that is looked for in it
+    marks_by_default: bool = False  # only a library's default looks for them, which its user may never have meant
 
 
 def draw(stack: Stack, number: int) -> Any:

@@ -13,6 +13,8 @@ from checks.truth.noise import DRAWS
 
 _ABRUPT = 2  # an element is near a jump if stronger draws move it this many times more than in proportion
 _BESIDE_A_JUMP = 1 / 2  # of the tolerance. All of it would widen that of every element by its curvature.
+# Among thousands of jumps, a few slip through any eight draws. Of those, about one in a hundred slips through the next.
+_MOST_ROUNDS = 4
 _ALONE = 8  # a draw has jumped by itself if it moves an element this many times more than any other does
 
 
@@ -29,10 +31,10 @@ def excuse(marked: Mapping[int, Marked], expected: Expected) -> None:
     suspects = {i: m for i, m in suspects.items() if _is_off(m).any()}
     if suspects and not expected.is_assembled:
         before = _count_off(suspects)
-        _excuse_near(suspects, expected, seed=0)
-        # Among thousands of jumps, a few slip through any eight draws, or cancel in each of them.
-        if 0 < _count_off(suspects) < before / 2:
-            _excuse_near(suspects, expected, seed=1)
+        for seed in range(_MOST_ROUNDS):
+            _excuse_near(suspects, expected, seed)
+            if not 0 < _count_off(suspects) < before / 2:
+                break
 
 
 def _count_off(marked: Mapping[int, Marked]) -> int:

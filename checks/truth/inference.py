@@ -55,6 +55,8 @@ def inferred(
     partitions = _partitions(integers, sizes, found)
     least = {name: n for name, n in sizes.items() if n in integers.growing}
     least |= {name: len(examples[i]) - 1 for i, name in partitions.items()}
+    marks = {i: mark for i, mark in survey.marks if _may_be_marked(examples[i], i, integers, domains)}
+    is_shown = any((examples[i] == mark).any() for i, mark in marks.items())
     spec = Spec(
         args=args,
         sizes=sizes,
@@ -69,7 +71,8 @@ def inferred(
         domains=domains,
         stored=stored,
         maskable=bool(maskable),
-        marks={i: mark for i, mark in survey.marks if _may_be_marked(examples[i], i, integers, domains)},
+        marks=marks,
+        marks_are_extreme=survey.marks_by_default and not is_shown,
         recurrent=survey.scans,
     )
     return _along_a_sequence(spec) if _mixes_a_sequence(spec, survey) else spec

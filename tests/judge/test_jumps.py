@@ -63,9 +63,9 @@ def test_a_loss_whose_scores_all_round_alike_is_not_judged_but_its_neighbour_is(
     assert run(lambda x, w: 1.5 * loss(x, w), 0).failures
 
 
-@pytest.mark.parametrize(("rows", "gap"), [(256, 4), (2**16, 4), (2**16, 24)])
+@pytest.mark.parametrize(("rows", "gap"), [(256, 4), (2**16, 4), (2**16, 32)])
 def test_a_jump_just_beyond_the_tolerance_explains_an_error_of_its_own_size(rows, gap):
-    """Scores that are 24 roundings apart change places in the stronger draws of most rows, but not of all."""
+    """Scores that are 32 roundings apart change places in the stronger draws of most rows, but not of all."""
 
     def reference(scores, values):
         return jnp.take_along_axis(values, (3 * scores).argmax(-1, keepdims=True), -1) * 3

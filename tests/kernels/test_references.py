@@ -286,11 +286,23 @@ def test_a_label_that_the_reference_ignores_is_tried_though_no_example_has_it():
         return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(labels, logits.shape[1])).sum() / kept.sum()
 
     logits, labels, cases = randn(8, 16), torch.tensor([3, 1, 4, 1, 5, 9, 2, 6]), [*FEW, "ignored"]
-    for reference in (F.cross_entropy, in_jax):
+    in_torch = lambda logits, labels: F.cross_entropy(logits, labels, reduction="sum") / (labels != -100).sum()
+    for reference in (in_torch, in_jax):
         assert checks.verify(F.cross_entropy, reference, logits, labels, cases=cases).ok
         report = checks.verify(counts_ignored, reference, logits, labels, cases=cases)
         assert {one.case for one in report.failures} == {"ignored"} and ", low=0)" in str(report)
-    assert checks.verify(counts_ignored, F.cross_entropy, logits, checks.arg(labels, low=0), effort="quick").ok
+    assert checks.verify(counts_ignored, in_torch, logits, checks.arg(labels, low=0), effort="quick").ok
+
+
+def test_the_label_that_pytorch_ignores_by_default_is_due_only_if_an_example_has_it():
+    def report(labels, **setting):
+        kernel = lambda logits, labels: F.cross_entropy(logits, labels, reduction="sum", **setting) / len(labels)
+        reference = lambda logits, labels: F.cross_entropy(logits, labels, **setting)
+        return checks.verify(kernel, reference, randn(4, 16), torch.tensor(labels), cases=["random", "ignored"])
+
+    unasked = report([3, 1, 4, 1])
+    assert unasked.ok and "ignored" in {one.case for one in unasked.notes}
+    assert not report([3, 1, 4, -100]).ok and not report([3, 1, 4, 1], ignore_index=-1).ok
 
 
 def test_no_label_is_ignored_unless_the_reference_names_it():

@@ -34,6 +34,7 @@ _KEEPS_MASKS |= {"bitwise_not", "logical_not", "bitwise_and", "logical_and"}
 _SELECTS = ("where", "masked_", "gather", "index", "embedding", "nll_loss", "tril", "triu")
 _SCATTERS = ("scatter", "index_put", "index_add", "index_copy")
 _IGNORES_A_LABEL = ("nll_loss_forward", "nll_loss2d_forward")
+_IGNORED_BY_DEFAULT = -100
 _SQUARES = ("pow", "square", "var", "std", "norm")
 _READS_SHAPES = ("nonzero", "masked_select", "_unique", "unique", "bincount")
 _shapes_of_results: dict[Hashable, Any] = {}  # PyTorch works most of them out in Python, which is slow
@@ -82,6 +83,7 @@ class Probe(Mode):
         self._runs: collections.Counter[_Place] = collections.Counter()
         self._reached: dict[str, set[int]] = collections.defaultdict(set)  # the operands whose scores each op got
         self._marks: set[tuple[int, int]] = set()
+        self._names_a_mark = False
         self._work, self._mixes, self._reads_values, self._cuts_factors = 0, False, False, False
         self.written: set[int] = set()
         self.random: str = ""  # an op that draws from the global generator
@@ -147,6 +149,7 @@ class Probe(Mode):
             self.random = self.random or name
         if mark := _mark_of(name, args):
             self._marks.update((operand, mark) for operand in scores)
+            self._names_a_mark |= name not in _IGNORES_A_LABEL or mark != _IGNORED_BY_DEFAULT
         if not outputs or name in ALLOCATIONS:
             return
         step, size = AtenStep(func, args, kwargs, outputs), max(y.numel() for y in outputs)
@@ -188,6 +191,7 @@ class Probe(Mode):
                 *(self._reached[name] for name in (*SOFTMAXES, "logsumexp"))
             ),
             marks=frozenset(self._marks),
+            marks_by_default=not self._names_a_mark,
         )
 
     @staticmethod
