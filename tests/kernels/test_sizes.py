@@ -155,16 +155,17 @@ def test_a_batch_norm_is_judged_in_slices_of_its_channels(torch, sliced, monkeyp
 
 
 def test_tf32_may_lose_more_of_a_filters_gradient_the_longer_its_sum(torch, sliced, monkeypatch):
-    def is_ok(length, loss):
+    def failing(length, loss):
         kernel = lambda x, w: torch.conv1d(x, (1 - loss) * w + loss * w.detach())
         x, w = torch.from_numpy(normal(8, 1, length)), torch.ones(1, 1, 16)
-        return checks.verify(kernel, torch.conv1d, x, w, cases=["example"]).ok
+        return {one.quantity for one in checks.verify(kernel, torch.conv1d, x, w, cases=["example"]).failures}
 
     monkeypatch.setattr("checks.judge.slices.LARGEST_ON_A_CPU", 2**12)
     monkeypatch.setattr("checks.frameworks.torch.reference.is_gpu", lambda device: True)
     monkeypatch.setattr("checks.kernels.explain.Explainer.explained", lambda self, subject, attempt, seen: seen)
     monkeypatch.setattr("checks.truth.rounding._TRUNCATION_PER_TERM", 2**5 / 12)  # as if the sums were 32 times as long
-    assert is_ok(2**12, 0.012) and not is_ok(2**12, 0.1) and not is_ok(2**8, 0.012)
+    assert not failing(2**12, 0.012)
+    assert "grad" in failing(2**12, 0.1) and "grad" in failing(2**8, 0.012)
 
 
 def test_the_mean_of_slices_counts_the_rows_that_are_kept(sliced, monkeypatch):
