@@ -2,46 +2,24 @@
 
 import contextlib
 import copy
-import functools
-import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from checks.core.references import reachable
 from checks.frameworks.torch.steps import tensors_in
 
-_DEPTH = 5  # references to follow from the function: through a few wrappers to its module, not into whole libraries
 
-
-def _referred_to(thing: Any) -> Iterable[Any]:
-    if isinstance(thing, functools.partial):
-        return [thing.func, *thing.args, *thing.keywords.values()]
-    if inspect.ismethod(thing):
-        return [thing.__self__, thing.__func__]
-    if inspect.isfunction(thing):
-        found = [*(thing.__defaults__ or ()), *(thing.__globals__.get(name) for name in thing.__code__.co_names)]
-        for cell in thing.__closure__ or ():
-            with contextlib.suppress(ValueError):  # it is not filled yet
-                found.append(cell.cell_contents)
-        return found
-    if isinstance(thing, dict):
-        return thing.values()
-    if isinstance(thing, list | tuple):
-        return thing
-    if inspect.ismodule(thing) or inspect.isclass(thing) or isinstance(thing, torch.nn.Module | torch.Tensor):
-        return ()
-    return vars(thing).values() if hasattr(thing, "__dict__") else ()
-
-
-def _reachable(things: Iterable[Any]) -> list[Any]:
-    found: dict[int, Any] = {}
-    layer = list(things)
-    for _ in range(_DEPTH):
-        fresh = {id(thing): thing for thing in layer if id(thing) not in found}
-        found |= fresh
-        layer = [other for thing in fresh.values() for other in _referred_to(thing)]
-    return list(found.values())
+def outermost_modules(things: Mapping[str, Any]) -> dict[str, torch.nn.Module]:
+    """The modules that these are, or refer to, and that are no part of another. Each is under its variable's name."""
+    found = [(name, thing) for name, thing in reachable(things) if isinstance(thing, torch.nn.Module)]
+    inner = {id(part) for _, module in found for part in module.modules() if part is not module}
+    named: dict[str, torch.nn.Module] = {}
+    for name, module in found:
+        if id(module) not in inner:
+            named[f"{name}{len(named)}" if name in named else name] = module
+    return named
 
 
 @contextlib.contextmanager
@@ -59,7 +37,7 @@ def _contents_kept(x: torch.Tensor) -> Iterator[None]:
 @contextlib.contextmanager
 def attributes_kept(fn: Any) -> Iterator[None]:
     """Puts back the attributes of the modules that `fn` is, or refers to."""
-    modules = [thing for thing in _reachable([fn]) if isinstance(thing, torch.nn.Module)]
+    modules = outermost_modules({"": fn}).values()
     before = [(vars(part), dict(vars(part))) for module in modules for part in module.modules()]
     try:
         yield
@@ -73,7 +51,7 @@ def attributes_kept(fn: Any) -> Iterator[None]:
 def unchanged(*things: Any) -> Iterator[None]:
     """Puts back the buffers, gradients, optimiser states and random generators that these are, or refer to."""
     with contextlib.ExitStack() as stack:
-        for thing in _reachable(things):
+        for _, thing in reachable({"": things}):
             if isinstance(thing, torch.nn.Module):
                 _keep_module(thing, stack)
             elif isinstance(thing, torch.optim.Optimizer):
