@@ -124,6 +124,45 @@ class _Widener(Interpreter[Any]):
         return jnp.stack(list(items))
 
 
+class _TracedWidener(_Widener):
+    """Nothing is rounded. Loops and branches stay JAX's own, so it can run inside `jit`."""
+
+    def __init__(self) -> None:
+        super().__init__(np.inf)
+
+    def constant(self, value: Any, aval: Any) -> Any:
+        return value if is_key(aval) else jnp.asarray(value, aval.dtype).astype(_wide(aval.dtype))
+
+    def apply(self, equation: Equation, inputs: list[Any]) -> Sequence[Any]:
+        name, params = equation.primitive, equation.eqn.params
+        if name == "cond":
+            branches = [functools.partial(body.run, interpreter=self) for body in equation.bodies]
+            return jax.lax.switch(inputs[0], branches, inputs[1:])
+        if name == "while" and params["cond_jaxpr"].out_avals[0].shape == ():
+            (test, body), first = equation.bodies, params["cond_nconsts"]
+            second = first + params["body_nconsts"]
+            return jax.lax.while_loop(
+                lambda state: test.run([*inputs[:first], *state], self)[0],
+                lambda state: body.run([*inputs[first:second], *state], self),
+                inputs[second:],
+            )
+        if name == "scan":
+            fixed, start, scanned = self.scan_operands(equation, inputs)
+
+            def turn(state: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
+                results = equation.bodies[0].run([*fixed, *state, *items], self)
+                return results[: len(state)], results[len(state) :]
+
+            last, rows = jax.lax.scan(turn, start, scanned, params["length"], params["reverse"])
+            return [*last, *rows]
+        return self.primitive(equation, inputs)
+
+
+def run_wide(program: Program, arrays: Sequence[Any]) -> list[Any]:
+    """Its steps on float64 arrays, traced or not, whatever dtypes it asks for. 64-bit types must be switched on."""
+    return program.run(arrays, _TracedWidener())
+
+
 def _trace(function: Callable[..., Any], arrays: Sequence[Any], x64: bool) -> tuple[Program, Any] | None:
     """The program and the form of its result. None for a function that branches on values, or is not JAX's at all."""
     with contextlib.suppress(Exception), jax.enable_x64(x64):

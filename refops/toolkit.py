@@ -5,7 +5,7 @@ from refops._numerics import SATURATING, TEXTBOOK, standard_promotion
 from refops._op import Declaration, declaration_of
 from refops._oracle import is_array, to_numpy, widen
 from refops._program import Equation, Interpreter, Program, is_key
-from refops._widening import bind_wide, depends_on_dtype
+from refops._widening import bind_wide, depends_on_dtype, run_wide
 
 __all__ = [
     "SATURATING",
@@ -20,6 +20,7 @@ __all__ = [
     "depends_on_dtype",
     "is_array",
     "is_key",
+    "run_wide",
     "standard_promotion",
     "to_numpy",
     "widen",

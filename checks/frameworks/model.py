@@ -5,12 +5,12 @@ import copy
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from checks.core.call import Call
+from checks.core.call import Call, Role
 from checks.core.case import Like, Operands
 from checks.core.errors import UsageError
 from checks.core.words import Quantity
@@ -30,13 +30,42 @@ class Rule:
     written: str  # where the derivative is defined
 
 
+@dataclasses.dataclass(frozen=True)
+class LeftOut:
+    """Each is a name, or a few words."""
+
+    fixed: Sequence[str] = ()  # arrays that ask for no gradient, such as frozen parameters
+    out_of_reach: Sequence[str] = ()  # parameters that the function holds in a way that lets nothing move them
+    results: Sequence[str] = ()  # objects in the result whose arrays are no outputs
+    conventions: Sequence[str] = ()  # sentences on where `with_true_slopes` is another function
+
+
 class Model(Function):
     framework: ClassVar[str]  # as a user names it
 
     @classmethod
     @abc.abstractmethod
-    def of_call(cls, fn: Callable[..., Any], args: Sequence[Any]) -> Self:
-        """For the user's own arguments, on their device. Its arrays are the floating ones, and modules' parameters."""
+    def of_call(cls, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], closed_over: bool) -> Self:
+        """For the user's own arguments, on their device. Its arrays are the floating ones, and modules' parameters.
+
+        With `closed_over`, so are the parameters that the function only refers to.
+        """
+
+    def _variant(self, **changes: Any) -> Self:
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
+    def without(self, names: Collection[str]) -> Self:
+        """These of its arrays keep the values that they were given, and are no longer among its arrays."""
+        leaves = [
+            dataclasses.replace(leaf, role=Role.SETTING) if leaf.name in names else leaf for leaf in self.call.leaves
+        ]
+        return self._variant(call=self.call.but(leaves=tuple(leaves)))
+
+    @abc.abstractmethod
+    def left_out(self) -> LeftOut:
+        """What a gradient with respect to its arrays does not cover."""
 
     @abc.abstractmethod
     def given_arrays(self) -> tuple[np.ndarray, ...]:
@@ -52,6 +81,18 @@ class Model(Function):
     @abc.abstractmethod
     def widened(self) -> Self:
         """The same function for float64 arrays."""
+
+    @abc.abstractmethod
+    def through_casts(self) -> "Model":
+        """Like `widened`, but it stays in float64 even where it asks for a narrower dtype."""
+
+    def with_true_slopes(self) -> Self:
+        """The same function, where the library's gradient departs from the slope on purpose."""
+        return self
+
+    def borrowing(self) -> Self:
+        """It may share memory with the arrays of a case, and write to them. That spares a large model its copies."""
+        return self
 
     def only_where_wanted(self) -> Self:
         """If some of its arrays ask for a gradient, the others get none."""

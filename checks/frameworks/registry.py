@@ -2,13 +2,15 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from checks.core.call import Call
 from checks.core.errors import UsageError, describe, unknown
+from checks.core.references import reachable
 from checks.frameworks.function import Function
 from checks.frameworks.jax.devices import start_jax_frugally
 from checks.frameworks.model import EagerFunction, Model
@@ -70,13 +72,30 @@ def as_reference(fn: Callable[..., Any], call: Call, home: str) -> EagerFunction
     return part_of("torch", "reference").TorchAsReference(fn, call, home)
 
 
-def model_of(fn: Callable[..., Any], args: Sequence[Any]) -> Model:
-    """A JAX or PyTorch function over pytrees, bound to the user's own arguments."""
+def model_of(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, closed_over: bool = False
+) -> Model:
+    """A JAX or PyTorch function over pytrees, bound to the user's own arguments.
+
+    With `closed_over`, the parameters that it only refers to are among its arrays too.
+    """
     if not callable(fn):
         raise UsageError(f"The first argument must be a function, not {type(fn).__name__}.")
+    if not isinstance(kwargs, Mapping | None):
+        raise UsageError(f"`kwargs` must be a mapping from names to arguments, not {type(kwargs).__name__}.")
     start_jax_frugally()
+    kwargs = dict(kwargs or {})
+    if _runs_in_torch(fn, jax.tree.leaves((args, kwargs))):
+        return part_of("torch", "model").TorchModel.of_call(fn, args, kwargs, closed_over)
+    return part_of("jax", "model").JaxModel.of_call(fn, args, kwargs, closed_over)
+
+
+def _runs_in_torch(fn: Callable[..., Any], arguments: Sequence[Any]) -> bool:
+    """The arguments decide. If none of them is an array, then what they and the function refer to does."""
     torch = sys.modules.get("torch")
-    things = [fn, getattr(fn, "__self__", None), *jax.tree.leaves(args)]
-    if torch and any(isinstance(x, torch.Tensor | torch.nn.Module) for x in things):
-        return part_of("torch", "model").TorchModel.of_call(fn, args)
-    return part_of("jax", "model").JaxModel.of_call(fn, args)
+    if not torch:
+        return False
+    things = [fn, getattr(fn, "__self__", None), *arguments]
+    if not any(isinstance(x, jax.Array | np.ndarray) for x in arguments):
+        things += [x for _, x in reachable({"": fn, **{str(i): x for i, x in enumerate(arguments)}})]
+    return any(isinstance(x, torch.Tensor | torch.nn.Module) for x in things)

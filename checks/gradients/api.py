@@ -1,17 +1,22 @@
 """`assert_gradients`."""
 
+import contextlib
+import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from checks.core.arguments import checked_seed
 from checks.core.case import GIVEN
-from checks.core.errors import UsageError
+from checks.core.errors import UsageError, first_line, mentions
+from checks.core.formats import narrow
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
+from checks.frameworks.model import Model
 from checks.frameworks.registry import model_of
+from checks.gradients import scope
 from checks.gradients.culprit import guilty_rule, origin_of_nan
 from checks.gradients.orders import Checked, Maps
 from checks.gradients.real_map import Arrays, to_real
@@ -20,31 +25,49 @@ from checks.report.report import Report
 
 _LARGE = 120  # the largest magnitude of the edge case "large": beyond where eˣ overflows in float32
 _FEW_ARGUMENTS = 4  # up to so many, each also takes an edge by itself
+# What PyTorch says to a backward pass inside the function, or to the one that follows it.
+_RUNS_BACKWARD_ITSELF = ("does not require grad", "backward through the graph a second time")
 
 
-def assert_gradients(fn: Callable[..., Any], *args: Any, order: int = 1, edges: bool = False, seed: int = 0) -> Report:
-    """Raise AssertionError unless the derivatives of `fn(*args)`, up to `order`, agree with its own values.
+def assert_gradients(
+    fn: Callable[..., Any],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    skip: str | Iterable[str] = (),
+    order: int = 1,
+    edges: bool = False,
+    seed: int = 0,
+) -> Report:
+    """Raise AssertionError unless the derivatives of `fn(*args, **kwargs)`, up to `order`, agree with its own values.
 
-    `fn` is a JAX function, or a PyTorch function or module, over pytrees. Integer and static arguments are left alone.
-    It is run in float64 where it can be; a warning says what was concluded where it cannot. A check that could not be
-    made raises too. `edges` also tries zeros, ties and large values in the shapes of `args`.
+    `fn` is a function or module of JAX or PyTorch. Its floating arguments are checked, and the parameters of every
+    module that it is, takes or closes over. `skip` leaves some out, by name or by a pattern such as "*.bias".
+    It is run in float64 where it can be, and in its own dtypes; a warning says what was concluded where it cannot. A
+    check that could not be made raises too. `edges` also tries zeros, ties and large values in the same shapes.
     """
     __tracebackhide__ = True
     if not isinstance(order, int) or order < 1:
         raise UsageError(f"The order must be 1 or more, not {order!r}.")
     seed = checked_seed(seed)
-    with model_of(fn, args) as model, np.errstate(all="ignore"):
-        model.require_arrays()
-        maps, topic, results, unchecked = Maps(model), topic_of(model), [], []
-        if not any(y.size for y in maps.native.values(maps.given)) or not any(x.size for x in maps.given):
+    with model_of(fn, args, kwargs, closed_over=True) as whole, np.errstate(all="ignore"), _only_a_forward_pass(whole):
+        whole.require_arrays()
+        left_out = whole.left_out()
+        skipped = scope.skipped(skip, whole.call.names, [*left_out.fixed, *left_out.out_of_reach])
+        model, topic = whole.without(set(skipped)), topic_of(whole)
+        maps, results, unchecked = Maps(model, bool(left_out.conventions)), [], []
+        if not any(y.size for y in maps.native.outputs) or not any(x.size for x in maps.given):
             raise UsageError(f"{model.name} takes or returns no floating-point element, so it has no gradient.")
-        for case, arrays in {GIVEN: maps.given, **(_edges(maps) if edges else {})}.items():
+        for case, arrays in itertools.chain([(GIVEN, maps.given)], _edges(maps) if edges else []):
             checked = list(maps.check(arrays, order, seed))
             for found in checked:
                 quantity, seen = found.mode.at_order(found.order), _located(found, maps, arrays, seed)
+                if seen.elements and not seen.verdict.is_fault:
+                    seen = seen.but(gradients=tuple(model.call.names))
                 results.append(topic.result(case, quantity, model.device, seen))
                 if case == GIVEN and _leaves_it_unchecked(found, checked):
                     unchecked.append(results[-1])
+        for seen in scope.observations(skipped, left_out):
+            results.append(topic.result(GIVEN, Quantity.GRAD, model.device, seen))
     report = Report(results)
     if report.failures:
         raise AssertionError(str(report))
@@ -55,29 +78,42 @@ def assert_gradients(fn: Callable[..., Any], *args: Any, order: int = 1, edges: 
     return report
 
 
+@contextlib.contextmanager
+def _only_a_forward_pass(model: Model) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not mentions(error, _RUNS_BACKWARD_ITSELF):
+            raise
+        raise UsageError(
+            f"{model.name} runs a backward pass itself, which assert_gradients has to do. Give it a function that only "
+            "returns the loss, without `.backward()` or an optimiser's step. If the loss is made of a gradient, call "
+            f"`requires_grad_()` on its inputs and `autograd.grad` with `create_graph=True`.\n{first_line(error)}"
+        ) from error
+
+
 def _leaves_it_unchecked(found: Checked, checked: Sequence[Checked]) -> bool:
     """One mode is enough for an order."""
     same_order = [other.seen.verdict for other in checked if other.order == found.order]
     return found.seen.kind is Kind.SWAMPED or set(same_order) == {Verdict.UNSUPPORTED}
 
 
-def _edges(maps: Maps) -> dict[str, Arrays]:
+def _edges(maps: Maps) -> Iterator[tuple[str, Arrays]]:
     def large(x: np.ndarray) -> np.ndarray:
         return x * (_LARGE / np.abs(x).max(where=np.isfinite(x), initial=0)) if np.any(x) else x
 
     given, rng = maps.given, np.random.default_rng(0)
-    cases: dict[str, Arrays] = {}
-    changes = {
-        "zeros": [np.zeros(x.shape) for x in given],
-        "zeros.some": [np.where(rng.random(x.shape) < 0.5, x, 0) for x in given],
-        "ties": [np.ones(x.shape) for x in given],
-        "large": list(map(to_real, maps.native.case(list(map(large, given))).arrays)),
+    changes: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+        "zeros": np.zeros_like,
+        "zeros.some": lambda x: np.where(rng.random(x.shape) < 0.5, x, 0),
+        "ties": np.ones_like,
+        "large": large,
     }
-    for name, changed in changes.items():
-        cases[name] = changed
+    for name, change in changes.items():
+        changed = [narrow(change(to_real(x)), x.dtype) for x in given]
+        yield name, changed
         if name in ("zeros", "large") and 1 < len(given) <= _FEW_ARGUMENTS:
-            cases |= {f"{name}.arg{i}": [*given[:i], changed[i], *given[i + 1 :]] for i in range(len(given))}
-    return cases
+            yield from ((f"{name}.arg{i}", [*given[:i], changed[i], *given[i + 1 :]]) for i in range(len(given)))
 
 
 def _located(found: Checked, maps: Maps, arrays: Arrays, seed: int) -> Observation:

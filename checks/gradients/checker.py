@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -12,14 +12,13 @@ from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.gradients import at_a_kink
 from checks.gradients.differences import ROUNDINGS, Slope, Vector, confirmed
+from checks.gradients.groups import FEW_ARRAYS, Groups
 from checks.gradients.point import BESIDE_IN_FLOAT64, Point
-from checks.gradients.search import Claim, Comparison, Search
+from checks.gradients.search import NEGLIGIBLE, SMALL_SHARE, Comparison, Search, along, only
 
 _RULES = {Quantity.GRAD: "reverse-mode rule", Quantity.JVP: "forward-mode rule"}
 # Differences that resolve less than this share of the gradient decide nothing.
 _UNRELIABLE, _UNRELIABLE_IN_HALF = 0.01, 0.2
-_NEGLIGIBLE = 1e-3  # of the tolerance of the largest argument's slope: a smaller gap is not looked into
-_SMALL_SHARE = 0.01  # an argument with less than this share of the largest slope need be resolved only to that
 _FLAT = 1e-4  # a slope of zero has no size to be measured against, so this share of the line's length stands in
 _TWINS, _TWIN_DISTANCE = 6, 256  # points that differ only in their last digits, and by how many roundings
 _SCATTER = 4  # a gap within this many times the rule's scatter over those points is rounding
@@ -27,9 +26,9 @@ _KINK_ROUNDINGS = 8  # the least tolerance at a kink
 
 
 class _IsKinked(Exception):
-    """The differences are not smooth. `proven` are the arguments that they bear out nevertheless."""
+    """The differences are not smooth. `proven` finds the arguments that they bear out nevertheless."""
 
-    def __init__(self, proven: Sequence[range]) -> None:
+    def __init__(self, proven: Callable[[], Sequence[range]]) -> None:
         self.proven = proven
 
 
@@ -67,63 +66,90 @@ class Checker:
     def reverse_mode(self, claimed: Vector, may_move: bool = True) -> Observation:
         point, finite = self.point, np.isfinite(claimed)
         if point.is_defined and np.isnan(claimed).any():
-            message = f"NaN in {np.isnan(claimed).sum()} element(s) of the gradient, though the value is finite."
+            count = f"{np.isnan(claimed).sum()} element(s) of " if point.has_elements else ""
+            message = f"NaN in {count}the gradient, though the value is finite."
             return self._failure(Kind.NAN, message, int(np.isnan(claimed).argmax()), "gradient nan")
         usable, scale = np.where(finite, claimed, 0), point.scale
-        point.scale, proven = np.where(finite, scale, 0), []
+        point.scale = np.where(finite, scale, 0)
+        proven: Callable[[], Sequence[range]] = list
         try:
-            seen = self._against_differences(
-                lambda line: (float(usable @ line), float(np.linalg.norm(usable * line))), Quantity.GRAD, may_move
-            )
+            seen = self._against_differences(usable, may_move)
             self.is_kinked = may_move and point.is_defined and bool(np.isinf(claimed).any())
         except _IsKinked as kink:
-            self.is_kinked, proven = True, list(kink.proven)
+            self.is_kinked, proven = True, kink.proven
         if self.is_kinked:
             point.scale = scale
             seen = self._at_a_kink(claimed, proven)
         return seen.but(elements=len(claimed), unjudged=int((~finite).sum()))
 
-    def _at_a_kink(self, claimed: Vector, proven: Sequence[range]) -> Observation:
+    def _at_a_kink(self, claimed: Vector, proven: Callable[[], Sequence[range]]) -> Observation:
         beside = self._beside()
         nearby = beside.reverse_mode(beside.point.gradient(beside.point.x), may_move=False)
         if nearby.verdict is Verdict.FAIL:
             return nearby
-        wrong = at_a_kink.invalid(self.point, claimed, proven, max(self.rtol, _KINK_ROUNDINGS * self.point.format.eps))
+        rtol = max(self.rtol, _KINK_ROUNDINGS * self.point.format.eps)
+        if len(self.point.spans) > FEW_ARRAYS and not at_a_kink.invalid(self.point, claimed, [], rtol):
+            return nearby  # which spares a comparison for each of them
+        wrong = at_a_kink.invalid(self.point, claimed, proven(), rtol)
         if wrong is None:
             return nearby
         index, instead = wrong
         evidence = f"the rule gives {claimed[index]:.7g}, but {instead}"
         return self._failure(Kind.INVALID_SUBGRADIENT, "Not a valid derivative or subgradient.", index, evidence)
 
-    def _against_differences(self, claim: Claim, mode: Quantity, may_move: bool, careful: bool = False) -> Observation:
-        """A `careful` search confirms every estimate, and not only the one that convicts."""
-        point = self.point
-        second_opinion = Search(claim, functools.partial(confirmed, point.differences), point.line_for(claim))
+    def _groups(self, search: Search, gradient: Vector | None) -> Groups | None:
+        """Only float64 has the digits to spare."""
+        spans = list(filter(None, self.point.spans))
+        if gradient is None or len(spans) <= FEW_ARRAYS or self.point.format != FLOAT64:
+            return None
+        return Groups(search, spans, gradient, self.rtol)
+
+    def _against_differences(self, gradient: Vector | None, may_move: bool, careful: bool = False) -> Observation:
+        """Without a gradient, forward mode makes the claims.
+
+        A `careful` search confirms every estimate, and not only the one that convicts.
+        """
+        point, mode = self.point, Quantity.JVP if gradient is None else Quantity.GRAD
+        claim = point.forward if gradient is None else functools.partial(along, gradient)
+        second_opinion = Search(claim, functools.partial(confirmed, point.differences), point.line_for(gradient))
         search = second_opinion if careful else dataclasses.replace(second_opinion, estimate=point.differences)
-        wholes = [search.compare(span) for span in point.spans if span]
-        smooth = [whole for whole in wholes if whole.is_smooth(self.rtol)]
-        if may_move and len(smooth) < len(wholes):
-            raise _IsKinked([whole.span for whole in smooth if not whole.exceeds(self.rtol / np.sqrt(len(whole.span)))])
-        largest = max(max(w.size, abs(w.estimate.value) if np.isfinite(w.estimate.error) else 0) for w in wholes)
-        length, self._residue = float(np.linalg.norm(search.line)), point.floor
-        if all(abs(whole.estimate.value) <= whole.estimate.error for whole in wholes):
-            # Terms that cancel leave their rounding in the rule, even where the values show no slope at all.
-            self._residue += ROUNDINGS * point.format.eps * length
-        for whole in wholes:
-            is_negligible = not whole.gap > max(_NEGLIGIBLE * self.rtol * largest, self._residue)
-            found = None if is_negligible else search.culprit(whole, self.rtol)
-            if found is None or self._is_rounding(found, search.line, [mode]):
-                continue
-            if careful or second_opinion.compare(found.span).exceeds(self.rtol):
-                return self._wrong(found, search.line, _RULES[mode], "finite differences")
-            return self._against_differences(claim, mode, may_move, careful=True)
-        return self._as_far_as_resolved(wholes, max(_SMALL_SHARE * largest, _FLAT * length, FLOAT64.tiny))
+        groups, compare = self._groups(search, gradient), functools.cache(search.compare)
+        batches = ([span] for span in groups.doubtful()) if groups else [filter(None, point.spans)]
+        largest, length, self._residue = (
+            groups.largest if groups else 0,
+            float(np.linalg.norm(search.line)),
+            point.floor,
+        )
+        wholes: list[Comparison] = []
+        for batch in batches:
+            fresh = list(map(compare, batch))
+            wholes += fresh
+            if may_move and not all(whole.is_smooth(self.rtol) for whole in fresh):
+                raise _IsKinked(functools.partial(self._proven, compare))
+            largest = max(largest, *(whole.magnitude for whole in fresh))
+            if all(abs(whole.estimate.value) <= whole.estimate.error for whole in wholes):
+                # Terms that cancel leave their rounding in the rule, even where the values show no slope at all.
+                self._residue = point.floor + ROUNDINGS * point.format.eps * length
+            for whole in fresh:
+                is_negligible = not whole.gap > max(NEGLIGIBLE * self.rtol * largest, self._residue)
+                found = None if is_negligible else search.culprit(whole, self.rtol)
+                if found is None or self._is_rounding(found, search.line, [mode]):
+                    continue
+                if careful or second_opinion.compare(found.span).exceeds(self.rtol):
+                    return self._wrong(found, search.line, _RULES[mode], "finite differences")
+                return self._against_differences(gradient, may_move, careful=True)
+        return self._as_far_as_resolved(wholes, max(SMALL_SHARE * largest, _FLAT * length, FLOAT64.tiny))
+
+    def _proven(self, compare: Callable[[range], Comparison]) -> list[range]:
+        smooth = [whole for whole in map(compare, filter(None, self.point.spans)) if whole.is_smooth(self.rtol)]
+        return [whole.span for whole in smooth if not whole.exceeds(self.rtol / np.sqrt(len(whole.span)))]
 
     def _as_far_as_resolved(self, wholes: Sequence[Comparison], least_size: float) -> Observation:
         """Nothing is wrong. That is a pass only if the differences could have shown it."""
         point = self.point
         resolution = max(
-            w.estimate.error / max(w.size, abs(np.nan_to_num(w.estimate.value)), least_size) for w in wholes
+            (w.estimate.error / max(w.size, abs(np.nan_to_num(w.estimate.value)), least_size) for w in wholes),
+            default=0,
         )
         if not point.cotangent.any() or not point.scale.any():
             return Observation(
@@ -152,7 +178,7 @@ class Checker:
             return self._against_reverse_mode(reverse)
         beside = self._beside()  # at a kink the two modes may each pick their own subgradient
         if reverse is None:
-            return beside._against_differences(beside.point.forward, Quantity.JVP, may_move=False)
+            return beside._against_differences(None, may_move=False)
         return beside._forward_mode(np.nan_to_num(beside.point.gradient(beside.point.x)))
 
     def _against_reverse_mode(self, reverse: Vector) -> Observation:
@@ -164,9 +190,10 @@ class Checker:
             sizes.append(beside / BESIDE_IN_FLOAT64 * point.scale)
         rounding = ROUNDINGS * point.format.eps
         noise = self._residue + rounding * sum(float(np.linalg.norm(np.nan_to_num(size))) for size in sizes)
-        line = point.line_for(lambda line: (float(reverse @ line), float(np.linalg.norm(reverse * line))))
+        line = point.line_for(reverse)
         search = Search(point.forward, lambda line: Slope(float(reverse @ line), noise), line)
-        for span in filter(None, point.spans):
+        groups = self._groups(search, reverse)
+        for span in groups.doubtful() if groups else filter(None, point.spans):
             found = search.culprit(search.compare(span), max(self.rtol, rounding))
             if found and not self._is_rounding(found, line, list(_RULES)):
                 return self._wrong(found, line, _RULES[Quantity.JVP], _RULES[Quantity.GRAD])
@@ -174,7 +201,7 @@ class Checker:
 
     def _is_rounding(self, found: Comparison, line: Vector, modes: Sequence[Quantity]) -> bool:
         """Whether the rules scatter as widely as the gap among points that differ only in their last digits."""
-        point, line = self.point, np.where(np.isin(np.arange(len(line)), found.span), line, 0)
+        point, line = self.point, only(line, found.span)
         twins = point.x * (1 + _TWIN_DISTANCE * FLOAT64.eps * point.rng.uniform(-1, 1, (_TWINS, len(line))))
 
         def claimed(mode: Quantity, x: Vector) -> float:
@@ -194,7 +221,8 @@ class Checker:
         # For a single output the cotangent is divided out, which leaves the derivative itself.
         factor = (line[first] if len(found.span) == 1 else 1) * (cotangent[0] if len(cotangent) == 1 else 1)
         numbers = f"{ours} {found.claimed / factor + 0.0:.7g}   {theirs} {estimate / factor + 0.0:.7g}"
-        extent = f" The fault is in this element or the {len(found.span) - 1} after it." if len(found.span) > 1 else ""
+        others = len(found.span) - 1 if self.point.has_elements else 0
+        extent = f" The fault is in this element or the {others} after it." if others else ""
         seen = self._failure(Kind.INACCURATE, f"The {ours} disagrees with the {theirs}.{extent}", first, numbers)
         if not estimate or np.isnan(found.claimed / estimate):
             return seen

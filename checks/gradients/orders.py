@@ -1,26 +1,29 @@
 """Checks one point at every order, in float64 where the function allows it."""
 
-import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from checks.core.case import Like
 from checks.core.errors import Unsupported, first_line
-from checks.core.formats import FLOAT32, FLOAT64
+from checks.core.formats import FLOAT64
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.model import Model
 from checks.gradients import as_run
+from checks.gradients.blocks import Blocks
 from checks.gradients.checker import Checker
-from checks.gradients.point import Point
-from checks.gradients.real_map import Arrays, RealMap, to_real
-from refops.toolkit import widen
+from checks.gradients.own_dtype import OwnDtype, allowed_departure
+from checks.gradients.point import Point, element_of
+from checks.gradients.real_map import Arrays, RealMap, in_parts, to_real
+from checks.gradients.widest import widest
 
 # A rule that is meant for float32 may carry constants and approximations that are good to float32 only.
 _RTOL_IN_FLOAT64, _RTOL_IF_NARROW = 1e-7, 2e-5
-# Two shares by which the arguments are moved: one that float32 cannot see, and one that it can.
-_FINE, _COARSE = 2.0**-34, 2.0**-10
+# Elements, in all arguments or all outputs. A search among single elements holds some twenty copies of them.
+_MOST_ELEMENTS = 2**22
 
 
 class Checked(NamedTuple):
@@ -32,40 +35,35 @@ class Checked(NamedTuple):
 class Maps:
     """A model as the user runs it, and as it runs in float64, as far as it does."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, has_conventions: bool = False) -> None:
         self.model, own = model, model.given_arrays()
-        self.given, self.native = list(map(to_real, own)), RealMap(model, own)
+        self.given = list(map(in_parts, own))
+        self.native = RealMap(model, self.given, [Like(x.shape, x.dtype) for x in own])
         self.names = [(leaf.name, np.iscomplexobj(x)) for leaf, x in zip(model.call.arrays, own, strict=True)]
-        try:
-            self.wide = self._widened(RealMap(model.widened(), list(map(widen, own))))
-        except Exception:  # it insists on its own dtype
-            self.wide = self.native
+        self.is_large = max(sum(x.size for x in group) for group in (own, self.native.outputs)) > _MOST_ELEMENTS
+        self.wide, self._has_conventions = widest(self.native, self.given), has_conventions
 
-    def _widened(self, wide: RealMap) -> RealMap:
-        centre = wide.values(self.given)
-        with contextlib.suppress(Unsupported):  # its rule may insist on a dtype too
-            wide.pull(self.given, centre)
-
-        def moved(by: float, least: float) -> int:
-            outputs = wide.values([x * (1 + by) for x in self.given])
-            return sum(int(np.sum(np.abs(y - c) > least * np.abs(c))) for y, c in zip(outputs, centre, strict=True))
-
-        # If most outputs that follow a coarse move ignore a fine one, it narrows in a callback or a custom kernel.
-        narrows = moved(_FINE, 0) < moved(_COARSE, _COARSE / 16) / 4
-        return wide.no_finer_than(FLOAT32 if narrows else None)
+    def _point(self, map: RealMap, arrays: Arrays, rng: np.random.Generator) -> Point:
+        map = map.with_true_slopes() if self._has_conventions else map
+        if not self.is_large:
+            return Point(map, [to_real(x) for x in arrays], self.names, rng)
+        blocks = Blocks(map, arrays, rng)
+        return Point(blocks, blocks.centre, self.names, rng)
 
     def checker(self, arrays: Arrays, seed: int) -> Checker:
         rtol = _RTOL_IN_FLOAT64 if self.native.format == FLOAT64 else _RTOL_IF_NARROW
-        return Checker(Point(self.wide, arrays, self.names, np.random.default_rng(seed)), rtol)
+        if self.wide.format == FLOAT64 and self.wide.survey.computed:  # a rule's constants were rounded for its steps
+            rtol = max(rtol, self.wide.survey.computed.eps)
+        return Checker(self._point(self.wide, arrays, np.random.default_rng(seed)), rtol)
 
     def check(self, arrays: Arrays, order: int, seed: int) -> Iterator[Checked]:
         first = checker = self.checker(arrays, seed)
         for n in range(1, order + 1):
             found = [Checked(mode, n, seen) for mode, seen in checker.check()]
             if n == 1:
-                found = [*self._as_run(checker, found[0].seen, arrays is self.given), *found]
+                found = [*self._as_run(checker, found[0].seen, arrays), *found]
             elif found[0].seen.verdict is not Verdict.UNSUPPORTED and n == 2:
-                found += self._second_order_as_run(first.point)
+                found += self._second_order_as_run(arrays, first.point.whole_cotangents())
             yield from found
             if n == order or any(seen.verdict is Verdict.FAIL for _, _, seen in found):
                 return
@@ -75,28 +73,54 @@ class Maps:
                 yield Checked(Quantity.GRAD, n + 1, Observation.unsupported(first_line(error)))
                 return
 
-    def _as_run(self, checker: Checker, reverse: Observation, is_given: bool) -> Iterator[Checked]:
+    def _as_run(self, checker: Checker, reverse: Observation, arrays: Arrays) -> Iterator[Checked]:
         """`reverse` is what the differences said of reverse mode."""
-        native, point = self.native, checker.point
+        point, is_given = checker.point, arrays is self.given
+        if isinstance(point.map, Blocks):
+            point.map.release()
         if is_given:
-            yield from (Checked(Quantity.VALUE, 1, seen) for seen in as_run.values_in_other_modes(native, point))
-        if native is self.wide or reverse.verdict is Verdict.UNSUPPORTED:
+            modes = as_run.Modes(self.native, self.wide if self.is_large else None, arrays, point.whole_cotangents())
+            yield from (Checked(Quantity.VALUE, 1, seen) for seen in modes.values())
+        if self.native is self.wide or reverse.verdict is Verdict.UNSUPPORTED:
             return
         try:
-            gradients = as_run.own_gradient(native, point)
-            found = as_run.overflow(native, point, *gradients)
+            native = self.native.no_finer_than(as_run.products_format(self.native))
+            own = OwnDtype(native, self.wide, arrays, point.whole_cotangents(), [name for name, _ in self.names])
+            found = self._overflow(own, arrays) if point.is_defined else None
             if is_given and not found and reverse.verdict is not Verdict.FAIL:
-                found = as_run.compiled_gradient(native, point) or as_run.other_path(native, checker, *gradients)
+                found = modes.compiled_gradient() or self._departure(own, native, checker)
         except Unsupported as error:
-            found = [Observation(Verdict.FAIL, Kind.MISSING, f"It has a gradient only in float64: {first_line(error)}")]
-        yield from (Checked(Quantity.GRAD, 1, seen) for seen in found)
+            found = Observation(Verdict.FAIL, Kind.MISSING, f"It has a gradient only in float64: {first_line(error)}")
+        if found:
+            yield Checked(Quantity.GRAD, 1, found)
 
-    def _second_order_as_run(self, point: Point) -> list[Checked]:
+    def _overflow(self, own: OwnDtype, arrays: Arrays) -> Observation | None:
+        found = own.overflow()
+        if found is None:
+            return None
+        i, index, numbers = found
+        message = "The gradient is not finite in the arguments' own dtype, though the value is."
+        evidence = f"{element_of(*self.names[i], arrays[i], index)}   {numbers}"
+        return Observation(Verdict.FAIL, Kind.NAN, message, argument=self.names[i][0], evidence=(evidence,))
+
+    def _departure(self, own: OwnDtype, native: RealMap, checker: Checker) -> Observation | None:
+        """Where float64 cannot vouch for the function in its own dtype, differences are taken there too."""
+        found = own.departure(checker.point.rng)
+        if found is None or found.verdict is Verdict.FAIL or self.is_large:
+            return found
+        point = dataclasses.replace(checker.point, map=native.with_true_slopes() if self._has_conventions else native)
+        there = Checker(point, max(checker.rtol, allowed_departure(native.format)))
+        seen = there.reverse_mode(point.gradient(point.x))
+        if seen.kind is Kind.INACCURATE:
+            return seen.but(message=f"In the arguments' own dtype, as it is run: {seen.message}")
+        return None if seen.kind is Kind.LOOSE else found
+
+    def _second_order_as_run(self, arrays: Arrays, cotangents: Arrays) -> list[Checked]:
         """Compiled code often has no second derivative, where the same code has one eagerly."""
         if self.model.uncompiled() is None:
             return []
         try:
-            self.native.gradient(point.cotangents).pull(point.arrays, [np.ones(x.shape) for x in point.arrays])
+            self.native.gradient(cotangents).pull(arrays, [np.ones_like(x) for x in arrays])
         except Unsupported as error:
             message = (
                 f"They were checked eagerly and in float64, but the code as it is run has none: {first_line(error)}"

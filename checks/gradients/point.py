@@ -8,9 +8,10 @@ import numpy as np
 
 from checks.cases.numbers import direction
 from checks.core.formats import FLOAT64, Format
+from checks.gradients.blocks import Blocks, usual_size
 from checks.gradients.differences import ROUNDINGS, Slope, Vector, slope
 from checks.gradients.real_map import Arrays, RealMap
-from checks.gradients.search import Claim
+from checks.gradients.search import along, only
 
 # How far a point "just beside" is, as a share of the arguments' size. It is well beyond the steps that decide.
 BESIDE_IN_FLOAT64, _BESIDE_IF_NARROW = 2.0**-11, 2.0**-4
@@ -26,9 +27,22 @@ def split(vector: Vector, like: Arrays) -> list[np.ndarray]:
     return [part.reshape(x.shape) for part, x in zip(parts, like, strict=True)]
 
 
+def _even_weights(outputs: Arrays) -> Vector:
+    """Each output counts alike, or a million logits would drown the loss beside them."""
+    fewest = min((y.size for y in outputs if y.size), default=1)
+    return joined([np.full(y.size, np.sqrt(fewest / y.size)) for y in outputs if y.size])
+
+
+def element_of(name: str, is_complex: bool, x: np.ndarray, index: int) -> str:
+    """With its value. `x` is in parts."""
+    place = [int(n) for n in np.unravel_index(index, x.shape)]
+    part = (".real", ".imag")[place.pop()] if is_complex else ""
+    return f"{name}{place or ''}{part} = {float(x.flat[index]):.9g}"
+
+
 @dataclasses.dataclass
 class Point:
-    map: RealMap
+    map: RealMap | Blocks
     arrays: Arrays
     names: Sequence[tuple[str, bool]]  # of each array, and whether it is complex
     rng: np.random.Generator
@@ -38,16 +52,14 @@ class Point:
         self.x, self.outputs = joined(self.arrays), self.map.values(self.arrays)
         self.centre = joined(self.outputs)
         self.cotangent = direction(self.rng, len(self.centre), np.dtype(float)) * np.isfinite(self.centre)
+        self.cotangent *= _even_weights(self.outputs)
         ends = itertools.accumulate((x.size for x in self.arrays), initial=0)
         self.spans = [range(start, stop) for start, stop in itertools.pairwise(ends)]
         self.scale = joined(list(map(self._scale_of, self.arrays)))
         self.is_defined = bool(np.isfinite(self.centre).all() and not (np.isnan(self.x) | (self.x == np.inf)).any())
 
     def _scale_of(self, x: np.ndarray) -> np.ndarray:
-        """Steps follow each array's magnitude up to 1: beyond that, features are rarely any wider."""
-        sizes = np.where(np.isfinite(x), np.abs(x), 0)
-        usual = min(sizes.mean(), 1) if sizes.any() else 1
-        return np.where(np.isfinite(x), np.maximum(usual, sizes * np.sqrt(self.format.eps)), 0)
+        return np.where(np.isfinite(x), np.maximum(usual_size(x), np.abs(x) * np.sqrt(self.format.eps)), 0)
 
     @property
     def format(self) -> Format:
@@ -57,14 +69,23 @@ class Point:
     def cotangents(self) -> Arrays:
         return split(self.cotangent, self.outputs)
 
+    def whole_cotangents(self) -> Arrays:
+        """For the function's own outputs."""
+        return self.map.whole_cotangents(self.cotangents) if isinstance(self.map, Blocks) else self.cotangents
+
+    @property
+    def has_elements(self) -> bool:
+        """Whether each number of `x` is one of the function's own."""
+        return not isinstance(self.map, Blocks)
+
     def gradient(self, x: Vector) -> Vector:
         return joined(self.map.pull(split(x, self.arrays), self.cotangents))
 
     def differences(self, line: Vector) -> Slope:
-        def along(step: float) -> Vector:
+        def moved(step: float) -> Vector:
             return joined(self.map.values(split(self.x + step * line, self.arrays)))
 
-        return slope(along, self.centre, self.cotangent, self.format, self.floor)
+        return slope(moved, self.centre, self.cotangent, self.format, self.floor)
 
     def forward(self, line: Vector, x: Vector | None = None) -> tuple[float, float]:
         """The slope along a line by the forward-mode rule, and the size of its terms."""
@@ -75,17 +96,19 @@ class Point:
     def random_line(self) -> Vector:
         return self.scale * direction(self.rng, len(self.x), np.dtype(float))
 
-    def line_for(self, claim: Claim) -> Vector:
-        """A random one along which no argument's slope cancels, since that would hide an error in all its terms."""
+    def line_for(self, gradient: Vector | None) -> Vector:
+        """A random one along which no argument's slope cancels, since that would hide an error in all its terms.
+
+        Without a gradient, forward mode gives the slopes.
+        """
         line = np.zeros(len(self.x))
         for span in filter(None, self.spans):
-            own, part = slice(span.start, span.stop), np.zeros(len(self.x))
+            own = slice(span.start, span.stop)
             for _ in range(_MOST_LINES):
-                part[own] = self.scale[own] * direction(self.rng, len(span), np.dtype(float))
-                claimed, size = claim(part)
+                line[own] = self.scale[own] * direction(self.rng, len(span), np.dtype(float))
+                claimed, size = self.forward(only(line, span)) if gradient is None else along(gradient[own], line[own])
                 if not abs(claimed) < size:
                     break
-            line += part
         return line
 
     def beside(self) -> "Point":
@@ -106,6 +129,6 @@ class Point:
         """The argument's name, and the element with its value."""
         i = next(i for i, span in enumerate(self.spans) if index in span)
         name, is_complex = self.names[i]
-        place = [int(n) for n in np.unravel_index(index - self.spans[i].start, self.arrays[i].shape)]
-        part = (".real", ".imag")[place.pop()] if is_complex else ""
-        return name, f"{name}{place or ''}{part} = {self.x[index]:.9g}"
+        if not self.has_elements:
+            return name, f"{name}, along a random direction:"
+        return name, element_of(name, is_complex, self.arrays[i], index - self.spans[i].start)

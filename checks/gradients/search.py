@@ -8,7 +8,21 @@ import numpy as np
 from checks.gradients.differences import Slope, Vector
 
 Claim = Callable[[Vector], tuple[float, float]]  # a direction's slope by the rule, and the size of its terms
+NEGLIGIBLE = 1e-3  # of the tolerance of the largest argument's slope: a smaller gap is not looked into
+SMALL_SHARE = 0.01  # an argument with less than this share of the largest slope need be resolved only to that
 _FAINTEST = 1 / 30  # of the tolerance of a typical element: a smaller gap is not followed
+
+
+def along(gradient: Vector, line: Vector) -> tuple[float, float]:
+    """A gradient's claim."""
+    return float(gradient @ line), float(np.linalg.norm(gradient * line))
+
+
+def only(line: Vector, span: range) -> Vector:
+    """Zero outside the span."""
+    direction = np.zeros(len(line))
+    direction[span.start : span.stop] = line[span.start : span.stop]
+    return direction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +37,10 @@ class Comparison:
     @property
     def gap(self) -> float:
         return abs(self.claimed - self.estimate.value)
+
+    @property
+    def magnitude(self) -> float:
+        return max(self.size, abs(self.estimate.value) if np.isfinite(self.estimate.error) else 0)
 
     def is_smooth(self, rtol: float) -> bool:
         allowed = rtol * self.size / np.sqrt(len(self.span)) + self.estimate.error
@@ -39,8 +57,7 @@ class Search:
     line: Vector
 
     def compare(self, span: range) -> Comparison:
-        direction = np.zeros(len(self.line))
-        direction[span.start : span.stop] = self.line[span.start : span.stop]
+        direction = only(self.line, span)
         claimed, size = self.claim(direction)
         return Comparison(span, claimed, self.estimate(direction), size)
 

@@ -20,8 +20,8 @@ from checks.truth.reference import OwnReference
 
 
 def topic_of(model: Model) -> Topic:
-    arrays = model.given_arrays()
-    return Topic(model.name, model.framework, arrays[0].dtype.name if arrays else "")
+    first = model.without(set(model.call.names) - set(model.call.names[:1])).given_arrays()
+    return Topic(model.name, model.framework, first[0].dtype.name if first else "")
 
 
 def case_for(arrays: Sequence[np.ndarray], outputs: Sequence[Any], seed: int) -> Case:

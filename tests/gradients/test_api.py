@@ -147,11 +147,11 @@ def test_faults_that_live_at_the_edges(function, found):
 
 
 def test_a_function_that_stays_in_float32_says_so():
-    narrow = lambda f: lambda x: f(x.astype("float32"))
+    outside = lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, "float32"), x.astype("float32"))
     with pytest.warns(UserWarning, match="not run wholly in float64"):
-        checks.assert_gradients(narrow(jnp.tanh), normal(1000))
+        checks.assert_gradients(with_rule(outside, jnp.cos), normal(1000))
     with pytest.raises(AssertionError, match="disagrees"):
-        checks.assert_gradients(narrow(with_rule(jnp.sin, lambda x: 1.01 * jnp.cos(x))), normal(1000))
+        checks.assert_gradients(with_rule(outside, lambda x: 1.01 * jnp.cos(x)), normal(1000))
 
 
 def test_an_unreliable_estimate_is_no_pass():

@@ -1,36 +1,35 @@
 """JAX functions over pytrees, bound to the user's own arguments."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from checks.core.call import Call, Role, argument_names
+from checks.core import trees
+from checks.core.call import Call, Leaf, Role, argument_names
 from checks.core.case import Operands
 from checks.core.errors import UsageError, describe
-from checks.core.formats import is_floating
+from checks.core.formats import FLOAT64, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Function
 from checks.frameworks.jax.derivatives import measure
 from checks.frameworks.jax.devices import jax_device, place_of
 from checks.frameworks.jax.function import NEEDS_VALUES, no_rule_for
+from checks.frameworks.jax.held import Held
+from checks.frameworks.jax.modules import state_in
 from checks.frameworks.jax.steps import JaxStep, Walk
 from checks.frameworks.jax.traced import TracedFunction
-from checks.frameworks.model import Model, Rule
+from checks.frameworks.model import LeftOut, Model, Rule
 from checks.frameworks.steps import Hook, Step, Survey, Value
-from refops.toolkit import Program, is_array
+from refops.toolkit import Program, is_array, run_wide, widen
 
 
 def _is_floating_array(x: Any) -> bool:
     return is_array(x) and is_floating(x)
-
-
-def _as_setting(x: Any) -> Any:
-    """A NumPy array cannot be indexed by a traced one."""
-    return jnp.asarray(x) if isinstance(x, np.ndarray) and x.dtype.kind in "iub" else x
 
 
 class JaxModel(TracedFunction, Model):
@@ -38,10 +37,11 @@ class JaxModel(TracedFunction, Model):
 
     framework = "jax"
     _untraceable: Exception | None = None
+    _held: Held | None = None
 
     @classmethod
-    def of_call(cls, fn: Callable[..., Any], args: Sequence[Any]) -> Self:
-        leaves = jax.tree.leaves(args)
+    def of_call(cls, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], closed_over: bool) -> Self:
+        leaves = jax.tree.leaves((args, kwargs))
         has_arrays = any(map(_is_floating_array, leaves))
 
         def role_of(x: Any) -> Role:
@@ -49,9 +49,17 @@ class JaxModel(TracedFunction, Model):
             moves = _is_floating_array(x) if has_arrays else isinstance(x, float | complex)
             return Role.DATA if moves else Role.SETTING
 
-        call = Call.of(argument_names(fn, len(args), "args[{}]"), args, {}, role_of)
-        on_a_device = next((x for x in leaves if isinstance(x, jax.Array)), jnp.zeros(()))
+        call = Call.of(argument_names(fn, len(args), "args[{}]"), args, kwargs, role_of)
+        state = zip(call.leaves, state_in((args, kwargs)), strict=True)
+        call = call.but(leaves=tuple(Leaf(x.name, Role.SETTING if fixed else x.role, x.value) for x, fixed in state))
+        others = {leaf.name: leaf.value for leaf in call.leaves if not is_array(leaf.value)}
+        held = Held({"": fn, **others}, closed_over)
+        if held.arrays and not has_arrays:
+            call = call.but(leaves=tuple(Leaf(x.name, Role.SETTING, x.value) for x in call.leaves))
+        call = call.with_parameters(held.arrays)
+        on_a_device = next((x.value for x in call.leaves if isinstance(x.value, jax.Array)), jnp.zeros(()))
         model = cls(fn, call, place_of(on_a_device).partition(" and ")[0], jax.enable_x64.value)
+        model._held = held
         try:
             model.outputs(model.given_arrays())
         except NEEDS_VALUES as error:
@@ -68,11 +76,34 @@ class JaxModel(TracedFunction, Model):
     def on(self, device: str) -> Self:
         return self._variant(device=device, _device=jax_device(device))
 
+    def _result(self, arrays: Sequence[Any]) -> list[Any]:
+        """Its leaves, through other mappings and dataclasses too."""
+        if self._held is None:
+            return jax.tree.leaves(self.fn(*arrays))
+        given = {leaf.name: self._as_setting(leaf.value) for leaf in self.call.leaves if leaf.role is Role.SETTING}
+        own = self._held.filled(given | dict(zip(self.call.names, arrays, strict=True)))
+        args, kwargs = self.call.rebuild(arrays, lambda x: own(self._as_setting(x)))
+        leaves = jax.tree.leaves(own(self.fn)(*args, **kwargs))
+        return jax.tree.leaves([part for leaf in leaves for _, part in trees.leaves(leaf)])
+
+    def _as_setting(self, x: Any) -> Any:
+        """A NumPy array cannot be indexed by a traced one."""
+        if self._wide and _is_floating_array(x):
+            return jnp.asarray(widen(np.asarray(x)))
+        return jnp.asarray(x) if isinstance(x, np.ndarray) and x.dtype.kind in "iub" else x
+
+    def left_out(self) -> LeftOut:
+        assert self._held
+        plain, out_of_reach = self._held.others([leaf.value for leaf in self.call.leaves])
+        return LeftOut(plain, out_of_reach)
+
     def flat(self, *arrays: Any) -> list[Any]:
-        args, kwargs = self.call.rebuild(arrays, _as_setting)
-        outputs = jax.tree.leaves(self.fn(*args, **kwargs))
-        numbers = [jnp.asarray(y) for y in outputs if is_array(y) or isinstance(y, float)]
+        numbers = [jnp.asarray(y) for y in self._result(arrays) if is_array(y) or isinstance(y, float)]
         return [y for y in numbers if jnp.issubdtype(y.dtype, jnp.number) or y.dtype == bool]
+
+    def through_casts(self) -> Model:
+        self._require_a_trace()
+        return ThroughCasts.of(self)
 
     def _compile(self, function: Callable[..., Evaluation]) -> Callable[..., Evaluation]:
         return function if self._untraceable else jax.jit(function)
@@ -83,7 +114,8 @@ class JaxModel(TracedFunction, Model):
             with no_rule_for(Quantity.GRAD):
                 return measure(self.flat, Quantity.GRAD, operands).derivatives
 
-        return self._variant(fn=gradients, call=Call.of_arrays({leaf.name: Role.DATA for leaf in self.call.arrays}))
+        call = Call.of_arrays({leaf.name: Role.DATA for leaf in self.call.arrays})
+        return self._variant(fn=gradients, call=call, _held=None)
 
     def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
         return Function.outputs(self, arrays) if self._untraceable else super().outputs(arrays)
@@ -111,6 +143,52 @@ class JaxModel(TracedFunction, Model):
         collector = _RuleCollector()
         Program(traced, rules=True, equation=JaxStep).run(arrays, Walk(collector, self._device))
         return collector.rules
+
+
+class ThroughCasts(JaxModel):
+    """Each quantity is traced as JAX would run it, rules and all. Its steps are then run in float64."""
+
+    _source: JaxModel
+    _dtypes: Sequence[np.dtype]  # of the arrays that it is traced for
+
+    @classmethod
+    def of(cls, model: JaxModel) -> "ThroughCasts":
+        own = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in model.given_arrays()]
+        source = model.widened()
+        try:
+            source.outputs(own)
+        except Exception:  # it insists on its own dtype, as a loop with a float32 state does
+            source = model
+        wide = cls(model.fn, model.call, model.device, x64=True)
+        wide._source, wide._dtypes = source, [x.dtype for x in own]
+        return wide
+
+    def _like(self, arrays: Sequence[Any]) -> list[Any]:
+        return [jax.ShapeDtypeStruct(x.shape, dtype) for x, dtype in zip(arrays, self._dtypes, strict=True)]
+
+    def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        found = self._source.outputs(self._like(arrays))
+        return [jax.ShapeDtypeStruct(y.shape, widen(np.empty(0, y.dtype)).dtype) for y in found]
+
+    def survey(self, arrays: Sequence[Any]) -> Survey:
+        """Its constants were rounded for the steps as they were traced, which `computed` still tells."""
+        return dataclasses.replace(self._source.survey(self._like(arrays)), stored=FLOAT64)
+
+    def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
+        arrays = self._like(operands.arrays)
+        outputs = self._source.outputs(arrays)
+        cotangents = [y for y in outputs if is_floating(y)] if quantity.takes_cotangents else []
+        like = Operands(arrays, cotangents, arrays if quantity.takes_tangents else [])
+        if quantity not in self._compiled:
+            with no_rule_for(quantity):
+                traced = self._source._trace(functools.partial(measure, self._source.flat, quantity), like)[0]
+            self._compiled[quantity] = jax.jit(functools.partial(run_wide, Program(traced)))
+        with self._settings(operands.arrays):
+            found = self._compiled[quantity](operands.flat())
+        return Evaluation(found[: len(outputs)], found[len(outputs) :])
+
+    def gradient(self, cotangents: Sequence[np.ndarray]) -> Self:
+        return self._variant(_source=self._source.gradient(cotangents))
 
 
 class _RuleCollector(Hook[Any]):

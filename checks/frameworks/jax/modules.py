@@ -32,6 +32,10 @@ def _is_variable(node: Any) -> bool:
     return any(kind.__name__ == "Variable" and kind.__module__.startswith("flax") for kind in type(node).__mro__)
 
 
+def _is_parameter(variable: Any) -> bool:
+    return any(kind.__name__ == "Param" for kind in type(variable).__mro__)
+
+
 def _named_leaves(fn: Any, tree: Any) -> list[Stored]:
     """One for each leaf, array or not."""
     is_linen = _is_bound_linen(getattr(fn, "__self__", fn))
@@ -40,7 +44,7 @@ def _named_leaves(fn: Any, tree: Any) -> list[Stored]:
         names = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
         is_parameter = names.pop(0) == "params" if is_linen else True
         if _is_variable(node):
-            is_parameter = any(kind.__name__ == "Param" for kind in type(node).__mro__)
+            is_parameter = _is_parameter(node)
         for x in jax.tree.leaves(node):
             rank, axes = getattr(x, "ndim", 0), None
             if names[-1:] == ["kernel"] and rank > 1 and (is_linen or _is_variable(node)):
@@ -66,3 +70,39 @@ def holding(fn: Any, slots: Sequence[Slot], arrays: Sequence[Any]) -> Callable[.
     }
     leaves = [given.get(stored.name, stored.value) for stored in _named_leaves(fn, tree)]
     return make(jax.tree.unflatten(jax.tree.structure(tree), leaves))
+
+
+def is_module(thing: Any) -> bool:
+    """Or another pytree that is called, or that Flax NNX writes to in place, such as its random streams."""
+    if isinstance(thing, type) or inspect.isroutine(thing):
+        return False
+    if _is_bound_linen(thing):
+        return True
+    kinds = [kind.__module__ for kind in type(thing).__mro__]
+    if not callable(thing) and not any(name.startswith(("flax.nnx", "equinox")) for name in kinds):
+        return False
+    return jax.tree_util.is_tree_node(type(thing))
+
+
+def leaves_of(module: Any) -> list[Stored]:
+    """One for each leaf, array or not."""
+    return _named_leaves(module, _apart(module)[0])
+
+
+def with_leaves(module: Any, trained: Sequence[Any]) -> Any:
+    """A copy, with these arrays in the places of those that are trained."""
+    tree, given = _apart(module)[0], iter(trained)
+    leaves = [next(given) if one.is_trained else one.value for one in _named_leaves(module, tree)]
+    tree = jax.tree.unflatten(jax.tree.structure(tree), leaves)
+    if not _is_bound_linen(module):
+        return tree
+    streams = {name: stream.as_jax_rng() for name, stream in module.scope.rngs.items()}
+    return module.unbind()[0].bind(tree, rngs=streams, mutable=module.scope.mutable)
+
+
+def state_in(tree: Any) -> list[bool]:
+    """For each leaf, whether it is in a variable that Flax NNX does not train, such as a running mean."""
+    found = []
+    for node in jax.tree.leaves(tree, is_leaf=_is_variable):
+        found += [_is_variable(node) and not _is_parameter(node)] * len(jax.tree.leaves(node))
+    return found

@@ -1,7 +1,7 @@
 """The quantities that are checked, through PyTorch's autograd and in its complex convention."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,19 +39,30 @@ class _Intermediate(torch.autograd.Function):
         return cotangent
 
 
-def has_own_rule(outputs: Sequence[Any]) -> bool:
-    """Whether a backward pass from these would run a rule that is not PyTorch's."""
+def _nodes_behind(outputs: Sequence[Any]) -> Iterator[Any]:
     waiting, seen = [y.grad_fn for y in outputs], {None}
     while waiting:
         node = waiting.pop()
-        if node in seen:
-            continue
-        seen.add(node)
+        if node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [earlier for earlier, _ in node.next_functions]
+
+
+def has_own_rule(outputs: Sequence[Any]) -> bool:
+    """Whether a backward pass from these would run a rule that is not PyTorch's."""
+    for node in _nodes_behind(outputs):
         rule = getattr(node, "_forward_cls", None)
         if (rule and rule is not _Intermediate) or "CppNode" in node.name():
             return True
-        waiting += [earlier for earlier, _ in node.next_functions]
     return False
+
+
+def leaves_behind(results: Sequence[Any]) -> list[torch.Tensor]:
+    """The tensors that a backward pass from these would give a `.grad`."""
+    return [
+        node.variable for node in _nodes_behind(list(filter(torch.is_tensor, results))) if hasattr(node, "variable")
+    ]
 
 
 def pull(outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any], again: bool = False) -> list[Any]:

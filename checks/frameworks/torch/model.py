@@ -1,69 +1,68 @@
-"""PyTorch functions and modules over pytrees. A module's parameters count as arguments; the module itself is copied."""
+"""PyTorch functions and modules over pytrees. A module's parameters count as arguments."""
 
 import contextlib
-import copy
 import dataclasses
 import inspect
+import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from checks.core import trees
 from checks.core.call import Call, Role, argument_names
 from checks.core.case import Operands
+from checks.core.layouts import AnyLayout, Layout
+from checks.core.references import reachable
 from checks.core.words import Quantity
-from checks.frameworks.function import Evaluation
-from checks.frameworks.model import Model, Rule
+from checks.frameworks.function import Evaluation, Function, Outcome
+from checks.frameworks.model import LeftOut, Model, Rule
+from checks.frameworks.steps import Survey
 from checks.frameworks.torch import autograd, dynamo
+from checks.frameworks.torch.embeddings import TrueSlopes
 from checks.frameworks.torch.function import TorchFunction
-from checks.frameworks.torch.modules import modules_of
-from checks.frameworks.torch.tensors import is_floating_tensor, place_of, wide_dtype
+from checks.frameworks.torch.stand_ins import StandIns, can_be_moved
+from checks.frameworks.torch.tensors import is_floating_tensor, place_of
 from checks.frameworks.torch.walker import frames_from
+from checks.frameworks.torch.widening import WideCasts, WideConstants, doubled
 from refops.toolkit import to_numpy
 
 
-def _doubled(x: Any) -> Any:
-    return x.to(wide_dtype(x.dtype)) if torch.is_tensor(x) else x
+def _dense(x: Any) -> Any:
+    return x if x is None or x.layout == torch.strided else x.to_dense()
 
 
-class _Widening(TorchFunctionMode):
-    """Widens the float32 tensors that a function closes over, as they are used."""
+def _parts_of(result: Any) -> list[Any]:
+    """Through pytrees, other mappings and dataclasses."""
+    return [part for leaf in pytree.tree_leaves(result) for _, part in trees.leaves(leaf)]
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        is_in_place = name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
-        tensors = filter(is_floating_tensor, pytree.tree_leaves((args, kwargs)))
-        if not is_in_place and "out" not in kwargs and any(x.dtype == wide_dtype(x.dtype) for x in tensors):
-            args, kwargs = pytree.tree_map(_doubled, (args, kwargs))
-        return func(*args, **kwargs)
+
+def _hides_tensors(part: Any) -> bool:
+    return not torch.is_tensor(part) and any(is_floating_tensor(x) for _, x in reachable({"": part}))
 
 
 class TorchModel(TorchFunction, Model):
     framework = "torch"
-    _wide = False
-    _eager = False
+    _wide = _through_casts = _eager = _true_slopes = _borrows = False
+    _is_a_gradient = False  # of another model, which puts the stand-ins in their places
+    _stand_ins: StandIns
+    _referred_to: Sequence[tuple[str, Any]]  # by the function and its settings
 
     @classmethod
-    def of_call(cls, fn: Callable[..., Any], args: Sequence[Any]) -> Self:
+    def of_call(cls, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], closed_over: bool) -> Self:
         names = argument_names(getattr(fn, "forward", fn), len(args), "args[{}]")
-        call = Call.of(names, args, {}, lambda x: Role.DATA if is_floating_tensor(x) else Role.SETTING)
-        call = call.with_parameters(
-            (prefix + name, parameter)
-            for prefix, module in modules_of(fn, call)
-            for name, parameter in module.named_parameters()
-            if parameter.requires_grad
-        )
-        places = [place_of(leaf.value) for leaf in call.leaves if torch.is_tensor(leaf.value)]
-        return cls(fn, call, max(places, default="cpu"))
-
-    def _variant(self, **changes: Any) -> Self:
-        other = copy.copy(self)
-        vars(other).update(changes)
-        return other
+        call = Call.of(names, args, kwargs, lambda x: Role.DATA if can_be_moved(x) else Role.SETTING)
+        settings = {leaf.name: leaf.value for leaf in call.leaves if leaf.role is Role.SETTING}
+        stand_ins = StandIns(fn.apply if isinstance(fn, type) and hasattr(fn, "apply") else fn, call, closed_over)
+        trained = [(name, x) for name, x in stand_ins.parameters() if x.requires_grad and can_be_moved(x)]
+        call = call.with_parameters([*stand_ins.inside_arguments(), *trained])
+        tensors = [leaf.value for leaf in call.leaves if torch.is_tensor(leaf.value)]
+        model = cls(fn, call, max(map(place_of, tensors), default="cpu"))
+        model._stand_ins, model._referred_to = stand_ins, reachable({"": fn, **settings})
+        return model
 
     def given_arrays(self) -> tuple[np.ndarray, ...]:
         return tuple(to_numpy(leaf.value).copy() for leaf in self.call.arrays)
@@ -75,6 +74,15 @@ class TorchModel(TorchFunction, Model):
         """It runs eagerly: a program compiled for float64 would not be the user's anyway."""
         return self._variant(_wide=True, _eager=True)
 
+    def through_casts(self) -> Self:
+        return self.widened()._variant(_through_casts=True)
+
+    def with_true_slopes(self) -> Self:
+        return self._variant(_true_slopes=True, _eager=True)
+
+    def borrowing(self) -> Self:
+        return self._variant(_borrows=True)
+
     def uncompiled(self) -> Self | None:
         return self._variant(_eager=True) if dynamo.is_loaded() else None
 
@@ -83,44 +91,96 @@ class TorchModel(TorchFunction, Model):
             return self
         leaves = [
             dataclasses.replace(leaf, role=Role.FIXED)
-            if leaf.role is Role.DATA and not leaf.value.requires_grad
+            if leaf.role is not Role.SETTING and not leaf.value.requires_grad
             else leaf
             for leaf in self.call.leaves
         ]
         return self._variant(call=self.call.but(leaves=tuple(leaves)))
 
+    def _place(self, x: Any, layout: AnyLayout, may_write: bool = False) -> tuple[Any, Callable[[], bool]]:
+        if not self._borrows or layout is not Layout.DENSE:
+            return super()._place(x, layout, may_write)
+        can_be_shared = x.dtype in (np.float32, np.float64) and x.flags.c_contiguous and x.flags.writeable
+        return torch.from_numpy(x).to(self._device) if can_be_shared else self.put(x), lambda: False
+
+    def fetch(self, found: Evaluation, like: Sequence[Any] = ()) -> Outcome:
+        if not self._borrows:
+            return super().fetch(found, like)
+        derivatives = [None if y is None else to_numpy(y) for y in found.derivatives]
+        return Outcome([np.array(to_numpy(y)) for y in found.values], derivatives)
+
+    @contextlib.contextmanager
+    def _settings(self) -> Iterator[None]:
+        """Every call finds the same modules, and draws the same numbers from any generator."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(super()._settings())
+            stack.enter_context(self._stand_ins.kept())
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            for _, thing in self._referred_to:
+                if isinstance(thing, torch.Generator):
+                    stack.callback(thing.set_state, thing.get_state())
+            yield
+
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
         with dynamo.eagerly() if self._eager else contextlib.nullcontext():
-            return super()._evaluate(quantity, operands, inference)
+            with WideCasts() if self._through_casts else contextlib.nullcontext():
+                values, derivatives = super()._evaluate(quantity, operands, inference)
+        return Evaluation(values, list(map(_dense, derivatives)))
+
+    def _result(self, arrays: Sequence[torch.Tensor]) -> Any:
+        def copy_of(x: torch.Tensor) -> torch.Tensor:
+            return (doubled(x) if self._wide else x).detach().to(self._device, copy=True)
+
+        with WideConstants() if self._wide else contextlib.nullcontext():
+            with TrueSlopes() if self._true_slopes else contextlib.nullcontext():
+                return self._stand_ins.call(self.call, arrays, copy_of)
 
     def flat(self, *arrays: torch.Tensor) -> list[torch.Tensor]:
-        """Calls the function on copies of its modules, optimisers and other tensors, with `arrays` in their places."""
-        leaves = zip(self.call.arrays, arrays, strict=True)
-        copies = {id(leaf.value): x for leaf, x in leaves if leaf.role is Role.PARAMETER}
-        modules = modules_of(self.fn, self.call)
-        for _, module in modules:
-            for x in (*module.parameters(), *module.buffers()):
-                if id(x) not in copies:
-                    copies[id(x)] = (_doubled(x) if self._wide else x).detach().to(self._device, copy=True)
+        if self._is_a_gradient:
+            return self.fn(*arrays)
+        return [_dense(y) for y in _parts_of(self._result(arrays)) if torch.is_tensor(y)]
 
-        def copied(x: Any) -> Any:
-            if isinstance(x, torch.nn.Module | torch.optim.Optimizer):
-                return copy.deepcopy(x, copies)
-            return x.to(self._device, copy=True) if torch.is_tensor(x) else x
-
-        args, kwargs = self.call.rebuild(arrays, copied)
-        fn = copy.deepcopy(self.fn, copies) if any(not prefix for prefix, _ in modules) else self.fn
-        with _Widening() if self._wide else contextlib.nullcontext():
-            return [y for y in pytree.tree_leaves(fn(*args, **kwargs)) if torch.is_tensor(y)]
+    def survey(self, arrays: Sequence[Any]) -> Survey:
+        try:
+            return super().survey(arrays)
+        except NotImplementedError:  # steps on sparse tensors cannot be watched
+            return Function.survey(self, arrays)
 
     def gradient(self, cotangents: Sequence[np.ndarray]) -> Self:
         def gradients(*arrays: torch.Tensor) -> list[torch.Tensor]:
             own = [self.put(g).conj() for g in cotangents]
             found = autograd.differentiable_gradients(self.flat, arrays, range(len(arrays)), own).derivatives
-            return [torch.zeros_like(x) if g is None else g.conj() for g, x in zip(found, arrays, strict=True)]
+            return [torch.zeros_like(x) if g is None else _dense(g).conj() for g, x in zip(found, arrays, strict=True)]
 
         call = Call.of_arrays({leaf.name: Role.DATA for leaf in self.call.arrays})
-        return self._variant(fn=gradients, call=call, _wide=False)
+        return self._variant(fn=gradients, call=call, _is_a_gradient=True)
+
+    def left_out(self) -> LeftOut:
+        parts, conventions = self._watched()
+        strangers = autograd.leaves_behind(parts)
+        if strangers:  # those that the function makes itself are new at each call
+            again = autograd.leaves_behind(self._watched()[0])
+            strangers = [x for x in strangers if any(x is y for y in again)]
+        names, parameters = {id(x): name for name, x in self._referred_to}, self._stand_ins.parameters()
+        tensors = [*parameters, *((leaf.name, leaf.value) for leaf in self.call.leaves)]
+        sparse = [name for name, x in tensors if is_floating_tensor(x) and not can_be_moved(x)]
+        return LeftOut(
+            fixed=[*(name for name, x in parameters if not x.requires_grad), *sparse],
+            out_of_reach=[names.get(id(x), f"a tensor of shape {list(x.shape)}") for x in strangers],
+            results=[type(part).__name__ for part in parts if _hides_tensors(part)],
+            conventions=conventions,
+        )
+
+    def _watched(self) -> tuple[list[Any], list[str]]:
+        """The parts of its result where none of its arrays wants a gradient, and the conventions that it follows."""
+        with self.scope(), self._settings(), dynamo.eagerly():
+            arrays = [leaf.value.detach().to(self._device, copy=True) for leaf in self.call.arrays]
+            with TrueSlopes() as slopes:
+                parts = _parts_of(self._result(arrays))
+        names = {id(x): f"The embedding {name}" for name, x in zip(self.call.names, arrays, strict=True)}
+        said = [f"{names.get(id(table), 'An embedding')} {what}" for table, what in slopes.departures]
+        return parts, list(dict.fromkeys(said))
 
     def rules(self, arrays: Sequence[np.ndarray]) -> list[Rule]:
         found, previous = [], sys.getprofile()

@@ -16,6 +16,10 @@ from checks.frameworks.modules import Stored
 _COMPILED = "_orig_mod."  # what `torch.compile` puts into the path of a module that it wraps
 
 
+def plain_path(name: str) -> str:
+    return name.replace(_COMPILED, "")
+
+
 def modules_of(fn: Any, call: Call) -> list[tuple[str, torch.nn.Module]]:
     """Those among the arguments and the function itself, each with the prefix of its parameters' names."""
     found = [(f"{leaf.name}.", leaf.value) for leaf in call.leaves if isinstance(leaf.value, torch.nn.Module)]
@@ -30,7 +34,7 @@ def stored_in(fn: Any, call: Call) -> list[Stored]:
             if torch.nn.parameter.is_lazy(x):
                 raise UsageError(f"{name} has no shape yet, as its module is lazy. Call the module once first.")
             is_parameter = isinstance(x, torch.nn.Parameter)
-            found.append(Stored(prefix + name.replace(_COMPILED, ""), x, is_parameter, x.requires_grad))
+            found.append(Stored(prefix + plain_path(name), x, is_parameter, x.requires_grad))
     return found
 
 

@@ -1,0 +1,124 @@
+"""Runs a call on stand-ins for its tensors, so that they can be moved and the user's own are never written to.
+
+In a module they are exchanged in place, and put back afterwards: a copy of it would lose compiled code, and many cannot
+be copied. Anything else that holds a tensor is copied.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from checks.core.call import Call, Role
+from checks.core.errors import UsageError
+from checks.core.rebinding import leaves_in, rebound
+from checks.frameworks.torch.modules import modules_of, plain_path
+from checks.frameworks.torch.state import outermost_modules
+from checks.frameworks.torch.tensors import is_floating_tensor
+
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+
+
+def can_be_moved(x: Any) -> bool:
+    return is_floating_tensor(x) and x.layout == torch.strided
+
+
+def _is_leaf(thing: Any) -> bool:
+    """A copy of a compiled function would run the programs that were compiled for the original's variables."""
+    is_compiled = "_torchdynamo_orig_callable" in getattr(thing, "__dict__", ())
+    return is_compiled or isinstance(thing, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
+
+
+def _tensors_in(name: str, thing: Any) -> list[tuple[str, torch.Tensor]]:
+    return [(name, x) for name, x in leaves_in(name, thing, _is_leaf) if torch.is_tensor(x)]
+
+
+def _is_state(name: str, value: Any) -> bool:
+    """Whether a forward pass could change this attribute of a module in place."""
+    if name in _OF_EVERY_MODULE or callable(value):
+        return False
+    return type(value) in (list, dict, set) or bool(_tensors_in(name, value))
+
+
+class StandIns:
+    """With `closed_over`, also for the modules and parameters that the function only refers to."""
+
+    def __init__(self, fn: Any, call: Call, closed_over: bool) -> None:
+        self._fn, self._call = fn, call
+        settings = {leaf.name: leaf.value for leaf in call.leaves if leaf.role is Role.SETTING}
+        self._modules = modules_of(fn, call)
+        if closed_over:
+            found = outermost_modules({"": fn, **settings})
+            self._modules += [(f"{name}." if name else "", module) for name, module in found.items()]
+        self._parts = list({id(part): part for _, module in self._modules for part in module.modules()}.values())
+        tables = [table for part in self._parts for table in (part._parameters, part._buffers)]
+        self._places = [(table, name, x) for table in tables for name, x in table.items()]
+        self._state = [(part, name, x) for part in self._parts for name, x in vars(part).items() if _is_state(name, x)]
+        self._containers = {name: x for name, x in settings.items() if not callable(x) and not _is_leaf(x)}
+        self._loose: list[tuple[str, torch.Tensor]] = []
+        if closed_over:
+            functions = {"": fn} | {name: x for name, x in settings.items() if callable(x)}
+            found_loose = (pair for name, function in functions.items() for pair in _tensors_in(name, function))
+            self._loose = [(name, x) for name, x in found_loose if x.requires_grad and x.is_leaf]
+
+    def parameters(self) -> list[tuple[str, torch.Tensor]]:
+        """Each once, frozen or not, unless it is an argument too."""
+        found = [(prefix + plain_path(name), x) for prefix, one in self._modules for name, x in one.named_parameters()]
+        for name, x in found:
+            if torch.nn.parameter.is_lazy(x):
+                raise UsageError(f"{name} has no shape yet, as its module is lazy. Call the module once first.")
+        arguments = {id(leaf.value) for leaf in self._call.arrays}
+        found += [(name, x) for name, x in self._loose if id(x) not in arguments]
+        distinct: dict[int, tuple[str, torch.Tensor]] = {}
+        for name, x in found:
+            distinct.setdefault(id(x), (name, x))
+        return list(distinct.values())
+
+    def inside_arguments(self) -> list[tuple[str, torch.Tensor]]:
+        """The floating tensors in arguments that are no pytrees, such as a dataclass or a processor's output."""
+        found = (pair for name, container in self._containers.items() for pair in _tensors_in(name, container))
+        taken = {id(x) for _, x in self.parameters()}
+        return [(name, x) for name, x in found if can_be_moved(x) and id(x) not in taken]
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """Around a forward pass and its backward pass, which may run the forward pass again."""
+        tables = [table for part in self._parts for table in (vars(part), part._parameters, part._buffers)]
+        before = list(map(dict, tables))
+        try:
+            yield
+        finally:
+            for table, old in zip(tables, before, strict=True):
+                for added in table.keys() - old.keys():
+                    del table[added]
+                table.update(old)
+
+    def call(self, call: Call, arrays: Sequence[Any], copy_of: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        """The function's result with `arrays` in their places, and `copy_of` each other tensor. Use it in `kept`."""
+        arguments = set(call.leaves[: call.tree.num_leaves])
+        made = {id(leaf.value): x for leaf, x in zip(call.arrays, arrays, strict=True) if leaf not in arguments}
+        loose = {id(x) for _, x in self._loose}
+
+        def stand_in(name: str, x: Any) -> Any:
+            if isinstance(x, torch.optim.Optimizer):
+                return copy.deepcopy(x, made)
+            if torch.is_tensor(x) and id(x) not in made:
+                made[id(x)] = copy_of(x)
+            return made.get(id(x), x)
+
+        def if_loose(name: str, x: Any) -> Any:
+            return stand_in(name, x) if id(x) in loose else x
+
+        def own(thing: Any) -> Any:
+            if not callable(thing):
+                return rebound("", thing, _is_leaf, stand_in)
+            return rebound("", thing, _is_leaf, if_loose) if loose else thing
+
+        for table, name, x in self._places:
+            table[name] = stand_in(name, x)
+        for part, name, value in self._state:
+            vars(part)[name] = copy.copy(own(value)) if type(value) in (list, dict, set) else own(value)
+        args, kwargs = call.rebuild(arrays, own)
+        return own(self._fn)(*args, **kwargs)

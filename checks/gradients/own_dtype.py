@@ -1,0 +1,208 @@
+"""Holds the gradient in the user's own dtypes to that in float64, which differences have borne out.
+
+A function may take another path in its own dtype, such as a fused kernel, and differences there resolve little. So
+the two gradients are compared. A gap is a fault if it is more than rounding explains, if it stays the same at *twins*
+of the point, which round differently, and if the function's values do not show it too.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+
+from checks.core.formats import FLOAT32, Format
+from checks.core.result import Observation
+from checks.core.words import Kind, Verdict
+from checks.gradients.blocks import usual_size
+from checks.gradients.real_map import Arrays, RealMap, to_real
+
+_NEAR_OVERFLOW = 1 / 4  # of the largest number: a gradient this large may overflow on its way
+# Roundings by which a gradient may miss that in float64: in any direction, and as one factor on all its elements. A
+# constant that is rounded to the dtype is such a factor, of up to half a rounding.
+_ANY_DEPARTURE, _UNIFORM_DEPARTURE = 16, 1.5
+_LEAST_DEPARTURE = 2.0**-12  # float32 also carries the error of approximations such as exp
+_TWIN_ROUNDINGS, _LEAST_TWIN_DISTANCE = 2, 2.0**-16  # the latter is enough to leave a kink that float32 has crossed
+# Numbers of twins, each with how many times their scatter a gap must be to stay suspect. Noise passes all three about
+# once in 100,000 times.
+_SCATTERS = {2: 1, 4: 2, 8: 4}
+_LOSS_SCALES = 2.0 ** np.arange(12, 0, -3)  # tried in turn, as training in float16 does against underflow
+_STEPS = 2.0 ** -np.arange(0, 20)  # of an array's usual size
+_STRAIGHT = 1 / 4  # the share by which a difference may miss the slope, for its step to count as short
+_VALUE_SCATTERS = 6  # a change in the values must be this many times their scatter to be told from rounding
+_MOST_TRIED = 3  # suspect arrays whose values are looked at
+
+
+class _Values(enum.Enum):
+    """What the function's values in its own dtype say of a gap between the gradients."""
+
+    DENY_IT = enum.auto()
+    SHOW_IT = enum.auto()  # it is another function in its own dtype, as when its random numbers follow the dtype
+    CANNOT_TELL = enum.auto()
+
+
+def allowed_departure(format: Format, roundings: float = _ANY_DEPARTURE) -> float:
+    """As a share of an array's norm."""
+    return max(roundings * format.eps, _LEAST_DEPARTURE)
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Over the elements at which both are finite."""
+    a, b = to_real(a), to_real(b)
+    total = float(np.vdot(a, b))
+    return total if np.isfinite(total) else float(np.sum(a * b, where=np.isfinite(a) & np.isfinite(b)))
+
+
+def _total(cotangents: Arrays, values: Arrays) -> float:
+    return sum(map(_dot, cotangents, values))
+
+
+@dataclasses.dataclass
+class _Gap:
+    """Of one array's gradient, over several points."""
+
+    total: np.ndarray | None = None  # of the gaps, each as a share of the float64 gradient's norm
+    squares: float = 0.0  # the sum of their squared norms
+    factors: list[float] = dataclasses.field(default_factory=list)  # the part of each that lies along that gradient
+    size: float = 0.0  # that norm
+
+    def add(self, own: np.ndarray, wide: np.ndarray) -> None:
+        gap, norm = to_real(own) - wide, np.sqrt(_dot(wide, wide))
+        self.size = self.size or max(norm, np.sqrt(_dot(gap, gap)) * FLOAT32.eps)
+        self.factors.append(_dot(gap, wide) / norm**2 if norm else 0.0)
+        share = np.nan_to_num(np.asarray(gap / (self.size or 1), np.float32), copy=False, posinf=0, neginf=0)
+        self.squares += _dot(share, share)
+        self.total = share if self.total is None else self.total + share
+
+    @property
+    def lasting(self) -> float:
+        """The norm of the mean gap."""
+        assert self.total is not None
+        return np.sqrt(_dot(self.total, self.total)) / len(self.factors)
+
+    def is_suspect(self, format: Format, scatters: float) -> bool:
+        count, lasting = len(self.factors), self.lasting
+        scatter = np.sqrt(max(self.squares - count * lasting**2, 0) / max(count - 1, 1))
+        if lasting > allowed_departure(format) + scatters * scatter:
+            return True
+        scatter = float(np.std(self.factors, ddof=1)) if count > 1 else 0
+        return abs(np.mean(self.factors)) > allowed_departure(format, _UNIFORM_DEPARTURE) + scatters * scatter
+
+
+class OwnDtype:
+    """Constructing it raises Unsupported if there is no gradient in the own dtypes."""
+
+    def __init__(
+        self, native: RealMap, wide: RealMap, arrays: Arrays, cotangents: Arrays, names: Sequence[str]
+    ) -> None:
+        self._native, self._wide, self._arrays, self._names = native, wide, arrays, names
+        self._cotangents = [native.format.round(g) for g in cotangents] if native.format.bits >= 16 else cotangents
+        self._values, self._own = native.values_and_gradients(arrays, self._cotangents)
+        self._truth = wide.pull(arrays, self._cotangents)
+        self._value_gaps: list[float] = []
+
+    def overflow(self) -> tuple[int, int, str] | None:
+        """An array and an element at which a rule overflows where in float64 it does not, with their numbers."""
+        if not all(np.isfinite(y).all() for y in self._values):
+            return None
+        for i, (own, truth) in enumerate(zip(self._own, self._truth, strict=True)):
+            if np.isfinite(own).all():
+                continue
+            wrong = ~np.isfinite(own) & (
+                np.abs(truth) < _NEAR_OVERFLOW * min(Format.of(own.dtype).largest, FLOAT32.largest)
+            )
+            if wrong.any():
+                at = int(wrong.argmax())
+                return i, at, f"gradient {own.flat[at]}   in float64 {truth.flat[at]:.7g}"
+        return None
+
+    def departure(self, rng: np.random.Generator) -> Observation | None:
+        """A failure, or a note if a lasting gap could not be shown to be one. It can be asked once."""
+        gaps = self._lasting_gaps(rng)
+        if not gaps:
+            return None
+        by_effect = sorted(gaps, key=lambda i: -gaps[i].lasting * gaps[i].size * usual_size(self._arrays[i]))
+        said = set()
+        for i in by_effect[:_MOST_TRIED]:
+            said.add(self._ask_the_values(i, gaps[i]))
+            if _Values.DENY_IT in said:
+                return self._failure(i, gaps[i])
+        name, dtype = self._names[by_effect[0]], self._native.format.name
+        why = (
+            "computes other values there" if _Values.SHOW_IT in said else "has values too coarse to say which is right"
+        )
+        message = (
+            f"The gradient was checked in float64 only. In {dtype}, that of {name} is {gaps[by_effect[0]].lasting:.2g} "
+            f"of its norm away, and the function {why}."
+        )
+        return Observation(Verdict.NOTE, Kind.LOOSE, message, argument=name, symptom="own dtype")
+
+    def _lasting_gaps(self, rng: np.random.Generator) -> dict[int, _Gap]:
+        format, gaps = self._native.format, {}
+        while self._own:
+            first = _Gap()
+            first.add(self._own.pop(), self._truth.pop())  # which frees them, one by one
+            if first.is_suspect(format, scatters=0):
+                gaps[len(self._own)] = _Gap()
+        if gaps and format.tiny > FLOAT32.tiny:
+            self._scale_the_loss()
+        for count in range(1, max(_SCATTERS) + 1):
+            if gaps:
+                self._add_a_twin(gaps, rng)
+            if count in _SCATTERS:
+                gaps = {i: gap for i, gap in gaps.items() if gap.is_suspect(format, _SCATTERS[count])}
+        return gaps
+
+    def _scale_the_loss(self) -> None:
+        for scale in _LOSS_SCALES:
+            gradients = self._native.values_and_gradients(self._arrays, [2 * scale * g for g in self._cotangents])[1]
+            if all(np.isfinite(g).all() for g in gradients):  # with room to spare, for the twins
+                self._cotangents = [scale * g for g in self._cotangents]
+                return
+
+    def _add_a_twin(self, gaps: dict[int, _Gap], rng: np.random.Generator) -> None:
+        distance = max(_TWIN_ROUNDINGS * self._native.format.eps, _LEAST_TWIN_DISTANCE)
+        twin = [(x * (1 + distance * (2 * rng.random(x.shape, np.float32) - 1))).astype(x.dtype) for x in self._arrays]
+        # Other cotangents make the backward pass round differently too.
+        factor = rng.uniform(1 - _STRAIGHT, 1)
+        cotangents = [self._native.format.round(factor * g) for g in self._cotangents]
+        (values, own), (wide_values, truth) = (
+            one.values_and_gradients(twin, cotangents) for one in (self._native, self._wide)
+        )
+        self._value_gaps.append(_total(self._cotangents, values) - _total(self._cotangents, wide_values))
+        for i, gap in gaps.items():
+            gap.add(to_real(own[i]) / factor, truth[i] / factor)
+
+    def _ask_the_values(self, i: int, gap: _Gap) -> _Values:
+        """The array moves along the gap, as far as the function in float64 stays straight."""
+        assert gap.total is not None
+        x, line = self._arrays[i], gap.total / np.abs(gap.total).max()
+        truth = self._wide.pull(self._arrays, self._cotangents)[i]
+        for step in _STEPS * usual_size(x):
+            ends = [(to_real(x) + sign * step * line).astype(x.dtype) for sign in (1, -1)]
+            move = to_real(ends[0]) - to_real(ends[1])
+            slope, claimed = _dot(truth, move), _dot(gap.total, move) * gap.size / len(gap.factors)
+            rise = self._rise(self._wide, i, ends)
+            if abs(rise - slope) <= _STRAIGHT * max(abs(slope), abs(claimed)):
+                break
+        else:
+            return _Values.CANNOT_TELL
+        shown = self._rise(self._native, i, ends) - rise
+        noise = _VALUE_SCATTERS * np.sqrt(2) * np.std(self._value_gaps, ddof=1)  # a rise has two ends
+        if abs(shown) < abs(claimed) / 2 and abs(shown - claimed) > noise:
+            return _Values.DENY_IT
+        return _Values.SHOW_IT if abs(shown) > noise else _Values.CANNOT_TELL
+
+    def _rise(self, map: RealMap, i: int, ends: Arrays) -> float:
+        ahead, behind = (map.values([*self._arrays[:i], end, *self._arrays[i + 1 :]]) for end in ends)
+        return _total(self._cotangents, [a - b for a, b in zip(ahead, behind, strict=True)])
+
+    def _failure(self, i: int, gap: _Gap) -> Observation:
+        name, dtype, factor = self._names[i], self._native.format.name, 1 + float(np.mean(gap.factors))
+        message = "In the arguments' own dtype, as it is run, the gradient is not that of the function's values."
+        evidence = (
+            f"{name}   its gradient in {dtype} is {gap.lasting:.3g} of its norm from that in float64, which is right"
+        )
+        seen = Observation(Verdict.FAIL, Kind.INACCURATE, message, argument=name, evidence=(evidence,))
+        is_uniform = abs(factor - 1) > (1 - _STRAIGHT) * gap.lasting
+        return seen.but(cause=f"the rule gives {factor:.3g} times the slope.") if is_uniform else seen

@@ -1,0 +1,64 @@
+"""What `assert_gradients` leaves out, and how its report says so."""
+
+import fnmatch
+from collections.abc import Iterable, Sequence
+
+from checks.core.errors import UsageError, unknown
+from checks.core.result import Observation
+from checks.core.words import Kind, Verdict
+from checks.frameworks.model import LeftOut
+
+_MOST_LISTED = 6  # names in a sentence
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _dotted(name: str) -> str:
+    """`params['w'][0]` is `.params.w.0.` too."""
+    return "." + name.replace("[", ".").replace("]", "").replace("'", "").strip(".") + "."
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A pattern stands for any run of whole parts of a name."""
+    return fnmatch.fnmatchcase(_dotted(name), f"*{_dotted(pattern)}*")
+
+
+def skipped(skip: str | Iterable[str], names: Sequence[str], not_checked: Sequence[str]) -> list[str]:
+    """Those of the `names` that `skip` matches. It may also name what is `not_checked` anyway."""
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise UsageError(f'`skip` takes names or patterns, such as "*.bias", not {type(pattern).__name__}.')
+        if not any(_matches(name, pattern) for name in (*names, *not_checked)):
+            raise unknown("name in `skip`:", pattern, names, f"It matches none of {_listed(names)}")
+    found = [name for name in names if any(_matches(name, pattern) for pattern in patterns)]
+    if len(found) == len(names):
+        raise UsageError(f"`skip` leaves out every array ({_listed(names)}), so nothing would be checked.")
+    return found
+
+
+def _note(kind: Kind, message: str) -> Observation:
+    return Observation(Verdict.NOTE, kind, message, symptom=message)
+
+
+def observations(skipped: Sequence[str], left_out: LeftOut) -> list[Observation]:
+    """A remark for what the user has chosen, and a note for what they may not expect."""
+    found = []
+    if skipped:
+        found.append(Observation.remark(f"Left out by `skip`: {_listed(skipped)}."))
+    if left_out.fixed:
+        found.append(Observation.remark(f"Taken as constants, and so not checked: {_listed(left_out.fixed)}."))
+    if left_out.results:
+        found.append(Observation.remark(f"Not checked: the arrays inside the result's {_listed(left_out.results)}."))
+    if left_out.out_of_reach:
+        message = (
+            f"The gradients of {_listed(left_out.out_of_reach)} were not checked: the function holds them where they "
+            "cannot be moved, as inside compiled code. Pass them, or their module, as an argument."
+        )
+        found.append(_note(Kind.MISSING, message))
+    for sentence in left_out.conventions:
+        found.append(_note(Kind.CONVENTION, f"{sentence}, on purpose. It was checked without that option."))
+    return found
