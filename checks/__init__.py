@@ -3,11 +3,14 @@
 The names in `__all__` are the public interface; the modules behind them are not.
 """
 
+from checks.audits.api import audit
 from checks.core.markers import arg, one_of
 from checks.core.result import Result
 from checks.gradients.api import assert_gradients
 from checks.kernels.closeness import assert_close
 from checks.kernels.verify import assert_matches, verify
+from checks.models.compare import compare
+from checks.models.comparison import Comparison
 from checks.models.devices import assert_devices_agree
 from checks.models.locate import locate
 from checks.models.origin import Origin
@@ -16,6 +19,7 @@ from checks.sweeps.driver import sweep
 from checks.sweeps.outcome import Sweep
 
 __all__ = [
+    "Comparison",
     "Origin",
     "Report",
     "Result",
@@ -25,6 +29,8 @@ __all__ = [
     "assert_devices_agree",
     "assert_gradients",
     "assert_matches",
+    "audit",
+    "compare",
     "locate",
     "one_of",
     "sweep",

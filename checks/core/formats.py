@@ -59,7 +59,9 @@ class Format:
     @staticmethod
     @functools.cache
     def of(dtype: Any) -> "Format":
-        info = ml_dtypes.finfo(dtype)
+        """Of a dtype of NumPy, JAX or PyTorch."""
+        is_of_torch = str(dtype).startswith("torch.")
+        info = ml_dtypes.finfo(str(dtype).removeprefix("torch.") if is_of_torch else dtype)
         has_infinity = bool(np.isinf(narrow(np.inf, info.dtype).astype(float)))
         return Format(info.dtype.name, info.bits, int(info.nmant), float(info.tiny), float(info.max), has_infinity)
 

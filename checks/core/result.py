@@ -53,6 +53,7 @@ class Result:
     gradients: tuple[str, ...] = ()  # the arguments whose gradients were held so closely that zeros would have failed
     sensitivity: float = 0.0  # a uniform relative error this large would have failed; 0 if that was not measured
     facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # about the bits, such as "deterministic"
+    module: str = ""  # of an audit: the path of the layer that the op is in
 
     def __post_init__(self) -> None:
         for name, words in (("verdict", Verdict), ("kind", Kind), ("quantity", Quantity)):
@@ -76,7 +77,7 @@ class Result:
     def _title(self) -> str:
         quantity = f"{self.quantity} of {self.argument}" if self.argument else self.quantity
         count = [f"{self.wrong} of {self.elements} elements"] if self.wrong else []
-        return " · ".join(filter(None, [self._call, quantity, self.subject, self.device, self.dtype, *count]))
+        return " · ".join(filter(None, [self._call, self.module, quantity, self.subject, self.device, self.dtype, *count]))
 
     @property
     def _details(self) -> list[str]:

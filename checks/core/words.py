@@ -41,6 +41,9 @@ class Kind(Word):
     INFINITY = enum.auto()
     NAN = enum.auto()
     NAN_DROPPED = enum.auto()
+    # In the range of a model's numbers.
+    NEAR_OVERFLOW = enum.auto()
+    SWALLOWED = enum.auto()  # an infinity went into a step, and none came out
     # In the form of the result.
     SHAPE = enum.auto()
     DTYPE = enum.auto()

@@ -63,6 +63,10 @@ class Step(abc.ABC):
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """On other operands of the same dtypes, on its own device."""
 
+    def call_text(self, count: int) -> str:
+        """How it is called, if its `count` operands are named input0, input1 and so on."""
+        return f"{self.name}({', '.join(f'input{i}' for i in range(count))})"
+
     def results(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """What it gives in this walk, where `arrays` are its operands."""
         return self.run(arrays)

@@ -1,104 +1,217 @@
 """Follows each NaN and infinity from the step that made it to the output.
 
-Every non-finite element carries the number of its birth. To see where a step takes one, the step is run again with NaN
-at just those elements, so a `where` that discards them needs no rule of its own.
+An array that holds any is tagged with the number of their birth, or with one for each element if they have several.
+To see where a step takes them, it is run again with NaN at just those elements, so a `where` that discards them needs
+no rule of its own. Nothing is kept of what is finite.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from checks.core.formats import is_floating
-from checks.frameworks.steps import Frame
-from checks.models.origin import Origin, blame
-from checks.models.recording import Event, Link
+from checks.frameworks.numbers import NUMPY, Numbers
+from checks.frameworks.steps import Frame, Step
+from checks.frameworks.watching import CUSTOM_KERNEL, Observer, Tagged
+from checks.models.origin import Origin, operands_at, origin_in, origin_of
 
-_NONE = -1  # the label of a finite element
+NONE = -1  # in a tag for each element, that of a finite one
 _FILLING = ("fill", "full", "scalar_tensor", "pad")  # in the names of steps that write a number that they were given
+# Code that guards against NaN uses these, and is not spoiled by it.
+_TESTS = {"isnan", "isinf", "isfinite", "is_finite", "isneginf", "isposinf", "eq", "ne"}
 
 
-@dataclasses.dataclass(frozen=True)
-class _Birth:
-    event: Event
-    output: int
-    where: np.ndarray
-    meant: bool  # an infinity that was written down, such as a mask
+@dataclasses.dataclass(frozen=True, eq=False)
+class Birth:
+    origin: Origin
+    is_infinite: bool  # and not NaN
+    is_meant: bool  # an infinity that was written down, such as a mask
 
 
-def _bad(x: np.ndarray) -> np.ndarray:
-    return np.asarray(~np.isfinite(x)) if is_floating(x) else np.zeros(x.shape, bool)
+def is_spoiled(thing: Any) -> bool:
+    """Of a Python number or a NumPy array."""
+    return isinstance(thing, float | complex | np.ndarray | np.inexact) and not NUMPY.is_finite(np.asarray(thing))
 
 
-def _reached(event: Event, marks: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The outputs that the marked inputs flow into. If that cannot be found out, all of them."""
-    poisoned = [
-        np.where(mark, np.nan, np.where(_bad(x), 1, x.astype(complex if np.iscomplexobj(x) else float))).astype(x.dtype)
-        if is_floating(x)
-        else x
-        for x, mark in zip(event.inputs, marks, strict=True)
-    ]
-    try:
-        return [np.isnan(y) for y in event.rerun(poisoned)]
-    except Exception:
-        return [np.ones(y.shape, bool) for y in event.outputs]
+class Lineage(Observer):
+    """`definition` is blamed for what has no line of its own."""
 
+    def __init__(self, numbers: Numbers, definition: Frame) -> None:
+        self._numbers, self._xp, self._definition = numbers, numbers.xp, definition
+        self.births: list[Birth] = []
+        self._named: dict[str, int] = {}
+        self._read: dict[bool, int] = {}  # the first birth that Python has read: as a float, and as an integer
+        self._last_looked_at: int | None = None
+        self.arrived: Birth | None = None  # the one that reaches the output
+        self.origin: Origin | None = None
 
-class _Lineage:
-    def __init__(self) -> None:
-        self.births: list[_Birth] = []
-        self.labels: dict[Link | None, np.ndarray] = {}  # for each element of an array, the number of its birth
+    def births_in(self, x: Tagged) -> list[int]:
+        """Those of the elements that are not finite, earliest first."""
+        if x.tag is None or self._numbers.is_finite(x.array) and is_floating(x.array):
+            return []
+        if isinstance(x.tag, int):
+            return [x.tag]
+        tags = x.tag[self._numbers.not_finite(x.array)] if is_floating(x.array) else x.tag
+        return [number for number in map(int, self._xp.unique(tags)) if number != NONE]
 
-    def follow(self, number: int, event: Event) -> None:
-        if not any(_bad(y).any() for y in event.outputs):
-            return
-        for i, (y, found) in enumerate(zip(event.outputs, self._inherited(event), strict=True)):
-            born = _bad(y) & (found == _NONE)
-            for where, meant in ((born & np.isnan(y), False), (born & ~np.isnan(y), _writes_infinity(event))):
-                if where.any():
-                    self.births.append(_Birth(event, i, where, meant))
-                    found = np.where(where, len(self.births) - 1, found)
-            self.labels[number, i] = found
+    def _born(self, origin: Origin, is_infinite: bool, is_meant: bool) -> int:
+        self.births.append(Birth(origin, is_infinite, is_infinite and is_meant))
+        return len(self.births) - 1
 
-    def _inherited(self, event: Event) -> list[np.ndarray]:
-        """The labels that its outputs take from its inputs. The earliest birth has the first claim."""
-        pairs = zip(event.sources, event.inputs, strict=True)
-        given = [self.labels.get(source, np.full(x.shape, _NONE)) for source, x in pairs]
-        found = [np.full(y.shape, _NONE) for y in event.outputs]
-        for birth in sorted({int(n) for each in given for n in np.unique(each)} - {_NONE}):
-            for i, reached in enumerate(_reached(event, [each == birth for each in given])):
-                y = event.outputs[i]
-                # A mask is innocent: the fault is the step that turns it into NaN.
-                passed = _bad(y) & reached & ~(self.births[birth].meant & np.isnan(y))
-                found[i] = np.where(passed & (found[i] == _NONE), birth, found[i])
+    def _what(self, y: Any, where: Any) -> tuple[tuple[int, ...], str]:
+        place, size = self._numbers.first(where), math.prod(y.shape)
+        value = self._numbers.on_the_host(y[place]).item()
+        count = f" ({int(where.sum())} of {size} elements)" if size > 1 else ""
+        return place, f"{value} at {list(place)}{count}" if place else f"{value}{count}"
+
+    def _with_its_tag(self, x: Tagged, module: str = "") -> Tagged:
+        """An array that no step has made is looked at only when something is amiss."""
+        if x.tag is not None or self._numbers.is_finite(x.array):
+            return x
+        if x.name not in self._named or not x.name:
+            nans = self._numbers.is_nan(x.array)
+            what = self._what(x.array, nans if nans.any() else self._numbers.not_finite(x.array))[1]
+            kind, _, name = x.name.partition(" ")
+            owner = name.rpartition(".")[0] if kind in ("parameter", "buffer") else module
+            message = f"The {x.name} holds {what} already." if x.name else f"A constant holds {what}."
+            origin = origin_in("input" if x.name else "constant", (), False, message, self._definition, owner)
+            self._named[x.name] = self._born(origin, not nans.any(), is_meant=kind != "parameter")
+        return x._replace(tag=self._named[x.name])
+
+    def step(self, step: Step, inputs: Sequence[Tagged], outputs: Sequence[Any]) -> list[Any]:
+        spoiled = [not self._numbers.is_finite(y) for y in outputs]
+        tags: list[Any] = [None] * len(outputs)
+        if any(spoiled):
+            tags = self._follow(step, inputs, outputs, spoiled)
+        if step.name != CUSTOM_KERNEL and not all(map(is_floating, outputs)):
+            taint = self._taint(step, inputs)
+            tags = [tag if is_floating(y) else taint for tag, y in zip(tags, outputs, strict=True)]
+        return tags
+
+    def _taint(self, step: Step, inputs: Sequence[Tagged]) -> int | None:
+        """An integer that was decided by a NaN or by +inf, as a token is. -inf is how a choice is ruled out."""
+        found = []
+        for x in (self._with_its_tag(x) if x.name else x for x in inputs):
+            if x.tag is not None and (not is_floating(x.array) or not (x.array.real < math.inf).all()):
+                found += self.births_in(x)
+        self._last_looked_at = min(found, default=self._last_looked_at)
+        return None if step.name.removeprefix("aten.") in _TESTS else min(found, default=None)
+
+    def _share(self, x: Any) -> float:
+        return int(self._numbers.not_finite(x).sum()) / max(math.prod(x.shape), 1)
+
+    def _follow(self, step: Step, inputs: Sequence[Tagged], outputs: Sequence[Any], spoiled: list[bool]) -> list[Any]:
+        tagged = [x for x in inputs if x.tag is not None and is_floating(x.array)]
+        if tagged and all(isinstance(x.tag, int) and x.tag == tagged[0].tag for x in tagged):
+            if not self.births[tagged[0].tag].is_meant and self._only_passes_on(
+                step, tagged[0].array, outputs, spoiled
+            ):
+                return [tagged[0].tag if is_so else None for is_so in spoiled]
+        if step.name != CUSTOM_KERNEL:
+            inputs = [self._with_its_tag(x, step.module) if x.name else x for x in inputs]
+        inherited = self._inherited(step, inputs, outputs)
+        return [self._tag(step, inputs, y, inherited[i]) if spoiled[i] else None for i, y in enumerate(outputs)]
+
+    def _only_passes_on(self, step: Step, x: Any, outputs: Sequence[Any], spoiled: list[bool]) -> bool:
+        """Most steps after a birth are of this kind, and need not be run again."""
+        share = self._share(x)
+        if share == 1 or (share and step.kind.adds_up):
+            return True
+        return all(self._share(y) <= share for y, is_so in zip(outputs, spoiled, strict=True) if is_so)
+
+    def _inherited(self, step: Step, inputs: Sequence[Tagged], outputs: Sequence[Any]) -> list[Any]:
+        """For each output, the births that its elements take from the inputs. The earliest has the first claim."""
+        xp, numbers = self._xp, self._numbers
+        found = [xp.full_like(y, NONE, dtype=xp.int32) for y in outputs]
+        for birth in sorted({number for x in inputs if is_floating(x.array) for number in self.births_in(x)}):
+            for i, (y, reached) in enumerate(zip(outputs, self._reached(step, inputs, outputs, birth), strict=True)):
+                passed = numbers.not_finite(y) & reached & (found[i] == NONE)
+                if self.births[birth].is_meant:  # a mask is innocent: the fault is the step that turns it into NaN
+                    passed &= ~numbers.is_nan(y)
+                found[i] = xp.where(passed, birth, found[i])
         return found
 
+    def _reached(self, step: Step, inputs: Sequence[Tagged], outputs: Sequence[Any], birth: int) -> list[Any]:
+        """The outputs that this birth's elements flow into. If that cannot be found out, all of them."""
+        numbers, poisoned = self._numbers, []
+        for x, tag, _ in inputs:
+            if not numbers.is_finite(x):
+                bad, wide = numbers.not_finite(x), numbers.wide(x)
+                x = numbers.cast(
+                    self._xp.where(bad & (tag == birth), math.nan, self._xp.where(bad, 1, wide)), numbers.dtype_of(x)
+                )
+            poisoned.append(x)
+        try:
+            found = list(map(numbers.is_nan, step.run(poisoned)))
+        except Exception:
+            found = []
+        return found if [y.shape for y in found] == [y.shape for y in outputs] else [True] * len(outputs)
 
-def find(events: Sequence[Event], otherwise: Frame) -> Origin | None:
-    lineage, last = _Lineage(), events[-1]
-    for number, event in enumerate(events):
-        lineage.follow(number, event)
-    labelled = [(lineage.labels[x], y) for x, y in zip(last.sources, last.inputs, strict=True) if x in lineage.labels]
-    for test in (np.isnan, np.isinf):
-        if arrived := [int(labels[test(y)].min()) for labels, y in labelled if test(y).any()]:
-            return _describe(lineage.births[min(arrived)], otherwise)
-    if any(_bad(y).any() for y in last.inputs):
-        return Origin("constant", *otherwise, "forward", (), "The function returns a constant that is not finite.")
-    return None
+    def _tag(self, step: Step, inputs: Sequence[Tagged], y: Any, inherited: Any) -> Any:
+        numbers = self._numbers
+        bad, nans = numbers.not_finite(y), numbers.is_nan(y)
+        born = bad & (inherited == NONE)
+        for where, is_infinite in ((born & nans, False), (born & ~nans, True)):
+            if where.any():
+                place, what = self._what(y, where)
+                operands = operands_at(numbers, step.name, [x.array for x in inputs], place, y.shape)
+                origin = origin_of(step, f"It makes {what}", self._definition, operands * (step.name != CUSTOM_KERNEL))
+                birth = self._born(origin, is_infinite, self._writes_infinity(step, inputs))
+                inherited = self._xp.where(where, birth, inherited)
+        latest = int(inherited.max())
+        return latest if bool(((inherited == latest) | ~bad).all()) else inherited
 
+    def _writes_infinity(self, step: Step, inputs: Sequence[Tagged]) -> bool:
+        if any(word in step.name for word in _FILLING):
+            return True
+        return step.name != CUSTOM_KERNEL and any(
+            x.tag is None and not self._numbers.is_finite(x.array) for x in inputs
+        )
 
-def _writes_infinity(event: Event) -> bool:
-    constants = [x for x, source in zip(event.inputs, event.sources, strict=True) if source is None]
-    return not event.step or any(word in event.name for word in _FILLING) or any(_bad(x).any() for x in constants)
+    def read(self, x: Tagged) -> Any:
+        x = self._with_its_tag(x) if x.name else x
+        if births := self.births_in(x):
+            self._read.setdefault(is_floating(x.array), births[0])
+            self._last_looked_at = births[0]
+        return x.tag
 
+    def raised(self, inputs: Sequence[Tagged]) -> None:
+        births = [number for x in inputs for number in self.births_in(self._with_its_tag(x))]
+        self._last_looked_at = min((n for n in births if not self.births[n].is_meant), default=self._last_looked_at)
 
-def _describe(birth: _Birth, otherwise: Frame) -> Origin:
-    event, y = birth.event, birth.event.outputs[birth.output]
-    place = tuple(map(int, np.argwhere(birth.where)[0]))
-    what = f"{y[place]} at {list(place)}" if place else f"{y[place]}"
-    count = f" ({np.count_nonzero(birth.where)} of {y.size} elements)" if y.size > 1 else ""
-    if event.step:
-        message = f"It makes {what}{count}, which reaches the output."
-    else:
-        message = f"The argument {event.name} holds {what} already{count}."
-    return blame(event, message, otherwise, place, y.shape)
+    def before_an_exception(self, error: str) -> Origin | None:
+        """The birth that the function last looked at, or that a step refused."""
+        if self._last_looked_at is None or self.births[self._last_looked_at].is_meant:
+            return None
+        return self._concluded(self._last_looked_at, f"ends in {error}")
+
+    def _concluded(self, birth: int, outcome: str) -> Origin:
+        origin = self.births[birth].origin
+        if origin.primitive in ("input", "constant"):
+            return origin
+        what, inside, place = origin.message.partition(" It is inside")
+        return dataclasses.replace(origin, message=f"{what}, which {outcome}.{inside}{place}")
+
+    def results(self, results: Sequence[Tagged], others: Sequence[Any]) -> bool:
+        """A NaN counts before an infinity, and both before an integer that one has decided."""
+        nans, infinities, integers = [], [], []
+        for x in map(self._with_its_tag, results):
+            births = self.births_in(x)
+            if not is_floating(x.array):
+                integers += births
+            elif births:
+                where = self._numbers.is_nan(x.array)
+                if where.any():
+                    nans.append(x.tag if isinstance(x.tag, int) else int(x.tag[where].min()))
+                infinities += births
+        if True in self._read and any(map(is_spoiled, others)):
+            nans.append(self._read[True])
+        if any(isinstance(x, int | str | np.ndarray | np.integer) for x in others):
+            integers += [self._read[False]] if False in self._read else []
+        arrived = [number for number in nans or infinities or integers if number != NONE]
+        if arrived and self.origin is None:
+            self.arrived, self.origin = self.births[min(arrived)], self._concluded(min(arrived), "reaches the output")
+        return self.origin is None

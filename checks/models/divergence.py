@@ -1,136 +1,106 @@
-"""The first step at which two devices part.
+"""The step at which a layer goes wrong: the candidate's first whose result has no counterpart in the reference.
 
-The two runs need not consist of the same steps, so they are aligned like two versions of a text.
+The two need not consist of the same steps. So each result is known by a sample of its numbers, and not by its place.
 """
 
 import dataclasses
-import difflib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from checks.core.case import Case
-from checks.core.formats import FLOAT32, TF32, Format, is_floating
-from checks.core.words import Quantity
-from checks.frameworks.backend import HOST
-from checks.frameworks.model import Model
-from checks.frameworks.steps import Frame, StepKind
-from checks.judge import rules
-from checks.judge.agreement import marks_between
-from checks.judge.evidence import number
-from checks.judge.marks import Mark
-from checks.models.origin import Origin, blame
-from checks.models.recording import Event, Link, Unsure, record
-from checks.truth.expected import truth_program
-from checks.truth.noise import noise_for
-from checks.truth.program import TruthProgram
-from checks.truth.reference import OwnReference
-from checks.truth.rounding import Rounding
+from checks.core.formats import is_floating
+from checks.frameworks.numbers import Numbers
+from checks.frameworks.steps import Frame, Step, StepKind
+from checks.frameworks.watching import Observer, Tagged
+from checks.models.closeness import both_mask
+from checks.models.origin import Origin, operands_at, origin_of
 from refops.toolkit import widen
 
-_TF32_ERRORS = (0.01, 3)  # in TF32's roundings: less in a long sum, in which they average out
+_SAMPLE = 2**14  # elements of a result that are kept
+# In the names of steps that only arrange numbers, which two sound programs may do in different ways.
+_ARRANGING = """view reshape transpose squeeze broadcast clone copy convert contiguous cat stack split slice repeat
+    expand fill full zero ones scalar_tensor arange iota lift_fresh device_put pad gather index select_backward"""
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gap:
-    """One array on the two devices."""
+class Made:
+    """One result of a step, or an array that a step has read."""
 
-    first: np.ndarray
-    second: np.ndarray
-    worst: Mark
-    place: tuple[int, ...] = ()
-    units: float = 0.0
+    size: int
+    sample: np.ndarray
+    norm: float  # of all its finite numbers, other than masks
+    nans: int
+    origin: Origin | None = None
+    kind: StepKind = StepKind.EXACT
+    is_given_nan: bool = False
 
+    @property
+    def only_arranges(self) -> bool:
+        """Or adds up the gradients of an array that is used twice, which may be done on either side of a port."""
+        if self.origin is None or (
+            self.origin.phase == "backward" and self.origin.primitive in ("aten.add", "add_any")
+        ):
+            return True
+        return any(word in self.origin.primitive for word in _ARRANGING.split())
 
-def _gap(program: TruthProgram, a: np.ndarray, b: np.ndarray, unsure: Unsure) -> _Gap:
-    if a.shape != b.shape:
-        return _Gap(a, b, max(Mark))
-    if a.tobytes() == b.tobytes():
-        return _Gap(a, b, Mark.PASS)
-    tolerance, first, second = program.tolerance(a, unsure.exact), widen(a), widen(b)
-    units = tolerance.units(np, first, unsure.wobble, 0.0)
-    marks = marks_between(first, second, tolerance, units)
-    errors = rules.error_in_units(np, second, first, units.loose, marks)
-    place = np.unravel_index(np.argmax(np.where(marks == marks.max(), 1 + errors, 0)), marks.shape)
-    return _Gap(a, b, Mark(int(marks.max())), tuple(map(int, place)), float(errors.max()))
-
-
-def _key(event: Event) -> tuple[Any, ...]:
-    where = (event.step.backward, *event.step.frames[-1:]) if event.step else ()
-    return event.name, *where, *(y.shape for y in (*event.inputs, *event.outputs))
-
-
-def _aligned(first: Sequence[Event], second: Sequence[Event]) -> Iterator[tuple[int, int]]:
-    """The positions of the events that both runs have."""
-    ours, theirs = list(map(_key, first[:-1])), list(map(_key, second[:-1]))
-    blocks: Any = [(0, 0, len(ours))]
-    if ours != theirs:
-        blocks = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
-    for i, j, length in blocks:
-        yield from ((i + k, j + k) for k in range(length))
-    yield len(ours), len(theirs)
+    def is_like(self, other: "Made", tolerance: float) -> bool:
+        if (self.size, self.nans) != (other.size, other.nans) or abs(self.norm - other.norm) > tolerance * other.norm:
+            return False
+        pairs = [(self.sample, other.sample)]
+        if self.size <= _SAMPLE:  # it is all there, and may be laid out otherwise
+            pairs.append((np.sort(self.sample), np.sort(other.sample)))
+        return any(np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b) for a, b in pairs)
 
 
-def _arrays(first: Sequence[Event], second: Sequence[Event]) -> Iterator[tuple[Any, ...]]:
-    """Each array that both runs have, in order: its two values, and where each came from."""
-    for i, j in _aligned(first, second):
-        a, b = first[i], second[j]
-        found = list(zip(a.inputs, b.inputs, a.sources, b.sources, strict=False))
-        found += [(x, y, (i, k), (j, k)) for k, (x, y) in enumerate(zip(a.outputs, b.outputs, strict=True))]
-        # Inside, integers differ harmlessly, as the positions of a tie do.
-        yield from (each for each in found if is_floating(each[0]) or a is first[-1])
+class Steps(Observer):
+    """Keeps what is made by the steps that `is_wanted`."""
+
+    def __init__(self, numbers: Numbers, is_wanted: Callable[[Step], bool], definition: Frame) -> None:
+        self._numbers, self._is_wanted, self._definition = numbers, is_wanted, definition
+        self.made: list[Made] = []
+
+    def _of(self, y: Any) -> Made:
+        numbers, xp = self._numbers, self._numbers.xp
+        flat, squares = y.reshape(-1), 0.0
+        for first in range(0, len(flat), numbers.at_once(y)):
+            part = numbers.wide(flat[first : first + numbers.at_once(y)])
+            squares += float((abs(xp.where(xp.isfinite(part) & ~both_mask(xp, part, part), part, 0)) ** 2).sum())
+        sample = widen(numbers.on_the_host(flat[:: math.ceil(len(flat) / _SAMPLE) | 1])) * 1.0
+        sample = np.where(np.isfinite(sample) & ~both_mask(np, sample, sample), sample, 0)
+        spoiled = (
+            0
+            if numbers.is_finite(y)
+            else int(numbers.is_nan(y).sum()) - int((abs(y) == math.inf).any() and y.real.max() > 0)
+        )
+        return Made(len(flat), sample, math.sqrt(squares), spoiled)
+
+    def step(self, step: Step, inputs: Sequence[Tagged], outputs: Sequence[Any]) -> list[Any]:
+        if not self._is_wanted(step):
+            return [None] * len(outputs)
+        arrays = [x.array for x in inputs]
+        read = [self._of(x.array) for x in inputs if x.tag is None and math.prod(x.array.shape)]
+        self.made += read if step.name != "custom kernel" else []
+        is_given_nan = any(is_floating(x) and bool(self._numbers.is_nan(x).any()) for x in arrays)
+        for y in outputs:
+            if math.prod(y.shape):
+                operands = operands_at(self._numbers, "sort", arrays, (), ()) if step.name != "custom kernel" else ()
+                origin = origin_of(step, "", self._definition, operands)
+                self.made.append(
+                    dataclasses.replace(self._of(y), origin=origin, kind=step.kind, is_given_nan=is_given_nan)
+                )
+        return [0] * len(outputs)
 
 
-def find(models: Sequence[Model], case: Case, quantity: Quantity, declared: Format | None) -> Origin | None:
-    """None if, run one step at a time, the devices agree."""
-    program = truth_program(OwnReference(models[0]), Quantity.VALUE, case.arrays, declared)
-    first = record(models[0], case, quantity, Rounding(HOST, program.rules, noise_for(program.precision)))
-    second = record(models[1], case, quantity)
-
-    def gap(a: np.ndarray, b: np.ndarray, source: Link | None) -> _Gap:
-        return _gap(program, a, b, first[source[0]].unsure[source[1]] if source else Unsure(np.zeros(()), False))
-
-    worst = max(
-        (gap(*each).worst for each in zip(first[-1].inputs, second[-1].inputs, first[-1].sources, strict=False)),
-        default=0,
-    )
-    if worst < Mark.INACCURATE:
-        return None
-    # If the outputs differ in a NaN or an infinity, an earlier difference in a finite number is not the cause.
-    least = Mark.INFINITY if worst >= Mark.INFINITY else Mark.INACCURATE
-    for a, b, ours, theirs in _arrays(first, second):
-        if theirs and (found := gap(a, b, ours)).worst >= least:
-            devices = [model.device for model in models]
-            return _describe(_maker(second, theirs), found, program, devices, models[0].definition)
-    return None
-
-
-def _maker(events: Sequence[Event], link: Link) -> Event:
-    """The step that computed an array, looking through those that only rearrange one."""
-    event = events[link[0]]
-    while len(event.inputs) == 1 and event.sources[0] and _same_elements(event.inputs[0], event.outputs[0]):
-        event = events[event.sources[0][0]]
-    return event
-
-
-def _same_elements(x: np.ndarray, y: np.ndarray) -> bool:
-    return x.size == y.size and np.array_equal(np.sort(widen(x), None), np.sort(widen(y), None), equal_nan=True)
-
-
-def _is_as_small_as_tf32(program: TruthProgram, gap: _Gap) -> bool:
-    least, most = _TF32_ERRORS
-    return program.precision.compute == FLOAT32 and least < gap.units * FLOAT32.eps / TF32.eps < most
-
-
-def _describe(event: Event, gap: _Gap, program: TruthProgram, devices: Sequence[str], otherwise: Frame) -> Origin:
-    a, b, place = gap.first, gap.second, gap.place
-    if a.shape != b.shape:
-        return blame(event, f"It gives shape {a.shape} on {devices[0]} and {b.shape} on {devices[1]}.", otherwise)
-    shown = [number(x[place], x.dtype) for x in (a, b)]
-    message = f"At {list(place)} it gives {shown[0]} on {devices[0]} and {shown[1]} on {devices[1]}."
-    if np.isnan(a[place]) != np.isnan(b[place]) and (not event.inputs or any(np.isnan(x).any() for x in event.inputs)):
-        message += " Likely cause: one device drops a NaN, as an fmax-style maximum does."
-    elif event.step and event.step.kind is StepKind.PRODUCT and _is_as_small_as_tf32(program, gap):
-        message += ' Likely cause: TF32 in this product. If that is meant, declare it: precision="tf32".'
-    return blame(event, message, otherwise, place, a.shape)
+def first_without_counterpart(ours: Sequence[Made], theirs: Sequence[Made], tolerance: float, size: int) -> Made | None:
+    """If none stands out, it is the last of the wrong array's `size`."""
+    by_size: dict[int, list[Made]] = {}
+    for other in theirs:
+        by_size.setdefault(other.size, []).append(other)
+    alone = [
+        one for one in ours if one.origin and not any(one.is_like(x, tolerance) for x in by_size.get(one.size, ()))
+    ]
+    telling = [one for one in alone if not one.only_arranges and (one.size > 1 or size == 1)]
+    last = [one for one in reversed(ours) if not one.only_arranges and one.size == size]
+    return next(iter(telling or alone or last), None)

@@ -1,42 +1,127 @@
 """`locate`."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from checks.core.case import Case
+from checks.core.errors import UsageError, first_line
 from checks.core.formats import is_floating, parse_precision
 from checks.core.words import Quantity
+from checks.frameworks.layers import definition_of
 from checks.frameworks.model import Model
-from checks.frameworks.registry import model_of
-from checks.models import births
-from checks.models.devices import Runs, on_devices
-from checks.models.origin import Origin, fused
-from checks.models.recording import record
+from checks.frameworks.numbers import NUMPY, Numbers
+from checks.frameworks.steps import Frame, Hook, Step
+from checks.frameworks.subjects import subjects_of
+from checks.frameworks.watching import Observer, Plan, Subject, Tagged
+from checks.models import devices as two_devices
+from checks.models.births import Lineage, is_spoiled
+from checks.models.origin import Origin, fused, origin_in
+from refops.toolkit import is_key
 
 
-def locate(fn: Callable[..., Any], *args: Any, devices: Any = None, precision: str | None = None) -> Origin | None:
-    """Find the operation that makes a NaN or infinity which reaches the output of `fn(*args)`. None if there is none.
+class _Glance(Observer):
+    """Looks at the results alone, which costs next to nothing."""
+
+    def __init__(self, numbers: Numbers) -> None:
+        self._numbers = numbers
+        self.is_spoiled = False
+        self.may_hide_one = False  # integers do not show the NaN that decided them
+
+    def results(self, results: Sequence[Tagged], others: Sequence[Any]) -> bool:
+        self.is_spoiled |= any(map(is_spoiled, others)) or not all(self._numbers.is_finite(y.array) for y in results)
+        has_floats = any(is_floating(y.array) for y in results)
+        self.may_hide_one |= not has_floats or not all(is_floating(y.array) for y in results)
+        return not self.is_spoiled
+
+
+def locate(
+    fn: Callable[..., Any],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    devices: Any = None,
+    precision: str | None = None,
+) -> Origin | None:
+    """Find the operation that makes a NaN or infinity which reaches the output of `fn(*args, **kwargs)`, or None.
 
     For a JAX gradient, pass `jax.grad(loss)`. For PyTorch, the backward pass is searched too if an argument or a
     parameter requires a gradient. With two `devices`, the first operation at which they part by more than rounding
     comes first; `precision` declares reduced precision that is meant.
     """
     declared = parse_precision(precision)
-    with model_of(fn, args) as whole, np.errstate(all="ignore"):
-        model = whole.only_where_wanted()
-        models = [model] if devices is None else on_devices(model, devices, (1, 2))
-        found = Runs.of(models, with_gradients=any(model.wants_gradient(leaf.value) for leaf in model.call.arrays))
-        if len(models) == 2 and any(result._is_fault for result in found.compared(declared)):
-            return found.where_they_part(found.quantity, declared)
-        last = (found.gradients or found.values)[-1]
-        return where_born(models[-1], found.case, found.quantity, [*last.values, *last.derivatives])
+    (subject,) = subjects_of({"The first argument": fn}, args, kwargs)
+    subjects = [subject] if devices is None else two_devices.on_each(subject, devices, (1, 2))
+    order = int(subject.wants_gradients())
+    with contextlib.closing(subjects[-1]), np.errstate(all="ignore"):
+        if len(subjects) == 2 and (origin := two_devices.compared(subjects, order, declared).origin):
+            return origin
+        return _birth_in(subjects[-1], order, definition_of(fn))
+
+
+def _birth_in(subject: Subject, order: int, definition: Frame) -> Origin | None:
+    """Only if a plain run shows something is it run again, with every step watched."""
+    glance = _Glance(subject.numbers)
+    try:
+        run = subject.run(Plan(order, observer=glance, sees_steps=False))
+    except UsageError:
+        raise
+    except Exception as error:
+        if origin := _watched(subject, order, definition):
+            return origin
+        raise error
+    if (glance.is_spoiled or glance.may_hide_one or run.failure) and (origin := _watched(subject, order, definition)):
+        return origin
+    if run.failure:
+        raise UsageError(f"The backward pass of {subject.name} raised {first_line(run.failure)}") from run.failure
+    if glance.is_spoiled:
+        message = "Its result is not finite, though every array in it is. Look at the arithmetic in Python or NumPy."
+        return origin_in("python", (), False, message, definition)
+    if compiled := run.visits.outermost_compiled():
+        subject.run(Plan(order, compiled=compiled, compiles=True, observer=glance, sees_steps=False))
+    if glance.is_spoiled:
+        return fused(definition, "every result is finite", compiled[0][0] if len(compiled) == 1 else "")
+    return None
+
+
+def _watched(subject: Subject, order: int, definition: Frame) -> Origin | None:
+    lineage = Lineage(subject.numbers, definition)
+    try:
+        failure = subject.run(Plan(order, observer=lineage)).failure
+    except UsageError:
+        raise
+    except Exception as error:
+        failure = error
+    return lineage.origin or (failure and lineage.before_an_exception(first_line(failure)))
+
+
+class _Tagging(Hook[Tagged]):
+    """Shows the steps of a walk to an observer."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def constant(self, x: Any) -> Tagged:
+        return Tagged(x)
+
+    def integer(self, value: Tagged) -> int:
+        return int(value.array)
+
+    def step(self, step: Step, inputs: list[Tagged]) -> list[Tagged]:
+        results = step.results([x.array for x in inputs])
+        if any(map(is_key, (*results, *(x.array for x in inputs)))):
+            return list(map(Tagged, results))
+        return list(map(Tagged, results, self._observer.step(step, inputs, results)))
 
 
 def where_born(model: Model, case: Case, quantity: Quantity, outputs: Sequence[np.ndarray | None]) -> Origin | None:
-    """`outputs` are those of the function as the user runs it."""
-    origin = births.find(record(model, case, quantity), model.definition)
-    if origin is None and not all(np.isfinite(y).all() for y in outputs if y is not None and is_floating(y)):
+    """For other arguments than the user's own. `outputs` are those of the function as the user runs it."""
+    lineage, operands = Lineage(NUMPY, model.definition), case.operands(quantity)
+    names = [f"argument {leaf.name}" for leaf in model.call.arrays] + ["cotangent"] * len(operands.cotangents)
+    values = [Tagged(x, name=name) for x, name in zip(operands.flat(), names, strict=True)]
+    with np.errstate(all="ignore"):
+        lineage.results(model.walk(_Tagging(lineage), quantity, operands, values, whole=True), [])
+    if lineage.origin is None and not all(NUMPY.is_finite(y) for y in outputs if y is not None):
         return fused(model.definition, "every result is finite")
-    return origin
+    return lineage.origin

@@ -3,20 +3,22 @@
 import dataclasses
 import enum
 import linecache
+import math
 import pathlib
 import sysconfig
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 import refops
-from checks.frameworks.steps import Frame
-from checks.judge.evidence import number, sketch
-from checks.models.recording import Event
+from checks.core.formats import is_floating
+from checks.frameworks.numbers import Numbers
+from checks.frameworks.steps import Frame, Step
+from checks.judge.evidence import number
 
 _OURS = (f"{pathlib.Path(__file__).parents[1]}/", f"{pathlib.Path(refops.__file__).parent}/")
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LAYERS = ("torch/nn/modules", "flax/linen/", "flax/nnx/nn/", "equinox/nn/")
+_FRAMEWORKS = ("jax/", "torch/", "triton/", "flax/", "equinox/", "flax/linen/module.py")
 _MOST_OPERANDS = 6
 # In the names of steps whose result at one position depends on other positions, so that no one element is to blame.
 _MIXING = ("dot", "mm", "conv", "norm", "softmax", "attention", "cum", "sort")
@@ -26,7 +28,8 @@ _MIXING = ("dot", "mm", "conv", "norm", "softmax", "attention", "cum", "sort")
 class Origin:
     """`phase` is forward or backward. `operands` are the offending elements, or descriptions of whole arrays.
 
-    `primitive` is "input" if an argument is to blame, and "fusion" if the fault shows only in the compiled whole.
+    `primitive` is "input" if an argument, parameter or buffer is to blame, and "fusion" if the fault shows only in
+    compiled code. `module` is the path of the layer, and empty for the model's own top level.
     """
 
     primitive: str
@@ -35,10 +38,12 @@ class Origin:
     phase: str
     operands: tuple[Any, ...]
     message: str
+    module: str = ""
 
     def __str__(self) -> str:
         code = linecache.getline(self.file, self.line).strip()
-        lines = [f"{self.primitive} at {self.file}:{self.line}, in the {self.phase} pass", code and f"  {code}"]
+        what = f"{self.primitive} in {self.module}" if self.module else self.primitive
+        lines = [f"{what} at {self.file}:{self.line}, in the {self.phase} pass", code and f"  {code}"]
         operands = "Operands: " + "; ".join(map(str, self.operands)) if self.operands else ""
         return "\n".join(filter(None, [*lines, self.message, operands]))
 
@@ -59,38 +64,57 @@ def _whose(frame: Frame) -> _Code:
     if not file.startswith(_LIBRARIES) and "-packages/" not in file:
         return _Code.USER
     package = file.partition("-packages/")[2]
-    if package.startswith("torch/nn/modules"):
+    if package.startswith(_LAYERS) and not package.endswith("/module.py"):
         return _Code.LAYER
-    return _Code.PLUMBING if not package or package.startswith(("jax/", "torch/")) else _Code.LIBRARY
+    return _Code.PLUMBING if not package or package.startswith(_FRAMEWORKS) else _Code.LIBRARY
 
 
-def origin_in(name: str, frames: Sequence[Frame], backward: bool, message: str, otherwise: Frame) -> Origin:
+def origin_in(
+    name: str, frames: Sequence[Frame], backward: bool, message: str, otherwise: Frame, module: str = ""
+) -> Origin:
+    """The user's own line. Inside a layer it is the nearest to that layer, since the outermost only calls the model."""
     frames = [frame for frame in frames if _whose(frame) is not _Code.PLUMBING]
+    if module:
+        frames = frames[: next((i + 1 for i, frame in enumerate(frames) if _whose(frame) < _Code.LAYER), None)]
     file, line = min(frames, key=_whose, default=otherwise)
     if frames and frames[0] != (file, line) and _whose(frames[0]) is _Code.LIBRARY:
         message += f" It is inside {frames[0][0]}:{frames[0][1]}."
-    return Origin(name, file, line, "backward" if backward else "forward", (), message)
+    return Origin(name, file, line, "backward" if backward else "forward", (), message, module)
 
 
-def blame(
-    event: Event, message: str, otherwise: Frame, place: tuple[int, ...] = (), shape: tuple[int, ...] = ()
-) -> Origin:
-    """`place` is the offending element of an output of this shape."""
-    if event.step is None:
-        return origin_in("input", (), False, message, otherwise)
-    operands = tuple(_operand(x, place, shape, event.name) for x in event.inputs[:_MOST_OPERANDS])
-    origin = origin_in(event.name, event.step.frames, event.step.backward, message, otherwise)
-    return dataclasses.replace(origin, operands=operands)
+def origin_of(step: Step, message: str, otherwise: Frame, operands: Sequence[Any] = ()) -> Origin:
+    origin = origin_in(step.name, step.frames, step.backward, message, otherwise, step.module)
+    return dataclasses.replace(origin, operands=tuple(operands))
 
 
-def fused(definition: Frame, otherwise: str) -> Origin:
+def fused(definition: Frame, otherwise: str, module: str = "") -> Origin:
     message = f"It appears only when the program is compiled as a whole; one operation at a time, {otherwise}."
-    return Origin("fusion", *definition, "forward", (), message)
+    return Origin("fusion", *definition, "forward", (), message, module)
 
 
-def _operand(x: np.ndarray, place: tuple[int, ...], shape: tuple[int, ...], name: str) -> Any:
-    fits = x.ndim <= len(shape) and all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False))
-    if not fits or any(word in name for word in _MIXING):
-        return sketch(x)
-    element = np.broadcast_to(x, shape)[place]
-    return element.item() if x.dtype.kind in "iubc" else float(number(element, x.dtype))
+def sketch(numbers: Numbers, x: Any) -> str:
+    parts = [f"shape {tuple(x.shape)}"]
+    least, largest = numbers.extremes(x)
+    if least <= largest:
+        parts.append(f"from {least:.4g} to {largest:.4g}")
+    if not numbers.is_finite(x):
+        nans = int(numbers.is_nan(x).sum())
+        counts = {"NaN": nans, "infinite": int(numbers.not_finite(x).sum()) - nans}
+        parts += [f"{count} {label}" for label, count in counts.items() if count]
+    return ", ".join(parts)
+
+
+def operands_at(
+    numbers: Numbers, name: str, inputs: Sequence[Any], place: tuple[int, ...], shape: Sequence[int]
+) -> list[Any]:
+    """The elements of a step's inputs that make the one at `place` in an output of this shape."""
+    found = []
+    for x in inputs[:_MOST_OPERANDS]:
+        fits = x.ndim <= len(shape) and all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False))
+        if not fits or any(word in name for word in _MIXING) or not math.prod(x.shape):
+            found.append(sketch(numbers, x))
+            continue
+        element = numbers.on_the_host(numbers.xp.broadcast_to(x, tuple(shape))[place])
+        is_real = is_floating(element) and element.dtype.kind != "c"
+        found.append(float(number(element, element.dtype)) if is_real else element.item())
+    return found

@@ -40,8 +40,9 @@ def check_writable(path: str) -> None:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another file.") from None
 
 
-def write_atomically(path: str | os.PathLike[str], text: str) -> None:
-    target, data = pathlib.Path(path), text.encode(errors="backslashreplace")
+def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
+    target = pathlib.Path(path)
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     draft = target.resolve().with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
         if target.exists() and not target.is_file():  # a pipe or a device must not be replaced

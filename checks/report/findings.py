@@ -73,8 +73,8 @@ def _merged(group: list[Result]) -> Result:
     first = values[0] if values[0].case == PLAIN else max(values, key=lambda r: causes[r.cause])
     others = [
         str(getattr(r, field))
-        for field in ("device", "dtype", "quantity", "case")
+        for field in ("device", "dtype", "quantity", "case", "module")
         for r in group
         if getattr(r, field) != getattr(first, field)
     ]
-    return dataclasses.replace(first, also=tuple(dict.fromkeys(others)))
+    return dataclasses.replace(first, also=tuple(dict.fromkeys(filter(None, others))))

@@ -24,6 +24,7 @@ PARTS = [
     "kernels",
     "sweeps",
     "models",
+    "audits",
     "gradients",
     "cli",
     "plot",

@@ -16,6 +16,7 @@ from checks.frameworks.jax.devices import plain_settings
 from checks.frameworks.steps import Frame, Hook, Stack, Step, StepKind, Value, depth_of, draw
 from refops.toolkit import SATURATING, Equation, Interpreter, Program, bind_wide, is_key
 
+LAYER_SCOPE = "refops layer "  # before its path, in the name of a scope
 _NAMES = {
     StepKind.EXACT: """abs neg max min clamp select_n real imag conj complex iota sort top_k argmax argmin reduce_max
         reduce_min cummax cummin reduce_window_max reduce_window_min broadcast_in_dim reshape transpose squeeze rev
@@ -88,18 +89,24 @@ class JaxStep(Equation, Step):
 
     @functools.cached_property
     def module(self) -> str:  # type: ignore[override]
-        """Flax and Equinox open a named scope for each module."""
+        """The layer that refops saw being called, or else the user's own named scopes."""
         entries = [entry for eqn in (*self.callers, self.eqn) for entry in eqn.source_info.name_stack.stack]
-        return ".".join(entry.name for entry in entries if type(entry).__name__ == "Scope")
+        scopes = [entry.name for entry in entries if type(entry).__name__ == "Scope"]
+        layers = [name.removeprefix(LAYER_SCOPE) for name in scopes if name.startswith(LAYER_SCOPE)]
+        return layers[-1] if layers else ".".join(scopes)
 
     @property
     def is_transposed(self) -> bool:
         return any("transpose(" in str(eqn.source_info.name_stack) for eqn in (self.eqn, *self.callers))
 
+    def call_text(self, count: int) -> str:
+        settings = "".join(f", {name}={value}" for name, value in self.eqn.params.items() if value is not None)
+        return f"{super().call_text(count).removesuffix(')')}{settings})"
+
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         wide = any(v.aval.dtype in (np.float64, np.complex128, np.int64) for v in (*self.eqn.invars, *self.eqn.outvars))
         with plain_settings(self.device, wide):
-            operands = jax.device_put(list(arrays), self.device)
+            operands = list(arrays) if self.name == "shard_map" else jax.device_put(list(arrays), self.device)
             return [y if is_key(y) else np.asarray(y) for y in self.bind(operands)]
 
     def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:

@@ -74,6 +74,18 @@ class Compilations:
             torch._dynamo.pgo.get_code_state().pop(torch._dynamo.pgo.CodeId.make(code), None)
 
 
+def compiled_as_within(compiler: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A part of a compiled function, compiled by itself with the same options. Without a compiler, it is left as it is."""
+    if compiler is None:
+        return function
+
+    def part(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    part.__code__ = part.__code__.replace()  # a code object of its own
+    return compiler(part)
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compile(function)`, which raises Unsupported where that would quietly run eagerly."""
     graphs_run: list[None] = []

@@ -7,7 +7,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from checks.frameworks.steps import Hook, Stack, StepKind, Value
-from checks.frameworks.torch.steps import SOFTMAXES, plain_name
+from checks.frameworks.torch.steps import SOFTMAXES, is_in_the_backward_pass, plain_name
 from checks.frameworks.torch.wide_steps import Exact
 
 
@@ -23,7 +23,7 @@ class FusedBackward(Generic[Value]):
         name, hook = plain_name(func), self._hook
         if name in SOFTMAXES:
             return hook.step(_FromTheLogSum("log" in name), [*values, *inputs, *hook.step(_Scores(), inputs)])
-        if name in ("mm", "bmm") and torch._C._current_autograd_node() is not None:
+        if name in ("mm", "bmm") and is_in_the_backward_pass():
             self._factors[result.untyped_storage()] = inputs, result.shape[-1]
         elif name == "_to_copy" and self._is_a_product(args[0]):
             self._factors[result.untyped_storage()] = self._factors[args[0].untyped_storage()]

@@ -40,6 +40,7 @@ class Shadow(Mode, Generic[Value]):
     """`given` are the operands, each with the hook's value for it. With `on_a_gpu`, TF32 settings count."""
 
     is_differentiated = False
+    lacks_float64 = False  # an op has run in its own dtypes instead
 
     def __init__(
         self, hook: Hook[Value], given: Sequence[tuple[torch.Tensor, Value]], device: torch.device, on_a_gpu: bool
@@ -51,7 +52,10 @@ class Shadow(Mode, Generic[Value]):
         self._before_relu: Any = WeakIdKeyDictionary()
         self._fused, self._accumulators = FusedBackward(hook), Accumulators(hook)
         for x, value in given:
-            self._write(x, value, is_new=True)
+            self.give(x, value)
+
+    def give(self, x: torch.Tensor, value: Value) -> None:
+        self._write(x, value, is_new=True)
 
     def _writes_to(self, x: torch.Tensor) -> list[tuple[View, Value]]:
         """A tensor that the reference closes over is a constant."""
@@ -143,7 +147,7 @@ class Shadow(Mode, Generic[Value]):
 
     def _inputs(self, func: Any, args: Any, kwargs: Any, decided: Sequence[torch.Tensor]) -> list[Value]:
         name, inputs = plain_name(func), []
-        only_its_form = name in ("copy", "fill", "zero") or name.endswith("_like") or name.startswith("new_")
+        only_its_form = steps.ignores_its_first_operand(name)
         for number, x in enumerate(tensors_in((args, kwargs))):
             if (only_its_form and number == 0) or x is kwargs.get("out"):
                 nothing = self._hook.constant(torch.zeros(1, dtype=x.dtype))
@@ -181,6 +185,7 @@ class Shadow(Mode, Generic[Value]):
             values = self._hook.step(Anchored(step, len(inputs), list(modelled)), [*inputs, *modelled.values()])
         else:
             values = self._hook.step(step, inputs)
+        self.lacks_float64 |= step.lacks_float64
         if self.is_differentiated and self._hook.draws:
             values = self._fused.revised(func, args, result, inputs, values)
         for y, value in zip(outputs, values, strict=True):
@@ -216,7 +221,7 @@ def _modelled(result: Any, outputs: Sequence[torch.Tensor], parts: Any) -> dict[
 
 def _fills_gaps(func: Any, args: Any) -> bool:
     """Autograd joins the gradients of slices by adding them up, each among zeros. That rounds nothing."""
-    if func is not torch.ops.aten.add.Tensor or torch._C._current_autograd_node() is None:
+    if func is not torch.ops.aten.add.Tensor or not steps.is_in_the_backward_pass():
         return False
     first, second = args[:2]
     return torch.is_tensor(second) and first.shape == second.shape and not (first.bool() & second.bool()).any()

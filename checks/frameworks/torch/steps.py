@@ -1,8 +1,10 @@
 """ATen operations as steps."""
 
+import contextlib
+import contextvars
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,6 +60,30 @@ _MATRIX_PRODUCTS = {
 _BY_NORM = ("linalg_", "_linalg_", "cholesky", "triangular_solve")
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")  # their schemas do not say that they write
 _RUNNING_STATISTICS, _IN_TRAINING = slice(3, 5), 5  # among their arguments
+_REPEATS_A_BACKWARD_PASS = contextvars.ContextVar("repeats a backward pass", default=False)
+
+
+def is_in_the_backward_pass() -> bool:
+    return torch._C._current_autograd_node() is not None or _REPEATS_A_BACKWARD_PASS.get()
+
+
+@contextlib.contextmanager
+def in_the_backward_pass(is_so: bool) -> Iterator[None]:
+    """For an op that is run again, without autograd."""
+    token = _REPEATS_A_BACKWARD_PASS.set(is_so)
+    try:
+        yield
+    finally:
+        _REPEATS_A_BACKWARD_PASS.reset(token)
+
+
+def takes_only_a_form(name: str) -> bool:
+    """Whether an op reads nothing of its first operand but the shape, dtype and device."""
+    return name.endswith("_like") or name.startswith("new_")
+
+
+def ignores_its_first_operand(name: str) -> bool:
+    return name in ("copy", "fill", "zero") or takes_only_a_form(name)
 
 
 @functools.cache

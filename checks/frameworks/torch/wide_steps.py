@@ -49,6 +49,8 @@ def _float64_by_default() -> Iterator[None]:
 class WideStep(AtenStep):
     """It is given the stacks of its tensors, and then that of its constant, if it has one."""
 
+    lacks_float64 = False
+
     def __init__(
         self, func: Any, args: Any, kwargs: Any, outputs: Sequence[torch.Tensor], device: torch.device
     ) -> None:
@@ -94,6 +96,7 @@ class WideStep(AtenStep):
         except RuntimeError as error:
             if self._plain and not mentions(error, _NO_FLOAT64):
                 raise
+            self.lacks_float64 = True
             return self._in_its_own_dtypes(arrays)
 
     def _in_its_own_dtypes(self, arrays: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,0 +1,122 @@
+"""`audit`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from checks.audits import ops, ranges, rules
+from checks.audits.findings import Inputs, result_at
+from checks.core.errors import UsageError, describe, is_out_of_memory
+from checks.core.formats import Format, coarsest, formats_of, parse_precision
+from checks.core.result import Observation, Result
+from checks.core.words import Kind, Verdict
+from checks.frameworks.layers import definition_of
+from checks.frameworks.steps import Frame, Step
+from checks.frameworks.subjects import subjects_of
+from checks.frameworks.watching import Plan, Run, Subject, Tagged
+from checks.models.births import Birth, Lineage
+from checks.models.origin import Origin, origin_in, origin_of
+from checks.report.report import Report
+
+_MOST_BIRTHS = 8  # of a NaN or infinity, whose inputs are kept in case it reaches the output
+_COMPILED = "Its compiled code was run as plain ops. `compare` judges it as it is compiled."
+
+
+def _dtype_of(arrays: Sequence[Any]) -> str:
+    format = coarsest(formats_of(arrays))
+    return format.name if format else ""
+
+
+class _Auditor(Lineage):
+    def __init__(self, subject: Subject, definition: Frame, declared: Format | None) -> None:
+        super().__init__(subject.numbers, definition)
+        self._subject, self._declared = subject, declared
+        self._swallowed: set[Birth] = set()
+        self.found: list[Result] = []
+        self.inputs_at_birth: dict[Birth, Inputs | None] = {}
+
+    def step(self, step: Step, inputs: Sequence[Tagged], outputs: Sequence[Any]) -> list[Any]:
+        arrays, seen = [x.array for x in inputs], []
+        for measured in ops.measure(self._subject, step, arrays, outputs, self._declared):
+            kept = arrays
+            if measured.seen.verdict.is_fault:
+                kept = list(ops.shrunk(self._subject, step, arrays, measured, self._declared))
+            if measured.seen.kind is not Kind.SWAMPED:
+                seen.append((ops.observation(measured), kept))
+        notes = [ranges.near_overflow(self._numbers, step, arrays, y) for y in outputs]
+        for birth in set(ranges.swallowed(self._numbers, self, inputs, outputs)) - self._swallowed:
+            self._swallowed.add(birth)
+            notes.append(_swallowed(birth.origin))
+        seen += [(note, arrays) for note in notes if note]
+        origin = origin_of(step, "", self._definition)
+        for one, kept in seen:
+            is_a_finding = one.verdict in (Verdict.FAIL, Verdict.NOTE)
+            given = Inputs.of(self._subject, step.call_text(len(kept)), kept) if is_a_finding else None
+            self.found.append(result_at(self._subject, origin, _dtype_of([*arrays, *outputs]), one, given))
+        before, tags = len(self.births), super().step(step, inputs, outputs)
+        for birth in self.births[before:]:
+            if not birth.is_meant and len(self.inputs_at_birth) < _MOST_BIRTHS:
+                self.inputs_at_birth[birth] = Inputs.of(self._subject, step.call_text(len(arrays)), arrays)
+        return tags
+
+    def results(self, results: Sequence[Tagged], others: Sequence[Any]) -> bool:
+        super().results(results, others)
+        return True
+
+
+def _swallowed(birth: Origin) -> Observation:
+    where = f" in {birth.module}" if birth.module else ""
+    message = f"It swallows an infinity that {birth.primitive}{where} made, at {birth.file}:{birth.line}."
+    return Observation(Verdict.NOTE, Kind.SWALLOWED, message, symptom=birth.primitive)
+
+
+def audit(
+    fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None, precision: str | None = None
+) -> Report:
+    """Run `fn(*args, **kwargs)` forward and backward once, and judge each step on the inputs that it got.
+
+    Every op of the library is held to float64, and every hand-written backward to its own forward. Values near their
+    dtype's overflow and swallowed infinities are notes. A finding has `.module`, and `.save(path)` for its inputs.
+    `precision` declares reduced precision that is meant for products, such as "tf32".
+    """
+    (subject,), definition = subjects_of({"The first argument": fn}, args, kwargs), definition_of(fn)
+    auditor = _Auditor(subject, definition, parse_precision(precision))
+    with contextlib.closing(subject), np.errstate(all="ignore"):
+        try:
+            run = subject.run(Plan(1, observer=auditor, finds_rules=True))
+        except Exception as error:
+            if isinstance(error, UsageError) or is_out_of_memory(error):
+                raise
+            return Report([*auditor.found, _raised(subject, auditor, error, definition, backward=False)])
+        found = [*auditor.found, *_of_rules(subject, run, definition)]
+    if run.failure:
+        found.append(_raised(subject, auditor, run.failure, definition, backward=True))
+    if (birth := auditor.arrived) and auditor.origin and not birth.is_meant:
+        seen = Observation(Verdict.FAIL, Kind.INFINITY if birth.is_infinite else Kind.NAN, auditor.origin.message)
+        found.append(result_at(subject, auditor.origin, "", seen, auditor.inputs_at_birth.get(birth)))
+    remarks = [*run.remarks, *[_COMPILED] * (subject.can_compile_parts and bool(run.visits.outermost_compiled()))]
+    if not run.passes and not run.failure:
+        remarks.append("Nothing in it needs a gradient, so there was no backward pass.")
+    whole = origin_in(subject.name, (), False, "", definition)
+    return Report([*found, *(result_at(subject, whole, "", Observation.remark(text), None) for text in remarks)])
+
+
+def _raised(subject: Subject, auditor: _Auditor, error: Exception, definition: Frame, backward: bool) -> Result:
+    origin = auditor.before_an_exception(type(error).__name__)
+    seen = Observation(Verdict.ERROR, Kind.RAISED, describe(error), evidence=(origin.message,) if origin else ())
+    return result_at(subject, origin or origin_in(subject.name, (), backward, "", definition), "", seen, None)
+
+
+def _of_rules(subject: Subject, run: Run, definition: Frame) -> Iterator[Result]:
+    while run.rules:
+        rule = run.rules.pop(0)
+        origin = origin_in(rule.name, rule.frames, True, "", definition, rule.module)
+        call = f"{rule.name}({', '.join(f'input{i}' for i in range(len(rule.arrays)))})"
+        for seen in rules.check(rule, subject.numbers):
+            inputs = Inputs.of(subject, call, rule.arrays) if seen.verdict.is_fault else None
+            if seen.verdict.is_fault:
+                seen = dataclasses.replace(seen, evidence=("Its backward is at {}:{}.".format(*rule.written),))
+            yield result_at(subject, origin, _dtype_of(rule.arrays), seen, inputs)

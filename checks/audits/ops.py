@@ -1,0 +1,69 @@
+"""Judges one op of a run against float64, on the inputs that it got."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from checks.core.formats import TF32, Format, formats_of
+from checks.core.result import Observation
+from checks.core.words import Verdict
+from checks.frameworks.steps import Step
+from checks.frameworks.watching import CUSTOM_KERNEL, Subject
+from checks.models import segments
+from checks.models.segments import Measured, Suspect
+
+_UNSEEN = "What a kernel computes outside the framework has no float64 form to be held to; `verify` takes a reference."
+_NO_FLOAT64 = "It has no float64 form to be held to."
+
+
+def measure(
+    subject: Subject, step: Step, inputs: Sequence[Any], outputs: Sequence[Any], declared: Format | None
+) -> list[Measured]:
+    """One for each output that can be judged. An op on integers alone has none, and nor has a random one."""
+    formats = formats_of([*inputs, *outputs])
+    if step.name == CUSTOM_KERNEL:
+        return [Measured(Observation.unsupported(_UNSEEN), math.nan, math.nan)]
+    found = subject.segment_of_step(step, inputs, outputs) if formats and inputs else None
+    if found is None:
+        return []
+    (segment, positions), numbers = found, subject.numbers
+    precision = segments.precision_of([*formats, declared if step.kind.adds_up else None])
+    suspects = [Suspect(outputs[i]) for i in positions]
+    measured = segments.judge(segment, suspects, precision, numbers, tries_the_truth_first=True)
+    if segment.lacks_float64:
+        return [Measured(Observation.unsupported(_NO_FLOAT64), math.nan, math.nan)]
+    return measured
+
+
+def observation(measured: Measured) -> Observation:
+    seen = measured.seen
+    if not seen.verdict.is_fault:
+        return seen
+    where = f"at {list(measured.place)}   " if measured.place else ""
+    numbers = f"{where}expected {measured.numbers[1]}   got {measured.numbers[0]}"
+    cause = segments.TF32_CAUSE if seen.cause == TF32.name else ""
+    return seen.but(evidence=(numbers, *seen.evidence), cause=cause, at=(0, *measured.place))
+
+
+def shrunk(
+    subject: Subject, step: Step, inputs: Sequence[Any], wrong: Measured, declared: Format | None
+) -> Sequence[Any]:
+    """The inputs of a wrong op, cut down along each axis of its result to the worst element, while it stays wrong."""
+    shape = wrong.shape
+    for axis, position in enumerate(wrong.place):
+        fitting = [i for i, x in enumerate(inputs) if x.ndim == len(shape) and x.shape[axis] == shape[axis] > 1]
+        for cut in (fitting, fitting[:1], fitting[-1:]) if fitting else ():
+            part = (*[slice(None)] * axis, slice(position, position + 1))
+            smaller = [x[part] if i in cut else x for i, x in enumerate(inputs)]
+            if _is_wrong(subject, step, smaller, declared):
+                inputs = smaller
+                break
+    return inputs
+
+
+def _is_wrong(subject: Subject, step: Step, inputs: Sequence[Any], declared: Format | None) -> bool:
+    with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):  # the shapes no longer fit
+        found = measure(subject, step, inputs, step.run(inputs), declared)
+        return any(one.seen.verdict is Verdict.FAIL for one in found)
+    return False

@@ -1,0 +1,148 @@
+"""A user's JAX function with its arguments: the modules and arrays that it involves, and their names."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from checks.core import trees
+from checks.core.call import argument_names
+from checks.core.formats import is_floating
+from checks.core.references import reachable
+from checks.frameworks.jax import modules
+from checks.frameworks.layers import joined
+from checks.frameworks.modules import Stored
+from refops.toolkit import is_key
+
+_COLLECTION = "params"  # under which Flax keeps what is trained. It is no part of a module's path.
+_DEEPEST = 4  # containers between a module and one that it holds
+
+
+def module_classes() -> list[type]:
+    """The bases of Equinox's and Flax NNX's modules, if those are in use."""
+    return [sys.modules[name].Module for name in ("equinox", "flax.nnx") if name in sys.modules]
+
+
+def is_a_layer(kind: type) -> bool:
+    """Equinox's own wrappers, such as that of `filter_jit`, are modules too."""
+    return issubclass(kind, tuple(module_classes())) and not kind.__module__.startswith("equinox._")
+
+
+def parts_of(thing: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The modules inside a module, with their paths."""
+    if isinstance(thing, Mapping | list | tuple):
+        items = thing.items() if isinstance(thing, Mapping) else enumerate(thing)
+    else:
+        items = vars(thing).items() if is_a_layer(type(thing)) else ()
+    for name, part in items if depth < _DEEPEST else ():
+        is_a_module = is_a_layer(type(part))
+        if is_a_module:
+            yield joined(path, str(name)), part
+        yield from parts_of(part, joined(path, str(name)), 0 if is_a_module else depth + 1)
+
+
+def _identity(module: Any) -> tuple[type, int]:
+    """It is the same for the copies that transformations make, which share the module's arrays."""
+    return type(module), next((id(x) for x in jax.tree.leaves(module) if isinstance(x, jax.Array)), id(module))
+
+
+def _is_numbers(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not is_key(x)
+
+
+def _as_array(x: Any) -> Any:
+    return jnp.asarray(x) if isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSU" else x
+
+
+class JaxCall:
+    """Its arrays are known by their identity, so they are found again among the constants of a trace."""
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.fn, self._positional = fn, argument_names(fn, len(args), "args[{}]")
+        given = dict(zip(self._positional, args, strict=True)) | dict(kwargs)
+        leaves = jax.tree.leaves(list(given.values()))
+        has_arrays = any(hasattr(x, "dtype") and is_floating(x) for x in leaves)
+
+        def converted(x: Any) -> Any:
+            """Python floats beside arrays are settings, such as an eps."""
+            return jnp.asarray(x) if isinstance(x, float | complex) and not has_arrays else _as_array(x)
+
+        self.arguments = {name: jax.tree.map(converted, x) for name, x in given.items()}
+        self.names: dict[int, str] = {}  # what a message calls each array
+        self.leaves: list[Stored] = []
+        self._paths: dict[tuple[type, int], str] = {}
+        self._find_arrays()
+
+    def _note(self, x: Any, description: str, leaf: str | None, is_parameter: bool = True) -> None:
+        if _is_numbers(x) and id(x) not in self.names:
+            self.names[id(x)] = description
+            if leaf is not None and is_floating(x):
+                is_taken = any(leaf == other.name for other in self.leaves)
+                self.leaves.append(Stored(f"{leaf}#{len(self.leaves)}" if is_taken else leaf, x, is_parameter, True))
+
+    def _find_arrays(self) -> None:
+        things = reachable({"": self.fn, **self.arguments})
+        found = [
+            (name, x)
+            for name, x in things
+            if is_a_layer(type(x)) or hasattr(type(x), "unbind") and modules.is_module(x)
+        ]
+        inner = {id(part) for _, module in found for _, part in parts_of(module)}
+        roots = [(name, module) for name, module in found if id(module) not in inner]
+        for name, root in roots:
+            prefix = name if len(roots) > 1 else ""
+            for path, module in [("", root), *parts_of(root)] if is_a_layer(type(root)) else ():
+                self._paths.setdefault(_identity(module), joined(prefix, path))
+            for one in modules.leaves_of(root):
+                own = joined(prefix, one.name)
+                self._note(
+                    one.value, f"{'parameter' if one.is_trained else 'buffer'} {own}", own if one.is_trained else None
+                )
+        for name, x in self.arguments.items():
+            self._note_tree("argument", name, x)
+        for name, x in things:
+            if isinstance(x, Mapping | list | tuple) and any(_is_numbers(part) for _, part in trees.leaves(x)):
+                self._note_tree("array", name, x)
+            self._note(x, f"array {name}", None)
+
+    def _note_tree(self, word: str, name: str, tree: Any) -> None:
+        """Beside Flax's parameters, its other collections are state."""
+        has_parameters = isinstance(tree, Mapping) and _COLLECTION in tree
+        for path, x in jax.tree_util.tree_flatten_with_path(tree)[0]:
+            parts = [name, *filter(None, jax.tree_util.keystr(path, simple=True, separator=".").split("."))]
+            is_state = has_parameters and parts[1:2] != [_COLLECTION]
+            while _COLLECTION in parts[:-1]:
+                parts = parts[parts.index(_COLLECTION) + 1 :]
+            self._note(
+                x, f"{word} {name}{jax.tree_util.keystr(path)}", None if is_state else joined(*parts), bool(path)
+            )
+
+    def path_of(self, module: Any, callers: Sequence[tuple[str, Any]]) -> str:
+        """`callers` are the modules that are running, with their paths, outermost first."""
+        for path, caller in reversed(callers):
+            for name, part in parts_of(caller):
+                if part is module:
+                    return joined(path, name)
+        if _identity(module) in self._paths:
+            return self._paths[_identity(module)]
+        return joined(callers[-1][0], type(module).__name__) if callers else ""
+
+    def is_given(self, x: Any) -> bool:
+        return any(x is other for other in jax.tree.leaves([self.fn, list(self.arguments.values())]))
+
+    def __call__(self, others: Mapping[int, Any] | None = None) -> Any:
+        """On copies of its pytrees, since Flax NNX writes to a module in training. `others` are by identity."""
+
+        def copied(tree: Any) -> Any:
+            return jax.tree.map(lambda x: (others or {}).get(id(x), x), tree)
+
+        fn, arguments = self.fn, {name: copied(tree) for name, tree in self.arguments.items()}
+        owner = fn.__self__ if inspect.ismethod(fn) else fn
+        if is_a_layer(type(owner)):
+            fn = getattr(copied(owner), fn.__name__) if inspect.ismethod(fn) else copied(owner)
+        args = [arguments.pop(name) for name in self._positional]
+        return fn(*args, **arguments)

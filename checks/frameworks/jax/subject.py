@@ -1,0 +1,190 @@
+"""A JAX function, or a Flax or Equinox module, as the subject of `compare`, `audit` and `locate`."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from checks.core.call import name_of
+from checks.core.case import Like
+from checks.core.errors import UsageError, describe, is_out_of_memory
+from checks.core.formats import is_floating
+from checks.frameworks.function import ONE_AT_A_TIME
+from checks.frameworks.jax.call import JaxCall
+from checks.frameworks.jax.devices import jax_device, place_of
+from checks.frameworks.jax.function import NEEDS_VALUES
+from checks.frameworks.jax.rules import RuleFinder
+from checks.frameworks.jax.stepping import Entry, JaxSegment, NamingWalk, Source, Stepping
+from checks.frameworks.jax.steps import JaxStep, Walk, mark_backward
+from checks.frameworks.jax.tracing import Tracing, arrays_in, evaluate
+from checks.frameworks.layers import WHOLE, Crossing, Port, Side
+from checks.frameworks.numbers import NUMPY
+from checks.frameworks.steps import Step
+from checks.frameworks.watching import Plan, Run, Segment, Subject, Tagged
+from refops.toolkit import Program, is_key, to_numpy
+
+
+class JaxSubject(Subject):
+    """Its arrays are shown as NumPy's."""
+
+    framework, numbers = "jax", NUMPY
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._call, self.name = JaxCall(fn, args, kwargs), name_of(fn)
+        arrays = [leaf.value for leaf in self._call.leaves] or [jax.numpy.zeros(())]
+        self.device = place_of(arrays[0]).partition(" and ")[0]
+        self._is_moved = False
+
+    array_from = staticmethod(to_numpy)
+
+    def wants_gradients(self) -> bool:
+        return False
+
+    def on(self, device: str) -> Self:
+        jax_device(device)
+        other = copy.copy(self)
+        other.device, other._is_moved = device, True
+        return other
+
+    def snapshot(self, x: Any) -> Any:
+        return x
+
+    def segment(self, sources: Sequence[Any]) -> Segment:
+        return JaxSegment(sources)
+
+    def segment_of_step(
+        self, step: Step, inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> tuple[Segment, list[int]] | None:
+        if not isinstance(step, JaxStep):
+            return None
+        sizes = [y.size for y in outputs]
+        entry = Entry(step, list(map(Source.of, inputs)), size=max(sizes))
+        positions = [i for i, size in enumerate(sizes) if size]
+        return (JaxSegment([Source(entry, i) for i in positions]), positions) if positions else None
+
+    @contextlib.contextmanager
+    def _settings(self) -> Iterator[None]:
+        with ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+                with jax.default_device(jax_device(self.device)):
+                    yield
+
+    def run(self, plan: Plan) -> Run:
+        with self._settings():
+            try:
+                tracing = self._trace(plan)
+            except NEEDS_VALUES as error:
+                return self._run_untraced(plan, error)
+            except Exception as error:
+                if type(error).__name__ == "TraceContextError":
+                    raise UsageError(
+                        f"{self.name} writes to a Flax NNX module that it closes over. Pass the module as an argument."
+                    ) from error
+                raise
+            if plan.finds_rules:
+                finder, program = RuleFinder(), Program(tracing.closed, rules=True, equation=JaxStep)
+                program.run([], Walk(finder, jax_device(self.device)))
+                tracing.run.rules = finder.rules
+            self._differentiate(tracing, plan)
+            if plan.compiled:
+                self._run_whole(tracing, plan)
+            else:
+                self._run_in_steps(tracing, plan)
+        return tracing.run
+
+    def _trace(self, plan: Plan) -> Tracing:
+        if plan.compiled:
+            tracing = Tracing(self._call, marks_layers=False)
+            tracing.forward(sees_layers=False)
+            return tracing
+        try:
+            tracing = Tracing(self._call, marks_layers=plan.cross is not None)
+            tracing.forward(sees_layers=True)
+        except Exception as error:  # such as forward mode inside it, which a marker does not have
+            tracing = Tracing(self._call, marks_layers=False)
+            tracing.forward(sees_layers=False)
+            tracing.run.remarks.append(f"The layers of {self.name} could not be watched. {describe(error)}")
+        return tracing
+
+    @staticmethod
+    def _differentiate(tracing: Tracing, plan: Plan) -> None:
+        seeds = plan.seeds(tracing.run)
+        try:
+            for _ in range(plan.order):
+                tracing.backward(seeds, plan.trained)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            tracing.run.failure = error
+
+    def _run_in_steps(self, tracing: Tracing, plan: Plan) -> None:
+        program = Program(tracing.closed, prune=False, equation=JaxStep)
+        mark_backward(program)
+        walk = NamingWalk(Stepping(plan, tracing.crossing_at), jax_device(self.device), self._call.names)
+        results = program.run([], walk)
+        if plan.observer:
+            plan.observer.results([y.tagged for y in results], [])
+
+    def _run_whole(self, tracing: Tracing, plan: Plan) -> None:
+        """With the user's own `jit`s."""
+        arrays = [x for x in tracing.closed.consts if isinstance(x, jax.Array)]
+
+        def whole(*given: Any) -> list[Any]:
+            return evaluate(tracing.closed, {id(x): other for x, other in zip(arrays, given, strict=True)})
+
+        given = jax.device_put(arrays, jax_device(self.device)) if self._is_moved else arrays
+        results = (jax.jit(whole) if plan.compiles else whole)(*given)
+        self._require_in_place(results if given else [])
+        shown = dict(zip(tracing.results, map(np.asarray, results), strict=True)) | tracing.cotangents
+        for crossing, y in shown.items() if plan.cross else ():
+            plan.cross(crossing, y, None)  # type: ignore[misc]
+        if plan.observer:
+            plan.observer.results(list(map(Tagged, shown.values())), [])
+
+    def _require_in_place(self, results: Sequence[Any]) -> None:
+        for y in results if self._is_moved else ():
+            if isinstance(y, jax.Array) and not is_key(y) and self.device not in place_of(y).split(" and "):
+                raise UsageError(
+                    f"{self.name} computed on {place_of(y)} when given arrays on {self.device}. Do not pin a device."
+                )
+
+    def _run_untraced(self, plan: Plan, error: Exception) -> Run:
+        """A function that branches on values is a single step."""
+        if plan.observer and plan.sees_steps:
+            raise UsageError(f"{self.name} must be traceable by jax.jit to be taken apart.\n{describe(error)}")
+        run = Tracing(self._call, marks_layers=False).run
+        run.visits.whole.compiler = None
+        run.remarks.append(f"{self.name} branches on values, so it was judged as one step.")
+        run.leaves = [leaf for leaf in self._call.leaves if self._call.is_given(leaf.value)]
+
+        def results(*moved: Any) -> dict[str, Any]:
+            return arrays_in(self._call({id(leaf.value): x for leaf, x in zip(run.leaves, moved, strict=True)}))
+
+        def show(crossing: Crossing, y: Any) -> Any:
+            given = plan.cross(crossing, np.asarray(y), Source.opaque(np.asarray(y))) if plan.cross else None
+            return y if given is None else NUMPY.cast(given, y.dtype)
+
+        arrays = jax.device_put([leaf.value for leaf in run.leaves], jax_device(self.device))
+        values = results(*arrays)
+        ports = {name: Port(WHOLE, Side.OUTPUT, name) for name in values}
+        run.visits.whole.ports = {ports[name]: Like(y.shape, y.dtype) for name, y in values.items()}
+        seeds = [name for name, y in values.items() if ports[name] in plan.seeds(run) and is_floating(y)]
+        for name, y in values.items():
+            show(Crossing(ports[name]), y)
+        if plan.observer:
+            plan.observer.results([Tagged(np.asarray(y)) for y in values.values()], [])
+        if plan.order and seeds and arrays:
+            cotangents = [show(Crossing(ports[name], (1,)), NUMPY.normal(values[name], 0)) for name in seeds]
+            try:
+                gradients = jax.vjp(lambda *moved: list(map(results(*moved).get, seeds)), *arrays)[1](cotangents)
+            except NEEDS_VALUES as refusal:
+                run.failure = refusal
+                return run
+            for leaf, gradient in zip(run.leaves, gradients, strict=True):
+                show(Crossing(Port(WHOLE, Side.LEAF, leaf.name), (1,)), gradient)
+            run.passes, run.failure = 1, error if plan.order > 1 else None
+        return run

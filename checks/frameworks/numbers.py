@@ -1,0 +1,70 @@
+"""The few things that are done to a model's arrays where they lie. This class does them in NumPy."""
+
+from typing import Any
+
+import numpy as np
+
+from checks.core.formats import is_floating, narrow
+from refops.toolkit import to_numpy, widen
+
+
+class Numbers:
+    xp: Any = np
+
+    def adopt(self, x: Any, beside: Any) -> Any:
+        """Any framework's array as one of these, on the device of another."""
+        return to_numpy(x)
+
+    def on_the_host(self, x: Any) -> np.ndarray:
+        return to_numpy(x)
+
+    def dtype_of(self, x: Any) -> np.dtype:
+        return x.dtype
+
+    def cast(self, x: Any, dtype: Any) -> Any:
+        return narrow(x, dtype)
+
+    def wide(self, x: Any) -> Any:
+        """In float64 or complex128."""
+        return widen(x) if is_floating(x) else narrow(x, float)
+
+    def is_finite(self, x: Any) -> bool:
+        return not is_floating(x) or bool(np.isfinite(x).all())
+
+    def not_finite(self, x: Any) -> Any:
+        return np.asarray(~np.isfinite(x))
+
+    def is_nan(self, x: Any) -> Any:
+        return np.asarray(np.isnan(x))
+
+    def are_equal(self, a: Any, b: Any) -> bool:
+        return a.dtype == b.dtype and bool(np.array_equal(a, b))
+
+    def first(self, where: Any) -> tuple[int, ...]:
+        """The place of the first element that is true."""
+        return tuple(map(int, np.unravel_index(int(where.argmax()), where.shape)))
+
+    def extremes(self, x: Any) -> tuple[float, float]:
+        """The least and the largest of its finite numbers, or of their sizes if they are complex."""
+        x = self.wide(abs(x) if np.iscomplexobj(x) else x)
+        finite = x[np.isfinite(x)]
+        return float(finite.min(initial=np.inf)), float(finite.max(initial=-np.inf))
+
+    def at_once(self, x: Any) -> int:
+        """How many of its elements to work on together: few enough for a processor's cache."""
+        return 2**17
+
+    def normal(self, like: Any, seed: int) -> Any:
+        """Random numbers of the same shape and dtype."""
+        return narrow(np.random.default_rng(seed).normal(size=like.shape), like.dtype)
+
+    def as_a_direction(self, gradient: Any) -> Any:
+        """That of steepest ascent. For complex numbers, JAX's gradient is its conjugate."""
+        return np.conj(gradient)
+
+    def widest_dtypes(self, x: Any) -> list[str]:
+        """Those that are worth trying, for a function that was written for arrays like this one."""
+        return ["float64", "float32"]
+
+
+NUMPY = Numbers()

@@ -1,0 +1,162 @@
+"""A user's PyTorch function with its arguments: the modules and tensors that it involves, and their names."""
+
+import contextlib
+import copy
+import random
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from checks.core import trees
+from checks.core.call import argument_names
+from checks.core.references import reachable
+from checks.frameworks.layers import code_of, joined
+from checks.frameworks.modules import Stored
+from checks.frameworks.torch import state
+from checks.frameworks.torch.steps import tensors_in
+from checks.frameworks.torch.tensors import is_floating_tensor
+
+_COMPILED = "_orig_mod"  # what `torch.compile` puts into the path of a module that it wraps
+_SHARED = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor)  # kept as they are, and put back afterwards
+
+
+def uncompiled(fn: Any) -> Any:
+    return getattr(fn, _COMPILED, fn) if isinstance(fn, torch.nn.Module) else fn
+
+
+def _plain(path: str) -> str:
+    return joined(*(part for part in path.split(".") if part != _COMPILED))
+
+
+class _Computed(torch.autograd.Function):
+    """The same memory as the result of an op, which may be overwritten where a leaf may not."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
+        return x.data
+
+    @staticmethod
+    def backward(context: Any, cotangent: torch.Tensor) -> torch.Tensor:
+        return cotangent
+
+
+class TorchCall:
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.fn = fn
+        names = argument_names(code_of(uncompiled(fn)), len(args), "args[{}]")
+        self.arguments, self._positional = dict(zip(names, args, strict=True)) | dict(kwargs), names
+        self._paths: dict[int, str] = {}
+        self._roots: dict[str, torch.nn.Module] = {}  # by prefix
+        self._used: set[str] = set()
+        self._prefixes: dict[int, str] = {}
+        things = {"": fn, **self.arguments}
+        roots = state.outermost_modules(things)
+        for name, module in roots.items():
+            self._add(name if len(roots) > 1 else "", module)
+        given = {id(x) for _, x in self._tensor_arguments()}
+        self._closed_over = [(name, x) for name, x in reachable(things) if torch.is_tensor(x) and id(x) not in given]
+
+    def _add(self, prefix: str, root: torch.nn.Module) -> None:
+        self._roots[prefix] = root
+        for name, module in root.named_modules():
+            self._paths.setdefault(id(module), joined(prefix, _plain(name)))
+            self._prefixes.setdefault(id(module), prefix)
+
+    def path_of(self, module: torch.nn.Module, caller: str) -> str:
+        """Of a module that is being called. One that nothing holds is called after its class."""
+        if id(module) not in self._paths:
+            self._add(joined(caller, type(module).__name__) if self._roots else "", module)
+        self._used.add(self._prefixes[id(module)])
+        return self._paths[id(module)]
+
+    def _tensor_arguments(self) -> list[tuple[str, torch.Tensor]]:
+        return [(trees.name_of_path(path), x) for path, x in trees.leaves(self.arguments) if torch.is_tensor(x)]
+
+    def _in_modules(self, prefixes: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        for prefix in prefixes:
+            for name, x in (*self._roots[prefix].named_parameters(), *self._roots[prefix].named_buffers()):
+                if not torch.nn.parameter.is_lazy(x):
+                    yield joined(prefix, _plain(name)), x
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [x for _, x in self._in_modules(self._roots) if isinstance(x, torch.nn.Parameter)]
+
+    def tensors(self) -> list[tuple[str, torch.Tensor]]:
+        """All that are the user's, each with what a message calls it."""
+        found = [(f"argument {name}", x) for name, x in self._tensor_arguments()]
+        for name, x in self._in_modules(self._roots):
+            found.append((f"parameter {name}" if isinstance(x, torch.nn.Parameter) else f"buffer {name}", x))
+        found += [(f"tensor {name}", x) for name, x in self._closed_over]
+        return [(name, x) for name, x in found if tensors_in(x)]
+
+    def wants_gradients(self) -> bool:
+        return any(x.requires_grad for _, x in self.tensors())
+
+    def leaves(self, arguments: Mapping[str, torch.Tensor]) -> list[Stored]:
+        """After a run. Modules that it only refers to are left out, unless it calls none."""
+        used = [prefix for prefix in self._roots if prefix in self._used or not self._used or not prefix]
+        parameters = [(name, x) for name, x in self._in_modules(used) if isinstance(x, torch.nn.Parameter)]
+        parameters += [(name, x) for name, x in self._closed_over if x.requires_grad]
+        found: dict[int, Stored] = {}
+        for name, x in (*parameters, *arguments.items()):
+            if is_floating_tensor(x):
+                found.setdefault(id(x), Stored(name, x, arguments.get(name) is not x, x.requires_grad))
+        return list(found.values())
+
+    def prepared(self, trained: Collection[str] | None) -> tuple[list[Any], dict[str, Any], dict[str, torch.Tensor]]:
+        """The arguments of one run, and the leaves among them. If nothing asks for a gradient, every float gets one."""
+        leaves: dict[str, torch.Tensor] = {}
+        passed: dict[int, torch.Tensor] = {}
+        is_for_all = trained is None and not self.wants_gradients()
+
+        def prepare(path: trees.Path, x: Any) -> Any:
+            name = trees.name_of_path(path)
+            if not is_floating_tensor(x):
+                return copy.deepcopy(x) if _holds_tensors(x) else x
+            if id(x) not in passed:
+                leaves[name] = passed[id(x)] = x
+                is_wanted = is_for_all or x.requires_grad or name in (trained or ())
+                if is_wanted and not (x.requires_grad and x.is_leaf):
+                    leaves[name] = (x.clone() if x.is_inference() else x).data.requires_grad_()
+                    passed[id(x)] = _Computed.apply(leaves[name])
+            return passed[id(x)]
+
+        own = dict(trees.mapped(self.arguments, prepare))
+        return [own.pop(name) for name in self._positional], own, leaves
+
+    def changed(self, change: Callable[[Any], Any], fn: Any) -> "TorchCall":
+        """Another function, with each leaf of the arguments passed through `change`."""
+        own = dict(trees.mapped(self.arguments, lambda path, x: change(x)))
+        return TorchCall(fn, [own.pop(name) for name in self._positional], own)
+
+    @contextlib.contextmanager
+    def kept(self, trained: Collection[str] | None) -> Iterator[None]:
+        """Around a run. The parameters in `trained` need a gradient for it, even if they are frozen."""
+        tensors, things = [x for _, x in self.tensors()], (self.fn, self.arguments)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.random.fork_rng(list({x.device for x in tensors if x.is_cuda})))
+            stack.callback(np.random.set_state, np.random.get_state())
+            stack.callback(random.setstate, random.getstate())
+            stack.enter_context(state.attributes_kept(things))
+            stack.enter_context(state.unchanged(*things))
+            for _, x in (*self._tensor_arguments(), *self._closed_over):
+                if x.is_leaf and x.requires_grad:
+                    stack.callback(setattr, x, "grad", x.grad)
+                    x.grad = None
+            for name, x in self._in_modules(self._roots) if trained else ():
+                if name in (trained or ()) and not x.requires_grad:
+                    stack.callback(x.requires_grad_, False)
+                    x.requires_grad_()
+            yield
+
+
+def _holds_tensors(x: Any) -> bool:
+    """Such as a cache of keys and values, which a run may extend."""
+    if isinstance(x, _SHARED) or callable(x) or not hasattr(x, "__dict__"):
+        return False
+    parts = [part for _, part in reachable({"": x})]
+    return not any(isinstance(part, _SHARED[:2]) for part in parts) and (
+        any(map(torch.is_tensor, parts)) or hasattr(x, "update")
+    )

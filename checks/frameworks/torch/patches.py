@@ -1,0 +1,86 @@
+"""Notices what no dispatch mode sees: calls of modules, of the compiler, and of kernels outside PyTorch.
+
+Each is noticed in the current thread alone, and nothing is put on the user's own objects.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from checks.core.formats import Format
+from checks.core.patching import intercepted
+from checks.frameworks.torch import dynamo
+from checks.frameworks.torch.tensors import numpy_dtype
+
+# Triton, CuPy and NumPy get at a tensor's memory through these.
+_WAYS_OUT = ("data_ptr", "numpy", "tolist", "__dlpack__")
+
+
+def module_calls(handle: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """`handle(call, module, *args, **kwargs)` stands around each, so a module's own hooks are inside it."""
+    return intercepted(torch.nn.Module, "__call__", handle)
+
+
+@contextlib.contextmanager
+def handouts(notice: Callable[[torch.Tensor, bool], None]) -> Iterator[None]:
+    """`notice` gets each tensor whose numbers leave PyTorch, and whether they can be overwritten from there."""
+
+    def handle(method: Any, x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        notice(x, method.__name__ != "tolist")
+        return method(x, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for name in _WAYS_OUT:
+            stack.enter_context(intercepted(torch.Tensor, name, handle))
+        yield
+
+
+def compiled_calls(notice: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
+    """`notice` gets the compiler of each compiled function that is called: a decorator with the user's options."""
+
+    def handle(choose: Any, callback: Any) -> Any:
+        if callback:  # `torch.compiler.disable` comes this way too, without one
+            notice(sys._getframe(2).f_locals["self"])
+        return choose(callback)
+
+    if not dynamo.is_loaded():
+        return contextlib.nullcontext()
+    return intercepted(torch._dynamo.eval_frame, "_callback_from_stance", handle)
+
+
+def autocasts(notice: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    def handle(enter: Any, context: Any) -> Any:
+        entered = enter(context)
+        notice()
+        return entered
+
+    return intercepted(torch.autocast, "__enter__", handle)
+
+
+def autocast_format() -> Format | None:
+    for kind in ("cuda", "cpu"):
+        if torch.is_autocast_enabled(kind):
+            return Format.of(numpy_dtype(torch.get_autocast_dtype(kind)))
+    return None
+
+
+@contextlib.contextmanager
+def custom_functions(notice: Callable[[Any, Any, Any], None]) -> Iterator[None]:
+    """`notice` gets the class, arguments and frame of each `autograd.Function` that is applied.
+
+    Users keep `Function.apply` in variables, so it cannot be replaced.
+    """
+    previous, code = sys.getprofile(), torch.autograd.Function.apply.__code__
+
+    def watch(frame: Any, event: str, argument: Any) -> None:
+        if frame.f_code is code and event == "call":
+            notice(frame.f_locals["cls"], frame.f_locals["args"], frame)
+
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous)

@@ -1,0 +1,142 @@
+"""A PyTorch function or module as the subject of `compare`, `audit` and `locate`."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from checks.core import trees
+from checks.core.call import name_of
+from checks.frameworks.function import ONE_AT_A_TIME
+from checks.frameworks.layers import Key
+from checks.frameworks.steps import Step
+from checks.frameworks.torch import attention, dynamo, steps
+from checks.frameworks.torch.arrays import TorchArrays
+from checks.frameworks.torch.call import TorchCall, uncompiled
+from checks.frameworks.torch.follower import LiveStep
+from checks.frameworks.torch.memory import View
+from checks.frameworks.torch.numbers import TORCH
+from checks.frameworks.torch.running import Running
+from checks.frameworks.torch.tape import Tape, TapeSegment
+from checks.frameworks.torch.tensors import place_of, to_torch
+from checks.frameworks.watching import Plan, Run, Segment, Subject
+from refops.toolkit import to_numpy
+
+
+class TorchSubject(Subject):
+    framework, numbers, can_compile_parts = "torch", TORCH, True
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._call, self.name = TorchCall(fn, args, kwargs), name_of(uncompiled(fn))
+        self._overwritten: list[torch.Tensor] = []
+        self._compilers: dict[Key, Any] = {}  # for each visit, the one inside whose code it is
+        self._compilations = dynamo.Compilations()
+        self._snapshots: Any = WeakIdKeyDictionary()
+
+    @staticmethod
+    def array_from(x: Any) -> torch.Tensor:
+        return to_torch(to_numpy(x), "cpu")
+
+    @property
+    def device(self) -> str:  # type: ignore[override]
+        return max((place_of(x) for _, x in self._call.tensors()), default="cpu")
+
+    def wants_gradients(self) -> bool:
+        return self._call.wants_gradients()
+
+    def run(self, plan: Plan) -> Run:
+        running = Running(self._call, plan, self._overwritten, self._compilers)
+        with ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"), self._compilations.watched():
+            running.finish()
+        self._snapshots.clear()
+        if not plan.compiled:
+            self._overwritten = running.guard.overwritten
+            for visit in running.run.visits.by_key.values():
+                self._compilers[visit.key] = visit.parent and (
+                    visit.parent.compiler or self._compilers[visit.parent.key]
+                )
+        return running.run
+
+    def segment(self, sources: Sequence[Any]) -> Segment:
+        return TapeSegment(sources)
+
+    def segment_of_step(
+        self, step: Step, inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> tuple[Segment, list[int]] | None:
+        if not isinstance(step, LiveStep) or steps.ignores_its_first_operand(steps.plain_name(step.func)):
+            return None
+        tape = Tape([])
+        args, kwargs = step.with_operands(inputs)
+        written = steps.outputs_of(step.func, args, kwargs, None)
+        entry = tape.entry_for(step.func, args, kwargs)
+        if entry is None:
+            return None
+        before = steps.outputs_of(step.func, step.args, step.kwargs, None)
+        overwritten = {id(old): x for old, x in zip(before, written, strict=True)}
+        outputs = [overwritten.get(id(old), y) for old, y in zip(step.outputs, outputs, strict=True)]
+        outputs = outputs[: attention.results_of(entry.func, entry.args)]
+        tape.finish(entry, outputs)
+        positions = [i for i, y in enumerate(outputs) if y.numel()]
+        return (TapeSegment([tape.source_of(outputs[i]) for i in positions]), positions) if positions else None
+
+    def snapshot(self, x: Any) -> Any:
+        """One layer's output is the next one's input, and is kept once."""
+        view, last = self._snapshots.get(x.untyped_storage(), (None, None))
+        if view != View.of(x) or not TORCH.are_equal(x, last):
+            last = x.clone()
+            self._snapshots[x.untyped_storage()] = View.of(x), last
+        return last
+
+    def on(self, device: str) -> Self:
+        place, copies = TorchArrays.find_device(device), {}
+        owner = getattr(self._call.fn, "__self__", self._call.fn)
+        modules = [x for _, x in trees.leaves([owner, self._call.arguments]) if isinstance(x, torch.nn.Module)]
+        for x in (x for module in modules for x in (*module.parameters(), *module.buffers())):
+            copies[id(x)] = _moved(x, place)
+
+        def moved(x: Any) -> Any:
+            if isinstance(x, torch.nn.Module | torch.optim.Optimizer):
+                return copy.deepcopy(x, copies)
+            return copies.setdefault(id(x), _moved(x, place)) if torch.is_tensor(x) else x
+
+        fn = copy.deepcopy(self._call.fn, copies) if isinstance(owner, torch.nn.Module) else self._call.fn
+        other = type(self)(fn, (), {})
+        other._call = self._call.changed(moved, fn)
+        return other
+
+    def _home(self) -> tuple[Any, Any]:
+        """The dtype of most of its parameters, and the device of the first."""
+        parameters = [x for x in self._call.parameters() if x.is_floating_point()]
+        if not parameters:
+            return None, None
+        dtypes = {x.dtype for x in parameters}
+        return max(dtypes, key=lambda one: sum(x.numel() for x in parameters if x.dtype == one)), parameters[0].device
+
+    def adapt_to(self, other: Subject) -> None:
+        dtype, device = self._home()
+        foreign = other._home() if isinstance(other, TorchSubject) else (None, torch.device("cpu"))
+        adapted: dict[int, torch.Tensor] = {}
+
+        def adapt(x: Any) -> Any:
+            if not torch.is_tensor(x):
+                return x
+            own_dtype = dtype if dtype and x.dtype == foreign[0] else x.dtype
+            own_device = device if device and x.device == foreign[1] else x.device
+            if (own_dtype, own_device) == (x.dtype, x.device):
+                return x
+            return adapted.setdefault(id(x), x.detach().to(own_device, own_dtype).requires_grad_(x.requires_grad))
+
+        self._call = self._call.changed(adapt, self._call.fn)
+
+    def close(self) -> None:
+        self._compilations.forget()
+
+
+def _moved(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    other = x.detach().to(device, copy=True)
+    if isinstance(x, torch.nn.Parameter):
+        return torch.nn.Parameter(other, x.requires_grad)
+    return other.requires_grad_(x.requires_grad)

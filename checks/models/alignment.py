@@ -1,0 +1,209 @@
+"""Which layer of the reference each layer of the candidate stands for, and which array each of its arrays."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+from checks.core.case import Like
+from checks.core.errors import unknown
+from checks.core.formats import is_floating
+from checks.frameworks.layers import WHOLE, Key, Port, Side, Visit, is_within
+from checks.frameworks.modules import Stored
+from checks.frameworks.watching import Run
+from checks.models.parameters import Layout, Weights, paired
+
+
+@dataclasses.dataclass
+class Alignment:
+    candidate: Run
+    reference: Run
+    visits: dict[Key, Key] = dataclasses.field(default_factory=dict)  # from the candidate's to the reference's
+    ports: dict[Port, Port] = dataclasses.field(default_factory=dict)  # from the reference's to the candidate's
+    layouts: dict[Port, Layout] = dataclasses.field(default_factory=dict)  # of the candidate's leaves
+    guessed: set[Key] = dataclasses.field(default_factory=set)  # they were not matched by their paths
+
+    def aligned_around(self, visit: Visit | None) -> Visit:
+        """The visit itself or the nearest of its callers that has a partner."""
+        while visit and visit.key not in self.visits:
+            visit = visit.parent
+        return visit or self.candidate.visits.whole
+
+    def owner_of(self, name: str) -> Visit:
+        """Of the candidate's parameter or module path: the innermost aligned layer that it is in."""
+        visits = [self.candidate.visits.by_key[key] for key in self.visits if is_within(name, key[0])]
+        return max(visits, key=lambda visit: (len(visit.path), visit.key != WHOLE))
+
+    def without(self, dissolved: Collection[Key]) -> "Alignment":
+        """With nothing aligned inside these layers."""
+        inside = {visit.key for key in dissolved for visit in self.candidate.visits.by_key[key].inside()}
+
+        def stays(port: Port) -> bool:
+            return (self.owner_of(port.name).key if port.side is Side.LEAF else port.visit) not in inside
+
+        visits = {key: other for key, other in self.visits.items() if key not in inside}
+        ports = {other: port for other, port in self.ports.items() if stays(port)}
+        return dataclasses.replace(self, visits=visits, ports=ports)
+
+
+def renamed(path: str, names: Mapping[str, str]) -> str:
+    """The longest name that occurs in the path, as whole parts of it, is replaced."""
+    for name in sorted(names, key=len, reverse=True):
+        if f".{name}." in f".{path}.":
+            return f".{path}.".replace(f".{name}.", f".{names[name]}.", 1).strip(".").replace("..", ".")
+    return path
+
+
+def _from_candidate_to_reference(names: Mapping[str, str], candidate: Run, reference: Run) -> dict[str, str]:
+    """Each pair may be given either way round."""
+    ours, theirs = (
+        [*(key[0] for key in run.visits.by_key), *(leaf.name for leaf in run.leaves)] for run in (candidate, reference)
+    )
+
+    def occurs(name: str, paths: Sequence[str]) -> bool:
+        return not name or any(f".{name}." in f".{path}." for path in paths)
+
+    found = {}
+    for name, other in names.items():
+        if occurs(name, ours) and occurs(other, theirs):
+            found[name] = other
+        elif occurs(name, theirs) and occurs(other, ours):
+            found[other] = name
+        elif occurs(name, ours):
+            raise unknown("layer of the reference", other, theirs, "`names` maps the candidate's paths to its paths")
+        else:
+            raise unknown("layer of the candidate", name, ours, "`names` maps its paths to those of the reference")
+    return found
+
+
+def _form(like: Like) -> Hashable:
+    return like.shape, is_floating(like)
+
+
+def _matched_ports(ours: Mapping[str, Like], theirs: Mapping[str, Like], in_order: bool) -> dict[str, str]:
+    """By name, and then by shape: `in_order`, or else only where no other array has that shape."""
+    found = {name: name for name, like in ours.items() if name in theirs and _form(theirs[name]) == _form(like)}
+    left = [[name for name in names if name not in found] for names in (ours, theirs)]
+    for form in {_form(ours[name]) for name in left[0]}:
+        own = [name for name in left[0] if _form(ours[name]) == form]
+        other = [name for name in left[1] if _form(theirs[name]) == form]
+        if len(own) == len(other) and (in_order or len(own) == 1):
+            found |= zip(own, other, strict=True)
+    return found
+
+
+class _Aligner:
+    def __init__(self, candidate: Run, reference: Run, names: Mapping[str, str], weights: Weights) -> None:
+        self.found = Alignment(candidate, reference)
+        self._names, self._weights = _from_candidate_to_reference(names, candidate, reference), weights
+        self._taken: set[Visit] = set()
+        self._waiting: collections.deque[tuple[Visit, Visit]] = collections.deque()
+
+    def align(self) -> None:
+        self._pair(self.found.candidate.visits.whole, self.found.reference.visits.whole)
+        while self._waiting:
+            ours, theirs = self._waiting.popleft()
+            self._by_path(ours, theirs)
+            self._by_order(ours.children, theirs.children)
+        by_key = self.found.candidate.visits.by_key
+        paths = {by_key[key].path: other[0] for key, other in self.found.visits.items()}
+        for own, other, layout in paired(
+            self.found.candidate, self.found.reference, self._rename, paths, self._weights
+        ):
+            port = Port(WHOLE, Side.LEAF, own.name)
+            self.found.ports[Port(WHOLE, Side.LEAF, other.name)], self.found.layouts[port] = port, layout
+
+    def _rename(self, path: str) -> str:
+        return renamed(path, self._names)
+
+    def _pair(self, ours: Visit, theirs: Visit) -> bool:
+        """Two layers with no result in common are no pair."""
+        outputs = _matched_ports(ours.on(Side.OUTPUT), theirs.on(Side.OUTPUT), in_order=ours.key == WHOLE)
+        if not outputs and ours.key != WHOLE:
+            return False
+        inputs = _matched_ports(ours.on(Side.INPUT), theirs.on(Side.INPUT), in_order=False)
+        for side, names in ((Side.INPUT, inputs), (Side.OUTPUT, outputs)):
+            for name, other in names.items():
+                self.found.ports[Port(theirs.key, side, other)] = Port(ours.key, side, name)
+        self.found.visits[ours.key] = theirs.key
+        self._taken |= {ours, theirs}
+        self._waiting.append((ours, theirs))
+        return True
+
+    def _free_by_path(self, visit: Visit, rename: Callable[[str], str]) -> dict[str, list[Visit]]:
+        found, prefix = collections.defaultdict(list), rename(visit.path)
+        for inner in visit.inside():
+            if inner not in self._taken:
+                path = rename(inner.path)
+                found[path.removeprefix(prefix).lstrip(".") if is_within(path, prefix) else path].append(inner)
+        return found
+
+    def _by_path(self, ours: Visit, theirs: Visit) -> None:
+        """A mere number, as in a `Sequential`, is no name for layers that hold different parameters."""
+        others = self._free_by_path(theirs, str)
+        for path, calls in self._free_by_path(ours, self._rename).items():
+            if len(calls) != len(others[path]):
+                continue
+            is_numbered = path.rpartition(".")[2].isdigit() and self._rename(calls[0].path) == calls[0].path
+            if not is_numbered or self._size(calls[0], self.found.candidate) == self._size(
+                others[path][0], self.found.reference
+            ):
+                for visit, other in zip(calls, others[path], strict=True):
+                    self._pair(visit, other)
+
+    @staticmethod
+    def _parameters(visit: Visit, run: Run) -> list[Stored]:
+        return [leaf for leaf in run.leaves if leaf.is_parameter and is_within(leaf.name, visit.path)]
+
+    def _size(self, visit: Visit, run: Run) -> int:
+        return sum(Like(tuple(leaf.value.shape), None).size for leaf in self._parameters(visit, run))
+
+    def _signature(self, visit: Visit, run: Run) -> Hashable:
+        first_input, first_output = (
+            list(map(_form, visit.on(side).values()))[:1] for side in (Side.INPUT, Side.OUTPUT)
+        )
+        return *first_input, *first_output, self._size(visit, run)
+
+    def _by_order(self, ours: Sequence[Visit], theirs: Sequence[Visit]) -> None:
+        """What stays unmatched may be a wrapper, so the layers inside it are tried in its place."""
+        ours, theirs = ([visit for visit in visits if visit not in self._taken] for visits in (ours, theirs))
+        if not ours or not theirs:
+            return
+        candidate, reference = self.found.candidate, self.found.reference
+        signatures: dict[Visit, Any] = {visit: self._signature(visit, candidate) for visit in ours}
+        signatures |= {visit: self._signature(visit, reference) for visit in theirs}
+        is_the_same_sequence = [signatures[visit] for visit in ours] == [signatures[visit] for visit in theirs]
+        for visit in ours:
+            alike = [other for other in theirs if other not in self._taken and signatures[other] == signatures[visit]]
+            own = self._parameters(visit, candidate)
+            if own:  # equal weights tell apart layers of one shape, such as queries and keys
+                equal = [one for one in alike if self._weights.are_alike(own, self._parameters(one, reference))]
+                alike = equal or (alike if is_the_same_sequence else [])
+            elif not is_the_same_sequence:
+                alike = []
+            if alike and self._pair(visit, alike[0]):
+                self.found.guessed.add(visit.key)
+        if any(visit.children and visit not in self._taken for visit in (*ours, *theirs)):
+            self._open_the_largest(ours, theirs, signatures)
+
+    def _open_the_largest(
+        self, ours: Sequence[Visit], theirs: Sequence[Visit], signatures: Mapping[Visit, Any]
+    ) -> None:
+        wrappers = [visit for visit in (*ours, *theirs) if visit.children and visit not in self._taken]
+        largest = max(signatures[visit][-1] for visit in wrappers)
+
+        def opened(visits: Sequence[Visit]) -> list[Visit]:
+            is_opened = [visit in wrappers and signatures[visit][-1] == largest for visit in visits]
+            return [
+                x
+                for visit, is_so in zip(visits, is_opened, strict=True)
+                for x in (visit.children if is_so else [visit])
+            ]
+
+        self._by_order(opened(ours), opened(theirs))
+
+
+def align(candidate: Run, reference: Run, names: Mapping[str, str], weights: Weights) -> Alignment:
+    aligner = _Aligner(candidate, reference, names, weights)
+    aligner.align()
+    return aligner.found

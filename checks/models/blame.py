@@ -1,0 +1,123 @@
+"""From the first array that is wrong to the step that made it so, and to a cause if there is evidence for one."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+from checks.core.formats import TF32
+from checks.core.words import Kind
+from checks.frameworks.layers import WHOLE, Crossing, Side, Visit, is_within
+from checks.frameworks.steps import Step, StepKind
+from checks.frameworks.watching import Observer, Subject
+from checks.models.alignment import Alignment
+from checks.models.divergence import Made, Steps, first_without_counterpart
+from checks.models.forcing import Finding
+from checks.models.origin import Origin, origin_in
+from checks.models.parameters import Weights, cause_in
+from checks.models.segments import TF32_CAUSE
+
+_OF_A_NAN = (Kind.NAN, Kind.NAN_DROPPED, Kind.INFINITY)
+_LOOSEST = 0.02  # relative difference between two arrays that still counts as none, beside a gross fault
+
+
+def describe(crossing: Crossing) -> str:
+    """The array, as the layer that made it sees it."""
+    port = crossing.port
+    layer, side = port.visit[0] or "the model", port.side.name.lower()
+    what = side if port.name in ("", side) else f"{side} {port.name}"
+    if port.side is Side.LEAF:
+        array = port.name
+    elif (port.side is Side.OUTPUT) != crossing.runs_backward:
+        array = f"its {what}"
+    else:
+        array = f"the {what} of {layer}"
+    if not crossing.passes:
+        return array
+    return f"the gradient of {array}" if crossing.order == 1 else f"a second derivative at {array}"
+
+
+def message_of(finding: Finding, labels: tuple[str, str]) -> str:
+    """`labels` say whose the wrong number is, and whose the right one."""
+    measured, array = finding.measured, describe(finding.crossing)
+    sentences = [f"{array[0].upper()}{array[1:]}: {measured.seen.message}", *measured.seen.evidence]
+    if measured.numbers and measured.seen.verdict.is_fault:
+        where = f"At {list(measured.place)} it" if measured.place else "It"
+        sentences.append(f"{where} gives {measured.numbers[0]} {labels[0]} and {measured.numbers[1]} {labels[1]}.")
+    return " ".join(sentences)
+
+
+def settings_that_differ(visit: Visit, alignment: Alignment) -> str:
+    """Of two layers of one class."""
+    other = alignment.reference.visits.by_key[alignment.visits[visit.key]]
+    for name, value in visit.settings.items():
+        if other.kind == visit.kind and name not in ("p", "rate") and other.settings.get(name, value) != value:
+            return f"its {name} is {value:g}, and the reference's is {other.settings[name]:g}"
+    return ""
+
+
+def _cause(finding: Finding, alignment: Alignment, weights: Weights, made: Made | None) -> str:
+    visit, seen = finding.visit, finding.measured.seen
+    if seen.kind in _OF_A_NAN and made and made.is_given_nan and not made.nans:
+        return "it drops a NaN, as an fmax-style maximum does"
+    if seen.cause == TF32.name and made and made.kind is StepKind.PRODUCT:
+        return TF32_CAUSE
+    paths = visit.path, alignment.visits[visit.key][0]
+    ours, theirs = (
+        [leaf for leaf in run.leaves if leaf.is_parameter and leaf.name.rpartition(".")[0] == path]
+        for run, path in zip((alignment.candidate, alignment.reference), paths, strict=True)
+    )
+    return settings_that_differ(visit, alignment) or cause_in(ours, theirs, weights)
+
+
+def _in_its_own_code(path: str, others: set[str], backward: bool) -> Callable[[Step], bool]:
+    """`others` are the paths of all aligned layers."""
+    inner = [other for other in others if other != path and is_within(other, path)]
+
+    def is_wanted(step: Step) -> bool:
+        is_inside = is_within(step.module, path) and not any(is_within(step.module, other) for other in inner)
+        return is_inside and (backward or not step.backward)
+
+    return is_wanted
+
+
+def origin_of_finding(
+    finding: Finding,
+    alignment: Alignment,
+    subjects: tuple[Subject, Subject],
+    watch: tuple[Callable[[Observer], object], Callable[[Observer], object]] | None,
+    labels: tuple[str, str],
+) -> Origin:
+    """`watch` runs the candidate, and the reference on the candidate's arrays, once more. None if it is compiled."""
+    visit, backward = finding.visit, bool(finding.crossing.passes)
+    made = _first_wrong_step(finding, alignment, subjects, watch) if watch else None
+    message = message_of(finding, labels)
+    if cause := _cause(finding, alignment, Weights(subjects[0].numbers, subjects[1].numbers), made):
+        message += f" Likely cause: {cause}."
+    phase = "backward" if backward else "forward"
+    if made and made.origin:
+        return dataclasses.replace(made.origin, message=message + made.origin.message, module=visit.path, phase=phase)
+    if watch is None:
+        message += " It shows only when this is compiled; none of its parts shows it alone."
+    name = "fusion" if watch is None else visit.kind
+    return origin_in(name, [], backward, message, visit.definition, visit.path if visit.key != WHOLE else "")
+
+
+def _first_wrong_step(
+    finding: Finding,
+    alignment: Alignment,
+    subjects: tuple[Subject, Subject],
+    watch: tuple[Callable[[Observer], object], Callable[[Observer], object]],
+) -> Made | None:
+    visit, measured, backward = finding.visit, finding.measured, bool(finding.crossing.passes)
+    keys = (visit.key, alignment.visits.keys()), (alignment.visits[visit.key], alignment.visits.values())
+    made = []
+    for subject, run, (key, aligned) in zip(subjects, watch, keys, strict=True):
+        is_wanted = _in_its_own_code(key[0], {other[0] for other in aligned}, backward)
+        steps = Steps(subject.numbers, is_wanted, visit.definition)
+        run(steps)
+        made.append(steps.made)
+    ours = [one for one in made[0] if one.origin and (one.origin.phase == "backward" or not backward)] or made[0]
+    tolerance = min(math.sqrt(measured.error * measured.explained), _LOOSEST) if measured.explained else 0.0
+    if measured.seen.kind in _OF_A_NAN:  # an earlier difference in a finite number is not its cause
+        tolerance = _LOOSEST
+    return first_without_counterpart(ours, made[1], tolerance, measured.seen.elements)

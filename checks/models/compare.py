@@ -1,0 +1,46 @@
+"""`compare`."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from checks.core.errors import UsageError
+from checks.core.formats import parse_precision
+from checks.frameworks.subjects import subjects_of
+from checks.models.comparing import Comparing
+from checks.models.comparison import Comparison, comparison_of
+
+_ORDERS = (0, 1, 2)
+
+
+def compare(
+    candidate: Callable[..., Any],
+    reference: Callable[..., Any],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    order: int = 1,
+    precision: str | None = None,
+    names: Mapping[str, str] | None = None,
+) -> Comparison:
+    """Say whether two models differ by more than rounding explains, and name the first layer that is wrong by itself.
+
+    Each is a PyTorch or JAX function or module, and is called with `*args, **kwargs`. They may differ in dtype, device,
+    compilation or fused layers. `order` is 0 for values alone, 1 for gradients too, and 2 for second derivatives.
+    `precision` declares reduced precision that the candidate's dtypes do not show, such as "tf32". `names` maps paths
+    of the candidate's modules to the reference's, where neither path nor order and shape tell.
+    """
+    declared = parse_precision(precision)
+    if order not in _ORDERS:
+        raise UsageError(f"`order` must be 0 (values), 1 (gradients too) or 2 (second derivatives), not {order!r}.")
+    if not isinstance(names, Mapping | None) or not all(
+        isinstance(x, str) for pair in (names or {}).items() for x in pair
+    ):
+        raise UsageError('`names` must map the candidate\'s paths to the reference\'s, as in {"blocks": "h"}.')
+    ours, theirs = subjects_of({"The candidate": candidate, "The reference": reference}, args, kwargs)
+    ours.adapt_to(theirs)
+    theirs.adapt_to(ours)
+    with contextlib.closing(ours), np.errstate(all="ignore"):
+        outcome = Comparing(ours, theirs, declared, names or {}).outcome(int(order))
+    return comparison_of(outcome, f"{ours.name} against {theirs.name}", order)

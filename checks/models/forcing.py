@@ -1,0 +1,151 @@
+"""Runs the reference on the candidate's own arrays, so that each layer is judged by itself.
+
+At every aligned port, the reference's array is compared with the candidate's, and then replaced by it.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from checks.core.formats import Format, is_floating
+from checks.core.result import Observation
+from checks.core.words import Kind, Verdict
+from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, Visit
+from checks.frameworks.watching import Observer, Plan, Run, Subject
+from checks.models import segments
+from checks.models.alignment import Alignment
+from checks.models.closeness import closeness, explained_alone
+from checks.models.segments import Measured, Suspect
+
+_OTHER_RANDOM_NUMBERS = "It draws random numbers, and the two sides differ. Switch dropout off, as `model.eval()` does."
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """About one array of the candidate."""
+
+    crossing: Crossing
+    visit: Visit  # the layer whose own code made it
+    measured: Measured
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.measured.seen.verdict
+
+
+@dataclasses.dataclass
+class Recording:
+    """The candidate's arrays at its ports, in the order in which they were made."""
+
+    arrays: dict[Crossing, Any]
+    alignment: Alignment
+    formats: dict[Key, list[Format]]  # in which each of its layers works
+    order: int  # that was asked for
+
+
+def blamed(crossing: Crossing, alignment: Alignment) -> Visit:
+    """What enters a layer was made by its caller."""
+    port, visits = crossing.port, alignment.candidate.visits
+    if port.side is Side.LEAF:
+        is_parameter = any(leaf.is_parameter for leaf in alignment.candidate.leaves if leaf.name == port.name)
+        return alignment.owner_of(port.name) if is_parameter else visits.whole
+    leaves_the_layer = (port.side is Side.OUTPUT) != crossing.runs_backward
+    visit = visits.by_key[port.visit]
+    return visit if leaves_the_layer else alignment.aligned_around(visit.parent)
+
+
+class Forcing:
+    def __init__(self, reference: Subject, recording: Recording, declared: Format | None, is_mutual: bool) -> None:
+        self._reference, self._recording, self._declared = reference, recording, declared
+        self._is_mutual, self._numbers, self._alignment = is_mutual, reference.numbers, recording.alignment
+        self._found: dict[Crossing, Finding | None] = {}  # None for a suspect
+        self._suspects: dict[Any, list[tuple[Crossing, Any, Suspect]]] = collections.defaultdict(list)
+
+    def _plan(self, passes: int, **more: Any) -> Plan:
+        """With no `passes`, it is still run as for training if the candidate was."""
+        candidate, ports = self._alignment.candidate, self._alignment.ports
+        trained = {leaf.name for leaf in candidate.leaves if leaf.is_trained}
+        wanted = {other.name for other, port in ports.items() if port.side is Side.LEAF and port.name in trained}
+        starts = {crossing.port for crossing in self._recording.arrays if crossing.is_a_cotangent}
+        seeds = {other for other, port in ports.items() if port in starts}
+        return Plan(passes or min(self._recording.order, 1), wanted, lambda run: seeds if passes else (), **more)
+
+    def watch(self, observer: Observer, passes: int) -> None:
+        """The same run again, to see its steps."""
+        self._reference.run(self._plan(passes, cross=lambda *given: self._given_for(*given[:2])[1], observer=observer))
+
+    def findings(self) -> tuple[list[Finding], Run]:
+        """In the order in which the arrays are made."""
+        run = self._reference.run(self._plan(self._alignment.candidate.passes, cross=self._cross, taped=True))
+        while self._suspects:
+            self._judge(self._suspects.popitem()[1])
+        found = [*filter(None, self._found.values()), *self._gradients_that_are_not_due(run)]
+        return sorted(found, key=lambda finding: finding.crossing.order), run
+
+    def _given_for(self, crossing: Crossing, own: Any) -> tuple[Crossing, Any]:
+        """The candidate's array for this one of the reference, or None. A gradient that never came is zero."""
+        port = self._alignment.ports.get(crossing.port)
+        if port is None:
+            return crossing, None
+        ours, candidate = Crossing(port, crossing.passes), self._alignment.candidate
+        if ours not in self._recording.arrays:
+            could_come = Crossing(port, crossing.passes[:-1]) in candidate.differentiable
+            is_missing = crossing.passes and could_come and crossing.order <= candidate.passes
+            return ours, self._numbers.xp.zeros_like(own) if is_missing else None
+        given = self._numbers.adopt(self._recording.arrays[ours], own)
+        if port.side is Side.LEAF:
+            given = self._alignment.layouts[port].of(given, self._numbers)
+        return ours, given if tuple(given.shape) == tuple(own.shape) else None
+
+    def _precision(self, visit: Visit, *more: Format) -> Any:
+        return segments.precision_of([self._declared, *self._recording.formats[visit.key], *more])
+
+    def _cross(self, crossing: Crossing, own: Any, source: Any) -> Any:
+        ours, given = self._given_for(crossing, own)
+        if given is None or ours.is_a_cotangent:
+            return given
+        visit, numbers = blamed(ours, self._alignment), self._numbers
+        formats = [Format.of(numbers.dtype_of(x)) for x in (given, own) if is_floating(x)]
+        precision, elements = self._precision(visit, *formats), math.prod(own.shape)
+        if numbers.are_equal(given, own):
+            seen = Observation(Verdict.PASS, elements=elements)
+            self._found[ours] = Finding(ours, visit, Measured(seen, 0.0, explained_alone(precision)))
+            return given
+        near, suspect = closeness(numbers, precision, given, own), Suspect(given, own, not ours.passes)
+        if near.is_close and (near.error == 0 or not segments.is_exact(self._reference.segment([source]), suspect)):
+            self._found[ours] = Finding(ours, visit, Measured.cleared(near, elements))
+        else:
+            self._found[ours] = None
+            kept = suspect._replace(own=self._reference.snapshot(own))
+            self._suspects[visit, ours.order, precision].append((ours, source, kept))
+        return given
+
+    def _judge(self, group: list[tuple[Crossing, Any, Suspect]]) -> None:
+        """These were made by one layer in one pass, and so share most of their steps."""
+        crossings, sources, suspects = zip(*group, strict=True)
+        visit, segment = blamed(crossings[0], self._alignment), self._reference.segment(sources)
+        given = [Format.of(self._numbers.dtype_of(one.actual)) for one in suspects if is_floating(one.actual)]
+        precision = self._precision(visit, *segment.formats, *given)
+        found = segments.judge(segment, suspects, precision, self._numbers, self._is_mutual)
+        for crossing, measured in zip(crossings, found, strict=True):
+            if measured.seen.verdict is Verdict.FAIL and segment.is_random and self._reference.framework != "jax":
+                measured = dataclasses.replace(measured, seen=Observation.unsupported(_OTHER_RANDOM_NUMBERS))
+            elif measured.seen.verdict is Verdict.FAIL and crossing not in self._recording.arrays:
+                seen = measured.seen.but(message="No gradient arrives there, as after a `detach`.", evidence=())
+                measured = dataclasses.replace(measured, seen=seen)
+            self._found[crossing] = Finding(crossing, visit, measured)
+
+    def _gradients_that_are_not_due(self, run: Run) -> Iterator[Finding]:
+        """Those of the candidate, where the reference's backward pass could have come and did not."""
+        partners = {port: other for other, port in self._alignment.ports.items()}
+        for crossing, x in self._recording.arrays.items():
+            if crossing in self._found or crossing.is_a_cotangent or not 0 < crossing.order <= run.passes:
+                continue
+            if Crossing(partners.get(crossing.port, _NOWHERE), crossing.passes[:-1]) in run.differentiable and x.any():
+                seen = Observation(Verdict.FAIL, Kind.INACCURATE, "The reference has no gradient there.")
+                yield Finding(crossing, blamed(crossing, self._alignment), Measured(seen, math.inf, 0.0))
+
+
+_NOWHERE = Port(WHOLE, Side.INPUT, "")

@@ -1,0 +1,117 @@
+"""Which parameter of the reference each of the candidate's stands for, and how it is laid out there."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from checks.frameworks.layers import is_within, joined
+from checks.frameworks.modules import Stored
+from checks.frameworks.numbers import Numbers
+from checks.frameworks.watching import Run
+from refops.toolkit import widen
+
+_SAME_WEIGHTS = 0.05  # of their norm: more than rounding to a half type or float8 makes, and less than chance does
+_LOOKED_AT = 4096  # elements of a parameter
+
+
+class Layout(NamedTuple):
+    """From the candidate's array to the reference's: it is given a shape, transposed, and given the last shape."""
+
+    unfolded: tuple[int, ...]
+    axes: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def of(self, x: Any, numbers: Numbers) -> Any:
+        if self.axes != tuple(sorted(self.axes)):
+            x = numbers.xp.moveaxis(x.reshape(self.unfolded), self.axes, tuple(sorted(self.axes)))
+        return x.reshape(self.shape)
+
+
+def _layouts(own: tuple[int, ...], other: tuple[int, ...]) -> Iterator[Layout]:
+    """As it is; as a transposed matrix; and as a filter with its channels at the other end."""
+    rank = len(own)
+    if math.prod(own) != math.prod(other):
+        return
+    yield Layout(own, tuple(range(rank)), other)
+    for split in range(1, rank):
+        yield Layout((math.prod(own[:split]), math.prod(own[split:])), (1, 0), other)
+    if rank > 2:
+        yield Layout(own, (rank - 1, rank - 2, *range(rank - 2)), other)
+        yield Layout(own, (*range(2, rank), 1, 0), other)
+
+
+class Weights(NamedTuple):
+    """Looks at the values of both sides' parameters."""
+
+    candidate: Numbers
+    reference: Numbers
+
+    def are_alike(self, ours: Sequence[Stored], theirs: Sequence[Stored]) -> bool:
+        """Of two layers. The sum of their weights is the same in any layout."""
+        sums, squares = [], []
+        for numbers, leaves in ((self.candidate, ours), (self.reference, theirs)):
+            wide = [numbers.wide(numbers.adopt(leaf.value, leaf.value)) for leaf in leaves if leaf.is_parameter]
+            sums.append(sum(complex(x.sum()) for x in wide))
+            squares.append(sum(float((abs(x) ** 2).sum()) for x in wide))
+        return abs(sums[0] - sums[1]) <= _SAME_WEIGHTS * math.sqrt(max(squares))
+
+    def layout(self, own: Stored, other: Stored) -> Layout | None:
+        """The one in which their values are the same."""
+        due = _some(other.value, self.reference)
+        for layout in _layouts(tuple(own.value.shape), tuple(other.value.shape)):
+            found = _some(layout.of(self.candidate.adopt(own.value, own.value), self.candidate), self.candidate)
+            if np.linalg.norm(found - due) <= _SAME_WEIGHTS * np.linalg.norm(due):
+                return layout
+        return None
+
+
+def _some(x: Any, numbers: Numbers) -> np.ndarray:
+    flat = numbers.adopt(x, x).reshape(-1)
+    return np.nan_to_num(widen(numbers.on_the_host(flat[:: len(flat) // _LOOKED_AT | 1])), posinf=0, neginf=0)
+
+
+def paired(
+    candidate: Run, reference: Run, rename: Callable[[str], str], paths: Mapping[str, str], weights: Weights
+) -> Iterator[tuple[Stored, Stored, Layout]]:
+    """By name, then by name within aligned layers (`paths`), and then by value within those."""
+    free, left = {leaf.name: leaf for leaf in reference.leaves}, []
+    for own in candidate.leaves:
+        other = free.get(rename(own.name))
+        is_numbered = any(map(str.isdigit, own.name.split(".")))
+        is_moved = is_numbered and paths.get(own.name.rpartition(".")[0], "") != rename(own.name).rpartition(".")[0]
+        shape = tuple(own.value.shape)
+        if other and tuple(other.value.shape) == shape and not (is_moved and not weights.layout(own, other)):
+            yield own, free.pop(other.name), Layout(shape, tuple(range(len(shape))), shape)
+        else:
+            left.append(own)
+    for is_by_name in (True, False):
+        for own in list(left):
+            path = max((path for path in paths if is_within(own.name, path)), key=len)
+            due = joined(paths[path], own.usual_name.removeprefix(path).lstrip("."))
+            for other in free.values():
+                is_near = other.usual_name == due if is_by_name else is_within(other.name, paths[path])
+                if is_near and (is_by_name or _is_telling(own, weights)) and (layout := weights.layout(own, other)):
+                    left.remove(own)
+                    yield own, free.pop(other.name), layout
+                    break
+
+
+def _is_telling(leaf: Stored, weights: Weights) -> bool:
+    """Many parameters start as all zeros or all ones."""
+    return not leaf.is_parameter or len(np.unique(_some(leaf.value, weights.candidate))) > 1
+
+
+def cause_in(ours: Sequence[Stored], theirs: Sequence[Stored], weights: Weights) -> str:
+    """What sets the parameters of two layers apart, if they have the same names."""
+    others = {leaf.usual_name.rpartition(".")[2]: leaf for leaf in theirs}
+    for own in ours:
+        other = others.get(own.usual_name.rpartition(".")[2])
+        if other and own.name.rpartition(".")[2] == other.name.rpartition(".")[2]:
+            layout = weights.layout(own, other)
+            if tuple(own.value.shape) == tuple(other.value.shape) and layout and layout.axes == (1, 0):
+                return f"{own.name} is the transpose of the reference's"
+            if layout is None:
+                return f"{own.name} holds other numbers than the reference's"
+    return ""
