@@ -178,6 +178,8 @@ def widened(
     own_eps = [_eps(x.dtype if hasattr(x, "dtype") else jnp.result_type(x)) for x in own]
     x64 = jax.enable_x64.value or any(0 < eps < _SINGLE_EPS for eps in own_eps)
     as_given, in_float64 = _trace(function, own, x64), _trace(function, wide, True)
+    if not as_given and not in_float64 and x64:  # a loop with a float32 state takes float64 arrays only as float32 ones
+        as_given = _trace(function, own, False)
     if as_given and (not in_float64 or depends_on_dtype(as_given[0], in_float64[0])):
         program, tree = as_given
     elif in_float64 and any(_result_eps(e) >= _SINGLE_EPS for p in in_float64[0].everything() for e in p.equations):

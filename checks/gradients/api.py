@@ -17,8 +17,9 @@ from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.model import Model
 from checks.frameworks.registry import model_of
 from checks.gradients import scope
-from checks.gradients.culprit import guilty_rule, origin_of_nan
+from checks.gradients.culprit import guilty_rule, origin_of_nan, wrong_in_a_half_type
 from checks.gradients.orders import Checked, Maps
+from checks.gradients.own_dtype import is_half
 from checks.gradients.real_map import Arrays, to_real
 from checks.models.runs import topic_of
 from checks.report.report import Report
@@ -66,7 +67,9 @@ def assert_gradients(
                 results.append(topic.result(case, quantity, model.device, seen))
                 if case == GIVEN and _leaves_it_unchecked(found, checked):
                     unchecked.append(results[-1])
-        for seen in scope.observations(skipped, left_out):
+        looks_right = not any(result.verdict == Verdict.FAIL for result in results)
+        hidden = wrong_in_a_half_type(maps, seed) if looks_right and is_half(maps.own_format) else None
+        for seen in filter(None, [hidden, *scope.observations(skipped, left_out, maps.format_of_constants)]):
             results.append(topic.result(GIVEN, Quantity.GRAD, model.device, seen))
     report = Report(results)
     if report.failures:

@@ -120,6 +120,8 @@ class Checker:
             float(np.linalg.norm(search.line)),
             point.floor,
         )
+        # A saturated output does not move at all, though the rule counts its slope.
+        unseen = FLOAT64.eps * float(np.abs(np.nan_to_num(point.cotangent * point.centre)).max())
         wholes: list[Comparison] = []
         for batch in batches:
             fresh = list(map(compare, batch))
@@ -131,7 +133,7 @@ class Checker:
                 # Terms that cancel leave their rounding in the rule, even where the values show no slope at all.
                 self._residue = point.floor + ROUNDINGS * point.format.eps * length
             for whole in fresh:
-                is_negligible = not whole.gap > max(NEGLIGIBLE * self.rtol * largest, self._residue)
+                is_negligible = not whole.gap > max(NEGLIGIBLE * self.rtol * largest, self._residue, unseen)
                 found = None if is_negligible else search.culprit(whole, self.rtol)
                 if found is None or self._is_rounding(found, search.line, [mode]):
                     continue

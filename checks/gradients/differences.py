@@ -12,7 +12,8 @@ ROUNDINGS = 64  # a bound on the roundings that one number of a function gathers
 _SAFETY = 4  # an error estimate is itself uncertain by about this factor
 _CONTRADICTION = 16  # a finer estimate that is this many errors away rules out a coarser one
 _WILD, _WILDEST = 1e6, 0.1  # a change of so many roundings, or of this share, at the finest step is no rounding
-_FINEST_STEPS = 3  # at which a kink's bend must last
+# At so many of the finest steps a kink's bend must last. A deep model's rounding mimics one at float64's last three.
+_FINEST_STEPS, _FINEST_STEPS_IN_FLOAT64 = 3, 5
 _OTHER_LADDERS = (0.37, 0.61, 1.43)  # factors of the steps, with no simple ratio to each other
 
 
@@ -75,7 +76,8 @@ def slope(f: Callable[[float], Vector], centre: Vector, cotangent: Vector, forma
     value, error = np.take_along_axis(better[1:], best, 0)[0], np.take_along_axis(errors, best, 0)[0]
     # A smooth function's bend shrinks with the step; a kink's does not.
     lasting = np.abs(bend[1:] * ratio - bend[:-1]) / (ratio - 1) - ROUNDINGS * rounding
-    kink = np.nan_to_num(lasting[-_FINEST_STEPS:], nan=np.inf).min(0).clip(0)
+    finest = _FINEST_STEPS_IN_FLOAT64 if format == FLOAT64 else _FINEST_STEPS
+    kink = np.nan_to_num(lasting[-finest:], nan=np.inf).min(0).clip(0)
     total = _SAFETY * float(np.linalg.norm(cotangent * error)) if np.isfinite(value).all() else np.inf
     return Slope(float(np.sum(cotangent * value)), total, float(np.abs(cotangent) @ kink))
 

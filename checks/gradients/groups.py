@@ -47,5 +47,5 @@ class Groups:
             allowed = min(allowed, weight * self._rtol * max(size / np.sqrt(len(span)), NEGLIGIBLE * self.largest))
         claimed, size = self._search.claim(line)
         joint = Comparison(range(len(line)), claimed, self._search.estimate(line), size)
-        error = joint.estimate.error
-        return error <= _RESOLUTION * smallest and joint.is_smooth(self._rtol) and joint.gap <= error + allowed
+        error, kink = joint.estimate.error, joint.estimate.kink
+        return max(error, kink) <= _RESOLUTION * smallest and joint.gap <= error + allowed

@@ -8,14 +8,14 @@ import numpy as np
 
 from checks.core.case import Like
 from checks.core.errors import Unsupported, first_line
-from checks.core.formats import FLOAT64
+from checks.core.formats import FLOAT64, Format
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.model import Model
 from checks.gradients import as_run
 from checks.gradients.blocks import Blocks
 from checks.gradients.checker import Checker
-from checks.gradients.own_dtype import OwnDtype, allowed_departure
+from checks.gradients.own_dtype import OwnDtype, allowed_departure, passes
 from checks.gradients.point import Point, element_of
 from checks.gradients.real_map import Arrays, RealMap, in_parts, to_real
 from checks.gradients.widest import widest
@@ -35,13 +35,24 @@ class Checked(NamedTuple):
 class Maps:
     """A model as the user runs it, and as it runs in float64, as far as it does."""
 
-    def __init__(self, model: Model, has_conventions: bool = False) -> None:
+    def __init__(self, model: Model, has_conventions: bool = False, is_one_rule: bool = False) -> None:
         self.model, own = model, model.given_arrays()
         self.given = list(map(in_parts, own))
         self.native = RealMap(model, self.given, [Like(x.shape, x.dtype) for x in own])
         self.names = [(leaf.name, np.iscomplexobj(x)) for leaf, x in zip(model.call.arrays, own, strict=True)]
         self.is_large = max(sum(x.size for x in group) for group in (own, self.native.outputs)) > _MOST_ELEMENTS
-        self.wide, self._has_conventions = widest(self.native, self.given), has_conventions
+        self.wide = widest(self.native, self.given)
+        self._has_conventions, self._is_one_rule = has_conventions, is_one_rule
+
+    @property
+    def own_format(self) -> Format:
+        """The coarsest that the function may round to, as the user runs it."""
+        return self.native.no_finer_than(as_run.products_format(self.native)).format
+
+    @property
+    def format_of_constants(self) -> Format:
+        """Steps that were traced in a narrow dtype and run in float64 still have the constants of that dtype."""
+        return (self.wide.survey.computed if self.wide.format == FLOAT64 else None) or FLOAT64
 
     def _point(self, map: RealMap, arrays: Arrays, rng: np.random.Generator) -> Point:
         map = map.with_true_slopes() if self._has_conventions else map
@@ -52,8 +63,7 @@ class Maps:
 
     def checker(self, arrays: Arrays, seed: int) -> Checker:
         rtol = _RTOL_IN_FLOAT64 if self.native.format == FLOAT64 else _RTOL_IF_NARROW
-        if self.wide.format == FLOAT64 and self.wide.survey.computed:  # a rule's constants were rounded for its steps
-            rtol = max(rtol, self.wide.survey.computed.eps)
+        rtol = max(rtol, self.format_of_constants.eps)
         return Checker(self._point(self.wide, arrays, np.random.default_rng(seed)), rtol)
 
     def check(self, arrays: Arrays, order: int, seed: int) -> Iterator[Checked]:
@@ -78,21 +88,31 @@ class Maps:
         point, is_given = checker.point, arrays is self.given
         if isinstance(point.map, Blocks):
             point.map.release()
+        modes = as_run.Modes(self.native, self.wide if self.is_large else None, arrays, point.whole_cotangents())
         if is_given:
-            modes = as_run.Modes(self.native, self.wide if self.is_large else None, arrays, point.whole_cotangents())
             yield from (Checked(Quantity.VALUE, 1, seen) for seen in modes.values())
+        is_right = is_given and reverse.verdict is not Verdict.FAIL
         if self.native is self.wide or reverse.verdict is Verdict.UNSUPPORTED:
             return
         try:
-            native = self.native.no_finer_than(as_run.products_format(self.native))
-            own = OwnDtype(native, self.wide, arrays, point.whole_cotangents(), [name for name, _ in self.names])
-            found = self._overflow(own, arrays) if point.is_defined else None
-            if is_given and not found and reverse.verdict is not Verdict.FAIL:
-                found = modes.compiled_gradient() or self._departure(own, native, checker)
+            if found := self._in_own_dtype(checker, arrays, modes if is_right else None):
+                yield Checked(Quantity.GRAD, 1, found)
         except Unsupported as error:
-            found = Observation(Verdict.FAIL, Kind.MISSING, f"It has a gradient only in float64: {first_line(error)}")
-        if found:
-            yield Checked(Quantity.GRAD, 1, found)
+            message = f"It has a gradient only in float64: {first_line(error)}"
+            yield Checked(Quantity.GRAD, 1, Observation(Verdict.FAIL, Kind.MISSING, message))
+
+    def _in_own_dtype(self, checker: Checker, arrays: Arrays, modes: as_run.Modes | None) -> Observation | None:
+        """Without `modes`, only whether it overflows."""
+        native, note = self.native.no_finer_than(self.own_format), None
+        for i, cotangents in enumerate(passes(checker.point.whole_cotangents(), native.format)):
+            own = OwnDtype(native, self.wide, arrays, cotangents, [name for name, _ in self.names])
+            found = self._overflow(own, arrays) if checker.point.is_defined else None
+            if modes and not found:
+                found = (modes.compiled_gradient() if i == 0 else None) or self._departure(own, native, checker)
+            if found and found.verdict is Verdict.FAIL:
+                return found
+            note = note or found
+        return note
 
     def _overflow(self, own: OwnDtype, arrays: Arrays) -> Observation | None:
         found = own.overflow()
@@ -105,7 +125,7 @@ class Maps:
 
     def _departure(self, own: OwnDtype, native: RealMap, checker: Checker) -> Observation | None:
         """Where float64 cannot vouch for the function in its own dtype, differences are taken there too."""
-        found = own.departure(checker.point.rng)
+        found = own.departure(checker.point.rng, self._is_one_rule)
         if found is None or found.verdict is Verdict.FAIL or self.is_large:
             return found
         point = dataclasses.replace(checker.point, map=native.with_true_slopes() if self._has_conventions else native)

@@ -6,7 +6,6 @@ of the point, which round differently, and if the function's values do not show 
 """
 
 import dataclasses
-import enum
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +14,7 @@ from checks.core.formats import FLOAT32, Format
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
 from checks.gradients.blocks import usual_size
-from checks.gradients.real_map import Arrays, RealMap, to_real
+from checks.gradients.real_map import Arrays, RealMap, are_alike, from_real, to_real
 
 _NEAR_OVERFLOW = 1 / 4  # of the largest number: a gradient this large may overflow on its way
 # Roundings by which a gradient may miss that in float64: in any direction, and as one factor on all its elements. A
@@ -27,18 +26,19 @@ _TWIN_ROUNDINGS, _LEAST_TWIN_DISTANCE = 2, 2.0**-16  # the latter is enough to l
 # once in 100,000 times.
 _SCATTERS = {2: 1, 4: 2, 8: 4}
 _LOSS_SCALES = 2.0 ** np.arange(12, 0, -3)  # tried in turn, as training in float16 does against underflow
-_STEPS = 2.0 ** -np.arange(0, 20)  # of an array's usual size
+_STEPS = 2.0 ** np.arange(-20, 1)  # of an array's usual size
+_UNLIKE = 1 / 8  # of an output's norm: it is another function there, as when its random numbers follow the dtype
 _STRAIGHT = 1 / 4  # the share by which a difference may miss the slope, for its step to count as short
-_VALUE_SCATTERS = 6  # a change in the values must be this many times their scatter to be told from rounding
+_VALUE_SCATTERS = 8  # a change in the values must be this many times their scatter, for half of it to stand out
+# A half type loses small terms in its sums for good, which adds up over many layers. Short of this share of the norm,
+# only a hand-written rule by itself is held to the limits above.
+_GROSS = 1 / 2
+_MOSTLY = 0.9  # of a gap must be one factor, for that to be named as its cause
 _MOST_TRIED = 3  # suspect arrays whose values are looked at
 
 
-class _Values(enum.Enum):
-    """What the function's values in its own dtype say of a gap between the gradients."""
-
-    DENY_IT = enum.auto()
-    SHOW_IT = enum.auto()  # it is another function in its own dtype, as when its random numbers follow the dtype
-    CANNOT_TELL = enum.auto()
+def is_half(format: Format) -> bool:
+    return format.eps > FLOAT32.eps
 
 
 def allowed_departure(format: Format, roundings: float = _ANY_DEPARTURE) -> float:
@@ -86,7 +86,16 @@ class _Gap:
         if lasting > allowed_departure(format) + scatters * scatter:
             return True
         scatter = float(np.std(self.factors, ddof=1)) if count > 1 else 0
-        return abs(np.mean(self.factors)) > allowed_departure(format, _UNIFORM_DEPARTURE) + scatters * scatter
+        return abs(float(np.mean(self.factors))) > allowed_departure(format, _UNIFORM_DEPARTURE) + scatters * scatter
+
+
+def passes(cotangents: Arrays, format: Format) -> list[Arrays]:
+    """A loss has a backward pass of its own. In a half type, its logits' cotangent would absorb its small terms."""
+    is_scalar = [g.size == 1 for g in cotangents]
+    if not is_half(format) or len(set(is_scalar)) < 2:
+        return [cotangents]
+    pairs = list(zip(cotangents, is_scalar, strict=True))
+    return [[g if kind == wanted else np.zeros_like(g) for g, kind in pairs] for wanted in (True, False)]
 
 
 class OwnDtype:
@@ -96,10 +105,15 @@ class OwnDtype:
         self, native: RealMap, wide: RealMap, arrays: Arrays, cotangents: Arrays, names: Sequence[str]
     ) -> None:
         self._native, self._wide, self._arrays, self._names = native, wide, arrays, names
-        self._cotangents = [native.format.round(g) for g in cotangents] if native.format.bits >= 16 else cotangents
+        self._cotangents = self._rounded(cotangents)
         self._values, self._own = native.values_and_gradients(arrays, self._cotangents)
-        self._truth = wide.pull(arrays, self._cotangents)
+        values, self._truth = wide.values_and_gradients(arrays, self._cotangents)
+        self._has_the_same_values = are_alike(self._values, values, _UNLIKE)
         self._value_gaps: list[float] = []
+
+    def _rounded(self, cotangents: Arrays) -> list[np.ndarray]:
+        """So that both dtypes get the same."""
+        return [to_real(from_real(g, y)) for g, y in zip(cotangents, self._native.outputs, strict=True)]
 
     def overflow(self) -> tuple[int, int, str] | None:
         """An array and an element at which a rule overflows where in float64 it does not, with their numbers."""
@@ -116,24 +130,22 @@ class OwnDtype:
                 return i, at, f"gradient {own.flat[at]}   in float64 {truth.flat[at]:.7g}"
         return None
 
-    def departure(self, rng: np.random.Generator) -> Observation | None:
+    def departure(self, rng: np.random.Generator, is_one_rule: bool) -> Observation | None:
         """A failure, or a note if a lasting gap could not be shown to be one. It can be asked once."""
-        gaps = self._lasting_gaps(rng)
+        gaps, format = self._lasting_gaps(rng), self._native.format
         if not gaps:
             return None
         by_effect = sorted(gaps, key=lambda i: -gaps[i].lasting * gaps[i].size * usual_size(self._arrays[i]))
-        said = set()
-        for i in by_effect[:_MOST_TRIED]:
-            said.add(self._ask_the_values(i, gaps[i]))
-            if _Values.DENY_IT in said:
-                return self._failure(i, gaps[i])
-        name, dtype = self._names[by_effect[0]], self._native.format.name
-        why = (
-            "computes other values there" if _Values.SHOW_IT in said else "has values too coarse to say which is right"
-        )
+        least = _GROSS if is_half(format) and not is_one_rule else 0
+        if self._has_the_same_values:
+            for i in [i for i in by_effect if gaps[i].lasting > least][:_MOST_TRIED]:
+                if self._values_deny(i, gaps[i]):
+                    return self._failure(i, gaps[i])
+        name, gap = self._names[by_effect[0]], gaps[by_effect[0]].lasting
+        why = "Rounding may explain that" if self._has_the_same_values else "So are the function's values"
         message = (
-            f"The gradient was checked in float64 only. In {dtype}, that of {name} is {gaps[by_effect[0]].lasting:.2g} "
-            f"of its norm away, and the function {why}."
+            f"In {format.name}, the gradient of {name} is off that in float64, by {gap:.2g} of its norm. {why}, and it "
+            "was shown to be right in float64 only."
         )
         return Observation(Verdict.NOTE, Kind.LOOSE, message, argument=name, symptom="own dtype")
 
@@ -164,8 +176,8 @@ class OwnDtype:
         distance = max(_TWIN_ROUNDINGS * self._native.format.eps, _LEAST_TWIN_DISTANCE)
         twin = [(x * (1 + distance * (2 * rng.random(x.shape, np.float32) - 1))).astype(x.dtype) for x in self._arrays]
         # Other cotangents make the backward pass round differently too.
-        factor = rng.uniform(1 - _STRAIGHT, 1)
-        cotangents = [self._native.format.round(factor * g) for g in self._cotangents]
+        factor = rng.uniform(0.5, 1)
+        cotangents = self._rounded([factor * g for g in self._cotangents])
         (values, own), (wide_values, truth) = (
             one.values_and_gradients(twin, cotangents) for one in (self._native, self._wide)
         )
@@ -173,25 +185,24 @@ class OwnDtype:
         for i, gap in gaps.items():
             gap.add(to_real(own[i]) / factor, truth[i] / factor)
 
-    def _ask_the_values(self, i: int, gap: _Gap) -> _Values:
-        """The array moves along the gap, as far as the function in float64 stays straight."""
+    def _values_deny(self, i: int, gap: _Gap) -> bool:
+        """Whether they follow the float64 gradient along the gap, over the shortest step that rounding leaves clear."""
         assert gap.total is not None
         x, line = self._arrays[i], gap.total / np.abs(gap.total).max()
-        truth = self._wide.pull(self._arrays, self._cotangents)[i]
+        terms = np.sqrt(sum(_dot(g * y, g * y) for g, y in zip(self._cotangents, self._values, strict=True)))
+        scatter = max(np.std(self._value_gaps, ddof=1), FLOAT32.eps * terms)
+        noise = _VALUE_SCATTERS * np.sqrt(2) * scatter  # a rise has two ends
         for step in _STEPS * usual_size(x):
             ends = [(to_real(x) + sign * step * line).astype(x.dtype) for sign in (1, -1)]
             move = to_real(ends[0]) - to_real(ends[1])
-            slope, claimed = _dot(truth, move), _dot(gap.total, move) * gap.size / len(gap.factors)
-            rise = self._rise(self._wide, i, ends)
-            if abs(rise - slope) <= _STRAIGHT * max(abs(slope), abs(claimed)):
+            claimed = _dot(gap.total, move) * gap.size / len(gap.factors)  # beyond what float64 claims
+            if abs(claimed) > noise:
                 break
         else:
-            return _Values.CANNOT_TELL
-        shown = self._rise(self._native, i, ends) - rise
-        noise = _VALUE_SCATTERS * np.sqrt(2) * np.std(self._value_gaps, ddof=1)  # a rise has two ends
-        if abs(shown) < abs(claimed) / 2 and abs(shown - claimed) > noise:
-            return _Values.DENY_IT
-        return _Values.SHOW_IT if abs(shown) > noise else _Values.CANNOT_TELL
+            return False
+        slope, rise = _dot(self._wide.pull(self._arrays, self._cotangents)[i], move), self._rise(self._wide, i, ends)
+        is_straight = abs(rise - slope) <= _STRAIGHT * max(abs(slope), abs(claimed))
+        return is_straight and abs(self._rise(self._native, i, ends) - rise) < abs(claimed) / 2
 
     def _rise(self, map: RealMap, i: int, ends: Arrays) -> float:
         ahead, behind = (map.values([*self._arrays[:i], end, *self._arrays[i + 1 :]]) for end in ends)
@@ -204,5 +215,5 @@ class OwnDtype:
             f"{name}   its gradient in {dtype} is {gap.lasting:.3g} of its norm from that in float64, which is right"
         )
         seen = Observation(Verdict.FAIL, Kind.INACCURATE, message, argument=name, evidence=(evidence,))
-        is_uniform = abs(factor - 1) > (1 - _STRAIGHT) * gap.lasting
+        is_uniform = abs(factor - 1) > _MOSTLY * gap.lasting
         return seen.but(cause=f"the rule gives {factor:.3g} times the slope.") if is_uniform else seen

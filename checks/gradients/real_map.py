@@ -32,6 +32,14 @@ def from_real(x: np.ndarray, like: Any) -> np.ndarray:
     return narrow(join(x[..., 0], x[..., 1]) if like.dtype.kind == "c" else x, like.dtype)
 
 
+def are_alike(first: Arrays, second: Arrays, share: float) -> bool:
+    """Whether each of the first is within this share of the second's norm from it."""
+    if [y.shape for y in first] != [y.shape for y in second]:
+        return False
+    finite = ((a[np.isfinite(b)], b[np.isfinite(b)]) for a, b in zip(first, second, strict=True))
+    return all(np.linalg.norm(a - b) <= share * np.linalg.norm(b) for a, b in finite)
+
+
 def _conjugate(x: np.ndarray) -> np.ndarray:
     """In JAX's convention, cotangents and gradients are the conjugates of those of the two parts."""
     return np.asarray(np.conj(x)) if np.iscomplexobj(x) else x
@@ -45,6 +53,11 @@ class RealMap:
         self.outputs = [
             Like(y.shape, y.dtype) for y in model.borrowing().outputs(self.case(given).arrays) if is_floating(y)
         ]
+
+    @functools.cached_property
+    def centre(self) -> list[np.ndarray]:
+        """Its values for the user's own arrays."""
+        return self.values(self._given)
 
     @functools.cached_property
     def survey(self) -> Survey:

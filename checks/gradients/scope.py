@@ -4,9 +4,11 @@ import fnmatch
 from collections.abc import Iterable, Sequence
 
 from checks.core.errors import UsageError, unknown
+from checks.core.formats import Format
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
 from checks.frameworks.model import LeftOut
+from checks.gradients.own_dtype import is_half
 
 _MOST_LISTED = 6  # names in a sentence
 
@@ -44,7 +46,7 @@ def _note(kind: Kind, message: str) -> Observation:
     return Observation(Verdict.NOTE, kind, message, symptom=message)
 
 
-def observations(skipped: Sequence[str], left_out: LeftOut) -> list[Observation]:
+def observations(skipped: Sequence[str], left_out: LeftOut, constants: Format) -> list[Observation]:
     """A remark for what the user has chosen, and a note for what they may not expect."""
     found = []
     if skipped:
@@ -53,6 +55,9 @@ def observations(skipped: Sequence[str], left_out: LeftOut) -> list[Observation]
         found.append(Observation.remark(f"Taken as constants, and so not checked: {_listed(left_out.fixed)}."))
     if left_out.results:
         found.append(Observation.remark(f"Not checked: the arrays inside the result's {_listed(left_out.results)}."))
+    if is_half(constants):
+        message = f"Its rules have constants in {constants.name}, so an error below {constants.eps:.1%} did not count."
+        found.append(Observation.remark(message))
     if left_out.out_of_reach:
         message = (
             f"The gradients of {_listed(left_out.out_of_reach)} were not checked: the function holds them where they "

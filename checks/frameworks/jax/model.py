@@ -154,11 +154,9 @@ class ThroughCasts(JaxModel):
     @classmethod
     def of(cls, model: JaxModel) -> "ThroughCasts":
         own = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in model.given_arrays()]
+        # A loop with a float32 state cannot be traced in float64, and random numbers would be others.
         source = model.widened()
-        try:
-            source.outputs(own)
-        except Exception:  # it insists on its own dtype, as a loop with a float32 state does
-            source = model
+        source = source if model.is_the_same_as(source, own) else model
         wide = cls(model.fn, model.call, model.device, x64=True)
         wide._source, wide._dtypes = source, [x.dtype for x in own]
         return wide
@@ -183,8 +181,8 @@ class ThroughCasts(JaxModel):
             with no_rule_for(quantity):
                 traced = self._source._trace(functools.partial(measure, self._source.flat, quantity), like)[0]
             self._compiled[quantity] = jax.jit(functools.partial(run_wide, Program(traced)))
-        with self._settings(operands.arrays):
-            found = self._compiled[quantity](operands.flat())
+        with self._settings(operands.arrays), no_rule_for(quantity):
+            found: Any = self._compiled[quantity](operands.flat())
         return Evaluation(found[: len(outputs)], found[len(outputs) :])
 
     def gradient(self, cotangents: Sequence[np.ndarray]) -> Self:

@@ -74,14 +74,14 @@ def holding(fn: Any, slots: Sequence[Slot], arrays: Sequence[Any]) -> Callable[.
 
 def is_module(thing: Any) -> bool:
     """Or another pytree that is called, or that Flax NNX writes to in place, such as its random streams."""
-    if isinstance(thing, type) or inspect.isroutine(thing):
+    if isinstance(thing, type):
         return False
     if _is_bound_linen(thing):
         return True
     kinds = [kind.__module__ for kind in type(thing).__mro__]
     if not callable(thing) and not any(name.startswith(("flax.nnx", "equinox")) for name in kinds):
         return False
-    return jax.tree_util.is_tree_node(type(thing))
+    return jax.tree_util.is_tree_node(type(thing)) and any(hasattr(x, "dtype") for x in jax.tree.leaves(thing))
 
 
 def leaves_of(module: Any) -> list[Stored]:

@@ -10,7 +10,7 @@ _SIGNATURE = inspect.signature(torch.nn.functional.embedding)
 
 
 class TrueSlopes(TorchFunctionMode):
-    """Switches off the options that change only the gradient. `departures` has each table that they applied to."""
+    """Switches off the options that make it so. `departures` has each table that they applied to."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,4 +25,6 @@ class TrueSlopes(TorchFunctionMode):
             self.departures.append((table, f"gives its padding row, {row % len(table)}, no gradient"))
         if given.pop("scale_grad_by_freq", False):
             self.departures.append((table, "divides each row's gradient by the number of its uses"))
+        if given.pop("max_norm", None) is not None:
+            self.departures.append((table, "shortens its long rows without a gradient for that"))
         return func(**given)

@@ -34,6 +34,10 @@ def _is_autograd_class(thing: Any) -> bool:
     return isinstance(thing, type) and issubclass(thing, torch.autograd.Function)
 
 
+def callable_of(fn: Any) -> Callable[..., Any]:
+    return fn.apply if _is_autograd_class(fn) else fn
+
+
 def _conjugate(x: Any) -> Any:
     """PyTorch's gradient is the conjugate of JAX's at the conjugate cotangent."""
     if torch.is_tensor(x):
@@ -48,7 +52,7 @@ class TorchFunction(TorchArrays, Function):
     attributes_kept = staticmethod(state.attributes_kept)
 
     def __init__(self, fn: Any, call: Call, device: str) -> None:
-        super().__init__(fn.apply if _is_autograd_class(fn) else fn, call, device)
+        super().__init__(callable_of(fn), call, device)
         self._users_own, self._compilations = fn, dynamo.Compilations()
         self._poison: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self._is_held, self._random_state = False, list[torch.Tensor]()

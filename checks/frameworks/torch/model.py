@@ -21,9 +21,9 @@ from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Function, Outcome
 from checks.frameworks.model import LeftOut, Model, Rule
 from checks.frameworks.steps import Survey
-from checks.frameworks.torch import autograd, dynamo
+from checks.frameworks.torch import autograd, dynamo, state
 from checks.frameworks.torch.embeddings import TrueSlopes
-from checks.frameworks.torch.function import TorchFunction
+from checks.frameworks.torch.function import TorchFunction, callable_of
 from checks.frameworks.torch.stand_ins import StandIns, can_be_moved
 from checks.frameworks.torch.tensors import is_floating_tensor, place_of
 from checks.frameworks.torch.walker import frames_from
@@ -56,7 +56,7 @@ class TorchModel(TorchFunction, Model):
         names = argument_names(getattr(fn, "forward", fn), len(args), "args[{}]")
         call = Call.of(names, args, kwargs, lambda x: Role.DATA if can_be_moved(x) else Role.SETTING)
         settings = {leaf.name: leaf.value for leaf in call.leaves if leaf.role is Role.SETTING}
-        stand_ins = StandIns(fn.apply if isinstance(fn, type) and hasattr(fn, "apply") else fn, call, closed_over)
+        stand_ins = StandIns(callable_of(fn), call, closed_over)
         trained = [(name, x) for name, x in stand_ins.parameters() if x.requires_grad and can_be_moved(x)]
         call = call.with_parameters([*stand_ins.inside_arguments(), *trained])
         tensors = [leaf.value for leaf in call.leaves if torch.is_tensor(leaf.value)]
@@ -108,6 +108,11 @@ class TorchModel(TorchFunction, Model):
             return super().fetch(found, like)
         derivatives = [None if y is None else to_numpy(y) for y in found.derivatives]
         return Outcome([np.array(to_numpy(y)) for y in found.values], derivatives)
+
+    @contextlib.contextmanager
+    def _unchanged(self) -> Iterator[None]:
+        with super()._unchanged(), state.small_tensors_kept(thing for _, thing in self._referred_to):
+            yield
 
     @contextlib.contextmanager
     def _settings(self) -> Iterator[None]:

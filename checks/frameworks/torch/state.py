@@ -2,13 +2,15 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from checks.core.references import reachable
 from checks.frameworks.torch.steps import tensors_in
+
+_MOST_KEPT = 2**24  # elements; a larger tensor that a function refers to is its data, which is not worth a copy
 
 
 def outermost_modules(things: Mapping[str, Any]) -> dict[str, torch.nn.Module]:
@@ -32,6 +34,17 @@ def _contents_kept(x: torch.Tensor) -> Iterator[None]:
             x.data = before
         elif not torch.equal(x, before):
             x.data.copy_(before)  # through `data`, which spoils no pending backward pass
+
+
+@contextlib.contextmanager
+def small_tensors_kept(things: Iterable[Any]) -> Iterator[None]:
+    """Puts back the contents of the tensors among these, such as running statistics that no module holds."""
+    with contextlib.ExitStack() as stack:
+        for x in tensors_in([thing for thing in things if torch.is_tensor(thing)]):
+            is_plain = type(x) is torch.Tensor and not x.is_nested and not x.is_inference()
+            if is_plain and x.numel() <= _MOST_KEPT and x.is_contiguous():
+                stack.enter_context(_contents_kept(x))
+        yield
 
 
 @contextlib.contextmanager
