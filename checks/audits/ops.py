@@ -1,7 +1,6 @@
 """Judges one op of a run against float64, on the inputs that it got."""
 
 import contextlib
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +9,8 @@ from checks.core.result import Observation
 from checks.core.words import Verdict
 from checks.frameworks.steps import Step
 from checks.frameworks.watching import CUSTOM_KERNEL, Subject
-from checks.models import segments
-from checks.models.segments import Measured, Suspect
+from checks.models.measured import Measured, Suspect, precision_of
+from checks.models.segments import TF32_CAUSE, SegmentJudge
 
 _UNSEEN = "What a kernel computes outside the framework has no float64 form to be held to; `verify` takes a reference."
 _NO_FLOAT64 = "It has no float64 form to be held to."
@@ -23,16 +22,16 @@ def measure(
     """One for each output that can be judged. An op on integers alone has none, and nor has a random one."""
     formats = formats_of([*inputs, *outputs])
     if step.name == CUSTOM_KERNEL:
-        return [Measured(Observation.unsupported(_UNSEEN), math.nan, math.nan)]
+        return [Measured.unsupported(_UNSEEN)]
     found = subject.segment_of_step(step, inputs, outputs) if formats and inputs else None
     if found is None:
         return []
     (segment, positions), numbers = found, subject.numbers
-    precision = segments.precision_of([*formats, declared if step.kind.adds_up else None])
+    precision = precision_of([*formats, declared if step.kind.adds_up else None])
     suspects = [Suspect(outputs[i]) for i in positions]
-    measured = segments.judge(segment, suspects, precision, numbers, tries_the_truth_first=True)
+    measured = SegmentJudge(segment, precision, numbers).judge(suspects)
     if segment.lacks_float64:
-        return [Measured(Observation.unsupported(_NO_FLOAT64), math.nan, math.nan)]
+        return [Measured.unsupported(_NO_FLOAT64)]
     return measured
 
 
@@ -42,7 +41,7 @@ def observation(measured: Measured) -> Observation:
         return seen
     where = f"at {list(measured.place)}   " if measured.place else ""
     numbers = f"{where}expected {measured.numbers[1]}   got {measured.numbers[0]}"
-    cause = segments.TF32_CAUSE if seen.cause == TF32.name else ""
+    cause = TF32_CAUSE if seen.cause == TF32.name else ""
     return seen.but(evidence=(numbers, *seen.evidence), cause=cause, at=(0, *measured.place))
 
 

@@ -40,6 +40,9 @@ class Numbers:
     def are_equal(self, a: Any, b: Any) -> bool:
         return a.dtype == b.dtype and bool(np.array_equal(a, b))
 
+    def count(self, where: Any) -> int:
+        return int(np.count_nonzero(where))
+
     def first(self, where: Any) -> tuple[int, ...]:
         """The place of the first element that is true."""
         return tuple(map(int, np.unravel_index(int(where.argmax()), where.shape)))

@@ -52,12 +52,13 @@ class Segment(abc.ABC):
     kinds: frozenset[StepKind]
     formats: Collection[Format]
     largest: int  # elements in one array
-    is_random: bool = False
+    is_random: bool = False  # it draws from a generator, which another program may use otherwise
+    has_unseen_steps: bool = False
     lacks_float64: bool = False  # a walk has met a step that runs only in its own dtype
 
     @abc.abstractmethod
     def walk(self, hook: Hook[Value], argument: Callable[[Any], Value]) -> Iterator[tuple[int, Value]]:
-        """Each of the arrays with its position, as soon as it is made. `argument` takes in those that it starts from."""
+        """Each array with its position, as soon as it is made. `argument` takes in those that it starts from."""
 
 
 class Opaque(Step):
@@ -107,7 +108,7 @@ class Plan:
     """How a model is to be run. Its compiled parts run as plain code, except those in `compiled`."""
 
     order: int = 0  # backward passes
-    trained: Collection[str] | None = None  # the leaves whose gradients are taken, if not those that ask for one
+    trained: Collection[str] | None = None  # leaves that get a gradient, beside those that ask for one
     seeds: Callable[[Run], Collection[Port]] = every_result  # the results and leaves from which a pass may start
     # It gets each array at the edge of a layer, and its source if the run is taped. It may return one to go on with.
     cross: Callable[[Crossing, Any, Any], Any] | None = None

@@ -34,16 +34,21 @@ class Alignment:
         visits = [self.candidate.visits.by_key[key] for key in self.visits if is_within(name, key[0])]
         return max(visits, key=lambda visit: (len(visit.path), visit.key != WHOLE))
 
-    def without(self, dissolved: Collection[Key]) -> "Alignment":
-        """With nothing aligned inside these layers."""
-        inside = {visit.key for key in dissolved for visit in self.candidate.visits.by_key[key].inside()}
+    def partner_of(self, visit: Visit) -> Visit:
+        return self.reference.visits.by_key[self.visits[visit.key]]
 
-        def stays(port: Port) -> bool:
-            return (self.owner_of(port.name).key if port.side is Side.LEAF else port.visit) not in inside
+    def without(self, dissolved: Collection[Visit], weights: Weights) -> "Alignment":
+        """With these layers and all inside them unaligned. Parameters stay paired if their values are the same."""
+        gone = {inner.key for visit in dissolved for inner in (visit, *visit.inside())}
+        ours, theirs = ({leaf.name: leaf for leaf in run.leaves} for run in (self.candidate, self.reference))
 
-        visits = {key: other for key, other in self.visits.items() if key not in inside}
-        ports = {other: port for other, port in self.ports.items() if stays(port)}
-        return dataclasses.replace(self, visits=visits, ports=ports)
+        def stays(port: Port, other: Port) -> bool:
+            if port.side is not Side.LEAF:
+                return port.visit not in gone
+            return self.owner_of(port.name).key not in gone or bool(weights.layout(ours[port.name], theirs[other.name]))
+
+        visits = {key: other for key, other in self.visits.items() if key not in gone}
+        return dataclasses.replace(self, visits=visits, ports={a: b for a, b in self.ports.items() if stays(b, a)})
 
 
 def renamed(path: str, names: Mapping[str, str]) -> str:

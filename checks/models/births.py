@@ -6,6 +6,7 @@ no rule of its own. Nothing is kept of what is finite.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 
 from checks.core.formats import is_floating
 from checks.frameworks.numbers import NUMPY, Numbers
-from checks.frameworks.steps import Frame, Step
+from checks.frameworks.steps import Frame, Step, StepKind
 from checks.frameworks.watching import CUSTOM_KERNEL, Observer, Tagged
 from checks.models.origin import Origin, operands_at, origin_in, origin_of
 
@@ -29,6 +30,10 @@ class Birth:
     origin: Origin
     is_infinite: bool  # and not NaN
     is_meant: bool  # an infinity that was written down, such as a mask
+
+
+class _Throughout(int):
+    """The tag of an array that has no finite element left. What is computed from it need not be looked at closely."""
 
 
 def is_spoiled(thing: Any) -> bool:
@@ -64,7 +69,7 @@ class Lineage(Observer):
     def _what(self, y: Any, where: Any) -> tuple[tuple[int, ...], str]:
         place, size = self._numbers.first(where), math.prod(y.shape)
         value = self._numbers.on_the_host(y[place]).item()
-        count = f" ({int(where.sum())} of {size} elements)" if size > 1 else ""
+        count = f" ({self._numbers.count(where)} of {size} elements)" if size > 1 else ""
         return place, f"{value} at {list(place)}{count}" if place else f"{value}{count}"
 
     def _with_its_tag(self, x: Tagged, module: str = "") -> Tagged:
@@ -101,26 +106,29 @@ class Lineage(Observer):
         return None if step.name.removeprefix("aten.") in _TESTS else min(found, default=None)
 
     def _share(self, x: Any) -> float:
-        return int(self._numbers.not_finite(x).sum()) / max(math.prod(x.shape), 1)
+        return self._numbers.count(self._numbers.not_finite(x)) / max(math.prod(x.shape), 1)
 
     def _follow(self, step: Step, inputs: Sequence[Tagged], outputs: Sequence[Any], spoiled: list[bool]) -> list[Any]:
         tagged = [x for x in inputs if x.tag is not None and is_floating(x.array)]
         if tagged and all(isinstance(x.tag, int) and x.tag == tagged[0].tag for x in tagged):
-            if not self.births[tagged[0].tag].is_meant and self._only_passes_on(
-                step, tagged[0].array, outputs, spoiled
-            ):
-                return [tagged[0].tag if is_so else None for is_so in spoiled]
+            passed_on = self._passed_on(step, tagged[0], list(itertools.compress(outputs, spoiled)))
+            if passed_on is not None:
+                return [passed_on if is_so else None for is_so in spoiled]
         if step.name != CUSTOM_KERNEL:
             inputs = [self._with_its_tag(x, step.module) if x.name else x for x in inputs]
         inherited = self._inherited(step, inputs, outputs)
         return [self._tag(step, inputs, y, inherited[i]) if spoiled[i] else None for i, y in enumerate(outputs)]
 
-    def _only_passes_on(self, step: Step, x: Any, outputs: Sequence[Any], spoiled: list[bool]) -> bool:
-        """Most steps after a birth are of this kind, and need not be run again."""
-        share = self._share(x)
-        if share == 1 or (share and step.kind.adds_up):
-            return True
-        return all(self._share(y) <= share for y, is_so in zip(outputs, spoiled, strict=True) if is_so)
+    def _passed_on(self, step: Step, x: Tagged, outputs: Sequence[Any]) -> int | None:
+        """Their tag, if all that spoils the outputs plainly comes from `x`. After a birth, it mostly does."""
+        if self.births[x.tag].is_meant:
+            return None
+        share = 1 if isinstance(x.tag, _Throughout) else self._share(x.array)
+        if share == 1:
+            return _Throughout(x.tag) if step.kind.computes or step.kind is StepKind.CAST else int(x.tag)
+        if (share and step.kind.adds_up) or all(self._share(y) <= share for y in outputs):
+            return int(x.tag)
+        return None
 
     def _inherited(self, step: Step, inputs: Sequence[Tagged], outputs: Sequence[Any]) -> list[Any]:
         """For each output, the births that its elements take from the inputs. The earliest has the first claim."""

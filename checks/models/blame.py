@@ -4,15 +4,16 @@ import dataclasses
 import math
 from collections.abc import Callable
 
+from checks.core.errors import UsageError
 from checks.core.formats import TF32
 from checks.core.words import Kind
-from checks.frameworks.layers import WHOLE, Crossing, Side, Visit, is_within
+from checks.frameworks.layers import Crossing, Side, Visit, is_within
 from checks.frameworks.steps import Step, StepKind
-from checks.frameworks.watching import Observer, Subject
 from checks.models.alignment import Alignment
 from checks.models.divergence import Made, Steps, first_without_counterpart
-from checks.models.forcing import Finding
+from checks.models.forcing import Finding, Recording
 from checks.models.origin import Origin, origin_in
+from checks.models.pair import Pair
 from checks.models.parameters import Weights, cause_in
 from checks.models.segments import TF32_CAUSE
 
@@ -36,7 +37,7 @@ def describe(crossing: Crossing) -> str:
     return f"the gradient of {array}" if crossing.order == 1 else f"a second derivative at {array}"
 
 
-def message_of(finding: Finding, labels: tuple[str, str]) -> str:
+def message_of(finding: Finding, labels: tuple[str, str] = ("here", "in the reference")) -> str:
     """`labels` say whose the wrong number is, and whose the right one."""
     measured, array = finding.measured, describe(finding.crossing)
     sentences = [f"{array[0].upper()}{array[1:]}: {measured.seen.message}", *measured.seen.evidence]
@@ -48,7 +49,7 @@ def message_of(finding: Finding, labels: tuple[str, str]) -> str:
 
 def settings_that_differ(visit: Visit, alignment: Alignment) -> str:
     """Of two layers of one class."""
-    other = alignment.reference.visits.by_key[alignment.visits[visit.key]]
+    other = alignment.partner_of(visit)
     for name, value in visit.settings.items():
         if other.kind == visit.kind and name not in ("p", "rate") and other.settings.get(name, value) != value:
             return f"its {name} is {value:g}, and the reference's is {other.settings[name]:g}"
@@ -80,44 +81,38 @@ def _in_its_own_code(path: str, others: set[str], backward: bool) -> Callable[[S
     return is_wanted
 
 
-def origin_of_finding(
-    finding: Finding,
-    alignment: Alignment,
-    subjects: tuple[Subject, Subject],
-    watch: tuple[Callable[[Observer], object], Callable[[Observer], object]] | None,
-    labels: tuple[str, str],
-) -> Origin:
-    """`watch` runs the candidate, and the reference on the candidate's arrays, once more. None if it is compiled."""
+def origin_in_compiled_code(finding: Finding, pair: Pair) -> Origin:
+    visit = finding.visit
+    message = f"{message_of(finding, pair.labels)} It shows only when this is compiled as a whole."
+    return origin_in("fusion", [], bool(finding.crossing.passes), message, visit.definition, visit.path)
+
+
+def origin_in_a_layer(finding: Finding, pair: Pair, recording: Recording) -> Origin:
     visit, backward = finding.visit, bool(finding.crossing.passes)
-    made = _first_wrong_step(finding, alignment, subjects, watch) if watch else None
-    message = message_of(finding, labels)
-    if cause := _cause(finding, alignment, Weights(subjects[0].numbers, subjects[1].numbers), made):
+    made, message = _first_wrong_step(finding, pair, recording), message_of(finding, pair.labels)
+    if cause := _cause(finding, recording.alignment, pair.weights, made):
         message += f" Likely cause: {cause}."
+    if made is None or made.origin is None:
+        return origin_in(visit.kind, [], backward, message, visit.definition, visit.path)
     phase = "backward" if backward else "forward"
-    if made and made.origin:
-        return dataclasses.replace(made.origin, message=message + made.origin.message, module=visit.path, phase=phase)
-    if watch is None:
-        message += " It shows only when this is compiled; none of its parts shows it alone."
-    name = "fusion" if watch is None else visit.kind
-    return origin_in(name, [], backward, message, visit.definition, visit.path if visit.key != WHOLE else "")
+    return dataclasses.replace(made.origin, message=message + made.origin.message, module=visit.path, phase=phase)
 
 
-def _first_wrong_step(
-    finding: Finding,
-    alignment: Alignment,
-    subjects: tuple[Subject, Subject],
-    watch: tuple[Callable[[Observer], object], Callable[[Observer], object]],
-) -> Made | None:
+def _first_wrong_step(finding: Finding, pair: Pair, recording: Recording) -> Made | None:
     visit, measured, backward = finding.visit, finding.measured, bool(finding.crossing.passes)
-    keys = (visit.key, alignment.visits.keys()), (alignment.visits[visit.key], alignment.visits.values())
-    made = []
-    for subject, run, (key, aligned) in zip(subjects, watch, keys, strict=True):
-        is_wanted = _in_its_own_code(key[0], {other[0] for other in aligned}, backward)
-        steps = Steps(subject.numbers, is_wanted, visit.definition)
-        run(steps)
-        made.append(steps.made)
-    ours = [one for one in made[0] if one.origin and (one.origin.phase == "backward" or not backward)] or made[0]
+    aligned = recording.alignment.visits
+    is_ours = _in_its_own_code(visit.path, {key[0] for key in aligned}, backward)
+    is_theirs = _in_its_own_code(aligned[visit.key][0], {key[0] for key in aligned.values()}, backward)
+    ours, theirs = (
+        Steps(pair.candidate.numbers, is_ours, visit.definition),
+        Steps(pair.reference.numbers, is_theirs, visit.definition),
+    )
+    try:
+        pair.watch(recording, finding.crossing.order, ours, theirs)
+    except UsageError:  # it cannot be taken apart
+        return None
+    made = [one for one in ours.made if one.origin and (one.origin.phase == "backward") == backward] or ours.made
     tolerance = min(math.sqrt(measured.error * measured.explained), _LOOSEST) if measured.explained else 0.0
     if measured.seen.kind in _OF_A_NAN:  # an earlier difference in a finite number is not its cause
         tolerance = _LOOSEST
-    return first_without_counterpart(ours, made[1], tolerance, measured.seen.elements)
+    return first_without_counterpart(made, theirs.made, tolerance, measured.seen.elements)

@@ -9,8 +9,9 @@ import numpy as np
 from checks.core.errors import UsageError
 from checks.core.formats import parse_precision
 from checks.frameworks.subjects import subjects_of
-from checks.models.comparing import Comparing
+from checks.models.comparing import outcome_of
 from checks.models.comparison import Comparison, comparison_of
+from checks.models.pair import Pair
 
 _ORDERS = (0, 1, 2)
 
@@ -42,5 +43,5 @@ def compare(
     ours.adapt_to(theirs)
     theirs.adapt_to(ours)
     with contextlib.closing(ours), np.errstate(all="ignore"):
-        outcome = Comparing(ours, theirs, declared, names or {}).outcome(int(order))
-    return comparison_of(outcome, f"{ours.name} against {theirs.name}", order)
+        outcome = outcome_of(Pair(ours, theirs, declared, names or {}), int(order))
+    return comparison_of(outcome, f"{ours.name} against {theirs.name}")

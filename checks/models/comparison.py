@@ -40,10 +40,10 @@ class Comparison:
     _title: str
 
     def _headline(self) -> str:
-        wrong = sum(layer.verdict == Verdict.FAIL for layer in self.layers)
+        others = sum(layer.verdict == Verdict.FAIL and not layer.compiled for layer in self.layers) - 1
         if self.origin:
-            first = self.origin.module or "the top level"
-            return f"BUG in {first}, in the {self.origin.phase} pass ({wrong} of {len(self.layers)} layers are wrong)"
+            more = f" (and in {others} more of {len(self.layers)} layers)" if others > 0 else ""
+            return f"BUG in {self.origin.module or 'the top level'}, in the {self.origin.phase} pass{more}"
         if self.ok:
             return f"OK: rounding only ({len(self.layers)} {'layer' if len(self.layers) == 1 else 'layers'})"
         return "INCOMPLETE: not all that was asked for could be compared"
@@ -91,7 +91,7 @@ def _layer(findings: Sequence[Finding], alignment: Alignment, is_compiled: bool)
     verdict = max((one.verdict for one in judged), key=_WORST_LAST.index)
     alike = [one for one in judged if one.verdict is verdict]
     shown = alike[0] if verdict is Verdict.FAIL else max(alike, key=_excess)
-    message = "" if verdict is Verdict.PASS else blame.message_of(shown, ("here", "in the reference"))
+    message = "" if verdict is Verdict.PASS else blame.message_of(shown)
     if verdict is Verdict.PASS and (settings := blame.settings_that_differ(shown.visit, alignment)):
         verdict, message = Verdict.NOTE, f"On this input it makes no difference that {settings}."
     phase = "backward" if shown.crossing.passes else "forward"
@@ -111,12 +111,13 @@ def _layers(findings: Iterable[Finding], alignment: Alignment, is_compiled: bool
 
 def _listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(name or "the result" for name in names[:_MOST_LISTED]) + more
+    return ", ".join(name or "result" for name in names[:_MOST_LISTED]) + more
 
 
 def _left_over(alignment: Alignment) -> tuple[list[str], list[str]]:
     """The paths of unaligned layers, and sentences on all that is unaligned."""
     paths, notes = [], []
+    shared = alignment.candidate.visits.whole.on(Side.OUTPUT).keys() & alignment.reference.visits.whole.on(Side.OUTPUT)
     sides = {
         "candidate": (alignment.candidate, set(alignment.visits), set(alignment.ports.values())),
         "reference": (alignment.reference, set(alignment.visits.values()), set(alignment.ports)),
@@ -126,7 +127,7 @@ def _left_over(alignment: Alignment) -> tuple[list[str], list[str]]:
         layers = list(dict.fromkeys(key[0] for key in run.visits.by_key if key[0] not in known))
         paired = {port.name for port in ports if port.side is Side.LEAF}
         leaves = [leaf.name for leaf in run.leaves if leaf.is_trained and leaf.name not in paired]
-        results = [port.name for port in run.visits.whole.ports if port not in ports]
+        results = [port.name for port in run.visits.whole.ports if port not in ports and port.name not in shared]
         paths += layers
         if layers:
             notes.append(f"Not aligned, and judged as part of their callers: the {role}'s {_listed(layers)}.")
@@ -137,7 +138,7 @@ def _left_over(alignment: Alignment) -> tuple[list[str], list[str]]:
     return list(dict.fromkeys(paths)), notes
 
 
-def gaps_of(outcome: Outcome, order: int) -> list[str]:
+def _gaps(outcome: Outcome) -> list[str]:
     """What keeps a comparison without a fault from being ok."""
     findings, gaps = [*outcome.findings, *outcome.compiled], list(outcome.gaps)
     unjudged = [one for one in findings if one.verdict is Verdict.UNSUPPORTED]
@@ -149,14 +150,14 @@ def gaps_of(outcome: Outcome, order: int) -> list[str]:
         gaps.append("The two return no array in common, so their results were not compared.")
     elif all(one.measured.seen.kind is Kind.SWAMPED for one in findings):
         gaps.append("Nothing could be judged: rounding alone can move the results by as much as their size.")
-    if order and not outcome.gaps and not any(one.crossing.passes for one in findings):
-        if any(leaf.is_trained and leaf.is_parameter for leaf in outcome.alignment.candidate.leaves):
-            gaps.append("No gradient reached both sides. If none is wanted, pass order=0.")
+    is_trained = any(leaf.is_trained and leaf.is_parameter for leaf in outcome.alignment.candidate.leaves)
+    if outcome.order and is_trained and not outcome.gaps and not any(one.crossing.passes for one in findings):
+        gaps.append("No gradient reached both sides. If none is wanted, pass order=0.")
     return gaps
 
 
-def comparison_of(outcome: Outcome, title: str, order: int) -> Comparison:
-    alignment, gaps = outcome.alignment, gaps_of(outcome, order)
+def comparison_of(outcome: Outcome, title: str) -> Comparison:
+    alignment, gaps = outcome.alignment, _gaps(outcome)
     layers = _layers(outcome.findings, alignment, False) + _layers(outcome.compiled, alignment, True)
     unaligned, notes = _left_over(alignment)
     if outcome.whole:

@@ -1,6 +1,7 @@
 """`assert_devices_agree`: a comparison of a function with itself."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,8 @@ from checks.frameworks.layers import WHOLE, Side
 from checks.frameworks.subjects import subjects_of
 from checks.frameworks.watching import Subject
 from checks.judge import agreement
-from checks.models.comparing import Comparing, Outcome, Raised
+from checks.models.comparing import Outcome, outcome_of
+from checks.models.pair import Pair, Raised
 from checks.report.report import Report, require_ok
 
 
@@ -30,9 +32,8 @@ def on_each(subject: Subject, given: Any, counts: Sequence[int]) -> list[Subject
 
 def compared(subjects: Sequence[Subject], order: int, declared: Format | None) -> Outcome:
     first, second = subjects
-    labels = f"on {second.device}", f"on {first.device}"
     with contextlib.closing(second), np.errstate(all="ignore"):
-        return Comparing(second, first, declared, is_mutual=True, labels=labels).outcome(order)
+        return outcome_of(Pair(second, first, declared, is_mutual=True), order)
 
 
 def _results(outcome: Outcome, subjects: Sequence[Subject]) -> Iterator[Result]:
@@ -83,7 +84,7 @@ def assert_devices_agree(
     if outcome.origin:
         raise AssertionError(f"{report}\nThey first part at {outcome.origin}")
     if any(one.verdict is Verdict.UNSUPPORTED for one in outcome.findings):
-        raise AssertionError(str(report))
+        raise AssertionError(str(dataclasses.replace(report, complete=False)))
     if not any(result.elements for result in report.results):
         raise UsageError(f"{subject.name} returned no array, so there is nothing to compare.")
     return require_ok(report)

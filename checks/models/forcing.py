@@ -6,7 +6,7 @@ At every aligned port, the reference's array is compared with the candidate's, a
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from checks.core.formats import Format, is_floating
@@ -14,10 +14,10 @@ from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
 from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, Visit
 from checks.frameworks.watching import Observer, Plan, Run, Subject
-from checks.models import segments
 from checks.models.alignment import Alignment
 from checks.models.closeness import closeness, explained_alone
-from checks.models.segments import Measured, Suspect
+from checks.models.measured import Measured, Suspect, precision_of
+from checks.models.segments import SegmentJudge
 
 _OTHER_RANDOM_NUMBERS = "It draws random numbers, and the two sides differ. Switch dropout off, as `model.eval()` does."
 
@@ -43,6 +43,10 @@ class Recording:
     alignment: Alignment
     formats: dict[Key, list[Format]]  # in which each of its layers works
     order: int  # that was asked for
+
+
+def faults_in(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.verdict.is_fault]
 
 
 def blamed(crossing: Crossing, alignment: Alignment) -> Visit:
@@ -100,7 +104,7 @@ class Forcing:
         return ours, given if tuple(given.shape) == tuple(own.shape) else None
 
     def _precision(self, visit: Visit, *more: Format) -> Any:
-        return segments.precision_of([self._declared, *self._recording.formats[visit.key], *more])
+        return precision_of([self._declared, *self._recording.formats[visit.key], *more])
 
     def _cross(self, crossing: Crossing, own: Any, source: Any) -> Any:
         ours, given = self._given_for(crossing, own)
@@ -114,8 +118,8 @@ class Forcing:
             self._found[ours] = Finding(ours, visit, Measured(seen, 0.0, explained_alone(precision)))
             return given
         near, suspect = closeness(numbers, precision, given, own), Suspect(given, own, not ours.passes)
-        if near.is_close and (near.error == 0 or not segments.is_exact(self._reference.segment([source]), suspect)):
-            self._found[ours] = Finding(ours, visit, Measured.cleared(near, elements))
+        if near.is_close and (near.error == 0 or not suspect.must_be_exact(self._reference.segment([source]))):
+            self._found[ours] = Finding(ours, visit, Measured.cleared(near, own))
         else:
             self._found[ours] = None
             kept = suspect._replace(own=self._reference.snapshot(own))
@@ -128,9 +132,9 @@ class Forcing:
         visit, segment = blamed(crossings[0], self._alignment), self._reference.segment(sources)
         given = [Format.of(self._numbers.dtype_of(one.actual)) for one in suspects if is_floating(one.actual)]
         precision = self._precision(visit, *segment.formats, *given)
-        found = segments.judge(segment, suspects, precision, self._numbers, self._is_mutual)
+        found = SegmentJudge(segment, precision, self._numbers, self._is_mutual).judge(suspects)
         for crossing, measured in zip(crossings, found, strict=True):
-            if measured.seen.verdict is Verdict.FAIL and segment.is_random and self._reference.framework != "jax":
+            if measured.seen.verdict is Verdict.FAIL and segment.is_random:
                 measured = dataclasses.replace(measured, seen=Observation.unsupported(_OTHER_RANDOM_NUMBERS))
             elif measured.seen.verdict is Verdict.FAIL and crossing not in self._recording.arrays:
                 seen = measured.seen.but(message="No gradient arrives there, as after a `detach`.", evidence=())

@@ -72,10 +72,8 @@ def _whose(frame: Frame) -> _Code:
 def origin_in(
     name: str, frames: Sequence[Frame], backward: bool, message: str, otherwise: Frame, module: str = ""
 ) -> Origin:
-    """The user's own line. Inside a layer it is the nearest to that layer, since the outermost only calls the model."""
+    """The innermost of the user's own lines, or else of a library's."""
     frames = [frame for frame in frames if _whose(frame) is not _Code.PLUMBING]
-    if module:
-        frames = frames[: next((i + 1 for i, frame in enumerate(frames) if _whose(frame) < _Code.LAYER), None)]
     file, line = min(frames, key=_whose, default=otherwise)
     if frames and frames[0] != (file, line) and _whose(frames[0]) is _Code.LIBRARY:
         message += f" It is inside {frames[0][0]}:{frames[0][1]}."
@@ -98,8 +96,8 @@ def sketch(numbers: Numbers, x: Any) -> str:
     if least <= largest:
         parts.append(f"from {least:.4g} to {largest:.4g}")
     if not numbers.is_finite(x):
-        nans = int(numbers.is_nan(x).sum())
-        counts = {"NaN": nans, "infinite": int(numbers.not_finite(x).sum()) - nans}
+        nans = numbers.count(numbers.is_nan(x))
+        counts = {"NaN": nans, "infinite": numbers.count(numbers.not_finite(x)) - nans}
         parts += [f"{count} {label}" for label, count in counts.items() if count]
     return ", ".join(parts)
 

@@ -108,7 +108,7 @@ class Views(NamedTuple):
             parts.append(
                 f'<circle cx="{x}" cy="{y}" r="{radius}" fill="{_COLOURS[layer.verdict]}"><title>{hint}</title></circle>'
             )
-        legend = "Each layer's relative error, in order. The line is what rounding explains; no error lies at the foot."
+        legend = "Each layer's relative error, in order. The line is what rounding explains. Zero is at the foot."
         parts.append(f'<text x="{_MARGIN}" y="{_HEIGHT - 6}">{legend}</text>')
         style = f"max-width: {_WIDTH}px; font: 12px sans-serif; fill: currentColor"
         return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" style="{style}">{"".join(parts)}</svg>'

@@ -1,5 +1,9 @@
 """Where a NaN is born."""
 
+import dataclasses
+import weakref
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -147,3 +151,130 @@ def test_a_kernel_that_pytorch_does_not_see(torch):
         return 2 * y
 
     assert_blames(checks.locate(f, torch.tensor([3.0, -1])), "custom kernel")
+
+
+def test_a_model_that_is_closed_over_and_called_with_keywords(torch, transformer):
+    model, labels = transformer(), {"labels": transformer.tokens}
+    assert checks.locate(model, transformer.tokens, kwargs=labels) is None
+    model.blocks[1].up.register_forward_hook(lambda module, args, y: y * 0)
+    model.blocks[1].act.forward = lambda x: x.abs().sqrt()  # guilty
+    origin = checks.locate(lambda tokens: model(tokens, **labels)["loss"], transformer.tokens)
+    assert_blames(origin, phase="backward")
+    assert origin.module == "blocks.1.act"
+
+
+def test_results_that_are_no_tensors(torch):
+    @dataclasses.dataclass
+    class Result:
+        y: object
+
+    class Cache:
+        def __init__(self, y):
+            self.layers = [y]
+
+    ends = (
+        Result,
+        Cache,
+        lambda y: y.sum().item(),
+        torch.argmax,
+        lambda y: int(y.argmax()),
+        lambda y: y.numpy(),
+        lambda y: y.tolist(),
+    )
+    for end in ends:
+        assert checks.locate(lambda x, end=end: end(x.log()), -torch.ones(2)).primitive == "aten.log"
+        assert checks.locate(lambda x, end=end: end(x.log()), torch.ones(2)) is None
+
+
+def test_code_that_guards_against_nan_is_not_blamed(torch):
+    def guarded(x):
+        y = x.log()
+        return y.isnan().sum(), (y.nan_to_num() if y.isnan().any() else y), x.masked_fill(x < 0, -torch.inf).argmax()
+
+    assert checks.locate(guarded, torch.from_numpy(X).clamp(max=-1).index_fill(0, torch.tensor(1), 2)) is None
+
+
+def test_a_nan_that_an_optimiser_makes(torch):
+    layer = torch.nn.Linear(2, 1).half()
+    optimiser = torch.optim.Adam(layer.parameters())
+
+    def step(x):
+        layer(x).sum().backward()
+        optimiser.step()  # guilty
+
+    assert_blames(checks.locate(step, torch.eye(1, 2).half()))
+    assert layer.weight.isfinite().all()
+
+
+def test_a_nan_that_ends_in_an_exception(torch):
+    def sample(x):
+        weights = x.sqrt()  # guilty
+        return torch.multinomial(weights / weights.sum(), 1)
+
+    origin = checks.locate(sample, torch.from_numpy(X))
+    assert_blames(origin)
+    assert "ends in RuntimeError" in origin.message
+    with pytest.raises(RuntimeError, match="size"):
+        checks.locate(lambda x: x.log() @ torch.ones(7), torch.ones(3))
+
+
+def test_a_spoiled_buffer_is_named(torch):
+    model = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.BatchNorm1d(3)).eval()
+    model[1].running_mean[2] = torch.nan
+    origin = checks.locate(model, torch.ones(2, 3))
+    assert (origin.primitive, origin.module) == ("input", "1") and "buffer 1.running_mean" in origin.message
+
+
+def test_a_nan_is_followed_through_a_kernel_that_pytorch_does_not_see(torch):
+    def f(x):
+        root = x.sqrt()  # guilty
+        y = torch.empty_like(x)
+        np.sin(root.numpy(), out=y.numpy())
+        return y
+
+    assert_blames(checks.locate(f, torch.from_numpy(X)))
+
+
+def test_a_second_birth_beside_one_that_is_discarded(torch):
+    def f(x):
+        y = torch.zeros(6)
+        y[:3] = x.sqrt()
+        y[3:] = (-x).sqrt()  # guilty
+        return y[1:]
+
+    assert_blames(checks.locate(f, torch.from_numpy(X)))
+
+
+def test_a_nan_of_compiled_code_alone(torch):
+    compiled = torch.compile(lambda x: x.sin(), backend=lambda graph, _: lambda x: [x * torch.nan], fullgraph=True)
+    assert checks.locate(compiled, torch.ones(2)).primitive == "fusion"
+
+
+def test_no_finite_array_is_kept(torch):
+    alive = []
+
+    def f(x):
+        for _ in range(5):
+            x = x.sin()
+            alive.append(weakref.ref(x.untyped_storage()))
+        assert sum(one() is not None for one in alive) == 1
+        return (x - 2).log()
+
+    assert checks.locate(f, torch.ones(4)).primitive == "aten.log"
+
+
+def test_the_shards_of_a_shard_map():
+    mesh, split = jax.sharding.Mesh(jax.devices("cpu")[:2], ("i",)), jax.sharding.PartitionSpec("i")
+
+    def body(x):
+        root = jnp.sqrt(x)  # guilty
+        return root / jax.lax.psum(root.sum(), "i")
+
+    sharded = jax.shard_map(body, mesh=mesh, in_specs=split, out_specs=split)
+    assert checks.locate(sharded, np.float32([1, 2, 3, 4])) is None
+    assert_blames(checks.locate(sharded, np.float32([1, 2, 3, -4])), "sqrt")
+
+
+def test_the_module_of_an_equinox_model():
+    model = eqx.nn.Sequential([eqx.nn.Lambda(jnp.negative), eqx.nn.Sequential([eqx.nn.Lambda(jnp.sqrt)])])
+    assert checks.locate(eqx.filter_jit(model), X).module == "layers.1.layers.0"

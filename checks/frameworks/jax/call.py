@@ -12,6 +12,7 @@ import numpy as np
 from checks.core import trees
 from checks.core.call import argument_names
 from checks.core.formats import is_floating
+from checks.core.rebinding import rebound
 from checks.core.references import reachable
 from checks.frameworks.jax import modules
 from checks.frameworks.layers import joined
@@ -43,6 +44,15 @@ def parts_of(thing: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, 
         if is_a_module:
             yield joined(path, str(name)), part
         yield from parts_of(part, joined(path, str(name)), 0 if is_a_module else depth + 1)
+
+
+def _is_a_wrapper(thing: Any) -> bool:
+    """Such as `filter_jit`, which keeps its module taken apart."""
+    return type(thing).__module__.startswith("equinox._") and hasattr(thing, "__wrapped__")
+
+
+def _is_written_to(thing: Any) -> bool:
+    return any(kind.__module__.startswith("flax.nnx") for kind in type(thing).__mro__) and modules.is_module(thing)
 
 
 def _identity(module: Any) -> tuple[type, int]:
@@ -86,6 +96,9 @@ class JaxCall:
 
     def _find_arrays(self) -> None:
         things = reachable({"": self.fn, **self.arguments})
+        wrapped = {name: x.__wrapped__ for name, x in things if _is_a_wrapper(x)}
+        things = reachable({"": self.fn, **self.arguments, **{f"{name} ": x for name, x in wrapped.items()}})
+        things = [(name.strip(), x) for name, x in things]
         found = [
             (name, x)
             for name, x in things
@@ -144,5 +157,7 @@ class JaxCall:
         owner = fn.__self__ if inspect.ismethod(fn) else fn
         if is_a_layer(type(owner)):
             fn = getattr(copied(owner), fn.__name__) if inspect.ismethod(fn) else copied(owner)
+        else:
+            fn = rebound("", fn, _is_written_to, lambda name, module: copied(module))
         args = [arguments.pop(name) for name in self._positional]
         return fn(*args, **arguments)

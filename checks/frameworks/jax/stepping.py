@@ -10,7 +10,7 @@ import numpy as np
 from checks.core.formats import formats_of, is_floating, narrow
 from checks.frameworks.backend import HOST
 from checks.frameworks.jax.shards import without_shards
-from checks.frameworks.jax.steps import JaxStep, Walk
+from checks.frameworks.jax.steps import Walk
 from checks.frameworks.layers import Crossing
 from checks.frameworks.steps import Hook, Step, Value
 from checks.frameworks.watching import Opaque, Plan, Segment, Tagged
@@ -145,7 +145,7 @@ class JaxSegment(Segment):
         given = [entry.contents for entry in found if not (entry.step or entry.is_constant or is_key(entry.contents))]
         self.formats = {*(step.format for step in steps if step.format), *formats_of(given)}
         self.largest = max(entry.size for entry in found)
-        self.is_random = any(isinstance(step, JaxStep) and step.name == "random_bits" for step in steps)
+        self.has_unseen_steps = any(isinstance(step, Opaque) for step in steps)
 
     def walk(self, hook: Hook[Value], argument: Callable[[Any], Value]) -> Iterator[tuple[int, Value]]:
         last_use = {source.entry: entry for entry in self._entries for source in entry.inputs}

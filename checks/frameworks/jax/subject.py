@@ -70,7 +70,8 @@ class JaxSubject(Subject):
     def _settings(self) -> Iterator[None]:
         with ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
-                with jax.default_device(jax_device(self.device)):
+                # Another default device would make `jit` trace anew, where the user's own program is to be judged.
+                with jax.default_device(jax_device(self.device)) if self._is_moved else contextlib.nullcontext():
                     yield
 
     def run(self, plan: Plan) -> Run:
@@ -115,7 +116,7 @@ class JaxSubject(Subject):
         seeds = plan.seeds(tracing.run)
         try:
             for _ in range(plan.order):
-                tracing.backward(seeds, plan.trained)
+                tracing.backward(seeds)
         except Exception as error:
             if is_out_of_memory(error):
                 raise

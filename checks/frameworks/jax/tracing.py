@@ -82,9 +82,9 @@ class Tracing:
                 like = step.eqn.outvars[0].aval
                 self.run.visits.by_key[crossing.port.visit].ports[crossing.port] = Like(like.shape, like.dtype)
 
-    def backward(self, seeds: Collection[Port], trained: Collection[str] | None) -> bool:
+    def backward(self, seeds: Collection[Port]) -> bool:
         """Adds one pass, if there is anything to differentiate."""
-        leaves = [leaf for leaf in self.run.leaves if trained is None or leaf.name in trained]
+        leaves = self.run.leaves
         avals = zip(self.ports, self.closed.out_avals, strict=False)
         chosen = [i for i, (port, aval) in enumerate(avals) if port in seeds and is_floating(aval)]
         if not leaves or not chosen:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -60,6 +61,7 @@ class TorchCall:
 
     def _add(self, prefix: str, root: torch.nn.Module) -> None:
         self._roots[prefix] = root
+        vars(self).pop("tensors", None)
         for name, module in root.named_modules():
             self._paths.setdefault(id(module), joined(prefix, _plain(name)))
             self._prefixes.setdefault(id(module), prefix)
@@ -83,6 +85,7 @@ class TorchCall:
     def parameters(self) -> list[torch.Tensor]:
         return [x for _, x in self._in_modules(self._roots) if isinstance(x, torch.nn.Parameter)]
 
+    @functools.cached_property
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         """All that are the user's, each with what a message calls it."""
         found = [(f"argument {name}", x) for name, x in self._tensor_arguments()]
@@ -92,7 +95,7 @@ class TorchCall:
         return [(name, x) for name, x in found if tensors_in(x)]
 
     def wants_gradients(self) -> bool:
-        return any(x.requires_grad for _, x in self.tensors())
+        return any(x.requires_grad for _, x in self.tensors)
 
     def leaves(self, arguments: Mapping[str, torch.Tensor]) -> list[Stored]:
         """After a run. Modules that it only refers to are left out, unless it calls none."""
@@ -134,7 +137,7 @@ class TorchCall:
     @contextlib.contextmanager
     def kept(self, trained: Collection[str] | None) -> Iterator[None]:
         """Around a run. The parameters in `trained` need a gradient for it, even if they are frozen."""
-        tensors, things = [x for _, x in self.tensors()], (self.fn, self.arguments)
+        tensors, things = [x for _, x in self.tensors], (self.fn, self.arguments)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(list({x.device for x in tensors if x.is_cuda})))
             stack.callback(np.random.set_state, np.random.get_state())

@@ -75,7 +75,7 @@ class Compilations:
 
 
 def compiled_as_within(compiler: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A part of a compiled function, compiled by itself with the same options. Without a compiler, it is left as it is."""
+    """A part of a compiled function, compiled by itself with the same options. Without a compiler, it is as it was."""
     if compiler is None:
         return function
 

@@ -1,4 +1,4 @@
-"""Shows each ATen op of a run to an observer, on the tensors themselves. It keeps the observer's tags, and no copies."""
+"""Shows each ATen op of a run to an observer, on the tensors themselves. It keeps their tags, and no copies."""
 
 import functools
 import sys
@@ -20,14 +20,24 @@ from checks.frameworks.watching import Observer, Opaque, Tagged
 
 Place = tuple[Sequence[Frame], str, bool]  # frames, the module's path, and whether it is in the backward pass
 _NO_TAG = -1  # in a tag for each element
-_ENGINE = torch.autograd.graph.__file__
+_ENGINE, _CALL_OF_A_LAYER = torch.autograd.graph.__file__, torch.nn.Module._call_impl.__code__
+_TORCH, _OWN_CODE = f"{torch.__path__[0]}/", __file__.rpartition("/frameworks/")[0] + "/"
 
 
 def frames_of_the_model(frame: Any) -> list[Frame]:
-    """Innermost first, up to where refops called the model or PyTorch started the backward pass."""
-    frames = []
-    while frame and frame.f_code.co_name != "_call_the_model" and frame.f_code.co_filename != _ENGINE:
-        frames.append((frame.f_code.co_filename, frame.f_lineno))
+    """Innermost first, up to where refops called the model or PyTorch started the backward pass.
+
+    The walk ends sooner, at the first layer that is not one of PyTorch's own, since no line beyond that is blamed.
+    """
+    frames: list[Frame] = []
+    while frame:
+        code = frame.f_code
+        if code.co_name == "_call_the_model" or code.co_filename == _ENGINE:
+            break
+        if code is _CALL_OF_A_LAYER and frames and not frames[-1][0].startswith(_TORCH):
+            break
+        if not code.co_filename.startswith(_OWN_CODE):
+            frames.append((code.co_filename, frame.f_lineno))
         frame = frame.f_back
     return frames
 
@@ -100,17 +110,23 @@ class Follower(Guard):
 
     def _set_tag(self, x: torch.Tensor, tag: Any, is_new: bool) -> None:
         address, length = address_of(x), x.untyped_storage().nbytes() // x.itemsize
+        rest = None
         if not is_new and x.numel() < length:  # the rest of the storage keeps what it has
             rest = self._tag_of(x.as_strided((length,), (1,), 0))
-        else:
-            rest = None
-        if torch.is_tensor(tag) or (tag is not None and rest is not None and tag is not rest):
+        is_mixed = (
+            rest is not None
+            and tag is not None
+            and not (isinstance(rest, int) and isinstance(tag, int) and rest == tag)
+        )
+        if torch.is_tensor(tag) or is_mixed:
             each = torch.full((length,), _NO_TAG, dtype=torch.int32, device=x.device)
             each[:] = _NO_TAG if rest is None else rest
             view = View.of(x)
             once = tuple(slice(None if stride else 1) for stride in view.strides)
             each.as_strided(view.shape, view.strides, view.offset)[once] = tag[once] if torch.is_tensor(tag) else tag
             tag = each
+        if x.numel() < length and isinstance(tag, int):  # an observer's own kind of number speaks of the whole
+            tag = int(tag)
         if tag is not None:
             self._tags[address] = StorageWeakRef(x.untyped_storage()), tag
         elif rest is None:
@@ -161,7 +177,9 @@ class Follower(Guard):
 
     def _read(self, x: torch.Tensor) -> None:
         if not self._handed:
-            self._launch = self.place()
+            frames, module, backward = self.place()
+            inside_triton = max((i + 1 for i, (file, _) in enumerate(frames) if "/triton/" in file), default=0)
+            self._launch = frames[inside_triton:], module, backward
         before = self.tagged(x)
         tag = self._observer.read(before)
         if tag is not before.tag:

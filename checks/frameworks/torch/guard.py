@@ -1,6 +1,7 @@
 """The mode under which a user's model runs. It puts back whatever the run overwrites, and notices unseen kernels."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ from checks.frameworks.torch import patches, steps
 from checks.frameworks.torch.modes import ALLOCATIONS, Mode, only_takes_a_view
 from checks.frameworks.torch.numbers import TORCH
 from checks.frameworks.torch.steps import plain_name, tensors_in
+
+# These assert on the GPU itself, after which the process could never use it again.
+_ASSERTING = ("multinomial", "binary_cross_entropy", "_assert_async")
 
 
 def address_of(x: torch.Tensor) -> int:
@@ -32,6 +36,11 @@ class Guard(Mode):
         self._handed: list[torch.Tensor] = []
         self._unwritten: set[int] = set()
         self._is_paused = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """It is switched off anyway, and doing so again would double the cost of each op."""
+        return False
 
     @property
     def overwritten(self) -> list[torch.Tensor]:
@@ -86,9 +95,12 @@ class Guard(Mode):
             self._unwritten.difference_update(map(address_of, handed))
             self._kernel(handed)
 
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if only_takes_a_view(func) or (type(self) is Guard and _is_harmless(func)):
+            return func(*args, **kwargs or {})
+        return self.watch(func, args, kwargs or {})
+
     def watch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if only_takes_a_view(func):
-            return func(*args, **kwargs)
         name, operands = plain_name(func), tensors_in((args, kwargs))
         written = steps.outputs_of(func, args, kwargs, None)
         was_paused, self._is_paused = self._is_paused, True
@@ -117,10 +129,17 @@ class Guard(Mode):
         """Something unseen has read or written these."""
 
 
-def _require_no_assertion(func: Any, args: Any) -> None:
-    """These ops assert on the GPU itself, after which the process could never use it again."""
+@functools.cache
+def _is_harmless(func: Any) -> bool:
     name = plain_name(func)
-    if name in ("multinomial", "binary_cross_entropy") and args[0].is_cuda and not TORCH.is_finite(args[0]):
+    return bool(name) and not (func._schema.is_mutable or "batch_norm" in name or name in _ASSERTING)
+
+
+def _require_no_assertion(func: Any, args: Any) -> None:
+    name = plain_name(func)
+    if name not in _ASSERTING or not args[0].is_cuda:
+        return
+    if not TORCH.is_finite(args[0]):
         raise RuntimeError(f"{name} was given a probability that is NaN or infinite")
-    if name == "_assert_async" and args[0].is_cuda and not args[0]:
+    if name == "_assert_async" and not args[0]:
         raise RuntimeError(args[1] if len(args) > 1 else "an assertion failed")

@@ -35,20 +35,25 @@ class TorchNumbers(Numbers):
         return x.detach().to(wide_dtype(x.dtype) if is_floating_tensor(x) else torch.float64)
 
     def is_finite(self, x: Any) -> bool:
-        """A sum is the quickest test, and needs no memory. It may overflow by itself."""
-        if not is_floating_tensor(x) or x._is_zerotensor():
+        """These tests need no memory. On the CPU a sum is the quickest, though it may overflow by itself."""
+        if not is_floating_tensor(x) or x._is_zerotensor() or not x.numel():
             return True
         x = _computable(x)
+        if x.is_cuda and not x.is_complex():
+            return math.isfinite(torch.linalg.vector_norm(x, math.inf).item())
         return cmath.isfinite(x.sum().item()) or bool(x.isfinite().all())
 
     def not_finite(self, x: Any) -> Any:
-        return ~_computable(x).isfinite()
+        return (_computable(x) * 0).isnan()
 
     def is_nan(self, x: Any) -> Any:
         return _computable(x).isnan()
 
     def are_equal(self, a: Any, b: Any) -> bool:
         return a.dtype == b.dtype and torch.equal(_computable(a), _computable(b))
+
+    def count(self, where: Any) -> int:
+        return int(where.count_nonzero())
 
     def first(self, where: Any) -> tuple[int, ...]:
         position = int(where.view(torch.uint8).argmax())

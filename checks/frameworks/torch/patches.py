@@ -51,6 +51,15 @@ def compiled_calls(notice: Callable[[Any], None]) -> contextlib.AbstractContextM
     return intercepted(torch._dynamo.eval_frame, "_callback_from_stance", handle)
 
 
+def plain_branches() -> contextlib.AbstractContextManager[None]:
+    """Runs `torch.cond` as an `if`. Without Dynamo, it cannot be differentiated otherwise."""
+
+    def handle(call: Any, op: Any, predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+        return (if_true if predicate else if_false)(*operands)
+
+    return intercepted(type(torch.ops.higher_order.cond), "__call__", handle)
+
+
 def autocasts(notice: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
     def handle(enter: Any, context: Any) -> Any:
         entered = enter(context)

@@ -55,11 +55,11 @@ class Running:
         self._patches = contextlib.ExitStack()
         self.guard: Guard
         if plan.taped:
-            self.guard = Tape(call.tensors())
+            self.guard = Tape(call.tensors)
         elif plan.observer and plan.sees_steps:
-            self.guard = Follower(call.tensors(), plan.observer, self._visits)
+            self.guard = Follower(call.tensors, plan.observer, self._visits)
         else:
-            self.guard = Guard(call.tensors())
+            self.guard = Guard(call.tensors)
         for x in overwritten if plan.compiled else ():
             self.guard.save(x)
 
@@ -73,9 +73,10 @@ class Running:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
             args, kwargs, arguments = self._call.prepared(plan.trained if plan.order else ())
-            stack.enter_context(dynamo.eagerly(differentiating=plan.order > 0 and not plan.compiled))
+            stack.enter_context(dynamo.eagerly(differentiating=False))
+            watching = stack.enter_context(contextlib.ExitStack())
             if not plan.compiled:  # Dynamo would leave a function uncompiled for good, if it met it under a mode
-                stack.enter_context(self.guard.watching())
+                watching.enter_context(self.guard.watching())
             with self._patches:
                 self._patch()
                 self._note_autocast()
@@ -84,6 +85,8 @@ class Running:
             outputs = self._mark_results(result)
             goes_on = self._show_results(result)
             del result
+            if not plan.sees_steps:  # our own backward pass overwrites nothing, and is quicker unwatched
+                watching.close()
             if self._has_run_backward():
                 self._take_its_own_gradients()
             elif goes_on:
@@ -92,6 +95,7 @@ class Running:
     def _patch(self) -> None:
         self._patches.enter_context(patches.module_calls(self._visit))
         self._patches.enter_context(patches.compiled_calls(self._note_compiler))
+        self._patches.enter_context(patches.plain_branches())
         self._patches.enter_context(patches.autocasts(self._note_autocast))
         if self._plan.finds_rules:
             self._patches.enter_context(patches.custom_functions(self._note_rule))
@@ -137,6 +141,8 @@ class Running:
             return call(module, *args, **kwargs)
         visit = self._visits.enter(path, uncompiled(module))
         self._note_autocast()
+        if self._plan.taped and isinstance(module, torch.nn.RNNBase):
+            call = _in_plain_ops(call)
         try:
             if self._plan.cross is None or torch._C._are_functorch_transforms_active():
                 return self._call_layer(
@@ -253,7 +259,6 @@ class Running:
     def _differentiate(self, outputs: dict[Port, torch.Tensor]) -> None:
         plan, seeds = self._plan, self._plan.seeds(self.run)
         leaves = [leaf for leaf in self.run.leaves if leaf.is_trained]
-        leaves = [leaf for leaf in leaves if plan.trained is None or leaf.name in plan.trained]
         for self._pass in range(1, plan.order + 1):
             ys = [y for port, y in outputs.items() if port in seeds and y.requires_grad]
             outputs.clear()
@@ -288,6 +293,20 @@ class Running:
             return torch.autograd.grad(ys, leaves, cotangents, create_graph=again, allow_unused=True)
 
 
+def _in_plain_ops(call: Callable[..., Any]) -> Callable[..., Any]:
+    """The vendors' recurrent layers are single ops, which cannot be run again in float64."""
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        before = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
+        torch.backends.cudnn.enabled = torch.backends.mkldnn.enabled = False
+        try:
+            return call(*args, **kwargs)
+        finally:
+            torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled = before
+
+    return plain
+
+
 def _bound(call: Callable[..., Any], module: torch.nn.Module) -> Callable[..., Any]:
     return functools.partial(call, module)
 
@@ -297,7 +316,7 @@ def _dense(x: torch.Tensor) -> torch.Tensor:
 
 
 def _can_be_marked(x: Any) -> bool:
-    return type(x) in (torch.Tensor, torch.nn.Parameter) and bool(tensors_in(x)) and not (x.is_nested or x.is_quantized)
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and bool(tensors_in(x)) and not x.is_quantized
 
 
 def _parameter_names(method: Any, count: int) -> list[str]:

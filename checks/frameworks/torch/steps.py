@@ -60,6 +60,7 @@ _MATRIX_PRODUCTS = {
 _BY_NORM = ("linalg_", "_linalg_", "cholesky", "triangular_solve")
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")  # their schemas do not say that they write
 _RUNNING_STATISTICS, _IN_TRAINING = slice(3, 5), 5  # among their arguments
+_SEQUENCES, _CONTAINERS = (list, tuple), (list, tuple, dict)
 _REPEATS_A_BACKWARD_PASS = contextvars.ContextVar("repeats a backward pass", default=False)
 
 
@@ -77,11 +78,13 @@ def in_the_backward_pass(is_so: bool) -> Iterator[None]:
         _REPEATS_A_BACKWARD_PASS.reset(token)
 
 
+@functools.cache
 def takes_only_a_form(name: str) -> bool:
     """Whether an op reads nothing of its first operand but the shape, dtype and device."""
     return name.endswith("_like") or name.startswith("new_")
 
 
+@functools.cache
 def ignores_its_first_operand(name: str) -> bool:
     return name in ("copy", "fill", "zero") or takes_only_a_form(name)
 
@@ -94,10 +97,14 @@ def plain_name(func: Any) -> str:
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     """Those that hold plain numbers."""
-    if isinstance(tree, torch.Tensor):
-        return [tree] if tree.layout == torch.strided and not tree.is_meta else []
-    parts = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list | tuple) else ()
-    return [x for part in parts for x in tensors_in(part)]
+    found = []
+    for part in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, _SEQUENCES) else [tree]:
+        if isinstance(part, torch.Tensor):
+            if part.layout == torch.strided and not (part.is_meta or part.is_nested):
+                found.append(part)
+        elif isinstance(part, _CONTAINERS):
+            found += tensors_in(part)
+    return found
 
 
 @functools.cache
@@ -144,6 +151,8 @@ def outputs_of(func: Any, args: Any, kwargs: Any, result: Any) -> list[torch.Ten
         result = [y for y, is_wanted in zip(result, args[-1], strict=False) if is_wanted]  # some give all, regardless
     outputs = tensors_in(result)
     if not hasattr(func, "_schema"):  # a higher-order op
+        return outputs
+    if not _written_parameters(func) and plain_name(func) not in _BATCH_NORMS:
         return outputs
     written = tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in _written_parameters(func)])
     if plain_name(func) in _BATCH_NORMS and args[_IN_TRAINING]:

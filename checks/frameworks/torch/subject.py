@@ -42,7 +42,7 @@ class TorchSubject(Subject):
 
     @property
     def device(self) -> str:  # type: ignore[override]
-        return max((place_of(x) for _, x in self._call.tensors()), default="cpu")
+        return max((place_of(x) for _, x in self._call.tensors), default="cpu")
 
     def wants_gradients(self) -> bool:
         return self._call.wants_gradients()

@@ -18,10 +18,11 @@ from checks.frameworks.torch.guard import Guard, whole_storage
 from checks.frameworks.torch.memory import View
 from checks.frameworks.torch.modes import mapped
 from checks.frameworks.torch.shadow import Shadow
-from checks.frameworks.torch.steps import tensors_in
+from checks.frameworks.torch.steps import plain_name, tensors_in
 from checks.frameworks.torch.tensors import is_floating_tensor, numpy_dtype
 from checks.frameworks.watching import Opaque, Segment
 
+_WHOLE_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")  # one op each, with many roundings
 _numbers = itertools.count()
 
 
@@ -129,6 +130,8 @@ class Tape(Guard):
         """Before the op runs. None if it cannot be run again."""
         if not hasattr(func, "_schema") or steps.is_random(func) or attention.has_dropout(func, args, kwargs):
             return None
+        if plain_name(func) in _WHOLE_LAYERS:
+            return None
         if any(torch.is_tensor(x) and (not tensors_in(x) or x._is_zerotensor()) for x in args):
             return None
         kind = steps.kind_of(func, tensors_in(args))
@@ -170,6 +173,7 @@ class TapeSegment(Segment):
         self.kinds = frozenset(entry.kind for entry in found)
         self.formats = {Format.of(numpy_dtype(ref.dtype)) for ref in refs if ref.dtype.is_floating_point}
         self.largest = max(math.prod(ref.view.shape) for ref in refs)
+        self.has_unseen_steps = any(entry.is_opaque for entry in found)
         self.is_random = any(entry.is_random for entry in found)
 
     def walk(self, hook: Hook[Value], argument: Callable[[Any], Value]) -> Iterator[tuple[int, Value]]:

@@ -1,0 +1,1 @@
+"""compare, audit and locate on real models. These need transformers, and download their weights."""

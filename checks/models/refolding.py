@@ -1,0 +1,44 @@
+"""Layers whose work has moved to a neighbour, as when a batch norm is folded into a convolution.
+
+They differ grossly from their namesakes, though their caller is right. Then they are judged only as part of it.
+"""
+
+from collections.abc import Sequence
+
+from checks.frameworks.layers import Visit
+from checks.models.alignment import Alignment
+from checks.models.forcing import Finding
+
+_GROSS = 0.1  # a relative error that no rounding gives
+_EMPTY = "Identity"  # the class that is left where a layer was folded away
+
+
+def _is_empty_on_one_side(visit: Visit, alignment: Alignment) -> bool:
+    return visit.key in alignment.visits and [visit.kind, alignment.partner_of(visit).kind].count(_EMPTY) == 1
+
+
+def _is_rebuilt(caller: Visit, alignment: Alignment) -> bool:
+    """Whether it calls other layers than its partner does."""
+    for visit in caller.children:
+        if (
+            visit.key not in alignment.visits
+            or visit.key in alignment.guessed
+            or _is_empty_on_one_side(visit, alignment)
+        ):
+            return True
+    return any(other.key not in alignment.visits.values() for other in alignment.partner_of(caller).children)
+
+
+def suspected(findings: Sequence[Finding], alignment: Alignment) -> list[Visit]:
+    """Empty if any gross fault stands alone among layers that are as they were: that one is a bug."""
+    gross = [
+        one for one in findings if one.verdict.is_fault and not one.crossing.passes and one.measured.error > _GROSS
+    ]
+    visits = list(dict.fromkeys(alignment.candidate.visits.by_key[one.crossing.port.visit] for one in gross))
+    callers = [alignment.aligned_around(visit.parent) for visit in visits]
+    if not all(visit.parent for visit in visits):
+        return []
+    if not all(callers.count(caller) > 1 or _is_rebuilt(caller, alignment) for caller in callers):
+        return []
+    empty = [visit for caller in callers for visit in caller.children if _is_empty_on_one_side(visit, alignment)]
+    return list(dict.fromkeys([*visits, *empty]))

@@ -1,0 +1,97 @@
+"""Some rows of a segment's arrays, in the terms of the judge: as a reference, and what is expected of it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from checks.core.case import GIVEN, Case, Like, Operands
+from checks.core.formats import FLOAT32, TF32, Precision, is_floating
+from checks.core.spec import Spec
+from checks.core.words import Quantity
+from checks.frameworks.backend import Backend
+from checks.frameworks.numbers import Numbers
+from checks.frameworks.steps import Hook, Survey, Value
+from checks.frameworks.watching import Segment
+from checks.models.closeness import Closeness, as_rows, both_mask
+from checks.models.measured import Suspect
+from checks.truth.expected import Expected
+from checks.truth.program import Pace
+from checks.truth.reference import Reference
+from checks.truth.rounding import Rounding
+from refops.toolkit import widen
+
+_SAMPLE = 2**17  # elements of one array that the judge gets. A slope of 0.5 eps shows in a hundredth of that.
+_FEWEST_ROWS = 2
+_WORST_SHARE = 1 / 8  # of those rows. The others are evenly spaced, or their statistics would not be the array's.
+_STACK = 2**24  # elements in the draws of one array that are computed together
+
+
+class Sample:
+    """The chosen rows of one suspect, on the host. Where both sides hold a mask, these hold zero."""
+
+    def __init__(self, suspect: Suspect, near: Closeness, numbers: Numbers) -> None:
+        self.suspect, self.near, self.shape = suspect, near, tuple(suspect.actual.shape)
+        total, length = as_rows(suspect.actual).shape
+        count = min(max(_SAMPLE // length, _FEWEST_ROWS), total)
+        worst = np.argsort(-np.nan_to_num(near.rows, nan=np.inf), kind="stable")[: math.ceil(count * _WORST_SHARE)]
+        self.rows = np.union1d(worst, np.linspace(0, total - 1, count).astype(int))
+        self.actual = numbers.on_the_host(as_rows(suspect.actual)[self.rows])
+        self.own, self.masks = None, np.zeros(self.actual.shape, bool)
+        if not is_floating(self.actual):
+            return
+        if suspect.own is not None:
+            self.own = widen(numbers.on_the_host(as_rows(suspect.own)[self.rows]))
+        wide = widen(self.actual)
+        self.masks = both_mask(np, wide, wide if self.own is None else self.own)
+        self.actual = np.where(self.masks, 0, wide).astype(self.actual.dtype)
+        self.own = None if self.own is None else np.where(self.masks, 0, self.own)
+
+    def place_in_the_whole(self, row: int, column: int) -> tuple[int, ...]:
+        return (*map(int, np.unravel_index(self.rows[row], self.shape[:-1])), int(column)) if self.shape else ()
+
+
+class Sampled(Reference):
+    """`samples` are by their positions among the segment's arrays."""
+
+    is_traced, name, spec = False, "the reference", Spec()
+
+    def __init__(self, segment: Segment, samples: Mapping[int, Sample]) -> None:
+        self.segment, self._samples = segment, samples
+
+    def argument_names(self, count: int) -> list[str]:
+        return [""] * count
+
+    def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return [Like(sample.actual.shape, sample.actual.dtype) for sample in self._samples.values()]
+
+    def survey(self, arrays: Sequence[Any]) -> Survey:
+        return Survey(self.segment.kinds, None, None)
+
+    def backend_for(self, judge: Backend, arrays: Sequence[Any]) -> Backend:
+        return self.segment.backend
+
+    def walk(
+        self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
+    ) -> list[Any]:
+        assert isinstance(hook, Rounding)
+        found = {}
+        for index, draws in self.segment.walk(hook, hook.argument):
+            if sample := self._samples.get(index):
+                stack = draws.stack.reshape(len(draws.stack), -1, sample.actual.shape[1])[:, sample.rows]
+                if sample.masks.any():
+                    stack = backend.xp.where(backend.put(sample.masks), 0, stack)
+                found[index] = draws._replace(stack=stack, exact=sample.suspect.must_be_exact(self.segment))
+        return [found[index] for index in self._samples]
+
+
+class ExpectedOfSamples(Expected):
+    def __init__(self, sampled: Sampled, precision: Precision) -> None:
+        """A segment has no arguments, so one number of its precision stands in for them."""
+        dtype = FLOAT32.name if precision.compute == TF32 else precision.compute.name
+        super().__init__(sampled, Case(GIVEN, (np.zeros((), dtype),)), Quantity.VALUE, precision.compute)
+        self._at_once = max(_STACK // max(sampled.segment.largest, 1), 1)
+
+    def _pace(self, draws: int) -> Pace:
+        return Pace(self._at_once, 1)

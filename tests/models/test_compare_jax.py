@@ -1,0 +1,66 @@
+"""Two JAX models, and one of each framework."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import checks
+from tests.helpers import assert_blames, normal
+from tests.models.jax_transformers import FAULTS, TOKENS, in_equinox, in_linen, path_of
+
+
+@pytest.mark.parametrize(("library", "fault"), [("equinox", "backward"), ("equinox", "eps"), ("linen", "mask")])
+def test_a_fault_is_named_by_its_module(library, fault):
+    make = in_equinox if library == "equinox" else in_linen
+    found = checks.compare(make(fault, depth=1), make(depth=1), TOKENS, order=int(fault == "backward"))
+    assert [layer.path for layer in found.layers if layer.verdict == "fail"] == [path_of(library, 0, FAULTS[fault])]
+    assert found.origin.phase == ("backward" if fault == "backward" else "forward")
+
+
+def test_a_jitted_bfloat16_copy_is_rounding_only():
+    found = checks.compare(jax.jit(in_linen(dtype="bfloat16", depth=1)), in_linen(depth=1), TOKENS, order=0)
+    assert found.ok and len(found.layers) > 8, str(found)
+
+
+def test_a_program_that_jit_traced_earlier_is_judged_as_it_runs():
+    factor = [1.01]
+    stale = jax.jit(lambda x: factor[0] * jnp.sin(x))
+    stale(normal(8))
+    factor[0] = 1.0
+    assert checks.compare(stale, jnp.sin, normal(8)).origin.primitive == "fusion"
+
+
+def test_a_function_that_branches_on_values_is_one_step():
+    branching = lambda x: jnp.sin(x) if x.sum() > 0 else jnp.cos(x)
+    assert checks.compare(lambda x: branching(x) * 1, branching, normal(8)).ok
+    assert not checks.compare(lambda x: branching(x) * 1.001, branching, normal(8)).ok
+
+
+class Port(nnx.Module):
+    def __init__(self, original, approximate=False):
+        self.up, self.down = nnx.Linear(16, 32, rngs=nnx.Rngs(0)), nnx.Linear(32, 16, rngs=nnx.Rngs(0))
+        self.norm, self.approximate = nnx.LayerNorm(16, epsilon=1e-5, rngs=nnx.Rngs(0)), approximate
+        for own, theirs in ((self.up, original[0]), (self.down, original[2])):
+            own.kernel[...], own.bias[...] = (jnp.asarray(x.detach().numpy().T) for x in theirs.parameters())
+
+    def __call__(self, x):
+        hidden = jax.nn.gelu(self.up(x), self.approximate)  # guilty
+        return self.norm(self.down(hidden))
+
+
+def test_a_port_from_pytorch(mlp):
+    for pair in ((Port(mlp()), mlp()), (mlp(), Port(mlp()))):
+        found = checks.compare(*pair, mlp.x)
+        assert found.ok and found.unaligned == ["1"] and "Not compared" not in str(found)
+    assert_blames(checks.compare(Port(mlp(), approximate=True), mlp(), mlp.x).origin)
+    port = Port(mlp())
+    port.norm.epsilon = 1e-6
+    assert checks.compare(port, mlp(), mlp.x.numpy()).origin.module == "norm"
+
+
+def test_a_module_in_training_is_left_as_it_was():
+    norm, x = nnx.BatchNorm(4, rngs=nnx.Rngs(0)), normal(3, 4) + 1
+    assert checks.locate(norm, x) is None and checks.locate(lambda x: norm(x), x) is None
+    assert not np.any(norm.mean[...])
