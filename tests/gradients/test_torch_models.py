@@ -97,6 +97,16 @@ class Cache:
         self.keys = keys
 
 
+@pytest.mark.parametrize("keys", [[], [X]])
+def test_a_cache_that_is_passed_in_does_not_grow(keys):
+    def attend(x, cache):
+        cache.keys = [*cache.keys, x]
+        return torch.cat(cache.keys).softmax(0)
+
+    cache = Cache(keys)
+    assert checks.assert_gradients(attend, X + 1, cache).ok and cache.keys is keys
+
+
 @dataclasses.dataclass
 class Output:
     loss: torch.Tensor

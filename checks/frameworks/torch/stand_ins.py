@@ -6,6 +6,7 @@ be copied. Anything else that holds a tensor is copied.
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from checks.core.call import Call, Role
 from checks.core.errors import UsageError
 from checks.core.rebinding import leaves_in, rebound
+from checks.core.references import reachable
 from checks.frameworks.torch.modules import modules_of, plain_path
 from checks.frameworks.torch.state import outermost_modules
 from checks.frameworks.torch.tensors import is_floating_tensor
@@ -57,6 +59,11 @@ class StandIns:
         self._places = [(table, name, x) for table in tables for name, x in table.items()]
         self._state = [(part, name, x) for part in self._parts for name, x in vars(part).items() if _is_state(name, x)]
         self._containers = {name: x for name, x in settings.items() if not callable(x) and not _is_leaf(x)}
+        # One without a tensor is not copied, but may be filled, as an empty cache of keys and values is.
+        empty = {name: x for name, x in self._containers.items() if not leaves_in(name, x, _is_leaf)}
+        inside = [x for _, x in reachable(empty) if not callable(x) and not inspect.ismodule(x)]
+        self._lists = [x for x in inside if type(x) is list]
+        self._attributes = [vars(x) for x in inside if hasattr(x, "__dict__")]
         self._loose: list[tuple[str, torch.Tensor]] = []
         if closed_over:
             functions = {"": fn} | {name: x for name, x in settings.items() if callable(x)}
@@ -86,7 +93,8 @@ class StandIns:
     def kept(self) -> Iterator[None]:
         """Around a forward pass and its backward pass, which may run the forward pass again."""
         tables = [table for part in self._parts for table in (vars(part), part._parameters, part._buffers)]
-        before = list(map(dict, tables))
+        tables += self._attributes
+        before, items = list(map(dict, tables)), list(map(list, self._lists))
         try:
             yield
         finally:
@@ -94,6 +102,8 @@ class StandIns:
                 for added in table.keys() - old.keys():
                     del table[added]
                 table.update(old)
+            for own, old_items in zip(self._lists, items, strict=True):
+                own[:] = old_items
 
     def call(self, call: Call, arrays: Sequence[Any], copy_of: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         """The function's result with `arrays` in their places, and `copy_of` each other tensor. Use it in `kept`."""
