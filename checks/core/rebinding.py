@@ -79,7 +79,8 @@ def _with_parts(thing: Any, new: dict[Any, Any]) -> Any:
         return types.MethodType(*parts.values())
     if isinstance(thing, functools.partial):
         keywords = {name: parts.pop(name) for name in thing.keywords}
-        return functools.partial(*parts.values(), **keywords)
+        function, *args = parts.values()
+        return functools.partial(function, *args, **keywords)
     if isinstance(thing, list | tuple):
         return type(thing)(*parts.values()) if hasattr(thing, "_fields") else type(thing)(parts.values())
     other = copy.copy(thing)
