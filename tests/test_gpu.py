@@ -1,5 +1,6 @@
 """What only a real GPU can show."""
 
+import copy
 import importlib
 import linecache
 import os
@@ -286,3 +287,22 @@ def test_a_fault_of_the_cpu_that_was_not_asked_for_is_a_note():
     report = checks.verify(kernel, refops.relu, device="gpu", cases=["nan"], order=0)
     assert report.ok and [note.device for note in report.notes] == ["cpu"]
     assert not checks.verify(kernel, refops.relu, device=["gpu", "cpu"], cases=["nan"], order=0).ok
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_model_on_the_gpu_against_its_copy_on_the_cpu(torch, dtype):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(128, 4, 256, dropout=0, activation="gelu", batch_first=True)
+    reference, x = torch.nn.TransformerEncoder(layer, 2), torch.randn(2, 256, 128)
+    candidate = copy.deepcopy(reference).to("cuda", getattr(torch, dtype))
+    found = checks.compare(candidate, reference, x)
+    assert found.ok, str(found)
+    assert checks.audit(candidate, x.to("cuda", getattr(torch, dtype))).ok
+    candidate.layers[1].norm1.eps = 0.05
+    assert checks.compare(candidate, reference, x).origin.module == "layers.1.norm1"
+
+
+def test_a_nan_that_would_trip_an_assertion_leaves_the_gpu_usable(torch):
+    x = torch.tensor([1.0, -1], device="cuda")
+    assert checks.locate(lambda x: torch.multinomial(x.sqrt(), 1), x).primitive == "aten.sqrt"
+    assert x.sum().item() == 0

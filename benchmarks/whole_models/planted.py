@@ -3,22 +3,28 @@
 python -m benchmarks.whole_models.planted [distilgpt2 t5-small bert equinox linen]
 """
 
+import collections
 import copy
+import functools
 import random
 import sys
 import time
 from unittest import mock
 
+import jax
 import torch
 from torch import nn
 
 import checks
 from benchmarks.whole_models.models import PRETRAINED, pretrained
-from tests.models import jax_transformers
+from tests.models import jax_transformers as zoo
 
 ATTENTION = ("GPT2Attention", "T5Attention", "BertSelfAttention")
 ACTIVATIONS = ("NewGELUActivation", "GELUActivation", "ReLU")
 NORMS = ("LayerNorm", "T5LayerNorm")
+DEPTH = 6  # of the JAX models
+# The relative change of a layer's result that each dtype can show: one step of bfloat16, and eight of float32.
+LEAST_SHOWN = {"float32": 2**-20, "bfloat16": 2**-7}
 
 
 class Steeper(torch.autograd.Function):
@@ -92,46 +98,54 @@ FAULTS = {
 }
 
 
-def report(label, due, candidate, reference, *args, **options):
-    """`due` is the path that should be named, or None for a sound pair."""
+def compared(label, candidate, reference, *args, **options):
     start = time.perf_counter()
     found = checks.compare(candidate, reference, *args, **options)
-    is_right = found.ok if due is None else bool(found.origin) and found.origin.module == due
-    print(
-        f"{'right' if is_right else 'WRONG'}  {label}  {due or ''}  {found!r}  {time.perf_counter() - start:.0f} s",
-        flush=True,
-    )
-    return is_right
+    print(f"{label}: {found!r}, {time.perf_counter() - start:.0f} s", flush=True)
+    return found
 
 
 def of_torch(name, rng):
+    """Each pair: what it is, the path that should be named, and the comparison."""
     model, batch = pretrained(name)
-    yield report(f"{name} bfloat16", None, copy.deepcopy(model).bfloat16(), model, kwargs=batch)
-    yield report(f"{name} compiled", None, torch.compile(model), model, kwargs=batch)
-    for dtype in (torch.float32, torch.bfloat16):
-        for fault, fits in FAULTS.items():
-            candidate = copy.deepcopy(model).to(dtype)
-            path, module = rng.choice([(path, one) for path, one in candidate.named_modules() if fits(one)])
-            fault(module)
-            yield report(f"{name} {dtype} {fault.__name__}", path, candidate, model, kwargs=batch)
+    yield "bfloat16", None, compared("bfloat16", copy.deepcopy(model).bfloat16(), model, kwargs=batch)
+    yield "compiled", None, compared("compiled", torch.compile(model), model, kwargs=batch)
+    for fault, fits in FAULTS.items():
+        path = rng.choice([path for path, module in model.named_modules() if fits(module)])
+        for dtype in LEAST_SHOWN:
+            candidate = copy.deepcopy(model).to(getattr(torch, dtype))
+            fault(candidate.get_submodule(path))
+            yield dtype, path, compared(f"{dtype} {fault.__name__} in {path}", candidate, model, kwargs=batch)
 
 
 def of_jax(name, rng):
-    make, tokens = getattr(jax_transformers, f"in_{name}"), jax_transformers.TOKENS
-    sizes = {"depth": 6, "width": 64}
-    yield report(f"{name} bfloat16", None, make(dtype="bfloat16", **sizes), make(**sizes), tokens)
-    yield report(f"{name} compiled", None, jax_transformers.jax.jit(make(**sizes)), make(**sizes), tokens)
-    for dtype in ("float32", "bfloat16"):
-        for fault, part in jax_transformers.FAULTS.items():
-            block = rng.randrange(sizes["depth"])
-            path = jax_transformers.path_of(name, block, part)
-            yield report(f"{name} {dtype} {fault}", path, make(fault, block, dtype, **sizes), make(**sizes), tokens)
+    make, tokens = functools.partial(getattr(zoo, f"in_{name}"), depth=DEPTH, width=64), zoo.TOKENS
+    yield "bfloat16", None, compared("bfloat16", make(dtype="bfloat16"), make(), tokens)
+    yield "compiled", None, compared("compiled", jax.jit(make()), make(), tokens)
+    for fault, part in zoo.FAULTS.items():
+        block = rng.randrange(DEPTH)
+        path = zoo.path_of(name, block, part)
+        for dtype in LEAST_SHOWN:
+            yield dtype, path, compared(f"{dtype} {fault} in {path}", make(fault, block, dtype), make(), tokens)
 
 
 def main():
+    counts = collections.defaultdict(list)
     for name in sys.argv[1:] or [*PRETRAINED, "equinox", "linen"]:
-        found = list((of_torch if name in PRETRAINED else of_jax)(name, random.Random(name)))
-        print(f"{name}: {sum(found[:2])} of 2 sound pairs pass, {sum(found[2:])} of {len(found) - 2} faults are named")
+        print(name)
+        for dtype, path, found in (of_torch if name in PRETRAINED else of_jax)(name, random.Random(name)):
+            if path is None:
+                counts["sound pairs pass"].append(found.ok)
+                continue
+            if dtype == "float32":  # its size, as float32 measures it
+                size = next(layer.error for layer in found.layers if layer.path == path)
+            is_named = bool(found.origin) and found.origin.module == path
+            group = "larger" if size > LEAST_SHOWN[dtype] else "smaller"
+            counts[f"faults are named in {dtype} that are {group} than {LEAST_SHOWN[dtype]:.2g}"].append(is_named)
+            if not is_named:
+                print(f"  missed, at a size of {size:.2g}")
+    for what, found in sorted(counts.items()):
+        print(f"{sum(found)} of {len(found)} {what}")
 
 
 if __name__ == "__main__":

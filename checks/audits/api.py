@@ -33,17 +33,17 @@ def _dtype_of(arrays: Sequence[Any]) -> str:
 class _Auditor(Lineage):
     def __init__(self, subject: Subject, definition: Frame, declared: Format | None) -> None:
         super().__init__(subject.numbers, definition)
-        self._subject, self._declared = subject, declared
+        self._subject, self._precision = subject, declared
         self._swallowed: set[Birth] = set()
         self.found: list[Result] = []
         self.inputs_at_birth: dict[Birth, Inputs | None] = {}
 
     def step(self, step: Step, inputs: Sequence[Tagged], outputs: Sequence[Any]) -> list[Any]:
         arrays, seen = [x.array for x in inputs], []
-        for measured in ops.measure(self._subject, step, arrays, outputs, self._declared):
+        for measured in ops.measure(self._subject, step, arrays, outputs, self._precision):
             kept = arrays
             if measured.seen.verdict.is_fault:
-                kept = list(ops.shrunk(self._subject, step, arrays, measured, self._declared))
+                kept = list(ops.shrunk(self._subject, step, arrays, measured, self._precision))
             if measured.seen.kind is not Kind.SWAMPED:
                 seen.append((ops.observation(measured), kept))
         notes = [ranges.near_overflow(self._numbers, step, arrays, y) for y in outputs]

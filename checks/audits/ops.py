@@ -28,7 +28,7 @@ def measure(
         return []
     (segment, positions), numbers = found, subject.numbers
     precision = precision_of([*formats, declared if step.kind.adds_up else None])
-    suspects = [Suspect(outputs[i]) for i in positions]
+    suspects = [Suspect(outputs[i], is_value=not step.backward) for i in positions]
     measured = SegmentJudge(segment, precision, numbers).judge(suspects)
     if segment.lacks_float64:
         return [Measured.unsupported(_NO_FLOAT64)]

@@ -44,4 +44,5 @@ def swallowed(numbers: Numbers, lineage: Lineage, inputs: Sequence[Tagged], outp
         return []
     infinite = [x for x in tagged if (numbers.not_finite(x.array) & ~numbers.is_nan(x.array)).any()]
     births = [lineage.births[number] for x in infinite for number in lineage.births_in(x)]
+    births = [birth for birth in births if "attention" not in birth.origin.primitive]  # it pads its own notes with them
     return [birth for birth in births if birth.is_infinite and not birth.is_meant]

@@ -16,7 +16,7 @@ from checks.core.formats import Format, coarsest, formats_of
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
 from checks.frameworks.numbers import Numbers
-from checks.frameworks.watching import Rule
+from checks.frameworks.watching import RuleCall
 from checks.judge.statistics import percent
 
 _STEPS = (1e-2, 3e-2, 1e-3, 3e-3, 1e-4, 1e-1, 1e-5, 1e-6)  # of an argument's typical size, the likeliest first
@@ -40,7 +40,7 @@ class _Difference(NamedTuple):
 class _Point:
     """The rule at one set of arguments, with fixed random cotangents."""
 
-    def __init__(self, rule: Rule, numbers: Numbers, arrays: Sequence[Any], cotangents: Sequence[Any] = ()) -> None:
+    def __init__(self, rule: RuleCall, numbers: Numbers, arrays: Sequence[Any], cotangents: Sequence[Any] = ()) -> None:
         self._rule, self._numbers, self.arrays = rule, numbers, arrays
         self.outputs, pull = rule.evaluate(arrays)
         self.cotangents = cotangents or [numbers.normal(y, seed) for seed, y in enumerate(self.outputs)]
@@ -111,7 +111,7 @@ def _mismatch(point: _Point, index: int, direction: Any, is_random: bool) -> flo
     return None
 
 
-def _widest(rule: Rule, numbers: Numbers, own: _Point) -> _Point:
+def _widest(rule: RuleCall, numbers: Numbers, own: _Point) -> _Point:
     for name in numbers.widest_dtypes(rule.arrays[0]):
         dtypes = [np.promote_types(name, numbers.dtype_of(x)) if x.itemsize > 2 else name for x in rule.arrays]
         try:
@@ -136,7 +136,7 @@ def _against_the_wide_one(own: _Point, wide: _Point, index: int) -> str:
     return ""
 
 
-def check(rule: Rule, numbers: Numbers) -> list[Observation]:
+def check(rule: RuleCall, numbers: Numbers) -> list[Observation]:
     """One for each argument that needs a gradient."""
     try:
         own = _Point(rule, numbers, rule.arrays)

@@ -77,7 +77,9 @@ class Result:
     def _title(self) -> str:
         quantity = f"{self.quantity} of {self.argument}" if self.argument else self.quantity
         count = [f"{self.wrong} of {self.elements} elements"] if self.wrong else []
-        return " · ".join(filter(None, [self._call, self.module, quantity, self.subject, self.device, self.dtype, *count]))
+        return " · ".join(
+            filter(None, [self._call, self.module, quantity, self.subject, self.device, self.dtype, *count])
+        )
 
     @property
     def _details(self) -> list[str]:

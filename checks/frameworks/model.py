@@ -76,9 +76,6 @@ class Model(Function):
             raise UsageError(f"No argument of {self.name} is a floating-point array, so it has no gradient.")
 
     @abc.abstractmethod
-    def on(self, device: str) -> Self: ...
-
-    @abc.abstractmethod
     def widened(self) -> Self:
         """The same function for float64 arrays."""
 
@@ -92,10 +89,6 @@ class Model(Function):
 
     def borrowing(self) -> Self:
         """It may share memory with the arrays of a case, and write to them. That spares a large model its copies."""
-        return self
-
-    def only_where_wanted(self) -> Self:
-        """If some of its arrays ask for a gradient, the others get none."""
         return self
 
     def uncompiled(self) -> Self | None:

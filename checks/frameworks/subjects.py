@@ -51,8 +51,8 @@ def subjects_of(
     given = [framework_of(x) for _, x in trees.leaves(arguments)]
     of_arguments = next((one for one in given if one in _CLASSES), None)
     own = [_written_in(fn) for fn in functions.values()]
-    if len(set(filter(None, own))) < 2:  # the code of one function may well use both
-        own = [of_arguments or next(filter(None, own), "jax")] * len(own) if None not in own or len(own) < 2 else own
+    if len(own) == 1 and of_arguments:  # its code may well use both
+        own = [of_arguments]
     frameworks = [one or of_arguments or next(filter(None, own), "jax") for one in own]
     found = []
     for fn, framework in zip(functions.values(), frameworks, strict=True):

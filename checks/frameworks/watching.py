@@ -74,7 +74,7 @@ class Opaque(Step):
 
 
 @dataclasses.dataclass(frozen=True)
-class Rule:
+class RuleCall:
     """One call of a function whose derivative is written by hand."""
 
     name: str
@@ -96,11 +96,11 @@ class Run:
     passes: int = 0  # backward passes that were completed
     failure: Exception | None = None  # why the next one was not
     remarks: list[str] = dataclasses.field(default_factory=list)
-    rules: list[Rule] = dataclasses.field(default_factory=list)
+    rules: list[RuleCall] = dataclasses.field(default_factory=list)
 
 
-def every_result(run: Run) -> Collection[Port]:
-    return trained_on([port for port in run.visits.whole.ports if port.side is Side.OUTPUT])
+def every_result(run: Run) -> Mapping[Port, float]:
+    return dict.fromkeys(trained_on([port for port in run.visits.whole.ports if port.side is Side.OUTPUT]), 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +109,8 @@ class Plan:
 
     order: int = 0  # backward passes
     trained: Collection[str] | None = None  # leaves that get a gradient, beside those that ask for one
-    seeds: Callable[[Run], Collection[Port]] = every_result  # the results and leaves from which a pass may start
+    # The results and leaves from which a pass may start, each with its cotangent if it is a scalar. Others' are random.
+    seeds: Callable[[Run], Mapping[Port, float]] = every_result
     # It gets each array at the edge of a layer, and its source if the run is taped. It may return one to go on with.
     cross: Callable[[Crossing, Any, Any], Any] | None = None
     taped: bool = False

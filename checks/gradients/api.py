@@ -21,7 +21,7 @@ from checks.gradients.culprit import guilty_rule, origin_of_nan, wrong_in_a_half
 from checks.gradients.orders import Checked, Maps
 from checks.gradients.own_dtype import is_half
 from checks.gradients.real_map import Arrays, to_real
-from checks.models.runs import topic_of
+from checks.gradients.runs import topic_of
 from checks.report.report import Report
 
 _LARGE = 120  # the largest magnitude of the edge case "large": beyond where eˣ overflows in float32

@@ -13,9 +13,9 @@ from checks.frameworks.registry import model_of
 from checks.gradients.orders import Maps
 from checks.gradients.own_dtype import is_half
 from checks.gradients.real_map import Arrays
+from checks.gradients.runs import case_for
 from checks.models.locate import where_born
 from checks.models.origin import origin_in
-from checks.models.runs import case_for
 
 _MOST_RULES = 64  # each is checked by itself, which costs as much as a small function
 

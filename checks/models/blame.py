@@ -8,7 +8,7 @@ from checks.core.errors import UsageError
 from checks.core.formats import TF32
 from checks.core.words import Kind
 from checks.frameworks.layers import Crossing, Side, Visit, is_within
-from checks.frameworks.steps import Step, StepKind
+from checks.frameworks.steps import Step
 from checks.models.alignment import Alignment
 from checks.models.divergence import Made, Steps, first_without_counterpart
 from checks.models.forcing import Finding, Recording
@@ -60,7 +60,7 @@ def _cause(finding: Finding, alignment: Alignment, weights: Weights, made: Made 
     visit, seen = finding.visit, finding.measured.seen
     if seen.kind in _OF_A_NAN and made and made.is_given_nan and not made.nans:
         return "it drops a NaN, as an fmax-style maximum does"
-    if seen.cause == TF32.name and made and made.kind is StepKind.PRODUCT:
+    if seen.cause == TF32.name:
         return TF32_CAUSE
     paths = visit.path, alignment.visits[visit.key][0]
     ours, theirs = (

@@ -29,7 +29,11 @@ class Closeness(NamedTuple):
 
 
 def as_rows(x: Any) -> Any:
-    return x.reshape(-1, x.shape[-1]) if x.ndim else x.reshape(1, 1)
+    """Those of a 1 x 1 filter run along its channels."""
+    shape = list(x.shape)
+    while len(shape) > 2 and shape[-1] == 1:
+        shape.pop()
+    return x.reshape(-1, shape[-1] if shape else 1)
 
 
 def both_mask(xp: Any, a: Any, b: Any) -> Any:

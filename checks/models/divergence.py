@@ -12,7 +12,7 @@ import numpy as np
 
 from checks.core.formats import is_floating
 from checks.frameworks.numbers import Numbers
-from checks.frameworks.steps import Frame, Step, StepKind
+from checks.frameworks.steps import Frame, Step
 from checks.frameworks.watching import Observer, Tagged
 from checks.models.closeness import both_mask
 from checks.models.origin import Origin, operands_at, origin_of
@@ -33,7 +33,6 @@ class Made:
     norm: float  # of all its finite numbers, other than masks
     nans: int
     origin: Origin | None = None
-    kind: StepKind = StepKind.EXACT
     is_given_nan: bool = False
 
     @property
@@ -87,9 +86,7 @@ class Steps(Observer):
             if math.prod(y.shape):
                 operands = operands_at(self._numbers, "sort", arrays, (), ()) if step.name != "custom kernel" else ()
                 origin = origin_of(step, "", self._definition, operands)
-                self.made.append(
-                    dataclasses.replace(self._of(y), origin=origin, kind=step.kind, is_given_nan=is_given_nan)
-                )
+                self.made.append(dataclasses.replace(self._of(y), origin=origin, is_given_nan=is_given_nan))
         return [0] * len(outputs)
 
 

@@ -73,8 +73,8 @@ class Forcing:
         trained = {leaf.name for leaf in candidate.leaves if leaf.is_trained}
         wanted = {other.name for other, port in ports.items() if port.side is Side.LEAF and port.name in trained}
         starts = {crossing.port for crossing in self._recording.arrays if crossing.is_a_cotangent}
-        seeds = {other for other, port in ports.items() if port in starts}
-        return Plan(passes or min(self._recording.order, 1), wanted, lambda run: seeds if passes else (), **more)
+        seeds = {other: 1.0 for other, port in ports.items() if port in starts}
+        return Plan(passes or min(self._recording.order, 1), wanted, lambda run: seeds if passes else {}, **more)
 
     def watch(self, observer: Observer, passes: int) -> None:
         """The same run again, to see its steps."""
@@ -83,8 +83,8 @@ class Forcing:
     def findings(self) -> tuple[list[Finding], Run]:
         """In the order in which the arrays are made."""
         run = self._reference.run(self._plan(self._alignment.candidate.passes, cross=self._cross, taped=True))
-        while self._suspects:
-            self._judge(self._suspects.popitem()[1])
+        for key in sorted(self._suspects, key=lambda key: -len(key[0].path)):  # the top level needs the most room
+            self._judge(self._suspects.pop(key))
         found = [*filter(None, self._found.values()), *self._gradients_that_are_not_due(run)]
         return sorted(found, key=lambda finding: finding.crossing.order), run
 

@@ -1,6 +1,7 @@
 """`locate`."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from checks.models.origin import Origin, fused, origin_in
 from refops.toolkit import is_key
 
 
-class _Glance(Observer):
+class _ResultsOnly(Observer):
     """Looks at the results alone, which costs next to nothing."""
 
     def __init__(self, numbers: Numbers) -> None:
@@ -62,25 +63,26 @@ def locate(
 
 def _birth_in(subject: Subject, order: int, definition: Frame) -> Origin | None:
     """Only if a plain run shows something is it run again, with every step watched."""
-    glance = _Glance(subject.numbers)
+    plain = _ResultsOnly(subject.numbers)
     try:
-        run = subject.run(Plan(order, observer=glance, sees_steps=False))
+        run = subject.run(Plan(order, observer=plain, sees_steps=False))
     except UsageError:
         raise
     except Exception as error:
         if origin := _watched(subject, order, definition):
             return origin
         raise error
-    if (glance.is_spoiled or glance.may_hide_one or run.failure) and (origin := _watched(subject, order, definition)):
+    if (plain.is_spoiled or plain.may_hide_one or run.failure) and (origin := _watched(subject, order, definition)):
         return origin
     if run.failure:
-        raise UsageError(f"The backward pass of {subject.name} raised {first_line(run.failure)}") from run.failure
-    if glance.is_spoiled:
+        why = first_line(run.failure)
+        warnings.warn(f"Only the forward pass of {subject.name} was searched. Its backward raised {why}", stacklevel=3)
+    if plain.is_spoiled:
         message = "Its result is not finite, though every array in it is. Look at the arithmetic in Python or NumPy."
         return origin_in("python", (), False, message, definition)
     if compiled := run.visits.outermost_compiled():
-        subject.run(Plan(order, compiled=compiled, compiles=True, observer=glance, sees_steps=False))
-    if glance.is_spoiled:
+        subject.run(Plan(order, compiled=compiled, compiles=True, observer=plain, sees_steps=False))
+    if plain.is_spoiled:
         return fused(definition, "every result is finite", compiled[0][0] if len(compiled) == 1 else "")
     return None
 
@@ -93,7 +95,9 @@ def _watched(subject: Subject, order: int, definition: Frame) -> Origin | None:
         raise
     except Exception as error:
         failure = error
-    return lineage.origin or (failure and lineage.before_an_exception(first_line(failure)))
+    if failure and not lineage.origin:
+        return lineage.before_an_exception(first_line(failure))
+    return lineage.origin
 
 
 class _Tagging(Hook[Tagged]):

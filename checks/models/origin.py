@@ -38,7 +38,7 @@ class Origin:
     phase: str
     operands: tuple[Any, ...]
     message: str
-    module: str = ""
+    module: str = dataclasses.field(default="", kw_only=True)
 
     def __str__(self) -> str:
         code = linecache.getline(self.file, self.line).strip()
@@ -77,7 +77,7 @@ def origin_in(
     file, line = min(frames, key=_whose, default=otherwise)
     if frames and frames[0] != (file, line) and _whose(frames[0]) is _Code.LIBRARY:
         message += f" It is inside {frames[0][0]}:{frames[0][1]}."
-    return Origin(name, file, line, "backward" if backward else "forward", (), message, module)
+    return Origin(name, file, line, "backward" if backward else "forward", (), message, module=module)
 
 
 def origin_of(step: Step, message: str, otherwise: Frame, operands: Sequence[Any] = ()) -> Origin:
@@ -87,7 +87,7 @@ def origin_of(step: Step, message: str, otherwise: Frame, operands: Sequence[Any
 
 def fused(definition: Frame, otherwise: str, module: str = "") -> Origin:
     message = f"It appears only when the program is compiled as a whole; one operation at a time, {otherwise}."
-    return Origin("fusion", *definition, "forward", (), message, module)
+    return Origin("fusion", *definition, "forward", (), message, module=module)
 
 
 def sketch(numbers: Numbers, x: Any) -> str:
@@ -106,7 +106,7 @@ def operands_at(
     numbers: Numbers, name: str, inputs: Sequence[Any], place: tuple[int, ...], shape: Sequence[int]
 ) -> list[Any]:
     """The elements of a step's inputs that make the one at `place` in an output of this shape."""
-    found = []
+    found: list[Any] = []
     for x in inputs[:_MOST_OPERANDS]:
         fits = x.ndim <= len(shape) and all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False))
         if not fits or any(word in name for word in _MIXING) or not math.prod(x.shape):

@@ -5,12 +5,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from checks.core.errors import UsageError, describe, is_out_of_memory
-from checks.core.formats import Format, formats_of
+from checks.core.formats import FLOAT16, Format, formats_of
 from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, is_within, trained_on
 from checks.frameworks.watching import Observer, Plan, Run, Subject
 from checks.models.alignment import Alignment, align
 from checks.models.forcing import Finding, Forcing, Recording
 from checks.models.parameters import Weights
+
+_LOSS_SCALE = 256  # as in float16 training. Without one, a mean over many tokens has gradients that underflow.
 
 
 class Raised(UsageError):
@@ -21,11 +23,12 @@ class Raised(UsageError):
         self.subject, self.error = subject, error
 
 
-def _seeds(alignment: Alignment) -> Collection[Port]:
+def _seeds(alignment: Alignment) -> Mapping[Port, float]:
     """A backward pass starts only from what the reference has too."""
     ports = [port for port in alignment.ports.values() if port.visit == WHOLE]
     results = trained_on([port for port in ports if port.side is Side.OUTPUT])
-    return {*results, *(port for port in ports if port.side is Side.LEAF)}
+    scale = _LOSS_SCALE if FLOAT16 in _formats(alignment.candidate)[WHOLE] else 1
+    return dict.fromkeys(results, scale) | {port: 1 for port in ports if port.side is Side.LEAF}
 
 
 def _formats(run: Run) -> dict[Key, list[Format]]:
@@ -76,7 +79,7 @@ class Pair:
             if crossing.port.visit == WHOLE and not crossing.passes:
                 results[crossing.port] = subject.snapshot(x)
 
-        plan = Plan(order, seeds=lambda run: (), cross=keep, compiled=compiled, compiles=self.is_mutual)
+        plan = Plan(order, seeds=lambda run: {}, cross=keep, compiled=compiled, compiles=self.is_mutual)
         return self._run(subject, plan), results
 
     def record(self, order: int, outline: Run, compiled: Collection[Key] = ()) -> Recording:
@@ -87,7 +90,7 @@ class Pair:
         def keep(crossing: Crossing, x: Any, source: Any) -> None:
             arrays[crossing] = self.candidate.snapshot(x)
 
-        def seeds(run: Run) -> Collection[Port]:
+        def seeds(run: Run) -> Mapping[Port, float]:
             if not aligned:
                 aligned.append(align(run, outline, self.names, self.weights))
             return _seeds(aligned[0])
@@ -102,6 +105,6 @@ class Pair:
 
     def watch(self, recording: Recording, passes: int, ours: Observer, theirs: Observer) -> None:
         """Runs both as they were run for this recording, to see their steps."""
-        seeds = _seeds(recording.alignment) if passes else ()
+        seeds = _seeds(recording.alignment) if passes else {}
         self._run(self.candidate, Plan(passes or min(recording.order, 1), seeds=lambda run: seeds, observer=ours))
         Forcing(self.reference, recording, self.declared, self.is_mutual).watch(theirs, passes)

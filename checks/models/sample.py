@@ -49,7 +49,7 @@ class Sample:
         self.own = None if self.own is None else np.where(self.masks, 0, self.own)
 
     def place_in_the_whole(self, row: int, column: int) -> tuple[int, ...]:
-        return (*map(int, np.unravel_index(self.rows[row], self.shape[:-1])), int(column)) if self.shape else ()
+        return tuple(map(int, np.unravel_index(self.rows[row] * self.actual.shape[1] + column, self.shape)))
 
 
 class Sampled(Reference):
@@ -76,7 +76,7 @@ class Sampled(Reference):
         self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
     ) -> list[Any]:
         assert isinstance(hook, Rounding)
-        found = {}
+        found, hook.underflows = {}, True
         for index, draws in self.segment.walk(hook, hook.argument):
             if sample := self._samples.get(index):
                 stack = draws.stack.reshape(len(draws.stack), -1, sample.actual.shape[1])[:, sample.rows]

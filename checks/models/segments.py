@@ -5,7 +5,8 @@ One draw of the rounding model clears most of them, where they lie. Some rows of
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,14 +26,18 @@ from checks.models.closeness import Closeness, closeness, explained_alone
 from checks.models.measured import Measured, Suspect
 from checks.models.sample import ExpectedOfSamples, Sample, Sampled
 from checks.truth.expected import Expected
-from checks.truth.noise import DRAWS, noise_for
+from checks.truth.noise import DRAWS, Noise, noise_for
+from checks.truth.products import with_reduced_products
 from checks.truth.rounding import Rounding, Rules
 from refops.toolkit import TEXTBOOK, widen
 
 _SLOPE_MARGIN = 7  # standard deviations of the draws' slopes
 _FEWEST_FOR_A_SLOPE = 256  # elements. Fewer are held to their own tolerance alone.
-_TF32_ERRORS = (0.01, 3)  # in TF32's roundings: less in a long sum, in which they average out
-TF32_CAUSE = 'TF32 in this product. If that is meant, declare it: precision="tf32"'
+_ALIKE = 1 / 4  # the share that two arrays of errors have in common. By chance, it is 1 / √elements.
+_VAST = (
+    2**26
+)  # elements in one array, such as the logits of a long text. Each copy in float64 takes a gigabyte or more.
+TF32_CAUSE = 'TF32 in a product. If that is meant, declare it: precision="tf32"'
 _UNSTABLE = "Rounding alone can move it by as much as its size, so it could not be judged."
 
 
@@ -72,14 +77,22 @@ class SegmentJudge:
             found[index] = measured
         return found
 
-    def _closeness(self, suspects: Sequence[Suspect], with_a_draw: bool) -> list[Closeness]:
-        backend, found = self.segment.backend, {}
-        noise = noise_for(self.precision).on(backend).some(backend, 0, 1) if with_a_draw else None
-        hook = Rounding(backend, Rules(self.precision, gates=True), noise)
+    def _walk(self, noise: Noise | None) -> Iterator[tuple[int, Any]]:
+        hook = Rounding(self.segment.backend, Rules(self.precision, gates=True), noise)
+        hook.underflows, hook.draws = True, bool(noise and noise.draws)
         with TEXTBOOK(True):
             for index, y in self.segment.walk(hook, hook.argument):
-                actual = self.numbers.adopt(suspects[index].actual, y.stack)
-                found[index] = closeness(self.numbers, self.precision, actual, *y.stack[:2])
+                yield index, y.stack
+
+    def _closeness(self, suspects: Sequence[Suspect], with_a_draw: bool) -> list[Closeness]:
+        """A vast segment is walked for its draw first, with no truth beside it and each fused op as one step."""
+        backend, found, drawn = self.segment.backend, {}, {}
+        noise = noise_for(self.precision).on(backend).some(backend, 0, 1) if with_a_draw else None
+        if noise and self.segment.largest > _VAST:
+            drawn, noise = dict(self._walk(Noise(noise.u[1:], noise.rounds_constants[1:]))), None
+        for index, stack in self._walk(noise):
+            actual = self.numbers.adopt(suspects[index].actual, stack)
+            found[index] = closeness(self.numbers, self.precision, actual, stack[0], *drawn.pop(index, stack[1:]))
         return [found[index] for index in range(len(suspects))]
 
     def _judge_samples(self, samples: Mapping[int, Sample]) -> list[Measured]:
@@ -96,7 +109,7 @@ class SegmentJudge:
             seen = self._observation(judgement, sample)
             if seen.kind is Kind.INACCURATE and not self.is_mutual and (why := allowances.reason_for(position, sample)):
                 seen = Observation(Verdict.NOTE, Kind.LOOSE, why)
-            elif seen.kind is Kind.INACCURATE and self._is_as_small_as_tf32(sample, truths[position]):
+            elif seen.kind is Kind.INACCURATE and self._looks_like_tf32(expected, position, sample, truths[position]):
                 seen = seen.but(cause=TF32.name)
             worst = judgement.summaries[0].place
             place, pair = sample.place_in_the_whole(*worst), (sample.actual[worst], expected.truth[position][worst])
@@ -140,8 +153,13 @@ class SegmentJudge:
         limit = explained_alone(self.precision) + errors[0] + _SLOPE_MARGIN * math.sqrt(np.mean(np.square(slopes)))
         return slope if truth.size >= _FEWEST_FOR_A_SLOPE and abs(slope) > limit else 0.0
 
-    def _is_as_small_as_tf32(self, sample: Sample, truth: np.ndarray) -> bool:
-        least, most = _TF32_ERRORS
-        error = max(error_and_slope(x, truth)[0] for x in (sample.actual, sample.own) if x is not None)
-        has_a_product = self.precision.compute == FLOAT32 and StepKind.PRODUCT in self.segment.kinds
-        return has_a_product and least < error / TF32.eps < most
+    def _looks_like_tf32(self, expected: Expected, position: int, sample: Sample, truth: np.ndarray) -> bool:
+        """Whether its errors are those of shortened factors, element by element. Only some products may have them."""
+        if self.precision.compute != FLOAT32 or StepKind.PRODUCT not in self.segment.kinds:
+            return False
+        errors = np.nan_to_num(widen(sample.actual) - truth, posinf=0, neginf=0)
+        for truncates in (False, True):
+            due = np.nan_to_num(with_reduced_products(expected, TF32, truncates)[position] - truth, posinf=0, neginf=0)
+            if np.vdot(due, errors).real > _ALIKE * max(np.linalg.norm(errors), np.linalg.norm(due)) ** 2:
+                return True
+        return False

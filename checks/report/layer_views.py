@@ -21,6 +21,7 @@ _COLOURS: dict[str, str] = {
     Verdict.UNSUPPORTED: "#888",
 }
 _WIDTH, _HEIGHT, _MARGIN = 760, 220, 44  # of the chart, in pixels
+_MOST_GRID_LINES = 8
 _HEAD = ("layer", "error", "rounding explains", "verdict", "phase")
 
 
@@ -97,17 +98,15 @@ class Views(NamedTuple):
             return round(x, 1), round(10 + (high - decade) * (_HEIGHT - 40) / (high - low), 1)
 
         parts = []
-        for decade in range(int(high), int(low) - 1, -math.ceil((high - low) / 8)):
-            y = at(0, decade)[1]
-            parts.append(f'<path d="M{_MARGIN} {y}H{_WIDTH}" stroke="#8883"/><text y="{y + 4}">1e{decade}</text>')
+        for power in range(int(high), int(low) - 1, -math.ceil((high - low) / _MOST_GRID_LINES)):
+            y = at(0, power)[1]
+            parts.append(f'<path d="M{_MARGIN} {y}H{_WIDTH}" stroke="#8883"/><text y="{y + 4}">1e{power}</text>')
         line = " ".join("{},{}".format(*at(position, decade)) for position, decade in enumerate(limits))
         parts.append(f'<polyline points="{line}" fill="none" stroke="#888"/>')
         for position, (layer, decade) in enumerate(zip(self.layers, errors, strict=True)):
             (x, y), radius = at(position, decade), 2.5 if layer.verdict == Verdict.PASS else 5
-            hint = text(f"{_label(layer)}: {layer.verdict}")
-            parts.append(
-                f'<circle cx="{x}" cy="{y}" r="{radius}" fill="{_COLOURS[layer.verdict]}"><title>{hint}</title></circle>'
-            )
+            hint, colour = text(f"{_label(layer)}: {layer.verdict}"), _COLOURS[layer.verdict]
+            parts.append(f'<circle cx="{x}" cy="{y}" r="{radius}" fill="{colour}"><title>{hint}</title></circle>')
         legend = "Each layer's relative error, in order. The line is what rounding explains. Zero is at the foot."
         parts.append(f'<text x="{_MARGIN}" y="{_HEIGHT - 6}">{legend}</text>')
         style = f"max-width: {_WIDTH}px; font: 12px sans-serif; fill: currentColor"

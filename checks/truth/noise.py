@@ -63,17 +63,18 @@ class Noise(NamedTuple):
         xp.multiply(flat[:, end:], factors[:, :rest], out=found[:, end:])
         return found.reshape(len(found), *stack.shape[1:])
 
-    def by_value(self, backend: Backend, offset: int, truth: Any, format: Format, apart: bool) -> Any:
+    def by_value(self, backend: Backend, offset: int, truth: Any, format: Format, apart: bool, first: int = 0) -> Any:
         """Equal numbers round alike, so their errors do not average out. So do very close ones.
 
-        A number that the format holds, such as 1, has no error of its own to share. With `apart`, it goes by position.
+        A number that the format holds, such as 1, has no error of its own to share. With `apart`, it goes by position,
+        counted from `first`.
         """
         dropped = FLOAT64.fraction_bits - format.fraction_bits - _KEY_BITS
         xp, bits = backend.xp, abs(truth).view(backend.xp.int64)
         keys = (bits + int(_OFF_CENTRE * 2**dropped)) >> dropped
         if apart:
             is_held = (bits + _LAST_PLACES) & (2 ** (dropped + _KEY_BITS) - 1) < 2 * _LAST_PLACES
-            positions = xp.arange(math.prod(truth.shape)).reshape(truth.shape)
+            positions = first + xp.arange(math.prod(truth.shape)).reshape(truth.shape)
             keys = xp.where(is_held, (keys + positions) % _POSITIONS, keys)
         return backend.look_up(self.u, (keys & (_KEYS - 1)) + offset)
 

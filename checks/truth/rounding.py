@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checks.core.formats import FLOAT32, Format, Precision, is_floating
+from checks.core.formats import FLOAT16, FLOAT32, Format, Precision, is_floating
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.steps import Hook, Stack, Step, StepKind, Turn, aligned
 from checks.truth.noise import DRAWS, PERIOD, Noise
@@ -26,6 +26,7 @@ _UNITS_OF_CUT_FACTORS = 3  # what TF32 factors may cost a product, as for any ha
 # Tensor cores truncate their sums, so a TF32 product loses up to this many float32 roundings for each of its terms.
 _TRUNCATION_PER_TERM = 1 / 12
 _LONGEST_RUN = 2**22  # terms. A library splits a longer sum between several accumulators.
+_AT_ONCE = 2**25  # elements of an array whose noise is looked up together
 _REACH = 2  # a threshold within this many times a draw's departure counts as crossed
 
 
@@ -66,6 +67,8 @@ class Rules:
 class Rounding(Hook[Draws]):
     """Makes the draws that `noise` has layers for. Without it, it computes the truth alone."""
 
+    underflows = False  # every step may be stored in float16, as a model's are. A kernel keeps them in float32.
+
     def __init__(self, backend: Backend, rules: Rules, noise: Noise | None = None) -> None:
         self._backend, self._xp, self._rules = backend, backend.xp, rules
         self._table, self._count = noise, noise.draws if noise else 0
@@ -77,7 +80,7 @@ class Rounding(Hook[Draws]):
 
     def argument(self, x: Any, nudged: bool = True) -> Draws:
         stack = self._backend.widen(x)[None]
-        if nudged and self._count and is_floating(x):
+        if nudged and self._table and is_floating(x):
             stack = self._nudge(stack, self._rules.precision.of_argument(x.dtype))
         return Draws(stack, True, is_floating(x))
 
@@ -107,7 +110,16 @@ class Rounding(Hook[Draws]):
             return [Draws(y, exact, varying) for y in self._run(step, inputs)]
         if step.format and step.format.eps > self._rules.precision.compute.eps:
             return self._quantised(step, step.format, inputs, exact and step.kind is StepKind.CAST, varying)
-        return [Draws(y, False, varying) for y in self._rounded(step, inputs, varying)]
+        results = self._rounded(step, inputs, varying)
+        if self.underflows and self._table and self._rules.precision.compute == FLOAT16:
+            results = [self._underflowed(y, self._table) if is_floating(y) else y for y in results]
+        return [Draws(y, False, varying) for y in results]
+
+    def _underflowed(self, stack: Stack, table: Noise) -> Stack:
+        """Numbers below half the least one all become zero. That moves them one way, so it is tried as well."""
+        least, layers = FLOAT16.subnormal, table.rounds_constants.reshape(-1, *[1] * (stack.ndim - 1))
+        moved = self._nudge(stack, FLOAT32.eps, self._xp.minimum(abs(stack[:1]), least))
+        return self._xp.where(layers & (abs(stack) < least / 2), 0, moved)
 
     def _run(self, step: Step, inputs: Sequence[Draws]) -> list[Stack]:
         return step.run_wide([x.stack for x in inputs], self._xp)
@@ -233,6 +245,8 @@ class Rounding(Hook[Draws]):
         assert self._table
         precision = self._rules.precision
         if precision.is_half and eps >= precision.eps:
+            if size is None and not self._backend.traces and math.prod(stack.shape[1:]) > _AT_ONCE:
+                return self._nudge_in_parts(stack, eps, self._table)
             offset, apart = self._offsets.randrange(PERIOD), not self._rules.elementwise
             u = self._table.by_value(self._backend, offset, stack[0], precision.compute, apart)
         elif self._rules.elementwise:
@@ -242,6 +256,20 @@ class Rounding(Hook[Draws]):
         else:
             u = self._noise(stack.shape[1:])
         return self._backend.moved(stack, u, eps, size)
+
+    def _nudge_in_parts(self, stack: Stack, eps: float, table: Noise) -> Stack:
+        """The same by value, for a long array. Its keys would take several times its own memory."""
+        offset, apart, flat = (
+            self._offsets.randrange(PERIOD),
+            not self._rules.elementwise,
+            stack.reshape(len(stack), -1),
+        )
+        found = self._xp.empty((len(table.u), flat.shape[1]), dtype=flat.dtype, device=flat.device)
+        for first in range(0, flat.shape[1], _AT_ONCE):
+            part = flat[:, first : first + _AT_ONCE]
+            u = table.by_value(self._backend, offset, part[0], self._rules.precision.compute, apart, first)
+            found[:, first : first + _AT_ONCE] = self._backend.moved(part, u, eps, None)
+        return found.reshape(len(found), *stack.shape[1:])
 
     def scan(
         self, turn: Turn[Draws], state: list[Draws], items: list[Draws], length: int, reverse: bool

@@ -48,7 +48,8 @@ def attend(mixed, fault):
 
 
 def loss_of(logits, tokens):
-    return -jnp.take_along_axis(jax.nn.log_softmax(logits.astype("float32")), tokens[..., None], -1).mean()
+    scores = jax.nn.log_softmax(logits.astype("float32") / 8)
+    return -jnp.take_along_axis(scores, jnp.roll(tokens, -1, -1)[..., None], -1).mean()
 
 
 class Attention(eqx.Module):

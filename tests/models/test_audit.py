@@ -38,7 +38,9 @@ def test_a_wrong_library_op_is_named_and_saved_small(torch, mlp, tmp_path):
 
 def test_a_sum_that_the_library_keeps_in_bfloat16(torch):
     layer = torch.nn.Embedding(2, 256).bfloat16()
-    (finding,) = checks.audit(layer, torch.zeros(1024, dtype=torch.long)).failures
+    short = checks.audit(layer, torch.zeros(48, dtype=torch.long))
+    assert short.ok and "kept in bfloat16" in short.notes[0].message
+    (finding,) = checks.audit(layer, torch.zeros(4096, dtype=torch.long)).failures
     assert finding.op == "aten.embedding_dense_backward"
 
 

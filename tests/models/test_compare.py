@@ -135,7 +135,7 @@ def test_the_librarys_own_half_sums_are_a_note_and_hide_no_fault(torch, steeper,
     model, tokens = torch.nn.Embedding(2, 1024), torch.zeros(rows, dtype=torch.long)
     half = copy.deepcopy(model).bfloat16()
     found = checks.compare(half, model, tokens)
-    assert found.ok and "adds it up in bfloat16" in str(found)
+    assert found.ok and "in bfloat16" in found.layers[0].message
     half.forward = lambda tokens: torch.nn.functional.embedding(tokens, steeper(half.weight, 1.05))
     assert not checks.compare(half, model, tokens).ok
 
@@ -234,3 +234,86 @@ def test_nothing_of_the_users_changes(torch, mlp):
 def test_bad_input(mlp, options, said):
     with pytest.raises(ValueError, match=said):
         checks.compare(mlp(), mlp(), mlp.x, **options)
+
+
+@pytest.mark.parametrize("rows", [64, 16384])
+def test_partial_sums_in_a_half_type_are_a_note_and_hide_no_fault(torch, rows):
+    class Shift(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, bias, factor):
+            context.factor = factor
+            return x + bias
+
+        @staticmethod
+        def backward(context, g):
+            total = g
+            while len(total) > 1:
+                total = total[0::2] + total[1::2]
+            return g, context.factor * total[0], None
+
+    x, bias = torch.zeros(rows, 256).bfloat16(), torch.zeros(256).bfloat16()
+    assert checks.compare(lambda x, bias: Shift.apply(x, bias, 1), torch.add, x, bias).ok
+    assert not checks.compare(lambda x, bias: Shift.apply(x, bias, 1.012), torch.add, x, bias).ok
+
+
+@pytest.mark.parametrize("rows", [16, 2048])
+def test_gradients_that_underflow_in_float16_are_rounding_and_hide_no_fault(torch, steeper, rows):
+    x = torch.randn(rows, 128, generator=torch.Generator().manual_seed(0))
+    faint = lambda x: (x * 256).mul(2.0**-12).tanh().mul(2.0**-7)
+    assert checks.compare(lambda x: faint(x.half()), faint, x).ok
+    assert not checks.compare(lambda x: faint(steeper(x.half(), 1.1)), faint, x).ok
+
+
+def test_a_vast_segment_gets_the_same_verdicts(torch, transformer, monkeypatch):
+    monkeypatch.setattr("checks.models.segments._VAST", 0)
+    monkeypatch.setattr("checks.truth.rounding._AT_ONCE", 1000)
+    model = transformer("bfloat16")
+    model.blocks[2].attention.scale = 0.27
+    assert [one.path for one in compared(model, transformer).layers if one.verdict == "fail"] == ["blocks.2.attention"]
+
+
+def test_a_mixture_of_experts(torch, mlp):
+    weights, ends = torch.randn(3, 16, 8, generator=torch.Generator().manual_seed(0)), [4, 4, 24]
+
+    def grouped(x, weights):
+        order = torch.empty(24, dtype=torch.long).index_put_((torch.arange(24).flip(0),), torch.arange(24))
+        return torch._grouped_mm(x[order].tanh(), weights, torch.tensor(ends, dtype=torch.int32))
+
+    def looped(x, weights, factor=1):
+        parts = x.flip(0).tanh().bfloat16().tensor_split(ends[:-1])
+        return torch.cat([part @ weight for part, weight in zip(parts, weights.bfloat16(), strict=True)]) * factor
+
+    assert checks.compare(looped, grouped, mlp.x, weights).ok
+    assert checks.compare(lambda *given: looped(*given, 1.03), grouped, mlp.x, weights).origin
+
+
+def test_tf32_is_named_only_where_it_explains_the_error(torch, mlp):
+    shortened = lambda x: (x.view(torch.int32) & -(2**13)).view(torch.float32)
+    product = lambda x: x @ x.T
+    assert "TF32" in checks.compare(lambda x: shortened(x) @ shortened(x).T, product, mlp.x, order=0).origin.message
+    assert "TF32" not in checks.compare(lambda x: product(x) * 1.0002, product, mlp.x, order=0).origin.message
+
+
+def test_a_cache_is_compared_and_the_users_own_is_left_alone(torch, mlp):
+    class Cache:
+        def __init__(self):
+            self.keys = []
+
+        def update(self, keys):
+            self.keys.append(keys)
+
+    def decoder(factor):
+        return lambda x, cache: (cache.update(factor * x), (x.sin(), cache))[1]
+
+    cache = Cache()
+    assert checks.compare(decoder(1), decoder(1), mlp.x, cache).ok
+    assert not checks.compare(decoder(1.01), decoder(1), mlp.x, cache).ok and not cache.keys
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(torch, mlp, steeper, reentrant):
+    model, x = mlp(), mlp.x.requires_grad_()
+    checkpointed = lambda x: torch.utils.checkpoint.checkpoint(model, x, use_reentrant=reentrant)
+    assert checks.compare(checkpointed, mlp(), x).ok
+    model[1].register_forward_hook(lambda module, args, y: steeper(y, 1.02))
+    assert checks.compare(checkpointed, mlp(), x).origin.phase == "backward"

@@ -35,6 +35,7 @@ def is_a_layer(kind: type) -> bool:
 
 def parts_of(thing: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The modules inside a module, with their paths."""
+    items: Any
     if isinstance(thing, Mapping | list | tuple):
         items = thing.items() if isinstance(thing, Mapping) else enumerate(thing)
     else:

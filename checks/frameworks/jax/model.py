@@ -17,7 +17,7 @@ from checks.core.formats import FLOAT64, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Function
 from checks.frameworks.jax.derivatives import measure
-from checks.frameworks.jax.devices import jax_device, place_of
+from checks.frameworks.jax.devices import place_of
 from checks.frameworks.jax.function import NEEDS_VALUES, no_rule_for
 from checks.frameworks.jax.held import Held
 from checks.frameworks.jax.modules import state_in
@@ -72,9 +72,6 @@ class JaxModel(TracedFunction, Model):
         given = [np.asarray(leaf.value) for leaf in self.call.arrays]
         with jax.enable_x64(self._x64):
             return tuple(x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) for x in given)
-
-    def on(self, device: str) -> Self:
-        return self._variant(device=device, _device=jax_device(device))
 
     def _result(self, arrays: Sequence[Any]) -> list[Any]:
         """Its leaves, through other mappings and dataclasses too."""

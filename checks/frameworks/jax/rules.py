@@ -12,7 +12,7 @@ from checks.core.formats import is_floating, narrow
 from checks.frameworks.jax.devices import plain_settings
 from checks.frameworks.jax.steps import JaxStep
 from checks.frameworks.steps import Frame, Hook, Step
-from checks.frameworks.watching import Rule
+from checks.frameworks.watching import RuleCall
 from refops.toolkit import Program, is_key, run_wide, widen
 
 
@@ -20,7 +20,7 @@ class RuleFinder(Hook[Any]):
     """For a program that keeps such calls whole. JAX's own rules are passed over, and so are refops' markers."""
 
     def __init__(self) -> None:
-        self.rules: list[Rule] = []
+        self.rules: list[RuleCall] = []
 
     def constant(self, x: Any) -> Any:
         return x
@@ -35,7 +35,9 @@ class RuleFinder(Hook[Any]):
             moved = [i for i, x in enumerate(inputs) if i >= fixed and not is_key(x) and is_floating(x)]
             if moved and not written[0].startswith((*jax.__path__, __file__.rpartition("/")[0])):
                 evaluate = functools.partial(_evaluate, step, inputs, moved)
-                self.rules.append(Rule(name, step.frames, step.module, written, [inputs[i] for i in moved], evaluate))
+                self.rules.append(
+                    RuleCall(name, step.frames, step.module, written, [inputs[i] for i in moved], evaluate)
+                )
         return step.run(inputs)
 
 

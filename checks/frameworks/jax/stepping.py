@@ -98,7 +98,7 @@ class Stepping(Hook[_Array]):
         entry = None
         if self._plan.taped:
             entry = Entry(step, [x.source for x in inputs if x.source], size=max(y.size for y in results))
-        return [_Array(Tagged(y, tags[i]), entry and Source(entry, i)) for i, y in enumerate(results)]
+        return [_Array(Tagged(y, tags[i]), Source(entry, i) if entry else None) for i, y in enumerate(results)]
 
     def _cross(self, crossing: Crossing, x: _Array) -> _Array:
         """A layer that is computed again for the backward pass counts once."""

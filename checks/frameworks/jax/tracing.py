@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ from checks.frameworks.watching import Run
 from refops.toolkit import Program, is_key
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: Any) -> Iterator[type]:
     for other in kind.__subclasses__():
         yield other
         yield from _subclasses(other)
@@ -82,7 +82,7 @@ class Tracing:
                 like = step.eqn.outvars[0].aval
                 self.run.visits.by_key[crossing.port.visit].ports[crossing.port] = Like(like.shape, like.dtype)
 
-    def backward(self, seeds: Collection[Port]) -> bool:
+    def backward(self, seeds: Mapping[Port, float]) -> bool:
         """Adds one pass, if there is anything to differentiate."""
         leaves = self.run.leaves
         avals = zip(self.ports, self.closed.out_avals, strict=False)
@@ -99,7 +99,10 @@ class Tracing:
 
         def gradients_and_all() -> list[Any]:
             ys, pull, earlier = jax.vjp(chosen_and_all, *(leaf.value for leaf in leaves), has_aux=True)
-            cotangents = [NUMPY.normal(y, seed) if y.ndim else np.ones((), y.dtype) for seed, y in enumerate(ys)]
+            cotangents = [
+                NUMPY.normal(y, i) if y.ndim else np.full((), seeds[self.ports[i]], y.dtype)
+                for i, y in zip(chosen, ys, strict=True)
+            ]
             self.cotangents |= {self.results[i].in_pass(self._pass): g for i, g in zip(chosen, cotangents, strict=True)}
             return [*map(self._mark, crossings, pull(cotangents)), *earlier]
 

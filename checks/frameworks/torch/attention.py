@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from checks.frameworks.torch.steps import plain_name
 
 _MOST_SCORES = 2**25  # that are held at once. In float64, with a few draws, that is a gigabyte.
-Tensor = torch.Tensor
 
 
 def as_formula(func: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], list[Any]] | None:
@@ -92,6 +92,7 @@ def _backward(
         q, k, v, g = query[:, heads], key[:, own], value[:, own], cotangent[:, heads]
         weights = _weights(q, k, mask, heads, is_causal, scale)
         slopes = weights * (g @ _repeated(v, q).mT - (g * output[:, heads]).sum(-1, keepdim=True))
-        found = [slopes @ _repeated(k, q) * scale, _added_up(slopes.mT @ q * scale, k), _added_up(weights.mT @ g, v)]
+        scaled = slopes * scale
+        found = [scaled @ _repeated(k, q), _added_up(scaled.mT @ q, k), _added_up(weights.mT @ g, v)]
         parts.append([*found, slopes] if for_the_mask else found)
     return [torch.cat(each, 1) for each in zip(*parts, strict=True)]

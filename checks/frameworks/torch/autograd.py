@@ -58,6 +58,11 @@ def has_own_rule(outputs: Sequence[Any]) -> bool:
     return False
 
 
+def has_reentrant_checkpoint(outputs: Sequence[Any]) -> bool:
+    """That works only under `backward`."""
+    return any(node.name() == "CheckpointFunctionBackward" for node in _nodes_behind(outputs))
+
+
 def leaves_behind(results: Sequence[Any]) -> list[torch.Tensor]:
     """The tensors that a backward pass from these would give a `.grad`."""
     return [

@@ -117,7 +117,7 @@ class TorchCall:
         def prepare(path: trees.Path, x: Any) -> Any:
             name = trees.name_of_path(path)
             if not is_floating_tensor(x):
-                return copy.deepcopy(x) if _holds_tensors(x) else x
+                return _copied(x, lambda part: part) if holds_tensors(x) else x
             if id(x) not in passed:
                 leaves[name] = passed[id(x)] = x
                 is_wanted = is_for_all or x.requires_grad or name in (trained or ())
@@ -131,7 +131,7 @@ class TorchCall:
 
     def changed(self, change: Callable[[Any], Any], fn: Any) -> "TorchCall":
         """Another function, with each leaf of the arguments passed through `change`."""
-        own = dict(trees.mapped(self.arguments, lambda path, x: change(x)))
+        own = dict(trees.mapped(self.arguments, lambda path, x: _copied(x, change) if holds_tensors(x) else change(x)))
         return TorchCall(fn, [own.pop(name) for name in self._positional], own)
 
     @contextlib.contextmanager
@@ -155,11 +155,16 @@ class TorchCall:
             yield
 
 
-def _holds_tensors(x: Any) -> bool:
-    """Such as a cache of keys and values, which a run may extend."""
+def holds_tensors(x: Any) -> bool:
+    """Of an object such as a cache of keys and values, which a run may extend."""
     if isinstance(x, _SHARED) or callable(x) or not hasattr(x, "__dict__"):
         return False
     parts = [part for _, part in reachable({"": x})]
-    return not any(isinstance(part, _SHARED[:2]) for part in parts) and (
-        any(map(torch.is_tensor, parts)) or hasattr(x, "update")
-    )
+    if any(isinstance(part, torch.nn.Module | torch.optim.Optimizer) for part in parts):
+        return False
+    return any(map(torch.is_tensor, parts)) or hasattr(x, "update")  # it may be empty as yet
+
+
+def _copied(holder: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    tensors = [x for _, x in reachable({"": holder}) if torch.is_tensor(x)]
+    return copy.deepcopy(holder, {id(x): change(x.detach().clone()) for x in tensors})

@@ -46,6 +46,11 @@ class Guard(Mode):
     def overwritten(self) -> list[torch.Tensor]:
         return [self._users[address][1] for address in self._before]
 
+    def changed(self) -> list[torch.Tensor]:
+        """Those that an op or a kernel could have overwritten, and did."""
+        pairs = zip(self.overwritten, self._before.values(), strict=True)
+        return [x for x, old in pairs if not torch.equal(whole_storage(x).view(torch.uint8), old.view(torch.uint8))]
+
     def save(self, x: torch.Tensor) -> None:
         address = address_of(x)
         if address in self._users and address not in self._before:

@@ -1,7 +1,6 @@
 """PyTorch functions and modules over pytrees. A module's parameters count as arguments."""
 
 import contextlib
-import dataclasses
 import inspect
 import random
 import sys
@@ -67,9 +66,6 @@ class TorchModel(TorchFunction, Model):
     def given_arrays(self) -> tuple[np.ndarray, ...]:
         return tuple(to_numpy(leaf.value).copy() for leaf in self.call.arrays)
 
-    def on(self, device: str) -> Self:
-        return self._variant(device=device, _device=self.find_device(device))
-
     def widened(self) -> Self:
         """It runs eagerly: a program compiled for float64 would not be the user's anyway."""
         return self._variant(_wide=True, _eager=True)
@@ -85,17 +81,6 @@ class TorchModel(TorchFunction, Model):
 
     def uncompiled(self) -> Self | None:
         return self._variant(_eager=True) if dynamo.is_loaded() else None
-
-    def only_where_wanted(self) -> Self:
-        if not any(leaf.value.requires_grad for leaf in self.call.arrays):
-            return self
-        leaves = [
-            dataclasses.replace(leaf, role=Role.FIXED)
-            if leaf.role is not Role.SETTING and not leaf.value.requires_grad
-            else leaf
-            for leaf in self.call.leaves
-        ]
-        return self._variant(call=self.call.but(leaves=tuple(leaves)))
 
     def _place(self, x: Any, layout: AnyLayout, may_write: bool = False) -> tuple[Any, Callable[[], bool]]:
         if not self._borrows or layout is not Layout.DENSE:

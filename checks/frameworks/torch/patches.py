@@ -69,6 +69,25 @@ def autocasts(notice: Callable[[], None]) -> contextlib.AbstractContextManager[N
     return intercepted(torch.autocast, "__enter__", handle)
 
 
+def backward_calls(notice: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    def handle(backward: Any, *args: Any, **kwargs: Any) -> Any:
+        notice()
+        return backward(*args, **kwargs)
+
+    return intercepted(torch.autograd, "backward", handle)
+
+
+@contextlib.contextmanager
+def no_vendor_libraries() -> Iterator[None]:
+    """Their recurrent layers are single ops, which cannot be run again in float64."""
+    before = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
+    torch.backends.cudnn.enabled = torch.backends.mkldnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled = before
+
+
 def autocast_format() -> Format | None:
     for kind in ("cuda", "cpu"):
         if torch.is_autocast_enabled(kind):

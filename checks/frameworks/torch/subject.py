@@ -48,7 +48,9 @@ class TorchSubject(Subject):
         return self._call.wants_gradients()
 
     def run(self, plan: Plan) -> Run:
-        running = Running(self._call, plan, self._overwritten, self._compilers)
+        running = Running(self._call, plan, self._compilers)
+        for x in self._overwritten if plan.compiled else ():  # no mode sees what compiled code writes
+            running.guard.save(x)
         with ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"), self._compilations.watched():
             running.finish()
         self._snapshots.clear()

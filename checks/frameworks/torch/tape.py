@@ -12,11 +12,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from checks.core.formats import Format
 from checks.frameworks.backend import HOST
 from checks.frameworks.steps import Hook, StepKind, Value
-from checks.frameworks.torch import attention, steps
+from checks.frameworks.torch import attention, grouped, steps
 from checks.frameworks.torch.backend import TorchBackend
 from checks.frameworks.torch.guard import Guard, whole_storage
 from checks.frameworks.torch.memory import View
-from checks.frameworks.torch.modes import mapped
+from checks.frameworks.torch.modes import ALLOCATIONS, mapped
 from checks.frameworks.torch.shadow import Shadow
 from checks.frameworks.torch.steps import plain_name, tensors_in
 from checks.frameworks.torch.tensors import is_floating_tensor, numpy_dtype
@@ -84,7 +84,7 @@ class Tape(Guard):
         memory = _Memory(storage.nbytes(), x.device) if is_new else self._last[storage][0]
         return _Ref(memory, x.dtype, View.of(x))
 
-    def start(self, x: torch.Tensor, contents: torch.Tensor, **more: bool) -> None:
+    def start(self, x: torch.Tensor, contents: torch.Tensor, **more: Any) -> None:
         """From here on, `x` has no history. It holds `contents`, which never change."""
         ref = self._ref(x, is_new=True)
         self._last[x.untyped_storage()] = ref.memory, _Entry([ref], contents=contents, **more)
@@ -112,9 +112,14 @@ class Tape(Guard):
 
     def _op(self, func: Any, args: Any, kwargs: Any, operands: list[torch.Tensor], written: list[torch.Tensor]) -> Any:
         for x in written:
-            entry = self.source_of(x).entry
-            if entry.contents is not None and torch._C._is_alias_of(entry.contents, x):
-                entry.contents = entry.contents.clone()
+            last = self.source_of(x).entry
+            if last.contents is not None and torch._C._is_alias_of(last.contents, x):
+                last.contents = last.contents.clone()
+        if plain_name(func) in ALLOCATIONS:  # a write to some of its elements reads the others
+            result = func(*args, **kwargs)
+            for y in tensors_in(result):
+                self.start(y, y.new_zeros(()).expand(y.shape))
+            return result
         entry = self.entry_for(func, args, kwargs)
         result = super()._op(func, args, kwargs, operands, written)
         outputs = steps.outputs_of(func, args, kwargs, result)
@@ -135,7 +140,7 @@ class Tape(Guard):
         if any(torch.is_tensor(x) and (not tensors_in(x) or x._is_zerotensor()) for x in args):
             return None
         kind = steps.kind_of(func, tensors_in(args))
-        if formula := attention.as_formula(func, args, kwargs):
+        if formula := attention.as_formula(func, args, kwargs) or grouped.as_formula(func, args, kwargs):
             (func, args), kwargs = formula, {}
         sources: list[Source] = []
 

@@ -15,7 +15,7 @@ from checks.frameworks.torch.steps import AtenStep, plain_name, tensors_in
 from checks.frameworks.torch.tensors import is_floating_tensor, wide_dtype
 
 _WITH_A_CONSTANT = ("add", "sub", "rsub", "mul", "div")
-_NO_FLOAT64 = ("not implemented for", "unsupported dtype", "unsupported data type", "not supported")
+_NO_FLOAT64 = ("not implemented for", "unsupported dtype", "unsupported data type", "got double", "not supported")
 
 
 def constant_of(func: Any, args: Any) -> float | None:

@@ -1,0 +1,137 @@
+"""Shows the tensors at the edges of a run's layers, and their gradients, and puts others in their places."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from checks.core import trees
+from checks.core.call import argument_names
+from checks.core.case import Like
+from checks.core.references import reachable
+from checks.frameworks.layers import WHOLE, Crossing, Port, Side, Visit
+from checks.frameworks.torch.call import holds_tensors
+from checks.frameworks.torch.guard import Guard
+from checks.frameworks.torch.memory import View
+from checks.frameworks.torch.numbers import TORCH
+from checks.frameworks.torch.steps import tensors_in
+from checks.frameworks.torch.tape import Tape
+from checks.frameworks.torch.tensors import numpy_dtype
+from checks.frameworks.watching import Plan, Run
+
+
+class _Marker(torch.autograd.Function):
+    """Stands at a port, where it meets the value on its way forward and the gradient on its way back."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, markers: "Markers", crossing: Crossing) -> torch.Tensor:
+        context.markers, context.crossing = markers, crossing
+        context.set_materialize_grads(False)
+        other = markers.show(crossing, x)
+        return x.data if other is x else other  # a view of `x` could not be overwritten
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> tuple[Any, None, None]:
+        if gradient is not None:
+            gradient = context.markers.mark(context.crossing.in_pass(context.markers.backward_pass), gradient)
+        return gradient, None, None
+
+
+class Markers:
+    """They do nothing for a plan without `cross`."""
+
+    backward_pass = 1  # the function may start one itself, which then counts as the first
+
+    def __init__(self, plan: Plan, run: Run, guard: Guard) -> None:
+        self._cross, self._run, self._guard = plan.cross, run, guard
+        self._shown: set[Crossing] = set()
+
+    def around(self, visit: Visit, forward: Any, layer: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls a layer. `forward` is the method that names its arguments."""
+        if self._cross is None or torch._C._are_functorch_transforms_active():
+            return layer(*args, **kwargs)
+        marked: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}  # an array that is passed twice stays one
+
+        def mark_input(name: str, x: Any) -> Any:
+            """A list or dict is passed on as it is, since the module may fill it."""
+            if type(x) is tuple:
+                return tuple(mark_input(f"{name}.{i}", part) for i, part in enumerate(x))
+            if not _is_plain(x):
+                return x
+            if id(x) not in marked:
+                other = self._mark_port(Port(visit.key, Side.INPUT, name), x)
+                marked[id(x)] = x, other, other._version
+            return marked[id(x)][1]
+
+        def mark_output(path: trees.Path, y: Any) -> Any:
+            return self._mark_port(Port(visit.key, Side.OUTPUT, trees.name_of_path(path)), y) if _is_plain(y) else y
+
+        args = list(map(mark_input, _parameter_names(forward, len(args)), args))
+        result = layer(*args, **{name: mark_input(name, x) for name, x in kwargs.items()})
+        for x, other, version in marked.values():
+            if other is not x and other._version != version:  # the caller counts on its argument being overwritten
+                x.copy_(other)
+        return trees.mapped(result, mark_output)
+
+    def of_results(self, result: Any) -> dict[Port, torch.Tensor]:
+        """The function's results from which a backward pass can start."""
+        found = {}
+        for path, y in trees.leaves(result):
+            if self._cross and isinstance(y, float | np.ndarray | np.number):
+                y = torch.tensor(y, dtype=torch.float64 if type(y) is float else None)
+            if torch.is_tensor(y) and tensors_in(y):
+                port = Port(WHOLE, Side.OUTPUT, trees.name_of_path(path))
+                found[port] = self._mark_port(port, y)
+            elif self._cross and holds_tensors(y):  # such as a cache
+                tensors = [x for _, x in reachable({"": y}) if torch.is_tensor(x)]
+                for number, x in enumerate(tensors_in(tensors)):
+                    self._mark_port(Port(WHOLE, Side.OUTPUT, trees.name_of_path((*path, number))), x.detach())
+        return found
+
+    def _mark_port(self, port: Port, x: torch.Tensor) -> torch.Tensor:
+        self._run.visits.by_key[port.visit].ports[port] = Like(tuple(x.shape), numpy_dtype(x.dtype))
+        return self.mark(Crossing(port), x)
+
+    def mark(self, crossing: Crossing, x: torch.Tensor) -> torch.Tensor:
+        """Like `show`, and its gradient will be shown too."""
+        if self._cross and x.requires_grad and torch.is_grad_enabled():
+            self._run.differentiable.add(crossing)
+            return _Marker.apply(x, self, crossing)
+        return self.show(crossing, x)
+
+    def show(self, crossing: Crossing, x: torch.Tensor, goes_on: bool = True) -> torch.Tensor:
+        """Returns the tensor to go on with."""
+        if self._cross is None or crossing in self._shown or not tensors_in(x):
+            return x
+        self._shown.add(crossing)
+        tape = self._guard if isinstance(self._guard, Tape) else None
+        with self._guard.paused():
+            self._guard.settle([x])
+            given = self._cross(crossing, x.detach(), tape and tape.source_of(x))
+            if given is None or not goes_on:
+                return x
+            is_there = View.of(x).is_whole(x.untyped_storage().nbytes() // x.itemsize) and TORCH.are_equal(x, given)
+            other = x if is_there else torch.empty_like(x).copy_(given)
+            if tape:
+                tape.start(other, given)
+            return other
+
+
+def _is_plain(x: Any) -> bool:
+    """A parameter, or any other kind of tensor, would not be one behind a marker."""
+    return type(x) is torch.Tensor and bool(tensors_in(x)) and not x.is_quantized
+
+
+def _parameter_names(method: Any, count: int) -> list[str]:
+    if inspect.ismethod(method):
+        names = _names_in(method.__func__, count + 1)[1:]
+        return [str(i) if name.isdigit() else name for i, name in enumerate(names)]
+    return argument_names(method, count, "{}")
+
+
+@functools.lru_cache(maxsize=256)
+def _names_in(function: Any, count: int) -> list[str]:
+    return argument_names(function, count, "{}")

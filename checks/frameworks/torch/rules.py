@@ -1,0 +1,48 @@
+"""A call of an `autograd.Function`, kept so that it can be made again by itself."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from checks.frameworks.layers import definition_of
+from checks.frameworks.torch.follower import frames_of_the_model
+from checks.frameworks.torch.steps import tensors_in
+from checks.frameworks.torch.tensors import is_floating_tensor
+from checks.frameworks.watching import RuleCall
+
+_PLUMBING = ("torch.", f"{__package__}.")  # checkpoints, hooks and markers
+_CUSTOM_OPS = "torch._library"  # it makes a Function of the backward that a user registers
+
+
+def is_written_by_hand(function: Any) -> bool:
+    return function.__module__.startswith(_CUSTOM_OPS) or not function.__module__.startswith(_PLUMBING)
+
+
+def kept(function: Any, args: Sequence[Any], frame: Any, module: str) -> list[RuleCall]:
+    """Empty if no argument needs a gradient."""
+    wanted = [i for i, x in enumerate(args) if is_floating_tensor(x) and x.requires_grad]
+    if not wanted:
+        return []
+    copies = [x.detach().clone() if torch.is_tensor(x) else x for x in args]
+    place = frames_of_the_model(frame), module, definition_of(function.backward)
+    evaluate = functools.partial(_evaluate, function, copies, wanted)
+    return [RuleCall(function.__name__, *place, [copies[i] for i in wanted], evaluate)]
+
+
+def _evaluate(function: Any, args: list[Any], wanted: list[int], arrays: Sequence[torch.Tensor]) -> Any:
+    """The other floating arguments get the dtype that the `wanted` ones now have, if they shared one before."""
+    dtypes = {args[i].dtype: x.dtype for i, x in zip(wanted, arrays, strict=True)}
+    leaves = dict(zip(wanted, (x.detach().requires_grad_() for x in arrays), strict=True))
+    with torch.enable_grad(), torch.random.fork_rng(list({x.device for x in arrays if x.is_cuda})):
+        own = [leaves.get(i, x) for i, x in enumerate(args)]
+        own = [x.to(dtypes.get(x.dtype, x.dtype), copy=True) if torch.is_tensor(x) else x for x in own]
+        outputs = [y for y in tensors_in(function.apply(*own)) if y.requires_grad]
+
+    def pull(cotangents: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        given = [g.to(y.dtype, copy=True) for g, y in zip(cotangents, outputs, strict=True)]
+        found = torch.autograd.grad(outputs, list(leaves.values()), given, materialize_grads=True)
+        return [gradient.to_dense() for gradient in found]
+
+    return [y.detach().clone() for y in outputs], pull
