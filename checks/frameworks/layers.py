@@ -70,6 +70,7 @@ class Visit:
     parent: "Visit | None" = None
     children: list["Visit"] = dataclasses.field(default_factory=list)
     ports: dict[Port, Like] = dataclasses.field(default_factory=dict)
+    is_training: bool = False
     autocast: Format | None = None
     compiler: Any = None  # the one that its own code calls
 
@@ -104,6 +105,7 @@ class Visits:
     def enter(self, path: str, module: Any) -> Visit:
         settings = {name: x for name, x in vars(module).items() if type(x) is float and not name.startswith("_")}
         visit = Visit((path, self._calls[path]), type(module).__name__, definition_of(module), settings, self.current)
+        visit.is_training = vars(module).get("training") is True
         self._calls[path] += 1
         self.current.children.append(visit)
         self.current = self.by_key[visit.key] = visit

@@ -62,6 +62,9 @@ def _cause(finding: Finding, alignment: Alignment, weights: Weights, made: Made 
         return "it drops a NaN, as an fmax-style maximum does"
     if seen.cause == TF32.name:
         return TF32_CAUSE
+    is_modal = any(word in visit.kind for word in ("Dropout", "BatchNorm"))
+    if is_modal and visit.is_training != alignment.partner_of(visit).is_training:
+        return "only one of the two is in training mode"
     paths = visit.path, alignment.visits[visit.key][0]
     ours, theirs = (
         [leaf for leaf in run.leaves if leaf.is_parameter and leaf.name.rpartition(".")[0] == path]

@@ -32,7 +32,8 @@ class Outcome:
     def note_failure(self, role: str, run: Run) -> None:
         if run.failure:
             topic = "Second derivatives" if run.passes else "Gradients"
-            self.gaps.append(f"{topic} were not compared. The {role} raised {first_line(run.failure)}")
+            remedy = f"pass order={run.passes} if that is meant"
+            self.gaps.append(f"{topic} were not compared ({remedy}). The {role} raised {first_line(run.failure)}")
 
 
 def outcome_of(pair: Pair, order: int) -> Outcome:
@@ -55,6 +56,8 @@ def _at_order(pair: Pair, order: int) -> tuple[Outcome, dict[Crossing, Any]]:
     findings, forced = pair.force(recording)
     found = Outcome(order, [*_misshapen(alignment), *findings], alignment, whole)
     found.remarks += [*outline.remarks, *alignment.candidate.remarks]
+    if _is_all_spoiled(pair, recording):
+        found.gaps.append("The result has no finite number, so there is little to compare. `locate` finds out why.")
     found.note_failure("candidate", alignment.candidate)
     found.note_failure("reference", forced)
     recording = _without_refolded_layers(pair, found, recording)
@@ -76,6 +79,14 @@ def _end_to_end(pair: Pair, recording: Recording, own_results: dict[Port, Any]) 
             is_equal = numbers.are_equal(given, own)
             found[port.name] = 0.0 if is_equal else closeness(numbers, precision_of([]), given, own).error
     return found
+
+
+def _is_all_spoiled(pair: Pair, recording: Recording) -> bool:
+    """One function may well give NaN on two devices, and then they agree."""
+    numbers = pair.candidate.numbers
+    results = [x for one, x in recording.arrays.items() if one.port.visit == WHOLE and not one.passes]
+    is_spoiled = [not numbers.is_finite(x) and bool(numbers.not_finite(x).all()) for x in results]
+    return not pair.is_mutual and bool(results) and all(is_spoiled)
 
 
 def _misshapen(alignment: Alignment) -> list[Finding]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from checks.core.errors import UsageError
 from checks.core.words import Kind, Verdict
-from checks.frameworks.layers import WHOLE, Side
+from checks.frameworks.layers import WHOLE, Crossing, Side
 from checks.judge.statistics import percent
 from checks.models import blame
 from checks.models.alignment import Alignment
@@ -150,7 +150,10 @@ def _gaps(outcome: Outcome) -> list[str]:
         gaps.append("The two return no array in common, so their results were not compared.")
     elif all(one.measured.seen.kind is Kind.SWAMPED for one in findings):
         gaps.append("Nothing could be judged: rounding alone can move the results by as much as their size.")
-    is_trained = any(leaf.is_trained and leaf.is_parameter for leaf in outcome.alignment.candidate.leaves)
+    runs = outcome.alignment.candidate, outcome.alignment.reference
+    is_trained = any(leaf.is_trained and leaf.is_parameter for leaf in runs[0].leaves) and any(
+        Crossing(port) in run.differentiable for run in runs for port in run.visits.whole.ports
+    )
     if outcome.order and is_trained and not outcome.gaps and not any(one.crossing.passes for one in findings):
         gaps.append("No gradient reached both sides. If none is wanted, pass order=0.")
     return gaps

@@ -14,8 +14,9 @@ from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
 from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, Visit
 from checks.frameworks.watching import Observer, Plan, Run, Subject
+from checks.judge import evidence
 from checks.models.alignment import Alignment
-from checks.models.closeness import closeness, explained_alone
+from checks.models.closeness import both_mask, closeness, explained_alone
 from checks.models.measured import Measured, Suspect, precision_of
 from checks.models.segments import SegmentJudge
 
@@ -62,7 +63,7 @@ def blamed(crossing: Crossing, alignment: Alignment) -> Visit:
 
 class Forcing:
     def __init__(self, reference: Subject, recording: Recording, declared: Format | None, is_mutual: bool) -> None:
-        self._reference, self._recording, self._declared = reference, recording, declared
+        self._reference, self._recording, self._precision_declared = reference, recording, declared
         self._is_mutual, self._numbers, self._alignment = is_mutual, reference.numbers, recording.alignment
         self._found: dict[Crossing, Finding | None] = {}  # None for a suspect
         self._suspects: dict[Any, list[tuple[Crossing, Any, Suspect]]] = collections.defaultdict(list)
@@ -104,7 +105,7 @@ class Forcing:
         return ours, given if tuple(given.shape) == tuple(own.shape) else None
 
     def _precision(self, visit: Visit, *more: Format) -> Any:
-        return precision_of([self._declared, *self._recording.formats[visit.key], *more])
+        return precision_of([self._precision_declared, *self._recording.formats[visit.key], *more])
 
     def _cross(self, crossing: Crossing, own: Any, source: Any) -> Any:
         ours, given = self._given_for(crossing, own)
@@ -117,6 +118,9 @@ class Forcing:
             seen = Observation(Verdict.PASS, elements=elements)
             self._found[ours] = Finding(ours, visit, Measured(seen, 0.0, explained_alone(precision)))
             return given
+        if overflow := self._overflow(given, own):
+            self._found[ours] = Finding(ours, visit, overflow)
+            return given
         near, suspect = closeness(numbers, precision, given, own), Suspect(given, own, not ours.passes)
         if near.is_close and (near.error == 0 or not suspect.must_be_exact(self._reference.segment([source]))):
             self._found[ours] = Finding(ours, visit, Measured.cleared(near, own))
@@ -125,6 +129,21 @@ class Forcing:
             kept = suspect._replace(own=self._reference.snapshot(own))
             self._suspects[visit, ours.order, precision].append((ours, source, kept))
         return given
+
+    def _overflow(self, given: Any, own: Any) -> Measured | None:
+        """It is what a kernel should give. But a model whose numbers its dtype cannot hold is not merely rounded."""
+        numbers = self._numbers
+        if numbers.is_finite(given) or given.dtype == own.dtype:
+            return None
+        wide, due, format = numbers.wide(given), numbers.wide(own), Format.of(given.dtype)
+        where = numbers.not_finite(given) & ~numbers.not_finite(own) & ~both_mask(numbers.xp, wide, due)
+        where &= abs(due) >= format.largest
+        if not where.any():
+            return None
+        place, message = numbers.first(where), f"It overflows {format.name}, which ends at {format.largest:.5g}."
+        shown = tuple(evidence.number(numbers.on_the_host(x[place]), "float32") for x in (wide, due))
+        seen = Observation(Verdict.FAIL, Kind.INFINITY, message, elements=math.prod(own.shape))
+        return Measured(seen, math.inf, 0.0, tuple(own.shape), place, shown)
 
     def _judge(self, group: list[tuple[Crossing, Any, Suspect]]) -> None:
         """These were made by one layer in one pass, and so share most of their steps."""

@@ -23,11 +23,11 @@ class Raised(UsageError):
         self.subject, self.error = subject, error
 
 
-def _seeds(alignment: Alignment) -> Mapping[Port, float]:
+def _seeds(alignment: Alignment, loss_scale: float) -> Mapping[Port, float]:
     """A backward pass starts only from what the reference has too."""
     ports = [port for port in alignment.ports.values() if port.visit == WHOLE]
     results = trained_on([port for port in ports if port.side is Side.OUTPUT])
-    scale = _LOSS_SCALE if FLOAT16 in _formats(alignment.candidate)[WHOLE] else 1
+    scale = loss_scale if FLOAT16 in _formats(alignment.candidate)[WHOLE] else 1
     return dict.fromkeys(results, scale) | {port: 1 for port in ports if port.side is Side.LEAF}
 
 
@@ -51,6 +51,7 @@ class Pair:
     declared: Format | None = None
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     is_mutual: bool = False
+    loss_scale: float = _LOSS_SCALE
 
     @property
     def weights(self) -> Weights:
@@ -93,18 +94,25 @@ class Pair:
         def seeds(run: Run) -> Mapping[Port, float]:
             if not aligned:
                 aligned.append(align(run, outline, self.names, self.weights))
-            return _seeds(aligned[0])
+            return _seeds(aligned[0], self.loss_scale)
 
         run = self._run(
             self.candidate, Plan(order, seeds=seeds, cross=keep, compiled=compiled, compiles=self.is_mutual)
         )
-        return Recording(arrays, aligned[0], _formats(run), order)
+        recording = Recording(arrays, aligned[0], _formats(run), order)
+        if self.loss_scale != 1 and FLOAT16 in recording.formats[WHOLE]:
+            gradients = (x for crossing, x in arrays.items() if crossing.passes)
+            if not all(map(self.candidate.numbers.is_finite, gradients)):  # the scale may be to blame
+                self.loss_scale = 1
+                arrays.clear()
+                return self.record(order, outline, compiled)
+        return recording
 
     def force(self, recording: Recording) -> tuple[list[Finding], Run]:
         return Forcing(self.reference, recording, self.declared, self.is_mutual).findings()
 
     def watch(self, recording: Recording, passes: int, ours: Observer, theirs: Observer) -> None:
         """Runs both as they were run for this recording, to see their steps."""
-        seeds = _seeds(recording.alignment) if passes else {}
+        seeds = _seeds(recording.alignment, self.loss_scale) if passes else {}
         self._run(self.candidate, Plan(passes or min(recording.order, 1), seeds=lambda run: seeds, observer=ours))
         Forcing(self.reference, recording, self.declared, self.is_mutual).watch(theirs, passes)

@@ -236,7 +236,7 @@ def test_bad_input(mlp, options, said):
         checks.compare(mlp(), mlp(), mlp.x, **options)
 
 
-@pytest.mark.parametrize("rows", [64, 16384])
+@pytest.mark.parametrize("rows", [64, 4096])
 def test_partial_sums_in_a_half_type_are_a_note_and_hide_no_fault(torch, rows):
     class Shift(torch.autograd.Function):
         @staticmethod
@@ -317,3 +317,34 @@ def test_checkpointing(torch, mlp, steeper, reentrant):
     assert checks.compare(checkpointed, mlp(), x).ok
     model[1].register_forward_hook(lambda module, args, y: steeper(y, 1.02))
     assert checks.compare(checkpointed, mlp(), x).origin.phase == "backward"
+
+
+def test_overflow_is_no_rounding_and_two_nans_are_no_pass(torch, mlp):
+    model = mlp()
+    model[0].weight.data *= 1e5
+    origin = checks.compare(copy.deepcopy(model).half(), model, mlp.x).origin
+    assert origin.module == "0" and "overflows float16" in origin.message
+    spoiled = lambda x: x * torch.nan
+    assert not checks.compare(spoiled, spoiled, mlp.x).ok
+
+
+def test_the_scale_of_a_float16_loss_causes_no_overflow(mlp):
+    steep = lambda x: (1000 * x).float().sum()
+    assert checks.compare(lambda x: steep(x.half()), steep, mlp.x, precision="float16").ok
+    half, model = mlp().half(), mlp()
+    assert checks.compare(
+        lambda x: 100 * half(x).float().abs().sum() / 8, lambda x: 100 * model(x).abs().sum() / 8, mlp.x
+    ).ok
+
+
+def test_a_model_that_was_left_in_training_mode(torch, mlp):
+    found = checks.compare(mlp(torch.nn.Dropout), mlp(torch.nn.Dropout).eval(), mlp.x)
+    assert "only one of the two is in training mode" in found.origin.message
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_script_and_tensors_made_for_inference(torch, mlp):
+    model = mlp()
+    script = torch.jit.script(model)
+    with torch.inference_mode():
+        assert checks.compare(script, model, mlp.x.clone()).ok

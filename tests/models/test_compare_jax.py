@@ -63,4 +63,6 @@ def test_a_port_from_pytorch(mlp):
 def test_a_module_in_training_is_left_as_it_was():
     norm, x = nnx.BatchNorm(4, rngs=nnx.Rngs(0)), normal(3, 4) + 1
     assert checks.locate(norm, x) is None and checks.locate(lambda x: norm(x), x) is None
+    jitted = nnx.jit(lambda module, x: module(x))
+    assert checks.locate(lambda x: jitted(norm, x), x) is None
     assert not np.any(norm.mean[...])

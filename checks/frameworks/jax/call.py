@@ -52,8 +52,9 @@ def _is_a_wrapper(thing: Any) -> bool:
     return type(thing).__module__.startswith("equinox._") and hasattr(thing, "__wrapped__")
 
 
-def _is_written_to(thing: Any) -> bool:
-    return any(kind.__module__.startswith("flax.nnx") for kind in type(thing).__mro__) and modules.is_module(thing)
+def _is_of_nnx(thing: Any) -> bool:
+    """Its modules are pytrees, and get copied. Its transformations are not, and must stay the objects that they are."""
+    return any(kind.__module__.startswith("flax.nnx") for kind in type(thing).__mro__)
 
 
 def _identity(module: Any) -> tuple[type, int]:
@@ -159,6 +160,6 @@ class JaxCall:
         if is_a_layer(type(owner)):
             fn = getattr(copied(owner), fn.__name__) if inspect.ismethod(fn) else copied(owner)
         else:
-            fn = rebound("", fn, _is_written_to, lambda name, module: copied(module))
+            fn = rebound("", fn, _is_of_nnx, lambda name, thing: copied(thing))
         args = [arguments.pop(name) for name in self._positional]
         return fn(*args, **arguments)

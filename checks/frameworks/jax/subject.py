@@ -81,11 +81,11 @@ class JaxSubject(Subject):
             except NEEDS_VALUES as error:
                 return self._run_untraced(plan, error)
             except Exception as error:
-                if type(error).__name__ == "TraceContextError":
-                    raise UsageError(
-                        f"{self.name} writes to a Flax NNX module that it closes over. Pass the module as an argument."
-                    ) from error
-                raise
+                if type(error).__name__ != "TraceContextError":
+                    raise
+                raise UsageError(
+                    f"{self.name} writes to a Flax NNX module that it holds out of reach. Pass that as an argument."
+                ) from error
             if plan.finds_rules:
                 finder, program = RuleFinder(), Program(tracing.closed, rules=True, equation=JaxStep)
                 program.run([], Walk(finder, jax_device(self.device)))

@@ -116,13 +116,15 @@ class TorchCall:
 
         def prepare(path: trees.Path, x: Any) -> Any:
             name = trees.name_of_path(path)
+            if torch.is_tensor(x) and x.is_inference():  # autograd could not keep it
+                x = x.clone()
             if not is_floating_tensor(x):
                 return _copied(x, lambda part: part) if holds_tensors(x) else x
             if id(x) not in passed:
                 leaves[name] = passed[id(x)] = x
                 is_wanted = is_for_all or x.requires_grad or name in (trained or ())
                 if is_wanted and not (x.requires_grad and x.is_leaf):
-                    leaves[name] = (x.clone() if x.is_inference() else x).data.requires_grad_()
+                    leaves[name] = x.data.requires_grad_()
                     passed[id(x)] = _Computed.apply(leaves[name])
             return passed[id(x)]
 
@@ -167,4 +169,4 @@ def holds_tensors(x: Any) -> bool:
 
 def _copied(holder: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     tensors = [x for _, x in reachable({"": holder}) if torch.is_tensor(x)]
-    return copy.deepcopy(holder, {id(x): change(x.detach().clone()) for x in tensors})
+    return copy.deepcopy(holder, {id(x): change(x).detach().clone() for x in tensors})

@@ -93,7 +93,8 @@ def continuing(states: list[torch.Tensor], device: torch.device) -> Iterator[Non
 
 def _keep_module(module: torch.nn.Module, stack: contextlib.ExitStack) -> None:
     for part in module.modules():
-        stack.callback(part._buffers.update, dict(part._buffers))  # a forward pass may assign a new one
+        for name, buffer in part._buffers.items():  # a forward pass may assign a new one
+            stack.callback(part._buffers.__setitem__, name, buffer)
     for buffer in module.buffers():
         if not torch.nn.parameter.is_lazy(buffer) and tensors_in(buffer):
             stack.enter_context(_contents_kept(buffer))
