@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from checks.core.formats import TF32, Format, formats_of
+from checks.core.formats import Format, formats_of
 from checks.core.result import Observation
 from checks.core.words import Verdict
 from checks.frameworks.steps import Step
 from checks.frameworks.watching import CUSTOM_KERNEL, Subject
 from checks.models.measured import Measured, Suspect, precision_of
-from checks.models.segments import TF32_CAUSE, SegmentJudge
+from checks.models.segments import SegmentJudge
 
 _UNSEEN = "What a kernel computes outside the framework has no float64 form to be held to; `verify` takes a reference."
 _NO_FLOAT64 = "It has no float64 form to be held to."
@@ -41,8 +41,7 @@ def observation(measured: Measured) -> Observation:
         return seen
     where = f"at {list(measured.place)}   " if measured.place else ""
     numbers = f"{where}expected {measured.numbers[1]}   got {measured.numbers[0]}"
-    cause = TF32_CAUSE if seen.cause == TF32.name else ""
-    return seen.but(evidence=(numbers, *seen.evidence), cause=cause, at=(0, *measured.place))
+    return seen.but(evidence=(numbers, *seen.evidence), at=(0, *measured.place))
 
 
 def shrunk(

@@ -2,8 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from checks.core.formats import Format
 from checks.frameworks.backend import Backend
@@ -12,6 +12,7 @@ from checks.frameworks.modules import Stored
 from checks.frameworks.numbers import Numbers
 from checks.frameworks.steps import Frame, Hook, Step, StepKind, Value
 
+Entry = TypeVar("Entry")
 CUSTOM_KERNEL = "custom kernel"  # the name of a step that the framework does not see
 
 
@@ -50,6 +51,7 @@ class Segment(abc.ABC):
 
     backend: Backend
     kinds: frozenset[StepKind]
+    names: Collection[str]  # of its steps
     formats: Collection[Format]
     largest: int  # elements in one array
     is_random: bool = False  # it draws from a generator, which another program may use otherwise
@@ -59,6 +61,18 @@ class Segment(abc.ABC):
     @abc.abstractmethod
     def walk(self, hook: Hook[Value], argument: Callable[[Any], Value]) -> Iterator[tuple[int, Value]]:
         """Each array with its position, as soon as it is made. `argument` takes in those that it starts from."""
+
+
+def leading_to(ends: Iterable[Entry], before: Callable[[Entry], Iterable[Entry]]) -> list[Entry]:
+    """The entries of a tape that these need, and themselves, in the order of their `number`."""
+    found: set[Any] = set()
+    waiting = list(ends)
+    while waiting:
+        entry = waiting.pop()
+        if entry not in found:
+            found.add(entry)
+            waiting += before(entry)
+    return sorted(found, key=lambda entry: entry.number)
 
 
 class Opaque(Step):

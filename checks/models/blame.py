@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 
 from checks.core.errors import UsageError
-from checks.core.formats import TF32
 from checks.core.words import Kind
 from checks.frameworks.layers import Crossing, Side, Visit, is_within
 from checks.frameworks.steps import Step
@@ -15,7 +14,6 @@ from checks.models.forcing import Finding, Recording
 from checks.models.origin import Origin, origin_in
 from checks.models.pair import Pair
 from checks.models.parameters import Weights, cause_in
-from checks.models.segments import TF32_CAUSE
 
 _OF_A_NAN = (Kind.NAN, Kind.NAN_DROPPED, Kind.INFINITY)
 _LOOSEST = 0.02  # relative difference between two arrays that still counts as none, beside a gross fault
@@ -60,8 +58,8 @@ def _cause(finding: Finding, alignment: Alignment, weights: Weights, made: Made 
     visit, seen = finding.visit, finding.measured.seen
     if seen.kind in _OF_A_NAN and made and made.is_given_nan and not made.nans:
         return "it drops a NaN, as an fmax-style maximum does"
-    if seen.cause == TF32.name:
-        return TF32_CAUSE
+    if seen.cause:
+        return seen.cause
     is_modal = any(word in visit.kind for word in ("Dropout", "BatchNorm"))
     if is_modal and visit.is_training != alignment.partner_of(visit).is_training:
         return "only one of the two is in training mode"

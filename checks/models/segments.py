@@ -37,7 +37,8 @@ _ALIKE = 1 / 4  # the share that two arrays of errors have in common. By chance,
 _VAST = (
     2**26
 )  # elements in one array, such as the logits of a long text. Each copy in float64 takes a gigabyte or more.
-TF32_CAUSE = 'TF32 in a product. If that is meant, declare it: precision="tf32"'
+_NO_KEY = "a query that sees no key, as after padding on the left. Some kinds of attention give zeros there"
+_TF32 = 'TF32 in a product. If that is meant, declare it: precision="tf32"'
 _UNSTABLE = "Rounding alone can move it by as much as its size, so it could not be judged."
 
 
@@ -110,8 +111,10 @@ class SegmentJudge:
             if seen.kind is Kind.INACCURATE and not self.is_mutual and (why := allowances.reason_for(position, sample)):
                 seen = Observation(Verdict.NOTE, Kind.LOOSE, why)
             elif seen.kind is Kind.INACCURATE and self._looks_like_tf32(expected, position, sample, truths[position]):
-                seen = seen.but(cause=TF32.name)
+                seen = seen.but(cause=_TF32)
             worst = judgement.summaries[0].place
+            if seen.verdict is Verdict.FAIL and self._is_a_row_without_keys(sample, truths[position], worst[0]):
+                seen = seen.but(cause=_NO_KEY)
             place, pair = sample.place_in_the_whole(*worst), (sample.actual[worst], expected.truth[position][worst])
             shown = tuple(evidence.number(x, sample.actual.dtype) for x in pair)
             seen = seen.but(elements=math.prod(sample.shape), at=place)
@@ -141,8 +144,13 @@ class SegmentJudge:
         return Observation(Verdict.PASS, unjudged=seen.unjudged)
 
     def _bias_in_float32(self, expected: Expected, position: int, sample: Sample) -> float:
-        """A wrong eps moves every element one way by a few roundings. Only a product's accumulator may do that."""
-        if self.precision.is_half or StepKind.PRODUCT in self.segment.kinds or sample.actual.dtype.kind != "f":
+        """A wrong eps moves every element one way by a few roundings. Only a norm is held so closely.
+
+        A product's accumulator may be biased as much, and so may a softmax's, which drops its smallest terms.
+        """
+        is_a_norm = any(word in name for name in self.segment.names for word in ("norm", "sqrt"))
+        is_a_norm &= StepKind.PRODUCT not in self.segment.kinds
+        if self.precision.is_half or not is_a_norm or sample.actual.dtype.kind != "f":
             return 0.0
         truth = expected.truth[position]
         slope = error_and_slope(sample.actual, truth)[1]
@@ -152,6 +160,11 @@ class SegmentJudge:
         # Equal inputs round alike, so a sound error may be all slope. It is then no larger than a draw's.
         limit = explained_alone(self.precision) + errors[0] + _SLOPE_MARGIN * math.sqrt(np.mean(np.square(slopes)))
         return slope if truth.size >= _FEWEST_FOR_A_SLOPE and abs(slope) > limit else 0.0
+
+    def _is_a_row_without_keys(self, sample: Sample, truth: np.ndarray, row: int) -> bool:
+        """PyTorch's fused attention leaves such a row at zero, and a plain softmax does not."""
+        is_attention = any("softmax" in name or "attention" in name for name in self.segment.names)
+        return is_attention and sample.suspect.is_value and sample.actual[row].any() != truth[row].any()
 
     def _looks_like_tf32(self, expected: Expected, position: int, sample: Sample, truth: np.ndarray) -> bool:
         """Whether its errors are those of shortened factors, element by element. Only some products may have them."""

@@ -111,3 +111,8 @@ def test_jax():
     assert checks.audit(model(1), normal(8)).ok
     (finding,) = checks.audit(model(1.02), normal(8)).failures
     assert "off by 2%" in finding.message
+
+
+def test_a_softmax_over_a_vocabulary_is_sound(torch):
+    logits = torch.randn(2, 50257, generator=torch.Generator().manual_seed(0)).index_fill(1, torch.tensor(0), 18)
+    assert checks.audit(lambda x: x.log_softmax(-1), logits).ok

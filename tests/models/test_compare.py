@@ -348,3 +348,11 @@ def test_a_script_and_tensors_made_for_inference(torch, mlp):
     script = torch.jit.script(model)
     with torch.inference_mode():
         assert checks.compare(script, model, mlp.x.clone()).ok
+
+
+def test_a_query_that_sees_no_key_is_named_as_the_cause(torch, mlp):
+    seen = torch.ones(24, 24, dtype=torch.bool).tril() & (torch.arange(24) >= 2)
+    fused = lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x, seen)
+    plain = lambda x: (x @ x.mT / 4).masked_fill(~seen, -1e30).softmax(-1) @ x
+    assert "sees no key" in checks.compare(plain, fused, mlp.x[None, None]).origin.message
+    assert "sees no key" not in checks.compare(lambda x: 1.1 * fused(x), fused, mlp.x[None, None]).origin.message

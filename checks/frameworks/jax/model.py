@@ -21,10 +21,11 @@ from checks.frameworks.jax.devices import place_of
 from checks.frameworks.jax.function import NEEDS_VALUES, no_rule_for
 from checks.frameworks.jax.held import Held
 from checks.frameworks.jax.modules import state_in
-from checks.frameworks.jax.steps import JaxStep, Walk
+from checks.frameworks.jax.rules import custom_calls
+from checks.frameworks.jax.steps import JaxStep
 from checks.frameworks.jax.traced import TracedFunction
 from checks.frameworks.model import LeftOut, Model, Rule
-from checks.frameworks.steps import Hook, Step, Survey, Value
+from checks.frameworks.steps import Hook, Survey, Value
 from refops.toolkit import Program, is_array, run_wide, widen
 
 
@@ -137,9 +138,7 @@ class JaxModel(TracedFunction, Model):
     def rules(self, arrays: Sequence[np.ndarray]) -> list[Rule]:
         self._require_a_trace()
         traced = self._trace(lambda operands: self.flat(*operands.arrays), Operands(arrays))[0]
-        collector = _RuleCollector()
-        Program(traced, rules=True, equation=JaxStep).run(arrays, Walk(collector, self._device))
-        return collector.rules
+        return [_rule_of(*call) for call in custom_calls(traced, arrays, self._device)]
 
 
 class ThroughCasts(JaxModel):
@@ -186,25 +185,12 @@ class ThroughCasts(JaxModel):
         return self._variant(_source=self._source.gradient(cotangents))
 
 
-class _RuleCollector(Hook[Any]):
-    def __init__(self) -> None:
-        self.rules: list[Rule] = []
-
-    def constant(self, x: Any) -> Any:
-        return x
-
-    def integer(self, value: Any) -> int:
-        return int(value)
-
-    def step(self, step: Step, inputs: list[Any]) -> list[Any]:
-        if isinstance(step, JaxStep) and step.name.startswith("custom_"):
-            params = step.eqn.params
-            rule = params.get("bwd") or params.get("jvp_jaxpr_fun")
-            written = getattr(getattr(rule, "debug_info", None), "func_src_info", "")
-            fixed = params.get("num_consts", 0)
-            alone = functools.partial(_bound, step, inputs[:fixed])
-            self.rules.append(Rule(step.name, step.frames, alone, inputs[fixed:], written))
-        return step.run(inputs)
+def _rule_of(step: JaxStep, inputs: list[Any]) -> Rule:
+    params = step.eqn.params
+    rule = params.get("bwd") or params.get("jvp_jaxpr_fun")
+    written = getattr(getattr(rule, "debug_info", None), "func_src_info", "")
+    fixed = params.get("num_consts", 0)
+    return Rule(step.name, step.frames, functools.partial(_bound, step, inputs[:fixed]), inputs[fixed:], written)
 
 
 def _bound(step: JaxStep, fixed: Sequence[Any], *moved: Any) -> list[Any]:

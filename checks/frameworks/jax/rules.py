@@ -10,17 +10,15 @@ import numpy as np
 
 from checks.core.formats import is_floating, narrow
 from checks.frameworks.jax.devices import plain_settings
-from checks.frameworks.jax.steps import JaxStep
+from checks.frameworks.jax.steps import JaxStep, Walk
 from checks.frameworks.steps import Frame, Hook, Step
 from checks.frameworks.watching import RuleCall
 from refops.toolkit import Program, is_key, run_wide, widen
 
 
-class RuleFinder(Hook[Any]):
-    """For a program that keeps such calls whole. JAX's own rules are passed over, and so are refops' markers."""
-
+class _CustomCalls(Hook[Any]):
     def __init__(self) -> None:
-        self.rules: list[RuleCall] = []
+        self.found: list[tuple[JaxStep, list[Any]]] = []
 
     def constant(self, x: Any) -> Any:
         return x
@@ -30,15 +28,29 @@ class RuleFinder(Hook[Any]):
 
     def step(self, step: Step, inputs: list[Any]) -> list[Any]:
         if isinstance(step, JaxStep) and step.name.startswith("custom_"):
-            name, written = _definition(step)
-            fixed = step.eqn.params.get("num_consts", 0)
-            moved = [i for i, x in enumerate(inputs) if i >= fixed and not is_key(x) and is_floating(x)]
-            if moved and not written[0].startswith((*jax.__path__, __file__.rpartition("/")[0])):
-                evaluate = functools.partial(_evaluate, step, inputs, moved)
-                self.rules.append(
-                    RuleCall(name, step.frames, step.module, written, [inputs[i] for i in moved], evaluate)
-                )
+            self.found.append((step, inputs))
         return step.run(inputs)
+
+
+def custom_calls(closed: Any, arrays: Sequence[Any], device: Any) -> list[tuple[JaxStep, list[Any]]]:
+    """Runs a trace. Returns each call that has a custom derivative, with the operands that it got."""
+    hook = _CustomCalls()
+    Program(closed, rules=True, equation=JaxStep).run(arrays, Walk(hook, device))
+    return hook.found
+
+
+def rule_calls(closed: Any, device: Any) -> list[RuleCall]:
+    """JAX's own rules are passed over, and so are refops' markers."""
+    found = []
+    for step, inputs in custom_calls(closed, [], device):
+        if "call_jaxpr" not in step.eqn.params:  # such as a linear solve, whose derivative is JAX's
+            continue
+        (name, written), fixed = _definition(step), step.eqn.params.get("num_consts", 0)
+        moved = [i for i, x in enumerate(inputs) if i >= fixed and not is_key(x) and is_floating(x)]
+        if moved and not written[0].startswith((*jax.__path__, __file__.rpartition("/")[0])):
+            evaluate = functools.partial(_evaluate, step, inputs, moved)
+            found.append(RuleCall(name, step.frames, step.module, written, [inputs[i] for i in moved], evaluate))
+    return found
 
 
 def _definition(step: JaxStep) -> tuple[str, Frame]:

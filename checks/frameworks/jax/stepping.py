@@ -13,7 +13,7 @@ from checks.frameworks.jax.shards import without_shards
 from checks.frameworks.jax.steps import Walk
 from checks.frameworks.layers import Crossing
 from checks.frameworks.steps import Hook, Step, Value
-from checks.frameworks.watching import Opaque, Plan, Segment, Tagged
+from checks.frameworks.watching import Opaque, Plan, Segment, Tagged, leading_to
 from refops.toolkit import is_key
 
 _numbers = itertools.count()
@@ -133,14 +133,10 @@ class JaxSegment(Segment):
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
-        found, waiting = set[Entry](), [source.entry for source in sources]
-        while waiting:
-            entry = waiting.pop()
-            if entry not in found:
-                found.add(entry)
-                waiting += [source.entry for source in entry.inputs]
-        self._entries = sorted(found, key=lambda entry: entry.number)
+        ends = [source.entry for source in sources]
+        found = self._entries = leading_to(ends, lambda entry: [source.entry for source in entry.inputs])
         steps = [entry.step for entry in found if entry.step]
+        self.names = {step.name for step in steps}
         self.kinds = frozenset(step.kind for step in steps)
         given = [entry.contents for entry in found if not (entry.step or entry.is_constant or is_key(entry.contents))]
         self.formats = {*(step.format for step in steps if step.format), *formats_of(given)}

@@ -17,9 +17,9 @@ from checks.frameworks.function import ONE_AT_A_TIME
 from checks.frameworks.jax.call import JaxCall
 from checks.frameworks.jax.devices import jax_device, place_of
 from checks.frameworks.jax.function import NEEDS_VALUES
-from checks.frameworks.jax.rules import RuleFinder
+from checks.frameworks.jax.rules import rule_calls
 from checks.frameworks.jax.stepping import Entry, JaxSegment, NamingWalk, Source, Stepping
-from checks.frameworks.jax.steps import JaxStep, Walk, mark_backward
+from checks.frameworks.jax.steps import JaxStep, mark_backward
 from checks.frameworks.jax.tracing import Tracing, arrays_in, evaluate
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side
 from checks.frameworks.numbers import NUMPY
@@ -87,9 +87,7 @@ class JaxSubject(Subject):
                     f"{self.name} writes to a Flax NNX module that it holds out of reach. Pass that as an argument."
                 ) from error
             if plan.finds_rules:
-                finder, program = RuleFinder(), Program(tracing.closed, rules=True, equation=JaxStep)
-                program.run([], Walk(finder, jax_device(self.device)))
-                tracing.run.rules = finder.rules
+                tracing.run.rules = rule_calls(tracing.closed, jax_device(self.device))
             self._differentiate(tracing, plan)
             if plan.compiled:
                 self._run_whole(tracing, plan)

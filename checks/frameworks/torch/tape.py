@@ -20,7 +20,7 @@ from checks.frameworks.torch.modes import ALLOCATIONS, mapped
 from checks.frameworks.torch.shadow import Shadow
 from checks.frameworks.torch.steps import plain_name, tensors_in
 from checks.frameworks.torch.tensors import is_floating_tensor, numpy_dtype
-from checks.frameworks.watching import Opaque, Segment
+from checks.frameworks.watching import Opaque, Segment, leading_to
 
 _WHOLE_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")  # one op each, with many roundings
 _numbers = itertools.count()
@@ -61,6 +61,7 @@ class _Entry:
     func: Any = None
     args: Any = ()
     kwargs: Any = None
+    name: str = ""
     kind: StepKind = StepKind.EXACT
     is_backward: bool = False
     contents: Any = None
@@ -139,7 +140,7 @@ class Tape(Guard):
             return None
         if any(torch.is_tensor(x) and (not tensors_in(x) or x._is_zerotensor()) for x in args):
             return None
-        kind = steps.kind_of(func, tensors_in(args))
+        name, kind = plain_name(func), steps.kind_of(func, tensors_in(args))
         if formula := attention.as_formula(func, args, kwargs) or grouped.as_formula(func, args, kwargs):
             (func, args), kwargs = formula, {}
         sources: list[Source] = []
@@ -152,7 +153,7 @@ class Tape(Guard):
 
         args, kwargs = mapped(args, kwargs, noted)
         inputs, needs = [one.ref for one in sources], [one.entry for one in sources]
-        return _Entry([], inputs, needs, func, args, kwargs, kind, steps.is_in_the_backward_pass())
+        return _Entry([], inputs, needs, func, args, kwargs, name, kind, steps.is_in_the_backward_pass())
 
     def finish(self, entry: _Entry, outputs: Sequence[torch.Tensor]) -> None:
         entry.number = next(_numbers)
@@ -165,13 +166,8 @@ class Tape(Guard):
 class TapeSegment(Segment):
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources
-        found, waiting = set[_Entry](), [source.entry for source in sources]
-        while waiting:
-            entry = waiting.pop()
-            if entry not in found:
-                found.add(entry)
-                waiting += entry.needs
-        self._entries = sorted(found, key=lambda entry: entry.number)
+        found = self._entries = leading_to([source.entry for source in sources], lambda entry: entry.needs)
+        self.names = {entry.name for entry in found}
         refs = [ref for entry in found for ref in entry.outputs]
         self._device = sources[0].ref.memory.device
         self.backend = TorchBackend(self._device, HOST)
