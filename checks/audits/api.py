@@ -9,7 +9,7 @@ import numpy as np
 
 from checks.audits import ops, ranges, rules
 from checks.audits.findings import Inputs, result_at
-from checks.core.errors import UsageError, describe, is_out_of_memory
+from checks.core.errors import UsageError, describe, is_out_of_memory, needing_room
 from checks.core.formats import Format, coarsest, formats_of, parse_precision
 from checks.core.result import Observation, Result
 from checks.core.words import Kind, Verdict
@@ -84,7 +84,7 @@ def audit(
     """
     (subject,), definition = subjects_of({"The first argument": fn}, args, kwargs), definition_of(fn)
     auditor = _Auditor(subject, definition, parse_precision(precision))
-    with contextlib.closing(subject), np.errstate(all="ignore"):
+    with contextlib.closing(subject), needing_room("The audit"), np.errstate(all="ignore"):
         try:
             run = subject.run(Plan(1, observer=auditor, finds_rules=True))
         except Exception as error:

@@ -72,6 +72,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or mentions(error, _OUT_OF_MEMORY)
 
 
+@contextlib.contextmanager
+def needing_room(what: str) -> Iterator[None]:
+    """Turns a framework's word that memory has run out into TooLarge."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error) or isinstance(error, UsageError):
+            raise
+        raise TooLarge(
+            f"{what} ran out of memory. It needs about three times that of a plain forward and backward pass. "
+            f"Use a smaller batch or a shorter sequence.\n{first_line(error)}"
+        ) from without_frames(error)
+
+
 def is_a_device_error(error: BaseException) -> bool:
     return mentions(error, _OF_THE_DEVICE)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from checks.core.errors import UsageError
+from checks.core.errors import UsageError, needing_room
 from checks.core.formats import parse_precision
 from checks.frameworks.subjects import subjects_of
 from checks.models.comparing import outcome_of
@@ -42,6 +42,6 @@ def compare(
     ours, theirs = subjects_of({"The candidate": candidate, "The reference": reference}, args, kwargs)
     ours.adapt_to(theirs)
     theirs.adapt_to(ours)
-    with contextlib.closing(ours), np.errstate(all="ignore"):
+    with contextlib.closing(ours), needing_room("The comparison"), np.errstate(all="ignore"):
         outcome = outcome_of(Pair(ours, theirs, declared, names or {}), int(order))
     return comparison_of(outcome, f"{ours.name} against {theirs.name}")

@@ -10,7 +10,7 @@ import numpy as np
 from checks.core.arguments import several
 from checks.core.case import GIVEN
 from checks.core.devices import parse_device
-from checks.core.errors import UsageError, describe
+from checks.core.errors import UsageError, describe, needing_room
 from checks.core.formats import Format, is_floating, parse_precision
 from checks.core.result import Observation, Result, Topic, between
 from checks.core.words import Kind, Quantity, Verdict
@@ -32,7 +32,7 @@ def on_each(subject: Subject, given: Any, counts: Sequence[int]) -> list[Subject
 
 def compared(subjects: Sequence[Subject], order: int, declared: Format | None) -> Outcome:
     first, second = subjects
-    with contextlib.closing(second), np.errstate(all="ignore"):
+    with contextlib.closing(second), needing_room("The comparison"), np.errstate(all="ignore"):
         return outcome_of(Pair(second, first, declared, is_mutual=True), order)
 
 

@@ -356,3 +356,12 @@ def test_a_query_that_sees_no_key_is_named_as_the_cause(torch, mlp):
     plain = lambda x: (x @ x.mT / 4).masked_fill(~seen, -1e30).softmax(-1) @ x
     assert "sees no key" in checks.compare(plain, fused, mlp.x[None, None]).origin.message
     assert "sees no key" not in checks.compare(lambda x: 1.1 * fused(x), fused, mlp.x[None, None]).origin.message
+
+
+def test_running_out_of_memory_names_the_remedy(torch, mlp):
+    def vast(x):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 80.00 GiB")
+
+    for call in (lambda: checks.compare(vast, torch.sin, mlp.x), lambda: checks.audit(vast, mlp.x)):
+        with pytest.raises(ValueError, match="Use a smaller batch"):
+            call()

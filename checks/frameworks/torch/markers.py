@@ -71,7 +71,8 @@ class Markers:
 
         args = list(map(mark_input, _parameter_names(forward, len(args)), args))
         result = layer(*args, **{name: mark_input(name, x) for name, x in kwargs.items()})
-        for x, other, version in marked.values():
+        while marked:  # `mark_input` refers to itself, so it would keep them until the next collection
+            x, other, version = marked.popitem()[1]
             if other is not x and other._version != version:  # the caller counts on its argument being overwritten
                 x.copy_(other)
         return trees.mapped(result, mark_output)
