@@ -97,7 +97,9 @@ def audit(
     if (birth := auditor.arrived) and auditor.origin and not birth.is_meant:
         seen = Observation(Verdict.FAIL, Kind.INFINITY if birth.is_infinite else Kind.NAN, auditor.origin.message)
         found.append(result_at(subject, auditor.origin, "", seen, auditor.inputs_at_birth.get(birth)))
-    remarks = [*run.remarks, *[_COMPILED] * (subject.can_compile_parts and bool(run.visits.outermost_compiled()))]
+    remarks = list(run.remarks)
+    if subject.can_compile_parts and run.visits.outermost_compiled():
+        remarks.append(_COMPILED)
     if not run.passes and not run.failure:
         remarks.append("Nothing in it needs a gradient, so there was no backward pass.")
     whole = origin_in(subject.name, (), False, "", definition)

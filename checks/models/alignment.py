@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -150,9 +151,8 @@ class _Aligner:
             if len(calls) != len(others[path]):
                 continue
             is_numbered = path.rpartition(".")[2].isdigit() and self._rename(calls[0].path) == calls[0].path
-            if not is_numbered or self._size(calls[0], self.found.candidate) == self._size(
-                others[path][0], self.found.reference
-            ):
+            sizes = self._size(calls[0], self.found.candidate), self._size(others[path][0], self.found.reference)
+            if not is_numbered or sizes[0] == sizes[1]:
                 for visit, other in zip(calls, others[path], strict=True):
                     self._pair(visit, other)
 
@@ -161,7 +161,7 @@ class _Aligner:
         return [leaf for leaf in run.leaves if leaf.is_parameter and is_within(leaf.name, visit.path)]
 
     def _size(self, visit: Visit, run: Run) -> int:
-        return sum(Like(tuple(leaf.value.shape), None).size for leaf in self._parameters(visit, run))
+        return sum(math.prod(leaf.value.shape) for leaf in self._parameters(visit, run))
 
     def _signature(self, visit: Visit, run: Run) -> Hashable:
         first_input, first_output = (
@@ -198,12 +198,10 @@ class _Aligner:
         largest = max(signatures[visit][-1] for visit in wrappers)
 
         def opened(visits: Sequence[Visit]) -> list[Visit]:
-            is_opened = [visit in wrappers and signatures[visit][-1] == largest for visit in visits]
-            return [
-                x
-                for visit, is_so in zip(visits, is_opened, strict=True)
-                for x in (visit.children if is_so else [visit])
-            ]
+            found = []
+            for visit in visits:
+                found += visit.children if visit in wrappers and signatures[visit][-1] == largest else [visit]
+            return found
 
         self._by_order(opened(ours), opened(theirs))
 

@@ -162,11 +162,12 @@ class Lineage(Observer):
         numbers = self._numbers
         bad, nans = numbers.not_finite(y), numbers.is_nan(y)
         born = bad & (inherited == NONE)
+        seen = [] if step.name == CUSTOM_KERNEL else [x.array for x in inputs]  # it may have overwritten them
         for where, is_infinite in ((born & nans, False), (born & ~nans, True)):
             if where.any():
                 place, what = self._what(y, where)
-                operands = operands_at(numbers, step.name, [x.array for x in inputs], place, y.shape)
-                origin = origin_of(step, f"It makes {what}", self._definition, operands * (step.name != CUSTOM_KERNEL))
+                operands = operands_at(numbers, step.name, seen, place, y.shape)
+                origin = origin_of(step, f"It makes {what}", self._definition, operands)
                 birth = self._born(origin, is_infinite, self._writes_infinity(step, inputs))
                 inherited = self._xp.where(where, birth, inherited)
         latest = int(inherited.max())

@@ -13,9 +13,9 @@ import numpy as np
 from checks.core.formats import is_floating
 from checks.frameworks.numbers import Numbers
 from checks.frameworks.steps import Frame, Step
-from checks.frameworks.watching import Observer, Tagged
+from checks.frameworks.watching import CUSTOM_KERNEL, Observer, Tagged
 from checks.models.closeness import both_mask
-from checks.models.origin import Origin, operands_at, origin_of
+from checks.models.origin import MOST_OPERANDS, Origin, origin_of, sketch
 from refops.toolkit import widen
 
 _SAMPLE = 2**14  # elements of a result that are kept
@@ -31,21 +31,24 @@ class Made:
     size: int
     sample: np.ndarray
     norm: float  # of all its finite numbers, other than masks
-    nans: int
+    nans: int = 0
+    overflows: int = 0  # +inf, since -inf may be a mask
     origin: Origin | None = None
     is_given_nan: bool = False
 
     @property
     def only_arranges(self) -> bool:
         """Or adds up the gradients of an array that is used twice, which may be done on either side of a port."""
-        if self.origin is None or (
-            self.origin.phase == "backward" and self.origin.primitive in ("aten.add", "add_any")
-        ):
+        if self.origin is None:
+            return True
+        if self.origin.phase == "backward" and self.origin.primitive in ("aten.add", "add_any"):
             return True
         return any(word in self.origin.primitive for word in _ARRANGING.split())
 
     def is_like(self, other: "Made", tolerance: float) -> bool:
-        if (self.size, self.nans) != (other.size, other.nans) or abs(self.norm - other.norm) > tolerance * other.norm:
+        if (self.size, self.nans, self.overflows) != (other.size, other.nans, other.overflows):
+            return False
+        if abs(self.norm - other.norm) > tolerance * other.norm:
             return False
         pairs = [(self.sample, other.sample)]
         if self.size <= _SAMPLE:  # it is all there, and may be laid out otherwise
@@ -68,24 +71,20 @@ class Steps(Observer):
             squares += float((abs(xp.where(xp.isfinite(part) & ~both_mask(xp, part, part), part, 0)) ** 2).sum())
         sample = widen(numbers.on_the_host(flat[:: math.ceil(len(flat) / _SAMPLE) | 1])) * 1.0
         sample = np.where(np.isfinite(sample) & ~both_mask(np, sample, sample), sample, 0)
-        spoiled = (
-            0
-            if numbers.is_finite(y)
-            else int(numbers.is_nan(y).sum()) - int((abs(y) == math.inf).any() and y.real.max() > 0)
-        )
-        return Made(len(flat), sample, math.sqrt(squares), spoiled)
+        if numbers.is_finite(y):
+            return Made(len(flat), sample, math.sqrt(squares))
+        overflows = numbers.count(numbers.not_finite(y) & (y.real > 0))
+        return Made(len(flat), sample, math.sqrt(squares), numbers.count(numbers.is_nan(y)), overflows)
 
     def step(self, step: Step, inputs: Sequence[Tagged], outputs: Sequence[Any]) -> list[Any]:
         if not self._is_wanted(step):
             return [None] * len(outputs)
-        arrays = [x.array for x in inputs]
-        read = [self._of(x.array) for x in inputs if x.tag is None and math.prod(x.array.shape)]
-        self.made += read if step.name != "custom kernel" else []
-        is_given_nan = any(is_floating(x) and bool(self._numbers.is_nan(x).any()) for x in arrays)
+        seen = [x for x in inputs if step.name != CUSTOM_KERNEL and math.prod(x.array.shape)]
+        self.made += [self._of(x.array) for x in seen if x.tag is None]
+        is_given_nan = any(is_floating(x.array) and self._numbers.is_nan(x.array).any() for x in inputs)
+        origin = origin_of(step, "", self._definition, [sketch(self._numbers, x.array) for x in seen[:MOST_OPERANDS]])
         for y in outputs:
             if math.prod(y.shape):
-                operands = operands_at(self._numbers, "sort", arrays, (), ()) if step.name != "custom kernel" else ()
-                origin = origin_of(step, "", self._definition, operands)
                 self.made.append(dataclasses.replace(self._of(y), origin=origin, is_given_nan=is_given_nan))
         return [0] * len(outputs)
 

@@ -9,10 +9,10 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from checks.core.formats import Format, is_floating
+from checks.core.formats import Format, Precision, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
-from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, Visit
+from checks.frameworks.layers import Crossing, Key, Side, Visit
 from checks.frameworks.watching import Observer, Plan, Run, Subject
 from checks.judge import evidence
 from checks.models.alignment import Alignment
@@ -104,7 +104,7 @@ class Forcing:
             given = self._alignment.layouts[port].of(given, self._numbers)
         return ours, given if tuple(given.shape) == tuple(own.shape) else None
 
-    def _precision(self, visit: Visit, *more: Format) -> Any:
+    def _precision(self, visit: Visit, *more: Format) -> Precision:
         return precision_of([self._precision_declared, *self._recording.formats[visit.key], *more])
 
     def _cross(self, crossing: Crossing, own: Any, source: Any) -> Any:
@@ -166,9 +166,7 @@ class Forcing:
         for crossing, x in self._recording.arrays.items():
             if crossing in self._found or crossing.is_a_cotangent or not 0 < crossing.order <= run.passes:
                 continue
-            if Crossing(partners.get(crossing.port, _NOWHERE), crossing.passes[:-1]) in run.differentiable and x.any():
+            other = partners.get(crossing.port)
+            if other and Crossing(other, crossing.passes[:-1]) in run.differentiable and x.any():
                 seen = Observation(Verdict.FAIL, Kind.INACCURATE, "The reference has no gradient there.")
                 yield Finding(crossing, blamed(crossing, self._alignment), Measured(seen, math.inf, 0.0))
-
-
-_NOWHERE = Port(WHOLE, Side.INPUT, "")

@@ -18,8 +18,8 @@ from checks.judge.evidence import number
 _OURS = (f"{pathlib.Path(__file__).parents[1]}/", f"{pathlib.Path(refops.__file__).parent}/")
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _LAYERS = ("torch/nn/modules", "flax/linen/", "flax/nnx/nn/", "equinox/nn/")
-_FRAMEWORKS = ("jax/", "torch/", "triton/", "flax/", "equinox/", "flax/linen/module.py")
-_MOST_OPERANDS = 6
+_FRAMEWORKS = ("jax/", "torch/", "triton/", "flax/", "equinox/")
+MOST_OPERANDS = 6  # that are shown
 # In the names of steps whose result at one position depends on other positions, so that no one element is to blame.
 _MIXING = ("dot", "mm", "conv", "norm", "softmax", "attention", "cum", "sort")
 
@@ -107,7 +107,7 @@ def operands_at(
 ) -> list[Any]:
     """The elements of a step's inputs that make the one at `place` in an output of this shape."""
     found: list[Any] = []
-    for x in inputs[:_MOST_OPERANDS]:
+    for x in inputs[:MOST_OPERANDS]:
         fits = x.ndim <= len(shape) and all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False))
         if not fits or any(word in name for word in _MIXING) or not math.prod(x.shape):
             found.append(sketch(numbers, x))

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,12 @@ from checks.frameworks.torch.steps import tensors_in
 from checks.frameworks.torch.tape import Tape
 from checks.frameworks.torch.tensors import numpy_dtype
 from checks.frameworks.watching import Plan, Run
+
+
+class _Marked(NamedTuple):
+    given: torch.Tensor
+    passed: torch.Tensor  # what the layer gets in its place
+    version: int
 
 
 class _Marker(torch.autograd.Function):
@@ -53,29 +59,29 @@ class Markers:
         """Calls a layer. `forward` is the method that names its arguments."""
         if self._cross is None or torch._C._are_functorch_transforms_active():
             return layer(*args, **kwargs)
-        marked: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}  # an array that is passed twice stays one
-
-        def mark_input(name: str, x: Any) -> Any:
-            """A list or dict is passed on as it is, since the module may fill it."""
-            if type(x) is tuple:
-                return tuple(mark_input(f"{name}.{i}", part) for i, part in enumerate(x))
-            if not _is_plain(x):
-                return x
-            if id(x) not in marked:
-                other = self._mark_port(Port(visit.key, Side.INPUT, name), x)
-                marked[id(x)] = x, other, other._version
-            return marked[id(x)][1]
+        marked: dict[int, _Marked] = {}  # an array that is passed twice stays one
+        mark_input = functools.partial(self._mark_input, visit, marked)
 
         def mark_output(path: trees.Path, y: Any) -> Any:
             return self._mark_port(Port(visit.key, Side.OUTPUT, trees.name_of_path(path)), y) if _is_plain(y) else y
 
         args = list(map(mark_input, _parameter_names(forward, len(args)), args))
         result = layer(*args, **{name: mark_input(name, x) for name, x in kwargs.items()})
-        while marked:  # `mark_input` refers to itself, so it would keep them until the next collection
-            x, other, version = marked.popitem()[1]
+        for x, other, version in marked.values():
             if other is not x and other._version != version:  # the caller counts on its argument being overwritten
                 x.copy_(other)
         return trees.mapped(result, mark_output)
+
+    def _mark_input(self, visit: Visit, marked: dict[int, _Marked], name: str, x: Any) -> Any:
+        """A list or dict is passed on as it is, since the module may fill it."""
+        if type(x) is tuple:
+            return tuple(self._mark_input(visit, marked, f"{name}.{i}", part) for i, part in enumerate(x))
+        if not _is_plain(x):
+            return x
+        if id(x) not in marked:
+            other = self._mark_port(Port(visit.key, Side.INPUT, name), x)
+            marked[id(x)] = _Marked(x, other, other._version)
+        return marked[id(x)].passed
 
     def of_results(self, result: Any) -> dict[Port, torch.Tensor]:
         """The function's results from which a backward pass can start."""
