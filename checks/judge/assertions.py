@@ -3,6 +3,7 @@
 Each function returns what is wrong, or an empty string. No default tolerance of chex is used.
 """
 
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,9 @@ from checks.core.formats import is_floating
 def _raises(assertion: Callable[[], None]) -> bool:
     try:
         assertion()
-    except AssertionError:
+    except AssertionError as error:
+        # chex keeps the error in a variable. That cycle would hold every caller's frame, and so its arrays.
+        traceback.clear_frames(error.__traceback__)
         return True
     return False
 
