@@ -12,7 +12,8 @@ from checks.core.formats import is_floating
 from checks.frameworks.layers import WHOLE, Key, Port, Side, Visit, is_within
 from checks.frameworks.modules import Stored
 from checks.frameworks.watching import Run
-from checks.models.parameters import Layout, Weights, paired
+from checks.models.parameters import Part, Weights, paired
+from checks.models.stacks import stacked
 
 
 @dataclasses.dataclass
@@ -21,8 +22,13 @@ class Alignment:
     reference: Run
     visits: dict[Key, Key] = dataclasses.field(default_factory=dict)  # from the candidate's to the reference's
     ports: dict[Port, Port] = dataclasses.field(default_factory=dict)  # from the reference's to the candidate's
-    layouts: dict[Port, Layout] = dataclasses.field(default_factory=dict)  # of the candidate's leaves
+    parts: dict[Port, list[Part]] = dataclasses.field(default_factory=dict)  # of each of the reference's leaves
     guessed: set[Key] = dataclasses.field(default_factory=set)  # they were not matched by their paths
+
+    def partnered(self) -> list[Port]:
+        """The candidate's ports that have a partner."""
+        parts = [part.port for other in self.ports for part in self.parts.get(other, ())]
+        return list(dict.fromkeys([*self.ports.values(), *parts]))
 
     def aligned_around(self, visit: Visit | None) -> Visit:
         """The visit itself or the nearest of its callers that has a partner."""
@@ -46,7 +52,9 @@ class Alignment:
         def stays(port: Port, other: Port) -> bool:
             if port.side is not Side.LEAF:
                 return port.visit not in gone
-            return self.owner_of(port.name).key not in gone or bool(weights.layout(ours[port.name], theirs[other.name]))
+            if self.owner_of(port.name).key not in gone or self.parts[other][0].is_of_a_stack:
+                return True
+            return bool(weights.layout(ours[port.name], theirs[other.name]))
 
         visits = {key: other for key, other in self.visits.items() if key not in gone}
         return dataclasses.replace(self, visits=visits, ports={a: b for a, b in self.ports.items() if stays(b, a)})
@@ -111,13 +119,20 @@ class _Aligner:
             ours, theirs = self._waiting.popleft()
             self._by_path(ours, theirs)
             self._by_order(ours.children, theirs.children)
-        by_key = self.found.candidate.visits.by_key
-        paths = {by_key[key].path: other[0] for key, other in self.found.visits.items()}
-        for own, other, layout in paired(
-            self.found.candidate, self.found.reference, self._rename, paths, self._weights
-        ):
-            port = Port(WHOLE, Side.LEAF, own.name)
-            self.found.ports[Port(WHOLE, Side.LEAF, other.name)], self.found.layouts[port] = port, layout
+        self._pair_leaves()
+
+    def _pair_leaves(self) -> None:
+        candidate, reference = self.found.candidate, self.found.reference
+        paths = {key[0]: other[0] for key, other in self.found.visits.items()}
+        ours, theirs = ({leaf.name: leaf for leaf in run.leaves} for run in (candidate, reference))
+        found = []
+        for own, other, layout in paired(candidate, reference, self._rename, paths, self._weights):
+            found.append((other, [Part(own.name, layout)]))
+            del ours[own.name], theirs[other.name]
+        found += stacked(list(ours.values()), list(theirs.values()), paths, self._weights)
+        for other, parts in found:
+            port = Port(WHOLE, Side.LEAF, other.name)
+            self.found.ports[port], self.found.parts[port] = parts[0].port, parts
 
     def _rename(self, path: str) -> str:
         return renamed(path, self._names)

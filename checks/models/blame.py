@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from checks.core.errors import UsageError
 from checks.core.words import Kind
-from checks.frameworks.layers import Crossing, Side, Visit, is_within
+from checks.frameworks.layers import Side, Visit, is_within
 from checks.frameworks.steps import Step
 from checks.models.alignment import Alignment
 from checks.models.divergence import Made, Steps, first_without_counterpart
@@ -19,13 +19,13 @@ _OF_A_NAN = (Kind.NAN, Kind.NAN_DROPPED, Kind.INFINITY)
 _LOOSEST = 0.02  # relative difference between two arrays that still counts as none, beside a gross fault
 
 
-def describe(crossing: Crossing) -> str:
+def describe(finding: Finding) -> str:
     """The array, as the layer that made it sees it."""
-    port = crossing.port
+    crossing, port = finding.crossing, finding.crossing.port
     layer, side = port.visit[0] or "the model", port.side.name.lower()
     what = side if port.name in ("", side) else f"{side} {port.name}"
     if port.side is Side.LEAF:
-        array = port.name
+        array = ", ".join(map(str, finding.parts))
     elif (port.side is Side.OUTPUT) != crossing.runs_backward:
         array = f"its {what}"
     else:
@@ -37,7 +37,7 @@ def describe(crossing: Crossing) -> str:
 
 def message_of(finding: Finding, labels: tuple[str, str] = ("here", "in the reference")) -> str:
     """`labels` say whose the wrong number is, and whose the right one."""
-    measured, array = finding.measured, describe(finding.crossing)
+    measured, array = finding.measured, describe(finding)
     sentences = [f"{array[0].upper()}{array[1:]}: {measured.seen.message}", *measured.seen.evidence]
     if measured.numbers and measured.seen.verdict.is_fault:
         where = f"At {list(measured.place)} it" if measured.place else "It"

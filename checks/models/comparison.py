@@ -119,7 +119,7 @@ def _left_over(alignment: Alignment) -> tuple[list[str], list[str]]:
     paths, notes = [], []
     shared = alignment.candidate.visits.whole.on(Side.OUTPUT).keys() & alignment.reference.visits.whole.on(Side.OUTPUT)
     sides = {
-        "candidate": (alignment.candidate, set(alignment.visits), set(alignment.ports.values())),
+        "candidate": (alignment.candidate, set(alignment.visits), set(alignment.partnered())),
         "reference": (alignment.reference, set(alignment.visits.values()), set(alignment.ports)),
     }
     for role, (run, visits, ports) in sides.items():

@@ -6,7 +6,7 @@ At every aligned port, the reference's array is compared with the candidate's, a
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from checks.core.formats import Format, Precision, is_floating
@@ -18,6 +18,7 @@ from checks.judge import evidence
 from checks.models.alignment import Alignment
 from checks.models.closeness import both_mask, closeness, explained_alone
 from checks.models.measured import Measured, Suspect, precision_of
+from checks.models.parameters import Part
 from checks.models.segments import SegmentJudge
 
 _OTHER_RANDOM_NUMBERS = "It draws random numbers, and the two sides differ. Switch dropout off, as `model.eval()` does."
@@ -30,6 +31,7 @@ class Finding:
     crossing: Crossing
     visit: Visit  # the layer whose own code made it
     measured: Measured
+    parts: Sequence[Part] = ()  # if it is at a leaf
 
     @property
     def verdict(self) -> Verdict:
@@ -65,7 +67,7 @@ class Forcing:
     def __init__(self, reference: Subject, recording: Recording, declared: Format | None, is_mutual: bool) -> None:
         self._reference, self._recording, self._precision_declared = reference, recording, declared
         self._is_mutual, self._numbers, self._alignment = is_mutual, reference.numbers, recording.alignment
-        self._found: dict[Crossing, Finding | None] = {}  # None for a suspect
+        self._found: dict[Crossing, Finding | None] = {}  # by the reference's crossing. None for a suspect.
         self._suspects: dict[Any, list[tuple[Crossing, Any, Suspect]]] = collections.defaultdict(list)
 
     def _plan(self, passes: int, **more: Any) -> Plan:
@@ -79,7 +81,7 @@ class Forcing:
 
     def watch(self, observer: Observer, passes: int) -> None:
         """The same run again, to see its steps."""
-        self._reference.run(self._plan(passes, cross=lambda *given: self._given_for(*given[:2])[1], observer=observer))
+        self._reference.run(self._plan(passes, cross=lambda *given: self._given_for(*given[:2]), observer=observer))
 
     def findings(self) -> tuple[list[Finding], Run]:
         """In the order in which the arrays are made."""
@@ -89,45 +91,66 @@ class Forcing:
         found = [*filter(None, self._found.values()), *self._gradients_that_are_not_due(run)]
         return sorted(found, key=lambda finding: finding.crossing.order), run
 
-    def _given_for(self, crossing: Crossing, own: Any) -> tuple[Crossing, Any]:
+    def _given_for(self, crossing: Crossing, own: Any) -> Any:
         """The candidate's array for this one of the reference, or None. A gradient that never came is zero."""
-        port = self._alignment.ports.get(crossing.port)
-        if port is None:
-            return crossing, None
-        ours, candidate = Crossing(port, crossing.passes), self._alignment.candidate
-        if ours not in self._recording.arrays:
-            could_come = Crossing(port, crossing.passes[:-1]) in candidate.differentiable
-            is_missing = crossing.passes and could_come and crossing.order <= candidate.passes
-            return ours, self._numbers.xp.zeros_like(own) if is_missing else None
-        given = self._numbers.adopt(self._recording.arrays[ours], own)
-        if port.side is Side.LEAF:
-            given = self._alignment.layouts[port].of(given, self._numbers)
-        return ours, given if tuple(given.shape) == tuple(own.shape) else None
+        if crossing.port not in self._alignment.ports:
+            return None
+        ours, candidate = self._ours(crossing), self._alignment.candidate
+        given = self._recording.arrays.get(ours)
+        if ours.port.side is Side.LEAF:
+            given = self._assembled(crossing, own)
+        if given is None:
+            could_come = Crossing(ours.port, ours.passes[:-1]) in candidate.differentiable
+            is_missing = ours.passes and could_come and ours.order <= candidate.passes
+            return self._numbers.xp.zeros_like(own) if is_missing else None
+        return self._numbers.adopt(given, own) if tuple(given.shape) == tuple(own.shape) else None
+
+    def _assembled(self, crossing: Crossing, own: Any) -> Any:
+        """The candidate's arrays for one at a leaf of the reference, laid out as that is. None if it has none."""
+        found = None
+        for part in self._alignment.parts[crossing.port]:
+            recorded = self._recording.arrays.get(Crossing(part.port, crossing.passes))
+            if recorded is None:
+                continue
+            x = part.layout.of(self._numbers.adopt(recorded, own)[part.taken], self._numbers)
+            if part.place is ...:
+                return x
+            if found is None:
+                found = self._numbers.xp.zeros_like(own, dtype=x.dtype)
+            found[part.place] = x
+        return found
+
+    def _ours(self, crossing: Crossing) -> Crossing:
+        return Crossing(self._alignment.ports[crossing.port], crossing.passes)
+
+    def _finding(self, crossing: Crossing, measured: Measured) -> Finding:
+        ours = self._ours(crossing)
+        return Finding(ours, blamed(ours, self._alignment), measured, self._alignment.parts.get(crossing.port, ()))
 
     def _precision(self, visit: Visit, *more: Format) -> Precision:
         return precision_of([self._precision_declared, *self._recording.formats[visit.key], *more])
 
     def _cross(self, crossing: Crossing, own: Any, source: Any) -> Any:
-        ours, given = self._given_for(crossing, own)
-        if given is None or ours.is_a_cotangent:
+        given = self._given_for(crossing, own)
+        if given is None or crossing.is_a_cotangent:
             return given
-        visit, numbers = blamed(ours, self._alignment), self._numbers
+        visit, numbers = blamed(self._ours(crossing), self._alignment), self._numbers
         formats = [Format.of(numbers.dtype_of(x)) for x in (given, own) if is_floating(x)]
         precision, elements = self._precision(visit, *formats), math.prod(own.shape)
         if numbers.are_equal(given, own):
             seen = Observation(Verdict.PASS, elements=elements)
-            self._found[ours] = Finding(ours, visit, Measured(seen, 0.0, explained_alone(precision)))
+            self._found[crossing] = self._finding(crossing, Measured(seen, 0.0, explained_alone(precision)))
             return given
         if overflow := self._overflow(given, own):
-            self._found[ours] = Finding(ours, visit, overflow)
+            self._found[crossing] = self._finding(crossing, overflow)
             return given
-        near, suspect = closeness(numbers, precision, given, own), Suspect(given, own, not ours.passes)
+        near, suspect = closeness(numbers, precision, given, own), Suspect(given, own, not crossing.passes)
         if near.is_close and (near.error == 0 or not suspect.must_be_exact(self._reference.segment([source]))):
-            self._found[ours] = Finding(ours, visit, Measured.cleared(near, own))
+            self._found[crossing] = self._finding(crossing, Measured.cleared(near, own))
         else:
-            self._found[ours] = None
+            self._found[crossing] = None
             kept = suspect._replace(own=self._reference.snapshot(own))
-            self._suspects[visit, ours.order, precision].append((ours, source, kept))
+            self._suspects[visit, crossing.order, precision].append((crossing, source, kept))
         return given
 
     def _overflow(self, given: Any, own: Any) -> Measured | None:
@@ -148,25 +171,30 @@ class Forcing:
     def _judge(self, group: list[tuple[Crossing, Any, Suspect]]) -> None:
         """These were made by one layer in one pass, and so share most of their steps."""
         crossings, sources, suspects = zip(*group, strict=True)
-        visit, segment = blamed(crossings[0], self._alignment), self._reference.segment(sources)
+        visit, segment = blamed(self._ours(crossings[0]), self._alignment), self._reference.segment(sources)
         given = [Format.of(self._numbers.dtype_of(one.actual)) for one in suspects if is_floating(one.actual)]
         precision = self._precision(visit, *segment.formats, *given)
         found = SegmentJudge(segment, precision, self._numbers, self._is_mutual).judge(suspects)
         for crossing, measured in zip(crossings, found, strict=True):
             if measured.seen.verdict is Verdict.FAIL and segment.is_random:
                 measured = dataclasses.replace(measured, seen=Observation.unsupported(_OTHER_RANDOM_NUMBERS))
-            elif measured.seen.verdict is Verdict.FAIL and crossing not in self._recording.arrays:
+            elif measured.seen.verdict is Verdict.FAIL and self._ours(crossing) not in self._recording.arrays:
                 seen = measured.seen.but(message="No gradient arrives there, as after a `detach`.", evidence=())
                 measured = dataclasses.replace(measured, seen=seen)
-            self._found[crossing] = Finding(crossing, visit, measured)
+            self._found[crossing] = self._finding(crossing, measured)
 
     def _gradients_that_are_not_due(self, run: Run) -> Iterator[Finding]:
         """Those of the candidate, where the reference's backward pass could have come and did not."""
-        partners = {port: other for other, port in self._alignment.ports.items()}
-        for crossing, x in self._recording.arrays.items():
-            if crossing in self._found or crossing.is_a_cotangent or not 0 < crossing.order <= run.passes:
+        partners = collections.defaultdict(list)
+        for other, port in self._alignment.ports.items():
+            partners[port].append(other)
+        for ours, x in self._recording.arrays.items():
+            if ours.is_a_cotangent or not 0 < ours.order <= run.passes:
                 continue
-            other = partners.get(crossing.port)
-            if other and Crossing(other, crossing.passes[:-1]) in run.differentiable and x.any():
-                seen = Observation(Verdict.FAIL, Kind.INACCURATE, "The reference has no gradient there.")
-                yield Finding(crossing, blamed(crossing, self._alignment), Measured(seen, math.inf, 0.0))
+            for other in partners[ours.port]:
+                crossing, parts = Crossing(other, ours.passes), self._alignment.parts.get(other)
+                if crossing in self._found or Crossing(other, ours.passes[:-1]) not in run.differentiable:
+                    continue
+                if (x[parts[0].taken] if parts else x).any():
+                    seen = Observation(Verdict.FAIL, Kind.INACCURATE, "The reference has no gradient there.")
+                    yield self._finding(crossing, Measured(seen, math.inf, 0.0))

@@ -25,7 +25,7 @@ class Raised(UsageError):
 
 def _seeds(alignment: Alignment, loss_scale: float) -> Mapping[Port, float]:
     """A backward pass starts only from what the reference has too."""
-    ports = [port for port in alignment.ports.values() if port.visit == WHOLE]
+    ports = [port for port in alignment.partnered() if port.visit == WHOLE]
     results = trained_on([port for port in ports if port.side is Side.OUTPUT])
     scale = loss_scale if FLOAT16 in _formats(alignment.candidate)[WHOLE] else 1
     return dict.fromkeys(results, scale) | {port: 1 for port in ports if port.side is Side.LEAF}

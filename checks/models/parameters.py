@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checks.frameworks.layers import is_within, joined
+from checks.frameworks.layers import WHOLE, Port, Side, is_within, joined
 from checks.frameworks.modules import Stored
 from checks.frameworks.numbers import Numbers
 from checks.frameworks.watching import Run
@@ -27,6 +27,29 @@ class Layout(NamedTuple):
         if self.axes != tuple(sorted(self.axes)):
             x = numbers.xp.moveaxis(x.reshape(self.unfolded), self.axes, tuple(sorted(self.axes)))
         return x.reshape(self.shape)
+
+
+class Part(NamedTuple):
+    """What a leaf of the reference has from one of the candidate's. That is all of both, unless one is a stack."""
+
+    name: str  # of the candidate's
+    layout: Layout
+    taken: Any = ...  # an index into the candidate's
+    place: Any = ...  # and one into the reference's
+
+    @property
+    def port(self) -> Port:
+        return Port(WHOLE, Side.LEAF, self.name)
+
+    @property
+    def is_of_a_stack(self) -> bool:
+        return self.taken is not ... or self.place is not ...
+
+    def __str__(self) -> str:
+        if self.taken is ...:
+            return self.name
+        *others, own = self.taken
+        return f"{self.name}[{':, ' * len(others)}{own.start}:{own.stop}]"
 
 
 def _layouts(own: tuple[int, ...], other: tuple[int, ...]) -> Iterator[Layout]:

@@ -4,8 +4,9 @@ One draw of the rounding model clears most of them, where they lie. Some rows of
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -105,12 +106,13 @@ class SegmentJudge:
             marked[position] = mark(sample.actual, expected, position)
         jumps.excuse(marked, expected)
         allowances = Allowances(sampled, truths, self.precision, self.numbers)
+        in_tf32 = functools.cache(functools.partial(with_reduced_products, expected, TF32))  # one walk serves all
         for position, sample in enumerate(samples.values()):
             judgement = Judgement.of(expected, [marked[position]], position)
             seen = self._observation(judgement, sample)
             if seen.kind is Kind.INACCURATE and not self.is_mutual and (why := allowances.reason_for(position, sample)):
                 seen = Observation(Verdict.NOTE, Kind.LOOSE, why)
-            elif seen.kind is Kind.INACCURATE and self._looks_like_tf32(expected, position, sample, truths[position]):
+            elif seen.kind is Kind.INACCURATE and self._looks_like_tf32(in_tf32, position, sample, truths[position]):
                 seen = seen.but(cause=_TF32)
             worst = judgement.summaries[0].place
             if seen.verdict is Verdict.FAIL and self._is_a_row_without_keys(sample, truths[position], worst[0]):
@@ -166,13 +168,13 @@ class SegmentJudge:
         is_attention = any("softmax" in name or "attention" in name for name in self.segment.names)
         return is_attention and sample.suspect.is_value and sample.actual[row].any() != truth[row].any()
 
-    def _looks_like_tf32(self, expected: Expected, position: int, sample: Sample, truth: np.ndarray) -> bool:
+    def _looks_like_tf32(self, in_tf32: Callable[[bool], Any], position: int, sample: Sample, truth: Any) -> bool:
         """Whether its errors are those of shortened factors, element by element. Only some products may have them."""
         if self.precision.compute != FLOAT32 or StepKind.PRODUCT not in self.segment.kinds:
             return False
         errors = np.nan_to_num(widen(sample.actual) - truth, posinf=0, neginf=0)
         for truncates in (False, True):
-            due = np.nan_to_num(with_reduced_products(expected, TF32, truncates)[position] - truth, posinf=0, neginf=0)
+            due = np.nan_to_num(in_tf32(truncates)[position] - truth, posinf=0, neginf=0)
             if np.vdot(due, errors).real > _ALIKE * max(np.linalg.norm(errors), np.linalg.norm(due)) ** 2:
                 return True
         return False

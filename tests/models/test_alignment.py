@@ -3,6 +3,8 @@
 import collections
 import copy
 
+import pytest
+
 import checks
 
 
@@ -65,3 +67,88 @@ def test_a_fused_layer_in_a_sequence(torch, mlp):
     fused.load_state_dict(reference[0].state_dict())
     found = checks.compare(torch.nn.Sequential(fused, *mlp()[2:]), reference, mlp.x)
     assert found.ok and "Not compared" not in str(found)
+
+
+@pytest.fixture
+def projections(torch):
+    """Attention with queries, keys and values from three layers, and the same from one stacked weight."""
+    nn, functional = torch.nn, torch.nn.functional
+
+    class Split(nn.Module):
+        def __init__(self, dtype="float32", change=lambda w: w):
+            super().__init__()
+            torch.manual_seed(0)
+            self.v, self.k, self.q = (nn.Linear(16, width) for width in (8, 24, 24))
+            for layer in self.children():
+                nn.init.zeros_(layer.bias)  # so that their values do not tell them apart
+            self.change = change
+            self.to(getattr(torch, dtype))
+
+        def forward(self, x):
+            v = functional.linear(x, self.change(self.v.weight), self.v.bias)
+            return (self.q(x) @ self.k(x).T).softmax(-1) @ v
+
+    class Stacked(nn.Module):
+        def __init__(self, dtype="float32", change=lambda w: w):
+            super().__init__()
+            split, self.change = Split(dtype), change
+            self.weight = nn.Parameter(torch.cat([split.q.weight, split.k.weight, split.v.weight]).T.contiguous())
+            self.bias = nn.Parameter(self.weight.new_zeros(56))
+
+        def forward(self, x):
+            weight = torch.cat([self.weight[:, :48], self.change(self.weight[:, 48:])], 1)
+            q, k, v = torch.addmm(self.bias, x, weight).split([24, 24, 8], -1)
+            return (q @ k.T).softmax(-1) @ v
+
+    return Split, Stacked
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("is_stacked", [True, False])
+def test_stacked_weights_have_their_gradients_compared(torch, mlp, steeper, projections, dtype, is_stacked):
+    ours, theirs = reversed(projections) if is_stacked else projections
+    reference = sequence(torch, attention=theirs())
+    found = checks.compare(sequence(torch, attention=ours(dtype)), reference, mlp.x, order=2)
+    assert found.ok and "Not compared" not in str(found)
+    wrong = ours(dtype, lambda w: steeper(w, 1.02 if dtype == "float32" else 1.1))
+    origin = checks.compare(sequence(torch, attention=wrong), reference, mlp.x).origin
+    assert (origin.module, origin.phase) == ("attention", "backward")
+    assert ("attention.weight[:, 48:56]" if is_stacked else "attention.v.weight") in origin.message
+
+
+def test_a_part_of_a_stack_that_only_one_side_trains(torch, mlp, projections):
+    for ours, theirs in (projections, reversed(projections)):
+        assert not checks.compare(ours(change=torch.detach), theirs(), mlp.x).ok
+        assert not checks.compare(ours(), theirs(change=torch.detach), mlp.x).ok
+        assert checks.compare(ours(change=torch.detach), theirs(change=torch.detach), mlp.x).ok
+
+
+def test_a_stack_of_equal_weights_is_not_guessed_at(torch, mlp, projections):
+    split, stack = (make() for make in projections)
+    split.k.weight.data[:], stack.weight.data[:, 24:48] = split.q.weight, split.q.weight.T
+    found = checks.compare(stack, split, mlp.x)
+    assert found.ok and "the gradients of the candidate's weight, bias" in str(found)
+
+
+@pytest.mark.parametrize("kind", [list, dict])
+def test_arrays_in_a_container_are_a_layers_inputs_too(torch, mlp, kind):
+    class Join(torch.nn.Module):
+        def forward(self, parts):
+            parts[0], parts[1] = parts[1], parts[0].mul_(parts[1].cos())
+            return parts[1].sin()
+
+    class Model(torch.nn.Module):
+        def __init__(self, factor):
+            super().__init__()
+            self.join, self.factor = Join(), factor
+
+        def forward(self, x):
+            first, second = self.factor * x, x.tanh()
+            parts = [first, second] if kind is list else {0: first, 1: second}
+            y = self.join(parts)
+            assert parts[0] is second and parts[1] is first
+            return y + first
+
+    assert checks.compare(Model(1), Model(1), mlp.x).ok
+    found = checks.compare(Model(1.01), Model(1), mlp.x)
+    assert [layer.path for layer in found.layers if layer.verdict == "fail"] == [""]

@@ -1,5 +1,7 @@
 """Shows the tensors at the edges of a run's layers, and their gradients, and puts others in their places."""
 
+import collections
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -60,22 +62,33 @@ class Markers:
         if self._cross is None or torch._C._are_functorch_transforms_active():
             return layer(*args, **kwargs)
         marked: dict[int, _Marked] = {}  # an array that is passed twice stays one
-        mark_input = functools.partial(self._mark_input, visit, marked)
 
         def mark_output(path: trees.Path, y: Any) -> Any:
             return self._mark_port(Port(visit.key, Side.OUTPUT, trees.name_of_path(path)), y) if _is_plain(y) else y
 
-        args = list(map(mark_input, _parameter_names(forward, len(args)), args))
-        result = layer(*args, **{name: mark_input(name, x) for name, x in kwargs.items()})
+        with contextlib.ExitStack() as afterwards:
+            mark_input = functools.partial(self._mark_input, visit, marked, afterwards)
+            args = list(map(mark_input, _parameter_names(forward, len(args)), args))
+            result = layer(*args, **{name: mark_input(name, x) for name, x in kwargs.items()})
         for x, other, version in marked.values():
             if other is not x and other._version != version:  # the caller counts on its argument being overwritten
                 x.copy_(other)
         return trees.mapped(result, mark_output)
 
-    def _mark_input(self, visit: Visit, marked: dict[int, _Marked], name: str, x: Any) -> Any:
-        """A list or dict is passed on as it is, since the module may fill it."""
+    def _mark_input(
+        self, visit: Visit, marked: dict[int, _Marked], afterwards: contextlib.ExitStack, name: str, x: Any
+    ) -> Any:
+        """A list or dict stays the caller's own, since the module may fill it. It holds markers during the call."""
+        mark_part = functools.partial(self._mark_input, visit, marked, afterwards)
         if type(x) is tuple:
-            return tuple(self._mark_input(visit, marked, f"{name}.{i}", part) for i, part in enumerate(x))
+            return tuple(mark_part(f"{name}.{i}", part) for i, part in enumerate(x))
+        if type(x) in (list, dict, collections.OrderedDict):
+            before: dict[int, tuple[Any, Any]] = {}
+            afterwards.callback(_put_back, x, before)
+            for key, part in _entries(x):
+                x[key] = mark_part(f"{name}.{key}", part)
+                before[id(x[key])] = x[key], part
+            return x
         if not _is_plain(x):
             return x
         if id(x) not in marked:
@@ -125,6 +138,17 @@ class Markers:
             if tape:
                 tape.start(other, given)
             return other
+
+
+def _entries(container: Any) -> list[tuple[Any, Any]]:
+    return list(container.items() if isinstance(container, dict) else enumerate(container))
+
+
+def _put_back(container: Any, before: dict[int, tuple[Any, Any]]) -> None:
+    """`before` has each marker, by its identity, and what it stands for. The module may have moved or removed some."""
+    for key, part in _entries(container):
+        if id(part) in before:
+            container[key] = before[id(part)][1]
 
 
 def _is_plain(x: Any) -> bool:
