@@ -25,10 +25,15 @@ class Alignment:
     parts: dict[Port, list[Part]] = dataclasses.field(default_factory=dict)  # of each of the reference's leaves
     guessed: set[Key] = dataclasses.field(default_factory=set)  # they were not matched by their paths
 
+    def partners_of(self, other: Port) -> dict[Port, Part | None]:
+        """The candidate's ports for one of the reference. Only a stack has more than one."""
+        if other.side is Side.LEAF:
+            return {part.port: part for part in self.parts[other]}
+        return {self.ports[other]: None}
+
     def partnered(self) -> list[Port]:
         """The candidate's ports that have a partner."""
-        parts = [part.port for other in self.ports for part in self.parts.get(other, ())]
-        return list(dict.fromkeys([*self.ports.values(), *parts]))
+        return [port for other in self.ports for port in self.partners_of(other)]
 
     def aligned_around(self, visit: Visit | None) -> Visit:
         """The visit itself or the nearest of its callers that has a partner."""
@@ -60,10 +65,15 @@ class Alignment:
         return dataclasses.replace(self, visits=visits, ports={a: b for a, b in self.ports.items() if stays(b, a)})
 
 
+def _occurs_in(name: str, path: str) -> bool:
+    """As whole parts of it."""
+    return f".{name}." in f".{path}."
+
+
 def renamed(path: str, names: Mapping[str, str]) -> str:
-    """The longest name that occurs in the path, as whole parts of it, is replaced."""
+    """The longest name that occurs in the path is replaced."""
     for name in sorted(names, key=len, reverse=True):
-        if f".{name}." in f".{path}.":
+        if _occurs_in(name, path):
             return f".{path}.".replace(f".{name}.", f".{names[name]}.", 1).strip(".").replace("..", ".")
     return path
 
@@ -75,7 +85,7 @@ def _from_candidate_to_reference(names: Mapping[str, str], candidate: Run, refer
     )
 
     def occurs(name: str, paths: Sequence[str]) -> bool:
-        return not name or any(f".{name}." in f".{path}." for path in paths)
+        return not name or any(_occurs_in(name, path) for path in paths)
 
     found = {}
     for name, other in names.items():
@@ -165,7 +175,8 @@ class _Aligner:
         for path, calls in self._free_by_path(ours, self._rename).items():
             if len(calls) != len(others[path]):
                 continue
-            is_numbered = path.rpartition(".")[2].isdigit() and self._rename(calls[0].path) == calls[0].path
+            is_named = any(_occurs_in(name, calls[0].path) for name in self._names)
+            is_numbered = path.rpartition(".")[2].isdigit() and not is_named
             sizes = self._size(calls[0], self.found.candidate), self._size(others[path][0], self.found.reference)
             if not is_numbered or sizes[0] == sizes[1]:
                 for visit, other in zip(calls, others[path], strict=True):

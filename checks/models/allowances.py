@@ -36,7 +36,7 @@ def error_and_slope(x: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
     return float(np.linalg.norm(error) / size), float(np.vdot(truth, error).real / size**2)
 
 
-def _adds_up(step: Step) -> bool:
+def adds_up(step: Step) -> bool:
     return step.kind is StepKind.SUM or (step.kind.computes and any(word in step.name for word in _SUMMING))
 
 
@@ -50,7 +50,7 @@ class _RoundedTerms(Rounding):
         return super().argument(x, nudged=False)
 
     def step(self, step: Step, inputs: list[Draws]) -> list[Draws]:
-        if _adds_up(step):
+        if adds_up(step):
             inputs = [x._replace(stack=self._nudge(x.stack, _LEVELS * self._eps)) for x in inputs]
         return [Draws(y, False, True) for y in self._run(step, inputs)]
 
@@ -63,7 +63,7 @@ class _NarrowSums(Rounding):
         self._numbers, self._dtype = numbers, precision.compute.name
 
     def step(self, step: Step, inputs: list[Draws]) -> list[Draws]:
-        if not _adds_up(step):
+        if not adds_up(step):
             return super().step(step, inputs)
         narrowed = [self._numbers.cast(x.truth, self._dtype) if is_floating(x.truth) else x.truth for x in inputs]
         return [Draws(self._backend.widen(y)[None], False, True) for y in step.run(narrowed)]

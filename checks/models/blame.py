@@ -25,7 +25,7 @@ def describe(finding: Finding) -> str:
     layer, side = port.visit[0] or "the model", port.side.name.lower()
     what = side if port.name in ("", side) else f"{side} {port.name}"
     if port.side is Side.LEAF:
-        array = ", ".join(map(str, finding.parts))
+        array = str(finding.part)
     elif (port.side is Side.OUTPUT) != crossing.runs_backward:
         array = f"its {what}"
     else:
@@ -116,4 +116,8 @@ def _first_wrong_step(finding: Finding, pair: Pair, recording: Recording) -> Mad
     tolerance = min(math.sqrt(measured.error * measured.explained), _LOOSEST) if measured.explained else 0.0
     if measured.seen.kind in _OF_A_NAN:  # an earlier difference in a finite number is not its cause
         tolerance = _LOOSEST
+    if finding.crossing.port.side is Side.LEAF:  # the other gradients are right, so the fault is close to this one
+        leaves = {leaf.name: leaf.value for leaf in recording.alignment.candidate.leaves}
+        size = math.prod(leaves[finding.crossing.port.name].shape)
+        made = [one for one in made if one.size == size and not one.only_arranges] or made
     return first_without_counterpart(made, theirs.made, tolerance, measured.seen.elements)

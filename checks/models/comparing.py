@@ -66,6 +66,8 @@ def _at_order(pair: Pair, order: int) -> tuple[Outcome, dict[Crossing, Any]]:
     elif alignment.candidate.visits.outermost_compiled():
         recording, found.compiled, fault = compiled.judge(pair, recording, outline)
         found.origin = blame.origin_in_compiled_code(fault, pair) if fault else None
+        if not found.compiled:
+            found.remarks.append("As compiled, it gives the same bits as plain code.")
         if not found.gaps:
             found.note_failure("compiled code", recording.alignment.candidate)
     return found, {one: x for one, x in recording.arrays.items() if one.port.visit == WHOLE and not one.passes}

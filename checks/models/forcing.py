@@ -6,13 +6,13 @@ At every aligned port, the reference's array is compared with the candidate's, a
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from checks.core.formats import Format, Precision, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
-from checks.frameworks.layers import Crossing, Key, Side, Visit
+from checks.frameworks.layers import Crossing, Key, Port, Side, Visit
 from checks.frameworks.watching import Observer, Plan, Run, Subject
 from checks.judge import evidence
 from checks.models.alignment import Alignment
@@ -31,7 +31,7 @@ class Finding:
     crossing: Crossing
     visit: Visit  # the layer whose own code made it
     measured: Measured
-    parts: Sequence[Part] = ()  # if it is at a leaf
+    part: Part | None = None  # if it is at a leaf
 
     @property
     def verdict(self) -> Verdict:
@@ -63,12 +63,19 @@ def blamed(crossing: Crossing, alignment: Alignment) -> Visit:
     return visit if leaves_the_layer else alignment.aligned_around(visit.parent)
 
 
+class _Match(NamedTuple):
+    """An array of the candidate, and a port of the reference at which it is due."""
+
+    ours: Crossing
+    other: Port
+
+
 class Forcing:
     def __init__(self, reference: Subject, recording: Recording, declared: Format | None, is_mutual: bool) -> None:
         self._reference, self._recording, self._precision_declared = reference, recording, declared
         self._is_mutual, self._numbers, self._alignment = is_mutual, reference.numbers, recording.alignment
-        self._found: dict[Crossing, Finding | None] = {}  # by the reference's crossing. None for a suspect.
-        self._suspects: dict[Any, list[tuple[Crossing, Any, Suspect]]] = collections.defaultdict(list)
+        self._found: dict[_Match, Finding | None] = {}  # None for a suspect
+        self._suspects: dict[Any, list[tuple[_Match, Any, Suspect]]] = collections.defaultdict(list)
 
     def _plan(self, passes: int, **more: Any) -> Plan:
         """With no `passes`, it is still run as for training if the candidate was."""
@@ -95,7 +102,7 @@ class Forcing:
         """The candidate's array for this one of the reference, or None. A gradient that never came is zero."""
         if crossing.port not in self._alignment.ports:
             return None
-        ours, candidate = self._ours(crossing), self._alignment.candidate
+        ours, candidate = Crossing(self._alignment.ports[crossing.port], crossing.passes), self._alignment.candidate
         given = self._recording.arrays.get(ours)
         if ours.port.side is Side.LEAF:
             given = self._assembled(crossing, own)
@@ -120,38 +127,42 @@ class Forcing:
             found[part.place] = x
         return found
 
-    def _ours(self, crossing: Crossing) -> Crossing:
-        return Crossing(self._alignment.ports[crossing.port], crossing.passes)
-
-    def _finding(self, crossing: Crossing, measured: Measured) -> Finding:
-        ours = self._ours(crossing)
-        return Finding(ours, blamed(ours, self._alignment), measured, self._alignment.parts.get(crossing.port, ()))
+    def _finding(self, match: _Match, measured: Measured) -> Finding:
+        part = self._alignment.partners_of(match.other)[match.ours.port]
+        return Finding(match.ours, blamed(match.ours, self._alignment), measured, part)
 
     def _precision(self, visit: Visit, *more: Format) -> Precision:
         return precision_of([self._precision_declared, *self._recording.formats[visit.key], *more])
 
     def _cross(self, crossing: Crossing, own: Any, source: Any) -> Any:
+        """Each part of a stack is judged by itself, or the large ones would hide a fault in the others."""
         given = self._given_for(crossing, own)
         if given is None or crossing.is_a_cotangent:
             return given
-        visit, numbers = blamed(self._ours(crossing), self._alignment), self._numbers
-        formats = [Format.of(numbers.dtype_of(x)) for x in (given, own) if is_floating(x)]
-        precision, elements = self._precision(visit, *formats), math.prod(own.shape)
-        if numbers.are_equal(given, own):
-            seen = Observation(Verdict.PASS, elements=elements)
-            self._found[crossing] = self._finding(crossing, Measured(seen, 0.0, explained_alone(precision)))
-            return given
-        if overflow := self._overflow(given, own):
-            self._found[crossing] = self._finding(crossing, overflow)
-            return given
-        near, suspect = closeness(numbers, precision, given, own), Suspect(given, own, not crossing.passes)
-        if near.is_close and (near.error == 0 or not suspect.must_be_exact(self._reference.segment([source]))):
-            self._found[crossing] = self._finding(crossing, Measured.cleared(near, own))
-        else:
-            self._found[crossing] = None
-            kept = suspect._replace(own=self._reference.snapshot(own))
-            self._suspects[visit, crossing.order, precision].append((crossing, source, kept))
+        for port, part in self._alignment.partners_of(crossing.port).items():
+            suspect = Suspect(given, own, not crossing.passes)
+            if part and part.place is not ...:
+                suspect = Suspect(given[part.place], own[part.place], False, part.place)
+            match = _Match(Crossing(port, crossing.passes), crossing.port)
+            measured = self._at_a_glance(match, suspect, source)
+            self._found[match] = self._finding(match, measured) if measured else None
         return given
+
+    def _at_a_glance(self, match: _Match, suspect: Suspect, source: Any) -> Measured | None:
+        """If that does not settle it, it is kept for the judge."""
+        visit, numbers, given, own = blamed(match.ours, self._alignment), self._numbers, suspect.actual, suspect.own
+        formats = [Format.of(numbers.dtype_of(x)) for x in (given, own) if is_floating(x)]
+        precision = self._precision(visit, *formats)
+        if numbers.are_equal(given, own):
+            return Measured(Observation(Verdict.PASS, elements=math.prod(own.shape)), 0.0, explained_alone(precision))
+        if overflow := self._overflow(given, own):
+            return overflow
+        near = closeness(numbers, precision, given, own)
+        if near.is_close and (near.error == 0 or not suspect.must_be_exact(self._reference.segment([source]))):
+            return Measured.cleared(near, own)
+        kept = suspect._replace(own=self._reference.snapshot(own))
+        self._suspects[visit, match.ours.order, precision].append((match, source, kept))
+        return None
 
     def _overflow(self, given: Any, own: Any) -> Measured | None:
         """It is what a kernel should give. But a model whose numbers its dtype cannot hold is not merely rounded."""
@@ -168,33 +179,32 @@ class Forcing:
         seen = Observation(Verdict.FAIL, Kind.INFINITY, message, elements=math.prod(own.shape))
         return Measured(seen, math.inf, 0.0, tuple(own.shape), place, shown)
 
-    def _judge(self, group: list[tuple[Crossing, Any, Suspect]]) -> None:
+    def _judge(self, group: list[tuple[_Match, Any, Suspect]]) -> None:
         """These were made by one layer in one pass, and so share most of their steps."""
-        crossings, sources, suspects = zip(*group, strict=True)
-        visit, segment = blamed(self._ours(crossings[0]), self._alignment), self._reference.segment(sources)
+        matches, sources, suspects = zip(*group, strict=True)
+        visit, segment = blamed(matches[0].ours, self._alignment), self._reference.segment(sources)
         given = [Format.of(self._numbers.dtype_of(one.actual)) for one in suspects if is_floating(one.actual)]
         precision = self._precision(visit, *segment.formats, *given)
         found = SegmentJudge(segment, precision, self._numbers, self._is_mutual).judge(suspects)
-        for crossing, measured in zip(crossings, found, strict=True):
+        for match, measured in zip(matches, found, strict=True):
             if measured.seen.verdict is Verdict.FAIL and segment.is_random:
                 measured = dataclasses.replace(measured, seen=Observation.unsupported(_OTHER_RANDOM_NUMBERS))
-            elif measured.seen.verdict is Verdict.FAIL and self._ours(crossing) not in self._recording.arrays:
+            elif measured.seen.verdict is Verdict.FAIL and match.ours not in self._recording.arrays:
                 seen = measured.seen.but(message="No gradient arrives there, as after a `detach`.", evidence=())
                 measured = dataclasses.replace(measured, seen=seen)
-            self._found[crossing] = self._finding(crossing, measured)
+            self._found[match] = self._finding(match, measured)
 
     def _gradients_that_are_not_due(self, run: Run) -> Iterator[Finding]:
         """Those of the candidate, where the reference's backward pass could have come and did not."""
-        partners = collections.defaultdict(list)
-        for other, port in self._alignment.ports.items():
-            partners[port].append(other)
+        others = collections.defaultdict(list)
+        for other in self._alignment.ports:
+            for port, part in self._alignment.partners_of(other).items():
+                others[port].append((other, part.taken if part else ...))
         for ours, x in self._recording.arrays.items():
             if ours.is_a_cotangent or not 0 < ours.order <= run.passes:
                 continue
-            for other in partners[ours.port]:
-                crossing, parts = Crossing(other, ours.passes), self._alignment.parts.get(other)
-                if crossing in self._found or Crossing(other, ours.passes[:-1]) not in run.differentiable:
-                    continue
-                if (x[parts[0].taken] if parts else x).any():
+            for other, taken in others[ours.port]:
+                could_come = Crossing(other, ours.passes[:-1]) in run.differentiable
+                if could_come and _Match(ours, other) not in self._found and x[taken].any():
                     seen = Observation(Verdict.FAIL, Kind.INACCURATE, "The reference has no gradient there.")
-                    yield self._finding(crossing, Measured(seen, math.inf, 0.0))
+                    yield self._finding(_Match(ours, other), Measured(seen, math.inf, 0.0))

@@ -17,6 +17,7 @@ class Suspect(NamedTuple):
     actual: Any
     own: Any = None  # what the reference itself computed
     is_value: bool = True
+    place: Any = ...  # an index, if it stands for only a part of the segment's array
 
     def must_be_exact(self, segment: Segment) -> bool:
         """Whether nothing on the way to it rounds."""

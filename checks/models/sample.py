@@ -79,7 +79,8 @@ class Sampled(Reference):
         found, hook.underflows = {}, True
         for index, draws in self.segment.walk(hook, hook.argument):
             if sample := self._samples.get(index):
-                stack = draws.stack.reshape(len(draws.stack), -1, sample.actual.shape[1])[:, sample.rows]
+                stack = draws.stack if sample.suspect.place is ... else draws.stack[:, *sample.suspect.place]
+                stack = stack.reshape(len(stack), -1, sample.actual.shape[1])[:, sample.rows]
                 if sample.masks.any():
                     stack = backend.xp.where(backend.put(sample.masks), 0, stack)
                 found[index] = draws._replace(stack=stack, exact=sample.suspect.must_be_exact(self.segment))

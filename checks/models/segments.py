@@ -24,6 +24,7 @@ from checks.judge.marking import mark
 from checks.judge.statistics import percent
 from checks.models.allowances import Allowances, error_and_slope
 from checks.models.closeness import Closeness, closeness, explained_alone
+from checks.models.equal_terms import lost_to_equal_terms
 from checks.models.measured import Measured, Suspect
 from checks.models.sample import ExpectedOfSamples, Sample, Sampled
 from checks.truth.expected import Expected
@@ -35,9 +36,10 @@ from refops.toolkit import TEXTBOOK, widen
 _SLOPE_MARGIN = 7  # standard deviations of the draws' slopes
 _FEWEST_FOR_A_SLOPE = 256  # elements. Fewer are held to their own tolerance alone.
 _ALIKE = 1 / 4  # the share that two arrays of errors have in common. By chance, it is 1 / √elements.
-_VAST = (
-    2**26
-)  # elements in one array, such as the logits of a long text. Each copy in float64 takes a gigabyte or more.
+# Elements in one array, such as the logits of a long text. Each copy in float64 takes a gigabyte or more.
+_VAST = 2**26
+# A loop over n squares drops the smallest, and so a batch norm's result grows by 0.006 (n eps)^1.5 for normal numbers.
+_DROPPED_SQUARES = 1 / 64
 _NO_KEY = "a query that sees no key, as after padding on the left. Some kinds of attention give zeros there"
 _TF32 = 'TF32 in a product. If that is meant, declare it: precision="tf32"'
 _UNSTABLE = "Rounding alone can move it by as much as its size, so it could not be judged."
@@ -93,16 +95,20 @@ class SegmentJudge:
         if noise and self.segment.largest > _VAST:
             drawn, noise = dict(self._walk(Noise(noise.u[1:], noise.rounds_constants[1:]))), None
         for index, stack in self._walk(noise):
-            actual = self.numbers.adopt(suspects[index].actual, stack)
-            found[index] = closeness(self.numbers, self.precision, actual, stack[0], *drawn.pop(index, stack[1:]))
+            actual, place = self.numbers.adopt(suspects[index].actual, stack), suspects[index].place
+            layers = (x[place] for x in (stack[0], *drawn.pop(index, stack[1:])))
+            found[index] = closeness(self.numbers, self.precision, actual, *layers)
         return [found[index] for index in range(len(suspects))]
 
     def _judge_samples(self, samples: Mapping[int, Sample]) -> list[Measured]:
         sampled = Sampled(self.segment, samples)
         expected = ExpectedOfSamples(sampled, self.precision)
         truths, marked, found = list(expected.truth), {}, []
+        losses = functools.cache(functools.partial(lost_to_equal_terms, sampled, self.precision))
         for position, sample in enumerate(samples.values()):
             self._yield_to_the_reference(expected, position, sample)
+            if not self.precision.is_half:
+                self._allow(expected, position, sample, losses()[position])
             marked[position] = mark(sample.actual, expected, position)
         jumps.excuse(marked, expected)
         allowances = Allowances(sampled, truths, self.precision, self.numbers)
@@ -133,6 +139,13 @@ class SegmentJudge:
             misses &= (actual == own) | (np.isnan(actual) & np.isnan(own)) | (abs(actual - own) < abs(actual - truth))
         expected.truth[position] = np.where(misses, own, truth)
 
+    @staticmethod
+    def _allow(expected: Expected, position: int, sample: Sample, allowance: np.ndarray) -> None:
+        """Moves the truth towards the sample, by no more than the allowance."""
+        if sample.actual.dtype.kind == "f":
+            errors = np.nan_to_num(widen(sample.actual) - expected.truth[position], posinf=0, neginf=0)
+            expected.truth[position] = expected.truth[position] + np.clip(errors, -allowance, allowance)
+
     def _observation(self, judgement: Judgement, sample: Sample) -> Observation:
         """Only a fault, or having no power, sets an array apart from those that were cleared."""
         seen = judgement.observation({}) or Observation(Verdict.PASS)
@@ -161,6 +174,8 @@ class SegmentJudge:
         )
         # Equal inputs round alike, so a sound error may be all slope. It is then no larger than a draw's.
         limit = explained_alone(self.precision) + errors[0] + _SLOPE_MARGIN * math.sqrt(np.mean(np.square(slopes)))
+        if len(sample.shape) > 1 and any("batch_norm" in name for name in self.segment.names):
+            limit += _DROPPED_SQUARES * (math.prod(sample.shape) / sample.shape[1] * self.precision.eps) ** 1.5
         return slope if truth.size >= _FEWEST_FOR_A_SLOPE and abs(slope) > limit else 0.0
 
     def _is_a_row_without_keys(self, sample: Sample, truth: np.ndarray, row: int) -> bool:

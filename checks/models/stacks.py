@@ -14,7 +14,7 @@ Match = Callable[[Stored, Stored], Layout | None]  # of a slice of a stack, and 
 
 class _Piece(NamedTuple):
     leaf: Stored
-    index: tuple[slice, ...]  # where it lies in the stack
+    where: tuple[slice, ...]  # in the stack
     layout: Layout
 
 
@@ -27,7 +27,7 @@ def _pieces_at(stack: Stored, axis: int, start: int, leaves: Sequence[Stored], m
     length, size = stack.value.shape[axis], math.prod(stack.value.shape)
     for leaf in leaves:
         count, rest = divmod(math.prod(leaf.value.shape) * length, size)
-        if rest or not 0 < count < length or start + count > length or leaf.value.ndim != stack.value.ndim:
+        if rest or not 0 < count < length or start + count > length:
             continue
         index: Any = (*[slice(None)] * axis, slice(start, start + count))
         if layout := match(dataclasses.replace(stack, value=stack.value[index]), leaf):
@@ -48,7 +48,7 @@ def _pieces_along(
         if len(found) != 1:
             return []
         pieces += found
-        start = found[0].index[axis].stop
+        start = found[0].where[axis].stop
     return pieces
 
 

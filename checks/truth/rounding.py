@@ -82,6 +82,8 @@ class Rounding(Hook[Draws]):
         stack = self._backend.widen(x)[None]
         if nudged and self._table and is_floating(x):
             stack = self._nudge(stack, self._rules.precision.of_argument(x.dtype))
+            if self.underflows and self._rules.precision.compute == FLOAT16:
+                stack = self._with_subnormals_rounded(stack, self._table)
         return Draws(stack, True, is_floating(x))
 
     def constant(self, x: Any) -> Draws:
@@ -114,6 +116,11 @@ class Rounding(Hook[Draws]):
         if self.underflows and self._table and self._rules.precision.compute == FLOAT16:
             results = [self._underflowed(y, self._table) if is_floating(y) else y for y in results]
         return [Draws(y, False, varying) for y in results]
+
+    def _with_subnormals_rounded(self, stack: Stack, table: Noise) -> Stack:
+        """A tiny parameter keeps few digits in float16, and equal ones all move one way. So that is tried."""
+        layers, truth = table.rounds_constants.reshape(-1, *[1] * (stack.ndim - 1)), stack[:1]
+        return self._xp.where(layers & (abs(truth) < FLOAT16.tiny), self._backend.round(truth, FLOAT16), stack)
 
     def _underflowed(self, stack: Stack, table: Noise) -> Stack:
         """Numbers below half the least one all become zero. That moves them one way, so it is tried as well."""

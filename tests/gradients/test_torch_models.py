@@ -169,13 +169,14 @@ def test_floats_inside_an_argument_that_is_no_pytree():
         checks.assert_gradients(lambda batch: Scaled.apply(batch["pixels"], 2), collections.UserDict(pixels=X))
 
 
-@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.filterwarnings("ignore:.*weight_norm", "ignore:.*torch.jit.script")
 @pytest.mark.parametrize(
     ("make", "argument", "name"),
     [
         (lambda: nn.utils.weight_norm(nn.Linear(3, 2)), X, "weight_g"),
         (lambda: nn.Embedding(5, 2, sparse=True), IDS, "weight"),
         (lambda: torch.compile(nn.Linear(3, 2), backend="eager", fullgraph=True), X, "weight"),
+        (lambda: torch.jit.script(nn.Linear(3, 2)), X, "weight"),
     ],
 )
 def test_modules_of_other_kinds(make, argument, name):

@@ -42,6 +42,13 @@ def test_names_align_the_rest(torch, mlp):
         assert checks.compare(candidate, reference, mlp.x, names=names).origin.module == "gate"
 
 
+def test_a_number_can_be_named_too(torch, mlp):
+    candidate = mlp()
+    candidate[2].bias = None
+    assert checks.compare(candidate, mlp(), mlp.x).origin.module == ""
+    assert checks.compare(candidate, mlp(), mlp.x, names={"2": "2"}).origin.module == "2"
+
+
 def test_a_folded_batch_norm_is_no_bug_and_hides_none(torch):
     nn = torch.nn
     torch.manual_seed(0)
@@ -110,7 +117,7 @@ def test_stacked_weights_have_their_gradients_compared(torch, mlp, steeper, proj
     reference = sequence(torch, attention=theirs())
     found = checks.compare(sequence(torch, attention=ours(dtype)), reference, mlp.x, order=2)
     assert found.ok and "Not compared" not in str(found)
-    wrong = ours(dtype, lambda w: steeper(w, 1.02 if dtype == "float32" else 1.1))
+    wrong = ours(dtype, lambda w: steeper(w, 1.02))
     origin = checks.compare(sequence(torch, attention=wrong), reference, mlp.x).origin
     assert (origin.module, origin.phase) == ("attention", "backward")
     assert ("attention.weight[:, 48:56]" if is_stacked else "attention.v.weight") in origin.message

@@ -220,6 +220,29 @@ def test_nothing_of_the_users_changes(torch, mlp):
     assert model[1].weight.grad is None and nn.Module.__call__ is call and "data_ptr" not in vars(torch.Tensor)
 
 
+@pytest.mark.parametrize("call", ["compare", "audit", "locate", "assert_gradients"])
+def test_a_module_that_adds_a_hook_at_its_first_call_does_so_once(torch, mlp, call):
+    class Doubled(torch.nn.Linear):
+        is_hooked = False
+
+        def forward(self, x):
+            if not self.is_hooked:
+                self.is_hooked, _ = True, self.inner.register_forward_hook(lambda module, args, y: 2 * y)
+            return self.inner(super().forward(x))
+
+    model = Doubled(16, 16)
+    model.inner = torch.nn.Tanh()
+    untouched = copy.deepcopy(model)
+    found = getattr(checks, call)(*[model] * (2 if call == "compare" else 1), mlp.x)
+    assert (found is None or found.ok) and torch.equal(model(mlp.x), untouched(mlp.x))
+
+
+def test_a_lazy_module_still_works_afterwards(torch, mlp):
+    model = torch.nn.Sequential(torch.nn.LazyLinear(4), torch.nn.LazyBatchNorm1d())
+    assert checks.locate(model, mlp.x) is None
+    assert model(mlp.x).shape == (24, 4) and model[0].in_features == 16
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [
@@ -262,6 +285,46 @@ def test_gradients_that_underflow_in_float16_are_rounding_and_hide_no_fault(torc
     faint = lambda x: (x * 256).mul(2.0**-12).tanh().mul(2.0**-7)
     assert checks.compare(lambda x: faint(x.half()), faint, x).ok
     assert not checks.compare(lambda x: faint(steeper(x.half(), 1.1)), faint, x).ok
+
+
+@pytest.mark.parametrize("rows", [16, 2048])
+def test_parameters_that_are_subnormal_in_float16_are_rounding_and_hide_no_fault(torch, rows):
+    torch.manual_seed(0)
+    model, x = torch.nn.PReLU(32, init=1e-6), -100 - torch.rand(rows, 32)
+    half = copy.deepcopy(model).half()  # it holds 1.013e-6
+    assert checks.compare(half, model, x).ok
+    half.weight.data *= 1.06  # the next number that it can hold
+    assert not checks.compare(half, model, x).ok
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows"), [("LayerNorm", 6000), ("BatchNorm1d", 20_000), ("Embedding", 6000), ("Embedding", 100_000)]
+)
+def test_a_loop_over_equal_terms_is_rounding_and_hides_no_fault(torch, steeper, kind, rows):
+    torch.manual_seed(0)
+    layer = torch.nn.Embedding(2, 24) if kind == "Embedding" else getattr(torch.nn, kind)(24)
+    x, weights = torch.randint(2, (rows,)) if kind == "Embedding" else torch.randn(rows, 24), torch.randn(24)
+    pooled = lambda layer: lambda x: (layer(x) * weights).mean()
+    exact = pooled(copy.deepcopy(layer).double())
+    assert checks.compare(pooled(layer), exact, x).ok and checks.audit(pooled(layer), x).ok
+    summed = layer.weight if kind == "Embedding" else layer.bias
+    summed.register_hook(lambda g: g * (1 + rows * 5e-8))  # from 0.03% to 0.5%
+    assert not checks.compare(pooled(layer), exact, x).ok
+
+
+def test_different_terms_get_no_such_allowance(torch):
+    torch.manual_seed(0)
+    layer, x = torch.nn.LayerNorm(24), torch.randn(20_000, 24)
+    exact = copy.deepcopy(layer).double()
+    layer.bias.register_hook(lambda g: g * 1.0003)  # equal terms could lose twice as much
+    assert not checks.compare(layer, exact, x).ok
+
+
+def test_a_wrong_eps_shows_in_a_long_batch_norm(torch):
+    torch.manual_seed(0)
+    layer, x = torch.nn.BatchNorm1d(24), torch.randn(100_000, 24)
+    exact, layer.eps = copy.deepcopy(layer).double(), 1e-4
+    assert not checks.compare(layer, exact, x, order=0).ok
 
 
 def test_a_vast_segment_gets_the_same_verdicts(torch, transformer, monkeypatch):

@@ -44,6 +44,11 @@ def _is_state(name: str, value: Any) -> bool:
     return type(value) in (list, dict, set) or bool(_tensors_in(name, value))
 
 
+def _tables_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """Where a forward pass may put something, such as a hook at its first call."""
+    return [vars(module), module._parameters, module._buffers, module._forward_hooks, module._forward_pre_hooks]
+
+
 class StandIns:
     """With `closed_over`, also for the modules and parameters that the function only refers to."""
 
@@ -92,16 +97,17 @@ class StandIns:
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
         """Around a forward pass and its backward pass, which may run the forward pass again."""
-        tables = [table for part in self._parts for table in (vars(part), part._parameters, part._buffers)]
+        tables = [table for part in self._parts for table in _tables_of(part)]
         tables += self._attributes
         before, items = list(map(dict, tables)), list(map(list, self._lists))
         try:
             yield
         finally:
             for table, old in zip(tables, before, strict=True):
-                for added in table.keys() - old.keys():
+                for added in set(table.keys()) - old.keys():
                     del table[added]
-                table.update(old)
+                for name, x in old.items():  # a scripted module's tables have no `update`
+                    table[name] = x
             for own, old_items in zip(self._lists, items, strict=True):
                 own[:] = old_items
 

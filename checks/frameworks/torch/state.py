@@ -1,5 +1,6 @@
 """Keeps the user's modules and optimisers as they were, though the function that is checked runs them."""
 
+import collections
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +11,7 @@ import torch
 from checks.core.references import reachable
 from checks.frameworks.torch.steps import tensors_in
 
+_CONTAINERS = (list, set, dict, collections.OrderedDict)
 _MOST_KEPT = 2**24  # elements; a larger tensor that a function refers to is its data, which is not worth a copy
 
 
@@ -49,15 +51,26 @@ def small_tensors_kept(things: Iterable[Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def attributes_kept(fn: Any) -> Iterator[None]:
-    """Puts back the attributes of the modules that `fn` is, or refers to."""
-    modules = outermost_modules({"": fn}).values()
-    before = [(vars(part), dict(vars(part))) for module in modules for part in module.modules()]
+    """Puts back the attributes of the modules that `fn` is, or refers to, and what their lists and dicts hold.
+
+    Both or neither: a module that adds a hook once, and sets a flag to say so, would otherwise add it again.
+    A lazy module stays as its first call has made it.
+    """
+    containers = []
+    for module in outermost_modules({"": fn}).values():
+        for part in module.modules():
+            if not any(map(torch.nn.parameter.is_lazy, (*part._parameters.values(), *part._buffers.values()))):
+                containers += [vars(part), *(x for x in vars(part).values() if type(x) in _CONTAINERS)]
+    before = [container.copy() for container in containers]
     try:
         yield
     finally:
-        for attributes, old in before:
-            attributes.clear()
-            attributes.update(old)
+        for container, old in zip(containers, before, strict=True):
+            container.clear()
+            if isinstance(container, list):
+                container.extend(old)
+            else:
+                container.update(old)
 
 
 @contextlib.contextmanager
