@@ -33,7 +33,7 @@ Progress = Callable[[int, int, str], None]  # gets the cases done, their total a
 _AWKWARD = {"long", "tall", "strided", "broadcast", "ragged", "single", "offset", "grouped", "tiled", "powers", "huge"}
 _AWKWARD_AND_SMALL = ("ragged.33", "single.all")
 _NOT_FINITE = {"nan", "inf", "masked"}  # their NaN is no sign that a result is ever anything but zeros
-# Elements, about a GiB. The arrays of the case before are in cycles, and would lie beside these.
+# Elements, about a GiB. A kernel may leave the arrays of the case before in cycles, to lie beside these.
 _WORTH_A_COLLECTION = 2**28
 _NO_POWER = "It could not be judged: in no ordinary case would a result of all zeros have failed."
 

@@ -17,6 +17,7 @@ from checks.models.parameters import Weights, cause_in
 
 _OF_A_NAN = (Kind.NAN, Kind.NAN_DROPPED, Kind.INFINITY)
 _LOOSEST = 0.02  # relative difference between two arrays that still counts as none, beside a gross fault
+_SAME = 1e-5  # and between an array and its copy, whose norms are added up in another order
 
 
 def describe(finding: Finding) -> str:
@@ -116,8 +117,10 @@ def _first_wrong_step(finding: Finding, pair: Pair, recording: Recording) -> Mad
     tolerance = min(math.sqrt(measured.error * measured.explained), _LOOSEST) if measured.explained else 0.0
     if measured.seen.kind in _OF_A_NAN:  # an earlier difference in a finite number is not its cause
         tolerance = _LOOSEST
-    if finding.crossing.port.side is Side.LEAF:  # the other gradients are right, so the fault is close to this one
-        leaves = {leaf.name: leaf.value for leaf in recording.alignment.candidate.leaves}
-        size = math.prod(leaves[finding.crossing.port.name].shape)
-        made = [one for one in made if one.size == size and not one.only_arranges] or made
+    if finding.part and finding.part.is_of_a_stack and finding.crossing in recording.arrays:
+        # No product has a counterpart if only one side stacks its weights. So take the step that gave this gradient.
+        gradient = recording.arrays[finding.crossing]
+        whole, part = ours.summary(gradient), ours.summary(gradient[finding.part.taken])
+        alike = [one for one in made if one.is_like(whole, _SAME) or one.is_like(part, _SAME)]
+        made = [one for one in alike if not one.only_arranges] or made
     return first_without_counterpart(made, theirs.made, tolerance, measured.seen.elements)

@@ -63,7 +63,7 @@ class Steps(Observer):
         self._numbers, self._is_wanted, self._definition = numbers, is_wanted, definition
         self.made: list[Made] = []
 
-    def _of(self, y: Any) -> Made:
+    def summary(self, y: Any) -> Made:
         numbers, xp = self._numbers, self._numbers.xp
         flat, squares = y.reshape(-1), 0.0
         for first in range(0, len(flat), numbers.at_once(y)):
@@ -80,12 +80,12 @@ class Steps(Observer):
         if not self._is_wanted(step):
             return [None] * len(outputs)
         seen = [x for x in inputs if step.name != CUSTOM_KERNEL and math.prod(x.array.shape)]
-        self.made += [self._of(x.array) for x in seen if x.tag is None]
+        self.made += [self.summary(x.array) for x in seen if x.tag is None]
         is_given_nan = any(is_floating(x.array) and self._numbers.is_nan(x.array).any() for x in inputs)
         origin = origin_of(step, "", self._definition, [sketch(self._numbers, x.array) for x in seen[:MOST_OPERANDS]])
         for y in outputs:
             if math.prod(y.shape):
-                self.made.append(dataclasses.replace(self._of(y), origin=origin, is_given_nan=is_given_nan))
+                self.made.append(dataclasses.replace(self.summary(y), origin=origin, is_given_nan=is_given_nan))
         return [0] * len(outputs)
 
 

@@ -121,6 +121,7 @@ def test_stacked_weights_have_their_gradients_compared(torch, mlp, steeper, proj
     origin = checks.compare(sequence(torch, attention=wrong), reference, mlp.x).origin
     assert (origin.module, origin.phase) == ("attention", "backward")
     assert ("attention.weight[:, 48:56]" if is_stacked else "attention.v.weight") in origin.message
+    assert "# guilty" in str(origin)
 
 
 def test_a_part_of_a_stack_that_only_one_side_trains(torch, mlp, projections):
