@@ -24,6 +24,10 @@ def attention(q, k, v):
     return jax.nn.softmax(q @ k.mT / q.shape[-1] ** 0.5) @ v
 
 
+def sines(arrays):
+    return sum(x.sin().sum() for x in arrays)
+
+
 def measure(name, framework, rows):
     arrays = [np.random.default_rng(0).normal(size=shape).astype("float32") for shape in ((rows, 256), 256, 256)]
     if framework == "torch":
@@ -35,6 +39,7 @@ def measure(name, framework, rows):
         "verify layer_norm": lambda: checks.assert_matches(layer_norm, refops.layer_norm, framework=framework),
         "verify attention": lambda: checks.assert_matches(attention, refops.attention),
         "assert_gradients": lambda: checks.assert_gradients(layer_norm, *arrays),
+        "each row an array": lambda: checks.assert_gradients(sines, list(arrays[0])),
         "gradcheck": lambda: torch.autograd.gradcheck(layer_norm, [x.double().requires_grad_() for x in arrays]),
     }
     return seconds(calls[name]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
@@ -48,6 +53,7 @@ def main():
         ("verify attention", "jax", 0),
     ]
     work += [("assert_gradients", framework, rows) for framework in ("jax", "torch") for rows in (64, 640)]
+    work += [("each row an array", "torch", rows) for rows in (100, 1000)]
     work += [("gradcheck", "torch", 16)]  # at 64 rows its Jacobians take 16 times the memory
     for name, framework, rows in work:
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
