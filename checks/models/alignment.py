@@ -116,6 +116,21 @@ def _matched_ports(ours: Mapping[str, Like], theirs: Mapping[str, Like], in_orde
     return found
 
 
+def _are_blocks_of_one_class(visit: Visit, other: Visit) -> bool:
+    """They stand for each other, though one may hold more parameters: an adapter's, or a fused copy."""
+    return visit.kind == other.kind and bool(visit.children and other.children)
+
+
+def _namesakes(visit: Visit, among: Sequence[Visit]) -> list[Visit]:
+    name = visit.path.rpartition(".")[2]
+    return [one for one in among if one.path.rpartition(".")[2] == name and _are_blocks_of_one_class(visit, one)]
+
+
+def _is_called(leaf: Stored, run: Run) -> bool:
+    """Of the layer that holds it."""
+    return (leaf.name.rpartition(".")[0], 0) in run.visits.by_key
+
+
 class _Aligner:
     def __init__(self, candidate: Run, reference: Run, names: Mapping[str, str], weights: Weights) -> None:
         self.found = Alignment(candidate, reference)
@@ -135,13 +150,17 @@ class _Aligner:
         candidate, reference = self.found.candidate, self.found.reference
         paths = {key[0]: other[0] for key, other in self.found.visits.items()}
         ours, theirs = ({leaf.name: leaf for leaf in run.leaves} for run in (candidate, reference))
-        found = []
-        for own, other, layout in paired(candidate, reference, self._rename, paths, self._weights):
-            found.append((other, [Part(own.name, layout)]))
-            del ours[own.name], theirs[other.name]
-        found += stacked(list(ours.values()), list(theirs.values()), paths, self._weights)
-        for other, parts in found:
-            port = Port(WHOLE, Side.LEAF, other.name)
+        pairs = list(paired(candidate, reference, self._rename, paths, self._weights))
+        for own, other, _ in pairs:  # a fused layer may leave the old ones in place. Then its stack comes first.
+            if _is_called(other, reference) or not _is_called(own, candidate):
+                del ours[own.name]
+            if _is_called(own, candidate) or not _is_called(other, reference):
+                del theirs[other.name]
+        stacks = stacked(list(ours.values()), list(theirs.values()), paths, self._weights)
+        in_stacks = {part.name for parts in stacks.values() for part in parts}
+        plain = {other.name: [Part(own.name, layout)] for own, other, layout in pairs if own.name not in in_stacks}
+        for name, parts in (plain | stacks).items():
+            port = Port(WHOLE, Side.LEAF, name)
             self.found.ports[port], self.found.parts[port] = parts[0].port, parts
 
     def _rename(self, path: str) -> str:
@@ -178,7 +197,7 @@ class _Aligner:
             is_named = any(_occurs_in(name, calls[0].path) for name in self._names)
             is_numbered = path.rpartition(".")[2].isdigit() and not is_named
             sizes = self._size(calls[0], self.found.candidate), self._size(others[path][0], self.found.reference)
-            if not is_numbered or sizes[0] == sizes[1]:
+            if not is_numbered or sizes[0] == sizes[1] or _are_blocks_of_one_class(calls[0], others[path][0]):
                 for visit, other in zip(calls, others[path], strict=True):
                     self._pair(visit, other)
 
@@ -212,6 +231,8 @@ class _Aligner:
                 alike = equal or (alike if is_the_same_sequence else [])
             elif not is_the_same_sequence:
                 alike = []
+            if not alike and len(_namesakes(visit, ours)) == len(_namesakes(visit, theirs)) == 1:
+                alike = [other for other in _namesakes(visit, theirs) if other not in self._taken]
             if alike and self._pair(visit, alike[0]):
                 self.found.guessed.add(visit.key)
         if any(visit.children and visit not in self._taken for visit in (*ours, *theirs)):

@@ -77,12 +77,13 @@ def _by_layer(leaves: Sequence[Stored], paths: Sequence[str]) -> dict[str, list[
 
 def stacked(
     ours: Sequence[Stored], theirs: Sequence[Stored], paths: Mapping[str, str], weights: Weights
-) -> Iterator[tuple[Stored, list[Part]]]:
-    """Those of `theirs` that are made of `ours`, within layers that are aligned as `paths` says."""
-    others = _by_layer(theirs, list(paths.values()))
+) -> dict[str, list[Part]]:
+    """Those of `theirs` that are made of `ours`, by name, within layers that are aligned as `paths` says."""
+    others, found = _by_layer(theirs, list(paths.values())), {}
     for path, own in _by_layer([leaf for leaf in ours if leaf.is_trained], list(paths)).items():
         for stack, pieces in _taken_apart(own, others[paths[path]], weights.layout):
             for leaf, index, layout in pieces:
-                yield leaf, [Part(stack.name, layout, taken=index)]
+                found[leaf.name] = [Part(stack.name, layout, taken=index)]
         for stack, pieces in _taken_apart(others[paths[path]], own, lambda part, leaf: weights.layout(leaf, part)):
-            yield stack, [Part(leaf.name, layout, place=index) for leaf, index, layout in pieces]
+            found[stack.name] = [Part(leaf.name, layout, place=index) for leaf, index, layout in pieces]
+    return found

@@ -160,3 +160,47 @@ def test_arrays_in_a_container_are_a_layers_inputs_too(torch, mlp, kind):
     assert checks.compare(Model(1), Model(1), mlp.x).ok
     found = checks.compare(Model(1.01), Model(1), mlp.x)
     assert [layer.path for layer in found.layers if layer.verdict == "fail"] == [""]
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_a_fused_layer_that_leaves_the_old_ones_in_place(torch, mlp, is_fused):
+    class Gated(torch.nn.Module):
+        def __init__(self, is_fused):
+            super().__init__()
+            torch.manual_seed(0)
+            self.gate, self.up = torch.nn.Linear(16, 8, False), torch.nn.Linear(16, 8, False)
+            if is_fused:
+                self.both = torch.nn.Linear(16, 16, False)
+                self.both.weight.data = torch.cat([self.gate.weight.data, self.up.weight.data])
+
+        def forward(self, x):
+            gate, up = self.both(x).chunk(2, -1) if hasattr(self, "both") else (self.gate(x), self.up(x))
+            return gate.sigmoid() * up
+
+    assert checks.compare(Gated(is_fused), Gated(not is_fused), mlp.x).ok
+    wrong = Gated(is_fused)
+    (wrong.both if is_fused else wrong.up).weight.register_hook(lambda g: 1.02 * g)
+    assert ("both.weight" if is_fused else "up.weight") in checks.compare(
+        wrong, Gated(not is_fused), mlp.x
+    ).origin.message
+
+
+def test_a_wrapper_with_adapters_against_its_merged_model(torch, mlp):
+    class Adapted(torch.nn.Module):
+        def __init__(self, base):
+            super().__init__()
+            self.base, self.down, self.up = base, torch.nn.Linear(16, 2, False), torch.nn.Linear(2, 16, False)
+
+        def forward(self, x):
+            return self.base(x) + self.up(self.down(x))
+
+    torch.manual_seed(0)
+    blocks = [sequence(torch, linear=torch.nn.Linear(16, 16), act=torch.nn.Tanh()) for _ in range(3)]
+    merged = sequence(torch, blocks=torch.nn.Sequential(*blocks))
+    adapted = sequence(torch, base_model=copy.deepcopy(merged))
+    for block, other in zip(merged.blocks, adapted.base_model.blocks, strict=True):
+        other.linear = Adapted(other.linear)
+        block.linear.weight.data += other.linear.up.weight.data @ other.linear.down.weight.data
+    assert checks.compare(merged, adapted, mlp.x).ok
+    merged.blocks[1].linear.weight.data *= 1.02
+    assert checks.compare(merged, adapted, mlp.x).origin.module == "blocks.1.linear"
