@@ -256,6 +256,15 @@ def test_library_layers_agree(torch, dtype, monkeypatch):
     checks.assert_devices_agree(nn.LSTM(4, 6), torch.randn(5, 2, 4))
 
 
+def test_the_vendors_recurrent_layers_and_ctc_are_sound(torch, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.manual_seed(0)
+    layer, x = torch.nn.LSTM(8, 16).cuda(), torch.randn(12, 2, 8, device="cuda")
+    assert checks.compare(copy.deepcopy(layer).half(), layer, x).ok
+    targets = torch.randint(1, 16, (2, 4), device="cuda")
+    assert checks.audit(lambda: torch.nn.functional.ctc_loss(layer(x)[0].log_softmax(-1), targets, [12, 9], [4, 3])).ok
+
+
 def test_a_training_size_is_judged_in_slices_on_the_gpu(torch):
     class Scaled(torch.autograd.Function):
         forward = staticmethod(lambda context, x: x.clone())

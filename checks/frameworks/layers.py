@@ -70,6 +70,7 @@ class Visit:
     parent: "Visit | None" = None
     children: list["Visit"] = dataclasses.field(default_factory=list)
     ports: dict[Port, Like] = dataclasses.field(default_factory=dict)
+    repeated: set[str] = dataclasses.field(default_factory=set)  # inputs that it gets under another name as well
     is_training: bool = False
     autocast: Format | None = None
     compiler: Any = None  # the one that its own code calls

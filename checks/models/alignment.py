@@ -49,17 +49,21 @@ class Alignment:
     def partner_of(self, visit: Visit) -> Visit:
         return self.reference.visits.by_key[self.visits[visit.key]]
 
-    def without(self, dissolved: Collection[Visit], weights: Weights) -> "Alignment":
-        """With these layers and all inside them unaligned. Parameters stay paired if their values are the same."""
+    def without(self, dissolved: Collection[Visit], rescaled: Collection[Visit], weights: Weights) -> "Alignment":
+        """With these layers and all inside them unaligned.
+
+        Parameters stay paired if their values are the same, but not those of the `rescaled` layers.
+        """
         gone = {inner.key for visit in dissolved for inner in (visit, *visit.inside())}
         ours, theirs = ({leaf.name: leaf for leaf in run.leaves} for run in (self.candidate, self.reference))
 
         def stays(port: Port, other: Port) -> bool:
             if port.side is not Side.LEAF:
                 return port.visit not in gone
-            if self.owner_of(port.name).key not in gone or self.parts[other][0].is_of_a_stack:
+            owner = self.owner_of(port.name)
+            if owner.key not in gone or self.parts[other][0].is_of_a_stack:
                 return True
-            return bool(weights.layout(ours[port.name], theirs[other.name]))
+            return owner not in rescaled and bool(weights.layout(ours[port.name], theirs[other.name]))
 
         visits = {key: other for key, other in self.visits.items() if key not in gone}
         return dataclasses.replace(self, visits=visits, ports={a: b for a, b in self.ports.items() if stays(b, a)})
@@ -113,6 +117,18 @@ def _matched_ports(ours: Mapping[str, Like], theirs: Mapping[str, Like], in_orde
         other = [name for name in left[1] if _form(theirs[name]) == form]
         if len(own) == len(other) and (in_order or len(own) == 1):
             found |= zip(own, other, strict=True)
+    return found
+
+
+def _matched_inputs(ours: Visit, theirs: Visit) -> dict[str, str]:
+    """An array that is passed twice has one gradient for both. That has no partner where two arrays are passed."""
+    own, other = ours.on(Side.INPUT), theirs.on(Side.INPUT)
+    counts = [collections.Counter(map(_form, inputs.values())) for inputs in (own, other)]
+    found = {}
+    for name, partner in _matched_ports(own, other, in_order=False).items():
+        is_repeated, form = name in ours.repeated or partner in theirs.repeated, _form(own[name])
+        if not is_repeated or counts[0][form] == counts[1][form]:
+            found[name] = partner
     return found
 
 
@@ -171,8 +187,7 @@ class _Aligner:
         outputs = _matched_ports(ours.on(Side.OUTPUT), theirs.on(Side.OUTPUT), in_order=ours.key == WHOLE)
         if not outputs and ours.key != WHOLE:
             return False
-        inputs = _matched_ports(ours.on(Side.INPUT), theirs.on(Side.INPUT), in_order=False)
-        for side, names in ((Side.INPUT, inputs), (Side.OUTPUT, outputs)):
+        for side, names in ((Side.INPUT, _matched_inputs(ours, theirs)), (Side.OUTPUT, outputs)):
             for name, other in names.items():
                 self.found.ports[Port(theirs.key, side, other)] = Port(ours.key, side, name)
         self.found.visits[ours.key] = theirs.key

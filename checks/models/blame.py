@@ -55,6 +55,23 @@ def settings_that_differ(visit: Visit, alignment: Alignment) -> str:
     return ""
 
 
+def _tie(finding: Finding, alignment: Alignment, weights: Weights) -> str:
+    """A parameter that serves two layers has the gradients of both. The other side then has a copy left over."""
+    if finding.part is None:
+        return ""
+    candidate, reference, name = alignment.candidate, alignment.reference, finding.part.name
+    paired = {part.name: other.name for other, parts in alignment.parts.items() for part in parts}
+    own = next(leaf for leaf in candidate.leaves if leaf.name == name)
+    partner = next(leaf for leaf in reference.leaves if leaf.name == paired[name])
+    for leaf in candidate.leaves:
+        if leaf.name not in paired and leaf.value.ndim > 1 and weights.layout(leaf, partner):
+            return f"only the reference ties it to {leaf.name}"
+    for leaf in reference.leaves:
+        if leaf.name not in paired.values() and leaf.value.ndim > 1 and weights.layout(own, leaf):
+            return f"the reference does not tie it to {leaf.name}"
+    return ""
+
+
 def _cause(finding: Finding, alignment: Alignment, weights: Weights, made: Made | None) -> str:
     visit, seen = finding.visit, finding.measured.seen
     if seen.kind in _OF_A_NAN and made and made.is_given_nan and not made.nans:
@@ -64,6 +81,8 @@ def _cause(finding: Finding, alignment: Alignment, weights: Weights, made: Made 
     is_modal = any(word in visit.kind for word in ("Dropout", "BatchNorm"))
     if is_modal and visit.is_training != alignment.partner_of(visit).is_training:
         return "only one of the two is in training mode"
+    if tie := _tie(finding, alignment, weights):
+        return tie
     paths = visit.path, alignment.visits[visit.key][0]
     ours, theirs = (
         [leaf for leaf in run.leaves if leaf.is_parameter and leaf.name.rpartition(".")[0] == path]

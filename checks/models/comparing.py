@@ -109,7 +109,8 @@ def _without_refolded_layers(pair: Pair, found: Outcome, recording: Recording) -
     visits = refolding.suspected(found.findings, recording.alignment)
     if not visits:
         return recording
-    other = dataclasses.replace(recording, alignment=recording.alignment.without(visits, pair.weights))
+    rescaled = refolding.with_a_folded_norm(found.findings, recording.alignment)
+    other = dataclasses.replace(recording, alignment=recording.alignment.without(visits, rescaled, pair.weights))
     findings = [*_misshapen(other.alignment), *pair.force(other)[0]]
     callers = {other.alignment.aligned_around(visit) for visit in visits}
     if any(one.verdict is not Verdict.PASS for one in findings if one.visit in callers and not one.crossing.passes):

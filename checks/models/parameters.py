@@ -13,6 +13,8 @@ from checks.frameworks.watching import Run
 from refops.toolkit import widen
 
 _SAME_WEIGHTS = 0.05  # of their norm: more than rounding to a half type or float8 makes, and less than chance does
+# In the name of a parameter from which a weight is computed. It may equal the weight, and has another gradient.
+_REPARAMETRISED = ("parametrizations.", "weight_v", "weight_orig")
 _LOOKED_AT = 4096  # elements of a parameter
 
 
@@ -115,10 +117,16 @@ def paired(
             due = joined(paths[path], own.usual_name.removeprefix(path).lstrip("."))
             for other in free.values():
                 is_near = other.usual_name == due if is_by_name else is_within(other.name, paths[path])
+                if _is_reparametrised(own) != _is_reparametrised(other):
+                    continue
                 if is_near and (is_by_name or _is_telling(own, weights)) and (layout := weights.layout(own, other)):
                     left.remove(own)
                     yield own, free.pop(other.name), layout
                     break
+
+
+def _is_reparametrised(leaf: Stored) -> bool:
+    return any(word in leaf.name for word in _REPARAMETRISED)
 
 
 def _is_telling(leaf: Stored, weights: Weights) -> bool:

@@ -65,6 +65,45 @@ def test_a_folded_batch_norm_is_no_bug_and_hides_none(torch):
     assert not checks.compare(folded, reference, x).ok
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("scale", [1, 1.02])
+def test_a_batch_norm_that_changes_little_is_folded_too(torch, mlp, scale):
+    from torch.fx.experimental.optimization import fuse
+
+    nn, x = torch.nn, mlp.x.reshape(2, 3, 8, 8)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Conv2d(4, 4, 1)).eval()
+    nn.init.constant_(model[1].weight, scale)
+    folded = fuse(model)
+    assert checks.compare(folded, model, x).ok and checks.compare(model, folded, x).ok
+    folded.get_submodule("0").weight.data *= 1.001
+    assert not checks.compare(folded, model, x).ok
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_weight_norm_that_was_removed(torch, mlp):
+    for weight_norm in (torch.nn.utils.weight_norm, torch.nn.utils.parametrizations.weight_norm):
+        normed = mlp()
+        weight_norm(normed[0])
+        found = checks.compare(mlp(), normed, mlp.x)
+        assert found.ok and "the gradients of the candidate's 0.weight" in str(found)
+
+
+def test_a_tie_that_one_side_lacks_is_named_as_the_cause(torch):
+    tied = sequence(torch, table=torch.nn.Embedding(9, 8), head=torch.nn.Linear(8, 9, False))
+    tied.head.weight.data = tied.table.weight.data.clone()
+    untied, tied.head.weight = copy.deepcopy(tied), tied.table.weight
+    assert "only the reference ties it to head.weight" in checks.compare(untied, tied, torch.arange(5)).origin.message
+    assert "does not tie it to head.weight" in checks.compare(tied, untied, torch.arange(5)).origin.message
+
+
+def test_one_array_passed_twice_against_two_equal_ones(torch, mlp, steeper):
+    torch.manual_seed(0)
+    attention = torch.nn.MultiheadAttention(16, 2)
+    once, thrice = lambda x: attention(x, x, x)[0], lambda x: attention(x + 0, x + 0, x + 0)[0]
+    assert checks.compare(once, thrice, mlp.x.requires_grad_()).ok and checks.compare(thrice, once, mlp.x).ok
+    assert not checks.compare(lambda x: attention(steeper(x, 1.02), x + 0, x + 0)[0], once, mlp.x).ok
+
+
 def test_a_fused_layer_in_a_sequence(torch, mlp):
     class Fused(torch.nn.Linear):
         def forward(self, x):

@@ -116,3 +116,13 @@ def test_jax():
 def test_a_softmax_over_a_vocabulary_is_sound(torch):
     logits = torch.randn(2, 50257, generator=torch.Generator().manual_seed(0)).index_fill(1, torch.tensor(0), 18)
     assert checks.audit(lambda x: x.log_softmax(-1), logits).ok
+
+
+def test_a_table_that_an_op_fills_only_in_part(torch):
+    torch.manual_seed(0)
+    x, targets = torch.randn(50, 3, 20), torch.randint(1, 20, (3, 30))
+    for rubbish in (float("nan"), 1.0):
+        left_behind = torch.full((3, 50, 61), rubbish)  # the op's table takes its place in memory
+        del left_behind
+        loss = lambda x: torch.nn.functional.ctc_loss(x.log_softmax(-1), targets, [50, 40, 30], [30, 20, 10])
+        assert checks.audit(loss, x).ok

@@ -327,6 +327,23 @@ def test_a_wrong_eps_shows_in_a_long_batch_norm(torch):
     assert not checks.compare(layer, exact, x, order=0).ok
 
 
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_recurrent_layer_in_another_dtype(torch, mlp, kind):
+    torch.manual_seed(0)
+    layer, x = getattr(torch.nn, kind)(16, 8), mlp.x.reshape(4, 6, 16)
+    half = copy.deepcopy(layer).bfloat16()
+    assert checks.compare(half, layer, x).ok
+    half.weight_ih_l0.data *= 1.05
+    assert not checks.compare(half, layer, x).ok
+
+
+def test_an_argument_that_can_have_no_gradient_gets_none(torch, mlp, steeper):
+    loss, target = torch.nn.functional.soft_margin_loss, mlp.x.flip(0).sign()
+    assert checks.compare(lambda x, y: loss(x.double(), y.double()), lambda x, y: loss(x, y), mlp.x, target).ok
+    assert not checks.compare(lambda x, y: loss(steeper(x, 1.02), y), lambda x, y: loss(x, y), mlp.x, target).ok
+    assert checks.audit(loss, mlp.x, target).ok
+
+
 def test_a_vast_segment_gets_the_same_verdicts(torch, transformer, monkeypatch):
     monkeypatch.setattr("checks.models.segments._VAST", 0)
     monkeypatch.setattr("checks.truth.rounding._AT_ONCE", 1000)

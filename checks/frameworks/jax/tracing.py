@@ -168,10 +168,17 @@ class Tracing:
             return tree
         return trees.mapped(tree, functools.partial(self._mark_array, visit, side, {}))
 
-    def _mark_array(self, visit: Visit, side: Side, marked: dict[int, Any], path: trees.Path, x: Any) -> Any:
+    def _mark_array(
+        self, visit: Visit, side: Side, marked: dict[int, tuple[str, Any]], path: trees.Path, x: Any
+    ) -> Any:
         """An argument that is passed twice stays one."""
         if not isinstance(x, jax.Array) or is_key(x):
             return x
-        if id(x) not in marked or side is Side.OUTPUT:
-            marked[id(x)] = self._mark(Crossing(Port(visit.key, side, trees.name_of_path(path))), x)
-        return marked[id(x)]
+        if id(x) in marked and side is Side.INPUT:
+            name, passed = marked[id(x)]
+            visit.repeated.add(name)
+            return passed
+        name = trees.name_of_path(path)
+        passed = self._mark(Crossing(Port(visit.key, side, name)), x)
+        marked[id(x)] = name, passed
+        return passed

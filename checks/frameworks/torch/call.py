@@ -48,6 +48,7 @@ class TorchCall:
         self.fn = fn
         names = argument_names(code_of(uncompiled(fn)), len(args), "args[{}]")
         self.arguments, self._positional = dict(zip(names, args, strict=True)) | dict(kwargs), names
+        self.constants: set[str] = set()  # the arguments that must get no gradient
         self._paths: dict[int, str] = {}
         self._roots: dict[str, torch.nn.Module] = {}  # by prefix
         self._used: set[str] = set()
@@ -56,7 +57,7 @@ class TorchCall:
         roots = state.outermost_modules(things)
         for name, module in roots.items():
             self._add(name if len(roots) > 1 else "", module)
-        given = {id(x) for _, x in self._tensor_arguments()}
+        given = {id(x) for _, x in self.tensor_arguments()}
         self._closed_over = [(name, x) for name, x in reachable(things) if torch.is_tensor(x) and id(x) not in given]
 
     def _add(self, prefix: str, root: torch.nn.Module) -> None:
@@ -73,7 +74,7 @@ class TorchCall:
         self._used.add(self._prefixes[id(module)])
         return self._paths[id(module)]
 
-    def _tensor_arguments(self) -> list[tuple[str, torch.Tensor]]:
+    def tensor_arguments(self) -> list[tuple[str, torch.Tensor]]:
         return [(trees.name_of_path(path), x) for path, x in trees.leaves(self.arguments) if torch.is_tensor(x)]
 
     def _in_modules(self, prefixes: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -88,7 +89,7 @@ class TorchCall:
     @functools.cached_property
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         """All that are the user's, each with what a message calls it."""
-        found = [(f"argument {name}", x) for name, x in self._tensor_arguments()]
+        found = [(f"argument {name}", x) for name, x in self.tensor_arguments()]
         for name, x in self._in_modules(self._roots):
             found.append((f"parameter {name}" if isinstance(x, torch.nn.Parameter) else f"buffer {name}", x))
         found += [(f"tensor {name}", x) for name, x in self._closed_over]
@@ -123,7 +124,7 @@ class TorchCall:
             if id(x) not in passed:
                 leaves[name] = passed[id(x)] = x
                 is_wanted = is_for_all or x.requires_grad or name in (trained or ())
-                if is_wanted and not (x.requires_grad and x.is_leaf):
+                if is_wanted and name not in self.constants and not (x.requires_grad and x.is_leaf):
                     leaves[name] = x.data.requires_grad_()
                     passed[id(x)] = _Computed.apply(leaves[name])
             return passed[id(x)]
@@ -146,7 +147,7 @@ class TorchCall:
             stack.callback(random.setstate, random.getstate())
             stack.enter_context(state.attributes_kept(things))
             stack.enter_context(state.unchanged(*things))
-            for _, x in (*self._tensor_arguments(), *self._closed_over):
+            for _, x in (*self.tensor_arguments(), *self._closed_over):
                 if x.is_leaf and x.requires_grad:
                     stack.callback(setattr, x, "grad", x.grad)
                     x.grad = None

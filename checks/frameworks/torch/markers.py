@@ -26,6 +26,7 @@ from checks.frameworks.watching import Plan, Run
 
 
 class _Marked(NamedTuple):
+    name: str
     given: torch.Tensor
     passed: torch.Tensor  # what the layer gets in its place
     version: int
@@ -70,7 +71,7 @@ class Markers:
             mark_input = functools.partial(self._mark_input, visit, marked, afterwards)
             args = list(map(mark_input, _parameter_names(forward, len(args)), args))
             result = layer(*args, **{name: mark_input(name, x) for name, x in kwargs.items()})
-        for x, other, version in marked.values():
+        for _, x, other, version in marked.values():
             if other is not x and other._version != version:  # the caller counts on its argument being overwritten
                 x.copy_(other)
         return trees.mapped(result, mark_output)
@@ -91,9 +92,11 @@ class Markers:
             return x
         if not _is_plain(x):
             return x
-        if id(x) not in marked:
+        if id(x) in marked:
+            visit.repeated.add(marked[id(x)].name)
+        else:
             other = self._mark_port(Port(visit.key, Side.INPUT, name), x)
-            marked[id(x)] = _Marked(x, other, other._version)
+            marked[id(x)] = _Marked(name, x, other, other._version)
         return marked[id(x)].passed
 
     def of_results(self, result: Any) -> dict[Port, torch.Tensor]:

@@ -13,6 +13,7 @@ from checks.frameworks.torch.steps import plain_name, tensors_in
 
 _COMPOSITE = "CompositeImplicitAutograd"
 _RETYPING = ("view_as_real", "view_as_complex", "lift_fresh")
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")  # a recurrent cell's gates are such
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
 
@@ -54,7 +55,7 @@ def only_takes_a_view(func: Any) -> bool:
     """A view of another dtype, and a tensor that comes in from NumPy, are steps."""
     if plain_name(func) in _RETYPING or func is torch.ops.aten.view.dtype:
         return False
-    is_view = getattr(func, "is_view", False) or plain_name(func) == "_unsafe_view"
+    is_view = getattr(func, "is_view", False) or plain_name(func) in _UNDECLARED_VIEWS
     return is_view or torch.Tag.inplace_view in getattr(func, "tags", ())
 
 

@@ -80,12 +80,14 @@ def backward_calls(notice: Callable[[], None]) -> contextlib.AbstractContextMana
 @contextlib.contextmanager
 def no_vendor_libraries() -> Iterator[None]:
     """Their recurrent layers are single ops, which cannot be run again in float64."""
-    before = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
-    torch.backends.cudnn.enabled = torch.backends.mkldnn.enabled = False
+    cudnn, mkldnn = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
+    torch._C._set_cudnn_enabled(False)  # PyTorch's own test helpers forbid assigning to those two
+    torch._C._set_mkldnn_enabled(False)
     try:
         yield
     finally:
-        torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled = before
+        torch._C._set_cudnn_enabled(cudnn)
+        torch._C._set_mkldnn_enabled(mkldnn)
 
 
 def autocast_format() -> Format | None:

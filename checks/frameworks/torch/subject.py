@@ -25,6 +25,8 @@ from checks.frameworks.torch.tensors import place_of, to_torch
 from checks.frameworks.watching import Plan, Run, Segment, Subject
 from refops.toolkit import to_numpy
 
+_NOT_DIFFERENTIABLE = "is not differentiable with respect to argument"  # as a loss says of its target or weights
+
 
 class TorchSubject(Subject):
     framework, numbers, can_compile_parts = "torch", TORCH, True
@@ -48,6 +50,23 @@ class TorchSubject(Subject):
         return self._call.wants_gradients()
 
     def run(self, plan: Plan) -> Run:
+        """If nothing asks for a gradient, every float gets one, unless an op refuses that."""
+        try:
+            return self._run(plan)
+        except RuntimeError as error:
+            if _NOT_DIFFERENTIABLE not in str(error) or self.wants_gradients():
+                raise
+        self._call.constants = {name for name, _ in self._call.tensor_arguments() if self._refuses_a_gradient(name)}
+        return self._run(plan)
+
+    def _refuses_a_gradient(self, name: str) -> bool:
+        try:
+            self._run(Plan(1, trained={name}, seeds=lambda run: {}))
+        except RuntimeError:
+            return True
+        return False
+
+    def _run(self, plan: Plan) -> Run:
         running = Running(self._call, plan, self._compilers)
         for x in self._overwritten if plan.compiled else ():  # no mode sees what compiled code writes
             running.guard.save(x)
@@ -80,6 +99,8 @@ class TorchSubject(Subject):
         overwritten = {id(old): x for old, x in zip(before, written, strict=True)}
         outputs = [overwritten.get(id(old), y) for old, y in zip(step.outputs, outputs, strict=True)]
         outputs = outputs[: attention.results_of(entry.func, entry.args)]
+        if entry.name == "_ctc_loss":  # its other result is a table that it fills only in part
+            outputs = outputs[:1]
         tape.finish(entry, outputs)
         positions = [i for i, y in enumerate(outputs) if y.numel()]
         return (TapeSegment([tape.source_of(outputs[i]) for i in positions]), positions) if positions else None
