@@ -37,6 +37,18 @@ def excuse(marked: Mapping[int, Marked], expected: Expected) -> None:
                 break
 
 
+def excuse_integers(marked: Mapping[int, Marked], expected: Expected) -> None:
+    """Such as the experts that a router picks for thousands of tokens. Those that stronger draws change are not judged."""
+    suspects = {i: m for i, m in marked.items() if not is_floating(m.actual) and not expected.tolerances[i].exact}
+    gain = expected.precision.limit + 1
+    for seed in range(_MOST_ROUNDS):
+        if not _count_off(suspects):
+            return
+        forth, back = expected.draw(gain, seed), expected.draw(-gain, seed)
+        for index, m in suspects.items():
+            m.remark(_is_off(m) & (wobble_of(forth[index]) + wobble_of(back[index]) > 0), Mark.SWAMPED)
+
+
 def _count_off(marked: Mapping[int, Marked]) -> int:
     return sum(int(_is_off(m).sum()) for m in marked.values())
 

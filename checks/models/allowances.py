@@ -20,7 +20,7 @@ from checks.truth.rounding import Draws, Rounding, Rules
 from refops.toolkit import widen
 
 # In the names of other steps that add terms up.
-_SUMMING = ("norm_backward", "dense_backward", "convolution_backward", "pool", "upsample", "scatter", "index")
+_SUMMING = ("norm_backward", "dense_backward", "convolution_backward", "pool", "upsample", "scatter", "index", "_pad")
 _AS_FAR = 1.5  # times the other's error. Two sums of one kind round at different places, but equally much.
 _BY_CHANCE = 4  # standard deviations of a slope
 _LEVELS = 3  # roundings of each term. A tree of equal terms, which round alike, loses about as much at its levels.

@@ -76,7 +76,7 @@ class Sampled(Reference):
         self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
     ) -> list[Any]:
         assert isinstance(hook, Rounding)
-        found, hook.underflows = {}, True
+        found, hook.is_for_a_model = {}, True
         for index, draws in self.segment.walk(hook, hook.argument):
             if sample := self._samples.get(index):
                 stack = draws.stack if sample.suspect.place is ... else draws.stack[:, *sample.suspect.place]

@@ -83,7 +83,7 @@ class SegmentJudge:
 
     def _walk(self, noise: Noise | None) -> Iterator[tuple[int, Any]]:
         hook = Rounding(self.segment.backend, Rules(self.precision, gates=True), noise)
-        hook.underflows, hook.draws = True, bool(noise and noise.draws)
+        hook.is_for_a_model, hook.draws = True, bool(noise and noise.draws)
         with TEXTBOOK(True):
             for index, y in self.segment.walk(hook, hook.argument):
                 yield index, y.stack
@@ -111,6 +111,7 @@ class SegmentJudge:
                 self._allow(expected, position, sample, losses()[position])
             marked[position] = mark(sample.actual, expected, position)
         jumps.excuse(marked, expected)
+        jumps.excuse_integers(marked, expected)
         allowances = Allowances(sampled, truths, self.precision, self.numbers)
         in_tf32 = functools.cache(functools.partial(with_reduced_products, expected, TF32))  # one walk serves all
         for position, sample in enumerate(samples.values()):

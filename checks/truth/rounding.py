@@ -67,7 +67,9 @@ class Rules:
 class Rounding(Hook[Draws]):
     """Makes the draws that `noise` has layers for. Without it, it computes the truth alone."""
 
-    underflows = False  # every step may be stored in float16, as a model's are. A kernel keeps them in float32.
+    # A model may store every step in float16, where a kernel keeps it in float32. And it may be given its arguments and
+    # parameters in a narrower dtype than its reference is.
+    is_for_a_model = False
 
     def __init__(self, backend: Backend, rules: Rules, noise: Noise | None = None) -> None:
         self._backend, self._xp, self._rules = backend, backend.xp, rules
@@ -79,12 +81,13 @@ class Rounding(Hook[Draws]):
         self._offsets = random.Random(0)
 
     def argument(self, x: Any, nudged: bool = True) -> Draws:
-        stack = self._backend.widen(x)[None]
+        stack, compute = self._backend.widen(x)[None], self._rules.precision.compute
+        is_narrowed = self.is_for_a_model and is_floating(x) and Format.of(x.dtype).eps < compute.eps
         if nudged and self._table and is_floating(x):
             stack = self._nudge(stack, self._rules.precision.of_argument(x.dtype))
-            if self.underflows and self._rules.precision.compute == FLOAT16:
+            if self.is_for_a_model and compute == FLOAT16:
                 stack = self._with_subnormals_rounded(stack, self._table)
-        return Draws(stack, True, is_floating(x))
+        return Draws(stack, not is_narrowed, is_floating(x))
 
     def constant(self, x: Any) -> Draws:
         """A constant that a kernel rounds to its dtype moves everything one way, so that is tried and not drawn."""
@@ -113,7 +116,7 @@ class Rounding(Hook[Draws]):
         if step.format and step.format.eps > self._rules.precision.compute.eps:
             return self._quantised(step, step.format, inputs, exact and step.kind is StepKind.CAST, varying)
         results = self._rounded(step, inputs, varying)
-        if self.underflows and self._table and self._rules.precision.compute == FLOAT16:
+        if self.is_for_a_model and self._table and self._rules.precision.compute == FLOAT16:
             results = [self._underflowed(y, self._table) if is_floating(y) else y for y in results]
         return [Draws(y, False, varying) for y in results]
 

@@ -126,3 +126,9 @@ def test_a_table_that_an_op_fills_only_in_part(torch):
         del left_behind
         loss = lambda x: torch.nn.functional.ctc_loss(x.log_softmax(-1), targets, [50, 40, 30], [30, 20, 10])
         assert checks.audit(loss, x).ok
+
+
+@pytest.mark.parametrize("name", ["svdvals", "eigvalsh"])
+def test_vectors_may_have_either_sign(torch, name):
+    torch.manual_seed(0)
+    assert checks.audit(lambda x: getattr(torch.linalg, name)(x + x.mT), torch.randn(40, 6, 6)).ok

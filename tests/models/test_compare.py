@@ -344,6 +344,29 @@ def test_an_argument_that_can_have_no_gradient_gets_none(torch, mlp, steeper):
     assert checks.audit(loss, mlp.x, target).ok
 
 
+def test_near_ties_of_a_router_are_rounding_and_hide_no_wrong_choice(torch):
+    torch.manual_seed(0)
+    x, weights = torch.randn(4096, 32), torch.randn(64, 32) / 10
+
+    def router(dtype, wrong_rows=()):
+        def route(x):
+            scores, experts = (x.to(dtype) @ weights.to(dtype).T).softmax(-1).topk(4)
+            return scores, experts.index_fill(0, torch.tensor(wrong_rows, dtype=torch.int64), 7)
+
+        return route
+
+    assert checks.compare(router(torch.bfloat16), router(torch.float32), x, order=0).ok
+    assert not checks.compare(router(torch.bfloat16, [1234]), router(torch.float32), x, order=0).ok
+
+
+@pytest.mark.parametrize("size", [400, 100_000])
+def test_an_argument_that_rounds_over_a_jump_is_no_fault_and_hides_none(torch, size):
+    torch.manual_seed(0)
+    x = 4 * torch.randn(size)
+    assert checks.compare(lambda x: x.bfloat16().floor(), torch.floor, x, order=0).ok
+    assert not checks.compare(lambda x: (x + 0.1).bfloat16().floor(), torch.floor, x, order=0).ok
+
+
 def test_a_vast_segment_gets_the_same_verdicts(torch, transformer, monkeypatch):
     monkeypatch.setattr("checks.models.segments._VAST", 0)
     monkeypatch.setattr("checks.truth.rounding._AT_ONCE", 1000)

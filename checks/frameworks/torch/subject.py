@@ -25,6 +25,8 @@ from checks.frameworks.torch.tensors import place_of, to_torch
 from checks.frameworks.watching import Plan, Run, Segment, Subject
 from refops.toolkit import to_numpy
 
+# The position of the one result that has a right value. CTC fills its table only in part, and vectors have any sign.
+_ONLY_RESULT = {"_ctc_loss": 0, "_linalg_svd": 1, "_linalg_eigh": 0, "linalg_eig": 0}
 _NOT_DIFFERENTIABLE = "is not differentiable with respect to argument"  # as a loss says of its target or weights
 
 
@@ -99,10 +101,8 @@ class TorchSubject(Subject):
         overwritten = {id(old): x for old, x in zip(before, written, strict=True)}
         outputs = [overwritten.get(id(old), y) for old, y in zip(step.outputs, outputs, strict=True)]
         outputs = outputs[: attention.results_of(entry.func, entry.args)]
-        if entry.name == "_ctc_loss":  # its other result is a table that it fills only in part
-            outputs = outputs[:1]
         tape.finish(entry, outputs)
-        positions = [i for i, y in enumerate(outputs) if y.numel()]
+        positions = [i for i, y in enumerate(outputs) if y.numel() and i == _ONLY_RESULT.get(entry.name, i)]
         return (TapeSegment([tape.source_of(outputs[i]) for i in positions]), positions) if positions else None
 
     def snapshot(self, x: Any) -> Any:
