@@ -1,6 +1,7 @@
 """Running a user's model while it is watched: at the edges of its layers, or at every step."""
 
 import abc
+import collections
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
@@ -176,9 +177,21 @@ class Subject(abc.ABC):
     @abc.abstractmethod
     def wants_gradients(self) -> bool: ...
 
+    @abc.abstractmethod
+    def parameter_dtype(self) -> str | None:
+        """That of most of the parameters in its modules."""
+
+    @abc.abstractmethod
     def adapt_to(self, other: "Subject") -> None:
         """Arguments that suit the other's parameters get the dtype and device of its own."""
-        return None
 
     def close(self) -> None:
         return None
+
+
+def commonest_dtype(sizes: Iterable[tuple[str, int]]) -> str | None:
+    """`sizes` has the dtype of each array, and its number of elements."""
+    totals: collections.Counter[str] = collections.Counter()
+    for dtype, size in sizes:
+        totals[dtype] += size
+    return max(totals, key=totals.__getitem__, default=None)

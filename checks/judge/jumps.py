@@ -38,7 +38,7 @@ def excuse(marked: Mapping[int, Marked], expected: Expected) -> None:
 
 
 def excuse_integers(marked: Mapping[int, Marked], expected: Expected) -> None:
-    """Such as the experts that a router picks for thousands of tokens. Those that stronger draws change are not judged."""
+    """Such as the experts that a router picks for thousands of tokens. What stronger draws change is not judged."""
     suspects = {i: m for i, m in marked.items() if not is_floating(m.actual) and not expected.tolerances[i].exact}
     gain = expected.precision.limit + 1
     for seed in range(_MOST_ROUNDS):

@@ -1,5 +1,6 @@
 """Two JAX models, and one of each framework."""
 
+import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -66,3 +67,20 @@ def test_a_module_in_training_is_left_as_it_was():
     jitted = nnx.jit(lambda module, x: module(x))
     assert checks.locate(lambda x: jitted(norm, x), x) is None
     assert not np.any(norm.mean[...])
+
+
+def test_an_argument_gets_the_dtype_of_each_sides_parameters(torch):
+    conv, x = equinox.nn.Conv1d(3, 4, 3, key=jax.random.key(0)), normal(3, 8)
+    assert checks.compare(jax.tree.map(lambda w: w.astype("bfloat16"), conv), conv, x, order=0).ok
+    port = torch.nn.Conv1d(3, 4, 3)
+    port.load_state_dict(
+        {"weight": torch.tensor(np.array(conv.weight)), "bias": torch.tensor(np.array(conv.bias))[:, 0]}
+    )
+    assert checks.compare(port.bfloat16(), conv, x, order=0).ok
+
+
+def test_a_flax_layer_is_judged_in_the_dtype_that_it_declares():
+    half, plain = (nnx.LoRALinear(8, 8, lora_rank=2, dtype=dtype, rngs=nnx.Rngs(0)) for dtype in (jnp.bfloat16, None))
+    assert half(normal(64, 8)).dtype == "float32" and checks.compare(half, plain, normal(64, 8), order=0).ok
+    half.kernel[...] *= 1.02
+    assert not checks.compare(half, plain, normal(64, 8), order=0).ok

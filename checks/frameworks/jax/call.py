@@ -86,6 +86,7 @@ class JaxCall:
         self.arguments = {name: jax.tree.map(converted, x) for name, x in given.items()}
         self.names: dict[int, str] = {}  # what a message calls each array
         self.leaves: list[Stored] = []
+        self.parameters: list[Any] = []  # those of its modules
         self._paths: dict[tuple[type, int], str] = {}
         self._find_arrays()
 
@@ -114,6 +115,8 @@ class JaxCall:
                 self._paths.setdefault(_identity(module), joined(prefix, path))
             for one in modules.leaves_of(root):
                 own = joined(prefix, one.name)
+                if one.is_trained and is_floating(one.value):
+                    self.parameters.append(one.value)
                 self._note(
                     one.value, f"{'parameter' if one.is_trained else 'buffer'} {own}", own if one.is_trained else None
                 )
@@ -145,6 +148,13 @@ class JaxCall:
         if _identity(module) in self._paths:
             return self._paths[_identity(module)]
         return joined(callers[-1][0], type(module).__name__) if callers else ""
+
+    def with_arguments_cast(self, old: str, new: str) -> "JaxCall":
+        """An array that is passed twice stays one."""
+        arrays = [x for x in jax.tree.leaves(list(self.arguments.values())) if _is_numbers(x) and x.dtype == old]
+        cast = {id(x): x.astype(new) for x in arrays}
+        given = {name: jax.tree.map(lambda x: cast.get(id(x), x), tree) for name, tree in self.arguments.items()}
+        return JaxCall(self.fn, [given.pop(name) for name in self._positional], given)
 
     def is_given(self, x: Any) -> bool:
         return any(x is other for other in jax.tree.leaves([self.fn, list(self.arguments.values())]))

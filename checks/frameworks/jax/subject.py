@@ -24,7 +24,7 @@ from checks.frameworks.jax.tracing import Tracing, arrays_in, evaluate
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side
 from checks.frameworks.numbers import NUMPY
 from checks.frameworks.steps import Step
-from checks.frameworks.watching import Plan, Run, Segment, Subject, Tagged
+from checks.frameworks.watching import Plan, Run, Segment, Subject, Tagged, commonest_dtype
 from refops.toolkit import Program, is_key, to_numpy
 
 
@@ -49,6 +49,14 @@ class JaxSubject(Subject):
         other = copy.copy(self)
         other.device, other._is_moved = device, True
         return other
+
+    def parameter_dtype(self) -> str | None:
+        return commonest_dtype((x.dtype.name, x.size) for x in self._call.parameters)
+
+    def adapt_to(self, other: Subject) -> None:
+        dtype, foreign = self.parameter_dtype(), other.parameter_dtype()
+        if dtype and foreign and dtype != foreign:
+            self._call = self._call.with_arguments_cast(foreign, dtype)
 
     def snapshot(self, x: Any) -> Any:
         return x

@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from checks.core import trees
 from checks.core.call import argument_names, name_of
 from checks.core.case import Like
-from checks.core.formats import is_floating
+from checks.core.formats import Format, is_floating
 from checks.core.patching import intercepted
 from checks.frameworks.jax.call import JaxCall, is_a_layer, module_classes
 from checks.frameworks.jax.steps import LAYER_SCOPE, JaxStep
@@ -44,6 +44,12 @@ def arrays_in(result: Any) -> dict[str, Any]:
 def evaluate(closed: Any, given: dict[int, Any]) -> list[Any]:
     """`given` take the places of the constants with these identities."""
     return jax.core.eval_jaxpr(closed.jaxpr, [given.get(id(x), x) for x in closed.consts])
+
+
+def _computing_format(module: Any) -> Format | None:
+    """A Flax module's `dtype` is the one that it computes in, whatever it is given and returns."""
+    dtype = vars(module).get("dtype")
+    return next((Format.of(half) for half in ("float16", "bfloat16") if dtype in (half, getattr(jnp, half))), None)
 
 
 class Tracing:
@@ -151,6 +157,7 @@ class Tracing:
 
     def _visit(self, path: str, module: Any, call: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         visit = self.run.visits.enter(path, module)
+        visit.autocast = _computing_format(module)
         self._callers.append((path, module))
         try:
             names = argument_names(code_of(module), len(args) + 1, "{}")[1:]

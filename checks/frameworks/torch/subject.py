@@ -21,8 +21,8 @@ from checks.frameworks.torch.memory import View
 from checks.frameworks.torch.numbers import TORCH
 from checks.frameworks.torch.running import Running
 from checks.frameworks.torch.tape import Tape, TapeSegment
-from checks.frameworks.torch.tensors import place_of, to_torch
-from checks.frameworks.watching import Plan, Run, Segment, Subject
+from checks.frameworks.torch.tensors import numpy_dtype, place_of, to_torch
+from checks.frameworks.watching import Plan, Run, Segment, Subject, commonest_dtype
 from refops.toolkit import to_numpy
 
 # The position of the one result that has a right value. CTC fills its table only in part, and vectors have any sign.
@@ -130,24 +130,24 @@ class TorchSubject(Subject):
         other._call = self._call.changed(moved, fn)
         return other
 
-    def _home(self) -> tuple[Any, Any]:
-        """The dtype of most of its parameters, and the device of the first."""
+    def parameter_dtype(self) -> str | None:
         parameters = [x for x in self._call.parameters() if x.is_floating_point()]
-        if not parameters:
-            return None, None
-        dtypes = {x.dtype for x in parameters}
-        return max(dtypes, key=lambda one: sum(x.numel() for x in parameters if x.dtype == one)), parameters[0].device
+        return commonest_dtype((numpy_dtype(x.dtype).name, x.numel()) for x in parameters)
+
+    def _parameter_device(self) -> torch.device | None:
+        return next((x.device for x in self._call.parameters() if x.is_floating_point()), None)
 
     def adapt_to(self, other: Subject) -> None:
-        dtype, device = self._home()
-        foreign = other._home() if isinstance(other, TorchSubject) else (None, torch.device("cpu"))
+        dtype, foreign_dtype = (getattr(torch, one.parameter_dtype() or "", None) for one in (self, other))
+        device = self._parameter_device()
+        foreign_device = other._parameter_device() if isinstance(other, TorchSubject) else torch.device("cpu")
         adapted: dict[int, torch.Tensor] = {}
 
         def adapt(x: Any) -> Any:
             if not torch.is_tensor(x):
                 return x
-            own_dtype = dtype if dtype and x.dtype == foreign[0] else x.dtype
-            own_device = device if device and x.device == foreign[1] else x.device
+            own_dtype = dtype if dtype and x.dtype == foreign_dtype else x.dtype
+            own_device = device if device and x.device == foreign_device else x.device
             if (own_dtype, own_device) == (x.dtype, x.device):
                 return x
             return adapted.setdefault(id(x), x.detach().to(own_device, own_dtype).requires_grad_(x.requires_grad))
