@@ -223,7 +223,7 @@ class _Aligner:
     def _size(self, visit: Visit, run: Run) -> int:
         return sum(math.prod(leaf.value.shape) for leaf in self._parameters(visit, run))
 
-    def _signature(self, visit: Visit, run: Run) -> Hashable:
+    def _profile(self, visit: Visit, run: Run) -> Hashable:
         first_input, first_output = (
             list(map(_form, visit.on(side).values()))[:1] for side in (Side.INPUT, Side.OUTPUT)
         )
@@ -235,11 +235,11 @@ class _Aligner:
         if not ours or not theirs:
             return
         candidate, reference = self.found.candidate, self.found.reference
-        signatures: dict[Visit, Any] = {visit: self._signature(visit, candidate) for visit in ours}
-        signatures |= {visit: self._signature(visit, reference) for visit in theirs}
-        is_the_same_sequence = [signatures[visit] for visit in ours] == [signatures[visit] for visit in theirs]
+        profiles: dict[Visit, Any] = {visit: self._profile(visit, candidate) for visit in ours}
+        profiles |= {visit: self._profile(visit, reference) for visit in theirs}
+        is_the_same_sequence = [profiles[visit] for visit in ours] == [profiles[visit] for visit in theirs]
         for visit in ours:
-            alike = [other for other in theirs if other not in self._taken and signatures[other] == signatures[visit]]
+            alike = [other for other in theirs if other not in self._taken and profiles[other] == profiles[visit]]
             own = self._parameters(visit, candidate)
             if own:  # equal weights tell apart layers of one shape, such as queries and keys
                 equal = [one for one in alike if self._weights.are_alike(own, self._parameters(one, reference))]
@@ -251,18 +251,16 @@ class _Aligner:
             if alike and self._pair(visit, alike[0]):
                 self.found.guessed.add(visit.key)
         if any(visit.children and visit not in self._taken for visit in (*ours, *theirs)):
-            self._open_the_largest(ours, theirs, signatures)
+            self._open_the_largest(ours, theirs, profiles)
 
-    def _open_the_largest(
-        self, ours: Sequence[Visit], theirs: Sequence[Visit], signatures: Mapping[Visit, Any]
-    ) -> None:
+    def _open_the_largest(self, ours: Sequence[Visit], theirs: Sequence[Visit], profiles: Mapping[Visit, Any]) -> None:
         wrappers = [visit for visit in (*ours, *theirs) if visit.children and visit not in self._taken]
-        largest = max(signatures[visit][-1] for visit in wrappers)
+        largest = max(profiles[visit][-1] for visit in wrappers)
 
         def opened(visits: Sequence[Visit]) -> list[Visit]:
             found = []
             for visit in visits:
-                found += visit.children if visit in wrappers and signatures[visit][-1] == largest else [visit]
+                found += visit.children if visit in wrappers and profiles[visit][-1] == largest else [visit]
             return found
 
         self._by_order(opened(ours), opened(theirs))

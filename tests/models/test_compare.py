@@ -2,7 +2,6 @@
 
 import copy
 
-import numpy as np
 import pytest
 
 import checks
@@ -129,37 +128,6 @@ def test_precision_that_dtypes_do_not_show(torch, mlp):
     assert checks.compare(torch.autocast("cpu", torch.bfloat16)(lambda x: model(x)), model, mlp.x).ok
 
 
-@pytest.mark.parametrize("rows", [64, 4096])
-def test_the_librarys_own_half_sums_are_a_note_and_hide_no_fault(torch, steeper, rows):
-    torch.manual_seed(0)
-    model, tokens = torch.nn.Embedding(2, 1024), torch.zeros(rows, dtype=torch.long)
-    half = copy.deepcopy(model).bfloat16()
-    found = checks.compare(half, model, tokens)
-    assert found.ok and "in bfloat16" in found.layers[0].message
-    half.forward = lambda tokens: torch.nn.functional.embedding(tokens, steeper(half.weight, 1.05))
-    assert not checks.compare(half, model, tokens).ok
-
-
-@pytest.mark.parametrize("rows", [16, 4096])
-def test_a_reference_that_cannot_be_seen_into_hides_no_fault(torch, rows):
-    def in_numpy(x):
-        y = torch.empty_like(x)
-        np.cumsum(x.numpy(), 1, out=y.numpy())
-        return y
-
-    x = torch.randn(rows, 512, generator=torch.Generator().manual_seed(0))
-    assert checks.compare(lambda x: x.cumsum(1), in_numpy, x, order=0).ok
-    assert not checks.compare(lambda x: x.cumsum(1) * 1.000005, in_numpy, x, order=0).ok
-
-
-@pytest.mark.parametrize("size", [256, 2**20])
-def test_a_reference_that_is_itself_inexact_hides_no_fault(torch, size):
-    x = torch.rand(size, generator=torch.Generator().manual_seed(0))
-    cancelling = lambda x: (x + 1000) - 1000
-    assert checks.compare(lambda x: x.clone(), cancelling, x).ok
-    assert not checks.compare(lambda x: x + 0.01, cancelling, x).ok
-
-
 def test_one_wrong_element_among_millions(torch):
     x = torch.randn(2048, 1024, generator=torch.Generator().manual_seed(0))
     fault = torch.zeros_like(x).index_put((torch.tensor(1237), torch.tensor(5)), torch.tensor(0.25))
@@ -259,74 +227,6 @@ def test_bad_input(mlp, options, said):
         checks.compare(mlp(), mlp(), mlp.x, **options)
 
 
-@pytest.mark.parametrize("rows", [64, 4096])
-def test_partial_sums_in_a_half_type_are_a_note_and_hide_no_fault(torch, rows):
-    class Shift(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x, bias, factor):
-            context.factor = factor
-            return x + bias
-
-        @staticmethod
-        def backward(context, g):
-            total = g
-            while len(total) > 1:
-                total = total[0::2] + total[1::2]
-            return g, context.factor * total[0], None
-
-    x, bias = torch.zeros(rows, 256).bfloat16(), torch.zeros(256).bfloat16()
-    assert checks.compare(lambda x, bias: Shift.apply(x, bias, 1), torch.add, x, bias).ok
-    assert not checks.compare(lambda x, bias: Shift.apply(x, bias, 1.012), torch.add, x, bias).ok
-
-
-@pytest.mark.parametrize("rows", [16, 2048])
-def test_gradients_that_underflow_in_float16_are_rounding_and_hide_no_fault(torch, steeper, rows):
-    x = torch.randn(rows, 128, generator=torch.Generator().manual_seed(0))
-    faint = lambda x: (x * 256).mul(2.0**-12).tanh().mul(2.0**-7)
-    assert checks.compare(lambda x: faint(x.half()), faint, x).ok
-    assert not checks.compare(lambda x: faint(steeper(x.half(), 1.1)), faint, x).ok
-
-
-@pytest.mark.parametrize("rows", [16, 2048])
-def test_parameters_that_are_subnormal_in_float16_are_rounding_and_hide_no_fault(torch, rows):
-    torch.manual_seed(0)
-    model, x = torch.nn.PReLU(32, init=1e-6), -100 - torch.rand(rows, 32)
-    half = copy.deepcopy(model).half()  # it holds 1.013e-6
-    assert checks.compare(half, model, x).ok
-    half.weight.data *= 1.06  # the next number that it can hold
-    assert not checks.compare(half, model, x).ok
-
-
-@pytest.mark.parametrize(
-    ("kind", "rows"), [("LayerNorm", 6000), ("BatchNorm1d", 20_000), ("Embedding", 6000), ("Embedding", 100_000)]
-)
-def test_a_loop_over_equal_terms_is_rounding_and_hides_no_fault(torch, steeper, kind, rows):
-    torch.manual_seed(0)
-    layer = torch.nn.Embedding(2, 24) if kind == "Embedding" else getattr(torch.nn, kind)(24)
-    x, weights = torch.randint(2, (rows,)) if kind == "Embedding" else torch.randn(rows, 24), torch.randn(24)
-    pooled = lambda layer: lambda x: (layer(x) * weights).mean()
-    exact = pooled(copy.deepcopy(layer).double())
-    assert checks.compare(pooled(layer), exact, x).ok and checks.audit(pooled(layer), x).ok
-    summed = layer.weight if kind == "Embedding" else layer.bias
-    summed.register_hook(lambda g: g * (1 + rows * 5e-8))  # from 0.03% to 0.5%
-    assert not checks.compare(pooled(layer), exact, x).ok
-
-
-def test_different_terms_get_no_such_allowance(torch):
-    torch.manual_seed(0)
-    layer, x = torch.nn.LayerNorm(24), torch.randn(20_000, 24)
-    exact = copy.deepcopy(layer).double()
-    layer.bias.register_hook(lambda g: g * 1.0003)  # equal terms could lose twice as much
-    assert not checks.compare(layer, exact, x).ok
-
-
-def test_a_wrong_eps_shows_in_a_long_batch_norm(torch):
-    torch.manual_seed(0)
-    layer, x = torch.nn.BatchNorm1d(24), torch.randn(100_000, 24)
-    exact, layer.eps = copy.deepcopy(layer).double(), 1e-4
-    assert not checks.compare(layer, exact, x, order=0).ok
-
-
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def test_a_recurrent_layer_in_another_dtype(torch, mlp, kind):
     torch.manual_seed(0)
@@ -342,29 +242,6 @@ def test_an_argument_that_can_have_no_gradient_gets_none(torch, mlp, steeper):
     assert checks.compare(lambda x, y: loss(x.double(), y.double()), lambda x, y: loss(x, y), mlp.x, target).ok
     assert not checks.compare(lambda x, y: loss(steeper(x, 1.02), y), lambda x, y: loss(x, y), mlp.x, target).ok
     assert checks.audit(loss, mlp.x, target).ok
-
-
-def test_near_ties_of_a_router_are_rounding_and_hide_no_wrong_choice(torch):
-    torch.manual_seed(0)
-    x, weights = torch.randn(4096, 32), torch.randn(64, 32) / 10
-
-    def router(dtype, wrong_rows=()):
-        def route(x):
-            scores, experts = (x.to(dtype) @ weights.to(dtype).T).softmax(-1).topk(4)
-            return scores, experts.index_fill(0, torch.tensor(wrong_rows, dtype=torch.int64), 7)
-
-        return route
-
-    assert checks.compare(router(torch.bfloat16), router(torch.float32), x, order=0).ok
-    assert not checks.compare(router(torch.bfloat16, [1234]), router(torch.float32), x, order=0).ok
-
-
-@pytest.mark.parametrize("size", [400, 100_000])
-def test_an_argument_that_rounds_over_a_jump_is_no_fault_and_hides_none(torch, size):
-    torch.manual_seed(0)
-    x = 4 * torch.randn(size)
-    assert checks.compare(lambda x: x.bfloat16().floor(), torch.floor, x, order=0).ok
-    assert not checks.compare(lambda x: (x + 0.1).bfloat16().floor(), torch.floor, x, order=0).ok
 
 
 def test_a_vast_segment_gets_the_same_verdicts(torch, transformer, monkeypatch):

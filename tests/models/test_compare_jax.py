@@ -84,3 +84,8 @@ def test_a_flax_layer_is_judged_in_the_dtype_that_it_declares():
     assert half(normal(64, 8)).dtype == "float32" and checks.compare(half, plain, normal(64, 8), order=0).ok
     half.kernel[...] *= 1.02
     assert not checks.compare(half, plain, normal(64, 8), order=0).ok
+
+
+def test_one_array_passed_twice_against_two_equal_ones():
+    cell = equinox.nn.GRUCell(4, 4, key=jax.random.key(0))
+    assert checks.compare(lambda x: cell(x, x), lambda x: cell(x + 0, x + 0), normal(4)).ok
