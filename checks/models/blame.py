@@ -57,7 +57,7 @@ def settings_that_differ(visit: Visit, alignment: Alignment) -> str:
 
 def _tie(finding: Finding, alignment: Alignment, weights: Weights) -> str:
     """A parameter that serves two layers has the gradients of both. The other side then has a copy left over."""
-    if finding.part is None:
+    if finding.part is None or finding.part.is_of_a_stack:  # a fused layer may leave such copies too
         return ""
     candidate, reference, name = alignment.candidate, alignment.reference, finding.part.name
     paired = {part.name: other.name for other, parts in alignment.parts.items() for part in parts}

@@ -17,6 +17,8 @@ from checks.models.sample import Sampled
 from checks.truth.rounding import Draws, Rounding, Rules
 
 _PER_TERM = 1 / 4  # eps of the total: each addition is off by up to eps / 2 of a partial sum, which is half as large
+# Of the total: a rounding of bfloat16, reached at 131,072 float32 terms. A longer loop can lose more, and that matters.
+_MOST_LOST = 2**-8
 
 
 def _repeated(xp: Any, terms: Stack) -> Stack:
@@ -53,7 +55,8 @@ class _EqualTerms(Rounding):
     def _moved(self, y: Draws, counts: Stack, sizes: Stack) -> Draws:
         if not is_floating(y.stack):
             return y
-        loss = _PER_TERM * self._rules.precision.eps * abs(counts * sizes)
+        share = self._xp.clip(_PER_TERM * self._rules.precision.eps * abs(counts), 0, _MOST_LOST)
+        loss = share * abs(sizes)
         loss = self._xp.where(self._xp.isfinite(loss), loss, 0)
         return y._replace(stack=self._xp.concatenate([y.stack[:1], y.stack[-1:] + loss]))
 

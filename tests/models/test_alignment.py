@@ -219,9 +219,8 @@ def test_a_fused_layer_that_leaves_the_old_ones_in_place(torch, mlp, is_fused):
     assert checks.compare(Gated(is_fused), Gated(not is_fused), mlp.x).ok
     wrong = Gated(is_fused)
     (wrong.both if is_fused else wrong.up).weight.register_hook(lambda g: 1.02 * g)
-    assert ("both.weight" if is_fused else "up.weight") in checks.compare(
-        wrong, Gated(not is_fused), mlp.x
-    ).origin.message
+    message = checks.compare(wrong, Gated(not is_fused), mlp.x).origin.message
+    assert ("both.weight" if is_fused else "up.weight") in message and "Likely cause" not in message
 
 
 def test_a_wrapper_with_adapters_against_its_merged_model(torch, mlp):

@@ -80,7 +80,7 @@ def test_parameters_that_are_subnormal_in_float16_are_rounding_and_hide_no_fault
 @pytest.mark.parametrize(
     ("kind", "rows"), [("LayerNorm", 6000), ("BatchNorm1d", 20_000), ("Embedding", 6000), ("Embedding", 100_000)]
 )
-def test_a_loop_over_equal_terms_is_rounding_and_hides_no_fault(torch, steeper, kind, rows):
+def test_a_loop_over_equal_terms_is_rounding_and_hides_no_fault(torch, kind, rows):
     torch.manual_seed(0)
     layer = torch.nn.Embedding(2, 24) if kind == "Embedding" else getattr(torch.nn, kind)(24)
     x, weights = torch.randint(2, (rows,)) if kind == "Embedding" else torch.randn(rows, 24), torch.randn(24)
@@ -90,6 +90,20 @@ def test_a_loop_over_equal_terms_is_rounding_and_hides_no_fault(torch, steeper, 
     summed = layer.weight if kind == "Embedding" else layer.bias
     summed.register_hook(lambda g: g * (1 + rows * 5e-8))  # from 0.03% to 0.5%
     assert not checks.compare(pooled(layer), exact, x).ok
+
+
+def test_the_allowance_for_equal_terms_stops_growing(torch):
+    x = torch.full((2_000_000,), 0.3)
+    assert checks.compare(torch.sum, lambda x: x.double().sum(), x, order=0).ok
+    assert not checks.compare(lambda x: 0.99 * x.sum(), torch.sum, x, order=0).ok
+
+
+@pytest.mark.parametrize("rows", [8, 512])
+def test_the_half_sums_of_a_padding_hide_no_fault(torch, steeper, rows):
+    x = torch.randn(rows, 4, 3, 3, generator=torch.Generator().manual_seed(0))
+    padded = lambda x: torch.nn.functional.pad(x, (4, 4, 4, 4), "replicate")
+    assert checks.compare(lambda x: padded(x.bfloat16()), padded, x).ok
+    assert not checks.compare(lambda x: padded(steeper(x.bfloat16(), 1.02)), padded, x).ok
 
 
 def test_different_terms_get_no_such_allowance(torch):
