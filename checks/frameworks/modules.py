@@ -27,6 +27,11 @@ class Stored:
     axes: tuple[int, ...] | None = None  # the transposition that lays it out as PyTorch would
 
     @property
+    def module(self) -> str:
+        """The path of the one that holds it."""
+        return self.name.rpartition(".")[0]
+
+    @property
     def usual_name(self) -> str:
         path, dot, last = self.name.rpartition(".")
         return path + dot + _USUAL_NAMES.get(last, last)

@@ -144,7 +144,7 @@ def _namesakes(visit: Visit, among: Sequence[Visit]) -> list[Visit]:
 
 def _is_called(leaf: Stored, run: Run) -> bool:
     """Of the layer that holds it."""
-    return (leaf.name.rpartition(".")[0], 0) in run.visits.by_key
+    return (leaf.module, 0) in run.visits.by_key
 
 
 class _Aligner:
@@ -168,9 +168,10 @@ class _Aligner:
         ours, theirs = ({leaf.name: leaf for leaf in run.leaves} for run in (candidate, reference))
         pairs = list(paired(candidate, reference, self._rename, paths, self._weights))
         for own, other, _ in pairs:  # a fused layer may leave the old ones in place. Then its stack comes first.
-            if _is_called(other, reference) or not _is_called(own, candidate):
+            we_call, they_call = _is_called(own, candidate), _is_called(other, reference)
+            if they_call or not we_call:
                 del ours[own.name]
-            if _is_called(own, candidate) or not _is_called(other, reference):
+            if we_call or not they_call:
                 del theirs[other.name]
         stacks = stacked(list(ours.values()), list(theirs.values()), paths, self._weights)
         in_stacks = {part.name for parts in stacks.values() for part in parts}

@@ -85,7 +85,7 @@ def _cause(finding: Finding, alignment: Alignment, weights: Weights, made: Made 
         return tie
     paths = visit.path, alignment.visits[visit.key][0]
     ours, theirs = (
-        [leaf for leaf in run.leaves if leaf.is_parameter and leaf.name.rpartition(".")[0] == path]
+        [leaf for leaf in run.leaves if leaf.is_parameter and leaf.module == path]
         for run, path in zip((alignment.candidate, alignment.reference), paths, strict=True)
     )
     return settings_that_differ(visit, alignment) or cause_in(ours, theirs, weights)

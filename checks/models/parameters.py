@@ -105,7 +105,7 @@ def paired(
     for own in candidate.leaves:
         other = free.get(rename(own.name))
         is_numbered = any(map(str.isdigit, own.name.split(".")))
-        is_moved = is_numbered and paths.get(own.name.rpartition(".")[0], "") != rename(own.name).rpartition(".")[0]
+        is_moved = is_numbered and paths.get(own.module, "") != rename(own.name).rpartition(".")[0]
         shape = tuple(own.value.shape)
         if other and tuple(other.value.shape) == shape and not (is_moved and not weights.layout(own, other)):
             yield own, free.pop(other.name), Layout(shape, tuple(range(len(shape))), shape)

@@ -104,11 +104,11 @@ class SegmentJudge:
         sampled = Sampled(self.segment, samples)
         expected = ExpectedOfSamples(sampled, self.precision)
         truths, marked, found = list(expected.truth), {}, []
-        losses = functools.cache(functools.partial(lost_to_equal_terms, sampled, self.precision))
+        losses = [] if self.precision.is_half else lost_to_equal_terms(sampled, self.precision)
         for position, sample in enumerate(samples.values()):
             self._yield_to_the_reference(expected, position, sample)
-            if not self.precision.is_half:
-                self._allow(expected, position, sample, losses()[position])
+            if losses:
+                self._allow(expected, position, sample, losses[position])
             marked[position] = mark(sample.actual, expected, position)
         jumps.excuse(marked, expected)
         jumps.excuse_integers(marked, expected)

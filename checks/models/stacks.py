@@ -18,10 +18,6 @@ class _Piece(NamedTuple):
     layout: Layout
 
 
-def _module_of(leaf: Stored) -> str:
-    return leaf.name.rpartition(".")[0]
-
-
 def _pieces_at(stack: Stored, axis: int, start: int, leaves: Sequence[Stored], match: Match) -> Iterator[_Piece]:
     """Those that hold the numbers with which the stack goes on at `start`."""
     length, size = stack.value.shape[axis], math.prod(stack.value.shape)
@@ -44,7 +40,7 @@ def _pieces_along(
         free = [leaf for leaf in leaves if not any(leaf is piece.leaf for piece in pieces)]
         found = list(_pieces_at(stack, axis, start, free, match))
         if len(found) > 1:
-            found = [piece for piece in found if _module_of(piece.leaf) in modules[len(pieces) :][:1]]
+            found = [piece for piece in found if piece.leaf.module in modules[len(pieces) :][:1]]
         if len(found) != 1:
             return []
         pieces += found
@@ -59,8 +55,8 @@ def _taken_apart(
     orders: dict[str, list[str]] = {}
     for stack in sorted(stacks, key=lambda stack: -stack.value.ndim):
         for axis in sorted({0, stack.value.ndim - 1}):
-            if pieces := _pieces_along(stack, axis, leaves, match, orders.get(_module_of(stack), [])):
-                orders[_module_of(stack)] = [_module_of(piece.leaf) for piece in pieces]
+            if pieces := _pieces_along(stack, axis, leaves, match, orders.get(stack.module, [])):
+                orders[stack.module] = [piece.leaf.module for piece in pieces]
                 leaves = [leaf for leaf in leaves if not any(leaf is piece.leaf for piece in pieces)]
                 yield stack, pieces
                 break
