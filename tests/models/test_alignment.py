@@ -119,6 +119,7 @@ def test_a_fused_layer_in_a_sequence(torch, mlp):
 def projections(torch):
     """Attention with queries, keys and values from three layers, and the same from one stacked weight."""
     nn, functional = torch.nn, torch.nn.functional
+    scale = 24**-0.5  # unscaled scores are so large that bfloat16 rounds the gradients by up to 2%
 
     class Split(nn.Module):
         def __init__(self, dtype="float32", change=lambda w: w):
@@ -132,7 +133,7 @@ def projections(torch):
 
         def forward(self, x):
             v = functional.linear(x, self.change(self.v.weight), self.v.bias)
-            return (self.q(x) @ self.k(x).T).softmax(-1) @ v
+            return (scale * self.q(x) @ self.k(x).T).softmax(-1) @ v
 
     class Stacked(nn.Module):
         def __init__(self, dtype="float32", change=lambda w: w):
@@ -144,7 +145,7 @@ def projections(torch):
         def forward(self, x):
             weight = torch.cat([self.weight[:, :48], self.change(self.weight[:, 48:])], 1)
             q, k, v = torch.addmm(self.bias, x, weight).split([24, 24, 8], -1)
-            return (q @ k.T).softmax(-1) @ v
+            return (scale * q @ k.T).softmax(-1) @ v
 
     return Split, Stacked
 

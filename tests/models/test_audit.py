@@ -79,7 +79,20 @@ def test_the_backward_of_a_custom_op(torch, mlp):
 
     triple.register_autograd(lambda context, g: 3.1 * g)
     (finding,) = checks.audit(triple, mlp.x).failures
-    assert "triple" in finding.op and finding.quantity == "grad"
+    assert finding.op == "refops_test.triple.default" and finding.quantity == "grad"
+    assert f"Its backward is at {__file__}:" in str(finding)
+
+
+@pytest.mark.parametrize(("slope", "wrong"), [(2, []), (2.02, ["input1"])])
+def test_a_custom_op_with_lists_and_keywords(torch, mlp, slope, wrong):
+    @torch.library.custom_op("refops_test::scaled", mutates_args=())
+    def scaled(xs: list[torch.Tensor], *, factor: float = 1) -> list[torch.Tensor]:
+        return [factor * x for x in xs]
+
+    scaled.register_autograd(lambda context, gs: [2 * gs[0], slope * gs[1]])
+    report = checks.audit(lambda x, y: scaled([x, y], factor=2), mlp.x, mlp.x[0].clone())
+    assert [finding.argument for finding in report.failures] == wrong
+    assert "Not checked" not in str(report)
 
 
 def test_values_near_overflow_and_a_swallowed_infinity(torch):

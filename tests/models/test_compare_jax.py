@@ -51,6 +51,7 @@ class Port(nnx.Module):
         return self.norm(self.down(hidden))
 
 
+@jax.default_matmul_precision("float32")  # on a GPU, JAX would multiply in TF32
 def test_a_port_from_pytorch(mlp):
     for pair in ((Port(mlp()), mlp()), (mlp(), Port(mlp()))):
         found = checks.compare(*pair, mlp.x)

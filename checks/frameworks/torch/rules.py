@@ -1,10 +1,12 @@
-"""A call of an `autograd.Function`, kept so that it can be made again by itself."""
+"""A call of an `autograd.Function` or a custom op, kept so that it can be made again by itself."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils import _pytree as pytree
 
 from checks.frameworks.layers import definition_of
 from checks.frameworks.torch.follower import frames_of_the_model
@@ -13,32 +15,59 @@ from checks.frameworks.torch.tensors import is_floating_tensor
 from checks.frameworks.watching import RuleCall
 
 _PLUMBING = ("torch.", f"{__package__}.")  # checkpoints, hooks and markers
-_CUSTOM_OPS = "torch._library"  # it makes a Function of the backward that a user registers
+_CUSTOM_OPS = "torch._library.autograd"  # it makes a Function of the backward that a user registers
 
 
 def is_written_by_hand(function: Any) -> bool:
     return function.__module__.startswith(_CUSTOM_OPS) or not function.__module__.startswith(_PLUMBING)
 
 
+class _Call(NamedTuple):
+    name: str
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+    args: Sequence[Any]
+
+
+def _call_of_an_op(function: Any, frame: Any) -> _Call:
+    """What the user wrote, from the Function that PyTorch made of it. That one runs only inside its dispatcher."""
+    held = inspect.getclosurevars(function.backward).nonlocals
+    if "orig_backward" in held:  # it is wrapped once more if the op takes or returns a list
+        held = inspect.getclosurevars(held["orig_backward"]).nonlocals
+    while frame.f_code.co_name != "autograd_impl":
+        frame = frame.f_back
+    flat, structure = pytree.tree_flatten((frame.f_locals["args"], frame.f_locals["keyword_only_args"]))
+
+    def forward(*leaves: Any) -> Any:
+        args, kwargs = pytree.tree_unflatten(leaves, structure)
+        return held["op"](*args, **kwargs)
+
+    return _Call(str(held["op"]), forward, held["info"]._backward_fn, flat)
+
+
 def kept(function: Any, args: Sequence[Any], frame: Any, module: str) -> list[RuleCall]:
     """Empty if no argument needs a gradient."""
-    wanted = [i for i, x in enumerate(args) if is_floating_tensor(x) and x.requires_grad]
+    if function.__module__.startswith(_CUSTOM_OPS):
+        call = _call_of_an_op(function, frame)
+    else:
+        call = _Call(function.__name__, function.apply, function.backward, args)
+    wanted = [i for i, x in enumerate(call.args) if is_floating_tensor(x) and x.requires_grad]
     if not wanted:
         return []
-    copies = [x.detach().clone() if torch.is_tensor(x) else x for x in args]
-    place = frames_of_the_model(frame), module, definition_of(function.backward)
-    evaluate = functools.partial(_evaluate, function, copies, wanted)
-    return [RuleCall(function.__name__, *place, [copies[i] for i in wanted], evaluate)]
+    copies = [x.detach().clone() if torch.is_tensor(x) else x for x in call.args]
+    place = frames_of_the_model(frame), module, definition_of(call.backward)
+    evaluate = functools.partial(_evaluate, call.forward, copies, wanted)
+    return [RuleCall(call.name, *place, [copies[i] for i in wanted], evaluate)]
 
 
-def _evaluate(function: Any, args: list[Any], wanted: list[int], arrays: Sequence[torch.Tensor]) -> Any:
+def _evaluate(forward: Callable[..., Any], args: list[Any], wanted: list[int], arrays: Sequence[torch.Tensor]) -> Any:
     """The other floating arguments get the dtype that the `wanted` ones now have, if they shared one before."""
     dtypes = {args[i].dtype: x.dtype for i, x in zip(wanted, arrays, strict=True)}
     leaves = dict(zip(wanted, (x.detach().requires_grad_() for x in arrays), strict=True))
     with torch.enable_grad(), torch.random.fork_rng(list({x.device for x in arrays if x.is_cuda})):
         own = [leaves.get(i, x) for i, x in enumerate(args)]
         own = [x.to(dtypes.get(x.dtype, x.dtype), copy=True) if torch.is_tensor(x) else x for x in own]
-        outputs = [y for y in tensors_in(function.apply(*own)) if y.requires_grad]
+        outputs = [y for y in tensors_in(forward(*own)) if y.requires_grad]
 
     def pull(cotangents: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         given = [g.to(y.dtype, copy=True) for g, y in zip(cotangents, outputs, strict=True)]
