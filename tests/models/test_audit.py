@@ -72,6 +72,19 @@ def test_a_rule_at_its_kinks_is_no_fault(torch, mlp):
     assert checks.audit(Relu.apply, mlp.x.round()).ok
 
 
+def test_a_rule_with_a_default_and_a_context_that_is_set_up_apart(torch, mlp):
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda x, factor=2: factor * x)
+        setup_context = staticmethod(lambda context, inputs, output: None)
+        backward = staticmethod(lambda context, g: (2 * g, None))
+
+    scale = Scale.apply
+    report = checks.audit(lambda x: scale(x), mlp.x)
+    assert report.ok and "Scale" in [result.op for result in report.results if result.verdict == "pass"]
+    assert [finding.op for finding in checks.audit(lambda x: scale(x, 2.02), mlp.x).failures] == ["Scale"]
+    assert checks.audit(lambda x: x * torch.no_grad()(scale)(x, 2.02), mlp.x).ok
+
+
 def test_the_backward_of_a_custom_op(torch, mlp):
     @torch.library.custom_op("refops_test::triple", mutates_args=())
     def triple(x: torch.Tensor) -> torch.Tensor:

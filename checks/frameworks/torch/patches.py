@@ -4,6 +4,7 @@ Each is noticed in the current thread alone, and nothing is put on the user's ow
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -97,20 +98,27 @@ def autocast_format() -> Format | None:
     return None
 
 
-@contextlib.contextmanager
-def custom_functions(notice: Callable[[Any, Any, Any], None]) -> Iterator[None]:
-    """`notice` gets the class, arguments and frame of each `autograd.Function` that is applied.
+def custom_functions(notice: Callable[[Any, Any, Any], None]) -> contextlib.AbstractContextManager[None]:
+    """`notice` gets the class, arguments and frame of each `autograd.Function` that is applied with gradients on.
 
-    Users keep `Function.apply` in variables, so it cannot be replaced.
+    Users keep `Function.apply` in variables, so it cannot be replaced, and from PyTorch 2.14 it has no Python in it.
+    But it asks the class for its `_backward_cls`, then switches gradients off, and then asks for its `forward`.
     """
-    previous, code = sys.getprofile(), torch.autograd.Function.apply.__code__
+    being_applied = None
 
-    def watch(frame: Any, event: str, argument: Any) -> None:
-        if frame.f_code is code and event == "call":
-            notice(frame.f_locals["cls"], frame.f_locals["args"], frame)
+    def noticed(function: Any, forward: Callable[..., Any], *args: Any) -> Any:
+        has_a_context = bool(args) and isinstance(args[0], torch.autograd.function.BackwardCFunction)
+        notice(function, args[1:] if has_a_context else args, sys._getframe(1))
+        return forward(*args)
 
-    sys.setprofile(watch)
-    try:
-        yield
-    finally:
-        sys.setprofile(previous)
+    def handle(look_up: Any, function: Any, name: str) -> Any:
+        nonlocal being_applied
+        found = look_up(function, name)
+        if name == "_backward_cls" and torch.is_grad_enabled():
+            being_applied = function
+        elif name == "forward" and function is being_applied:
+            being_applied = None
+            return functools.partial(noticed, function, found)
+        return found
+
+    return intercepted(torch.autograd.function.FunctionMeta, "__getattribute__", handle)

@@ -93,7 +93,7 @@ class Running:
         self._is_a_training_step = True
 
     def _note_rule(self, function: Any, args: Sequence[Any], frame: Any) -> None:
-        if torch.is_grad_enabled() and rules.is_written_by_hand(function):
+        if rules.is_written_by_hand(function):
             with self.guard.paused():
                 self.run.rules += rules.kept(function, args, frame, self._visits.current.path)
 
