@@ -1,9 +1,7 @@
 """PyTorch functions and modules over pytrees. A module's parameters count as arguments."""
 
 import contextlib
-import inspect
 import random
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -18,11 +16,13 @@ from checks.core.layouts import AnyLayout, Layout
 from checks.core.references import reachable
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Function, Outcome
+from checks.frameworks.layers import definition_of
 from checks.frameworks.model import LeftOut, Model, Rule
 from checks.frameworks.steps import Survey
-from checks.frameworks.torch import autograd, dynamo, state
+from checks.frameworks.torch import autograd, dynamo, patches, state
 from checks.frameworks.torch.embeddings import TrueSlopes
 from checks.frameworks.torch.function import TorchFunction, callable_of
+from checks.frameworks.torch.rules import as_written
 from checks.frameworks.torch.stand_ins import StandIns, can_be_moved
 from checks.frameworks.torch.tensors import is_floating_tensor, place_of
 from checks.frameworks.torch.walker import frames_from
@@ -173,21 +173,16 @@ class TorchModel(TorchFunction, Model):
         return parts, list(dict.fromkeys(said))
 
     def rules(self, arrays: Sequence[np.ndarray]) -> list[Rule]:
-        found, previous = [], sys.getprofile()
+        found = []
 
-        def watch(frame: Any, event: str, argument: Any) -> None:
-            if event == "call" and frame.f_code is torch.autograd.Function.apply.__code__:
-                rule, args = frame.f_locals["cls"], frame.f_locals["args"]
-                copies = [x.detach().clone() if torch.is_tensor(x) else x for x in args]
-                code = inspect.unwrap(rule.backward).__code__
-                written = f"backward at {code.co_filename}:{code.co_firstlineno}"
-                found.append(Rule(rule.__name__, frames_from(frame), rule.apply, copies, written))
+        def notice(function: Any, args: Sequence[Any], frame: Any) -> None:
+            call = as_written(function, args, frame)
+            copies = [x.detach().clone() if torch.is_tensor(x) else x for x in call.args]
+            written = "backward at {}:{}".format(*definition_of(call.backward))
+            found.append(Rule(call.name, frames_from(frame), call.forward, copies, written))
 
         with self.scope(), self._settings(), dynamo.eagerly():
             own = [self.put(x).requires_grad_().clone() for x in arrays]
-            sys.setprofile(watch)
-            try:
+            with patches.custom_functions(notice):
                 self.flat(*own)
-            finally:
-                sys.setprofile(previous)
         return found

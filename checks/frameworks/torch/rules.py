@@ -22,14 +22,14 @@ def is_written_by_hand(function: Any) -> bool:
     return function.__module__.startswith(_CUSTOM_OPS) or not function.__module__.startswith(_PLUMBING)
 
 
-class _Call(NamedTuple):
+class RuleAndArguments(NamedTuple):
     name: str
     forward: Callable[..., Any]
     backward: Callable[..., Any]
     args: Sequence[Any]
 
 
-def _call_of_an_op(function: Any, frame: Any) -> _Call:
+def _of_a_custom_op(function: Any, frame: Any) -> RuleAndArguments:
     """What the user wrote, from the Function that PyTorch made of it. That one runs only inside its dispatcher."""
     held = inspect.getclosurevars(function.backward).nonlocals
     if "orig_backward" in held:  # it is wrapped once more if the op takes or returns a list
@@ -42,15 +42,19 @@ def _call_of_an_op(function: Any, frame: Any) -> _Call:
         args, kwargs = pytree.tree_unflatten(leaves, structure)
         return held["op"](*args, **kwargs)
 
-    return _Call(str(held["op"]), forward, held["info"]._backward_fn, flat)
+    return RuleAndArguments(str(held["op"]), forward, held["info"]._backward_fn, flat)
+
+
+def as_written(function: Any, args: Sequence[Any], frame: Any) -> RuleAndArguments:
+    """Of a Function that is being applied at this frame."""
+    if function.__module__.startswith(_CUSTOM_OPS):
+        return _of_a_custom_op(function, frame)
+    return RuleAndArguments(function.__name__, function.apply, function.backward, args)
 
 
 def kept(function: Any, args: Sequence[Any], frame: Any, module: str) -> list[RuleCall]:
     """Empty if no argument needs a gradient."""
-    if function.__module__.startswith(_CUSTOM_OPS):
-        call = _call_of_an_op(function, frame)
-    else:
-        call = _Call(function.__name__, function.apply, function.backward, args)
+    call = as_written(function, args, frame)
     wanted = [i for i, x in enumerate(call.args) if is_floating_tensor(x) and x.requires_grad]
     if not wanted:
         return []
