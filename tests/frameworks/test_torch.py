@@ -65,6 +65,8 @@ class TestPyTorch:
         ],
     )
     def test_finds_the_known_faults_of_pytorch(self, torch, name, dtype, case, kind):
+        if name == "sinh" and torch.sinh(torch.full((32,), 89.0)).isfinite().all():
+            pytest.skip("this version of PyTorch has mended it")
         kernel = {"layer_norm": lambda x, w, b: torch.layer_norm(x, w.shape, w, b)}.get(name) or getattr(torch, name)
         report = checks.verify(kernel, refops.OPS[name], framework="torch", dtypes=dtype, cases=[case])
         assert [finding.kind for finding in report.failures] == [kind]

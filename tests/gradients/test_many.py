@@ -28,7 +28,7 @@ def test_one_wrong_element_among_many_arrays(wrong, weight):
 def test_kinks_among_many_arrays():
     arrays = list(seeded(12, 4).relu())
     assert checks.assert_gradients(lambda arrays: torch.stack(arrays).relu().sum(), arrays).ok
-    steep = lambda x: Scaled.apply(x, torch.where(x == 0, 1.5, 1)).clamp(min=0).sum()
+    steep = lambda x: Scaled.apply(x, torch.where(x == 0, 1.5, 1)).where(x >= 0, 0).sum()
     with pytest.raises(AssertionError, match="subgradient"):
         checks.assert_gradients(lambda arrays: steep(torch.stack(arrays)), arrays)
 

@@ -94,6 +94,8 @@ def test_the_backward_of_a_custom_op(torch, mlp):
     (finding,) = checks.audit(triple, mlp.x).failures
     assert finding.op == "refops_test.triple.default" and finding.quantity == "grad"
     assert f"Its backward is at {__file__}:" in str(finding)
+    with pytest.raises(AssertionError, match=r"(?s)Located in refops_test.triple.*backward at .*test_audit.py"):
+        checks.assert_gradients(lambda x: triple(x).sin(), mlp.x[0])
 
 
 @pytest.mark.parametrize(("slope", "wrong"), [(2, []), (2.02, ["input1"])])
