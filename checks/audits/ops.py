@@ -1,6 +1,7 @@
 """Judges one op of a run against float64, on the inputs that it got."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,15 @@ from checks.core.formats import Format, formats_of
 from checks.core.result import Observation
 from checks.core.words import Verdict
 from checks.frameworks.steps import Step
-from checks.frameworks.watching import CUSTOM_KERNEL, Subject
+from checks.frameworks.watching import CUSTOM_KERNEL, VALUES_OF_A_DECOMPOSITION, Subject
 from checks.models.measured import Measured, Suspect, precision_of
 from checks.models.segments import SegmentJudge
 
 _UNSEEN = "What a kernel computes outside the framework has no float64 form to be held to; `verify` takes a reference."
 _NO_FLOAT64 = "It has no float64 form to be held to."
+_VECTORS = "Its vectors may have either sign, so only its singular values or eigenvalues were judged."
+_GENERAL_EIGENVALUES = ("eig", "aten.linalg_eig", "aten.linalg_eigvals", "aten._linalg_eigvals")
+_UNORDERED = "The eigenvalues of a general matrix come in no fixed order, so no position has one right value."
 
 
 def measure(
@@ -23,6 +27,8 @@ def measure(
     formats = formats_of([*inputs, *outputs])
     if step.name == CUSTOM_KERNEL:
         return [Measured.unsupported(_UNSEEN)]
+    if step.name in _GENERAL_EIGENVALUES:
+        return [Measured.unsupported(_UNORDERED)]
     found = subject.segment_of_step(step, inputs, outputs) if formats and inputs else None
     if found is None:
         return []
@@ -32,6 +38,8 @@ def measure(
     measured = SegmentJudge(segment, precision, numbers).judge(suspects)
     if segment.lacks_float64:
         return [Measured.unsupported(_NO_FLOAT64)]
+    if step.name in VALUES_OF_A_DECOMPOSITION and sum(math.prod(y.shape) > 0 for y in outputs) > 1:
+        return [*measured, Measured.unsupported(_VECTORS)]
     return measured
 
 

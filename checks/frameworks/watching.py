@@ -3,6 +3,7 @@
 import abc
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -15,6 +16,9 @@ from checks.frameworks.steps import Frame, Hook, Step, StepKind, Value
 
 Entry = TypeVar("Entry")
 CUSTOM_KERNEL = "custom kernel"  # the name of a step that the framework does not see
+# For a step that also gives vectors, which may have either sign: the position of its values among its results.
+VALUES_OF_A_DECOMPOSITION = {"aten._linalg_svd": 1, "aten._linalg_eigh": 0, "svd": 0, "eigh": 1}
+_ONLY_RESULT = {**VALUES_OF_A_DECOMPOSITION, "aten._ctc_loss": 0}  # CTC fills its table only in part
 
 
 class Tagged(NamedTuple):
@@ -74,6 +78,11 @@ def leading_to(ends: Iterable[Entry], before: Callable[[Entry], Iterable[Entry]]
             found.add(entry)
             waiting += before(entry)
     return sorted(found, key=lambda entry: entry.number)
+
+
+def with_a_right_value(step: Step, outputs: Sequence[Any]) -> list[int]:
+    """The positions of those of its outputs that can be judged."""
+    return [i for i, y in enumerate(outputs) if math.prod(y.shape) and i == _ONLY_RESULT.get(step.name, i)]
 
 
 class Opaque(Step):

@@ -5,6 +5,7 @@ import enum
 import linecache
 import math
 import pathlib
+import sys
 import sysconfig
 from collections.abc import Sequence
 from typing import Any
@@ -57,8 +58,17 @@ class _Code(enum.IntEnum):
     PLUMBING = enum.auto()  # the rest of the framework, Python and refops
 
 
+def _as_if_installed(file: str) -> str:
+    """A framework may lie anywhere, as when it was built from its source."""
+    for package in _FRAMEWORKS:
+        for folder in getattr(sys.modules.get(package.removesuffix("/")), "__path__", ()):
+            if file.startswith(f"{folder}/"):
+                return f"site-packages/{package}{file.removeprefix(f'{folder}/')}"
+    return file
+
+
 def _whose(frame: Frame) -> _Code:
-    file = frame[0]
+    file = _as_if_installed(frame[0])
     if file.startswith((*_OURS, "<frozen")):
         return _Code.PLUMBING
     if not file.startswith(_LIBRARIES) and "-packages/" not in file:

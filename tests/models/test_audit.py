@@ -156,7 +156,19 @@ def test_a_table_that_an_op_fills_only_in_part(torch):
         assert checks.audit(loss, x).ok
 
 
-@pytest.mark.parametrize("name", ["svdvals", "eigvalsh"])
-def test_vectors_may_have_either_sign(torch, name):
+@pytest.mark.parametrize(("name", "op"), [("svdvals", "svd"), ("eigvalsh", "eigh")])
+def test_vectors_may_have_either_sign(torch, name, op):
     torch.manual_seed(0)
-    assert checks.audit(lambda x: getattr(torch.linalg, name)(x + x.mT), torch.randn(40, 6, 6)).ok
+    x = torch.randn(200, 6, 6)
+    for library, array in ((torch, x), (jnp, jnp.asarray(x.numpy()))):
+        report = checks.audit(getattr(library.linalg, name), array + array.mT)
+        assert report.ok and "Its vectors may have either sign" in str(report)
+        (values,) = [one for one in report.results if one.op.endswith(op) and one.verdict == "pass"]
+        assert values.elements == 200 * 6
+
+
+def test_eigenvalues_may_come_in_any_order(torch):
+    x = torch.randn(200, 6, 6, generator=torch.Generator().manual_seed(0))
+    for library, array in ((torch, x), (jnp, jnp.asarray(x.numpy()))):
+        report = checks.audit(lambda x, library=library: library.linalg.eigvals(x + x.mT), array)
+        assert report.ok and "in no fixed order" in str(report)

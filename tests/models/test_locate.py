@@ -1,6 +1,7 @@
 """Where a NaN is born."""
 
 import dataclasses
+import runpy
 import weakref
 
 import equinox as eqx
@@ -204,6 +205,15 @@ def test_a_nan_that_an_optimiser_makes(torch):
 
     assert_blames(checks.locate(step, torch.eye(1, 2).half()))
     assert layer.weight.isfinite().all()
+
+
+def test_a_framework_outside_site_packages_is_not_blamed(torch, tmp_path, monkeypatch):
+    (tmp_path / "inner.py").write_text("def root(x):\n    return x.sqrt()\n")
+    root = runpy.run_path(str(tmp_path / "inner.py"))["root"]
+    calling = lambda x: root(x)  # guilty
+    assert checks.locate(calling, -torch.ones(2)).file.endswith("inner.py")
+    monkeypatch.setattr(torch, "__path__", [*torch.__path__, str(tmp_path)])
+    assert_blames(checks.locate(calling, -torch.ones(2)))
 
 
 def test_a_nan_that_ends_in_an_exception(torch):

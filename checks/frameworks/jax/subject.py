@@ -24,7 +24,7 @@ from checks.frameworks.jax.tracing import Tracing, arrays_in, evaluate
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side
 from checks.frameworks.numbers import NUMPY
 from checks.frameworks.steps import Step
-from checks.frameworks.watching import Plan, Run, Segment, Subject, Tagged, commonest_dtype
+from checks.frameworks.watching import Plan, Run, Segment, Subject, Tagged, commonest_dtype, with_a_right_value
 from refops.toolkit import Program, is_key, to_numpy
 
 
@@ -69,9 +69,8 @@ class JaxSubject(Subject):
     ) -> tuple[Segment, list[int]] | None:
         if not isinstance(step, JaxStep):
             return None
-        sizes = [y.size for y in outputs]
-        entry = Entry(step, list(map(Source.of, inputs)), size=max(sizes))
-        positions = [i for i, size in enumerate(sizes) if size]
+        entry = Entry(step, list(map(Source.of, inputs)), size=max(y.size for y in outputs))
+        positions = with_a_right_value(step, outputs)
         return (JaxSegment([Source(entry, i) for i in positions]), positions) if positions else None
 
     @contextlib.contextmanager

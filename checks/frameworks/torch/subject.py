@@ -22,11 +22,9 @@ from checks.frameworks.torch.numbers import TORCH
 from checks.frameworks.torch.running import Running
 from checks.frameworks.torch.tape import Tape, TapeSegment
 from checks.frameworks.torch.tensors import numpy_dtype, place_of, to_torch
-from checks.frameworks.watching import Plan, Run, Segment, Subject, commonest_dtype
+from checks.frameworks.watching import Plan, Run, Segment, Subject, commonest_dtype, with_a_right_value
 from refops.toolkit import to_numpy
 
-# The position of the one result that has a right value. CTC fills its table only in part, and vectors have any sign.
-_ONLY_RESULT = {"_ctc_loss": 0, "_linalg_svd": 1, "_linalg_eigh": 0, "linalg_eig": 0}
 _NOT_DIFFERENTIABLE = "is not differentiable with respect to argument"  # as a loss says of its target or weights
 
 
@@ -102,7 +100,7 @@ class TorchSubject(Subject):
         outputs = [overwritten.get(id(old), y) for old, y in zip(step.outputs, outputs, strict=True)]
         outputs = outputs[: attention.results_of(entry.func, entry.args)]
         tape.finish(entry, outputs)
-        positions = [i for i, y in enumerate(outputs) if y.numel() and i == _ONLY_RESULT.get(entry.name, i)]
+        positions = with_a_right_value(step, outputs)
         return (TapeSegment([tape.source_of(outputs[i]) for i in positions]), positions) if positions else None
 
     def snapshot(self, x: Any) -> Any:
