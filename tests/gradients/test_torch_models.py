@@ -216,3 +216,11 @@ def test_skip_leaves_out_only_what_it_names(skip):
 def test_wrong_options(options, said):
     with pytest.raises(ValueError, match=said):
         checks.assert_gradients(Gain(), X, **options)
+
+
+def test_a_rule_inside_a_reentrant_checkpoint_is_located():
+    from torch.utils.checkpoint import checkpoint
+
+    wrong = lambda x: checkpoint(lambda x: Scaled.apply(x, 1.02).sin(), x, use_reentrant=True)
+    with pytest.raises(AssertionError, match="Located in Scaled"):
+        checks.assert_gradients(wrong, seeded(6))

@@ -85,6 +85,29 @@ def test_a_rule_with_a_default_and_a_context_that_is_set_up_apart(torch, mlp):
     assert checks.audit(lambda x: x * torch.no_grad()(scale)(x, 2.02), mlp.x).ok
 
 
+@pytest.mark.parametrize("is_reentrant", [True, False])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.02, "fail")])
+def test_a_rule_inside_a_checkpoint_is_judged_once(torch, mlp, steeper, is_reentrant, factor, verdict):
+    from torch.utils.checkpoint import checkpoint
+
+    model = mlp()
+    model[1].forward = lambda x: steeper(x, factor)
+    report = checks.audit(lambda x: checkpoint(model, x, use_reentrant=is_reentrant), mlp.x.requires_grad_())
+    assert [(one.module, one.verdict) for one in report.results if one.op == "Steeper"] == [("1", verdict)]
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(2, "pass"), (2.02, "fail")])
+def test_a_rule_under_vmap(torch, mlp, slope, verdict):
+    class Double(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: 2 * x)
+        setup_context = staticmethod(lambda context, inputs, output: None)
+        backward = staticmethod(lambda context, g: slope * g)
+
+    for mapped in (torch.vmap(Double.apply), torch.vmap(torch.vmap(Double.apply))):
+        assert [one.verdict for one in checks.audit(mapped, mlp.x).results if one.op == "Double"] == [verdict]
+
+
 def test_the_backward_of_a_custom_op(torch, mlp):
     @torch.library.custom_op("refops_test::triple", mutates_args=())
     def triple(x: torch.Tensor) -> torch.Tensor:
@@ -139,6 +162,8 @@ def test_jax():
     assert checks.audit(model(1), normal(8)).ok
     (finding,) = checks.audit(model(1.02), normal(8)).failures
     assert "off by 2%" in finding.message
+    assert "pass the loss" in str(checks.audit(jax.jit(jax.grad(model(1.02))), normal(8)))
+    assert "pass the loss" not in str(checks.audit(model(1), normal(8)))
 
 
 def test_a_softmax_over_a_vocabulary_is_sound(torch):

@@ -53,6 +53,11 @@ def rule_calls(closed: Any, device: Any) -> list[RuleCall]:
     return found
 
 
+def takes_a_gradient(program: Program) -> bool:
+    """Its custom rules have then dissolved into plain steps."""
+    return any(step.is_transposed or any(map(takes_a_gradient, step.bodies)) for step in program.equations)
+
+
 def _definition(step: JaxStep) -> tuple[str, Frame]:
     params = step.eqn.params
     rule = params.get("bwd") or params["jvp_jaxpr_fun"]

@@ -17,7 +17,7 @@ from checks.frameworks.function import ONE_AT_A_TIME
 from checks.frameworks.jax.call import JaxCall
 from checks.frameworks.jax.devices import jax_device, place_of
 from checks.frameworks.jax.function import NEEDS_VALUES
-from checks.frameworks.jax.rules import rule_calls
+from checks.frameworks.jax.rules import rule_calls, takes_a_gradient
 from checks.frameworks.jax.stepping import Entry, JaxSegment, NamingWalk, Source, Stepping
 from checks.frameworks.jax.steps import JaxStep, mark_backward
 from checks.frameworks.jax.tracing import Tracing, arrays_in, evaluate
@@ -26,6 +26,8 @@ from checks.frameworks.numbers import NUMPY
 from checks.frameworks.steps import Step
 from checks.frameworks.watching import Plan, Run, Segment, Subject, Tagged, commonest_dtype, with_a_right_value
 from refops.toolkit import Program, is_key, to_numpy
+
+_RULES_DISSOLVED = "It takes a gradient itself, which hides any custom rules. To have those judged, pass the loss."
 
 
 class JaxSubject(Subject):
@@ -95,6 +97,8 @@ class JaxSubject(Subject):
                 ) from error
             if plan.finds_rules:
                 tracing.run.rules = rule_calls(tracing.closed, jax_device(self.device))
+                if takes_a_gradient(Program(tracing.closed, equation=JaxStep)):
+                    tracing.run.remarks.append(_RULES_DISSOLVED)
             self._differentiate(tracing, plan)
             if plan.compiled:
                 self._run_whole(tracing, plan)

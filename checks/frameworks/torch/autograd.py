@@ -58,9 +58,13 @@ def has_own_rule(outputs: Sequence[Any]) -> bool:
     return False
 
 
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return node.name() == "CheckpointFunctionBackward"
+
+
 def has_reentrant_checkpoint(outputs: Sequence[Any]) -> bool:
     """That works only under `backward`."""
-    return any(node.name() == "CheckpointFunctionBackward" for node in _nodes_behind(outputs))
+    return any(map(is_reentrant_checkpoint, _nodes_behind(outputs)))
 
 
 def leaves_behind(results: Sequence[Any]) -> list[torch.Tensor]:

@@ -42,6 +42,13 @@ def frames_of_the_model(frame: Any) -> list[Frame]:
     return frames
 
 
+def module_running_at(frame: Any) -> torch.nn.Module | None:
+    """The innermost one."""
+    while frame and frame.f_code is not _CALL_OF_A_LAYER:
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None
+
+
 class _Name(str):
     def __repr__(self) -> str:
         return self

@@ -22,7 +22,7 @@ from checks.frameworks.steps import Survey
 from checks.frameworks.torch import autograd, dynamo, patches, state
 from checks.frameworks.torch.embeddings import TrueSlopes
 from checks.frameworks.torch.function import TorchFunction, callable_of
-from checks.frameworks.torch.rules import as_written
+from checks.frameworks.torch.rules import as_written, is_written_by_hand
 from checks.frameworks.torch.stand_ins import StandIns, can_be_moved
 from checks.frameworks.torch.tensors import is_floating_tensor, place_of
 from checks.frameworks.torch.walker import frames_from
@@ -173,16 +173,18 @@ class TorchModel(TorchFunction, Model):
         return parts, list(dict.fromkeys(said))
 
     def rules(self, arrays: Sequence[np.ndarray]) -> list[Rule]:
-        found = []
+        users: list[Rule] = []
+        others: list[Rule] = []  # a checkpoint is wrong only through a rule inside it, so these come last
 
         def notice(function: Any, args: Sequence[Any], frame: Any) -> None:
             call = as_written(function, args, frame)
             copies = [x.detach().clone() if torch.is_tensor(x) else x for x in call.args]
             written = "backward at {}:{}".format(*definition_of(call.backward))
+            found = users if is_written_by_hand(function) else others
             found.append(Rule(call.name, frames_from(frame), call.forward, copies, written))
 
         with self.scope(), self._settings(), dynamo.eagerly():
             own = [self.put(x).requires_grad_().clone() for x in arrays]
-            with patches.custom_functions(notice):
+            with patches.custom_functions(notice, under_no_grad=True):
                 self.flat(*own)
-        return found
+        return [*users, *others]

@@ -98,8 +98,12 @@ def autocast_format() -> Format | None:
     return None
 
 
-def custom_functions(notice: Callable[[Any, Any, Any], None]) -> contextlib.AbstractContextManager[None]:
+def custom_functions(
+    notice: Callable[[Any, Any, Any], None], under_no_grad: bool = False
+) -> contextlib.AbstractContextManager[None]:
     """`notice` gets the class, arguments and frame of each `autograd.Function` that is applied with gradients on.
+
+    With `under_no_grad` it gets the others too, such as those in the forward pass of a reentrant checkpoint.
 
     Users keep `Function.apply` in variables, so it cannot be replaced, and from PyTorch 2.14 it has no Python in it.
     But it asks the class for its `_backward_cls`, then switches gradients off, and then asks for its `forward`.
@@ -114,7 +118,7 @@ def custom_functions(notice: Callable[[Any, Any, Any], None]) -> contextlib.Abst
     def handle(look_up: Any, function: Any, name: str) -> Any:
         nonlocal being_applied
         found = look_up(function, name)
-        if name == "_backward_cls" and torch.is_grad_enabled():
+        if name == "_backward_cls" and (under_no_grad or torch.is_grad_enabled()):
             being_applied = function
         elif name == "forward" and function is being_applied:
             being_applied = None

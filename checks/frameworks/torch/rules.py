@@ -16,9 +16,18 @@ from checks.frameworks.watching import RuleCall
 
 _PLUMBING = ("torch.", f"{__package__}.")  # checkpoints, hooks and markers
 _CUSTOM_OPS = "torch._library.autograd"  # it makes a Function of the backward that a user registers
+_TRANSFORMS = "torch._functorch.autograd_function"
+
+
+def _without_vmap(function: Any) -> Any:
+    """The user's own Function, if this is one that `vmap` has made of it."""
+    while function.__module__ == _TRANSFORMS and function.__name__.startswith("Vmapped"):
+        function = inspect.getclosurevars(function.backward).nonlocals["autograd_function"]
+    return function
 
 
 def is_written_by_hand(function: Any) -> bool:
+    function = _without_vmap(function)
     return function.__module__.startswith(_CUSTOM_OPS) or not function.__module__.startswith(_PLUMBING)
 
 
@@ -49,7 +58,8 @@ def as_written(function: Any, args: Sequence[Any], frame: Any) -> RuleAndArgumen
     """Of a Function that is being applied at this frame."""
     if function.__module__.startswith(_CUSTOM_OPS):
         return _of_a_custom_op(function, frame)
-    return RuleAndArguments(function.__name__, function.apply, function.backward, args)
+    own = _without_vmap(function)
+    return RuleAndArguments(own.__name__, function.apply, own.backward, args)
 
 
 def kept(function: Any, args: Sequence[Any], frame: Any, module: str) -> list[RuleCall]:

@@ -14,7 +14,7 @@ from checks.core.references import reachable
 from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, Visit, Visits, code_of
 from checks.frameworks.torch import autograd, dynamo, patches, rules
 from checks.frameworks.torch.call import TorchCall, uncompiled
-from checks.frameworks.torch.follower import Follower
+from checks.frameworks.torch.follower import Follower, module_running_at
 from checks.frameworks.torch.guard import Guard
 from checks.frameworks.torch.markers import Markers
 from checks.frameworks.torch.numbers import TORCH
@@ -51,6 +51,8 @@ class Running:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
             stack.enter_context(dynamo.eagerly(differentiating=False))
+            if plan.finds_rules:
+                stack.enter_context(patches.custom_functions(self._note_rule))
             args, kwargs, arguments = self._call.prepared(plan.trained if plan.order else ())
             watching = stack.enter_context(contextlib.ExitStack())
             if not plan.compiled:  # Dynamo would leave a function uncompiled for good, if it met it under a mode
@@ -80,8 +82,6 @@ class Running:
         self._patches.enter_context(patches.plain_branches())
         self._patches.enter_context(patches.autocasts(self._note_autocast))
         self._patches.enter_context(patches.backward_calls(self._note_backward))
-        if self._plan.finds_rules:
-            self._patches.enter_context(patches.custom_functions(self._note_rule))
 
     def _note_compiler(self, compiler: Any) -> None:
         self._visits.current.compiler = compiler
@@ -93,9 +93,14 @@ class Running:
         self._is_a_training_step = True
 
     def _note_rule(self, function: Any, args: Sequence[Any], frame: Any) -> None:
-        if rules.is_written_by_hand(function):
-            with self.guard.paused():
-                self.run.rules += rules.kept(function, args, frame, self._visits.current.path)
+        """A reentrant checkpoint switches gradients on only in the backward pass, when it runs its layers again."""
+        node, path = torch._C._current_autograd_node(), self._visits.current.path
+        if not rules.is_written_by_hand(function) or (node and not autograd.is_reentrant_checkpoint(node)):
+            return
+        if node and (module := module_running_at(frame)) is not None:
+            path = self._call.path_of(module, path)
+        with self.guard.paused():
+            self.run.rules += rules.kept(function, args, frame, path)
 
     def _call_layer(self, visit: Visit, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if visit.key not in self._plan.compiled:
