@@ -106,10 +106,10 @@ def _misshapen(alignment: Alignment) -> list[Finding]:
 
 def _without_refolded_layers(pair: Pair, found: Outcome, recording: Recording) -> Recording:
     """If their callers then pass, that is what counts."""
-    visits = refolding.suspected(found.findings, recording.alignment)
+    rescaled = refolding.with_a_folded_norm(found.findings, recording.alignment)
+    visits = refolding.suspected(found.findings, recording.alignment, rescaled)
     if not visits:
         return recording
-    rescaled = refolding.with_a_folded_norm(found.findings, recording.alignment)
     other = dataclasses.replace(recording, alignment=recording.alignment.without(visits, rescaled, pair.weights))
     findings = [*_misshapen(other.alignment), *pair.force(other)[0]]
     callers = {other.alignment.aligned_around(visit) for visit in visits}

@@ -45,11 +45,14 @@ def with_a_folded_norm(findings: Sequence[Finding], alignment: Alignment) -> lis
     return found
 
 
-def suspected(findings: Sequence[Finding], alignment: Alignment) -> list[Visit]:
-    """Empty if any gross fault stands alone among layers that are as they were: that one is a bug."""
+def suspected(findings: Sequence[Finding], alignment: Alignment, rescaled: Sequence[Visit]) -> list[Visit]:
+    """Empty if any gross fault stands alone among layers that are as they were: that one is a bug.
+
+    `rescaled` are those `with_a_folded_norm`.
+    """
     gross = [one for one in faults_in(findings) if not one.crossing.passes and one.measured.error > _GROSS]
     visits = [alignment.candidate.visits.by_key[one.crossing.port.visit] for one in gross]
-    visits = list(dict.fromkeys([*visits, *with_a_folded_norm(findings, alignment)]))
+    visits = list(dict.fromkeys([*visits, *rescaled]))
     callers = [alignment.aligned_around(visit.parent) for visit in visits]
     if not all(visit.parent for visit in visits):
         return []

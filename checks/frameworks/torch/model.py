@@ -178,10 +178,9 @@ class TorchModel(TorchFunction, Model):
 
         def notice(function: Any, args: Sequence[Any], frame: Any) -> None:
             call = as_written(function, args, frame)
-            copies = [x.detach().clone() if torch.is_tensor(x) else x for x in call.args]
             written = "backward at {}:{}".format(*definition_of(call.backward))
             found = users if is_written_by_hand(function) else others
-            found.append(Rule(call.name, frames_from(frame), call.forward, copies, written))
+            found.append(Rule(call.name, frames_from(frame), call.forward, call.copied_args(), written))
 
         with self.scope(), self._settings(), dynamo.eagerly():
             own = [self.put(x).requires_grad_().clone() for x in arrays]

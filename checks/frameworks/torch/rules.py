@@ -37,6 +37,10 @@ class RuleAndArguments(NamedTuple):
     backward: Callable[..., Any]
     args: Sequence[Any]
 
+    def copied_args(self) -> list[Any]:
+        """As they are now, since the model may overwrite them."""
+        return [x.detach().clone() if torch.is_tensor(x) else x for x in self.args]
+
 
 def _of_a_custom_op(function: Any, frame: Any) -> RuleAndArguments:
     """What the user wrote, from the Function that PyTorch made of it. That one runs only inside its dispatcher."""
@@ -68,7 +72,7 @@ def kept(function: Any, args: Sequence[Any], frame: Any, module: str) -> list[Ru
     wanted = [i for i, x in enumerate(call.args) if is_floating_tensor(x) and x.requires_grad]
     if not wanted:
         return []
-    copies = [x.detach().clone() if torch.is_tensor(x) else x for x in call.args]
+    copies = call.copied_args()
     place = frames_of_the_model(frame), module, definition_of(call.backward)
     evaluate = functools.partial(_evaluate, call.forward, copies, wanted)
     return [RuleCall(call.name, *place, [copies[i] for i in wanted], evaluate)]
