@@ -7,6 +7,8 @@ without reading or running the judge. They imitate faults of real kernels, but a
 from corpus import (
     activations,
     complex_valued,
+    decompositions,
+    dropout,
     elementary,
     fused,
     half_types,
@@ -14,13 +16,18 @@ from corpus import (
     linear,
     losses,
     normalization,
+    quantized,
+    recurrences,
     reductions,
     selection,
     sequence,
+    serving,
     sizes,
     softmax,
+    spatial,
     state,
     stepwise,
+    training,
 )
 from corpus.entry import Entry
 
@@ -41,6 +48,13 @@ _FAMILIES = (
     stepwise,
     sizes,
     state,
+    quantized,
+    serving,
+    recurrences,
+    training,
+    dropout,
+    spatial,
+    decompositions,
 )
 
 ENTRIES = [value for family in _FAMILIES for value in vars(family).values() if isinstance(value, Entry)]

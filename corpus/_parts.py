@@ -47,3 +47,12 @@ def centred(x, axis=-1):
     for _ in range(2):
         x = x - x.sum(axis, keepdims=True) / max(x.shape[axis], 1)
     return x
+
+
+def masked_product(weights, values, keep):
+    """weights @ values, where the weights outside `keep` are zero. A NaN or infinity reaches only rows that keep it."""
+    is_finite = values.isfinite()
+    if is_finite.all():
+        return weights @ values
+    is_reached = keep.to(values.dtype) @ (~is_finite).to(values.dtype) > 0
+    return weights @ torch.where(is_finite, values, 0) + torch.where(is_reached, (weights @ values).detach(), 0)
