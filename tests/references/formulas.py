@@ -137,6 +137,7 @@ FORMULAS = {
     "hardswish": lambda x: x * clip(x + 3, 0, 6) / 6,
     "swiglu": lambda gate, up: gate * sigmoid(gate) * up,
     "geglu": lambda gate, up, approximate: gelu(gate, approximate) * up,
+    "dropout": lambda x, keep, p, seed: x / (1 - mp.mpf(p)) if keep else 0,
     "mse_loss": lambda x, t: (x - t) ** 2,
     "l1_loss": lambda x, t: abs(x - t),
     "huber_loss": lambda x, t, delta: (x - t) ** 2 / 2 if abs(x - t) < delta else delta * (abs(x - t) - delta / 2),

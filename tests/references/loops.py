@@ -1,11 +1,14 @@
 """Textbook definitions of the structured ops, as loops over NumPy arrays of mpmath numbers."""
 
 import itertools
+import math
 
 import mpmath as mp
 import numpy as np
 
 from tests.references.formulas import FORMULAS
+from tests.references.matrix_loops import MATRIX_LOOPS, TRANSFORMS
+from tests.references.sequence_loops import SEQUENCE_LOOPS, capped
 
 exp, log, sqrt = (np.vectorize(f, otypes=[object]) for f in (mp.exp, mp.log, mp.sqrt))
 
@@ -69,8 +72,8 @@ def reduced(losses, reduction, count):
     return losses if reduction == "none" else mp.fsum(losses.ravel()) / (count if reduction == "mean" else 1)
 
 
-def smoothed(row, label, label_smoothing):
-    smoothing = mp.mpf(label_smoothing)
+def smoothed(row, label, label_smoothing, softcap):
+    row, smoothing = [capped(x, softcap) for x in row], mp.mpf(label_smoothing)
     return logsumexp(row) - (1 - smoothing) * row[label] - smoothing * mp.fsum(row) / len(row)
 
 
@@ -96,7 +99,10 @@ def conv(x, w, stride, padding, dilation, groups):
 
 
 def conv_transpose(x, w, stride, padding, output_padding, dilation, groups):
-    lengths = [(n - 1) * stride - 2 * padding + dilation * (w.shape[2] - 1) + output_padding + 1 for n in x.shape[2:]]
+    lengths = [
+        (n - 1) * stride - 2 * padding + dilation * (k - 1) + output_padding + 1
+        for n, k in zip(x.shape[2:], w.shape[2:], strict=True)
+    ]
     y = np.zeros((len(x), groups * w.shape[1], *lengths), object)
     for n, c, *place in np.ndindex(x.shape):
         first = c // (len(w) // groups) * w.shape[1]
@@ -119,6 +125,21 @@ def pool(of_window):
     return pooled
 
 
+def window_mean(inside, taps, count_include_pad):
+    return mp.fsum(inside) / (taps if count_include_pad else len(inside))
+
+
+def adaptive_avg_pool2d(x, size):
+    y = np.zeros((*x.shape[:2], *np.broadcast_to(size, 2)), object)
+    for n, c, *place in np.ndindex(y.shape):
+        spans = zip(place, x.shape[2:], y.shape[2:], strict=True)
+        bins = [
+            slice(math.floor(i * length / count), math.ceil((i + 1) * length / count)) for i, length, count in spans
+        ]
+        y[n, c, *place] = x[n, c, *bins].mean()
+    return y
+
+
 def scatter_add(x, index, src, axis):
     y = x.copy()
     for place in np.ndindex(src.shape):
@@ -126,24 +147,33 @@ def scatter_add(x, index, src, axis):
     return y
 
 
-def attention(q, k, v, mask, causal, scale):
-    y = np.zeros((*q.shape[:-1], v.shape[-1]), object)
-    for b, h, i in np.ndindex(q.shape[:-1]):
-        shared = h * k.shape[1] // q.shape[1]
-        kept = [j for j in range(k.shape[2]) if mask[b, h, i, j] and not (causal and j > i)]
-        scores = [mp.fdot(q[b, h, i], k[b, shared, j]) * (scale or 1 / mp.sqrt(q.shape[-1])) for j in kept]
-        for j, score in zip(kept, scores, strict=True):
-            y[b, h, i] += v[b, shared, j] * mp.exp(score - logsumexp(scores))
-    return y
+def rms_norm(x, weight, eps):
+    return x / sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + eps) * weight
 
 
-def rope(x, base, interleaved, offset):
-    y, half = x.copy(), x.shape[-1] // 2
-    for *row, i in np.ndindex(*x.shape[:-1], half):
-        a, b = (2 * i, 2 * i + 1) if interleaved else (i, i + half)
-        turned = mp.mpc(x[*row, a], x[*row, b]) * mp.expj((row[-1] + offset) * mp.power(base, mp.mpf(-i) / half))
-        y[*row, a], y[*row, b] = turned.real, turned.imag
-    return y
+def batch_norm_update(x, running_mean, running_var, momentum, correction):
+    channels = [list(x[:, c].ravel()) for c in range(x.shape[1])]
+    means = np.array([mp.fsum(channel) / len(channel) for channel in channels])
+    variances = np.array([variance(channel, correction) for channel in channels])
+    return running_mean + (means - running_mean) * momentum, running_var + (variances - running_var) * momentum
+
+
+def routing_weights(row, k, score, normalize):
+    scores = [mp.exp(x - logsumexp(row)) if score == "softmax" else 1 / (1 + mp.exp(-x)) for x in row]
+    best = sorted(scores, reverse=True)[:k]
+    return [x / mp.fsum(best) for x in best] if normalize else best
+
+
+def adam_step(p, g, m, v, step, lr, betas, eps, weight_decay, decoupled):
+    first, second = map(mp.mpf, betas)
+    g = g if decoupled else g + p * weight_decay
+    m, v = m * first + g * (1 - first), v * second + g**2 * (1 - second)
+    direction = m / (1 - first**step) / (sqrt(v / (1 - second**step)) + eps)
+    return p - (direction + p * weight_decay if decoupled else direction) * lr, m, v
+
+
+def linear_cross_entropy(x, weight, labels, bias=0, **params):
+    return class_loss(smoothed)(x @ weight.T + bias, labels, **params)
 
 
 def unit(row, ord, eps):
@@ -181,7 +211,9 @@ LOOPS = {
     "softmax": along(lambda row: [mp.exp(x) / mp.fsum(map(mp.exp, row)) for x in row]),
     "log_softmax": along(lambda row: [x - logsumexp(row) for x in row]),
     "layer_norm": lambda x, weight, bias, eps: standardised(x, -1, eps) * weight + bias,
-    "rms_norm": lambda x, weight, eps: x / sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + eps) * weight,
+    "rms_norm": rms_norm,
+    "add_rms_norm": lambda x, residual, weight, eps: (rms_norm(x + residual, weight, eps), x + residual),
+    "batch_norm_update": batch_norm_update,
     "batch_norm": lambda x, weight, bias, eps: per_channel(standardised(x, 0, eps), weight, bias),
     "group_norm": group_norm,
     "instance_norm": lambda x, weight, bias, eps: per_channel(standardised(x, 2, eps), weight, bias),
@@ -191,19 +223,20 @@ LOOPS = {
     ).sum(axis),
     "nll_loss": class_loss(lambda row, label: -row[label]),
     "cross_entropy": class_loss(smoothed),
+    "linear_cross_entropy": linear_cross_entropy,
     "matmul": lambda a, b: np.array([[mp.fsum(row * column) for column in b.T] for row in a]),
     "linear": lambda x, weight, bias: np.array([[mp.fsum(row * w) for w in weight] for row in x]) + bias,
     "cdist": lambda a, b, p: np.array([[norm(x - y, p) for y in b] for x in a]),
-    "conv1d": conv,
-    "conv2d": conv,
-    "conv_transpose2d": conv_transpose,
-    "max_pool1d": pool(lambda inside, taps: max(inside)),
-    "max_pool2d": pool(lambda inside, taps: max(inside)),
-    "avg_pool2d": pool(
-        lambda inside, taps, count_include_pad: mp.fsum(inside) / (taps if count_include_pad else len(inside))
-    ),
+    **dict.fromkeys(["conv1d", "conv2d", "conv3d"], conv),
+    **dict.fromkeys(["conv_transpose1d", "conv_transpose2d", "conv_transpose3d"], conv_transpose),
+    **dict.fromkeys(["max_pool1d", "max_pool2d", "max_pool3d"], pool(lambda inside, taps: max(inside))),
+    **dict.fromkeys(["avg_pool1d", "avg_pool2d", "avg_pool3d"], pool(window_mean)),
+    "adaptive_avg_pool2d": adaptive_avg_pool2d,
     "embedding": lambda indices, weight, padding_idx: np.array([weight[i] for i in indices]),
     "scatter_add": scatter_add,
-    "attention": attention,
-    "rope": rope,
+    "topk_routing": lambda logits, **params: along(routing_weights)(logits, -1, **params),
+    "adam_step": adam_step,
+    **{name: along(of_row) for name, of_row in TRANSFORMS.items()},
+    **MATRIX_LOOPS,
+    **SEQUENCE_LOOPS,
 }

@@ -26,6 +26,7 @@ CHECKED = [
     for op in refops.OPS.values()
     for i, params in enumerate(op._declared.variants)
     if op._declared.inputs.elementwise and "reduction" not in params
+    if op is not refops.round_to  # its gradient is not that of its value, and test_low_precision.py has both
 ]
 
 

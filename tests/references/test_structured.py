@@ -1,15 +1,12 @@
 """Structured, reduced and complex ops against mpmath loops: value, both modes, and the second derivative."""
 
 import jax
-import jax.numpy as jnp
-import mpmath as mp
 import numpy as np
 import pytest
 
 import refops
-from refops.toolkit import widen
-from tests.references.loops import LOOPS
-from tests.references.small import small_arguments
+from tests.references.certify import certify, random_steps, to_mp  # noqa: F401  (benchmarks import it from here)
+from tests.references.small import normal, small_arguments
 
 CHECKED = [
     pytest.param(op, params, complex_, id=f"{op.name}-{i}{'-complex' * complex_}")
@@ -17,62 +14,61 @@ CHECKED = [
     for i, params in enumerate(op._declared.variants)
     for complex_ in {False, op._declared.inputs.complex}
     if complex_ or not op._declared.inputs.elementwise or "reduction" in params
+    if not op._declared.outputs.quantised  # see test_low_precision.py
 ]
-to_mp = np.vectorize(lambda x: mp.mpmathify(complex(x)) if np.iscomplexobj(x) else mp.mpf(float(x)), otypes=[object])
-
-
-def assert_certified(actual, exact):
-    exact = np.asarray(exact, object).astype(complex)
-    assert np.shape(actual) == exact.shape
-    np.testing.assert_allclose(actual, exact, rtol=2**-40, atol=2**-44 * max(np.abs(exact).max(), 1e-3))
 
 
 @pytest.mark.parametrize(("op", "params", "complex_"), CHECKED)
 def test_against_mpmath(op, params, complex_, request):
-    assert op.name in LOOPS, f"add a definition of {op.name} to tests/references/loops.py"
     if not (complex_ and op._declared.inputs.elementwise):  # only these certify XLA's own complex functions
         request.getfixturevalue("hasty_compilation")
-    rng = np.random.default_rng(1)
-    arrays = small_arguments(op, params, rng, complex_)
-    steps = [t if t.dtype.kind in "fc" else None for t in small_arguments(op, params, rng, complex_)]
+    arrays = small_arguments(op, params, np.random.default_rng(1), complex_)
+    steps = random_steps(arrays)
     if params.get("padding_idx") is not None:
         steps[1][params["padding_idx"]] = 0  # that row's gradient is cut on purpose
-
-    def moved(s, arrays, steps, convert=lambda x: x):
-        return [x if t is None else convert(x) + s * convert(t) for x, t in zip(arrays, steps, strict=True)]
-
-    @refops.oracle
-    @jax.jit
-    def measure(arrays, steps):
-        line = lambda s: jax.tree.leaves(op(*moved(s, arrays, steps), **params))[0] * 1.0
-        value = line(0.0)
-        forward = jax.jvp(lambda s: jax.jvp(line, (s,), (1.0,))[1], (0.0,), (1.0,))
-
-        # One cotangent for each real number of the result. `jacrev` of `jacrev` would take one for each pair of them.
-        units = np.array([1, -1j] if jnp.iscomplexobj(value) else [1])
-        basis = jnp.kron(units[:, None], jnp.eye(value.size)).astype(value.dtype).reshape(-1, *value.shape)
-        twice = jax.value_and_grad(jax.grad(lambda s, cotangent: (cotangent * line(s)).real.sum()))
-        reverse = jax.vmap(twice, (None, 0))(0.0, basis)
-        return value, forward, [(units.conj() @ y.reshape(len(units), -1)).reshape(value.shape) for y in reverse]
-
-    # Given float32, `oracle` would trace all this in both dtypes.
-    value, forward, reverse = measure(*jax.tree.map(widen, (arrays, steps)))
-    with mp.workprec(300):
-        h, settings = mp.ldexp(1, -60), {**op._declared.defaults, **params}
-        below, at, above = (LOOPS[op.name](*moved(s, arrays, steps, to_mp), **settings) for s in (-h, 0, h))
-        first, second = (above - below) / (2 * h), (above - 2 * at + below) / h**2
-    assert_certified(value, at)
-    assert_certified(forward[0], first)
-    assert_certified(reverse[0], first)
-    assert_certified(forward[1], second)
-    assert_certified(reverse[1], second)
+    certify(op, *arrays, steps=steps, **params)
 
 
-def test_grouped_queries_share_consecutive_heads():
-    rng = np.random.default_rng(2)
-    q, k, v = rng.normal(size=(1, 4, 2, 3)), rng.normal(size=(1, 2, 5, 3)), rng.normal(size=(1, 2, 5, 2))
-    exact = LOOPS["attention"](to_mp(q), to_mp(k), to_mp(v), np.ones((1, 4, 2, 5), bool), True, None)
-    assert_certified(refops.oracle(refops.attention)(q, k, v, causal=True), exact)
+@pytest.mark.usefixtures("hasty_compilation")
+def test_a_transposed_convolution_with_unequal_sides():
+    certify(refops.conv_transpose3d, *normal((1, 2, 2, 3, 2), (2, 1, 1, 2, 3)), stride=2, output_padding=1)
+
+
+@pytest.mark.usefixtures("hasty_compilation")
+def test_running_statistics_of_images():
+    certify(refops.batch_norm_update, *normal((2, 3, 2, 2), 3, 3))
+
+
+@pytest.mark.usefixtures("hasty_compilation")
+def test_linear_cross_entropy_ignores_a_row_of_nan():
+    x, weight = normal((3, 4), (5, 4))
+    x[1] = np.nan
+    certify(refops.linear_cross_entropy, x, weight, np.array([4, -100, 0]), reduction="mean")
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_routing_chooses_the_earliest_of_the_largest_logits(score):
+    logits = np.float32(np.random.default_rng(0).integers(-3, 4, (50, 9)))
+    expected = [sorted(range(9), key=lambda expert: -row[expert])[:4] for row in logits]
+    assert refops.topk_routing(logits, k=4, score=score)[1].tolist() == expected
+
+
+@pytest.mark.parametrize("p", [0, 0.1, 0.5, 1])
+def test_dropout_drops_its_share_and_scales_the_rest(p):
+    y, pull_back = jax.vjp(lambda x: refops.dropout(x, p=p), np.ones((200, 200), "float32"))
+    kept = np.asarray(y != 0)
+    assert abs(kept.mean() - (1 - p)) <= 4 * np.sqrt(p * (1 - p) / kept.size)
+    np.testing.assert_allclose(y[kept] * (1 - p), 1, rtol=2**-22)
+    np.testing.assert_array_equal(pull_back(np.ones_like(y))[0], y)
+
+
+def test_the_mask_of_dropout_depends_on_its_seed_alone():
+    x = np.ones((200, 200), "float32")
+    kept = np.asarray(refops.dropout(x, seed=1) != 0)
+    np.testing.assert_array_equal(refops.dropout(-x.astype("bfloat16"), seed=1) != 0, kept)
+    np.testing.assert_array_equal(refops.oracle(refops.dropout)(x, seed=1) != 0, kept)
+    for unrelated in (refops.dropout(x, seed=2) != 0, np.roll(kept, 1, 0), np.roll(kept, 1, 1)):
+        assert abs(np.mean(kept == unrelated) - 0.5) < 0.01
 
 
 def test_the_padding_row_of_an_embedding_gets_no_gradient():

@@ -13,42 +13,59 @@ import pytest
 import refops
 from tests.references.small import small_arguments
 
-EVERY_OP = pytest.mark.parametrize("op", refops.OPS.values(), ids=refops.OPS)
+CALLS = [
+    pytest.param(op, params, id=op.name + "-lse" * bool(i))
+    for op in refops.OPS.values()
+    for i, params in enumerate(op._declared.variants)
+    if i == 0 or params.get("return_lse")
+]
+EVERY_OP = pytest.mark.parametrize(("op", "params"), CALLS)
 
 
-def bound(op):
-    params = op._declared.variants[0]
-    function = lambda *xs: jax.tree.leaves(op(*xs, **params))[0]
-    return function, small_arguments(op, params, np.random.default_rng(0))
+def total(outputs, dtype):
+    """A real number that depends on every output."""
+    parts = [part for y in jax.tree.leaves(outputs) for part in ((y.real, y.imag) if jnp.iscomplexobj(y) else (y,))]
+    return sum(part.astype(dtype).sum() for part in parts)
+
+
+def due_dtype(op, position, dtype):
+    working = "float64" if dtype == "float64" else "float32"
+    if op.name.startswith("arg") or op.name.startswith("topk") and position == 1:
+        return "int"
+    if op.name in ("fft", "ifft", "rfft"):
+        return np.result_type(working, "complex64")
+    if op.name == "quantize" and position == 0:
+        return "float8_e4m3fn"
+    return working if position in op._declared.outputs.own_dtype else dtype
 
 
 @EVERY_OP
-def test_keeps_its_dtype_under_strict_promotion(op):
-    function, arrays = bound(op)
-    floating = [i for i, x in enumerate(arrays) if x.dtype.kind == "f"]
+def test_keeps_its_dtype_under_strict_promotion(op, params):
+    function, arrays = functools.partial(op, **params), small_arguments(op, params, np.random.default_rng(0))
+    args = list(op._declared.inputs.args.values())
+    first = next(i for i, arg in enumerate(args) if arg.floating and not arg.dtype)
     for dtype in ("float16", "bfloat16", "float32", "float64"):
-        typed = [x.astype(dtype) if x.dtype.kind == "f" else x for x in arrays]
+        typed = [x.astype(arg.dtype or dtype) if arg.floating else x for x, arg in zip(arrays, args, strict=True)]
         with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-            value = jax.eval_shape(function, *typed)
-            assert value.dtype == (int if op.name.startswith("arg") else dtype)
-            hessian = jax.eval_shape(jax.hessian(lambda *xs: function(*xs).astype(dtype).sum(), floating[0]), *typed)  # noqa: B023
+            for position, y in enumerate(jax.tree.leaves(jax.eval_shape(function, *typed))):
+                assert y.dtype == due_dtype(op, position, dtype)
+            hessian = jax.eval_shape(jax.hessian(lambda *xs: total(function(*xs), dtype), first), *typed)  # noqa: B023
             assert hessian.dtype == dtype
 
 
 @pytest.mark.usefixtures("hasty_compilation")
 @EVERY_OP
-def test_vmap_agrees_with_a_loop_in_value_and_gradient(op):
-    function, arrays = bound(op)
-    other = small_arguments(op, op._declared.variants[0], np.random.default_rng(1))
+def test_vmap_agrees_with_a_loop_in_value_and_gradient(op, params):
+    arrays, other = (small_arguments(op, params, np.random.default_rng(seed)) for seed in (0, 1))
     floating = [i for i, x in enumerate(arrays) if x.dtype.kind == "f"]
-    both = jax.jit(jax.value_and_grad(lambda *xs: (function(*xs) * 1.0).sum(), floating))
+    both = jax.jit(jax.value_and_grad(lambda *xs: total(op(*xs, **params), "float32"), floating))
     stacked = jax.vmap(both, -1)(*(np.stack(pair, -1) for pair in zip(arrays, other, strict=True)))
     for batched, single in zip(jax.tree.leaves(stacked), jax.tree.leaves(both(*other)), strict=True):
-        np.testing.assert_allclose(np.asarray(batched)[1], single, rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(np.asarray(batched)[1], single, rtol=1e-4, atol=1e-5, equal_nan=op is refops.pow)
 
 
 def test_the_catalogue_is_exported_and_documented():
-    assert len(refops.OPS) == 133
+    assert len(refops.OPS) == 171
     assert set(refops.__all__) == {*refops.OPS, "OPS", "Op", "oracle"}, "add the op to refops/__init__.py"
     for name, op in refops.OPS.items():
         assert getattr(refops, name) is op is pickle.loads(pickle.dumps(op))
@@ -82,6 +99,8 @@ def test_broadcast_arguments_get_summed_gradients():
 
 
 X = np.ones((2, 3), "float32")
+HEADS, STEPS = np.ones((2, 3, 4), "float32"), np.ones((1, 2, 3, 4), "float32")
+GATES, PAIR = STEPS[..., 0], np.array([0, 2])
 
 
 @pytest.mark.parametrize(
@@ -103,7 +122,62 @@ X = np.ones((2, 3), "float32")
         (lambda: refops.matmul(X, X), "`a` .* and `b`"),
         (lambda: refops.conv1d(X[None], X[None], stride=0), "`stride`"),
         (lambda: refops.max_pool1d(X[None]), "kernel"),
-        (lambda: refops.attention(X, X, X, np.ones((2, 2))), "`mask` must be boolean"),
+        (lambda: refops.attention(X, X, X, np.ones((2, 2), int)), "`mask` must be boolean or floating"),
+        (lambda: refops.attention(X, X, X, np.ones((2, 3))), "`mask`"),
+        (lambda: refops.attention(X, X, X, window=3), "`window`"),
+        (lambda: refops.attention(X, X, X, window=(-2, 0)), "`window`"),
+        (lambda: refops.attention(X, X, X, align="left"), "`align` must be one of"),
+        (lambda: refops.attention(X, X, X, softcap=-1.0), "`softcap`"),
+        (lambda: refops.varlen_attention(X, X, X, PAIR), "`q`"),
+        (lambda: refops.varlen_attention(HEADS, HEADS, HEADS, PAIR * 1.0), "`q_offsets` must hold integers"),
+        (lambda: refops.varlen_attention(HEADS[:1], HEADS, HEADS, PAIR), "`k_offsets` is needed"),
+        (lambda: refops.varlen_attention(HEADS, HEADS, HEADS, PAIR, PAIR[:1]), "`k_offsets`"),
+        (lambda: refops.varlen_attention(HEADS, HEADS[:, :2], HEADS[:, :2], PAIR), "heads of `k`"),
+        (lambda: refops.varlen_attention(HEADS[:, :1], HEADS, HEADS, PAIR), "heads of `k`"),
+        (lambda: refops.paged_attention(HEADS, HEADS, HEADS, PAIR[:, None], PAIR), "`k_pages`"),
+        (lambda: refops.paged_attention(HEADS, STEPS, STEPS, PAIR, PAIR), "`table`"),
+        (lambda: refops.paged_attention(HEADS[:, :1], STEPS, STEPS, PAIR[:, None], PAIR), "heads of `k"),
+        (lambda: refops.rope(X), "`x` must be"),
+        (lambda: refops.apply_rope(HEADS, X.T, X), "`cos` .* and `sin`"),
+        (lambda: refops.apply_rope(HEADS, X[0], X[0]), "`cos`"),
+        (lambda: refops.gated_linear_attention(STEPS, STEPS, STEPS, X), "`g` must have shape"),
+        (lambda: refops.gated_linear_attention(STEPS, STEPS, STEPS, GATES, STEPS), "`state` must have shape"),
+        (lambda: refops.gated_delta_rule(STEPS, STEPS, STEPS, GATES, STEPS), "`beta` must have shape"),
+        (lambda: refops.selective_scan(STEPS, GATES, X, STEPS, STEPS), "`a` must have shape"),
+        (lambda: refops.selective_scan(STEPS, X, X[0], STEPS, STEPS), "`delta` must have shape"),
+        (lambda: refops.causal_conv1d(HEADS, X), "`weight`"),
+        (lambda: refops.causal_conv1d(X[None], X.T, activation="relu"), "`activation` must be one of"),
+        (lambda: refops.grouped_matmul(X, HEADS, PAIR[:1]), "`sizes`"),
+        (lambda: refops.topk_routing(X, k=4), "`k`"),
+        (lambda: refops.topk_routing(X, score="tanh"), "`score` must be one of"),
+        (lambda: refops.round_to(X, format="float8"), "`format` must be one of"),
+        (lambda: refops.quantize(X, scheme="fp4"), "`scheme` must be one of"),
+        (lambda: refops.quantize(X, scheme="fp8", block=3), "`block`"),
+        (lambda: refops.quantize(X, scheme="fp8", scale_rule="round"), "`scale_rule` must be one of"),
+        (lambda: refops.quantize(X, scheme="int8", format="float8_e5m2"), "`format` must be one of"),
+        (lambda: refops.quantize(X, scheme="fp8", min_scale=-1.0), "`min_scale`"),
+        (lambda: refops.dequantize(X, np.ones(4)), "`scales`"),
+        (lambda: refops.scaled_matmul(X, X.T, 1.0, X), "`b_scales`"),
+        (lambda: refops.add_rms_norm(X, X.T), "`residual`"),
+        (lambda: refops.batch_norm_update(X, X[0], X), "`running_var`"),
+        (lambda: refops.linear_cross_entropy(X, X.T, PAIR), "`weight`"),
+        (lambda: refops.cross_entropy(X, PAIR, softcap=-1.0), "`softcap`"),
+        (lambda: refops.adam_step(X, X, X, X, step=0), "`step`"),
+        (lambda: refops.adam_step(X, X, X, X, betas=(0.9, 1)), "`betas`"),
+        (lambda: refops.dropout(X, p=1.5), "`p`"),
+        (lambda: refops.dropout(X, X), "`keep` must be boolean"),
+        (lambda: refops.dropout(X, seed=0.5), "`seed`"),
+        (lambda: refops.conv3d(STEPS, STEPS), "`x` must be"),
+        (lambda: refops.conv_transpose1d(HEADS, HEADS), "`w`"),
+        (lambda: refops.adaptive_avg_pool2d(STEPS, size=0), "`size`"),
+        (lambda: refops.cholesky(X), "`a` must be"),
+        (lambda: refops.solve(np.eye(3), X), "`b`"),
+        (lambda: refops.svd(X[0]), "`a` must be"),
+        (lambda: refops.fft(X, n=0), "`n`"),
+        (lambda: refops.ifft(X, norm="unitary"), "`norm` must be one of"),
+        (lambda: refops.rfft(X * 1j), "`x` must be real"),
+        (lambda: refops.irfft(X, axis=2), "`axis` is 2"),
+        (lambda: refops.fft(X, n=4, axis=2), "`axis` is 2"),
         (lambda: refops.topk(X, k=4), "`k`"),
     ],
 )
