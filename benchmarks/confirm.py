@@ -17,8 +17,8 @@ import numpy as np
 from checks.kernels.attempt import prepared
 from checks.kernels.job import Job
 from checks.report import json_file
+from tests.references.certify import to_mp
 from tests.references.loops import LOOPS
-from tests.references.test_structured import to_mp
 
 
 def exact(result, case, job):
@@ -39,7 +39,10 @@ def exact(result, case, job):
         return (ends[0] - ends[1]) / (2 * h)
 
     def f(arrays):
-        return np.asarray(LOOPS[result.op](*arrays, *extra, **job.truth.settings), object)
+        found = LOOPS[result.op](*arrays, *extra, **job.truth.settings)
+        if isinstance(found, tuple) and result.quantity == "grad":
+            raise ValueError("only one cotangent is applied here")
+        return np.asarray(found[index] if isinstance(found, tuple) else found, object)
 
     if result.quantity == "value":
         return f(arrays)[at]

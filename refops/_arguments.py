@@ -54,7 +54,7 @@ def broadcast_shape(**shapes: tuple[int, ...]) -> tuple[int, ...]:
         raise ValueError(f"the shapes of {listed} do not broadcast") from None
 
 
-def static(name: str, value: Any, default: Any) -> Any:
+def static(name: str, value: Any, default: Any, takes_text: bool = False) -> Any:
     """A parameter as a hashable Python value of the kind that its default has."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"`{name}` is static and cannot be traced. Bind it with functools.partial or static_argnames")
@@ -66,12 +66,13 @@ def static(name: str, value: Any, default: Any) -> Any:
         value = value.item()
     if isinstance(default, bool) and value not in (True, False):
         raise TypeError(f"`{name}` must be True or False, not {value!r}")
+    if takes_text and isinstance(value, str):
+        return value
     numeric = isinstance(value, numbers.Real)
     if isinstance(default, str):
-        if not isinstance(value, str):
-            raise TypeError(f"`{name}` must be a string such as {default!r}, not {value!r}")
-    elif not numeric and (value is not None or isinstance(default, float)):
-        raise TypeError(f"`{name}` must be a number, not {value!r}")
+        raise TypeError(f"`{name}` must be a string such as {default!r}, not {value!r}")
+    if not numeric and (value is not None or isinstance(default, float)):
+        raise TypeError(f"`{name}` must be a {'string' if takes_text else 'number'}, not {value!r}")
     return operator.index(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else value
 
 
@@ -87,16 +88,31 @@ def as_array(name: str, value: Any) -> Any:
 def prepare(inputs: Inputs, arrays: Mapping[str, Array]) -> tuple[dict[str, Array], np.dtype]:
     """The arrays in the dtype to compute in, and the dtype to return."""
     floating = {name: x for name, x in arrays.items() if inputs.args[name].floating}
+    added = {name: x for name, x in arrays.items() if inputs.args[name].additive and is_real(x)}
     for name, x in arrays.items():
         role = inputs.args[name].role
         if role == "index" and not jnp.issubdtype(x.dtype, jnp.integer):
             raise TypeError(f"`{name}` must hold integers, not {x.dtype}")
-        if role == "mask" and x.dtype != bool:
-            raise TypeError(f"`{name}` must be boolean, not {x.dtype}")
+        if role == "mask" and x.dtype != bool and name not in added:
+            due = "boolean or floating" if inputs.args[name].additive else "boolean"
+            raise TypeError(f"`{name}` must be {due}, not {x.dtype}")
         if jnp.iscomplexobj(x) and not inputs.complex:
             raise TypeError(f"`{name}` must be real, not {x.dtype}")
     if inputs.elementwise:
         broadcast_shape(**{name: x.shape for name, x in arrays.items()})
-    dtype = jnp.result_type(*floating.values(), 0.0)
+    dtype = _promoted([x for name, x in floating.items() if not inputs.args[name].dtype])
     working = jnp.float32 if jnp.finfo(dtype).bits < 32 else dtype
-    return {**arrays, **{name: x.astype(working) for name, x in floating.items()}}, dtype
+    return {**arrays, **{name: x.astype(working) for name, x in (floating | added).items()}}, dtype
+
+
+def is_real(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _promoted(arrays: Sequence[Array]) -> np.dtype:
+    """JAX promotes no float8 type. Beside any other dtype, they give way."""
+    stored = {x.dtype for x in arrays if is_real(x) and x.dtype.itemsize == 1}
+    others = [x for x in arrays if x.dtype not in stored]
+    if len(stored) == 1 and all(jax.typeof(x).weak_type for x in others):
+        return stored.pop()
+    return jnp.result_type(*others, 0.0)

@@ -5,6 +5,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
+
+Params = Mapping[str, Any]
+# From the name of a recipe, the generated arrays, a generator and the op's parameters to the arrays that are replaced.
+Arrange = Callable[[str, list[np.ndarray], np.random.Generator, Params], Mapping[int, np.ndarray]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Arg:
@@ -12,7 +18,8 @@ class Arg:
 
     `data` takes every kind of hard value, a `factor` stays near 1 so that products stay in range, and a `weight` stays
     moderate. Kernels may leave out the gradient of a `target`. An `index` is an integer below the size of the
-    dimension that `bound` names as (argument, axis); an axis of None stands for the op's `axis` parameter.
+    dimension that `bound` names as (argument, axis); an axis of None stands for the op's `axis` parameter. Without a
+    bound, the op's `arrange` makes it.
     """
 
     dims: str = "N"
@@ -23,13 +30,19 @@ class Arg:
     maskable: bool = True  # if the op is
     ignored: str = ""  # of labels: the parameter that holds the label of rows to leave out
     keyed: bool = False  # its last axis but one runs over the keys that the op's mask hides
+    also: tuple[str, ...] = ()  # its dimensions if an example has fewer or more axes
+    dtype: str = ""  # that kernels take it in, whatever they compute in
+    structure: str | Callable[[Params], str] = ""  # as `checks.arg` takes it
+    finite: bool = False  # libraries do not say what NaN or an infinity in it gives
+    additive: bool = False  # of a mask: it may be floating instead, and is then added to what it masks
+    drawn: str = ""  # of a mask that a kernel may draw for itself: the parameter with the share that it hides
 
     @property
     def floating(self) -> bool:
         return self.role not in ("index", "mask")
 
-    def over(self, dims: str) -> "Arg":
-        return dataclasses.replace(self, dims=dims)
+    def over(self, dims: str, *also: str) -> "Arg":
+        return dataclasses.replace(self, dims=dims, also=also)
 
 
 VERY_LONG = 70_001  # float16 cannot count that far
@@ -56,18 +69,24 @@ class Inputs:
     others: str = ""  # may be ragged or 1
     widths: str = ""  # kernels are compiled for a few sizes of these, so they vary only in `tiles`
     shared: Mapping[str, str] = dataclasses.field(default_factory=dict)  # each serves a group of another dimension
-    tiles: Sequence[Mapping[str, int]] = ()  # sizes that cross its kernels' tiles, if they are not all alike
+    blocks: Mapping[str, str] = dataclasses.field(default_factory=dict)  # each counts the blocks of another dimension
+    # Sizes that cross its kernels' tiles, if they are not all alike.
+    tiles: Callable[[Params], Sequence[Mapping[str, int]]] = lambda params: ()
     hollow: bool = False  # `along` may be empty too
     longest: int = 8195
-    fit: Callable[[dict[str, int], Mapping[str, Any]], dict[str, int]] | None = None  # sizes that parameters dictate
+    fit: Callable[[dict[str, int], Params], dict[str, int]] | None = None  # sizes that parameters dictate
     rows: tuple[int, ...] = (-1,)  # the axes of one row, for an op without an `axis` parameter
     elementwise: bool = False
     complex: bool = False
     c99: bool = False  # the whole normal range and the infinities are ordinary
     maskable: bool = False  # -inf is an ordinary mask
-    implicit_mask: str = ""  # a parameter that, if true, hides positions as a mask does
-    optional_outputs: tuple[int, ...] = ()  # results that a kernel may leave out
+    implicit_mask: Callable[[Params], Any] = lambda params: False  # whether it hides positions as a mask does
+    recurrent: bool = False  # it carries a state along a sequence
+    has_slots: bool = False  # it reads a cache, of which some slots hold no token
     power: bool = False  # the first argument is the base of a power, which fast math takes the logarithm of
+    arrange: Arrange | None = None  # for arrays that depend on each other, or on the parameters
+    recipes: tuple[str, ...] = ()  # further cases, which `arrange` makes out of plain numbers
+    whole: str = ""  # `arrange` must see these at their full size, where a large array is a repeated block
 
 
 def elementwise(

@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 LN2 = math.log(2)
 SATURATING = "refops_saturating"
+IN_FLOAT32 = "refops_in_float32"
 
 # A tolerance has to allow for the formulas that sound kernels use. While this is set, references leave out the
 # refinements that avoid their cancellation, and the guards for the ends of the range. Results differ by float64
@@ -40,6 +41,16 @@ def rounding_of(x: Array) -> Array:
 def single_rounding_of(x: Array) -> Array:
     """The same for a quantity that even half-type kernels keep in float32, as they do a constant."""
     return jnp.where(jnp.isfinite(x), lax.stop_gradient(x), 0) * rounding_of(jnp.ones_like(x))
+
+
+def stored(x: Array) -> Array:
+    """x, computed so that a tolerance allows for a kernel that rounds it, and its gradient, to its dtype."""
+    return x * 1 if TEXTBOOK.value else x
+
+
+def in_float32() -> contextlib.AbstractContextManager[Any]:
+    """Around steps that even half-type kernels do in float32. A tolerance allows for no more."""
+    return jax.named_scope(IN_FLOAT32) if TEXTBOOK.value else contextlib.nullcontext()
 
 
 def saturating(y: Array) -> Array:

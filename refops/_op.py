@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import types
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from refops._arguments import as_array, prepare, static
 from refops._display import as_html
 from refops._inputs import Inputs
 from refops._numerics import standard_promotion
+from refops._outputs import Convention, Outputs
 from refops._rules import Function, with_partials
 
 
@@ -33,20 +35,13 @@ class Point:
 
 
 @dataclasses.dataclass(frozen=True)
-class Convention:
-    """Outputs on which sound libraries disagree. `accepts(actual, *arrays, **params)` marks them, in NumPy."""
-
-    text: str
-    accepts: Function
-
-
-@dataclasses.dataclass(frozen=True)
 class Declaration:
     inputs: Inputs
+    outputs: Outputs
     points: Sequence[Point]
     variants: Sequence[Mapping[str, Any]]  # parameters worth checking, the most usual first
     absolute: bool  # values are held to an absolute error of eps, not only a relative one
-    convention: Convention | None
+    conventions: Sequence[Convention]
     defaults: Mapping[str, Any]
     required: int  # how many of the arrays must be given
 
@@ -60,6 +55,8 @@ class Op:
         self._declared = declared
         self._function = function
         self._signature = inspect.signature(function)
+        annotations = {name: p.annotation for name, p in self._signature.parameters.items()}
+        self._takes_text = {name for name, kind in annotations.items() if str in (kind, *typing.get_args(kind))}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -73,7 +70,10 @@ class Op:
                 for name, x in given.items()
                 if name in self._declared.inputs.args and not (x is None and name in optional)
             }
-            params = tuple((k, static(k, given.get(k, v), v)) for k, v in self._declared.defaults.items())
+            params = tuple(
+                (name, static(name, given.get(name, default), default, name in self._takes_text))
+                for name, default in self._declared.defaults.items()
+            )
             # 1, 1.0 and True hash alike, so their text keeps them apart in the cache.
             return _jitted(self, params, repr(params))(arrays)
         except (TypeError, ValueError) as error:
@@ -106,8 +106,11 @@ def _jitted(reference: Op, params: tuple[tuple[str, Any], ...], text: str) -> Fu
             inputs = reference._declared.inputs
             working, dtype = prepare(inputs, arrays)
             result = reference._function(*(working.get(name) for name in inputs.args), **dict(params))
-            real = jnp.finfo(dtype).dtype
-            return jax.tree.map(lambda y: y.astype(real) if jnp.issubdtype(y.dtype, jnp.floating) else y, result)
+            outputs, tree = jax.tree.flatten(result)
+            for i, y in enumerate(outputs):
+                if jnp.issubdtype(y.dtype, jnp.floating) and i not in reference._declared.outputs.own_dtype:
+                    outputs[i] = y.astype(jnp.finfo(dtype).dtype)
+            return jax.tree.unflatten(tree, outputs)
 
     run.__name__ = run.__qualname__ = reference.name
     return jax.jit(run)
@@ -124,7 +127,8 @@ def op(
     partials: Function | None = None,
     variants: Sequence[Mapping[str, Any]] = ({},),
     absolute: bool = False,
-    convention: Convention | None = None,
+    conventions: Sequence[Convention] = (),
+    outputs: Outputs | None = None,
 ) -> Callable[[Function], Op]:
     """Declare a reference. Without `partials`, the derivative is that of the pieces it is built from."""
 
@@ -132,7 +136,9 @@ def op(
         parameters = inspect.signature(function).parameters.values()
         defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
         required = sum(p.kind is not p.KEYWORD_ONLY and p.default is p.empty for p in parameters)
-        declared = Declaration(inputs, points, variants, absolute, convention, defaults, required)
+        declared = Declaration(
+            inputs, outputs or Outputs(), points, variants, absolute, conventions, defaults, required
+        )
         _REGISTRY[function.__name__] = Op(with_partials(partials)(function) if partials else function, declared)
         return _REGISTRY[function.__name__]
 

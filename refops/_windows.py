@@ -13,7 +13,7 @@ Size = int | tuple[int, ...]
 
 
 def spatial(x: Array, rank: int) -> None:
-    layout = "[N, C, L]" if rank == 1 else "[N, C, H, W]"
+    layout = ("[N, C, L]", "[N, C, H, W]", "[N, C, D, H, W]")[rank - 1]
     require(x.ndim == rank + 2, f"`x` must be {layout}, but has shape {x.shape}")
 
 
@@ -38,3 +38,8 @@ def room_for(dims: str, span: Callable[[Mapping[str, Any]], int]) -> Callable[..
 
 def largest(size: Size) -> int:
     return max(size) if isinstance(size, tuple | list) else size
+
+
+def longest(rank: int) -> int:
+    """Of a test's long axis. A volume has so many taps that it gets a shorter one."""
+    return 263 if rank == 3 else 1031

@@ -11,7 +11,8 @@ from jax import Array, lax
 from refops import _complex
 from refops._inputs import REAL, UNIT, elementwise
 from refops._numerics import barrier
-from refops._op import Convention, Point, op
+from refops._op import Point, op
+from refops._outputs import Convention
 from refops._rules import with_partials
 from refops.roots import direction, hypot
 
@@ -93,7 +94,7 @@ def _zero_for_nan(actual: Any, x: Any) -> Any:
     return np.isnan(x) & (actual == 0)
 
 
-@op(inputs=_UNARY, points=[Point(0, 0, 0), Point(nan, nan)], convention=Convention("sign(nan) is 0", _zero_for_nan))
+@op(inputs=_UNARY, points=[Point(0, 0, 0), Point(nan, nan)], conventions=[Convention("sign(nan) is 0", _zero_for_nan)])
 def sign(x: Array) -> Array:
     """x / |x|, and 0 at zero. NaN stays NaN."""
     if jnp.iscomplexobj(x):

@@ -8,11 +8,13 @@ import numpy as np
 from jax import Array
 
 from refops._arguments import one_of, require
-from refops._inputs import REAL, Arg, Inputs
+from refops._inputs import REAL, WEIGHT, Arg, Inputs, Params
 from refops._numerics import LN2
-from refops._op import Convention, Point, op
+from refops._op import Point, op
+from refops._outputs import Convention
+from refops.linalg import linear
 from refops.losses import REDUCTIONS
-from refops.softmaxes import log_softmax
+from refops.softmaxes import capped, log_softmax
 
 
 def _inputs(scores: str) -> Inputs:
@@ -50,7 +52,7 @@ _ALL_IGNORED = Point(([[nan, 1]], [-100]), 0, [[0, 0]], {"reduction": "mean"})
 @op(
     inputs=_inputs("log_probabilities"),
     variants=REDUCTIONS,
-    convention=_EMPTY_MEAN,
+    conventions=[_EMPTY_MEAN],
     absolute=True,
     points=[Point(([[-inf, -2]], [1]), [2], [[0, -1]]), _ALL_IGNORED, Point(([[0, 0]], [2]), [nan])],
 )
@@ -62,19 +64,80 @@ def nll_loss(log_probabilities: Array, labels: Array, *, ignore_index: int = -10
 
 @op(
     inputs=_inputs("logits"),
-    variants=[*REDUCTIONS, {"label_smoothing": 0.1, "ignore_index": 0}],
-    convention=_EMPTY_MEAN,
+    variants=[*REDUCTIONS, {"label_smoothing": 0.1, "ignore_index": 0}, {"softcap": 2.0}],
+    conventions=[_EMPTY_MEAN],
     absolute=True,
     points=[Point(([[1000, 1000, -inf]], [0]), [LN2], [[-0.5, 0.5, 0]]), _ALL_IGNORED],
 )
 def cross_entropy(
-    logits: Array, labels: Array, *, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: str = "none"
+    logits: Array,
+    labels: Array,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "none",
+    softcap: float | None = None,
 ) -> Array:
-    """nll_loss of log_softmax, blended with the uniform target by `label_smoothing`. A mean over no rows is 0."""
+    """nll_loss of log_softmax, blended with the uniform target by `label_smoothing`. A mean over no rows is 0.
+
+    With `softcap`, the logits are first bent to softcap · tanh(logits / softcap), so -inf is then no mask.
+    """
     require(0 <= label_smoothing <= 1, f"`label_smoothing` must lie in [0, 1], not {label_smoothing}")
     kept = _kept("logits", logits, labels, ignore_index)
-    surprise = -log_softmax(jnp.where(kept[:, None], logits, 0))
+    surprise = -log_softmax(capped(jnp.where(kept[:, None], logits, 0), softcap))
     losses = _picked(surprise, labels)
     if label_smoothing:
         losses = (1 - label_smoothing) * losses + label_smoothing * jnp.mean(surprise, 1)
     return _reduced(losses, kept, reduction)
+
+
+def _with_moderate_logits(recipe: str, arrays: list[np.ndarray], rng: np.random.Generator, params: Params) -> Any:
+    shape = arrays[1].shape
+    return {1: rng.normal(size=shape) / np.sqrt(max(shape[-1], 1))}
+
+
+def _no_row_kept(actual: Any, x: Any, weight: Any, labels: Any, bias: Any = None, **params: Any) -> Any:
+    return _nothing_kept(actual, x, labels, **params)
+
+
+@op(
+    inputs=Inputs(
+        {
+            "x": REAL.over("N D"),
+            "weight": WEIGHT.over("C D"),
+            "labels": Arg("N", role="index", bound=(1, 0), ignored="ignore_index"),
+            "bias": WEIGHT.over("C"),
+        },
+        {"N": 8, "D": 32, "C": 64},
+        batch="N",
+        along="C",
+        others="D",
+        longest=4099,
+        arrange=_with_moderate_logits,
+    ),
+    variants=[{"reduction": "mean"}, {}, {"reduction": "sum", "label_smoothing": 0.1, "softcap": 2.0}],
+    conventions=[Convention(_EMPTY_MEAN.text, _no_row_kept)],
+    absolute=True,
+    points=[
+        Point(([[2]], [[1], [1]], [0]), [LN2], ([[0]], [[-1], [1]])),
+        Point(([[nan]], [[1], [1]], [-100]), [0], ([[0]], [[0], [0]])),
+    ],
+)
+def linear_cross_entropy(
+    x: Array,
+    weight: Array,
+    labels: Array,
+    bias: Array | None = None,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "none",
+    softcap: float | None = None,
+) -> Array:
+    """cross_entropy of the logits x [N, D] @ weight [C, D]ᵀ + bias."""
+    fits = x.ndim == 2 and labels.shape == x.shape[:1]
+    require(fits, f"`x` must be [N, D] and `labels` [N], not {x.shape} and {labels.shape}")
+    logits = linear(jnp.where(_kept("x", x, labels, ignore_index)[:, None], x, 0), weight, bias)
+    return cross_entropy(
+        logits, labels, ignore_index=ignore_index, label_smoothing=label_smoothing, reduction=reduction, softcap=softcap
+    )

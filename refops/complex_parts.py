@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from refops._inputs import REAL, elementwise
-from refops._op import Convention, Point, op
+from refops._op import Point, op
+from refops._outputs import Convention
 from refops.trigonometry import atan2
 
 _ANY = elementwise(x=REAL, complex=True)
@@ -31,7 +32,9 @@ def conj(x: Array) -> Array:
     return jnp.conj(x)
 
 
-@op(inputs=_ANY, points=[Point(0j, 0, 0), Point(complex(-1, -0.0), -pi), Point(-2, pi, 0)], convention=_UNSIGNED_ZERO)
+@op(
+    inputs=_ANY, points=[Point(0j, 0, 0), Point(complex(-1, -0.0), -pi), Point(-2, pi, 0)], conventions=[_UNSIGNED_ZERO]
+)
 def angle(x: Array) -> Array:
     """atan2(Im x, Re x), in [-π, π]. The gradient at zero is 0."""
     return atan2(jnp.imag(x), jnp.real(x))

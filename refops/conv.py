@@ -1,6 +1,6 @@
 """Convolutions (cross-correlations, as in PyTorch) over [N, C, ...] arrays."""
 
-import itertools
+import functools
 import math
 from collections.abc import Mapping
 from math import nan
@@ -12,9 +12,10 @@ from jax import Array, lax
 from refops._arguments import per_axis, require
 from refops._inputs import REAL, WEIGHT, Inputs
 from refops._op import Point, op
-from refops._windows import Size, largest, spatial, windows
+from refops._windows import Size, largest, longest, spatial, windows
 
 _VARIANTS = [{"padding": 1}, {}, {"stride": 2, "padding": 1}, {"dilation": 2, "groups": 2}]
+_TRANSPOSED = [{"stride": 2, "padding": 1, "output_padding": 1}, {}, {"dilation": 2, "groups": 2}]
 
 
 def _inputs(x: str, w: str, **sizes: int) -> Inputs:
@@ -29,7 +30,8 @@ def _inputs(x: str, w: str, **sizes: int) -> Inputs:
 
     args = {"x": REAL.over(x), "w": WEIGHT.over(w)}
     others = " ".join(["C", "O", *lengths[:-1]])
-    return Inputs(args, {"N": 2, "S": 3, **sizes}, batch="N", along=lengths[-1], others=others, longest=1031, fit=fit)
+    usual = {"N": 2, "S": 3, **sizes}
+    return Inputs(args, usual, batch="N", along=lengths[-1], others=others, longest=longest(len(lengths)), fit=fit)
 
 
 def _check(x: Array, w: Array, rank: int, groups: int) -> None:
@@ -74,8 +76,63 @@ def conv2d(x: Array, w: Array, *, stride: Size = 1, padding: Size = 0, dilation:
 
 
 @op(
+    inputs=_inputs("N C D H W", "O C/G S S S", C=2, O=4, D=3, H=4, W=6),
+    variants=_VARIANTS,
+    points=[Point(([[[[[1]], [[2]]]]], [[[[[10]], [[1]]]]]), [[[[[12]]]]], ([[[[[10]], [[1]]]]], [[[[[1]], [[2]]]]]))],
+)
+def conv3d(x: Array, w: Array, *, stride: Size = 1, padding: Size = 0, dilation: Size = 1, groups: int = 1) -> Array:
+    """x [N, C, D, H, W] correlated with w [O, C / groups, KD, KH, KW]."""
+    return _convolve(x, w, 3, stride, padding, dilation, groups)
+
+
+def _stamp(
+    x: Array, w: Array, rank: int, stride: Size, padding: Size, output_padding: Size, dilation: Size, groups: int
+) -> Array:
+    """One axis at a time, each tap's products are moved to their places and added up."""
+    _check(x, w, rank, groups)
+    require(len(w) == x.shape[1], f"axis 0 of `w` {w.shape} must match the channels of `x` {x.shape}")
+    strides, dilations = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
+    cut, extra = per_axis("padding", padding, rank, 0), per_axis("output_padding", output_padding, rank, 0)
+    y = jnp.einsum(
+        "ngcp,gcot->tngop",
+        x.reshape(len(x), groups, len(w) // groups, math.prod(x.shape[2:])),
+        w.reshape(groups, len(w) // groups, w.shape[1], math.prod(w.shape[2:])),
+        precision=lax.Precision.HIGHEST,
+    ).reshape(*w.shape[2:], len(x), groups * w.shape[1], *x.shape[2:])
+    for i in range(rank):
+        span, moved = (len(y) - 1) * dilations[i], []
+        length = (x.shape[2 + i] - 1) * strides[i] + span + 1 + extra[i]
+        require(length > 2 * cut[i], f"`padding` of {padding} leaves no output")
+        for tap, products in enumerate(y):
+            widths, start = [(0, 0, 0)] * products.ndim, tap * dilations[i]
+            widths[i - rank] = (start, span - start + extra[i], strides[i] - 1)
+            moved.append(lax.pad(products, jnp.zeros((), x.dtype), widths))
+        y = lax.slice_in_dim(functools.reduce(jnp.add, moved), cut[i], length - cut[i], axis=i - rank)
+    return y
+
+
+@op(
+    inputs=_inputs("N C L", "C O/G S", C=8, O=8, L=32),
+    variants=_TRANSPOSED,
+    points=[Point(([[[1, 2]]], [[[10, 1]]]), [[[10, 21, 2]]], ([[[11, 11]]], [[[3, 3]]]))],
+)
+def conv_transpose1d(
+    x: Array,
+    w: Array,
+    *,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Array:
+    """The adjoint of conv1d: each element of x [N, C, L] adds its multiple of w [C, O / groups, K]."""
+    return _stamp(x, w, 1, stride, padding, output_padding, dilation, groups)
+
+
+@op(
     inputs=_inputs("N C H W", "C O/G S S", C=4, O=8, H=6, W=8),
-    variants=[{"stride": 2, "padding": 1, "output_padding": 1}, {}, {"dilation": 2, "groups": 2}],
+    variants=_TRANSPOSED,
     points=[Point(([[[[1, 2]]]], [[[[10, 1]]]]), [[[[10, 21, 2]]]], ([[[[11, 11]]]], [[[[3, 3]]]]))],
 )
 def conv_transpose2d(
@@ -89,21 +146,23 @@ def conv_transpose2d(
     groups: int = 1,
 ) -> Array:
     """The adjoint of conv2d: each element of x [N, C, H, W] adds its multiple of w [C, O / groups, KH, KW]."""
-    _check(x, w, 2, groups)
-    require(len(w) == x.shape[1], f"axis 0 of `w` {w.shape} must match the channels of `x` {x.shape}")
-    strides, dilations = per_axis("stride", stride, 2, 1), per_axis("dilation", dilation, 2, 1)
-    cut, extra = per_axis("padding", padding, 2, 0), per_axis("output_padding", output_padding, 2, 0)
-    spans = [(k - 1) * d for k, d in zip(w.shape[2:], dilations, strict=True)]
-    lengths = [(x.shape[2 + i] - 1) * strides[i] + spans[i] + 1 + extra[i] for i in range(2)]
-    require(all(lengths[i] > 2 * cut[i] for i in range(2)), f"`padding` of {padding} leaves no output")
-    stamps = jnp.einsum(
-        "ngchw,gcoij->ijngohw",
-        x.reshape(len(x), groups, len(w) // groups, *x.shape[2:]),
-        w.reshape(groups, len(w) // groups, *w.shape[1:]),
-        precision=lax.Precision.HIGHEST,
-    ).reshape(*w.shape[2:], len(x), groups * w.shape[1], *x.shape[2:])
-    y = jnp.zeros((len(x), groups * w.shape[1], *lengths), x.dtype)
-    for tap in itertools.product(*map(range, w.shape[2:])):
-        widths = [(tap[i] * dilations[i], spans[i] - tap[i] * dilations[i] + extra[i], strides[i] - 1) for i in (0, 1)]
-        y = y + lax.pad(stamps[tap], jnp.zeros((), x.dtype), [(0, 0, 0), (0, 0, 0), *widths])
-    return y[:, :, cut[0] : lengths[0] - cut[0], cut[1] : lengths[1] - cut[1]]
+    return _stamp(x, w, 2, stride, padding, output_padding, dilation, groups)
+
+
+@op(
+    inputs=_inputs("N C D H W", "C O/G S S S", C=2, O=4, D=3, H=4, W=6),
+    variants=_TRANSPOSED,
+    points=[Point(([[[[[1, 2]]]]], [[[[[10, 1]]]]]), [[[[[10, 21, 2]]]]], ([[[[[11, 11]]]]], [[[[[3, 3]]]]]))],
+)
+def conv_transpose3d(
+    x: Array,
+    w: Array,
+    *,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Array:
+    """The adjoint of conv3d: each element of x [N, C, D, H, W] adds its multiple of w [C, O / groups, KD, KH, KW]."""
+    return _stamp(x, w, 3, stride, padding, output_padding, dilation, groups)

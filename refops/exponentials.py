@@ -20,7 +20,8 @@ from refops._numerics import (
     single_rounding_of,
     times_power_of_two,
 )
-from refops._op import Convention, Point, op
+from refops._op import Point, op
+from refops._outputs import Convention
 from refops._product import times
 from refops._rules import with_partials
 from refops.arithmetic import divide, reciprocal
@@ -114,7 +115,7 @@ def _complex_nan(actual: Any, x: Any, y: Any) -> Any:
 @op(
     inputs=elementwise(x=REAL, y=REAL, complex=True, c99=True, power=True),
     partials=_pow_partials,
-    convention=Convention("every complex NaN gives NaN, since C99 makes no exceptions for cpow", _complex_nan),
+    conventions=[Convention("every complex NaN gives NaN, since C99 makes no exceptions for cpow", _complex_nan)],
     points=[
         Point((-0.0078125, 2), 2.0**-14, (-0.015625, nan)),
         Point((0, 0), 1, (0, -inf)),

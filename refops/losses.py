@@ -10,7 +10,8 @@ from jax import Array
 from refops._arguments import one_of, require
 from refops._inputs import PROBABILITY, REAL, TARGET, UNIT, elementwise
 from refops._numerics import LN2, TEXTBOOK, single_rounding_of
-from refops._op import Convention, Point, op
+from refops._op import Point, op
+from refops._outputs import Convention
 from refops._product import times
 from refops._rules import with_partials
 from refops.activations import softplus
@@ -68,7 +69,7 @@ def _clamped_logarithm(actual: Any, probabilities: Any, targets: Any, *, reducti
     inputs=elementwise(probabilities=UNIT, targets=PROBABILITY),
     variants=REDUCTIONS,
     absolute=True,
-    convention=Convention("the logarithm is clamped at probabilities of 0 and 1", _clamped_logarithm),
+    conventions=[Convention("the logarithm is clamped at probabilities of 0 and 1", _clamped_logarithm)],
     points=[Point((0, 0), 0, (1, inf)), Point((1, 1), 0, (-1, -inf)), Point((0, 1), inf)],
 )
 def binary_cross_entropy(probabilities: Array, targets: Array, *, reduction: str = "none") -> Array:

@@ -9,9 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from refops._arguments import require
-from refops._inputs import REAL, WEIGHT, Inputs, rows
+from refops._inputs import REAL, WEIGHT, Arg, Inputs, rows
 from refops._numerics import centred, scale_of
 from refops._op import Point, op
+from refops._outputs import Outputs
+from refops.norms import var
+from refops.reductions import mean
 
 _EPS = [{}, {"eps": 0.01}]
 
@@ -65,6 +68,19 @@ def rms_norm(x: Array, weight: Array | None = None, *, eps: float = 1e-6) -> Arr
     return _affine(_unit_rms(x, (x.ndim - 1,), eps), weight, None, -1)
 
 
+@op(
+    inputs=rows(extra={"residual": REAL.over("N D"), "weight": WEIGHT.over("D")}),
+    outputs=Outputs(optional=(1,)),
+    variants=_EPS,
+    points=[Point(([1, -2], [-1, 2]), ([0, 0], [0, 0]), ([1000, 1000], [1000, 1000]))],
+)
+def add_rms_norm(x: Array, residual: Array, weight: Array | None = None, *, eps: float = 1e-6) -> tuple[Array, Array]:
+    """rms_norm of x + residual, and that sum, which is the next residual."""
+    require(residual.shape == x.shape, f"`residual` {residual.shape} must have the shape of `x` {x.shape}")
+    total = x + residual
+    return rms_norm(total, weight, eps=eps), total
+
+
 def _channels(dims: str, sizes: dict[str, int], **traits: Any) -> Inputs:
     args = {"x": REAL.over(dims), "weight": WEIGHT.over("C"), "bias": WEIGHT.over("C")}
     return Inputs(args, sizes, batch="N", longest=4099, **traits)
@@ -84,6 +100,45 @@ def batch_norm(x: Array, weight: Array | None = None, bias: Array | None = None,
     """Each channel (axis 1) standardised by the statistics of this batch. An empty batch gives zero gradients."""
     _needs_axes(x, 2, "[batch, channels, ...]")
     return _affine(_standardised(x, (0, *range(2, x.ndim)), eps), weight, bias, 1)
+
+
+@op(
+    inputs=Inputs(
+        {
+            "x": REAL.over("N C", "N C H", "N C H W"),
+            "running_mean": WEIGHT.over("C"),
+            "running_var": Arg("C", "weight", low=0),
+        },
+        {"N": 32, "C": 16},
+        along="N",
+        others="C H W",
+        rows=(0,),
+        longest=4099,
+        fit=_two_or_none("N"),
+    ),
+    variants=[{}, {"momentum": 0.9, "correction": 0}],
+    points=[
+        Point(([[1], [3]], [0], [4]), ([1], [3]), ([[0.25], [0.25]], [0.5], [0]), {"momentum": 0.5}),
+        Point(([[1e6], [1e6 + 2]], [0], [0]), ([1e6 + 1], [2]), params={"momentum": 1.0}),
+    ],
+)
+def batch_norm_update(
+    x: Array, running_mean: Array, running_var: Array, *, momentum: float = 0.1, correction: float = 1
+) -> tuple[Array, Array]:
+    """The running mean and variance of each channel (axis 1), moved by `momentum` towards those of this batch.
+
+    The batch's variance divides by n - correction, as PyTorch's does. An empty batch leaves both as they are.
+    """
+    _needs_axes(x, 2, "[batch, channels, ...]")
+    for name, given in (("running_mean", running_mean), ("running_var", running_var)):
+        require(given.shape == x.shape[1:2], f"`{name}` must have shape {x.shape[1:2]}, not {given.shape}")
+    if x.size == 0:
+        return running_mean, running_var
+    axes, rest = (0, *range(2, x.ndim)), 1 - momentum
+    return (
+        rest * running_mean + momentum * mean(x, axis=axes),
+        rest * running_var + momentum * var(x, axis=axes, correction=correction),
+    )
 
 
 def _whole_groups(sizes: dict[str, int], params: Mapping[str, Any]) -> dict[str, int]:

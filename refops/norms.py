@@ -11,7 +11,8 @@ from jax import Array
 from refops._arguments import Axis, axes_of, axis_of, broadcast_shape, require
 from refops._inputs import REAL, VERY_LONG, Inputs, rows
 from refops._numerics import barrier, centred, scale_of
-from refops._op import Convention, Point, op
+from refops._op import Point, op
+from refops._outputs import Convention
 from refops._product import times
 from refops._rules import with_jvp
 from refops.arithmetic import abs, divide, reciprocal, sign
@@ -139,7 +140,7 @@ def _near_eps(actual: Any, a: Any, b: Any, *, axis: int, eps: float) -> Any:
     variants=[{}, {"axis": 0}],
     absolute=True,
     points=[Point(([0, 0], [1, 2]), 0), Point(([1e30, 0], [3e30, 4e30]), 0.6)],
-    convention=Convention("eps bounds the product of the norms, not each norm", _near_eps),
+    conventions=[Convention("eps bounds the product of the norms, not each norm", _near_eps)],
 )
 def cosine_similarity(a: Array, b: Array, *, axis: int = -1, eps: float = 1e-8) -> Array:
     """Σ a·b / (max(‖a‖, eps) · max(‖b‖, eps)), without overflow. It is 0 if either vector is zero."""

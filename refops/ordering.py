@@ -10,7 +10,8 @@ from jax import Array, lax
 
 from refops._arguments import axis_of, require
 from refops._inputs import rows
-from refops._op import Convention, Point, op
+from refops._op import Point, op
+from refops._outputs import Convention, Outputs
 from refops._rules import with_jvp
 
 
@@ -58,10 +59,11 @@ def _tied_positions(actual: Any, x: Any, *, k: int, axis: int, largest: bool) ->
 
 
 @op(
-    inputs=rows(maskable=True, longest=4099, fit=_room_for_k, optional_outputs=(1,)),
+    inputs=rows(maskable=True, longest=4099, fit=_room_for_k),
+    outputs=Outputs(optional=(1,)),
     variants=[{"k": 3}, {"k": 2, "axis": 0, "largest": False}],
     points=[Point([1, 3, 3], ([3], [1]), [0, 0.5, 0.5]), Point([inf, nan], ([nan], [1]))],
-    convention=Convention("other tied positions are returned", _tied_positions),
+    conventions=[Convention("other tied positions are returned", _tied_positions)],
 )
 def topk(x: Array, *, k: int = 1, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
     """The k largest (or smallest) elements in order, and their positions. Among ties the earliest come first."""

@@ -10,7 +10,8 @@ from jax import Array, lax
 
 from refops._arguments import Axis, axes_of, axis_of, require
 from refops._inputs import FACTOR, VERY_LONG, rows
-from refops._op import Convention, Point, op
+from refops._op import Point, op
+from refops._outputs import Convention
 from refops._product import times
 from refops._rules import with_jvp
 from refops.scans import cumprod
@@ -134,7 +135,7 @@ def _another_tied_index(pick: Any) -> Convention:
     inputs=rows(maskable=True, longest=VERY_LONG),
     variants=AXES,
     points=[Point([0, 2, 2], 1), Point([0, inf, nan, nan], 2)],
-    convention=_another_tied_index(np.max),
+    conventions=[_another_tied_index(np.max)],
 )
 def argmax(x: Array, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The position of the first largest element, or of the first NaN."""
@@ -145,7 +146,7 @@ def argmax(x: Array, *, axis: int | None = None, keepdims: bool = False) -> Arra
     inputs=rows(longest=VERY_LONG),
     variants=AXES,
     points=[Point([1, 0, 0], 1), Point([0, -inf, nan], 2)],
-    convention=_another_tied_index(np.min),
+    conventions=[_another_tied_index(np.min)],
 )
 def argmin(x: Array, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The position of the first smallest element, or of the first NaN."""

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from refops._inputs import REAL, elementwise
-from refops._op import Convention, Point, op
+from refops._op import Point, op
+from refops._outputs import Convention
 
 _UNARY = elementwise(x=REAL, c99=True)
 _BINARY = elementwise(x=REAL, y=REAL)
@@ -40,7 +41,7 @@ def _away_from_zero(actual: Any, x: Any) -> Any:
     inputs=_UNARY,
     partials=lambda x: 0,
     points=[Point(2.5, 2, 0), Point(3.5, 4, 0), Point(-0.5, -0.0, 0), Point(2.0**23 + 1, 2.0**23 + 1)],
-    convention=Convention("halves are rounded away from zero", _away_from_zero),
+    conventions=[Convention("halves are rounded away from zero", _away_from_zero)],
 )
 def round(x: Array) -> Array:
     """The nearest whole number, halves going to the even one. The gradient is 0."""

@@ -8,16 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from refops._arguments import Axis, axes_of
+from refops._arguments import Axis, axes_of, require
 from refops._inputs import rows
 from refops._numerics import LN2, TEXTBOOK, rounding_of, single_rounding_of
-from refops._op import Convention, Point, op
+from refops._op import Point, op
+from refops._outputs import Convention
 from refops._product import times
 from refops._rules import with_jvp
+from refops.exponentials import tanh
 from refops.reductions import AXES, drop
 from refops.scans import ONE_AXIS
 
 Axes = tuple[int, ...]
+
+
+def capped(scores: Array, softcap: float | None) -> Array:
+    """Libraries write None or 0 for no cap."""
+    if not softcap:
+        return scores
+    require(softcap > 0, f"`softcap` must be positive, or None, not {softcap}")
+    return softcap * tanh(scores / softcap)
 
 
 def _shifted(x: Array, axes: Axes) -> tuple[Array, Array]:
@@ -68,7 +78,7 @@ _UNDEFINED = Convention("a row with every element masked has no softmax", _fully
 @op(
     inputs=rows(maskable=True),
     variants=ONE_AXIS,
-    convention=_UNDEFINED,
+    conventions=[_UNDEFINED],
     points=[Point([1000, 1000, -inf], [0.5, 0.5, 0]), Point([inf, 0], [1, 0]), Point([-inf, -inf], [nan, nan])],
 )
 def softmax(x: Array, *, axis: Axis = -1) -> Array:
@@ -93,7 +103,7 @@ def _log_softmax(x: Array, *, axes: Axes) -> Array:
     inputs=rows(maskable=True),
     variants=ONE_AXIS,
     absolute=True,
-    convention=_UNDEFINED,
+    conventions=[_UNDEFINED],
     points=[Point([0, -40], [-math.exp(-40), -40]), Point([0, -inf], [0, -inf], [0, 0]), Point([-inf], [nan])],
 )
 def log_softmax(x: Array, *, axis: Axis = -1) -> Array:

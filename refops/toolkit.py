@@ -1,21 +1,26 @@
 """All that `checks` takes from this package besides its public names. It is no part of the public interface."""
 
 from refops._inputs import Arg
-from refops._numerics import SATURATING, TEXTBOOK, standard_promotion
+from refops._numerics import IN_FLOAT32, SATURATING, TEXTBOOK, standard_promotion
 from refops._op import Declaration, declaration_of
 from refops._oracle import is_array, to_numpy, widen
+from refops._outputs import Outputs
 from refops._program import Equation, Interpreter, Program, is_key
 from refops._widening import bind_wide, depends_on_dtype, run_wide
+from refops.scaled import block_size
 
 __all__ = [
+    "IN_FLOAT32",
     "SATURATING",
     "TEXTBOOK",
     "Arg",
     "Declaration",
     "Equation",
     "Interpreter",
+    "Outputs",
     "Program",
     "bind_wide",
+    "block_size",
     "declaration_of",
     "depends_on_dtype",
     "is_array",

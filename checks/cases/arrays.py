@@ -11,6 +11,7 @@ from checks.cases.domains import imposed, offsets
 from checks.cases.numbers import into_domain, ordinary
 from checks.cases.pointwise import Pointwise
 from checks.cases.rowwise import RECIPES, Rows, hidden, near_one
+from checks.core.case import STALE
 from checks.core.domains import Domain
 from checks.core.formats import Format, join, narrow
 from checks.core.spec import Shapes, Spec
@@ -44,7 +45,8 @@ class Maker:
 
     @property
     def _has_mask(self) -> bool:
-        return self.spec.declared and not self.spec.pointwise and any(arg.role == "mask" for arg in self.spec.arg_list)
+        has_one = any(arg.role == "mask" or arg.additive for arg in self.spec.arg_list)
+        return self.spec.declared and not self.spec.pointwise and has_one
 
     def _is_a_mask_of_scores(self, i: int) -> bool:
         arg = self.spec.arg_list[i]
@@ -55,7 +57,7 @@ class Maker:
         spec = self.spec
         if spec.pointwise:
             names = [name for name in _POINTWISE if name != "masked" or spec.maskable]
-            return list(filter(self._is_admitted, names))
+            return [*filter(self._is_admitted, names), *spec.recipes]
         maskable = [i for i in self._data if spec.maskable and spec.arg_list[i].maskable]
         takes_masks = self._has_mask or any(i in maskable for i in self._data[:1])
         names = [name for name in RECIPES if takes_masks or not name.startswith("masked")]
@@ -73,6 +75,7 @@ class Maker:
             names += [f"nan@{i}", f"large.1e4@{i}"]
             if i in maskable:
                 names.append(f"masked@{i}")
+        names += [*spec.recipes, STALE] if spec.has_slots else spec.recipes
         if self.trained:
             names.append(PARAMETERS)
         return list(filter(self._is_admitted, names if self._data else [names[0], *names[-1:] * bool(self.trained)]))
@@ -88,10 +91,13 @@ class Maker:
 
     def make(self, recipe: str, shapes: Shapes, rng: np.random.Generator, part: int = 0) -> list[np.ndarray] | None:
         """None if the recipe has nothing (more) to offer."""
-        wide = self._pointwise(recipe, shapes, rng, part) if self.spec.pointwise else self._rowwise(recipe, shapes, rng)
+        if self.spec.pointwise:
+            wide = self._pointwise("random" if recipe in self.spec.recipes else recipe, shapes, rng, part)
+        else:
+            wide = self._rowwise(recipe, shapes, rng)
         if wide is None:
             return None
-        return [self._finished(i, x, rng) for i, x in enumerate(wide)]
+        return self.spec.arranged(recipe, [self._finished(i, x, rng) for i, x in enumerate(wide)], rng)
 
     def _finished(self, i: int, x: Any, rng: np.random.Generator) -> Any:
         dtype, domain = self.dtypes[i], self.spec.domains.get(i)
@@ -137,7 +143,7 @@ class Maker:
         if recipe == _BOTH_MASKED:
             recipe, chosen = "masked", self._data
         elif recipe not in RECIPES or (self._has_mask and recipe.startswith("masked")):
-            chosen = []  # the recipe is about a mask or labels
+            chosen = []  # the recipe is about a mask or labels, or is the op's own
         elif only:
             chosen = [int(only)]
         else:
@@ -148,6 +154,9 @@ class Maker:
             if i in self.spec.stored:
                 is_redrawn = recipe == PARAMETERS and i in self.trained
                 arrays.append(self._parameter(i, shapes[i], rng) if is_redrawn else self.examples[i])
+            elif arg.floating and arg.additive:
+                rows = Rows(rng, shapes[i], (len(shapes[i]) - 1,), self.dtypes[i])
+                arrays.append(rows.with_value(-np.inf, ~_mask(rows, recipe) & recipe.startswith("masked")))
             elif arg.floating:
                 arrays.append(self._floating(i, recipe if i in chosen or reaches_all else "random", shapes[i], rng))
             else:
@@ -181,8 +190,10 @@ class Maker:
             example = np.asarray(self.examples[i])
             found = example[np.ix_(*(np.arange(n) % m for n, m in zip(shape, example.shape, strict=True)))]
             return _with_ignored(within_bounds(self.spec, i, found, shapes), recipe, self.spec.marks.get(i))
-        if arg.bound is None:
+        if arg.role == "mask":
             return _mask(Rows(rng, shape, (len(shape) - 1,), self.dtypes[i]), recipe)
+        if arg.bound is None:  # its domain, or the op, says what it holds
+            return np.zeros(shape, int)
         bound = self.spec.bound_of(arg, shapes)
         indices = np.asarray(rng.integers(max(bound, 1), size=shape))
         indices.flat[: min(indices.size, 2)] = [bound - 1, 0][: indices.size]
@@ -195,7 +206,7 @@ class Maker:
             scored, axis = args[labels].bound or (0, 0)
             scores = arrays[scored]
             if recipe == "ignored+nan":
-                scores[_IGNORED_ROWS] = np.nan
+                arrays[0][_IGNORED_ROWS] = np.nan
             elif recipe in ("masked", "masked.leading"):  # no label picks a masked score
                 arrays[labels] = np.asarray(np.argmax(np.isfinite(scores) * rng.uniform(1, 2, scores.shape), axis))
         if recipe == "masked+nan":  # the mask hides the first key

@@ -62,10 +62,12 @@ def _cut(
 
 def argument_blocks(spec: Spec, shapes: Shapes) -> Shapes:
     """Rows stay whole where they can, since recipes give each its own form."""
+    if spec.sizes_of(shapes) is None and spec.whole:
+        return shapes
     if spec.sizes_of(shapes) is None:
         return _cut(shapes, shapes, shapes[0][-1:], _PERIODS, LARGEST_BLOCK)
     dims = [arg.dims.split() for arg in spec.arg_list]
-    whole = set(spec.partitions.values())  # repeating these would break a structure
+    whole = {*spec.partitions.values(), *spec.whole}  # repeating these would break a structure
     for i, domain in spec.domains.items():
         if domain.structure:
             whole.update(dims[i][-2 if domain.structure.is_of_a_matrix else -1 :])

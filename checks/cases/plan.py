@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from checks.cases import sizes
 from checks.cases.arrays import PADDED, Maker
-from checks.cases.shapes import listed, odd_batch, tall, variations, wide
+from checks.cases.shapes import listed, many_rows, odd_batch, tall, variations, wide
 from checks.cases.sizes import Sizer, Variation
-from checks.core.case import EXAMPLE, PLAIN, SIZE_FAMILIES, families_of
+from checks.core.case import EXAMPLE, PLAIN, SIZE_FAMILIES, STALE, families_of
 from checks.core.domains import Domain
 from checks.core.formats import is_floating_dtype
 from checks.core.layouts import AnyLayout, Layout
@@ -19,12 +19,12 @@ from checks.core.words import Effort
 
 # Wrong padding, accumulators and block loops show only when an awkward size meets awkward values.
 _AT_SIZE = {
-    "ragged": (PLAIN, "one_sign.negative", "one_sign.positive", "masked.leading", "nan.last", PADDED),
+    "ragged": (PLAIN, "one_sign.negative", "one_sign.positive", "masked.leading", "nan.last", PADDED, STALE),
     "long": ("random.rising", "one_sign.positive", "masked.leading", "nan", PADDED),
     "tall": (PLAIN, "one_sign.positive"),
     "full": (PLAIN, "random.rising", "one_sign.positive", "masked.leading", PADDED),
 }
-_VALUES_AT_SIZE = {"one_sign", "masked", "nan"}
+_VALUES_AT_SIZE = {"one_sign", "masked", "nan", STALE, "outlier", "decay", "ill_conditioned"}
 _ALONG_A_HUGE_ROW = ("random.rising", "masked.leading", PADDED)
 # With random gates a recurrence soon forgets, and with random signs its state stays small. Either hides a lost state.
 _WITH_A_LONG_MEMORY = (PLAIN, "one_sign.positive", "one_sign.negative")
@@ -176,6 +176,8 @@ class Plan:
             wanted = (*wanted, "one_sign.positive")  # an accumulator in that type stalls
         if family in ("tiled", "powers") and self.spec.recurrent:
             wanted = _WITH_A_LONG_MEMORY
+        if family in ("ragged", "tiled"):
+            wanted = (*wanted, *self.spec.recipes)
         if self.spec.pointwise:
             wanted = (PLAIN, "one_sign") if self.spec.reducible and family == "long" else (PLAIN,)
         is_very_long = max((n for shape in variation.shapes for n in shape), default=0) > _VERY_LONG
@@ -202,9 +204,8 @@ class Plan:
                 layout = Layout.TRANSPOSED if len(shape) > 1 else Layout.STEPPED
                 yield Entry(f"strided.arg{i}", PLAIN, shapes, layouts=_only(shapes, i, layout))
         for i, arg in enumerate(self.spec.arg_list):
-            can_repeat = (
-                i in arguments and i not in self.spec.written and not self.spec.domains.get(i, Domain()).structure
-            )
+            has_a_structure = self.spec.domains.get(i, Domain()).structure or (self.spec.arrange and self.spec.whole)
+            can_repeat = i in arguments and i not in self.spec.written and not has_a_structure
             if can_repeat and (self.spec.declared or arg.floating):
                 yield Entry(f"broadcast.arg{i}", PLAIN, shapes, layouts=_only(shapes, i, Layout.REPEATED_FIRST))
         if rank > 0:
@@ -248,6 +249,8 @@ class Plan:
         if self._scope.on_a_gpu:
             names.append("streams")
         yield from (Entry(name, PLAIN, shapes) for name in names)
+        if self.spec.draws_a_mask(len(self.spec.args)):
+            yield Entry("independent", PLAIN, shapes if self._scope.pinned else many_rows(self.spec))
         if self._scope.on_a_gpu and not self._scope.pinned and self._scope.effort is not Effort.QUICK:
             yield Entry("repeated.wide", PLAIN, self._sizer().within_budget(wide(self.spec)))
 

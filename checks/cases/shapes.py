@@ -11,6 +11,7 @@ from checks.core.spec import Shapes, Spec
 _TALL = 4099  # rows: a prime just above 2^12, where a half-type sum over the batch has long since stalled
 _LONG = 8195  # just above the largest usual block
 _RACING_ROWS = 64
+_DRAWN_ROWS, _DRAWN_COLUMNS = 128, 1024  # whole tiles, and more than 2^16 elements, after which a counter may wrap
 _ODD_ROWS = 43  # a prime, which leaves a remainder however a kernel divides its batch
 _MOST_LISTED = 8
 _BUDGET = 2**16  # elements in the largest array of a generated shape
@@ -77,6 +78,14 @@ def wide(spec: Spec) -> Shapes:
     if spec.others:  # which of them is a row is not known
         return spec.shapes(dict.fromkeys(spec.batch, _RACING_ROWS))
     return _shapes(spec, along=_RAGGED[-1][0], batch=_RACING_ROWS)
+
+
+def many_rows(spec: Spec) -> Shapes:
+    if spec.batch == spec.along:
+        return spec.shapes(
+            dict.fromkeys(spec.along, _DRAWN_ROWS * _DRAWN_COLUMNS if len(spec.sizes) == 1 else _RACING_ROWS)
+        )
+    return spec.shapes(dict.fromkeys(spec.batch, _DRAWN_ROWS) | dict.fromkeys(spec.along, _DRAWN_COLUMNS))
 
 
 def _as_shape(given: Any) -> tuple[int, ...] | None:

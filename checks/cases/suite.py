@@ -127,7 +127,8 @@ class Suite:
 
         # Cotangents of one sign make a long sum in the backward pass grow, which is what exposes its accumulator.
         positive = "one_sign" in entry.name and bool(families_of(entry.name) & {"long", "tall", "huge", "full"})
-        cotangents = [directed(y, positive, entry.cotangent_layout) for y in self.outputs(arrays) if is_floating(y)]
+        outputs = () if self.spec.outputs.quantised else self.outputs(arrays)
+        cotangents = [directed(y, positive, entry.cotangent_layout) for y in outputs if is_floating(y)]
         tangents = [
             self._along_the_structure(i, directed(x)) if arg.floating and arg.role != "target" else None
             for i, (x, arg) in enumerate(zip(arrays, self.spec.arg_list, strict=True))

@@ -1,6 +1,7 @@
 """One set of inputs, and the families that it belongs to."""
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -26,8 +27,12 @@ FAMILIES = {
     "constant": "constant rows",
     "masked": "-inf or False masks, whole leading blocks too",
     "ignored": "ignored labels",
-    "empty": "an empty batch",
-    "single": "dimensions of size 1",
+    "stale": "NaN in the slots of a cache that hold no token",
+    "outlier": "one element that dwarfs its block",
+    "decay": "a state that lasts long, or is soon forgotten",
+    "ill_conditioned": "matrices with a condition number of thousands",
+    "empty": "an empty batch, empty groups and sequences",
+    "single": "dimensions, groups and sequences of size 1",
     "ragged": "sizes on either side of warp and block boundaries",
     "long": "long rows",
     "tall": "thousands of rows",
@@ -45,6 +50,7 @@ FAMILIES = {
     "frozen": "each argument in turn without a gradient",
     "repeated": "thousands of launches on one input",
     "pooled": "a small half-type result, over many calls",
+    "independent": "the masks that a kernel draws, over many calls and rows",
     "alone": "one row without its batch (a fact, and never a finding)",
     "strided": "transposed and sliced arrays and cotangents",
     "broadcast": "arrays and cotangents with a stride of 0",
@@ -56,6 +62,7 @@ FAMILIES = {
 _ALIASES = {"size_1": "single", "size1": "single", "zero": "zeros", "tie": "ties", "kink": "kinks", "mask": "masked"}
 PLAIN = "random"  # the case that every sound kernel passes, against which the others are read
 EXAMPLE = "example"
+STALE = "stale"
 GIVEN = "given"  # the name of a case that the user brought
 SIZE_FAMILIES = {"empty", "single", "ragged", "long", "tall", "tiled", "powers", "huge", "grouped", "full", "giant"}
 SIZE_FAMILIES |= {"listed"}
@@ -122,6 +129,14 @@ class Case:
 
     def map(self, function: Callable[[Any], Any]) -> "Case":
         return self.with_operands(Operands(self.arrays, self.cotangents, self.tangents).map(function))
+
+
+def cotangents_for(outputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Any]:
+    """Those of a kernel's floating outputs. If it has left some out, they are told by their shapes."""
+    if len(outputs) >= len(cotangents):
+        return cotangents
+    waiting = iter(cotangents)
+    return [g for y in outputs for g in itertools.islice((g for g in waiting if tuple(g.shape) == tuple(y.shape)), 1)]
 
 
 def families_of(name: str) -> set[str]:

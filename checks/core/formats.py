@@ -12,11 +12,13 @@ from checks.core.errors import unknown
 from refops.toolkit import widen
 
 NAMES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+NAMES += ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 _ALIASES = {
     **{"fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16"},
     **{"fp32": "float32", "f32": "float32", "float": "float32", "single": "float32"},
     **{"fp64": "float64", "f64": "float64", "double": "float64"},
     **{"c64": "complex64", "cfloat": "complex64", "c128": "complex128", "cdouble": "complex128"},
+    **{"fp8": "float8_e4m3fn", "float8": "float8_e4m3fn", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"},
 }
 _NARROWEST_ARITHMETIC = 16  # bits. Narrower formats only store numbers: kernels widen them before they compute.
 _UNITS_IN_HALF = 3  # half types are computed in float32, and rounded only a few times
@@ -33,6 +35,10 @@ def is_floating_dtype(dtype: Any) -> bool:
 def is_floating(x: Any) -> bool:
     """Whether an array is real or complex, rather than made of integers or booleans."""
     return is_floating_dtype(x.dtype)
+
+
+def only_stores(dtype: Any) -> bool:
+    return is_floating_dtype(dtype) and Format.of(dtype).only_stores
 
 
 def narrow(x: Any, dtype: Any) -> np.ndarray:
@@ -79,6 +85,11 @@ class Format:
     def only_stores(self) -> bool:
         return self.bits < _NARROWEST_ARITHMETIC
 
+    def distance(self, xp: Any, x: Any) -> Any:
+        """From x to the nearest number with this format's digits."""
+        gap = xp.maximum(xp.ldexp(self.eps / 2, xp.frexp(x)[1]), self.subnormal)
+        return abs(x - xp.round(x / gap) * gap)
+
     def round(self, x: np.ndarray) -> np.ndarray:
         """The nearest numbers of this format, as float64."""
         if np.iscomplexobj(x):
@@ -88,7 +99,8 @@ class Format:
 
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = (Format.of(np.dtype(name)) for name in NAMES[:4])
 TF32 = dataclasses.replace(FLOAT32, name="tf32", bits=19, fraction_bits=10)
-_DECLARABLE = {one.name: one for one in (TF32, FLOAT16, BFLOAT16)}
+FAST_ACCUM = dataclasses.replace(FLOAT32, name="fast_accum")  # float8 products are summed in the tensor cores alone
+_DECLARABLE = {one.name: one for one in (TF32, FLOAT16, BFLOAT16, FAST_ACCUM)}
 
 
 def coarsest(formats: Iterable[Format | None]) -> Format | None:
@@ -106,14 +118,15 @@ class Precision:
     input: Format
     compute: Format
     output: Format
+    fast_accum: bool = False
 
     @classmethod
     def of(cls, inputs: Iterable[Any], outputs: Iterable[Any], *inside: Format | None) -> "Precision":
         """`inside` are further formats that the call is known, or declared, to compute in."""
         given, returned = formats_of(inputs), formats_of(outputs)
         arithmetic = [one for one in (*given, *returned, *inside) if one and not one.only_stores]
-        compute = coarsest(arithmetic) or FLOAT32
-        return cls(coarsest(given) or compute, compute, coarsest(returned) or compute)
+        compute = coarsest(FLOAT32 if one == FAST_ACCUM else one for one in arithmetic) or FLOAT32
+        return cls(coarsest(given) or compute, compute, coarsest(returned) or compute, FAST_ACCUM in inside)
 
     @property
     def eps(self) -> float:
@@ -164,7 +177,7 @@ def parse_dtype(given: Any) -> str:
 
 def parse_precision(given: Any) -> Format | None:
     """The format that a user declares a kernel to compute in."""
-    name = _plain_name(given).replace("tensorfloat32", "tf32")
+    name = _plain_name(given).replace("tensorfloat32", "tf32").removeprefix("use_")
     if name in ("none", "highest"):
         return None
     if name not in _DECLARABLE:

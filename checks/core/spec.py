@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from checks.core.domains import Domain
-from refops.toolkit import Arg
+from checks.core.formats import narrow
+from refops.toolkit import Arg, Outputs, widen
 
 Sizes = Mapping[str, int]
 Shapes = tuple[tuple[int, ...], ...]
@@ -23,7 +24,7 @@ class Cost(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Convention:
-    """Outputs on which sound libraries disagree. `accepts(actual, *arrays)` marks them, in NumPy."""
+    """Outputs on which sound libraries disagree. `accepts(outputs, arrays, eps)` marks them in each, in NumPy."""
 
     text: str
     accepts: Callable[..., Any]
@@ -46,6 +47,8 @@ class Spec:
     others: tuple[str, ...] = ()  # may be ragged or 1
     widths: tuple[str, ...] = ()  # kernels are compiled for a few sizes of these, so they vary only in `tiles`
     shared: Mapping[str, str] = dataclasses.field(default_factory=dict)  # each serves a group of another dimension
+    # Each counts the blocks of another dimension, which have this size. None is one block for all of it.
+    blocks: Mapping[str, tuple[str, int | None]] = dataclasses.field(default_factory=dict)
     tiles: Sequence[Sizes] = ()  # sizes that cross its kernels' tiles, if they are not all alike
     pointers: Mapping[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # what an integer may index
     hollow: bool = False  # `along` may be empty too
@@ -70,14 +73,20 @@ class Spec:
     marks_are_extreme: bool = False  # neither the reference's own code nor an example has them
     recurrent: bool = False  # it carries a state along a sequence
     implicit_mask: bool = False  # it hides positions even without a mask argument
+    has_slots: bool = False  # it reads a cache, of which some slots hold no token
+    arrange: Callable[..., Mapping[int, Any]] | None = None  # from a recipe, arrays and a generator to other arrays
+    recipes: tuple[str, ...] = ()  # that only `arrange` knows
+    whole: tuple[str, ...] = ()  # `arrange` must see these at their full size
 
     # Its results.
     elementwise: bool = False  # each element depends on the arguments at its own position alone
     reducible: bool = False  # pointwise, and able to sum its results
     averaged: bool = False  # it takes their mean
     absolute: bool = False  # values are held to an absolute error of eps, not only a relative one
-    optional_outputs: tuple[int, ...] = ()
-    convention: Convention | None = None
+    outputs: Outputs = dataclasses.field(default_factory=Outputs)
+    output_names: tuple[str, ...] = ()  # if they are not what the kernel returns, but computed from that
+    conventions: Sequence[Convention] = ()
+    drop_rate: float | None = None  # the share that a mask hides, if the kernel may draw that for itself
 
     # For naming a cause.
     power: bool = False  # the first argument is the base of a power
@@ -94,6 +103,17 @@ class Spec:
             return None
         return next(i for i, arg in enumerate(self.arg_list) if arg.ignored)
 
+    def draws_a_mask(self, count: int) -> bool:
+        """Whether a kernel that takes so many arrays does."""
+        return self.drop_rate is not None and not any(arg.drawn for arg in self.arg_list[:count])
+
+    def arranged(self, recipe: str, arrays: Sequence[Any], rng: Any) -> list[Any]:
+        """Generated arrays, with what the op needs of them together. Each keeps its dtype."""
+        if self.arrange is None or not arrays[0].size:
+            return list(arrays)
+        replaced = self.arrange(recipe, list(map(widen, arrays)), rng)
+        return [narrow(replaced[i], x.dtype) if i in replaced else x for i, x in enumerate(arrays)]
+
     def all_sizes(self, changes: Sizes) -> dict[str, int]:
         """With some dimensions at other sizes than their usual ones. Groups keep their size if they can."""
         sizes = {name: self.nearest_size(name, n) for name, n in {**self.sizes, **changes}.items()}
@@ -101,6 +121,8 @@ class Spec:
             if shared not in changes or sizes[name] % max(sizes[shared], 1):
                 group = math.gcd(self.sizes[name] // max(self.sizes[shared], 1), sizes[name])
                 sizes[shared] = sizes[name] // max(group, 1)
+        for counted, (name, size) in self.blocks.items():
+            sizes[counted] = math.ceil(sizes[name] / size) if size else 1
         return sizes | self.fit(sizes) if self.fit else sizes
 
     def nearest_size(self, name: str, size: int) -> int:

@@ -41,6 +41,7 @@ class Kind(Word):
     INFINITY = enum.auto()
     NAN = enum.auto()
     NAN_DROPPED = enum.auto()
+    NOT_RANDOM = enum.auto()  # a mask that it draws has another rate, or repeats itself
     # In the range of a model's numbers.
     NEAR_OVERFLOW = enum.auto()
     SWALLOWED = enum.auto()  # an infinity went into a step, and none came out

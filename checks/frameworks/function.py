@@ -48,6 +48,7 @@ class Outcome:
     overruns: Sequence[tuple[int, ...]] = ()  # the shapes of arrays of its own, just past which it wrote
     allocations: int = 0  # of such arrays, if they were watched
     left_out: Sequence[int] = ()  # arguments whose gradients were not asked for
+    detached: Sequence[int] = ()  # values through which it says that no gradient flows
 
     def of(self, quantity: Quantity) -> Sequence[Any]:
         return self.values if quantity is Quantity.VALUE else self.derivatives
@@ -92,6 +93,11 @@ class Function(Arrays):
     @staticmethod
     def wants_gradient(thing: Any) -> bool:
         """Whether an array, or a module, says that it is to be differentiated."""
+        return False
+
+    @staticmethod
+    def is_detached(y: Any) -> bool:
+        """Whether a result of a call that is differentiated says that it has no gradient."""
         return False
 
     @staticmethod
@@ -177,6 +183,7 @@ class Function(Arrays):
                 self.fetch(found, like=case.arrays),
                 places=self._places([y for y in found.of(quantity) if y is not None]),
                 overwritten=[i for i, (_, has_changed) in enumerate(placed) if has_changed()],
+                detached=[i for i, y in enumerate(found.values) if self.is_detached(y)],
             )
 
     def run_poisoned(self, case: Case, quantity: Quantity) -> Outcome:

@@ -14,6 +14,7 @@ Value = TypeVar("Value")
 Frame = tuple[str, int]  # a file and a line
 Stack = Any  # a float64 array whose first axis holds the truth and then its draws, or the truth alone
 PRODUCTS_PER_ELEMENT = 256  # multiply-adds that a matrix product does while another step makes one element
+FACTORED_PER_ELEMENT = 2  # multiply-adds of a factorisation, which is far slower than a product
 SORT_COST = 30  # elements of another step: the comparisons, and the probes at its many ties
 Turn = Callable[[list[Value], list[Value]], list[Value]]  # of a scan: from state and items to new state and results
 
@@ -52,6 +53,7 @@ class Step(abc.ABC):
     sums_the_batch: bool = False  # its terms include every row of the batch, as in a filter's gradient
     summed_axes: Sequence[int] = ()  # of a sum's first operand, where it has any that are summed whole
     factors: Format | None = None  # of a product: a coarser format to which the library's settings let it cut them
+    takes_float8: bool = False  # of a product
     in_float32: bool = False  # even a half-type kernel rounds it no further than that
     by_norm: bool = False  # its error follows the norm of a whole matrix, as in a factorisation
     deciders: Sequence[int] | None = None  # of a jump: the operands that say on which side it is. None for all.

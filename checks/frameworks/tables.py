@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from checks.core.errors import Unsupported
+
 
 def named(module: Any, names: str) -> dict[str, Any]:
     """Functions that take the reference's arguments as they are."""
@@ -10,6 +12,15 @@ def named(module: Any, names: str) -> dict[str, Any]:
 
 def lacking(names: str) -> dict[str, None]:
     return dict.fromkeys(names.split())
+
+
+def only_if(is_plain: bool, what: str) -> None:
+    if not is_plain:
+        raise Unsupported(f"The library's op has no {what}")
+
+
+def is_plain_attention(softcap: Any, align: str, return_lse: bool) -> bool:
+    return not softcap and align == "top_left" and not return_lse
 
 
 def spread(size: Any, rank: int) -> tuple[int, ...]:
@@ -34,14 +45,25 @@ def array_api(xp: Any) -> dict[str, Any]:
         "std": lambda x, correction, **params: xp.std(x, ddof=correction, **params),
         "vector_norm": getattr(xp.linalg, "vector_norm", xp.linalg.norm),
         "sort": sort,
+        **named(xp.linalg, "solve inv det slogdet qr eigh"),
+        **named(xp.fft, "fft ifft rfft irfft"),
+        "cholesky": lambda a, upper: xp.linalg.cholesky(a).swapaxes(-1, -2) if upper else xp.linalg.cholesky(a),
+        "svd": lambda a: xp.linalg.svd(a, full_matrices=False),
     }
 
 
-NOT_IN_ARRAY_LIBRARIES = lacking(
+# Only libraries of kernels have these.
+IN_NO_FRAMEWORK = lacking(
+    "quantize dequantize varlen_attention paged_attention apply_rope gated_linear_attention gated_delta_rule "
+    "selective_scan causal_conv1d topk_routing add_rms_norm linear_cross_entropy"
+)
+NOT_IN_ARRAY_LIBRARIES = IN_NO_FRAMEWORK | lacking(
     "lerp rsqrt relu relu6 leaky_relu prelu elu selu celu gelu silu mish softplus softsign hardtanh hardsigmoid "
     "hardswish glu swiglu geglu logcumsumexp topk layer_norm rms_norm batch_norm group_norm instance_norm normalize "
     "cosine_similarity mse_loss l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits cross_entropy "
     "nll_loss kl_div sigmoid_focal_loss linear cdist conv1d conv2d conv_transpose2d max_pool1d max_pool2d avg_pool2d "
     "embedding scatter_add attention rope erf erfc erfinv ndtr log_ndtr lgamma digamma logit entr xlogy xlog1py "
-    "sigmoid log_sigmoid softmax log_softmax logsumexp"
+    "sigmoid log_sigmoid softmax log_softmax logsumexp round_to scaled_matmul grouped_matmul adam_step dropout "
+    "batch_norm_update conv3d conv_transpose1d conv_transpose3d avg_pool1d avg_pool3d max_pool3d adaptive_avg_pool2d "
+    "solve_triangular"
 )

@@ -11,14 +11,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from checks.core.case import PLAIN, Case
-from checks.core.formats import FLOAT32, Format, is_floating, narrow
+from checks.core.formats import FAST_ACCUM, FLOAT32, Format, is_floating, narrow
 from checks.core.layouts import AnyLayout, Layout, lay_out
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST
 from checks.frameworks.steps import StepKind
 from checks.judge.judgement import Judgement
 from checks.judge.marks import Mark
-from checks.truth.products import REDUCED_PRODUCTS, with_reduced_products
+from checks.truth.products import REDUCED_PRODUCTS, with_fast_accum, with_reduced_products
 from refops.toolkit import widen
 
 _MOST_FETCHED = 2**24  # elements of a result on a device that are copied to the host to look for a cause
@@ -192,12 +192,28 @@ class _Failure:
 
     def _product(self) -> str:
         """The truth is computed again, with the factors of its products rounded as the hardware would."""
-        if StepKind.PRODUCT not in self.expected.survey.kinds or self.expected.precision.compute != FLOAT32:
+        if StepKind.PRODUCT not in self.expected.survey.kinds or self.expected.is_assembled:
+            return ""
+        if self._is_fast_accum():
+            return (
+                "float8 products that are summed in the tensor cores alone, which truncate, as with use_fast_accum. "
+                f'If that is meant, declare it: precision="{FAST_ACCUM.name}".'
+            )
+        if self.expected.precision.compute != FLOAT32:
             return ""
         for name, format, truncates in REDUCED_PRODUCTS:
             if self._explains(np.asarray(with_reduced_products(self.expected, format, truncates)[self.index])):
                 return f'products in {name}. If that is meant, declare it: precision="{format.name}".'
         return ""
+
+    def _is_fast_accum(self) -> bool:
+        expected = self.expected
+        if not expected.program.has_float8 or expected.precision.fast_accum or expected.quantity is not Quantity.VALUE:
+            return False
+        imitation = with_fast_accum(expected)[self.index]
+        is_known = np.isfinite(imitation) & np.isfinite(self.actual)
+        error, left = ((self.actual - own)[is_known] for own in (self.truth, imitation))
+        return bool(is_known.any()) and _rms(left) < _UNEXPLAINED * _rms(error)
 
     def _by_size(self) -> str:
         if self.trials is None or not self.families & {"ragged", "single", *_LONG_FAMILIES}:

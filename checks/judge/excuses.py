@@ -8,7 +8,7 @@ import numpy as np
 from checks.core.formats import FLOAT32, Format, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST
-from checks.judge import jumps, kinks
+from checks.judge import conventions, jumps, kinks
 from checks.judge.marks import Mark, Marked
 from checks.truth.expected import Expected
 
@@ -34,6 +34,8 @@ def excuse(marked: Sequence[Marked], expected: Expected) -> bool:
         _excuse_derivatives(marked, expected)
     at_kink = expected.quantity is not Quantity.VALUE and expected.backend is HOST and _excuse_kinks(marked, expected)
     jumps.excuse(dict(enumerate(marked)), expected)
+    if expected.spec.outputs.quantised:
+        jumps.excuse_integers(dict(enumerate(marked)), expected)
     return at_kink
 
 
@@ -42,7 +44,7 @@ def _excuse_rounded_settings(marked: Sequence[Marked], expected: Expected) -> No
     other = expected.reference.with_single_settings
     if other is None or expected.is_assembled or expected.precision.compute != FLOAT32:
         return
-    truths = Expected(other, expected.case, expected.quantity, expected.declared, expected.backend).truth
+    truths = expected.for_reference(other).truth
     for m, truth, moved in zip(marked, expected.truth, truths, strict=True):
         if is_floating(truth) and moved.shape == truth.shape:
             m.remark(m.having(Mark.INACCURATE) & (abs(m.actual - truth) <= m.allowed + abs(moved - truth)), Mark.LOOSE)
@@ -85,11 +87,13 @@ def _any_fails(marked: Sequence[Marked]) -> bool:
 def _excuse_values(marked: Sequence[Marked], expected: Expected) -> None:
     xp = expected.backend.xp
     may_leak = _has_masks(expected) and any(xp.isnan(x).any() for x in expected.case.arrays if is_floating(x))
+    if expected.spec.has_slots and not any(xp.isnan(y).any() for y in expected.truth):
+        may_leak = False  # the NaN is in no token. A cache holds whatever was there before.
     for m in marked:
         if expected.elementwise:
             m.remark(m.failing & _as_if_flushed(m.actual, expected), Mark.FLUSHED)
-        if expected.spec.convention:
-            m.remark(m.failing & _open_by_convention(m.actual, expected), Mark.CONVENTION)
+    conventions.excuse_values(marked, expected)
+    for m in marked:
         if may_leak:
             m.remark(m.having(Mark.NAN), Mark.LEAK)
     if _has_masks(expected) and not expected.spec.declared and not expected.is_assembled:
@@ -114,21 +118,11 @@ def _excuse_unread_inputs(marked: Sequence[Marked], expected: Expected) -> None:
 
 
 def _excuse_derivatives(marked: Sequence[Marked], expected: Expected) -> None:
-    value, xp = expected.value, expected.backend.xp
     for index, m in enumerate(marked):
         if expected.positions and not expected.elementwise and m.having(Mark.INACCURATE).any():
             m.remark(_carries_a_row(m, expected, index), Mark.LOOSE)
         m.remark(m.failing & _at_the_ends(expected, index), Mark.STEEP)
-    if expected.spec.convention and is_floating(value.truth[0]):
-        # Where the value is a matter of convention, so is its derivative.
-        unsettled = _open_by_convention(xp.nan_to_num(value.truth[0]), value)
-        for m in marked:
-            m.remark(m.failing & (unsettled if expected.elementwise else unsettled.any()), Mark.CONVENTION)
-
-
-def _open_by_convention(actual: Any, value: Expected) -> np.ndarray:
-    assert value.spec.convention
-    return np.asarray(value.spec.convention.accepts(np.asarray(actual), *map(np.asarray, value.wide.arrays)))
+    conventions.excuse_derivatives(marked, expected)
 
 
 def _is_subnormal(x: Any, dtype: Any) -> Any:
@@ -153,7 +147,8 @@ def _has_masks(expected: Expected) -> bool:
     if not spec.declared:  # the parallel form of a recurrence masks the future
         return expected.survey.selects or expected.survey.scans
     has_a_mask = not expected.elementwise and any(x.dtype == bool for x in expected.case.arrays)
-    return has_a_mask or spec.implicit_mask or spec.labels is not None
+    has_a_mask |= any(arg.additive for arg in spec.arg_list[: len(expected.case.arrays)])
+    return has_a_mask or spec.implicit_mask or spec.recurrent or spec.labels is not None
 
 
 def _at_the_ends(expected: Expected, index: int) -> np.ndarray:

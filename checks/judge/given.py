@@ -28,7 +28,7 @@ def observe(
     if _is_cleared(actual, expected):
         return [Observation(Verdict.PASS, elements=actual[0].size, sensitivity=_sensitivity(actual[0], expected))]
     judgement = judge(actual, expected)
-    numbers = judgement.observation({device: actual})
+    numbers = judgement.observation({device: judgement.actual})
     is_faulty = any(fault.verdict.is_fault for fault in judgement.faults)
     if numbers is None or (is_faulty and numbers.verdict is Verdict.PASS):
         return list(judgement.faults)
@@ -51,6 +51,8 @@ def _is_cleared(actual: Sequence[Any], expected: Expected) -> bool:
     """Whether an elementwise result passes with no need of the draws. A GPU fuses this into one pass over memory."""
     backend, form = expected.backend, [(y.shape, y.dtype) for y in expected.like]
     if backend is HOST or not expected.elementwise or not expected.reference.is_traced:
+        return False
+    if expected.spec.drop_rate is not None:
         return False
     if [(y.shape, y.dtype) for y in actual] != form:
         return False

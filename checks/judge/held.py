@@ -5,6 +5,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from checks.core.case import Operands
 from checks.core.formats import Format, is_floating
 from checks.core.words import Quantity
@@ -33,7 +35,10 @@ class Holding:
 
     @classmethod
     def of(cls, expected: Expected) -> "Holding":
-        maskable = expected.spec.maskable if expected.spec.declared else "masked" in expected.case.families
+        spec = expected.spec
+        maskable = spec.maskable or any(arg.additive for arg in spec.arg_list[: len(expected.case.arrays)])
+        if not spec.declared:
+            maskable = "masked" in expected.case.families
         formats = tuple(Format.of(y.dtype) for y in expected.value.like if is_floating(y))
         return cls(expected.quantity, expected.elementwise, maskable, formats, tuple(expected.positions))
 
@@ -62,4 +67,14 @@ def _where(backend: Backend, holding: Holding, *arrays: Any) -> list[Any]:
 
 
 def held(expected: Expected) -> list[Any]:
-    return expected.backend.run(_where, Holding.of(expected), expected.operands, expected.value.truth, expected.truth)
+    found = expected.backend.run(_where, Holding.of(expected), expected.operands, expected.value.truth, expected.truth)
+    no_derivative = expected.spec.outputs.no_derivative
+    if no_derivative is None or expected.quantity is Quantity.VALUE or not expected.case.arrays[0].size:
+        return found
+    arrays = [np.nan_to_num(np.asarray(x)) for x in expected.wide.arrays]
+    rows = no_derivative(*arrays, eps=expected.precision.eps)
+    leading = [y.shape[: rows.ndim] == rows.shape for y in expected.like]
+    return [
+        own & ~(rows.reshape(rows.shape + (1,) * (y.ndim - rows.ndim)) if fits else rows.any())
+        for own, y, fits in zip(found, expected.truth, leading, strict=True)
+    ]

@@ -10,7 +10,7 @@ import numpy as np
 
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
-from checks.judge import evidence, statistics
+from checks.judge import conventions, evidence, statistics
 from checks.judge.marking import summarise
 from checks.judge.marks import MESSAGES, Mark, Marked
 from checks.judge.statistics import Pattern, percent
@@ -29,6 +29,7 @@ class Judgement:
     faults: Sequence[Observation] = ()  # of shape and dtype
     at_kink: bool = False
     first_output: int = 0  # which output `summaries` begins with
+    actual: Sequence[Any] = ()  # what was judged
 
     @classmethod
     def of(cls, expected: Expected, marked: Sequence[Marked], first_output: int = 0, **more: Any) -> "Judgement":
@@ -141,7 +142,9 @@ class Judgement:
             return seen
         own, place = self.worst_place()
         index, worst = own + self.first_output, max(self.worst, Mark.SWAMPED)
-        message, *details = self._message(self.summaries[own])
+        message, *details = self._message(own)
+        if expected.spec.output_names:
+            message = f"In {expected.spec.output_names[index]}: {message}"
         seen = seen.but(
             kind=worst.kind,
             message=message,
@@ -152,13 +155,15 @@ class Judgement:
         )
         return seen.on_an_extreme_input() if expected.case.extreme else seen
 
-    def _message(self, summary: Summary) -> list[str]:
-        """In plain words, and then any detail."""
-        convention, limit = self.expected.spec.convention, self.expected.precision.limit
+    def _message(self, index: int) -> list[str]:
+        """Of one output, in plain words, and then any detail."""
+        summary, limit = self.summaries[index], self.expected.precision.limit
         if self.pattern and self.only_a_pattern:
             return [self.pattern[1].message, self.pattern[1].detail]
-        if self.worst is Mark.CONVENTION and convention:
-            return [f"{MESSAGES[Mark.CONVENTION]} {convention.text}."]
+        if self.worst is Mark.CONVENTION:
+            return [
+                f"{MESSAGES[Mark.CONVENTION]} {conventions.text(self.marked, self.expected, index, summary.place)}."
+            ]
         if self.worst is not Mark.INACCURATE or not summary.error > 0:
             return [MESSAGES[max(self.worst, Mark.SWAMPED)]]
         size = float(abs(summary.truth))

@@ -78,7 +78,7 @@ def _excuse_unseen(m: Marked, expected: Expected, index: int) -> None:
     xp, truth, wobble = expected.backend.xp, expected.truth[index], expected.wobble[index]
     moves = [abs(expected.departures[index][draw]) for draw in range(DRAWS)]
     is_alone = sum(_ALONE * move > wobble for move in moves) == 1
-    is_alone &= xp.isfinite(wobble) & (wobble > _ALONE * expected.tolerances[index].rounding(truth))
+    is_alone &= xp.isfinite(wobble) & (wobble > _ALONE * expected.tolerances[index].rounding(xp, truth))
     misses = sorted(float(xp.where(is_alone & (move == wobble), wobble**2, 0).sum()) for move in moves)
     if xp.where(_is_off(m), abs(m.actual - truth) ** 2, 0).sum() < misses[-2]:
         m.remark(_is_off(m), Mark.SWAMPED)

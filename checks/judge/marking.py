@@ -39,7 +39,7 @@ def _mark(
         units = tolerance.units(xp, truth, 0.0 if tolerance.exact else wobble_of(departures), floor)
         drawn = Drawn(units, departures, floor)
     found = rules.marks(xp, tolerance, actual, truth, units, where)
-    unit = xp.broadcast_to(tolerance.rounding(truth) if units is None else units.loose, truth.shape)
+    unit = xp.broadcast_to(tolerance.rounding(xp, truth) if units is None else units.loose, truth.shape)
     return Marked(actual, found, tolerance.limit * unit, rules.error_in_units(xp, actual, truth, unit, found), drawn)
 
 

@@ -10,7 +10,7 @@ from checks.truth.tolerance import Tolerance, Units
 Rule = tuple[Any, Mark]  # where it applies, and the mark that it gives
 
 
-def _overflows(xp: Any, format: Format, truth: Any) -> Any:
+def overflows(xp: Any, format: Format, truth: Any) -> Any:
     """Where the truth is too large for the format, even after rounding."""
     size = xp.maximum(abs(truth.real), abs(truth.imag)) if xp.iscomplexobj(truth) else abs(truth)
     return (size / format.largest >= 1 + format.eps / 4) | xp.isinf(truth)
@@ -24,7 +24,7 @@ def is_same(xp: Any, format: Format, actual: Any, truth: Any) -> Any:
         overflowed = xp.isinf(actual) & ((actual.real > 0) == (truth > 0))
     else:
         overflowed = xp.isnan(actual)
-    return (actual == truth) | xp.isnan(actual) & xp.isnan(truth) | overflowed & _overflows(xp, format, truth)
+    return (actual == truth) | xp.isnan(actual) & xp.isnan(truth) | overflowed & overflows(xp, format, truth)
 
 
 def _rules_without_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, held: Any) -> list[Rule]:
@@ -32,10 +32,12 @@ def _rules_without_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any
     if format is None:
         return [(~xp.asarray(held), Mark.NOT_HELD), (actual == truth, Mark.PASS)]
     error = abs(actual - truth)
-    if tolerance.exact:  # the truth may hold a constant that the format cannot
+    if tolerance.exact and format.only_stores:
+        close = error <= format.distance(xp, truth)
+    elif tolerance.exact:  # the truth may hold a constant that the format cannot
         close = (error < format.eps / 2 * abs(truth)) | (error <= format.subnormal / 2)
     else:
-        close = error <= tolerance.limit * tolerance.rounding(truth)
+        close = error <= tolerance.limit * tolerance.rounding(xp, truth)
     rules = [(~xp.asarray(held), Mark.NOT_HELD)]
     if tolerance.is_value:
         signs_differ = xp.signbit(actual.real) != xp.signbit(truth.real)
@@ -59,7 +61,7 @@ def _rules_with_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, u
         (~finite, Mark.INFINITY),
         ((size < 2 * format.tiny) & (actual == 0) | (error <= tolerance.flush), Mark.FLUSHED),
         (error <= loose, Mark.LOOSE),
-        (_overflows(xp, format, truth), Mark.INFINITY),
+        (overflows(xp, format, truth), Mark.INFINITY),
     ]
 
 
@@ -86,7 +88,7 @@ def error_in_units(xp: Any, actual: Any, truth: Any, unit: Any, found: Any) -> A
 
 
 def is_finite_in(xp: Any, format: Format, truth: Any) -> Any:
-    return xp.isfinite(truth) & ~_overflows(xp, format, truth)
+    return xp.isfinite(truth) & ~overflows(xp, format, truth)
 
 
 def spoils_derivatives(xp: Any, arrays: Sequence[Any], maskable: bool) -> list[Any]:

@@ -93,7 +93,7 @@ class _Slicer:
 
 
 def _rows(expected: Expected) -> Rows | None:
-    if not is_too_large(expected):
+    if not is_too_large(expected) or expected.is_assembled:
         return None
     return independent_rows(expected.reference, expected.case.arrays, backend=expected.backend)
 

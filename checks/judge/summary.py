@@ -59,7 +59,7 @@ def _with_power(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any, f
     units, departures, floor = m.drawn
     tight = tolerance.limit * units.tight
     has_signal = (size > _ONLY_NOISE * xp.where(xp.isfinite(tight), tight, 0)).any()
-    is_close = (error <= tolerance.limit * tolerance.rounding(size)).all()
+    is_close = (error <= tolerance.limit * tolerance.rounding(xp, size)).all()
     has_power = (~units.swamped & (size > tight)).any() | is_close & size.any()
     least = tolerance.format.eps * size if tolerance.format else 0  # an exact result is still rounded to its format
     reach = xp.where(size > xp.maximum(m.allowed, least), size / (m.allowed + error + least), 0)

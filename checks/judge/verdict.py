@@ -9,7 +9,7 @@ from checks.core.formats import Format, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.backend import HOST
-from checks.judge import assertions, evidence, jumps, kinks, slices
+from checks.judge import assertions, choices, evidence, jumps, kinks, slices
 from checks.judge.excuses import excuse
 from checks.judge.held import held
 from checks.judge.judgement import Judgement
@@ -22,19 +22,24 @@ from checks.truth.noise import DRAWS
 _MOST_FETCHED = 2**23  # elements of a case that the host takes over from a device, to test subgradients
 
 
-def judge(actual: Sequence[Any | None], expected: Expected) -> Judgement:
-    """None stands for an output that the subject need not give, and does not. A wrong dtype hides no wrong number."""
+def judge(actual: Sequence[Any | None], expected: Expected, values: Sequence[Any | None] = ()) -> Judgement:
+    """None stands for an output that the subject need not give, and does not. A wrong dtype hides no wrong number.
+
+    `values` are what it returned along with a derivative. They show what it chose, where it is free to choose.
+    """
     faults = _faults_of_form(actual, expected)
     if len(actual) != len(expected.like):
-        return Judgement(expected, [], faults=faults)
+        return Judgement(expected, [], faults=faults, actual=actual)
     expected = expected.allowing([x for x in actual if x is not None])
     actual = [None if x is None or x.shape != y.shape else x for x, y in zip(actual, expected.like, strict=True)]
     with expected.backend.scope():
+        faults += choices.faults(actual, expected)
+        actual, expected = choices.followed(actual, expected, actual if expected.quantity is Quantity.VALUE else values)
         if expected.backend is HOST:
             found = _on_the_host(actual, expected)
         else:
             found = slices.judge(actual, expected, _on_a_device)
-    return dataclasses.replace(found, faults=faults)
+    return dataclasses.replace(found, faults=faults, actual=actual)
 
 
 def _marked(actual: Sequence[Any | None], expected: Expected) -> list[Marked]:
@@ -125,6 +130,10 @@ def _faults_of_form(actual: Sequence[Any | None], expected: Expected) -> list[Ob
     if len(given) != len(due):
         return [fault_of_form(Kind.SHAPE, problems[Kind.SHAPE], expected)]
     allowed = [_allowed_dtypes(y.dtype, expected) for y in due]
+    for index, (x, y) in enumerate(zip(given, due, strict=True)):
+        is_free = index in expected.spec.outputs.any_dtype and not expected.positions
+        if is_free and (expected.spec.outputs.quantised or is_floating(x) == is_floating(y)):
+            allowed[index].append(x.dtype)
     wider = [[x.dtype] if _is_wider(x, y, expected) else [] for x, y in zip(given, due, strict=True)]
     problems[Kind.DTYPE] = assertions.wrong_dtype(given, [own + more for own, more in zip(allowed, wider, strict=True)])
     found = [fault_of_form(kind, message, expected) for kind, message in problems.items() if message]

@@ -8,6 +8,7 @@ from checks.core.formats import is_floating
 from checks.core.result import Observation
 from checks.core.words import Mode, Quantity, Verdict
 from checks.frameworks.function import Outcome
+from checks.judge import choices
 from checks.judge.judgement import Judgement
 from checks.judge.verdict import judge
 from checks.kernels.subject import Subject
@@ -17,16 +18,23 @@ from checks.truth.expected import Expected
 @dataclasses.dataclass
 class Attempt:
     outcome: Outcome
-    arrays: Sequence[Any]  # what was judged; None for a result that the kernel need not give
+    asked: Expected  # the judgement's own may follow what the kernel chose
     judgement: Judgement
     faults: list[Observation]  # all but those of the numbers
 
     @classmethod
     def of(cls, subject: Subject, outcome: Outcome, expected: Expected) -> "Attempt":
-        is_value = expected.quantity is Quantity.VALUE
-        arrays = subject.values(outcome, expected) if is_value else subject.derivatives(outcome, expected)
-        judgement = judge(arrays, expected.allowing(outcome.values))
-        return cls(outcome, arrays, judgement, [*subject.side_effects(outcome, expected), *judgement.faults])
+        values, due = subject.values(outcome, expected.value), expected.allowing(outcome.values)
+        if expected.quantity.takes_cotangents:
+            due = choices.with_cotangents_times(due, dict.fromkeys(subject.without_gradient(values, due.value), 0))
+        arrays = values if expected.quantity is Quantity.VALUE else subject.derivatives(outcome, expected)
+        judgement = judge(arrays, due, values)
+        return cls(outcome, expected, judgement, [*subject.side_effects(outcome, expected), *judgement.faults])
+
+    @property
+    def arrays(self) -> Sequence[Any]:
+        """What was judged; None for a result that the kernel need not give."""
+        return self.judgement.actual
 
     @property
     def has_derivatives(self) -> bool:
@@ -51,7 +59,7 @@ class Attempt:
         is_same = subject.function.are_identical(outcome.of(quantity), own.of(quantity))
         if is_same and outcome.overwritten == own.overwritten and not outcome.overruns:
             return []
-        other = Attempt.of(subject, outcome, before.expected)
+        other = Attempt.of(subject, outcome, self.asked)
         found = [fault for fault in other.faults if self.is_news(fault)]
         numbers = other.judgement.observation({subject.device: other.arrays})
         if numbers and numbers.verdict in (Verdict.NOTE, Verdict.FAIL):

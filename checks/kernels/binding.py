@@ -203,6 +203,7 @@ def _parameter_for(op: refops.Op, name: str, value: Any, given: Mapping[str, Any
     if name in defaults:
         return name
     alike = [own for own, usual in defaults.items() if type(usual) is type(value) or given.get(own, ...) == value]
+    alike = [own for own in alike if own in name.split("_")] or alike  # as in is_causal
     if len(alike) != 1:
         raise UsageError(
             f"The reference is {op!r}, and nothing says which of its parameters {value!r} is. Pass it in `kwargs`, "

@@ -71,7 +71,7 @@ class Explainer:
     def explained(self, subject: Subject, attempt: Attempt, seen: Observation) -> Observation:
         expected = attempt.judgement.expected
         units = attempt.judgement.units if attempt.judgement.worst is Mark.INACCURATE else math.inf
-        trials = _Trials(subject, expected.case, expected.quantity, units)
+        trials = _Trials(subject, attempt.asked.case, expected.quantity, units)
         kind = expected.quantity is Quantity.VALUE, attempt.judgement.worst
         self._tested.append(kind)
         is_tested = subject.can_run_again and self._tested.count(kind) <= _MOST_TESTED
@@ -106,5 +106,5 @@ class Explainer:
         count = _TRIALS_IF_EACH_COMPILES if subject.function.compiles else _SHRINKING_TRIALS
         places = dict(zip(expected.like[index].shape, place, strict=True))
         with contextlib.suppress(OutsideDomain):
-            shrink(subject.job.suite, expected.case, fails, is_small, places, count)
+            shrink(subject.job.suite, trials.case, fails, is_small, places, count)
         return shown[-1]

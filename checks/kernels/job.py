@@ -15,7 +15,7 @@ from checks.core.call import COTANGENT, Call, Leaf, Role
 from checks.core.case import PLAIN
 from checks.core.devices import is_gpu
 from checks.core.errors import OutsideDomain, Unsupported, UsageError
-from checks.core.formats import Format, is_floating, is_floating_dtype
+from checks.core.formats import Format, is_floating, is_floating_dtype, only_stores
 from checks.core.result import Topic
 from checks.core.spec import Spec
 from checks.core.words import QUANTITIES_OF_ORDER, Effort
@@ -143,7 +143,8 @@ class Job:
         if self.framework != OWN:
             return self.adapter(self.callable(), self.call, device)
         identity = self.truth.name, self.truth.settings
-        return PackedFunction(self.callable(), self.call, device, QUANTITIES_OF_ORDER[self.order], identity)
+        order = 0 if self.truth.spec.outputs.quantised else self.order
+        return PackedFunction(self.callable(), self.call, device, QUANTITIES_OF_ORDER[order], identity)
 
     @functools.cached_property
     def suite(self) -> Suite:
@@ -194,7 +195,7 @@ class Job:
         spec = dataclasses.replace(spec, written=(*self._writable(list(spec.args)), *(own.written if own else ())))
         aliases: dict[str, str] = {}
         if self.binding:
-            spec = dataclasses.replace(spec, domains=self.binding.domains)
+            spec = dataclasses.replace(spec, domains={**spec.domains, **self.binding.domains})
             for i, dims in self.binding.dims.items():
                 aliases |= dict(zip(dims, spec.arg_list[i].dims.split(), strict=True))
         for name, arg in spec.args.items():
@@ -203,8 +204,14 @@ class Job:
 
     def _dtypes(self, spec: Spec) -> list[np.dtype]:
         usual = {"index": self.adapter.index_dtype, "mask": "bool"}
-        given = [x.dtype for x in self.examples] or [np.dtype(usual.get(arg.role, "float32")) for arg in spec.arg_list]
-        return [np.dtype(self.dtype) if self.dtype and is_floating_dtype(one) else one for one in given]
+        declared = [np.dtype(arg.dtype or usual.get(arg.role, "float32")) for arg in spec.arg_list]
+        given = [x.dtype for x in self.examples] or declared
+        if self.dtype is None:
+            return given
+        # Where float8 elements stand beside wider scales, a dtype is meant for those of its own sort.
+        wanted, floating = np.dtype(self.dtype), set(filter(is_floating_dtype, given))
+        replaced = {one for one in floating if only_stores(one) == only_stores(wanted)} or floating
+        return [wanted if one in replaced else one for one in given]
 
     def _inferred_spec(self) -> Spec:
         truth, examples = self.truth, self.examples
@@ -232,15 +239,17 @@ class Job:
             count = signatures.arity(
                 self.adapter, self.callable(), least, len(spec.args), self.kwargs, self.truth.settings
             )
-        else:  # libraries reach their fused kernels for an implicit mask only if they get no other
-            count = len(spec.args) - 1 if spec.implicit_mask else len(spec.args)
+        else:  # libraries draw their own masks, and reach a fused kernel for an implicit one only if they get no other
+            last = spec.arg_list[-1]
+            is_left_out = (spec.implicit_mask and last.role == "mask") or (last.drawn and self.is_library)
+            count = len(spec.args) - 1 if is_left_out else len(spec.args)
         if not least <= count <= len(spec.args):
             raise UsageError(
                 f"The kernel takes {count} array(s), but the reference is {self.truth.op!r}. Pass its other arguments "
                 "in `kwargs`, or bind them with a lambda and tell the reference about them with `params`."
             )
         spec = specs.with_first_arguments(spec, count)
-        return specs.like_examples(spec, self.examples) if self.examples else spec
+        return specs.without_unused_dimensions(specs.like_examples(spec, self.examples) if self.examples else spec)
 
 
 def _in_its_role(leaf: Leaf, name: str, role: Role) -> Leaf:

@@ -14,6 +14,7 @@ from checks.core.formats import is_floating
 from checks.core.result import Observation
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.function import Evaluation, Outcome
+from checks.judge import chance
 from checks.judge.judgement import Judgement
 from checks.kernels.attempt import Attempt
 from checks.kernels.placement import prepared
@@ -25,6 +26,8 @@ LAUNCHES = 2500  # a race on 1 launch in 500 escapes these less than 1 time in 1
 _BURST = 64  # launches between two looks at their results
 _PATIENCE = 5.0  # seconds for the launches of a slow kernel. The coverage says how many there were.
 _POOLED_ELEMENTS, _MOST_POOLED = 512, 64  # a result is pooled over calls until it has about so many elements
+_DRAWN_ELEMENTS, _FEWEST_DRAWN, _MOST_DRAWN = 2**20, 2, 256  # of the masks that are pooled, and of their calls
+_ALWAYS_THE_SAME = "It is a pure function, and draws the same mask at each call. Whether calls differ was not checked."
 
 
 class Launched(NamedTuple):
@@ -97,6 +100,23 @@ def pooled(subject: Subject, case: Case, quantity: Quantity) -> Observation | No
     ]
     seen = Judgement(shown.judgement.expected, summaries).observation({subject.device: shown.arrays})
     return seen.but(message=f"Over {count} calls: {seen.message}") if seen and seen.message else seen
+
+
+def independence(subject: Subject, case: Case) -> list[Observation]:
+    """Of the masks that a kernel draws. Every input is 1, so each zero of a result was dropped."""
+    (x,), rate = case.arrays, subject.job.suite.spec.drop_rate
+    assert rate is not None
+    case, masks = dataclasses.replace(case, arrays=(np.ones(x.shape, x.dtype),)), []
+    for _ in range(min(max(_DRAWN_ELEMENTS // max(x.size, 1), _FEWEST_DRAWN), _MOST_DRAWN)):
+        outcome = subject.run(case, Quantity.VALUE)
+        if isinstance(outcome, Observation):
+            return [outcome]
+        if [y.shape for y in outcome.values] != [x.shape] or not x.size:  # the other cases say so
+            return []
+        masks.append(outcome.values[0] != 0)
+    if not subject.function.keeps_state and all(np.array_equal(masks[0], own) for own in masks):
+        return [Observation.unsupported(_ALWAYS_THE_SAME), chance.observe(np.stack(masks[:1]), rate)]
+    return [chance.observe(np.stack(masks), rate)]
 
 
 def is_batch_invariant(subject: Subject, case: Case) -> bool | None:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from checks.core.case import Case
+from checks.core.case import STALE, Case
 from checks.core.errors import Unsupported
 from checks.core.formats import is_floating
 from checks.core.words import Quantity
@@ -34,11 +34,25 @@ def _without_masked(backend: Backend, settings: None, values: Sequence[Any], cot
     return kept, xp.stack([xp.isnan(y).any() for y in values]).any()
 
 
+def _with_stale_slots(value: Expected) -> Case:
+    """With NaN in each row of an argument that no result reads. Not even a cotangent of NaN reaches such a row."""
+    gradient, arrays, xp = value.of(Quantity.GRAD), list(value.case.arrays), value.backend.xp
+    with value.backend.scope(), contextlib.suppress(Unsupported):
+        reached = gradient.at(gradient.wide.arrays, cotangents=[g * np.nan for g in gradient.wide.cotangents])
+        for i, own in zip(gradient.positions, reached, strict=True):
+            is_unread = (own == 0).all(-1, keepdims=True) if own.ndim > 1 else np.False_
+            if not is_unread.all():  # if it were, the reference would only have no gradient for it
+                arrays[i] = xp.where(is_unread, np.nan, gradient.wide.arrays[i]).astype(arrays[i].dtype)
+    return dataclasses.replace(value.case, arrays=tuple(arrays))
+
+
 def prepared(job: Job, case: Case, backend: Backend = HOST) -> Expected:
     """The expected value of a case. Its `case` is the one to run."""
     case = placed(case, backend, with_tangents=backend is HOST or job.has_large_tangents)
     value = Expected(job.truth, case, Quantity.VALUE, job.precision, backend)
     is_whole = backend is HOST or not slices.is_too_large(value)
+    if STALE in case.families and is_whole and not isinstance(backend, Rehearsal):
+        return value.for_case(_with_stale_slots(value))
     if "masked" in case.families and not value.elementwise and case.cotangents and is_whole:
         # A masked output takes no cotangent. And where -inf makes NaN, it was no mask.
         cotangents, has_nan = backend.run(_without_masked, None, value.truth, case.cotangents)

@@ -245,7 +245,7 @@ class Runner:
 
     def _in_mode(self, attempts: Mapping[str, Attempt], mode: Mode) -> Iterator[Seen]:
         for device, plain in attempts.items():
-            subject, expected = self.subjects[device], plain.judgement.expected
+            subject, expected = self.subjects[device], plain.asked
             if self.has_lost_a_device or device == self._invited or not subject.has_mode(mode, expected):
                 continue
             outcome = subject.run(expected.case, expected.quantity, mode)

@@ -15,7 +15,7 @@ from checks.kernels.placement import backend_of, prepared
 from checks.kernels.state import Step
 from checks.kernels.subject import Subject
 
-FAMILIES = {*state.FAMILIES, "repeated", "pooled", "alone"}
+FAMILIES = {*state.FAMILIES, "repeated", "pooled", "alone", "independent"}
 
 
 def observe(subject: Subject, case: Case) -> Iterator[tuple[Quantity, Observation]]:
@@ -27,6 +27,9 @@ def observe(subject: Subject, case: Case) -> Iterator[tuple[Quantity, Observatio
             )
         return
     backend = backend_of(subject.job, case, subject.device)
+    if "independent" in case.families:
+        yield from ((Quantity.VALUE, seen) for seen in launches.independence(subject, placed(case, backend, False)))
+        return
     if backend is not HOST and not case.families & state.FAMILIES:
         yield Quantity.VALUE, Observation.unsupported("Races are checked on small shapes. Pin one first.")
         return

@@ -60,6 +60,7 @@ class _Ran(NamedTuple):
 
     allocations: int
     blank: frozenset[int]  # the targets for which it gave no gradient, or zeros
+    detached: Sequence[int]  # the values that have no gradient
 
 
 def shapes_line(names: Sequence[str], shapes: Shapes) -> str:
@@ -143,7 +144,7 @@ class Subject:
             floating = [i for i, x in enumerate(self._plain_block.arrays) if is_floating(x)]
             gradients = dict(zip(floating, found.derivatives, strict=False)) if quantity is Quantity.GRAD else {}
             targets = [i for i in gradients if self.function.call.arrays[i].role is Role.TARGET]
-            ran = _Ran(found.allocations, frozenset(i for i in targets if _is_blank(gradients[i])))
+            ran = _Ran(found.allocations, frozenset(i for i in targets if _is_blank(gradients[i])), found.detached)
         self._plain.setdefault((quantity, mode), ran if isinstance(found, Outcome) else found)
 
     def run(self, case: Case, quantity: Quantity, mode: Mode | None = None) -> Outcome | Observation:
@@ -268,14 +269,26 @@ class Subject:
     def values(self, outcome: Outcome, value: Expected) -> list[Any]:
         """With None for the outputs that a kernel may leave out, if it does."""
         found: list[Any] = list(outcome.values)
-        optional = value.spec.optional_outputs
+        optional = value.spec.outputs.optional
         if len(found) + len(optional) == len(value.like):
             for index in sorted(optional):
                 found.insert(index, None)
         return found
 
+    def without_gradient(self, values: Sequence[Any], value: Expected) -> list[int]:
+        """The optional outputs that it leaves out, or gives without a gradient."""
+        optional = value.spec.outputs.optional
+        if not optional or len(values) != len(value.like):
+            return []
+        if any(y is None for y in values):
+            return list(optional)
+        plain = self._on_plain_input(Quantity.GRAD) if self.can_run_again else None
+        return [index for index in optional if isinstance(plain, _Ran) and index in plain.detached]
+
     def derivatives(self, outcome: Outcome, expected: Expected) -> list[Any]:
         """One that is left out counts as zero. It is None for a target that the kernel never differentiates."""
+        if expected.quantity is Quantity.JVP and expected.spec.outputs.optional:
+            return self._tangents(outcome, expected)
         if len(outcome.derivatives) != len(expected.like):
             return list(outcome.derivatives)
         found: list[Any] = list(zeros_for_missing(outcome.derivatives, expected.like))
@@ -291,6 +304,16 @@ class Subject:
                 is_never_given = not self.differentiates(position) and _is_blank(outcome.derivatives[index])
                 if is_fixed or is_never_given or position in outcome.left_out:
                     found[index] = None
+        return found
+
+    def _tangents(self, outcome: Outcome, expected: Expected) -> list[Any]:
+        """Of an op with optional outputs, with None for those that have no derivative."""
+        values, given, found = self.values(outcome, expected.value), iter(outcome.derivatives), []
+        left_out = self.without_gradient(values, expected.value)
+        for index, y in enumerate(values):
+            if y is None or is_floating(y):
+                own = None if y is None else next(given)
+                found.append(None if index in left_out else zeros_for_missing([own], [y])[0])
         return found
 
     def differentiates(self, position: int) -> bool:

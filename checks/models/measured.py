@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from checks.core.formats import FLOAT32, Format, Precision, coarsest
+from checks.core.formats import Format, Precision
 from checks.core.result import Observation
 from checks.core.words import Verdict
 from checks.frameworks.steps import StepKind
@@ -47,5 +47,4 @@ class Measured:
 
 
 def precision_of(formats: Iterable[Format | None]) -> Precision:
-    format = coarsest(one for one in formats if one and not one.only_stores) or FLOAT32
-    return Precision(format, format, format)
+    return Precision.of((), (), *formats)

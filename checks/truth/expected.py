@@ -24,22 +24,29 @@ _WORTH_A_THREAD = 2**15  # elements for each. With fewer, the time goes into Pyt
 
 
 def truth_program(
-    reference: Reference, quantity: Quantity, arrays: Sequence[Any], declared: Format | None = None
+    reference: Reference, quantity: Quantity, arrays: Sequence[Any], *inside: Format | None
 ) -> TruthProgram:
-    """`declared` is a format that the subject computes in, below that of its arrays."""
+    """`inside` are formats that the subject computes in, below that of its arrays."""
     outputs = reference.outputs(arrays)
     shapes = {x.shape for x in arrays if x.shape or quantity is not Quantity.VALUE}  # a value may meet scalars
     elementwise = reference.spec.elementwise and shapes <= {outputs[0].shape}
     if reference.spec.declared:
-        return TruthProgram(reference, quantity, Precision.of(arrays, outputs, declared, None), elementwise)
+        precision = Precision.of(arrays, outputs, *inside)
+        return TruthProgram(reference, quantity, precision, elementwise, has_float8=precision.input.only_stores)
     survey = reference.survey(arrays)
-    precision = Precision.of(arrays, outputs, declared, survey.computed)
+    precision = Precision.of(arrays, outputs, *inside, survey.computed)
     is_a_tail = {kind for kind in survey.kinds if kind.computes} == {StepKind.TAIL}
-    return TruthProgram(reference, quantity, precision, elementwise, is_a_tail)
+    has_float8 = precision.input.only_stores or bool(survey.stored and survey.stored.only_stores)
+    return TruthProgram(reference, quantity, precision, elementwise, is_a_tail, has_float8=has_float8)
 
 
 def _truth(backend: Backend, program: TruthProgram, operands: Operands, moved: Operands | None) -> Truth:
     return program.truth(backend, operands, moved)
+
+
+def _other_truth(backend: Backend, settings: tuple[Any, ...], operands: Operands) -> list[Any]:
+    program, rounding, *options = settings
+    return program.truth(backend, operands, rounding=functools.partial(rounding, *options)).arrays
 
 
 def _departures(
@@ -56,7 +63,8 @@ def wobble_of(departures: Any) -> Any:
 class Expected:
     """Each list has one entry per output of the quantity. Truth and draws are computed when they are first needed.
 
-    The case's arrays, and all that is computed from them, are those of `backend`.
+    The case's arrays, and all that is computed from them, are those of `backend`. `declared` is what the user says
+    that the subject computes in, and `returned` a coarser format than is due in which it gave its results.
     """
 
     def __init__(
@@ -66,10 +74,11 @@ class Expected:
         quantity: Quantity = Quantity.VALUE,
         declared: Format | None = None,
         backend: Backend = HOST,
+        returned: Format | None = None,
     ) -> None:
         self.reference, self.spec, self.case, self.quantity = reference, reference.spec, case, quantity
-        self.declared, self.backend = declared, backend
-        self.program = truth_program(reference, quantity, case.arrays, declared)
+        self.declared, self.backend, self.returned = declared, backend, returned
+        self.program = truth_program(reference, quantity, case.arrays, declared, returned)
         self.precision, self.elementwise = self.program.precision, self.program.elementwise
         self.operands = case.operands(quantity)
         self.survey = reference.survey(case.arrays)
@@ -134,20 +143,23 @@ class Expected:
         """Any quantity of the same case."""
         if quantity is self.quantity:
             return self
-        other = Expected(self.reference, self.case, quantity, self.declared, self.backend)
+        other = Expected(self.reference, self.case, quantity, self.declared, self.backend, self.returned)
         if self.quantity is Quantity.VALUE:
             other._value = self
         return other
 
     def for_case(self, case: Case, backend: Backend | None = None) -> "Expected":
         """The same quantity of another case."""
-        return Expected(self.reference, case, self.quantity, self.declared, backend or self.backend)
+        return Expected(self.reference, case, self.quantity, self.declared, backend or self.backend, self.returned)
+
+    def for_reference(self, reference: Reference) -> "Expected":
+        return Expected(reference, self.case, self.quantity, self.declared, self.backend, self.returned)
 
     def on_the_host(self) -> "Expected":
         return self.for_case(self.case.map(HOST.put), HOST)
 
     def knowing(self, truth: list[Any], departures: list[Any], tolerances: list[Tolerance]) -> "Expected":
-        """With results that were put together from slices. The reference cannot be asked about these again."""
+        """With results that were put together from slices, or masked. The reference cannot be asked about them."""
         other = self.for_case(self.case)
         other.truth, other.departures, other.tolerances, other.is_assembled = truth, departures, tolerances, True
         other._value = self._value
@@ -155,10 +167,10 @@ class Expected:
 
     def allowing(self, returned: Sequence[Any]) -> "Expected":
         """For a subject that returned a coarser dtype than is due. That is one finding, and should not cause others."""
-        format = coarsest(formats_of(returned))
-        if format is None or format.eps <= self.precision.compute.eps or format.only_stores:
+        format = coarsest(own for own in formats_of(returned) if not own.only_stores)
+        if format is None or format.eps <= self.precision.compute.eps:
             return self
-        return Expected(self.reference, self.case, self.quantity, format, self.backend)
+        return Expected(self.reference, self.case, self.quantity, self.declared, self.backend, format)
 
     def at(
         self, arrays: Sequence[Any], tangents: Sequence[Any] | None = None, cotangents: Sequence[Any] | None = None
@@ -170,6 +182,10 @@ class Expected:
             return self.run(_truth, self.program, own, moved).arrays
         except OutsideDomain:
             return [self.backend.xp.full(y.shape, math.nan) for y in self.truth]
+
+    def with_steps(self, rounding: type, *options: Any) -> list[Any]:
+        """The truth if its steps were done otherwise, by a subclass of Rounding that takes these options first."""
+        return self.run(_other_truth, (self.program, rounding, *options), self.operands)
 
     def draw(self, gain: float = 1, seed: int = 0) -> list[Any]:
         """Each draw's departure from the truth, with the noise times `gain`. Another `seed` gives other draws."""

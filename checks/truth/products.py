@@ -1,18 +1,19 @@
-"""The truth as it would be if matrix products rounded their factors, to test whether a kernel's do."""
+"""The truth as it would be if matrix products rounded their factors or sums, to test whether a kernel's do."""
 
-import functools
 from typing import Any
 
-from checks.core.case import Operands
+import numpy as np
+
 from checks.core.formats import BFLOAT16, TF32, Format, is_floating
 from checks.frameworks.backend import Backend
 from checks.frameworks.steps import Step, StepKind
 from checks.truth.expected import Expected
-from checks.truth.program import TruthProgram
 from checks.truth.rounding import Draws, Rounding, Rules
 
 # A name, the format of the factors, and whether they are cut off. Tensor cores do that to what was not rounded first.
 REDUCED_PRODUCTS = [("TF32", TF32, False), ("TF32", TF32, True), ("bfloat16", BFLOAT16, False)]
+_TERMS_AT_ONCE, _SUM_BITS = 32, 13  # of Hopper's float8 tensor cores
+_CORNER = 16  # rows and columns of a product that are imitated
 
 
 class _ReducedProducts(Rounding):
@@ -33,10 +34,33 @@ class _ReducedProducts(Rounding):
         return self._xp.ldexp(self._whole(fraction * self._steps) / self._steps, exponent)
 
 
-def _truth(backend: Backend, settings: tuple[TruthProgram, Format, bool], operands: Operands) -> list[Any]:
-    program, format, truncates = settings
-    return program.truth(backend, operands, rounding=functools.partial(_ReducedProducts, format, truncates)).arrays
-
-
 def with_reduced_products(expected: Expected, format: Format, truncates: bool) -> list[Any]:
-    return expected.run(_truth, (expected.program, format, truncates), expected.operands)
+    return expected.with_steps(_ReducedProducts, format, truncates)
+
+
+def truncated_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """a @ b as the tensor cores sum it. The sum so far and the next terms are cut to the largest one's last place."""
+    total = np.zeros((len(a), 1, b.shape[1]))
+    for start in range(0, len(b), _TERMS_AT_ONCE):
+        taken = slice(start, start + _TERMS_AT_ONCE)
+        terms = np.concatenate([total, a[:, taken, None] * b[taken]], 1)
+        place = np.ldexp(1.0, np.frexp(abs(terms).max(1, keepdims=True))[1] - 1 - _SUM_BITS)
+        total = (np.trunc(terms / place) * place).sum(1, keepdims=True)
+    return total[:, 0]
+
+
+class _FastAccum(Rounding):
+    def step(self, step: Step, inputs: list[Draws]) -> list[Draws]:
+        results = super().step(step, inputs)
+        if step.kind is not StepKind.PRODUCT:
+            return results
+        found = np.full(results[0].stack.shape, np.nan)
+        a, b, *others = (self._backend.hand_over(x.truth) for x in inputs)
+        if not others and a.ndim == b.ndim == 2 and list(step.summed_axes) == [1] and a.shape[1] == len(b):
+            found[0, :_CORNER, :_CORNER] = truncated_product(a[:_CORNER], b[:, :_CORNER])
+        return [results[0]._replace(stack=self._backend.put(found)), *results[1:]]
+
+
+def with_fast_accum(expected: Expected) -> list[Any]:
+    """On the host, and only in a corner. The rest is NaN."""
+    return expected.on_the_host().with_steps(_FastAccum)

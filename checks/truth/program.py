@@ -47,6 +47,7 @@ class TruthProgram:
     elementwise: bool
     is_a_tail: bool = False  # its one computing step is of that kind
     slices: float = 1  # the whole case has this many times as many rows
+    has_float8: bool = False  # among its arguments, or on their way
 
     @property
     def rules(self) -> Rules:
@@ -54,7 +55,8 @@ class TruthProgram:
         spec = self.reference.spec
         is_unary_op = spec.declared and self.elementwise and len(spec.args) == 1
         has_gates = not (is_unary_op or self.is_a_tail)
-        return Rules(self.precision, not spec.declared, has_gates, self.elementwise, self.slices)
+        either_way = not spec.declared or spec.outputs.quantised
+        return Rules(self.precision, either_way, has_gates, self.elementwise, self.slices, self.has_float8)
 
     def _walk(self, backend: Backend, hook: Rounding, operands: Operands, values: Sequence[Draws]) -> list[Draws]:
         found = self.reference.walk(backend, hook, self.quantity, operands, values)

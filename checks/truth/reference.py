@@ -24,7 +24,7 @@ from checks.frameworks.function import Function
 from checks.frameworks.jax.traced import TracedFunction
 from checks.frameworks.steps import Hook, Survey, Value
 from checks.truth import specs
-from refops.toolkit import TEXTBOOK, declaration_of
+from refops.toolkit import TEXTBOOK, Outputs, declaration_of
 
 
 class Reference(abc.ABC):
@@ -133,14 +133,28 @@ class JaxReference(Reference):
         self.source, self.name = function, name_of(function)
         self.op = function if isinstance(function, refops.Op) else None
         self.settings = _with_defaults(self.op, self.params) if self.op else self.params
-        self.spec = specs.declared(declaration_of(self.op), self.settings) if self.op else Spec(elementwise=elementwise)
+        self.spec = _spec_of(self.op, self.settings) if self.op else Spec(elementwise=elementwise)
         if self._changes.get("canonical"):  # its results may have any form
-            self.spec = dataclasses.replace(self.spec, elementwise=False, optional_outputs=(), convention=None)
+            outputs = Outputs(quantised=self.spec.outputs.quantised, no_derivative=self.spec.outputs.no_derivative)
+            self.spec = dataclasses.replace(self.spec, elementwise=False, outputs=outputs, conventions=())
         self._functions: dict[int, tuple[TracedFunction, TracedFunction]] = {}
 
     @property
     def projected(self) -> Mapping[int, Structure]:
-        return self._changes.get("projected", super().projected)
+        own = {i: domain.structure for i, domain in self.spec.domains.items() if domain.structure}
+        matrices = {i: structure for i, structure in own.items() if structure.is_of_a_matrix}
+        return {**matrices, **self._changes.get("projected", super().projected)}
+
+    @functools.cached_property
+    def in_invariants(self) -> "JaxReference":
+        """For an op whose bases are free: what is the same for all of them takes the place of its results."""
+        invariants = self.spec.outputs.invariants
+        assert invariants
+        changes = {**self._changes, "canonical": lambda results: list(invariants(*results).values())}
+        found = JaxReference(self.source, self.params, changes=changes)
+        names = invariants(*[np.eye(1)] * len(inspect.signature(invariants).parameters))
+        found.spec = dataclasses.replace(found.spec, output_names=tuple(names))
+        return found
 
     def _with_call(self, call: Call) -> Reference:
         return JaxReference(self.source, self.params, self.spec.elementwise, call)
@@ -155,7 +169,10 @@ class JaxReference(Reference):
         """For `count` arrays: the function as it is in their own dtypes, and as it is in float64."""
         if count not in self._functions:
             call = self.call or Call.of_arrays({str(i): Role.DATA for i in range(count)})
-            own = TracedFunction(self.source, call.but(**self._changes).with_keywords(self.params), "cpu", x64=False)
+            call = call.but(**self._changes).with_keywords(self.params)
+            if self.spec.draws_a_mask(count):  # it keeps all, and the judge applies the kernel's mask
+                call = call.with_keywords({name: True for name, arg in self.spec.args.items() if arg.drawn})
+            own = TracedFunction(self.source, call, "cpu", x64=False)
             self._functions[count] = own, own.widened()
         return self._functions[count]
 
@@ -206,6 +223,13 @@ def op_of(reference: Any) -> refops.Op | None:
     if isinstance(reference, str):
         return find_op(reference)
     return reference if isinstance(reference, refops.Op) else None
+
+
+def _spec_of(op: refops.Op, settings: Mapping[str, Any]) -> Spec:
+    try:
+        return specs.declared(declaration_of(op), settings)
+    except ValueError as error:  # its sizes may follow a parameter
+        raise UsageError(f"{op.name}: {error}.") from None
 
 
 def _scalar(x: Any) -> Like:

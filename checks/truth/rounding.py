@@ -26,6 +26,10 @@ _UNITS_OF_CUT_FACTORS = 3  # what TF32 factors may cost a product, as for any ha
 # Tensor cores truncate their sums, so a TF32 product loses up to this many float32 roundings for each of its terms.
 _TRUNCATION_PER_TERM = 1 / 12
 _LONGEST_RUN = 2**22  # terms. A library splits a longer sum between several accumulators.
+# Hopper's tensor cores truncate the sums of float8 products to 13 bits, and hand them on to float32 every 128 terms.
+_FLOAT8_ERROR, _FLOAT8_BIAS = 3 * 2.0**-10, 2.0**-10  # 0.05% is measured for terms of one sign
+_FAST_BIAS_PER_TERM = 2.0**-15  # if they are never handed on: twice what is measured
+_FAST_TERMS = 512  # then the error of terms of either sign also grows, by _FLOAT8_ERROR for each so many
 _AT_ONCE = 2**25  # elements of an array whose noise is looked up together
 _REACH = 2  # a threshold within this many times a draw's departure counts as crossed
 
@@ -62,6 +66,7 @@ class Rules:
     gates: bool = False  # compute a gate with an absolute error, which whatever multiplies it then scales
     elementwise: bool = False  # all elements share their noise, so a number's wobble does not depend on where it stands
     slices: float = 1  # a kernel sums over a batch that is this many times as long as the one at hand
+    float8: bool = False  # do its products in float8 tensor cores
 
 
 class Rounding(Hook[Draws]):
@@ -177,13 +182,16 @@ class Rounding(Hook[Draws]):
         stacks = self._run(step, inputs) if step.kind is StepKind.CAST else self._rounded(step, inputs, varying)
         results = []
         for y in stacks:
-            rounded = decided = self._backend.round(y[:1], format) if is_floating(y) else y
+            rounded = decided = self._narrowed(y[:1], format) if is_floating(y) else y
             if self._is_blurred(exact) and is_floating(y):
                 for sign in (1, -1):
-                    pushed = self._backend.round(y[:1] + sign * self._reach(y), format)
+                    pushed = self._narrowed(y[:1] + sign * self._reach(y), format)
                     rounded = self._where_it_differs(pushed, decided, rounded)
             results.append(Draws(rounded, exact, varying))
         return results
+
+    def _narrowed(self, stack: Stack, format: Format) -> Stack:
+        return self._backend.round(stack, format)
 
     def _rounded(self, step: Step, inputs: list[Draws], varying: bool) -> list[Stack]:
         eps, stacks = self._eps, [x.stack for x in inputs]
@@ -206,10 +214,25 @@ class Rounding(Hook[Draws]):
             stacks = [self._nudge(x, eps, eps * self._norm(x)) if is_floating(x) else x for x in stacks]
         if step.kind.adds_up:
             stacks[0], eps = self._drifting(step, stacks[0], eps)
+        if step.kind is StepKind.PRODUCT and (self._rules.float8 or step.takes_float8):
+            return self._in_float8_cores(step, stacks, eps)
         results = step.run_wide(stacks, self._xp)
         if step.kind is StepKind.ROUNDED:
             results = list(map(self._within_the_domain, results))
         return [self._nudge(y, eps) for y in results]
+
+    def _in_float8_cores(self, step: Step, stacks: list[Stack], eps: float) -> list[Stack]:
+        """Truncation moves a sum one way, so where there are statistics, that is tried as well."""
+        assert self._table
+        precision, scatter, bias = self._rules.precision, _FLOAT8_ERROR, _FLOAT8_BIAS
+        if precision.fast_accum:
+            scatter, bias = scatter * max(step.terms / _FAST_TERMS, 1), max(step.terms * _FAST_BIAS_PER_TERM, bias)
+        results = []
+        for y in step.run_wide([self._nudge(x, scatter / precision.limit) for x in stacks], self._xp):
+            y = self._nudge(y, max(eps, max(scatter, bias) / precision.limit))
+            layers = self._table.rounds_constants.reshape(-1, *[1] * (y.ndim - 1))
+            results.append(self._xp.where(layers, y * (1 - bias), y) if is_floating(y) else y)
+        return results
 
     def _truncation(self, step: Step) -> float:
         terms = step.terms * self._rules.slices if step.sums_the_batch else step.terms

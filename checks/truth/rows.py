@@ -123,7 +123,9 @@ def _one_row(x: Any, axis: int | None) -> Like:
 def _trial_arrays(reference: Reference, arrays: Sequence[Any], rows: Rows, backend: Backend) -> tuple[Any, Backend]:
     """Small ones. A module insists on its other sizes, so it gets a few rows of the full length."""
     rng = np.random.default_rng(0)
-    small = [_small(x, axis, rng) for x, axis in zip(arrays, rows.arguments, strict=True)]
+    small = reference.spec.arranged(
+        "", [_small(x, axis, rng) for x, axis in zip(arrays, rows.arguments, strict=True)], rng
+    )
     try:
         reference.outputs(small)
     except UsageError:

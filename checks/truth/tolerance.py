@@ -32,13 +32,13 @@ class Tolerance:
     def limit(self) -> int:
         return self.precision.limit
 
-    def rounding(self, truth: Any) -> Any:
+    def rounding(self, xp: Any, truth: Any) -> Any:
         """The part of the tight unit that needs no wobble."""
         format = self.format
         if format is None or self.exact:
             return 0.0
-        if format.only_stores:  # it is rounded once, at the end: by one step of the format in all
-            return (format.eps * abs(truth) + format.subnormal) / self.limit
+        if format.only_stores:  # the farther neighbour will do only within the kernel's own rounding of a tie
+            return format.distance(xp, truth) / self.limit + self.precision.eps * abs(truth)
         return self.precision.eps * abs(truth) + format.subnormal
 
     @property
@@ -54,12 +54,14 @@ class Tolerance:
             return Units(0.0, 0.0, xp.asarray(wobble) > 0)
         if self.exact:
             return Units(0.0, 0.0, xp.asarray(False))
-        size, tight = abs(truth), self.rounding(truth) + wobble
+        if self.format.only_stores:  # a truth that is rounded already moves by whole steps, and a kernel no further
+            wobble = xp.where(self.format.distance(xp, truth) == 0, wobble / self.limit, wobble)
+        size, tight = abs(truth), self.rounding(xp, truth) + wobble
         defined = xp.isfinite(size)
         typical = xp.maximum(size, 1) if self.elementwise else xp.max(xp.where(defined, size, 0), initial=1)
         swamped = defined & ~(self.limit * tight <= typical / 2)
         loose = tight + floor
-        if not self.elementwise:
+        if not self.elementwise and not self.format.only_stores:
             finite = xp.where(xp.isfinite(tight), tight, 0)
             row = finite.mean(-1, keepdims=True) if finite.ndim and finite.size else finite
             loose = loose + row

@@ -18,7 +18,8 @@ def arrays_of(op, point, bits):
     arrays = []
     for arg, given in zip(op._declared.inputs.args.values(), point.arrays, strict=False):
         wide = np.asarray(given)
-        kind = {"index": "int32", "mask": "bool"}.get(arg.role, f"float{bits}")
+        role = "data" if arg.additive and wide.dtype != bool else arg.role
+        kind = {"index": "int32", "mask": "bool"}.get(role, f"float{bits}")
         arrays.append(wide.astype(f"complex{2 * bits}" if wide.dtype.kind == "c" else kind))
     return arrays
 

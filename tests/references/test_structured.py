@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import refops
-from tests.references.certify import certify, random_steps, to_mp  # noqa: F401  (benchmarks import it from here)
+from tests.references.certify import certify, random_steps
 from tests.references.small import normal, small_arguments
 
 CHECKED = [

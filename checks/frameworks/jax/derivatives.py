@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from checks.core.case import Operands
+from checks.core.case import Operands, cotangents_for
 from checks.core.formats import is_floating
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation
@@ -34,7 +34,8 @@ def measure(
 
     def gradients_and_values(*moved: Any) -> tuple[list[Any], list[Any]]:
         floating, pull, values = jax.vjp(floating_and_all, *moved, has_aux=True)
-        return list(pull([g.astype(y.dtype) for g, y in zip(cotangents, floating, strict=True)])), values
+        pairs = zip(cotangents_for(floating, cotangents), floating, strict=True)
+        return list(pull([g.astype(y.dtype) for g, y in pairs])), values
 
     if quantity is Quantity.GRAD:
         derivatives, values = gradients_and_values(*primals)

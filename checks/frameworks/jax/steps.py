@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from checks.core.formats import Format, coarsest, formats_of, is_floating
+from checks.core.formats import Format, coarsest, formats_of, is_floating, only_stores
 from checks.frameworks.jax import in_numpy
 from checks.frameworks.jax.devices import plain_settings
 from checks.frameworks.steps import Frame, Hook, Stack, Step, StepKind, Value, depth_of, draw
-from refops.toolkit import SATURATING, Equation, Interpreter, Program, bind_wide, is_key
+from refops.toolkit import IN_FLOAT32, SATURATING, Equation, Interpreter, Program, bind_wide, is_key
 
 LAYER_SCOPE = "refops layer "  # before its path, in the name of a scope
 _NAMES = {
@@ -23,7 +23,7 @@ _NAMES = {
         concatenate stack unstack split tile slice dynamic_slice dynamic_update_slice pad gather scatter device_put
         name""",
     StepKind.COMPARISON: "eq ne lt le gt ge",
-    StepKind.JUMP: "floor ceil round sign rem bitcast_convert_type nextafter reduce_precision",
+    StepKind.JUMP: "floor ceil round sign rem bitcast_convert_type nextafter reduce_precision refops_jump",
     StepKind.CAST: "convert_element_type",
     StepKind.ARITHMETIC: "add add_any sub mul refops_times",
     StepKind.SUM: "reduce_sum cumsum",
@@ -32,6 +32,7 @@ _NAMES = {
     StepKind.TAIL: "erfc",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+_FACTORISATIONS = {"cholesky", "lu", "qr", "geqrf", "householder_product", "eigh", "svd", "triangular_solve"}
 
 
 class JaxStep(Equation, Step):
@@ -62,6 +63,18 @@ class JaxStep(Equation, Step):
         return self.format is not None and is_floating(old) and self.format.eps > Format.of(old.dtype).eps
 
     @functools.cached_property
+    def by_norm(self) -> bool:  # type: ignore[override]
+        return self.name in _FACTORISATIONS
+
+    @functools.cached_property
+    def takes_float8(self) -> bool:  # type: ignore[override]
+        return any(only_stores(v.aval.dtype) for v in self.eqn.invars)
+
+    @functools.cached_property
+    def in_float32(self) -> bool:  # type: ignore[override]
+        return IN_FLOAT32 in self._scopes
+
+    @functools.cached_property
     def summed_axes(self) -> Sequence[int]:  # type: ignore[override]
         params = self.eqn.params
         if self.name == "conv_general_dilated":
@@ -87,11 +100,15 @@ class JaxStep(Equation, Step):
             frames += [(frame.file_name, frame.line_num) for frame in own]
         return frames
 
+    @property
+    def _scopes(self) -> list[str]:
+        entries = [entry for eqn in (*self.callers, self.eqn) for entry in eqn.source_info.name_stack.stack]
+        return [entry.name for entry in entries if type(entry).__name__ == "Scope"]
+
     @functools.cached_property
     def module(self) -> str:  # type: ignore[override]
         """The layer that refops saw being called, or else the user's own named scopes."""
-        entries = [entry for eqn in (*self.callers, self.eqn) for entry in eqn.source_info.name_stack.stack]
-        scopes = [entry.name for entry in entries if type(entry).__name__ == "Scope"]
+        scopes = self._scopes
         layers = [name.removeprefix(LAYER_SCOPE) for name in scopes if name.startswith(LAYER_SCOPE)]
         return layers[-1] if layers else ".".join(scopes)
 

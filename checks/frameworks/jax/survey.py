@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from checks.core.formats import coarsest
 from checks.frameworks.jax.steps import JaxStep
-from checks.frameworks.steps import PRODUCTS_PER_ELEMENT, SORT_COST, StepKind, Survey
+from checks.frameworks.steps import FACTORED_PER_ELEMENT, PRODUCTS_PER_ELEMENT, SORT_COST, StepKind, Survey
 from refops.toolkit import Program
 
 # A mask, whether of -inf or of booleans, is still one after these.
 _KEEPS_MASKS = {*("add", "sub", "mul", "div", "select_n"), "convert_element_type", "broadcast_in_dim"}
 _KEEPS_MASKS |= {"reshape", "transpose", "not", "and"}
-_MIXING = ("reduce", "cum", "dot", "sort", "rev", "arg")
+_MIXING = ("reduce", "cum", "dot", "sort", "rev", "arg", "fft")
 _SORTING = ("sort", "top_k")
 
 
@@ -63,6 +63,8 @@ def _work(step: JaxStep) -> int:
         return SORT_COST * step.eqn.invars[0].aval.size
     if step.kind is StepKind.PRODUCT:
         return _size(step) + _size(step) * step.terms // PRODUCTS_PER_ELEMENT
+    if step.by_norm:
+        return _size(step) * step.eqn.invars[0].aval.shape[-1] // FACTORED_PER_ELEMENT + _size(step)
     return _size(step)
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax, nn
-from jax.scipy import special
+from jax.scipy import linalg, special
 
-from checks.frameworks.tables import array_api, lacking, named, spread
+from checks.frameworks.tables import IN_NO_FRAMEWORK, array_api, is_plain_attention, lacking, named, only_if, spread
 
 
 def _conv(x: Any, w: Any, *, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
@@ -20,9 +20,25 @@ def _max_pool(x: Any, *, kernel: Any, stride: Any, padding: Any) -> Any:
     return lax.reduce_window(x, -jnp.inf, lax.max, (1, 1, *sizes), (1, 1, *strides), [(p, p) for p in (0, 0, *pads)])
 
 
-def _attention(q: Any, k: Any, v: Any, mask: Any = None, *, causal: bool, scale: Any) -> Any:
+def _attention(
+    q: Any, k: Any, v: Any, mask: Any = None, *, causal: bool, scale: Any, window: Any, **others: Any
+) -> Any:
+    only_if(is_plain_attention(**others), "soft cap, other alignment or log-sum-exp")
+    sides = window and tuple(q.shape[2] + k.shape[2] if n in (None, -1) else n for n in window)
+    masks = {"mask" if mask is None or mask.dtype == bool else "bias": mask}
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    return nn.dot_product_attention(q, k, v, mask=mask, is_causal=causal, scale=scale).swapaxes(1, 2)
+    y = nn.dot_product_attention(q, k, v, **masks, is_causal=causal, scale=scale, local_window_size=sides)
+    return y.swapaxes(1, 2)
+
+
+def _scaled_matmul(a: Any, b: Any, a_scales: Any, b_scales: Any) -> Any:
+    only_if(a_scales.shape[1:] in ((), (1,)) and b_scales.shape[:-1] in ((), (1,)), "scales for blocks")
+    return (jnp.matmul(a, b, preferred_element_type="float32") * a_scales * b_scales).astype(a_scales.dtype)
+
+
+def _round_to(x: Any, *, format: str, saturate: bool) -> Any:
+    only_if(not format.startswith("float6"), format)
+    return x.astype(format)
 
 
 def _topk(x: Any, *, k: int, axis: int, largest: bool) -> Any:
@@ -50,10 +66,19 @@ TABLE = {
     "layer_norm": lambda x, weight, bias, eps: nn.standardize(x, epsilon=eps) * weight + bias,
     "conv1d": _conv,
     "conv2d": _conv,
+    "conv3d": _conv,
+    "max_pool3d": _max_pool,
+    "round_to": _round_to,
+    "scaled_matmul": _scaled_matmul,
+    "grouped_matmul": lax.ragged_dot,
+    "solve_triangular": lambda a, b, upper: linalg.solve_triangular(a, b, lower=not upper),
     "max_pool1d": _max_pool,
     "max_pool2d": _max_pool,
     "attention": _attention,
     **lacking("lerp prelu swiglu geglu rms_norm batch_norm group_norm instance_norm normalize cosine_similarity"),
     **lacking("mse_loss l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits cross_entropy"),
     **lacking("nll_loss kl_div sigmoid_focal_loss linear cdist conv_transpose2d avg_pool2d embedding scatter_add rope"),
+    **lacking("adam_step batch_norm_update dropout conv_transpose1d conv_transpose3d avg_pool1d avg_pool3d"),
+    **lacking("adaptive_avg_pool2d"),
+    **IN_NO_FRAMEWORK,
 }

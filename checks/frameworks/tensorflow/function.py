@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from checks.core.case import Operands
+from checks.core.case import Operands, cotangents_for
 from checks.core.devices import device_name, missing, split
 from checks.core.errors import Unsupported, describe
 from checks.core.words import Quantity
@@ -22,7 +22,10 @@ def _pull(function: Callable[[], Sequence[Any]], inputs: list[Any], cotangents: 
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         outputs = function()
-    pairs = [(y, g if y is None else tf.cast(g, y.dtype)) for y, g in zip(outputs, cotangents, strict=True)]
+    pairs = [
+        (y, g if y is None else tf.cast(g, y.dtype))
+        for y, g in zip(outputs, cotangents_for(outputs, cotangents), strict=True)
+    ]
     pairs = [(y, g) for y, g in pairs if y is not None]
     try:
         gradients = tape.gradient([y for y, _ in pairs], inputs, [g for _, g in pairs])

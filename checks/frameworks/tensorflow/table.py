@@ -4,13 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from checks.core.errors import Unsupported
-from checks.frameworks.tables import lacking, named, spread
-
-
-def _only_if(plain: bool, what: str) -> None:
-    if not plain:
-        raise Unsupported(f"TensorFlow's op has no {what}")
+from checks.frameworks.tables import IN_NO_FRAMEWORK, lacking, named, only_if, spread
 
 
 def _conv2d(x: Any, w: Any, *, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
@@ -25,21 +19,26 @@ def _batch_norm(x: Any, weight: Any, bias: Any, *, eps: float) -> Any:
 
 
 def _logistic_loss(logits: Any, targets: Any, *, reduction: str) -> Any:
-    _only_if(reduction == "none", "reduction")
+    only_if(reduction == "none", "reduction")
     return tf.nn.sigmoid_cross_entropy_with_logits(targets, logits)
 
 
 def _spread_of(function: Any) -> Any:
     def call(x: Any, *, correction: float, **params: Any) -> Any:
-        _only_if(correction == 0, "correction")
+        only_if(correction == 0, "correction")
         return function(x, **params)
 
     return call
 
 
 def _elu(x: Any, *, alpha: float) -> Any:
-    _only_if(alpha == 1, "alpha")
+    only_if(alpha == 1, "alpha")
     return tf.nn.elu(x)
+
+
+def _svd(a: Any) -> Any:
+    values, u, v = tf.linalg.svd(a)
+    return u, values, tf.linalg.matrix_transpose(v)
 
 
 def _clip(x: Any, *, min: Any, max: Any) -> Any:
@@ -67,9 +66,17 @@ TABLE = {
     "batch_norm": _batch_norm,
     "binary_cross_entropy_with_logits": _logistic_loss,
     "conv2d": _conv2d,
+    **named(tf.linalg, "solve inv det slogdet qr eigh"),
+    "cholesky": lambda a, upper: tf.linalg.matrix_transpose(tf.linalg.cholesky(a)) if upper else tf.linalg.cholesky(a),
+    "solve_triangular": lambda a, b, upper: tf.linalg.triangular_solve(a, b, lower=not upper),
+    "svd": _svd,
+    "dropout": lambda x, p, seed: tf.nn.dropout(x, p),
     **lacking("copysign fmod lerp fmax fmin trunc cbrt hypot exp2 log2 log10 logaddexp sinc ndtr log_ndtr logit entr"),
     **lacking("prelu celu mish hardtanh hardsigmoid hardswish glu swiglu geglu argmax argmin sort topk layer_norm"),
     **lacking("rms_norm group_norm instance_norm normalize cosine_similarity mse_loss l1_loss huber_loss kl_div"),
     **lacking("binary_cross_entropy cross_entropy nll_loss sigmoid_focal_loss linear cdist conv1d conv_transpose2d"),
     **lacking("max_pool1d max_pool2d avg_pool2d embedding scatter_add attention rope"),
+    **lacking("round_to scaled_matmul grouped_matmul adam_step batch_norm_update fft ifft rfft irfft conv3d"),
+    **lacking("conv_transpose1d conv_transpose3d avg_pool1d avg_pool3d max_pool3d adaptive_avg_pool2d"),
+    **IN_NO_FRAMEWORK,
 }

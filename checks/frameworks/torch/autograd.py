@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from checks.core.case import cotangents_for
 from checks.core.errors import Unsupported, mentions, no_rule_if
 from checks.frameworks.function import Evaluation
 from checks.frameworks.torch.tensors import is_floating_tensor
@@ -81,6 +82,7 @@ def pull(outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any
 
 
 def _connected(outputs: Sequence[Any], cotangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    cotangents = cotangents_for(outputs, cotangents)
     pairs = [(y, g) for y, g in zip(outputs, cotangents, strict=True) if y is not None and y.requires_grad]
     if not pairs:
         raise Unsupported("the result is not connected to its inputs by autograd")

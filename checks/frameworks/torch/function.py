@@ -101,6 +101,10 @@ class TorchFunction(TorchArrays, Function):
             return any(parameter.requires_grad for parameter in thing.parameters())
         return torch.is_tensor(thing) and thing.requires_grad
 
+    @staticmethod
+    def is_detached(y: Any) -> bool:
+        return not y.requires_grad
+
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
         with self._settings(), self._poison:
             found = self._measure(quantity, operands, inference)

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from checks.core.errors import TooLarge
 from checks.core.formats import Format, coarsest
-from checks.frameworks.steps import PRODUCTS_PER_ELEMENT, SORT_COST, StepKind, Survey
+from checks.frameworks.steps import FACTORED_PER_ELEMENT, PRODUCTS_PER_ELEMENT, SORT_COST, StepKind, Survey
 from checks.frameworks.torch import steps
 from checks.frameworks.torch.formulas import formula_of
 from checks.frameworks.torch.modes import ALLOCATIONS, Mode, is_composite, mapped, on_one_device, only_takes_a_view
@@ -27,7 +27,6 @@ _MOST_COMPUTED = 2**24  # elements; among hollow operands, a larger result is ho
 _LEAST_TURNS = 8  # an op that runs this often in one place is in a loop
 _TURN_COST = 4  # a step in Python costs as much as this many in a JAX loop
 _FUSED_STEPS = 4  # that a fused op is taken apart into, about
-_FACTORED_PER_ELEMENT = 2  # multiply-adds of a factorisation, which is far slower than a product
 _MOST_REMEMBERED = 2**14
 _KEEPS_MASKS = {"add", "sub", "mul", "div", "where", "masked_fill", "_to_copy", "clone"}
 _KEEPS_MASKS |= {"bitwise_not", "logical_not", "bitwise_and", "logical_and"}
@@ -166,7 +165,7 @@ class Probe(Mode):
         if step.kind is StepKind.PRODUCT:
             self._work += size * step.terms // PRODUCTS_PER_ELEMENT
         elif step.by_norm:
-            self._work += size * math.isqrt(size) // _FACTORED_PER_ELEMENT
+            self._work += size * math.isqrt(size) // FACTORED_PER_ELEMENT
 
     def survey(self) -> Survey:
         names = {name for name, *_ in self._seen}

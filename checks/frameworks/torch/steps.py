@@ -46,6 +46,7 @@ _PIECEWISE = {f"{name}_backward" for name in ("threshold", "hardtanh", "leaky_re
 _ALSO_POINTWISE = {"gelu", "hardswish", "hardsigmoid", "leaky_relu", "log_sigmoid_forward", "softplus", "mish", "elu"}
 _MATRIX_PRODUCTS = {
     "mm": 0,
+    "_scaled_mm": 0,
     "bmm": 0,
     "mv": 0,
     "dot": 0,
@@ -181,6 +182,7 @@ class AtenStep(Step):
         self.name = f"aten.{func.overloadpacket.__name__}" if self._plain else str(func)
         self.kind, self.format = kind_of(func, outputs), format_of(outputs)
         self.by_norm = self._plain.startswith(_BY_NORM) and "norm" not in self._plain
+        self.takes_float8 = self._plain == "_scaled_mm"
         inputs = tensors_in((args, kwargs))
         if self.kind is StepKind.CAST:
             old = format_of(inputs[-1:])

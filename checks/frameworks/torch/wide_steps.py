@@ -90,6 +90,9 @@ class WideStep(AtenStep):
             arrays = [x.contiguous() for x in arrays]
         if self._func is torch.ops.aten.view.dtype:
             return self._in_its_own_dtypes(arrays)
+        if self._plain == "_scaled_mm" and _has_plain_scales(*arrays) and self._outputs[0].itemsize > 1:
+            a, b, a_scales, b_scales, *bias = arrays
+            return [a @ b * a_scales * b_scales + sum(bias)]
         try:
             with convolutions.as_products(self._plain, self._args, self._outputs, self._device):
                 return self._call(arrays)
@@ -128,6 +131,13 @@ class WideStep(AtenStep):
                 kwargs["alpha"] = args.pop()
         result = func(*args, **kwargs)
         return tensors_in(result) if self._has_constant else steps.outputs_of(func, args, kwargs, result)
+
+
+def _has_plain_scales(a: Any, b: Any, a_scales: Any, b_scales: Any, *others: Any) -> bool:
+    """One for each operand, or for each row and column, and at most a bias besides. Those of blocks are interleaved."""
+    has_a_bias_at_most = [x.shape for x in others] in ([], [b.shape[1:]])
+    is_by_row = (a_scales.shape, b_scales.shape) == ((len(a), 1), (1, b.shape[1]))
+    return has_a_bias_at_most and (is_by_row or a_scales.numel() == b_scales.numel() == 1)
 
 
 def _in_its_own_range(name: str, args: list[Any]) -> list[Any]:
