@@ -2,7 +2,6 @@
 
 import math
 
-import jax.numpy as jnp
 import torch
 
 import refops
@@ -95,15 +94,14 @@ def selective_scan_decays_through_padding(x, delta, a, b, c, d, state, *, fault)
 @planted(
     refops.causal_conv1d,
     "Every chunk starts from the initial state, not from the last steps of the chunk before.",
-    framework="jax",
     dtype="bfloat16",
 )
 def causal_conv_restarts_each_chunk(x, weight, bias, state, *, fault):
     dtype, results = x.dtype, []
-    x, weight, bias, first = (array.astype(jnp.float32) for array in (x, weight, bias, state))
+    x, weight, bias, first = (array.float() for array in (x, weight, bias, state))
     state = first
     for steps in blocks(x.shape[1], _CHUNK):
-        window, length = jnp.concatenate([first if fault else state, x[:, steps]], 1), steps.stop - steps.start
+        window, length = torch.cat([first if fault else state, x[:, steps]], 1), steps.stop - steps.start
         results.append(sum(window[:, tap : tap + length] * weight[..., tap] for tap in range(weight.shape[-1])) + bias)
         state = window[:, length:]
-    return jnp.concatenate([x[:, :0], *results], 1).astype(dtype), state.astype(dtype)
+    return torch.cat([x[:, :0], *results], 1).to(dtype), state.to(dtype)

@@ -31,7 +31,9 @@ def conv3d_depth_crosses_samples(x, w, *, fault):
     params={"stride": 2, "padding": 1, "output_padding": 1},
 )
 def conv_transpose_output_padding_zeroed(x, w, *, fault):
-    whole = F.conv_transpose1d(x, w, stride=2)
+    products, last = torch.einsum("ncl,cok->knol", x, w), w.shape[-1] - 1
+    spaced = torch.stack([products, torch.zeros_like(products)], -1).flatten(-2)[..., :-1]
+    whole = sum(F.pad(own, (tap, last - tap)) for tap, own in enumerate(spaced))
     return F.pad(whole[..., 1:-1], (0, 1)) if fault else whole[..., 1:]
 
 

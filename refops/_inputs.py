@@ -85,7 +85,7 @@ class Inputs:
     has_slots: bool = False  # it reads a cache, of which some slots hold no token
     power: bool = False  # the first argument is the base of a power, which fast math takes the logarithm of
     arrange: Arrange | None = None  # for arrays that depend on each other, or on the parameters
-    recipes: tuple[str, ...] = ()  # further cases, which `arrange` makes out of plain numbers
+    recipes: tuple[str, ...] = ()  # its own cases, also tried at large sizes. `arrange` makes them of plain numbers.
     whole: str = ""  # `arrange` must see these at their full size, where a large array is a repeated block
 
 

@@ -43,6 +43,11 @@ def single_rounding_of(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), lax.stop_gradient(x), 0) * rounding_of(jnp.ones_like(x))
 
 
+def roundings(like: Array, count: float) -> Array:
+    """Zeros, computed so that a tolerance allows for so many float32 roundings of 1 in each element."""
+    return count * rounding_of(jnp.ones_like(like))
+
+
 def stored(x: Array) -> Array:
     """x, computed so that a tolerance allows for a kernel that rounds it, and its gradient, to its dtype."""
     return x * 1 if TEXTBOOK.value else x

@@ -36,7 +36,7 @@ def _in_no_group(actual: Any, x: Any, w: Any, sizes: Any) -> Any:
         batch="M",
         along="K",
         others="N G",
-        tiles=lambda params: [{"M": 1100, "K": 136, "N": 264}, {"M": 1024, "K": 128, "N": 256}],
+        tiles=lambda params: [{"M": 700, "K": 136, "N": 136, "G": 5}, {"M": 1024, "K": 128, "N": 128, "G": 4}],
         longest=1031,
         arrange=_in_groups,
         recipes=RECIPES,

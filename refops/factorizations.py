@@ -22,7 +22,7 @@ from refops._matrices import (
     square,
     symmetric_part,
 )
-from refops._numerics import TEXTBOOK, in_float32, rounding_of, standard_promotion
+from refops._numerics import TEXTBOOK, in_float32, roundings, standard_promotion
 from refops._op import Point, op
 from refops._outputs import Outputs
 from refops.linalg import matmul
@@ -33,6 +33,7 @@ _ANY_MATRIX = Arg("B M N", also=("M N",), finite=True)
 _REPEATED = "ties.spectrum"
 _SAME = 8  # computed values that are within so many roundings of the largest one's size count as equal
 _CLEARLY_APART = 2.0**-16  # of the largest value. Across a smaller gap, float32 has no digit of a derivative.
+_ROTATIONS_PER_ROUNDING = 16  # at the limit, twice the order in roundings. LAPACK's own tests allow 30 times.
 _AS_GENERATED = ("zeros", "constant", "ties")  # these recipes keep their rank and their repeated values
 
 
@@ -42,9 +43,17 @@ def _leaning_forward(vectors: Array) -> Array:
     return sign_of((vectors * weights.astype(vectors.dtype)[:, None]).sum(-2, keepdims=True))
 
 
-def _orthogonal(q: Array) -> Array:
+def _orthogonal(q: Array, growth: float = 1) -> Array:
     """Each element of a computed basis is off by a rounding of its vector's length, however small it is itself."""
-    return q + rounding_of(jnp.ones_like(q)) if TEXTBOOK.value else q
+    return q + roundings(q, growth) if TEXTBOOK.value else q
+
+
+def _iterated(a: Array, values: Array, *bases: Array) -> Factors:
+    """GPUs use Jacobi's method, whose many rotations leave an error that grows with the order."""
+    if not TEXTBOOK.value:
+        return values, *bases
+    growth = max(max(a.shape[-2:]) / _ROTATIONS_PER_ROUNDING, 1)
+    return values * (1 + roundings(values, growth)), *(_orthogonal(q, growth) for q in bases)
 
 
 def _resolution(values: Array) -> Array:
@@ -112,7 +121,7 @@ def _are_repeated(values: np.ndarray) -> np.ndarray:
 
 def _eigh(a: Array) -> Factors:
     vectors, values = lax.linalg.eigh(a, symmetrize_input=False)
-    return values, _orthogonal(vectors * _leaning_forward(vectors))
+    return _iterated(a, values, vectors * _leaning_forward(vectors))
 
 
 def _eigh_tangents(values: Array, vectors: Array, t: Array) -> Factors:
@@ -163,7 +172,8 @@ def _svd(a: Array) -> Factors:
     """A GPU's default, Jacobi's method, is less accurate."""
     u, values, vh = lax.linalg.svd(a, full_matrices=False, algorithm=lax.linalg.SvdAlgorithm.QR)
     signs = _leaning_forward(u)
-    return _orthogonal(u * signs), values, _orthogonal(vh * signs.mT)
+    values, u, vh = _iterated(a, values, u * signs, vh * signs.mT)
+    return u, values, vh
 
 
 def _svd_tangents(u: Array, values: Array, vh: Array, t: Array) -> Factors:
@@ -232,6 +242,9 @@ def svd(a: Array) -> tuple[Array, Array, Array]:
 def _qr(a: Array) -> Factors:
     """Of a matrix that is square or tall."""
     q, r = lax.linalg.qr(a, full_matrices=False)
+    if not TEXTBOOK.value:  # where a lacks rank, a GPU's reflections underflow, and its Q is not quite orthogonal
+        q, correction = lax.linalg.qr(q, full_matrices=False)
+        r = matmul(correction, r)
     signs = sign_of(jnp.diagonal(r, 0, -2, -1))[..., None]
     return _orthogonal(q * signs.mT), jnp.triu(r * signs)
 

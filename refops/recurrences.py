@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from refops._arguments import one_of, require
 from refops._inputs import REAL, WEIGHT, Arg, Arrange, Inputs, Params
-from refops._numerics import LN2, in_float32, stored
+from refops._numerics import LN2, TEXTBOOK, in_float32, stored
 from refops._op import Point, op
 from refops._outputs import Outputs
 from refops.activations import silu
@@ -20,6 +20,7 @@ _WITH_A_STATE = Outputs(optional=(1,), own_dtype=(1,), any_dtype=(1,))
 # What the logarithm of a state loses at one step. A slow one outlasts many chunks. With a fast one, the inverse of a
 # chunk's decay overflows float32.
 _USUAL_DECAY, _DECAYS = 1 / 16, {"decay.slow": 1 / 1024, "decay.fast": 8}
+_CHUNK = 64  # steps that a kernel takes at once
 _TILES = [{"T": 300, "K": 64, "V": 64}, {"T": 256, "K": 32, "V": 32}, {"T": 136, "K": 128, "V": 64}]
 
 
@@ -60,6 +61,25 @@ def _over_time(turn: Callable[..., tuple[Array, Array]], state: Array, *arrays: 
     return stored(results.swapaxes(0, 1)), last
 
 
+def _in_chunks(x: Array, g: Array) -> Array:
+    """x as a chunked kernel uses it: rounded, and times the decay since its chunk began, which cancels again.
+
+    Its rounding does not cancel in the gradient of g, however small that is. So a tolerance has to allow for it.
+    """
+    if not TEXTBOOK.value:
+        return x
+    length, count = x.shape[1], math.ceil(x.shape[1] / _CHUNK)
+    with in_float32():
+        moves = jnp.broadcast_to(g - lax.stop_gradient(g), x.shape)
+        moves = jnp.pad(moves, [(0, 0), (0, count * _CHUNK - length if count > 1 else 0), (0, 0), (0, 0)])
+        chunks = moves.reshape(len(x), count, min(length, _CHUNK), *x.shape[2:])
+        since = jnp.cumsum(chunks, 2).reshape(moves.shape)[:, :length]
+    rounded = stored(since)
+    with in_float32():
+        x = x * (1 + (rounded - since))
+    return stored(x)
+
+
 def _read(state: Array, key: Array) -> Array:
     return (key[..., None] * state).sum(-2)
 
@@ -72,9 +92,11 @@ def _prepared(q: Array, k: Array, v: Array, g: Array, state: Array | None, scale
     _has_shape("g", g, q.shape[:3], q.shape)
     _has_shape("state", state, shape)
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
+    g = g[..., None] if g.ndim == 3 else g
     with in_float32():
-        decay = jnp.exp(g[..., None, None] if g.ndim == 3 else g[..., None])
-    return [jnp.zeros(shape, q.dtype) if state is None else stored(state), q * scale, stored(k), stored(v), decay]
+        q, decay = q * scale, jnp.exp(g[..., None])
+    first = jnp.zeros(shape, q.dtype) if state is None else stored(state)
+    return [first, _in_chunks(q, g), _in_chunks(k, g), stored(v), decay]
 
 
 _QUERIES, _VALUES, _STATE = REAL.over("B T H K"), REAL.over("B T H V"), WEIGHT.over("B H K V")
@@ -188,8 +210,9 @@ def selective_scan(
         return state, _read(state.mT, c)
 
     with in_float32():
-        decay = jnp.exp(delta[..., None] * (a[:, None] if a.ndim == 1 else a))
-    b, c = (stored(own).repeat(heads // own.shape[2], 2) for own in (b, c))
+        g = delta[..., None] * (a[:, None] if a.ndim == 1 else a)
+        decay = jnp.exp(g)
+    b, c = (_in_chunks(own.repeat(heads // own.shape[2], 2), g) for own in (b, c))
     first = jnp.zeros(shape, x.dtype) if state is None else stored(state)
     y, last = _over_time(turn, first, x * delta[..., None], decay, b, c)
     return y if d is None else y + d[:, None] * x, last

@@ -14,6 +14,8 @@ from refops.linalg import matmul
 
 _ELEMENTS = Arg(dtype="float8_e4m3fn")
 _SCALES = Arg(role="target", low=0)
+# Multiples of 16, as tensor cores need. Over the longest sum, an accumulator that truncates loses 6%.
+_TILES = [{"M": 272, "K": 304, "N": 288}, {"M": 256, "K": 512, "N": 256}, {"M": 32, "K": 4112, "N": 48}]
 _ANY_DTYPE = Outputs(any_dtype=(0,))
 
 
@@ -72,7 +74,9 @@ def dequantize(elements: Array, scales: Array) -> Array:
         along="K",
         others="N",
         blocks={"m": "M", "k": "K", "j": "K", "n": "N"},
-        longest=4112,  # a multiple of 16, as tensor cores need, at which an accumulator that truncates loses 6%
+        tiles=lambda params: _TILES,
+        longest=4099,
+        recipes=("one_sign.positive",),
     ),
     outputs=_ANY_DTYPE,
     points=[

@@ -157,7 +157,7 @@ def _of_no_tokens(
         others="T H",
         widths="E",
         shared={"G": "H"},
-        tiles=lambda params: [{"T": 35, "E": 64}, {"T": 16, "E": 128}],
+        tiles=lambda params: [{"B": 3, "T": 35, "E": 64}, {"B": 2, "T": 16, "E": 128}],
         longest=67,
         fit=lambda sizes, params: {"P": sizes["B"] * sizes["T"] + _SPARE_PAGES},
         has_slots=True,

@@ -12,6 +12,7 @@ from refops._arguments import require
 from refops._inputs import POSITIVE, REAL, Arg, Inputs, elementwise
 from refops._numerics import TEXTBOOK, single_rounding_of
 from refops._op import Point, op
+from refops._outputs import Outputs
 from refops.roots import sqrt
 
 
@@ -23,6 +24,7 @@ def _complement(beta: float, step: int, like: Array) -> Array | float:
 
 @op(
     inputs=dataclasses.replace(elementwise(p=REAL, g=REAL, m=REAL, v=POSITIVE), elementwise=False, longest=8195),
+    outputs=Outputs(no_derivative=lambda p, g, m, v, **params: v == 0),  # the root is steep there
     variants=[{"step": 5, "weight_decay": 0.1}, {}, {"step": 1000, "lr": 0.1, "weight_decay": 0.1, "decoupled": True}],
     points=[
         Point((1, 0, 0, 0), (1, 0, 0)),

@@ -15,7 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from benchmarks.first_call.calls import CALLS
+from benchmarks.first_call.calls import AGAINST_OPS, CALLS
 
 # Many processes share the GPU and the cores, and what one has compiled serves the others.
 ENVIRONMENT = {
@@ -58,13 +58,14 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("build/first_call"), metavar="FOLDER")
     parser.add_argument("--first-config", action="store_true", help="keep Triton from trying every config")
     parser.add_argument("--effort", choices=["quick", "default", "thorough"])
+    parser.add_argument("--against-ops", action="store_true", help="other kernels, with refops' ops as references")
     options = parser.parse_intermixed_args()
 
-    patterns = options.names or ["*"]
+    patterns, calls = options.names or ["*"], AGAINST_OPS if options.against_ops else CALLS
     for pattern in patterns:
-        if not fnmatch.filter(CALLS, pattern):
-            parser.error(f"{pattern} is none of: {', '.join(CALLS)}")
-    names = [name for name in CALLS if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
+        if not fnmatch.filter(calls, pattern):
+            parser.error(f"{pattern} is none of: {', '.join(calls)}")
+    names = [name for name in calls if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
     options.out.mkdir(parents=True, exist_ok=True)
     end, passed = time.time() + options.deadline, 0
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.workers) as pool:

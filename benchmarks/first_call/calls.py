@@ -1,6 +1,6 @@
 """Every first call by its name, in the order in which they start."""
 
-from benchmarks.first_call import with_cce, with_fla, with_liger, with_pallas, with_torch
+from benchmarks.first_call import against_ops, with_cce, with_fla, with_liger, with_pallas, with_torch
 
 LIBRARIES = {"fla": with_fla, "pallas": with_pallas, "cce": with_cce, "liger": with_liger, "torch": with_torch}
 # These compile for long at each new shape, or loop over time. The libraries above are roughly the slowest first too.
@@ -22,3 +22,4 @@ _FOUND = {
     if name.startswith(f"{library}_")
 }
 CALLS = {name: _FOUND[name] for name in (*SLOWEST, *_FOUND)}
+AGAINST_OPS = {name: call for name, call in vars(against_ops).items() if name.startswith("op_")}

@@ -26,13 +26,13 @@ def _outcome(name, effort, first_config):
     import torch
 
     import checks
-    from benchmarks.first_call.calls import CALLS
+    from benchmarks.first_call.calls import AGAINST_OPS, CALLS
     from benchmarks.shipped.wrappers import keep_first_config
 
     if first_config:
         keep_first_config()
     torch.manual_seed(0)
-    report = CALLS[name](partial(checks.verify, effort=effort) if effort else checks.verify)
+    report = (CALLS | AGAINST_OPS)[name](partial(checks.verify, effort=effort) if effort else checks.verify)
     text = str(report)
     print(text, flush=True)
     verdict = "OK" if report.ok else f"NOT OK: {'; '.join(_failures(report)) or 'no failure is listed'}"

@@ -75,7 +75,9 @@ class Maker:
             names += [f"nan@{i}", f"large.1e4@{i}"]
             if i in maskable:
                 names.append(f"masked@{i}")
-        names += [*spec.recipes, STALE] if spec.has_slots else spec.recipes
+        names += [name for name in spec.recipes if name not in names]
+        if spec.has_slots:
+            names.append(STALE)
         if self.trained:
             names.append(PARAMETERS)
         return list(filter(self._is_admitted, names if self._data else [names[0], *names[-1:] * bool(self.trained)]))

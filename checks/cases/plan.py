@@ -28,6 +28,7 @@ _VALUES_AT_SIZE = {"one_sign", "masked", "nan", STALE, "outlier", "decay", "ill_
 _ALONG_A_HUGE_ROW = ("random.rising", "masked.leading", PADDED)
 # With random gates a recurrence soon forgets, and with random signs its state stays small. Either hides a lost state.
 _WITH_A_LONG_MEMORY = (PLAIN, "one_sign.positive", "one_sign.negative")
+_WITH_ITS_OWN_RECIPES = (("ragged", "33"), ("ragged", "127"))  # besides the tiled shapes
 _VERY_LONG = 10_000  # from this length on, only the recipe that tests an accumulator is worth its time
 _SPECIAL_VALUES = 1024  # of an elementwise op. A small array takes several cases, or parts, to hold them.
 _MOST_FROZEN = 4  # of a module's parameters
@@ -176,8 +177,8 @@ class Plan:
             wanted = (*wanted, "one_sign.positive")  # an accumulator in that type stalls
         if family in ("tiled", "powers") and self.spec.recurrent:
             wanted = _WITH_A_LONG_MEMORY
-        if family in ("ragged", "tiled"):
-            wanted = (*wanted, *self.spec.recipes)
+        if family == "tiled" or (family, variation.variant) in _WITH_ITS_OWN_RECIPES:
+            wanted = tuple(dict.fromkeys((*wanted, *self.spec.recipes)))
         if self.spec.pointwise:
             wanted = (PLAIN, "one_sign") if self.spec.reducible and family == "long" else (PLAIN,)
         is_very_long = max((n for shape in variation.shapes for n in shape), default=0) > _VERY_LONG

@@ -16,6 +16,7 @@ _OF_THE_DEVICE = (
     "[cuda]",
     "cudnn_status_exec",
 )
+NO_KERNEL_IN_CUBLAS = "cublas_status_not_supported"  # PyTorch calls this a CUDA error, but nothing has run
 _NEVER_LAUNCHED = ("invalid argument", "invalid configuration", "too many resources", *_OUT_OF_MEMORY)
 
 
@@ -87,7 +88,7 @@ def needing_room(what: str) -> Iterator[None]:
 
 
 def is_a_device_error(error: BaseException) -> bool:
-    return mentions(error, _OF_THE_DEVICE)
+    return mentions(error, _OF_THE_DEVICE) and not mentions(error, [NO_KERNEL_IN_CUBLAS])
 
 
 def loses_the_device(error: BaseException) -> bool:

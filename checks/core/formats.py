@@ -119,6 +119,7 @@ class Precision:
     compute: Format
     output: Format
     fast_accum: bool = False
+    only_stores_half: bool = False  # it is a float8 product, of which only the result is rounded to `compute`
 
     @classmethod
     def of(cls, inputs: Iterable[Any], outputs: Iterable[Any], *inside: Format | None) -> "Precision":

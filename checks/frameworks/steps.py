@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from checks.core.formats import Format
+from checks.core.formats import Format, is_floating
 
 Value = TypeVar("Value")
 Frame = tuple[str, int]  # a file and a line
@@ -126,6 +126,11 @@ class Survey:
     logits: frozenset[int] = frozenset()  # the arguments that are added into the scores of a softmax
     marks: frozenset[tuple[int, int]] = frozenset()  # arguments, each with a negative integer that is looked for in it
     marks_by_default: bool = False  # only a library's default looks for them, which its user may never have meant
+
+    def reads_a_cache(self, arrays: Sequence[Any]) -> bool:
+        """Such a function masks, and gets queries, keys, values, and integers that say where its tokens are."""
+        has_integers = any(x.dtype.kind in "iu" for x in arrays) and not self.marks
+        return self.selects and has_integers and sum(is_floating(x) and len(x.shape) > 1 for x in arrays) >= 3
 
 
 def draw(stack: Stack, number: int) -> Any:

@@ -199,7 +199,7 @@ class _Failure:
                 "float8 products that are summed in the tensor cores alone, which truncate, as with use_fast_accum. "
                 f'If that is meant, declare it: precision="{FAST_ACCUM.name}".'
             )
-        if self.expected.precision.compute != FLOAT32:
+        if self.expected.precision.compute != FLOAT32 and not self.expected.precision.only_stores_half:
             return ""
         for name, format, truncates in REDUCED_PRODUCTS:
             if self._explains(np.asarray(with_reduced_products(self.expected, format, truncates)[self.index])):

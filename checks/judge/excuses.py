@@ -87,7 +87,11 @@ def _any_fails(marked: Sequence[Marked]) -> bool:
 def _excuse_values(marked: Sequence[Marked], expected: Expected) -> None:
     xp = expected.backend.xp
     may_leak = _has_masks(expected) and any(xp.isnan(x).any() for x in expected.case.arrays if is_floating(x))
-    if expected.spec.has_slots and not any(xp.isnan(y).any() for y in expected.truth):
+    if (
+        may_leak
+        and expected.survey.reads_a_cache(expected.case.arrays)
+        and not any(xp.isnan(y).any() for y in expected.truth)
+    ):
         may_leak = False  # the NaN is in no token. A cache holds whatever was there before.
     for m in marked:
         if expected.elementwise:

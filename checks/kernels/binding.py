@@ -13,8 +13,8 @@ from checks.core.arguments import as_arrays
 from checks.core.call import Call, Leaf, Role, Slot, argument_names, name_of
 from checks.core.domains import Domain
 from checks.core.errors import UsageError
-from checks.core.formats import is_floating
-from checks.core.layouts import AnyLayout, Layout
+from checks.core.formats import is_floating, only_stores
+from checks.core.layouts import AnyLayout, Layout, Strides
 from checks.core.markers import Described
 from checks.frameworks.jax.backend import Device
 from checks.frameworks.jax.devices import judging_device
@@ -112,7 +112,7 @@ def bindings(kernel: Any, reference: Any, given: Given, framework: str, device: 
     layouts = tuple(adapter(own).layout_of(x) if (own := framework_of(x)) else Layout.DENSE for x in arrays)
     binding = Binding(
         reference=found[0],
-        call=call,
+        call=call.but(column_major=tuple(i for i, x in enumerate(arrays) if _is_for_tensor_cores(x, layouts[i]))),
         examples=examples,
         layouts=layouts + (Layout.DENSE,) * len(stored) if set(layouts) - {Layout.DENSE} else (),
         dims={i: mark.dims for i, mark in marks.items() if mark.dims is not None},
@@ -121,6 +121,11 @@ def bindings(kernel: Any, reference: Any, given: Given, framework: str, device: 
         is_plain=not (marks or stored) and len(arrays) == len(given.args) and all(map(_is_flat, given.args)),
     )
     return [dataclasses.replace(binding, reference=one) for one in found]
+
+
+def _is_for_tensor_cores(x: Any, layout: AnyLayout) -> bool:
+    """They take the right factor of a float8 product in column-major order, and in no other."""
+    return isinstance(layout, Strides) and layout.strides == (1, x.shape[0]) and only_stores(x.dtype)
 
 
 def _is_flat(x: Any) -> bool:

@@ -22,6 +22,7 @@ from checks.judge.given import observe
 from checks.kernels.binding import HOST_LIMIT, Binding, Given, bindings, is_number, shared
 from checks.kernels.request import READ_AS_JAX
 from checks.report.report import Report, require_ok
+from checks.truth.reading import as_an_op
 from checks.truth.reference import Reference
 from refops.toolkit import is_array, to_numpy
 
@@ -45,6 +46,7 @@ def assert_close(
     __tracebackhide__ = True
     start_jax_frugally()
     declared = parse_precision(precision)
+    reference, params = as_an_op(reference, params)
     given = Given(args=args, kwargs=kwargs or {}, params=params or {}, canonical=canonical)
     try:
         outputs = flatten(canonical(actual) if canonical else actual, is_array)

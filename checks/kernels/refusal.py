@@ -4,11 +4,12 @@ import dis
 import types
 
 from checks.core.case import Case
-from checks.core.errors import is_a_device_error, mentions
+from checks.core.errors import NO_KERNEL_IN_CUBLAS, is_a_device_error, mentions
 
 _NO_KERNEL = ("no available kernel", "no viable backend", "no execution plans support", "not correctly aligned")
 # The words of a check in C++, which leaves no `raise` in the traceback.
 _OF_THE_LAYOUT = ("must be contiguous", "must be a contiguous", "must have same dtype, device, and layout")
+_OF_FLOAT8 = ("divisible by 16", "row-major and column-major", "invalid scaling configuration", NO_KERNEL_IN_CUBLAS)
 # What these raise is about a mistake in the kernel, such as shapes that do not broadcast or code that does not compile.
 _FRAMEWORKS = {"jax", "jaxlib", "torch", "triton", "numpy", "cupy", "cupyx", "tensorflow", "checks", "refops"}
 _KERNEL_LIBRARIES = ("jax.experimental.pallas.ops.",)
@@ -36,4 +37,4 @@ def is_refusal(error: BaseException, case: Case) -> bool:
         return True
     if "twice" in case.families and mentions(error, _SPENT):
         return True
-    return mentions(error, (*_NO_KERNEL, *_OF_THE_LAYOUT)) or _is_deliberate(error)
+    return mentions(error, (*_NO_KERNEL, *_OF_THE_LAYOUT, *_OF_FLOAT8)) or _is_deliberate(error)

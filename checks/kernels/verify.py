@@ -22,6 +22,7 @@ from checks.kernels.request import Request, usual_device, usual_framework
 from checks.kernels.selection import NO_SUCH_FAMILY
 from checks.kernels.session import DeviceLost, Site
 from checks.report.report import Report, require_ok
+from checks.truth.reading import as_an_op
 
 
 def verify(
@@ -81,6 +82,7 @@ def verify(
     if canonical is not None and not callable(canonical):
         raise UsageError(f"`canonical` must be a function of a result, not {type(canonical).__name__}.")
     start_jax_frugally()
+    reference, params = as_an_op(reference, params)
     given = Given(args=example_args, kwargs=kwargs or {}, params=params or {}, canonical=canonical)
     framework = usual_framework(fn, given) if framework is None else parse_framework(framework)
     device = usual_device(fn, given, framework) if device is None else device

@@ -1,5 +1,6 @@
 """What one quantity of one case should be, with the units that its error is measured in."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -24,19 +25,23 @@ _WORTH_A_THREAD = 2**15  # elements for each. With fewer, the time goes into Pyt
 
 
 def truth_program(
-    reference: Reference, quantity: Quantity, arrays: Sequence[Any], *inside: Format | None
+    reference: Reference,
+    quantity: Quantity,
+    arrays: Sequence[Any],
+    declared: Format | None = None,
+    returned: Format | None = None,
 ) -> TruthProgram:
-    """`inside` are formats that the subject computes in, below that of its arrays."""
-    outputs = reference.outputs(arrays)
+    """`declared` is what the subject is said to compute in, and `returned` a coarser format of its results."""
+    outputs, survey, is_an_op = reference.outputs(arrays), reference.survey(arrays), reference.spec.declared
     shapes = {x.shape for x in arrays if x.shape or quantity is not Quantity.VALUE}  # a value may meet scalars
     elementwise = reference.spec.elementwise and shapes <= {outputs[0].shape}
-    if reference.spec.declared:
-        precision = Precision.of(arrays, outputs, *inside)
-        return TruthProgram(reference, quantity, precision, elementwise, has_float8=precision.input.only_stores)
-    survey = reference.survey(arrays)
-    precision = Precision.of(arrays, outputs, *inside, survey.computed)
-    is_a_tail = {kind for kind in survey.kinds if kind.computes} == {StepKind.TAIL}
+    inside = [declared] if is_an_op else [declared, survey.computed]
+    precision, computing = Precision.of(arrays, outputs, *inside, returned), {k for k in survey.kinds if k.computes}
     has_float8 = precision.input.only_stores or bool(survey.stored and survey.stored.only_stores)
+    is_a_product = computing - {StepKind.ARITHMETIC} == {StepKind.PRODUCT}
+    if has_float8 and is_a_product and precision.is_half and not Precision.of(arrays, (), *inside).is_half:
+        precision = dataclasses.replace(precision, only_stores_half=True)
+    is_a_tail = not is_an_op and computing == {StepKind.TAIL}
     return TruthProgram(reference, quantity, precision, elementwise, is_a_tail, has_float8=has_float8)
 
 

@@ -74,15 +74,9 @@ def inferred(
         marks=marks,
         marks_are_extreme=survey.marks_by_default and not is_shown,
         recurrent=survey.scans,
-        has_slots=survey.selects and not (marks or partitions) and _reads_a_cache(args, stored),
+        has_slots=not partitions and survey.reads_a_cache([x for i, x in enumerate(examples) if i not in stored]),
     )
     return _along_a_sequence(spec) if _mixes_a_sequence(spec, survey) else spec
-
-
-def _reads_a_cache(args: Mapping[str, Arg], stored: Collection[int]) -> bool:
-    """Such a function gets queries, keys and values, and integers that say where its tokens are."""
-    given = [arg for i, arg in enumerate(args.values()) if i not in stored]
-    return sum(arg.floating for arg in given) >= 3 and any(arg.role == "index" for arg in given)
 
 
 def _masked_pair(reference: Reference, examples: Sequence[Any], survey: Survey) -> Collection[int]:

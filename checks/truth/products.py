@@ -13,6 +13,7 @@ from checks.truth.rounding import Draws, Rounding, Rules
 # A name, the format of the factors, and whether they are cut off. Tensor cores do that to what was not rounded first.
 REDUCED_PRODUCTS = [("TF32", TF32, False), ("TF32", TF32, True), ("bfloat16", BFLOAT16, False)]
 _TERMS_AT_ONCE, _SUM_BITS = 32, 13  # of Hopper's float8 tensor cores
+_HANDED_ON = 128  # terms, after which the default adds the sum to one in float32. Up to here both are the same.
 _CORNER = 16  # rows and columns of a product that are imitated
 
 
@@ -56,7 +57,7 @@ class _FastAccum(Rounding):
             return results
         found = np.full(results[0].stack.shape, np.nan)
         a, b, *others = (self._backend.hand_over(x.truth) for x in inputs)
-        if not others and a.ndim == b.ndim == 2 and list(step.summed_axes) == [1] and a.shape[1] == len(b):
+        if not others and a.ndim == b.ndim == 2 and list(step.summed_axes) == [1] and a.shape[1] == len(b) > _HANDED_ON:
             found[0, :_CORNER, :_CORNER] = truncated_product(a[:_CORNER], b[:, :_CORNER])
         return [results[0]._replace(stack=self._backend.put(found)), *results[1:]]
 

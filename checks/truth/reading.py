@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+import refops
 from checks.core.call import Call, Role
 from checks.core.case import GIVEN, Case, Like
 from checks.core.errors import UsageError
@@ -24,6 +25,14 @@ _LARGEST_TILED = 2**21  # elements
 def holds_torch_modules(function: Any, call: Call) -> bool:
     things = [getattr(function, "__self__", function), *(x.value for x in call.leaves if x.role is Role.SETTING)]
     return any(hasattr(thing, "named_parameters") and registry.framework_of(thing) == "torch" for thing in things)
+
+
+def as_an_op(reference: Any, params: Any) -> tuple[Any, Any]:
+    """A library's dropout has no one true result, so the op that stands for all of them takes its place."""
+    if "torch" not in sys.modules or not isinstance(params, Mapping | None):
+        return reference, params
+    found = registry.part_of("torch", "reference").dropout_settings(reference)
+    return (reference, params) if found is None else (refops.dropout, {**found, **(params or {})})
 
 
 def tiled(example: Any, shape: tuple[int, ...]) -> Any:

@@ -27,7 +27,7 @@ _UNITS_OF_CUT_FACTORS = 3  # what TF32 factors may cost a product, as for any ha
 _TRUNCATION_PER_TERM = 1 / 12
 _LONGEST_RUN = 2**22  # terms. A library splits a longer sum between several accumulators.
 # Hopper's tensor cores truncate the sums of float8 products to 13 bits, and hand them on to float32 every 128 terms.
-_FLOAT8_ERROR, _FLOAT8_BIAS = 3 * 2.0**-10, 2.0**-10  # 0.05% is measured for terms of one sign
+_FLOAT8_ERROR = 2.0**-10  # twice the loss that is measured for terms of one sign, and 8 times the error of others
 _FAST_BIAS_PER_TERM = 2.0**-15  # if they are never handed on: twice what is measured
 _FAST_TERMS = 512  # then the error of terms of either sign also grows, by _FLOAT8_ERROR for each so many
 _AT_ONCE = 2**25  # elements of an array whose noise is looked up together
@@ -199,7 +199,7 @@ class Rounding(Hook[Draws]):
             return step.run_wide(stacks, self._xp)
         if inputs and not varying:  # tables that depend on no input are made in float32, unless they say otherwise
             eps = max(min(eps, FLOAT32.eps), step.format.eps if step.format else 0)
-        if step.in_float32:
+        if step.in_float32 or self._rules.precision.only_stores_half:
             eps = self._rules.precision.of_float32_steps
         if step.kind in (StepKind.GATE, StepKind.TAIL) and self._rules.gates:
             (y,) = step.run_wide(stacks, self._xp)
@@ -224,9 +224,11 @@ class Rounding(Hook[Draws]):
     def _in_float8_cores(self, step: Step, stacks: list[Stack], eps: float) -> list[Stack]:
         """Truncation moves a sum one way, so where there are statistics, that is tried as well."""
         assert self._table
-        precision, scatter, bias = self._rules.precision, _FLOAT8_ERROR, _FLOAT8_BIAS
+        precision, scatter, bias = self._rules.precision, _FLOAT8_ERROR, _FLOAT8_ERROR
         if precision.fast_accum:
             scatter, bias = scatter * max(step.terms / _FAST_TERMS, 1), max(step.terms * _FAST_BIAS_PER_TERM, bias)
+        if step.summed_axes:
+            stacks = [self._in_runs(step, stacks[0], bias / precision.limit), *stacks[1:]]
         results = []
         for y in step.run_wide([self._nudge(x, scatter / precision.limit) for x in stacks], self._xp):
             y = self._nudge(y, max(eps, max(scatter, bias) / precision.limit))
@@ -255,14 +257,17 @@ class Rounding(Hook[Draws]):
         """The terms and the rounding of a sum whose accumulator is a plain loop in float32 or wider."""
         drift = min(eps, FLOAT32.eps) * round(math.sqrt(step.terms) * _DRIFT_PER_ROOT)
         if drift >= eps and step.summed_axes:
-            # The drift follows the partial sums, which can be far larger than the total. So whole runs move together.
-            axis = 1 + max(step.summed_axes, key=lambda axis: terms.shape[axis + 1])
-            length, others = terms.shape[axis], [i for i in range(1, terms.ndim) if i != axis]
-            factors = (1 + drift * self._noise((_RUNS,)))[:, np.arange(length) * _RUNS // length]
-            terms = terms * self._xp.expand_dims(factors, others)
+            terms = self._in_runs(step, terms, drift)
         if drift > eps:
             return self._nudge(terms, drift), drift
         return terms, eps
+
+    def _in_runs(self, step: Step, terms: Stack, drift: float) -> Stack:
+        """A drift follows the partial sums, which can be far larger than the total. So whole runs move together."""
+        axis = 1 + max(step.summed_axes, key=lambda axis: terms.shape[axis + 1])
+        length, others = terms.shape[axis], [i for i in range(1, terms.ndim) if i != axis]
+        factors = (1 + drift * self._noise((_RUNS,)))[:, np.arange(length) * _RUNS // max(length, 1)]
+        return terms * self._xp.expand_dims(factors, others)
 
     def _noise(self, shape: tuple[int, ...]) -> Stack:
         """u for each position. The first layer, for the truth, is zero."""

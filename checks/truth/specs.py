@@ -65,7 +65,7 @@ def declared(declaration: Declaration, settings: Mapping[str, Any]) -> Spec:
 
 
 def _with(function: Any, settings: Mapping[str, Any], *arrays: Any, eps: float) -> Any:
-    return function(*arrays, **settings, eps=eps)
+    return function(*arrays, **{**settings, "eps": eps})
 
 
 def _accepts(convention: Any, settings: Mapping[str, Any], outputs: list[Any], arrays: Any, eps: float) -> list[Any]:

@@ -39,6 +39,8 @@ class Tolerance:
             return 0.0
         if format.only_stores:  # the farther neighbour will do only within the kernel's own rounding of a tie
             return format.distance(xp, truth) / self.limit + self.precision.eps * abs(truth)
+        if self.precision.only_stores_half:  # two roundings in all, for a scale that is applied afterwards
+            return self.precision.eps * abs(truth) / self.limit + format.subnormal
         return self.precision.eps * abs(truth) + format.subnormal
 
     @property
@@ -62,7 +64,8 @@ class Tolerance:
         swamped = defined & ~(self.limit * tight <= typical / 2)
         loose = tight + floor
         if not self.elementwise and not self.format.only_stores:
-            finite = xp.where(xp.isfinite(tight), tight, 0)
+            shared = wobble if self.precision.only_stores_half else tight  # a store's rounding is the element's own
+            finite = xp.where(xp.isfinite(shared), shared, 0)
             row = finite.mean(-1, keepdims=True) if finite.ndim and finite.size else finite
             loose = loose + row
             if self.precision.is_half:

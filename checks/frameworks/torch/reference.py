@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -29,6 +30,18 @@ from checks.frameworks.torch.tensors import numpy_dtype
 
 _CPU = torch.device("cpu")
 _UNSEEDED = 0x5EED  # if the generator still has this seed afterwards, the function has set none of its own
+
+
+def dropout_settings(fn: Any) -> dict[str, float] | None:
+    """Of PyTorch's own dropout in training, as a module or a function. None for anything else."""
+    if type(fn) is torch.nn.Dropout and fn.training:
+        return {"p": fn.p}
+    keywords = {}
+    if isinstance(fn, functools.partial) and not fn.args:
+        fn, keywords = fn.func, fn.keywords
+    if fn is not torch.nn.functional.dropout or not keywords.get("training", True):
+        return None
+    return {"p": keywords["p"]} if "p" in keywords else {}
 
 
 class _AutocastAsOnAGpu(TorchFunctionMode):
@@ -90,7 +103,8 @@ class TorchAsReference(TorchFunction, EagerFunction):
             if probe.random and torch.initial_seed() == _UNSEEDED:
                 raise UsageError(
                     f"The reference {self.name} draws random numbers ({probe.random}), so it has no one true result. "
-                    "Switch dropout off with `.eval()`, or pass the random numbers as an argument."
+                    "Switch dropout off with `.eval()`, pass the random numbers as an argument, or check the dropout "
+                    "alone, against refops.dropout."
                 )
             replaced = {i for i, x in enumerate(own) if self._as_it_is_now(i, x) is not x}
         survey = probe.survey()
