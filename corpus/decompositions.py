@@ -105,9 +105,9 @@ def eigh_clusters_not_orthogonalised(a, *, fault):
     return values, vectors
 
 
-@planted(refops.eigh, "The column-major vectors of LAPACK are read as row-major.", framework="jax")
+@planted(refops.eigh, "The column-major vectors of LAPACK are read as row-major.")
 def eigh_vectors_transposed(a, *, fault):
-    values, vectors = jnp.linalg.eigh(a)
+    values, vectors = torch.linalg.eigh(a)
     return values, vectors.mT if fault else vectors
 
 

@@ -22,7 +22,7 @@ from refops._matrices import (
     symmetric_part,
     with_small_pivots,
 )
-from refops._numerics import in_float32, times_power_of_two
+from refops._numerics import TEXTBOOK, in_float32, roundings, times_power_of_two
 from refops._op import Point, op
 from refops._rules import with_jvp
 from refops.linalg import matmul
@@ -150,6 +150,8 @@ def _polynomial(a: Array) -> Array:
 
 def _balanced_polynomial(a: Array) -> Array:
     """Rows and then columns are scaled by powers of two, so that a small singular value means a lack of rank."""
+    if TEXTBOOK.value:  # a kernel's factors are those of a matrix nearby, whose zeros are gone
+        a = a + roundings(a, 1) * jnp.abs(lax.stop_gradient(a)).max((-2, -1), keepdims=True)
     exponent = 0
     for axis in (-1, -2):
         shifts = jnp.frexp(jnp.abs(lax.stop_gradient(a)).max(axis, keepdims=True))[1]
@@ -163,13 +165,15 @@ def _det(a: Array) -> Array:
 
 
 def _of_moderate_volume(recipe: str, arrays: list[np.ndarray], rng: np.random.Generator, params: Params) -> Any:
-    """Scaled so that the determinant is in range at any order. One recipe then takes one singular value away."""
+    """Scaled so that the determinant is in range at any order. Some recipes then take rank away."""
     a = _invertible(recipe, arrays, rng, params)[0]
     u, values, vh = np.linalg.svd(a)
     if "spectrum" in recipe:
         a = a - u[..., -1:] * values[..., None, -1:] @ vh[..., -1:, :]
-    if recipe in ("zeros.all", "zeros.rows"):
-        a = a * arrays[0].any(-1, keepdims=True)
+    if recipe == "zeros.rows":
+        a = a * (np.arange(a.shape[-1]) >= _EXPLICIT)[:, None]
+    if recipe == "zeros.all":
+        a = arrays[0]
     return {0: a / np.exp(np.log(values).mean(-1))[..., None, None]}
 
 

@@ -117,6 +117,7 @@ class Survey:
     turns: int = 0  # steps inside loops, counted at each turn
     scans: bool = False  # it is a recurrence, which kernels compute in a parallel form
     branches: bool = False  # it has a branch, or a loop whose length depends on values
+    calls_lapack: bool = False  # in XLA on a CPU, where two such calls at once can each wait for the other's thread
     scatters: bool = False  # it writes to positions that an integer names
     selects: bool = False  # it has a `where` or a gather, which may hide a NaN
     mixes: bool = True  # an element of its result may depend on several positions of an argument

@@ -84,21 +84,21 @@ def _any_fails(marked: Sequence[Marked]) -> bool:
     return any(m.failing.any() for m in marked)
 
 
+def _may_leak(expected: Expected) -> bool:
+    """A NaN that reaches no result is in none of a cache's tokens. It was there before, and must do no harm."""
+    xp, arrays = expected.backend.xp, expected.case.arrays
+    if not _has_masks(expected) or not any(xp.isnan(x).any() for x in arrays if is_floating(x)):
+        return False
+    return not expected.survey.reads_a_cache(arrays) or any(xp.isnan(y).any() for y in expected.truth)
+
+
 def _excuse_values(marked: Sequence[Marked], expected: Expected) -> None:
-    xp = expected.backend.xp
-    may_leak = _has_masks(expected) and any(xp.isnan(x).any() for x in expected.case.arrays if is_floating(x))
-    if (
-        may_leak
-        and expected.survey.reads_a_cache(expected.case.arrays)
-        and not any(xp.isnan(y).any() for y in expected.truth)
-    ):
-        may_leak = False  # the NaN is in no token. A cache holds whatever was there before.
-    for m in marked:
-        if expected.elementwise:
+    if expected.elementwise:
+        for m in marked:
             m.remark(m.failing & _as_if_flushed(m.actual, expected), Mark.FLUSHED)
     conventions.excuse_values(marked, expected)
-    for m in marked:
-        if may_leak:
+    if _may_leak(expected):
+        for m in marked:
             m.remark(m.having(Mark.NAN), Mark.LEAK)
     if _has_masks(expected) and not expected.spec.declared and not expected.is_assembled:
         _excuse_unread_inputs(marked, expected)

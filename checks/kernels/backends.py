@@ -20,8 +20,14 @@ def _is_within(cost: Cost, limit: Cost) -> bool:
     return all(own <= most for own, most in zip(cost, limit, strict=True))
 
 
+def needs_the_host(reference: Reference, arrays: Sequence[Any], on_a_gpu: bool) -> bool:
+    """Only the host looks inside a branch, and calls LAPACK one step at a time."""
+    survey = reference.survey(arrays)
+    return survey.branches or (survey.calls_lapack and not on_a_gpu)
+
+
 def backend_for(reference: Reference, arrays: Sequence[Any], device: str, on_a_gpu: bool) -> Backend:
-    if reference.survey(arrays).branches:  # only the host looks inside a branch
+    if needs_the_host(reference, arrays, on_a_gpu):
         return HOST
     cost = reference.cost(arrays)
     if not reference.is_traced:  # its loops run in Python wherever it is judged

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from checks.core.case import GIVEN, Case
+from checks.core.devices import is_gpu
 from checks.core.errors import UsageError
 from checks.core.formats import Format, parse_precision
 from checks.core.result import Observation, Result, Topic
@@ -19,6 +20,7 @@ from checks.frameworks.jax.backend import Device
 from checks.frameworks.jax.devices import judging_device, start_jax_frugally
 from checks.frameworks.registry import framework_of, place_of
 from checks.judge.given import observe
+from checks.kernels.backends import needs_the_host
 from checks.kernels.binding import HOST_LIMIT, Binding, Given, bindings, is_number, shared
 from checks.kernels.request import READ_AS_JAX
 from checks.report.report import Report, require_ok
@@ -92,10 +94,9 @@ def _judged(outputs: Sequence[Any], binding: Binding, declared: Format | None) -
 
 
 def _backend_for(truth: Reference, outputs: Sequence[Any], arrays: Sequence[Any], device: str) -> Backend:
-    """Only the host looks inside a branch."""
     largest = max(math.prod(x.shape) for x in (*outputs, *arrays))
     if not truth.is_traced:
         largest = max(largest, truth.survey(arrays).largest)
-    if largest > HOST_LIMIT and " and " not in device and not truth.survey(arrays).branches:
-        return Device(judging_device(device))
-    return HOST
+    if largest <= HOST_LIMIT or " and " in device or needs_the_host(truth, arrays, is_gpu(judging_device(device))):
+        return HOST
+    return Device(judging_device(device))

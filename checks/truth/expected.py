@@ -204,7 +204,7 @@ class Expected:
             return Pace(max(at_once, 1), 1)
         room = max(_STACK_BUDGET // max(self.largest, 1), _FEW_DRAWS)
         threads = max(min(cores(), draws, room // _FEW_DRAWS, self.largest // _WORTH_A_THREAD), 1)
-        if self.survey.turns or not self.reference.can_be_walked_in_threads:
+        if self.survey.turns or self.survey.calls_lapack or not self.reference.can_be_walked_in_threads:
             threads = 1
         return Pace(min(math.ceil(draws / threads), room // threads), threads)
 

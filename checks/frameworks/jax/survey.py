@@ -28,6 +28,7 @@ def survey_of(program: Program) -> Survey:
         turns=sum(turns for _, turns in _unrolled(program) if turns > 1),
         scans="scan" in names,
         branches=bool(names & {"cond", "while"}),
+        calls_lapack=any(step.by_norm for step in steps),
         scatters=any(name.startswith(("scatter", "dynamic_update")) for name in names),
         selects=bool(names & {"select_n", "gather"}),
         mixes=any(name.startswith(_MIXING) for name in names - {"reduce_precision"}),
