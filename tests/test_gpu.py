@@ -1,6 +1,7 @@
 """What only a real GPU can show."""
 
 import copy
+import functools
 import importlib
 import linecache
 import os
@@ -229,7 +230,42 @@ def test_float8_tensors_on_the_gpu(torch):
     product, y = lambda a, b: a.astype("float32") @ b.astype("float32").T, a.float() @ b.float().T
     checks.assert_close(y, product, a, b)
     with pytest.raises(AssertionError):
-        checks.assert_close(1.001 * y, product, a, b)
+        checks.assert_close(1.005 * y, product, a, b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_hoppers_float8_accumulator(torch, dtype):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("other GPUs sum in other ways")
+    a, b = (torch.rand(1024, 4096, device="cuda").to(torch.float8_e4m3fn) for _ in range(2))
+    given = a, b.T, torch.tensor(0.3, device="cuda"), torch.tensor(0.7, device="cuda")
+    usual, fast = (torch._scaled_mm(*given, out_dtype=getattr(torch, dtype), use_fast_accum=x) for x in (False, True))
+    checks.assert_close(usual, refops.scaled_matmul, *given)
+    checks.assert_close(fast, refops.scaled_matmul, *given, precision="fast_accum")
+    with pytest.raises(AssertionError, match="use_fast_accum"):
+        checks.assert_close(fast, refops.scaled_matmul, *given)
+    usual[:, 5] *= 1.03
+    with pytest.raises(AssertionError, match="Off by"):
+        checks.assert_close(usual, refops.scaled_matmul, *given)
+
+
+def test_the_gpu_rounds_and_quantises_to_the_cpus_bits():
+    x = np.arange(2**16, dtype="uint16").view("bfloat16")
+    x = x[np.isfinite(np.float32(x))].reshape(-1, 32)
+    calls = [functools.partial(refops.round_to, format=name) for name in ("float8_e4m3fn", "float4_e2m1fn")]
+    for call in (*calls, *(functools.partial(refops.quantize, scheme=name) for name in ("mxfp8", "mxfp4"))):
+        on_cpu, on_gpu = (jax.tree.leaves(call(jax.device_put(x, jax.devices(kind)[0]))) for kind in ("cpu", "gpu"))
+        assert [np.asarray(y).tobytes() for y in on_cpu] == [np.asarray(y).tobytes() for y in on_gpu]
+
+
+def test_dropout_and_a_factorisation_are_judged_on_the_gpu(torch):
+    x = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
+    assert checks.verify(torch.nn.Dropout(0.1), torch.nn.Dropout(0.1), x, cases=["example", "independent"]).ok
+    a = torch.randn(2048, 32, 32, device="cuda")
+    q, r = torch.linalg.qr(a)
+    checks.assert_close((q, r), refops.qr, a)
+    with pytest.raises(AssertionError):
+        checks.assert_close((q, 1.001 * r), refops.qr, a)
 
 
 def test_compiled_code_on_the_gpu_is_checked_and_stays_compiled(torch):

@@ -83,7 +83,7 @@ def domains_of(example: Any) -> list[Domain]:
         bounds = [(0, math.inf), (-math.inf, 0), (-1, 1), (0, 1), (1, math.inf)]
         found = [Domain(low, high) for low, high in bounds if low <= least and most <= high]
     if isinstance(example, np.ndarray) and example.size >= _FEWEST_TELLING:
-        found += [Domain(structure=structure) for structure in Structure if _has(example, structure)]
+        found += [Domain(structure=structure) for structure in Structure if has_structure(example, structure)]
     return found
 
 
@@ -95,7 +95,7 @@ def span_of(example: Any) -> list[Domain]:
     return [Domain(least, most)] if math.isfinite(most - least) else []
 
 
-def _has(example: np.ndarray, structure: Structure) -> bool:
+def has_structure(example: np.ndarray, structure: Structure) -> bool:
     if not structure.suits(example.shape, True) or example.shape[-1] < 2:
         return False
     x, slack = widen(example), _ROUNDINGS * Format.of(example.dtype).eps

@@ -155,7 +155,7 @@ class Precision:
 
     def of_argument(self, dtype: Any) -> float:
         """How far a kernel may move an argument. One of a half type is exact, but is computed with in float32."""
-        return self.of_float32_steps if Format.of(dtype).eps >= self.eps else self.eps
+        return self.of_float32_steps if Format.of(dtype).eps >= self.eps or self.only_stores_half else self.eps
 
     @property
     def is_reduced(self) -> bool:

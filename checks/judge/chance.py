@@ -29,14 +29,14 @@ def _is_unlikely(counts: np.ndarray, total: int, chance: float) -> bool:
     return bool(2 * counts.size * min(below, above) < FALSE_ALARMS)
 
 
-def _fault(message: str, symptom: str) -> Observation:
-    return Observation(Verdict.FAIL, Kind.NOT_RANDOM, message, symptom=symptom)
+def _fault(message: str) -> Observation:
+    return Observation(Verdict.FAIL, Kind.NOT_RANDOM, message)
 
 
 def of_the_rate(kept: int, total: int, drop_rate: float) -> Observation | None:
     if not _is_unlikely(np.array([kept]), total, 1 - drop_rate):
         return None
-    return _fault(f"It keeps {kept / total:.2%} of {total:,} elements, where {1 - drop_rate:.2%} is due.", "rate")
+    return _fault(f"It keeps {kept / total:.2%} of {total:,} elements, where {1 - drop_rate:.2%} is due.")
 
 
 def _agreements(rows: np.ndarray) -> np.ndarray:
@@ -57,24 +57,25 @@ def _comparisons(masks: np.ndarray, keep_rate: float) -> Iterator[tuple[str, np.
     yield "The masks of two calls are not independent: they agree in", np.array(shifts), masks[0].size, agree
     width = masks.shape[-1] if masks.ndim > 2 else math.gcd(masks[0].size, _LONGEST_ROW)
     rows = masks.reshape(-1, width)
-    yield "The rate is not the same in every column: one keeps", rows.sum(0), len(rows), keep_rate
-    yield "The rate is not the same in every row: one keeps", rows.sum(1), width, keep_rate
     yield "The masks of two rows are not independent: they agree in", _agreements(rows[:_MOST_ROWS]), width, agree
     columns = rows[:, :_LONGEST_ROW].T
     yield "The masks of two columns are not independent: they agree in", _agreements(columns), len(rows), agree
+    yield "The rate is not the same in every column: one keeps", rows.sum(0), len(rows), keep_rate
+    yield "The rate is not the same in every row: one keeps", rows.sum(1), width, keep_rate
+    yield "It keeps", np.array([masks.sum()]), masks.size, keep_rate
 
 
 def observe(masks: np.ndarray, drop_rate: float) -> Observation:
-    """`masks` has one for each call, in which True keeps."""
-    if fault := of_the_rate(int(masks[0].sum()), masks[0].size, drop_rate):
-        return fault
-    comparisons = _comparisons(masks, 1 - drop_rate)
-    pooled = of_the_rate(int(masks.sum()), masks.size, drop_rate)
-    for number, (meaning, counts, total, chance) in enumerate(comparisons):
+    """`masks` has one for each call, in which True keeps.
+
+    One fault upsets several counts. The one that is farthest from its due, in deviations, names it.
+    """
+    faults = []
+    for meaning, counts, total, chance in _comparisons(masks, 1 - drop_rate):
         if _is_unlikely(counts, total, chance):
             oddest = counts.flat[abs(counts - chance * total).argmax()] / total
             message = f"{meaning} {oddest:.1%} of {total:,} places, where chance gives {chance:.1%}."
-            return _fault(message, "independence")
-        if pooled and number == 0:  # calls that repeat each other would upset the rate too, so they come first
-            return pooled
-    return Observation(Verdict.PASS, elements=masks.size)
+            faults.append((abs(oddest - chance) * math.sqrt(total / (chance * (1 - chance) or 1)), message))
+    if not faults:
+        return Observation(Verdict.PASS, elements=masks.size)
+    return _fault(max(faults)[1])

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from checks.core.formats import Format, is_floating
+from checks.core.formats import Format, is_floating, only_stores
 from checks.core.result import Observation
 from checks.core.words import Quantity
 from checks.judge import chance
@@ -22,6 +22,18 @@ def with_cotangents_times(expected: Expected, factors: Mapping[int, Any]) -> Exp
         pairs = zip(floating, expected.case.cotangents, strict=True)
         cotangents = tuple((expected.backend.widen(g) * factors.get(i, 1)).astype(g.dtype) for i, g in pairs)
     return expected.for_case(dataclasses.replace(expected.case, cotangents=cotangents))
+
+
+def with_cotangents_as(expected: Expected, values: Sequence[Any]) -> Expected:
+    """A result that is returned in float8 can only be given a cotangent in float8."""
+    floating = [y for y, due in zip(values, expected.value.like, strict=False) if is_floating(due)]
+    cotangents = list(expected.case.cotangents)
+    for i, (y, g) in enumerate(zip(floating, cotangents, strict=False)):
+        if y is not None and only_stores(y.dtype) and y.dtype != g.dtype:
+            cotangents[i] = g.astype(y.dtype).astype(g.dtype)
+    if all(new is old for new, old in zip(cotangents, expected.case.cotangents, strict=True)):
+        return expected
+    return expected.for_case(dataclasses.replace(expected.case, cotangents=tuple(cotangents)))
 
 
 def _draws_a_mask(expected: Expected) -> bool:

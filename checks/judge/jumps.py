@@ -7,6 +7,7 @@ import numpy as np
 
 from checks.core.formats import is_floating
 from checks.core.words import Quantity
+from checks.judge import rules
 from checks.judge.marks import Mark, Marked
 from checks.truth.expected import Expected, wobble_of
 from checks.truth.noise import DRAWS
@@ -21,7 +22,7 @@ _ALONE = 8  # a draw has jumped by itself if it moves an element this many times
 def excuse(marked: Mapping[int, Marked], expected: Expected) -> None:
     if expected.elementwise:
         return
-    suspects = {i: m for i, m in marked.items() if is_floating(m.actual) and not expected.tolerances[i].exact}
+    suspects = {i: m for i, m in marked.items() if is_floating(m.actual) and _may_jump(expected, i)}
     for index, m in suspects.items():
         if _is_off(m).any() and is_all_noise(expected, index):
             is_within = abs(m.actual - expected.truth[index]) <= expected.wobble[index].max()
@@ -39,14 +40,21 @@ def excuse(marked: Mapping[int, Marked], expected: Expected) -> None:
 
 def excuse_integers(marked: Mapping[int, Marked], expected: Expected) -> None:
     """Such as the experts that a router picks for thousands of tokens. What stronger draws change is not judged."""
-    suspects = {i: m for i, m in marked.items() if not is_floating(m.actual) and not expected.tolerances[i].exact}
+    suspects = {i: m for i, m in marked.items() if not is_floating(m.actual) and _may_jump(expected, i)}
     gain = expected.precision.limit + 1
     for seed in range(_MOST_ROUNDS):
         if not _count_off(suspects):
             return
         forth, back = expected.draw(gain, seed), expected.draw(-gain, seed)
         for index, m in suspects.items():
-            m.remark(_is_off(m) & (wobble_of(forth[index]) + wobble_of(back[index]) > 0), Mark.SWAMPED)
+            is_near = rules.is_within_reach(expected.tolerances[index], m.actual, expected.truth[index])
+            m.remark(_is_off(m) & is_near & (wobble_of(forth[index]) + wobble_of(back[index]) > 0), Mark.SWAMPED)
+
+
+def _may_jump(expected: Expected, index: int) -> bool:
+    """In a half type, stronger draws would carry every quantised number over a tie."""
+    tolerance = expected.tolerances[index]
+    return not tolerance.exact and not (tolerance.is_quantised and expected.precision.is_half)
 
 
 def _count_off(marked: Mapping[int, Marked]) -> int:

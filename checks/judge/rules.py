@@ -45,10 +45,17 @@ def _rules_without_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any
     return [*rules, (is_same(xp, format, actual, truth) | close & xp.isfinite(error), Mark.PASS)]
 
 
+def is_within_reach(tolerance: Tolerance, actual: Any, truth: Any) -> Any:
+    """Of integers that a rounding can change. A position may become any other, but a number only one nearby."""
+    if not tolerance.counts_steps:
+        return True
+    return abs(actual * 1.0 - truth) <= 1 + tolerance.limit * tolerance.precision.eps * abs(truth * 1.0)
+
+
 def _rules_with_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, units: Units) -> list[Rule]:
     format = tolerance.format
     if format is None:
-        return [(units.swamped, Mark.SWAMPED)]
+        return [(units.swamped & is_within_reach(tolerance, actual, truth), Mark.SWAMPED)]
     error, size, finite = abs(actual - truth), abs(truth), xp.isfinite(actual) & xp.isfinite(truth)
     tight, loose = tolerance.limit * units.tight, tolerance.limit * units.loose
     # A result at the very end of the range may be rounded either way.

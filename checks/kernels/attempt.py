@@ -27,6 +27,7 @@ class Attempt:
         values, due = subject.values(outcome, expected.value), expected.allowing(outcome.values)
         if expected.quantity.takes_cotangents:
             due = choices.with_cotangents_times(due, dict.fromkeys(subject.without_gradient(values, due.value), 0))
+            due = choices.with_cotangents_as(due, values)
         arrays = values if expected.quantity is Quantity.VALUE else subject.derivatives(outcome, expected)
         judgement = judge(arrays, due, values)
         return cls(outcome, expected, judgement, [*subject.side_effects(outcome, expected), *judgement.faults])

@@ -76,6 +76,11 @@ def shared(x: Any, backend: Device) -> Any:
 
 def _kept(x: Any, device: str) -> Any:
     """A large one stays on its device. Integers are read by the host, which infers their meaning."""
+    if str(x.dtype).endswith("_x2"):
+        raise UsageError(
+            f"An array of {x.dtype} has two numbers in each element. Pass them one to an element, as float8_e4m3fn "
+            "holds them, and pack them in a function around the kernel."
+        )
     if math.prod(x.shape) > HOST_LIMIT and is_floating(x):
         return shared(x, Device(judging_device(device)))
     return to_numpy(x).copy()
@@ -93,7 +98,12 @@ def bindings(kernel: Any, reference: Any, given: Given, framework: str, device: 
     arrays = [example_of(leaf.value) for leaf in call.arrays]
     domains = {i: mark.domain for i, mark in marks.items() if mark.domain}
     projected = {i: own.structure for i, own in domains.items() if own.structure and own.structure.is_of_a_matrix}
-    call = call.but(leaves=tuple(map(_without_its_array, call.leaves)), canonical=given.canonical)
+    layouts = tuple(adapter(own).layout_of(x) if (own := framework_of(x)) else Layout.DENSE for x in arrays)
+    call = call.but(
+        leaves=tuple(map(_without_its_array, call.leaves)),
+        canonical=given.canonical,
+        column_major=tuple(i for i, x in enumerate(arrays) if _is_for_tensor_cores(x, layouts[i])),
+    )
     own_call, stored = call, list[tuple[Stored, Stored]]()
     if kernel is not None and not op and given.shares_parameters:
         call, own_call, stored = _with_modules(kernel, reference, call, framework)
@@ -109,10 +119,9 @@ def bindings(kernel: Any, reference: Any, given: Given, framework: str, device: 
             f"The reference {name_of(reference)} is not a refops op, so its arguments are unknown. "
             "Pass example arrays after it."
         )
-    layouts = tuple(adapter(own).layout_of(x) if (own := framework_of(x)) else Layout.DENSE for x in arrays)
     binding = Binding(
         reference=found[0],
-        call=call.but(column_major=tuple(i for i, x in enumerate(arrays) if _is_for_tensor_cores(x, layouts[i]))),
+        call=call,
         examples=examples,
         layouts=layouts + (Layout.DENSE,) * len(stored) if set(layouts) - {Layout.DENSE} else (),
         dims={i: mark.dims for i, mark in marks.items() if mark.dims is not None},

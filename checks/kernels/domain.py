@@ -4,11 +4,14 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from checks.cases.domains import domains_of, span_of
+import numpy as np
+
+from checks.cases.domains import domains_of, has_structure, span_of
 from checks.cases.suite import Suite
-from checks.core.domains import Domain
-from checks.core.errors import OutsideDomain
+from checks.core.domains import Domain, Structure
+from checks.core.errors import OutsideDomain, UsageError
 from checks.core.formats import is_floating
+from checks.core.spec import Spec
 from checks.frameworks.backend import HOST, Backend
 from checks.judge import slices
 from checks.truth.expected import Expected
@@ -30,6 +33,15 @@ def require_inside(value: Expected) -> None:
     part = value if value.backend is HOST else slices.first(value, even_of_a_mean=True)
     if part.backend.run(_makes_nan, None, part.case.arrays, part.truth):
         raise OutsideDomain(f"The reference {value.reference.name} gives NaN for finite inputs.")
+
+
+def require_structures(spec: Spec, examples: Sequence[Any]) -> None:
+    """Libraries read either triangle of a matrix that should be symmetric, so any other has no one true result."""
+    for (position, name), x in zip(enumerate(spec.args), examples, strict=False):
+        structure = spec.domains.get(position, Domain()).structure
+        is_checked = structure and structure.is_square and isinstance(x, np.ndarray) and x.size
+        if is_checked and x.ndim > 1 and x.shape[-1] > 1 and x.any() and not has_structure(x, Structure.SYMMETRIC):
+            raise UsageError(f"The example for {name} must be a symmetric matrix. Pass one such as {name} @ {name}.mT.")
 
 
 def within(suite: Suite, domains: Domains) -> Suite:

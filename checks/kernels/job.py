@@ -27,7 +27,7 @@ from checks.frameworks.jax.packed import PackedFunction
 from checks.kernels import signatures
 from checks.kernels.backends import backend_for, placed
 from checks.kernels.binding import Binding
-from checks.kernels.domain import require_inside, widest_that_works, within
+from checks.kernels.domain import require_inside, require_structures, widest_that_works, within
 from checks.kernels.loading import load
 from checks.truth import specs
 from checks.truth.eager import EagerReference
@@ -249,6 +249,7 @@ class Job:
                 "in `kwargs`, or bind them with a lambda and tell the reference about them with `params`."
             )
         spec = specs.with_first_arguments(spec, count)
+        require_structures(spec, self.examples)
         return specs.without_unused_dimensions(specs.like_examples(spec, self.examples) if self.examples else spec)
 
 

@@ -204,6 +204,8 @@ class Runner:
             attempts: dict[str, Attempt] = {}
             yield from self._attempt(devices, quantity, value, attempts)
             yield from self._conclude(attempts, values)
+            if quantity is Quantity.GRAD2 and value.spec.outputs.invariants:
+                continue  # repeated values have a second derivative only once they are moved apart
             for device in sorted(attempts.keys() - in_training):
                 only_values = Outcome(attempts[device].outcome.values, overwritten=values[device].outcome.overwritten)
                 for seen in values[device].in_mode(self.subjects[device], only_values, Mode.TRAINING):

@@ -52,7 +52,7 @@ def sweep(
 ) -> Sweep:
     """Try `fn` on every bit pattern of a unary op, or on every pair of half-type numbers for a binary one.
 
-    `dtype` is float32, float16 or bfloat16. The device "gpu" spreads the work over all local GPUs, and "gpu:0" keeps
+    `dtype` is float32 or a narrower one. The device "gpu" spreads the work over all local GPUs, and "gpu:0" keeps
     to one. `order=0` leaves out the gradient. The other arguments are those of `verify`.
     """
     start_jax_frugally()

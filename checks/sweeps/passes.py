@@ -123,7 +123,8 @@ class Passes:
             if problem := assertions.wrong_shape(found, [like] * len(found)):
                 raise Misshapen(Observation(Verdict.FAIL, Kind.SHAPE, problem))
             if problem := assertions.wrong_dtype(found, [[like.dtype]] * len(found)):
-                self.faults[Kind.DTYPE] = Observation(Verdict.FAIL, Kind.DTYPE, problem)
+                if not self.screen.value.reference.spec.outputs.any_dtype:
+                    self.faults[Kind.DTYPE] = Observation(Verdict.FAIL, Kind.DTYPE, problem)
                 returned = coarsest(formats_of(found))
                 if returned and not returned.only_stores and returned.eps > self.screen.value.precision.eps:
                     raise TooCoarse(returned)

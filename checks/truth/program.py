@@ -132,7 +132,7 @@ class TruthProgram:
         is_value = self.quantity is Quantity.VALUE
         exact = bool(exact) and is_value and not self.precision.is_reduced
         format = Format.of(like.dtype) if is_floating(like) else None
-        return Tolerance(self.precision, format, exact, self.elementwise, is_value)
+        return Tolerance(self.precision, format, exact, self.elementwise, is_value, like.dtype in (np.int8, np.uint8))
 
     def floor(self, weight: Any) -> Any:
         """The absolute error that the loose unit allows. `weight` is the size of the cotangents and tangents."""

@@ -27,10 +27,15 @@ class Tolerance:
     exact: bool = False  # no step rounds, so it must be the truth as its format holds it
     elementwise: bool = False
     is_value: bool = True  # only a value's zeros have a sign
+    counts_steps: bool = False  # it holds integers that stand for numbers, as int8 does, and not for positions
 
     @property
     def limit(self) -> int:
         return self.precision.limit
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.counts_steps or bool(self.format and self.format.only_stores)
 
     def rounding(self, xp: Any, truth: Any) -> Any:
         """The part of the tight unit that needs no wobble."""

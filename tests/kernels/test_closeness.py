@@ -71,12 +71,12 @@ class TestAssertClose:
         product = lambda a, b: a.astype("float32") @ b.astype("float32")
         y = np.float32(a) @ np.float32(b)
         assert is_close(y, product, a, b)
-        assert not is_close(0 * y, product, a, b) and not is_close(y * np.float32(1.001), product, a, b)
+        assert not is_close(0 * y, product, a, b) and not is_close(y * np.float32(1.005), product, a, b)
 
-    def test_a_float8_result_may_be_one_step_off_and_no_more(self):
+    def test_a_float8_result_must_be_the_nearest_number(self):
         x = np.float32(np.linspace(1, 1.5, 32)).astype(jnp.float8_e4m3fn)
         y = np.exp(np.float32(x))
-        assert is_close(y.astype(x.dtype), jnp.exp, x) and not is_close((1.3 * y).astype(x.dtype), jnp.exp, x)
+        assert is_close(y.astype(x.dtype), jnp.exp, x) and not is_close((1.05 * y).astype(x.dtype), jnp.exp, x)
 
     def test_a_lazily_negated_tensor(self, torch):
         x = torch.randn(64)

@@ -20,7 +20,7 @@ from checks.frameworks.watching import Observer, Plan
 from checks.kernels.job import Job
 from checks.truth.expected import Expected
 from checks.truth.reference import OwnReference
-from refops.toolkit import declaration_of, to_numpy
+from refops.toolkit import declaration_of, to_numpy, widen
 from tests.helpers import normal
 
 CALL = Call.of_arrays({"x": Role.DATA, "y": Role.DATA})
@@ -141,8 +141,13 @@ def assert_computes(framework, name, params, arrays):
     own = functools.partial(registry.table(framework)[name], **reference.settings)
     call = Call.of_arrays({str(i): Role.DATA for i in range(len(arrays))})
     values = registry.adapter(framework)(own, call, "cpu").run(Case("given", arrays), Quantity.VALUE).values
-    for ours, theirs in zip(values, jax.tree.leaves(refops.oracle(reference)(*arrays)), strict=True):
+    truths = jax.tree.leaves(refops.oracle(reference)(*arrays))
+    for ours, theirs in zip(map(widen, values), truths, strict=True):
         assert ours.shape == theirs.shape
+        if reference.spec.outputs.signs:
+            ours, theirs = abs(ours), abs(theirs)
+        if reference.spec.drop_rate:
+            theirs = np.where(ours == 0, 0, arrays[0] / (1 - reference.spec.drop_rate))
         np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4, err_msg=f"{name} {params}")
 
 
@@ -153,7 +158,10 @@ def test_every_line_computes_its_op_with_each_variant_of_its_parameters(name, to
         dtype = "complex64" if name == "imag" else "float32"
         for params in declaration_of(refops.OPS[name]).variants if registry.table(framework)[name] else ():
             job = Job(reference=name, framework=framework, params=params, dtype=dtype)
-            assert_computes(framework, name, params, next(job.suite.cases(["random"])).arrays)
+            try:
+                assert_computes(framework, name, params, next(job.suite.cases(["random"])).arrays)
+            except Unsupported:  # a library may lack a parameter, but not the usual ones
+                assert params != declaration_of(refops.OPS[name]).variants[0]
 
 
 @pytest.mark.parametrize("framework", ["jax", "torch"])

@@ -12,7 +12,8 @@ import numpy as np
 from scipy import special
 
 from checks.core.formats import is_floating, join
-from checks.frameworks.steps import aligned
+from checks.frameworks.jax import elimination_in_numpy, indexing_in_numpy
+from checks.frameworks.steps import aligned, depth_of, draw
 from refops.toolkit import Equation, widen
 
 Stack = np.ndarray
@@ -148,6 +149,15 @@ _STRUCTURED: dict[str, Callable[..., Any]] = {
 }
 
 
+# These take one draw at a time. Each returns a list, or None where it leaves the work to JAX after all.
+_BY_DRAW: dict[str, Callable[..., Any]] = {
+    "gather": indexing_in_numpy.gather,
+    "scatter-add": indexing_in_numpy.scatter_add,
+    "lu": elimination_in_numpy.lu,
+    "triangular_solve": elimination_in_numpy.triangular_solve,
+}
+
+
 def evaluate(equation: Equation, stacks: Sequence[Stack]) -> list[Stack] | None:
     """None for a primitive that is left to JAX."""
     name, eqn = equation.primitive, equation.eqn
@@ -156,6 +166,9 @@ def evaluate(equation: Equation, stacks: Sequence[Stack]) -> list[Stack] | None:
     if name in _STRUCTURED:
         result = _STRUCTURED[name](*stacks, **eqn.params)
         return result if isinstance(result, list) else [result]
+    if name in _BY_DRAW and all(x.size for x in stacks):
+        draws = [_BY_DRAW[name](*(draw(x, i) for x in stacks), **eqn.params) for i in range(depth_of(stacks))]
+        return list(map(np.stack, zip(*draws, strict=True))) if all(draws) else None
     if name == "bitcast_convert_type":
         old, new = eqn.invars[0].aval, eqn.outvars[0].aval
         if old.shape == new.shape:

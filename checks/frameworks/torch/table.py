@@ -46,7 +46,7 @@ def _cross_entropy(logits: Any, labels: Any, *, softcap: Any, **params: Any) -> 
 
 def _round_to(x: Any, *, format: str, saturate: bool) -> Any:
     only_if(format.startswith("float8"), format)
-    return x.to(getattr(torch, format)).to(x.dtype)
+    return x.to(getattr(torch, format))
 
 
 def _scaled_matmul(a: Any, b: Any, a_scales: Any, b_scales: Any) -> Any:
