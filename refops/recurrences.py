@@ -197,7 +197,7 @@ def selective_scan(
     Heads share the G groups of b and c. Mamba-2 has a [H]. Mamba-1 has a [H, K], V = 1, and a head for each channel.
     """
     fits = x.ndim == b.ndim == 4 and b.shape == c.shape and b.shape[:2] == x.shape[:2]
-    fits = fits and b.shape[2] and x.shape[2] % b.shape[2] == 0
+    fits = fits and b.shape[2] > 0 and x.shape[2] % b.shape[2] == 0
     require(fits, f"`x` {x.shape} must be [B, T, H, V], and `b` {b.shape} and `c` {c.shape} [B, T, G, K], G dividing H")
     heads, shape = x.shape[2], (len(x), *x.shape[2:], b.shape[3])
     _has_shape("delta", delta, x.shape[:3])

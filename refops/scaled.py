@@ -35,7 +35,7 @@ def _spread(name: str, scales: Array, shape: tuple[int, ...]) -> Array:
     require(scales.ndim <= len(shape), problem)
     for axis in range(-scales.ndim, 0):
         if scales.shape[axis] not in (1, shape[axis]):
-            size = block_size(shape[axis], scales.shape[axis])
+            size = block_size(shape[axis], scales.shape[axis]) or 0
             require(size, problem)
             scales = jnp.moveaxis(jnp.moveaxis(scales, axis, 0).repeat(size, 0)[: shape[axis]], 0, axis)
     return scales

@@ -152,7 +152,7 @@ def _balanced_polynomial(a: Array) -> Array:
     """Rows and then columns are scaled by powers of two, so that a small singular value means a lack of rank."""
     if TEXTBOOK.value:  # a kernel's factors are those of a matrix nearby, whose zeros are gone
         a = a + roundings(a, 1) * jnp.abs(lax.stop_gradient(a)).max((-2, -1), keepdims=True)
-    exponent = 0
+    exponent = jnp.zeros((), int)
     for axis in (-1, -2):
         shifts = jnp.frexp(jnp.abs(lax.stop_gradient(a)).max(axis, keepdims=True))[1]
         a, exponent = a * times_power_of_two(jnp.ones((), a.dtype), -shifts), exponent + shifts.sum((-2, -1))

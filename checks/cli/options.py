@@ -50,7 +50,7 @@ def _flags() -> flags.FlagValues:
         "framework": "The framework of your kernel. Default: the one that it imports.",
         "params": 'The parameters of the reference, such as "axis=-1, keepdims=True".',
         "shapes": 'The only shapes to use, such as "(4, 128)" or "[(4, 128), (128,)]".',
-        "precision": "tf32, float16 or bfloat16, if the subject is meant to work below its dtype's precision.",
+        "precision": "tf32, float16, bfloat16 or fast_accum, if the subject is meant to lose precision so.",
         "effort": "quick for three shapes; thorough for offsets and sizes above 2^31 too. Default: default.",
         "known": "A TOML file of known findings, which do not count as failures.",
         "baseline": "An earlier JSON report. Only findings that are new since then fail.",

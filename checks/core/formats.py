@@ -11,8 +11,8 @@ import numpy as np
 from checks.core.errors import unknown
 from refops.toolkit import widen
 
-NAMES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
-NAMES += ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+_FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+NAMES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128", *_FLOAT8)
 _ALIASES = {
     **{"fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16"},
     **{"fp32": "float32", "f32": "float32", "float": "float32", "single": "float32"},

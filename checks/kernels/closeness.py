@@ -42,8 +42,7 @@ def assert_close(
     """Raise AssertionError unless `actual` is `reference(*args, **kwargs, **params)` to within rounding.
 
     The arrays may come from any supported framework, and large ones are judged on their own device. `strict` counts
-    notes as failures, and `precision` ("tf32", "float16", "bfloat16") declares that reduced precision is meant.
-    The reference, its arguments and `canonical` are as for `verify`.
+    notes as failures, and the reference, its arguments, `precision` and `canonical` are as for `verify`.
     """
     __tracebackhide__ = True
     start_jax_frugally()

@@ -65,6 +65,7 @@ def verify(
       order: 0 for values, 1 for first derivatives too, 2 for second derivatives too.
       strict: count notes as failures.
       precision: "tf32", "float16" or "bfloat16", if the kernel is meant to work below its dtype's precision.
+        "fast_accum" if it is meant to sum float8 products in the tensor cores alone.
       seed: for the generated inputs.
       effort: "quick" tries three shapes, for kernels that compile or tune at each. "thorough" adds offsets and sizes
         above 2^31.
