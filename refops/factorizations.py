@@ -33,7 +33,7 @@ _ANY_MATRIX = Arg("B M N", also=("M N",), finite=True)
 _REPEATED = "ties.spectrum"
 _SAME = 8  # computed values that are within so many roundings of the largest one's size count as equal
 _CLEARLY_APART = 2.0**-16  # of the largest value. Across a smaller gap, float32 has no digit of a derivative.
-_ROTATIONS_PER_ROUNDING = 16  # at the limit, twice the order in roundings. LAPACK's own tests allow 30 times.
+_ROTATIONS_PER_ROUNDING = 4  # at the limit, 8 roundings for each row. cuSOLVER has 3, and LAPACK's tests allow 30.
 _AS_GENERATED = ("zeros", "constant", "ties")  # these recipes keep their rank and their repeated values
 
 

@@ -15,6 +15,7 @@ from refops._op import Point, op
 
 _SIGNAL = Arg(finite=True)
 _VARIANTS = [{}, {"axis": 0, "norm": "ortho"}, {"n": 5, "norm": "forward"}]
+_LEAKED = 1 / 4  # roundings of the largest term. At the limit that is 8, where cuFFT was seen at about 1.5.
 _LONGEST = 4099  # a prime, for which libraries have an algorithm of its own
 
 
@@ -37,6 +38,8 @@ def _transformed(x: Array, kind: lax.FftType, n: int, taken: int, axis: int, nor
     if kind != lax.FftType.RFFT:
         x = x.astype(jnp.result_type(x, 1j))
     y = lax.fft(x, kind, (n,))
+    if TEXTBOOK.value:  # and the rounding of a peak leaks into other terms
+        y = y + roundings(y.real, _LEAKED) * jnp.abs(lax.stop_gradient(y)).max(-1, keepdims=True)
     if norm != "backward":
         factor = math.sqrt(n) if norm == "ortho" else n
         y = y * (factor if kind in (lax.FftType.IFFT, lax.FftType.IRFFT) else 1 / factor)

@@ -26,7 +26,8 @@ class _Unsaturated(Rounding):
 
 
 def _accepted(convention: Convention, outputs: Sequence[Any], value: Expected) -> list[np.ndarray]:
-    found = convention.accepts(list(map(np.asarray, outputs)), map(np.asarray, value.wide.arrays), value.precision.eps)
+    outputs, arrays = ([np.asarray(x) for x in group] for group in (outputs, value.wide.arrays))
+    found = convention.accepts(outputs, arrays, value.precision.eps)
     return [np.broadcast_to(own, y.shape) for own, y in zip(found, outputs, strict=True)]
 
 
