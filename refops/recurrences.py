@@ -61,6 +61,15 @@ def _over_time(turn: Callable[..., tuple[Array, Array]], state: Array, *arrays: 
     return stored(results.swapaxes(0, 1)), last
 
 
+def _residue(x: Array) -> Array:
+    """Zeros, computed so that a tolerance allows x's gradient one rounding of whatever gradient they get."""
+    with in_float32():
+        zeros = jnp.where(jnp.isfinite(x), x - lax.stop_gradient(x), 0)
+    rounded = stored(zeros)
+    with in_float32():
+        return rounded - zeros
+
+
 def _in_chunks(x: Array, g: Array) -> Array:
     """x as a chunked kernel uses it: rounded, and times the decay since its chunk began, which cancels again.
 
@@ -70,18 +79,23 @@ def _in_chunks(x: Array, g: Array) -> Array:
         return x
     length, count = x.shape[1], math.ceil(x.shape[1] / _CHUNK)
     with in_float32():
-        moves = jnp.broadcast_to(g - lax.stop_gradient(g), x.shape)
-        moves = jnp.pad(moves, [(0, 0), (0, count * _CHUNK - length if count > 1 else 0), (0, 0), (0, 0)])
-        chunks = moves.reshape(len(x), count, min(length, _CHUNK), *x.shape[2:])
-        since = jnp.cumsum(chunks, 2).reshape(moves.shape)[:, :length]
-    rounded = stored(since)
+        padding = count * _CHUNK - length if count > 1 else 0
+        logs = jnp.pad(jnp.broadcast_to(g, x.shape), [(0, 0), (0, padding), (0, 0), (0, 0)])
+        chunks = logs.reshape(len(x), count, min(length, _CHUNK), *x.shape[2:])
+        since = jnp.cumsum(chunks, 2).reshape(logs.shape)[:, :length]
+    residue = _residue(since)
     with in_float32():
-        x = x * (1 + (rounded - since))
+        x = x * (1 + residue)
     return stored(x)
 
 
 def _read(state: Array, key: Array) -> Array:
     return (key[..., None] * state).sum(-2)
+
+
+def _accumulate(state: Array, q: Array, k: Array, v: Array, decay: Array) -> tuple[Array, Array]:
+    state = decay * state + k[..., None] * v[..., None, :]
+    return state, _read(state, q)
 
 
 def _prepared(q: Array, k: Array, v: Array, g: Array, state: Array | None, scale: float | None) -> list[Array]:
@@ -97,6 +111,21 @@ def _prepared(q: Array, k: Array, v: Array, g: Array, state: Array | None, scale
         q, decay = q * scale, jnp.exp(g[..., None])
     first = jnp.zeros(shape, q.dtype) if state is None else stored(state)
     return [first, _in_chunks(q, g), _in_chunks(k, g), stored(v), decay]
+
+
+def _as_if_unerased(state: Array, q: Array, k: Array, v: Array, decay: Array) -> Array:
+    """Zeros, computed so that a tolerance allows for the chunked form of the delta rule.
+
+    That takes each gradient as if nothing in the chunk were erased, rounds it, and then subtracts what is. Where the
+    keys are alike, these two nearly cancel.
+    """
+    residues = [_residue(x) for x in (state, k, v, decay)]
+    with in_float32():
+        state, k, v, decay = (lax.stop_gradient(x) + own for x, own in zip((state, k, v, decay), residues, strict=True))
+    steps = np.arange(q.shape[1])[:, None, None, None]
+    within = jnp.where((steps % _CHUNK > 0) | (steps == 0), decay, 0)
+    y = _over_time(_accumulate, state, lax.stop_gradient(q), k, v, within)[0]
+    return y - lax.stop_gradient(y)
 
 
 _QUERIES, _VALUES, _STATE = REAL.over("B T H K"), REAL.over("B T H V"), WEIGHT.over("B H K V")
@@ -124,12 +153,7 @@ def gated_linear_attention(
 
     g is the logarithm of a decay for each row of S, [B, T, H, K], or for each head. `scale` defaults to 1/√K.
     """
-
-    def turn(state: Array, q: Array, k: Array, v: Array, decay: Array) -> tuple[Array, Array]:
-        state = decay * state + k[..., None] * v[..., None, :]
-        return state, _read(state, q)
-
-    return _over_time(turn, *_prepared(q, k, v, g, state, scale))
+    return _over_time(_accumulate, *_prepared(q, k, v, g, state, scale))
 
 
 @op(
@@ -165,7 +189,13 @@ def gated_delta_rule(
         return state, _read(state, q)
 
     _has_shape("beta", beta, q.shape[:3])
-    return _over_time(turn, *_prepared(q, k, v, g, state, scale), stored(beta))
+    first, q, k, v, decay = _prepared(q, k, v, g, state, scale)
+    y, last = _over_time(turn, first, q, k, v, decay, stored(beta))
+    if not TEXTBOOK.value:
+        return y, last
+    unerased = _as_if_unerased(first, q, k, beta[..., None] * v, decay)
+    with in_float32():
+        return y + unerased, last
 
 
 def _steps_and_rates(recipe: str, arrays: list[np.ndarray], rng: np.random.Generator, params: Params) -> Any:

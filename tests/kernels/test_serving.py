@@ -87,3 +87,20 @@ def test_a_recurrence_may_round_its_terms_but_not_its_state_at_every_step(fault)
     options = {"dtypes": "bfloat16", "shapes": (1, 256, 2, 16), "cases": ["random", "decay.slow"]}
     report = checks.verify(kernel, refops.gated_linear_attention, framework="torch", **options)
     assert [one.quantity for one in report.failures] == {None: [], "state": ["value"], "gate": ["grad"]}[fault], report
+
+
+@pytest.mark.parametrize("wrong", [None, 1, 2, 3, 5])
+def test_the_delta_rules_allowance_for_chunks_hides_no_gradient_that_is_two_percent_off(wrong):
+    def kernel(*arrays):
+        arrays = [x.float() for x in arrays]
+        q, k, v, g, beta, state = (1.02 * x - 0.02 * x.detach() if i == wrong else x for i, x in enumerate(arrays))
+        results = []
+        for query, key, value, gate, rate in zip(*(x[..., None].unbind(1) for x in (q, k, v, g, beta)), strict=True):
+            state = gate[..., None].exp() * state
+            state = state + rate[..., None] * key * (value.mT - key.mT @ state)
+            results.append((query * state).sum(-2) / 4)
+        return torch.stack(results, 1).bfloat16()
+
+    options = {"dtypes": "bfloat16", "shapes": (2, 130, 2, 16), "cases": ["random"], "framework": "torch"}
+    report = checks.verify(lambda q, k, v, g, b, s: kernel(q, k, v, g, b, s), refops.gated_delta_rule, **options)
+    assert [one.at[0] for one in report.failures] == ([] if wrong is None else [wrong]), report

@@ -14,7 +14,7 @@ SLICE = [e for e in ENTRIES if e.framework != "jax"][::6] + [e for e in ENTRIES 
 
 
 def with_its_effort(entry):
-    needs_sizes = getattr(sizes, entry.name, None) is entry
+    needs_sizes = getattr(sizes, entry.name, None) is entry or "window" in entry.params
     return pytest.param(entry, id=entry.name, marks=[pytest.mark.full_effort] if needs_sizes else [])
 
 

@@ -37,7 +37,7 @@ def _scaled_matmul(a: Any, b: Any, a_scales: Any, b_scales: Any) -> Any:
 
 
 def _round_to(x: Any, *, format: str, saturate: bool) -> Any:
-    only_if(not format.startswith("float6"), format)
+    only_if(format.startswith("float8"), format)
     return x.astype(format)
 
 
