@@ -1,7 +1,5 @@
 """Orthogonal factorisations. A kernel may choose other signs, and another basis where values repeat."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,13 +23,12 @@ from refops._matrices import (
 from refops._numerics import TEXTBOOK, in_float32, roundings, standard_promotion
 from refops._op import Point, op
 from refops._outputs import Outputs
+from refops._spectra import Factors, inverse, inverse_gaps, parted, resolution, with_derivatives
 from refops.linalg import matmul
 from refops.solving import solve_triangular
 
-Factors = tuple[Array, ...]
 _ANY_MATRIX = Arg("B M N", also=("M N",), finite=True)
 _REPEATED = "ties.spectrum"
-_SAME = 8  # computed values that are within so many roundings of the largest one's size count as equal
 _CLEARLY_APART = 2.0**-16  # of the largest value. Across a smaller gap, float32 has no digit of a derivative.
 _ROTATIONS_PER_ROUNDING = 4  # at the limit, 8 roundings for each row. cuSOLVER has 3, and LAPACK's tests allow 30.
 _AS_GENERATED = ("zeros", "constant", "ties")  # these recipes keep their rank and their repeated values
@@ -54,52 +51,6 @@ def _iterated(a: Array, values: Array, *bases: Array) -> Factors:
         return values, *bases
     growth = max(max(a.shape[-2:]) / _ROTATIONS_PER_ROUNDING, 1)
     return values * (1 + roundings(values, growth)), *(_orthogonal(q, growth) for q in bases)
-
-
-def _resolution(values: Array) -> Array:
-    return _SAME * jnp.finfo(values.dtype).eps * jnp.abs(lax.stop_gradient(values)).max(-1, keepdims=True)
-
-
-def _inverse(x: Array, least: Array) -> Array:
-    """1 / x, and 0 where that would divide by a rounding error."""
-    is_zero = jnp.abs(x) <= least
-    return jnp.where(is_zero, 0, 1 / jnp.where(is_zero, 1, x))
-
-
-def _inverse_gaps(values: Array) -> Array:
-    return _inverse(values[..., None, :] - values[..., None], _resolution(values)[..., None])
-
-
-def _parted(values: Array, from_zero: bool) -> Array:
-    """Rising values, with equal ones moved apart by about √eps. `from_zero` moves zeros away from zero too."""
-    fixed, resolution = lax.stop_gradient(values), _resolution(values)
-    previous = jnp.concatenate([jnp.full_like(fixed[..., :1], 0 if from_zero else -jnp.inf), fixed[..., :-1]], -1)
-    is_repeated, places = fixed - previous <= resolution, jnp.arange(1, values.shape[-1] + 1)
-    ranks = places - lax.cummax(jnp.where(is_repeated, 0, places), values.ndim - 1)
-    eps, largest = jnp.finfo(values.dtype).eps, jnp.abs(fixed).max(-1, keepdims=True)
-    largest = jnp.where(largest == 0, 1, largest)
-    size = jnp.where(jnp.abs(fixed) <= resolution, largest, jnp.abs(fixed))
-    return values + ranks * jnp.sqrt(eps * size) * jnp.sqrt(largest)
-
-
-def _with_derivatives(
-    factorise: Callable[[Array], Factors], tangents: Callable[..., Factors], parted: Callable[..., Factors]
-) -> Callable[[Array], Factors]:
-    """The second derivative of a symmetric function of equal values is a limit of difference quotients between them.
-
-    So from the second order on, equal values are moved apart. The value and the first derivative never see that.
-    """
-
-    def rule(again: Callable[[Array], Factors], primals: tuple[Array], moves: tuple[Array]) -> tuple[Factors, Factors]:
-        with standard_promotion():
-            factors = again(*primals)
-            return factors, tangents(*factors, *moves)
-
-    first, second, further = (jax.custom_jvp(f) for f in (factorise, factorise, lambda a: parted(*factorise(a))))
-    first.defjvp(functools.partial(rule, second))
-    second.defjvp(functools.partial(rule, further))
-    further.defjvp(functools.partial(rule, further))
-    return first
 
 
 def _spread(recipe: str, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -126,10 +77,10 @@ def _eigh(a: Array) -> Factors:
 
 def _eigh_tangents(values: Array, vectors: Array, t: Array) -> Factors:
     turned = matmul(matmul(vectors.mT, t), vectors)
-    return jnp.diagonal(turned, 0, -2, -1), matmul(vectors, _inverse_gaps(values) * turned)
+    return jnp.diagonal(turned, 0, -2, -1), matmul(vectors, inverse_gaps(values) * turned)
 
 
-_smooth_eigh = _with_derivatives(_eigh, _eigh_tangents, lambda values, vectors: (_parted(values, False), vectors))
+_smooth_eigh = with_derivatives(_eigh, _eigh_tangents, lambda values, vectors: (parted(values, False), vectors))
 
 
 def _with_eigenvalues(recipe: str, arrays: list[np.ndarray], rng: np.random.Generator, params: Params) -> Any:
@@ -178,19 +129,19 @@ def _svd(a: Array) -> Factors:
 
 def _svd_tangents(u: Array, values: Array, vh: Array, t: Array) -> Factors:
     """The symmetric part of the move turns both bases alike, and the rest turns them against each other."""
-    right, left, least = matmul(t, vh.mT), matmul(u.mT, t), _resolution(values)[..., None]
+    right, left, least = matmul(t, vh.mT), matmul(u.mT, t), resolution(values)[..., None]
     turned = matmul(u.mT, right)
-    together = symmetric_part(turned) * _inverse_gaps(values)
-    against = (turned - turned.mT) / 2 * _inverse(values[..., None, :] + values[..., None], least)
+    together = symmetric_part(turned) * inverse_gaps(values)
+    against = (turned - turned.mT) / 2 * inverse(values[..., None, :] + values[..., None], least)
     du, dvh = matmul(u, together + against), matmul((together - against).mT, vh)
     if u.shape[-2] > u.shape[-1]:
-        du += (right - matmul(u, turned)) * _inverse(values[..., None, :], least)
+        du += (right - matmul(u, turned)) * inverse(values[..., None, :], least)
     if vh.shape[-1] > vh.shape[-2]:
-        dvh += (left - matmul(turned, vh)) * _inverse(values[..., None], least)
+        dvh += (left - matmul(turned, vh)) * inverse(values[..., None], least)
     return du, jnp.diagonal(turned, 0, -2, -1), dvh
 
 
-_smooth_svd = _with_derivatives(_svd, _svd_tangents, lambda u, s, vh: (u, _parted(s[..., ::-1], True)[..., ::-1], vh))
+_smooth_svd = with_derivatives(_svd, _svd_tangents, lambda u, s, vh: (u, parted(s[..., ::-1], True)[..., ::-1], vh))
 
 
 def _with_singular_values(recipe: str, arrays: list[np.ndarray], rng: np.random.Generator, params: Params) -> Any:

@@ -1,26 +1,26 @@
 """Linear recurrences over [batch, time, heads, dim]. Each takes an initial state, and returns its final one."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from math import inf, nan
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from refops._arguments import one_of, require
 from refops._inputs import REAL, WEIGHT, Arg, Arrange, Inputs, Params
 from refops._numerics import LN2, TEXTBOOK, in_float32, stored
 from refops._op import Point, op
 from refops._outputs import Outputs
+from refops._scanning import accumulate, as_if_unerased, in_chunks, over_time, read
 from refops.activations import silu
 
 _WITH_A_STATE = Outputs(optional=(1,), own_dtype=(1,), any_dtype=(1,))
 # What the logarithm of a state loses at one step. A slow one outlasts many chunks. With a fast one, the inverse of a
 # chunk's decay overflows float32.
 _USUAL_DECAY, _DECAYS = 1 / 16, {"decay.slow": 1 / 1024, "decay.fast": 8}
-_CHUNK = 64  # steps that a kernel takes at once
 _TILES = [{"T": 300, "K": 64, "V": 64}, {"T": 256, "K": 32, "V": 32}, {"T": 136, "K": 128, "V": 64}]
 
 
@@ -54,50 +54,6 @@ def _has_shape(name: str, x: Array | None, *shapes: tuple[int, ...]) -> None:
         require(x.shape in shapes, f"`{name}` must have shape {' or '.join(map(str, shapes))}, not {x.shape}")
 
 
-def _over_time(turn: Callable[..., tuple[Array, Array]], state: Array, *arrays: Array) -> tuple[Array, Array]:
-    """Kernels keep their state in float32. It is the terms that they add, and what they read, that they round."""
-    with in_float32():
-        last, results = lax.scan(lambda state, items: turn(state, *items), state, [x.swapaxes(0, 1) for x in arrays])
-    return stored(results.swapaxes(0, 1)), last
-
-
-def _residue(x: Array) -> Array:
-    """Zeros, computed so that a tolerance allows x's gradient one rounding of whatever gradient they get."""
-    with in_float32():
-        zeros = jnp.where(jnp.isfinite(x), x - lax.stop_gradient(x), 0)
-    rounded = stored(zeros)
-    with in_float32():
-        return rounded - zeros
-
-
-def _in_chunks(x: Array, g: Array) -> Array:
-    """x as a chunked kernel uses it: rounded, and times the decay since its chunk began, which cancels again.
-
-    Its rounding does not cancel in the gradient of g, however small that is. So a tolerance has to allow for it.
-    """
-    if not TEXTBOOK.value:
-        return x
-    length, count = x.shape[1], math.ceil(x.shape[1] / _CHUNK)
-    with in_float32():
-        padding = count * _CHUNK - length if count > 1 else 0
-        logs = jnp.pad(jnp.broadcast_to(g, x.shape), [(0, 0), (0, padding), (0, 0), (0, 0)])
-        chunks = logs.reshape(len(x), count, min(length, _CHUNK), *x.shape[2:])
-        since = jnp.cumsum(chunks, 2).reshape(logs.shape)[:, :length]
-    residue = _residue(since)
-    with in_float32():
-        x = x * (1 + residue)
-    return stored(x)
-
-
-def _read(state: Array, key: Array) -> Array:
-    return (key[..., None] * state).sum(-2)
-
-
-def _accumulate(state: Array, q: Array, k: Array, v: Array, decay: Array) -> tuple[Array, Array]:
-    state = decay * state + k[..., None] * v[..., None, :]
-    return state, _read(state, q)
-
-
 def _prepared(q: Array, k: Array, v: Array, g: Array, state: Array | None, scale: float | None) -> list[Array]:
     """The first state, and then q times its scale, k, v and the decays of the state's rows."""
     fits = q.ndim == v.ndim == 4 and q.shape == k.shape and q.shape[:3] == v.shape[:3]
@@ -110,22 +66,7 @@ def _prepared(q: Array, k: Array, v: Array, g: Array, state: Array | None, scale
     with in_float32():
         q, decay = q * scale, jnp.exp(g[..., None])
     first = jnp.zeros(shape, q.dtype) if state is None else stored(state)
-    return [first, _in_chunks(q, g), _in_chunks(k, g), stored(v), decay]
-
-
-def _as_if_unerased(state: Array, q: Array, k: Array, v: Array, decay: Array) -> Array:
-    """Zeros, computed so that a tolerance allows for the chunked form of the delta rule.
-
-    That takes each gradient as if nothing in the chunk were erased, rounds it, and then subtracts what is. Where the
-    keys are alike, these two nearly cancel.
-    """
-    residues = [_residue(x) for x in (state, k, v, decay)]
-    with in_float32():
-        state, k, v, decay = (lax.stop_gradient(x) + own for x, own in zip((state, k, v, decay), residues, strict=True))
-    steps = np.arange(q.shape[1])[:, None, None, None]
-    within = jnp.where((steps % _CHUNK > 0) | (steps == 0), decay, 0)
-    y = _over_time(_accumulate, state, lax.stop_gradient(q), k, v, within)[0]
-    return y - lax.stop_gradient(y)
+    return [first, in_chunks(q, g), in_chunks(k, g), stored(v), decay]
 
 
 _QUERIES, _VALUES, _STATE = REAL.over("B T H K"), REAL.over("B T H V"), WEIGHT.over("B H K V")
@@ -153,7 +94,7 @@ def gated_linear_attention(
 
     g is the logarithm of a decay for each row of S, [B, T, H, K], or for each head. `scale` defaults to 1/√K.
     """
-    return _over_time(_accumulate, *_prepared(q, k, v, g, state, scale))
+    return over_time(accumulate, *_prepared(q, k, v, g, state, scale))
 
 
 @op(
@@ -185,15 +126,15 @@ def gated_delta_rule(
 
     def turn(state: Array, q: Array, k: Array, v: Array, decay: Array, beta: Array) -> tuple[Array, Array]:
         state = decay * state
-        state = state + k[..., None] * (beta[..., None] * (v - _read(state, k)))[..., None, :]
-        return state, _read(state, q)
+        state = state + k[..., None] * (beta[..., None] * (v - read(state, k)))[..., None, :]
+        return state, read(state, q)
 
     _has_shape("beta", beta, q.shape[:3])
     first, q, k, v, decay = _prepared(q, k, v, g, state, scale)
-    y, last = _over_time(turn, first, q, k, v, decay, stored(beta))
+    y, last = over_time(turn, first, q, k, v, decay, stored(beta))
     if not TEXTBOOK.value:
         return y, last
-    unerased = _as_if_unerased(first, q, k, beta[..., None] * v, decay)
+    unerased = as_if_unerased(first, q, k, beta[..., None] * v, decay)
     with in_float32():
         return y + unerased, last
 
@@ -237,14 +178,14 @@ def selective_scan(
 
     def turn(state: Array, x: Array, decay: Array, b: Array, c: Array) -> tuple[Array, Array]:
         state = decay[..., None, :] * state + x[..., None] * b[..., None, :]
-        return state, _read(state.mT, c)
+        return state, read(state.mT, c)
 
     with in_float32():
         g = delta[..., None] * (a[:, None] if a.ndim == 1 else a)
         decay = jnp.exp(g)
-    b, c = (_in_chunks(own.repeat(heads // own.shape[2], 2), g) for own in (b, c))
+    b, c = (in_chunks(own.repeat(heads // own.shape[2], 2), g) for own in (b, c))
     first = jnp.zeros(shape, x.dtype) if state is None else stored(state)
-    y, last = _over_time(turn, first, x * delta[..., None], decay, b, c)
+    y, last = over_time(turn, first, x * delta[..., None], decay, b, c)
     return y if d is None else y + d[:, None] * x, last
 
 

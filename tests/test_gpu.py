@@ -260,7 +260,8 @@ def test_the_gpu_rounds_and_quantises_to_the_cpus_bits():
 
 def test_dropout_and_a_factorisation_are_judged_on_the_gpu(torch):
     x = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
-    assert checks.verify(torch.nn.Dropout(0.1), torch.nn.Dropout(0.1), x, cases=["example", "independent"]).ok
+    for example, case in ((x, "example"), (x[:16].float(), "independent")):
+        checks.assert_matches(torch.nn.Dropout(0.1), torch.nn.Dropout(0.1), example, cases=[case])
     a = torch.randn(2048, 32, 32, device="cuda")
     q, r = torch.linalg.qr(a)
     checks.assert_close((q, r), refops.qr, a)

@@ -82,9 +82,8 @@ def wide(spec: Spec) -> Shapes:
 
 def many_rows(spec: Spec) -> Shapes:
     if spec.batch == spec.along:
-        return spec.shapes(
-            dict.fromkeys(spec.along, _DRAWN_ROWS * _DRAWN_COLUMNS if len(spec.sizes) == 1 else _RACING_ROWS)
-        )
+        is_a_vector = len(spec.arg_list[0].dims.split()) == 1
+        return spec.shapes(dict.fromkeys(spec.along, _DRAWN_ROWS * _DRAWN_COLUMNS if is_a_vector else _DRAWN_ROWS))
     return spec.shapes(dict.fromkeys(spec.batch, _DRAWN_ROWS) | dict.fromkeys(spec.along, _DRAWN_COLUMNS))
 
 

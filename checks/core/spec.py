@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from checks.core.domains import Domain
-from checks.core.formats import narrow
+from checks.core.formats import is_floating, narrow
 from refops.toolkit import Arg, Outputs, widen
 
 Sizes = Mapping[str, int]
@@ -106,6 +106,9 @@ class Spec:
     def draws_a_mask(self, count: int) -> bool:
         """Whether a kernel that takes so many arrays does."""
         return self.drop_rate is not None and not any(arg.drawn for arg in self.arg_list[:count])
+
+    def adds_a_mask(self, arrays: Sequence[Any]) -> bool:
+        return any(arg.additive and is_floating(x) for arg, x in zip(self.arg_list, arrays, strict=False))
 
     def arranged(self, recipe: str, arrays: Sequence[Any], rng: Any) -> list[Any]:
         """Generated arrays, with what the op needs of them together. Each keeps its dtype."""

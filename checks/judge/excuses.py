@@ -151,7 +151,7 @@ def _has_masks(expected: Expected) -> bool:
     if not spec.declared:  # the parallel form of a recurrence masks the future
         return expected.survey.selects or expected.survey.scans
     has_a_mask = not expected.elementwise and any(x.dtype == bool for x in expected.case.arrays)
-    has_a_mask |= any(arg.additive for arg in spec.arg_list[: len(expected.case.arrays)])
+    has_a_mask |= spec.adds_a_mask(expected.case.arrays)
     return has_a_mask or spec.implicit_mask or spec.recurrent or spec.labels is not None
 
 

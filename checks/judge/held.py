@@ -36,7 +36,7 @@ class Holding:
     @classmethod
     def of(cls, expected: Expected) -> "Holding":
         spec = expected.spec
-        maskable = spec.maskable or any(arg.additive for arg in spec.arg_list[: len(expected.case.arrays)])
+        maskable = spec.maskable or spec.adds_a_mask(expected.case.arrays)
         if not spec.declared:
             maskable = "masked" in expected.case.families
         formats = tuple(Format.of(y.dtype) for y in expected.value.like if is_floating(y))
