@@ -307,12 +307,14 @@ class Subject:
         return found
 
     def _tangents(self, outcome: Outcome, expected: Expected) -> list[Any]:
-        """Of an op with optional outputs, with None for those that have no derivative."""
+        """One for each floating output of an op with optional ones. It is None where the kernel gives none."""
         values, given, found = self.values(outcome, expected.value), iter(outcome.derivatives), []
         left_out = self.without_gradient(values, expected.value)
         for index, y in enumerate(values):
-            if y is None or is_floating(y):
-                own = None if y is None else next(given)
+            if y is None and is_floating(expected.value.like[index]):
+                found.append(None)
+            elif y is not None and is_floating(y):
+                own = next(given)
                 found.append(None if index in left_out else zeros_for_missing([own], [y])[0])
         return found
 
