@@ -11,8 +11,15 @@ from jax._src import compiler
 # XLA's default CPU code generator takes longer over each fusion than its older one does, whatever LLVM is asked to do.
 _HASTY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 # These test refops' own reasoning. The others also vouch for the machine code that users get.
-_HASTY_FOLDERS = ("gradients", "judge", "kernels", "report", "truth")
-_HASTY_FILES = ("test_adapters.py", "test_conformance.py", "test_modules.py", "test_truth.py")
+_HASTY_FOLDERS = ("gradients", "judge", "kernels", "models", "report", "truth")
+_HASTY_FILES = (
+    "test_adapters.py",
+    "test_conformance.py",
+    "test_corpus.py",
+    "test_modules.py",
+    "test_power.py",
+    "test_truth.py",
+)
 
 
 def pytest_configure():

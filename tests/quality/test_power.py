@@ -45,7 +45,6 @@ def test_in_a_gradient(torch, power):
     assert [(finding.quantity, finding.wrong) for finding in report.failures] == [("grad", 1)]
 
 
-@pytest.mark.usefixtures("hasty_compilation")
 @pytest.mark.parametrize("power", [9, 14, 20])
 @pytest.mark.parametrize("reference", [refops.tanh, lambda x: refops.tanh(x), lambda x: refops.tanh(x).sum()])
 def test_in_the_gradient_of_a_long_vector(reference, power):
