@@ -308,8 +308,9 @@ class Subject:
 
     def _tangents(self, outcome: Outcome, expected: Expected) -> list[Any]:
         """One for each floating output of an op with optional ones. It is None where the kernel gives none."""
-        values, given, found = self.values(outcome, expected.value), iter(outcome.derivatives), []
+        values, given = self.values(outcome, expected.value), iter(outcome.derivatives)
         left_out = self.without_gradient(values, expected.value)
+        found: list[Any] = []
         for index, y in enumerate(values):
             if y is None and is_floating(expected.value.like[index]):
                 found.append(None)
