@@ -1,5 +1,8 @@
 """Compiled programs are reused only where they are the same."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,3 +33,17 @@ def test_an_edited_jax_has_another_cache(tmp_path, monkeypatch):
         source.write_text(text)
         folders.append(cache._folder.__wrapped__(jax.devices("cpu")[0]))
     assert folders[0] == folders[1] != folders[2]
+
+
+def test_a_cached_program_calls_lapack_in_a_process_that_has_compiled_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("REFOPS_CACHE", str(tmp_path))
+    script = """if True:
+        import jax, numpy as np
+        from checks.frameworks.jax import cache
+        with jax.default_device(device := jax.devices("cpu")[0]):
+            x = np.full((1, 1), 9, "float32")
+            build = lambda: print("compiled") or jax.jit(jax.numpy.linalg.cholesky).lower(x).compile()
+            print(cache.compiled("cholesky", device, build)(x).item())
+    """
+    printed = [subprocess.check_output([sys.executable, "-c", script], text=True).split() for _ in range(2)]
+    assert printed == [["compiled", "3.0"], ["3.0"]]

@@ -62,11 +62,20 @@ def _folder(device: Any) -> pathlib.Path:
     return folder
 
 
+@functools.cache
+def _bind_lapack(cpu: Any) -> None:
+    """JAX looks up LAPACK's routines when it first lowers a call of one. A loaded program would crash without that."""
+    matrix = jax.ShapeDtypeStruct((1, 1), "float32", sharding=jax.sharding.SingleDeviceSharding(cpu))
+    jax.jit(jax.lax.linalg.cholesky).lower(matrix)
+
+
 def compiled(key: Any, device: Any, compile: Callable[[], Any]) -> Any:
     path = _folder(device) / _digest(key)
     with contextlib.suppress(Exception):  # missing or damaged: zlib checks a sum before anything is loaded
         if path.parent.parent.stat().st_uid == os.getuid():
             code, given, returned = pickle.loads(zlib.decompress(path.read_bytes()))
+            if device.platform == "cpu":
+                _bind_lapack(device)
             return serialize_executable.deserialize_and_load(
                 code, given, returned, backend=device.client, execution_devices=[device]
             )
