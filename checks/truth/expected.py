@@ -39,7 +39,9 @@ def truth_program(
     precision, computing = Precision.of(arrays, outputs, *inside, returned), {k for k in survey.kinds if k.computes}
     has_float8 = precision.input.only_stores or bool(survey.stored and survey.stored.only_stores)
     is_a_product = computing - {StepKind.ARITHMETIC} == {StepKind.PRODUCT}
-    if has_float8 and is_a_product and precision.is_half and not Precision.of(arrays, (), *inside).is_half:
+    has_only_a_half_result = precision.is_half and not Precision.of(arrays, (), *inside).is_half
+    # The backward pass of such a product starts from a cotangent in the half type, and so computes in that.
+    if has_float8 and is_a_product and has_only_a_half_result and not quantity.takes_cotangents:
         precision = dataclasses.replace(precision, only_stores_half=True)
     is_a_tail = not is_an_op and computing == {StepKind.TAIL}
     return TruthProgram(reference, quantity, precision, elementwise, is_a_tail, has_float8=has_float8)

@@ -1,5 +1,6 @@
 """Float8 products and quantisers. Each allowance stands beside the nearest fault."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -46,6 +47,19 @@ def test_the_default_accumulator_passes_and_one_scale_three_percent_off_does_not
 
 def plain(a, b, a_scales, b_scales):
     return a.astype("float32") @ b.astype("float32") * a_scales * b_scales
+
+
+@pytest.mark.parametrize("depth", [64, 4096])
+@pytest.mark.parametrize("gain", [1, 1.015])
+def test_a_product_with_a_half_result_gets_a_half_cotangent_and_its_gradient_is_still_held(gain, depth):
+    def kernel(a, b, a_scales, b_scales):
+        b_scales = b_scales + (gain - 1) * (b_scales - jax.lax.stop_gradient(b_scales))
+        return plain(a, b, a_scales, b_scales).astype("bfloat16")
+
+    given = operands(depth, rows=256)
+    report = checks.verify(kernel, refops.scaled_matmul, *given, cases=["example"], framework="jax")
+    assert len(report.coverage.gradients) == len(given)
+    assert [(one.quantity, one.argument) for one in report.failures] == ([] if gain == 1 else [("grad", "b_scales")])
 
 
 @pytest.mark.parametrize("reference", [refops.scaled_matmul, plain])
