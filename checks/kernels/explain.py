@@ -63,6 +63,14 @@ class _Trials:
         return cut is not None and self.passes(cut)
 
 
+def _heading(shrunk: Observation, index: int, index_at_first: int) -> str:
+    """The smaller input may show the fault best in another result than the one that the finding names."""
+    if index == index_at_first:
+        return "Shrunk to:"
+    result = f"the gradient of {shrunk.argument}" if shrunk.argument else f"output {index}"
+    return f"Shrunk to this, where it shows in {result}:"
+
+
 class Explainer:
     def __init__(self) -> None:
         self._shrunk: set[tuple[bool, Mark]] = set()
@@ -90,19 +98,20 @@ class Explainer:
             return ()
         self._shrunk.add(kind)
         shown: list[tuple[str, ...]] = [()]
+        index, place = attempt.judgement.worst_place()
 
         def fails(candidate: Case) -> bool:
             again = trials.again(candidate)
             if again is None or again.judgement.worst != worst:
                 return False
             seen = again.judgement.observation({subject.device: again.arrays})
-            shown.append(("Shrunk to:", *(seen.evidence if seen else ())))
+            assert seen
+            shown.append((_heading(seen, again.judgement.worst_place()[0], index), *seen.evidence))
             return True
 
         def is_small(like: Case) -> bool:
             return backend_of(subject.job, like, subject.device) is HOST
 
-        index, place = attempt.judgement.worst_place()
         count = _TRIALS_IF_EACH_COMPILES if subject.function.compiles else _SHRINKING_TRIALS
         places = dict(zip(expected.like[index].shape, place, strict=True))
         with contextlib.suppress(OutsideDomain):

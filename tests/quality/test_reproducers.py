@@ -119,3 +119,14 @@ def test_shrinking_shrinks(kernel, op, case, most):
     shape = re.search(r"shape \((\d+), (\d+)\)", finding.evidence[1])
     shown = int(shape[1]) * int(shape[2]) if shape else finding.evidence[1].count(",") + 1
     assert shown <= most < sizes[0] and shown in sizes
+
+
+def test_a_shrunk_input_says_if_it_shows_another_gradient():
+    def kernel(a, b):
+        """The gradient of b is further off, but only for a long sum."""
+        gain = 2 if a.shape[-1] > 4 else 1
+        return with_gradient(jnp.matmul, lambda a, b, g: (1.01 * g @ b.T, gain * a.T @ g))(a, b)
+
+    (finding,) = checks.verify(kernel, refops.matmul, framework="jax", dtypes="float32", cases=["random"]).failures
+    assert finding.argument == "b"
+    assert finding.evidence[0] == "Shrunk to this, where it shows in the gradient of a:"
