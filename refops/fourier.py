@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from refops._arguments import axis_of, one_of, require
 from refops._inputs import Arg, Params, rows
-from refops._numerics import TEXTBOOK, roundings
+from refops._numerics import TEXTBOOK, roundings, stored
 from refops._op import Point, op
 
 _SIGNAL = Arg(finite=True)
@@ -31,8 +31,8 @@ def _transformed(x: Array, kind: lax.FftType, n: int, taken: int, axis: int, nor
     one_of("norm", norm, ("backward", "ortho", "forward"))
     x = jnp.moveaxis(x, axis, -1)[..., :taken]
     x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, taken - x.shape[-1])])
-    if TEXTBOOK.value:  # each of its passes rounds
-        x = x * (1 + roundings(x.real, math.sqrt(n.bit_length())))
+    for _ in range(n.bit_length()):  # each of its passes rounds
+        x = stored(x)
     if kind == lax.FftType.IRFFT:  # devices differ in what they make of these imaginary parts, which no signal has
         x = jnp.where(2 * np.arange(taken) % n == 0, x.real, x)
     if kind != lax.FftType.RFFT:

@@ -66,8 +66,8 @@ class Pattern(NamedTuple):
 
 
 def applies(tolerance: Tolerance, truth: Any) -> bool:
-    is_real = tolerance.format is not None and truth.dtype.kind == "f" and not tolerance.format.only_stores
-    return tolerance.precision.has_statistics and is_real and not tolerance.exact and truth.size > 0
+    is_computed = tolerance.format is not None and truth.dtype.kind in "fc" and not tolerance.format.only_stores
+    return tolerance.precision.has_statistics and is_computed and not tolerance.exact and truth.size > 0
 
 
 def is_nearest(tolerance: Tolerance, error: Any, truth: Any) -> Any:
@@ -90,6 +90,9 @@ def sums_of(
 ) -> Sums:
     """Of the `usable` elements. Those that are `swamped` count for the slope alone."""
     format: Format = tolerance.format  # type: ignore[assignment]
+    if truth.dtype.kind == "c":  # each number counts with its part in the truth's direction
+        turn = xp.exp(-1j * xp.angle(truth))
+        actual, departures, truth = (actual * turn).real, (departures * turn).real, abs(truth)
     has_rows = not tolerance.elementwise and truth.ndim > 0
     shape = (-1, truth.shape[-1] if has_rows else truth.size)
     actual, truth, floor, usable, swamped = (

@@ -70,6 +70,26 @@ def test_a_transform_in_float32_passes_and_one_with_an_error_of_float16_does_not
     assert is_close(fft(x), refops.fft, x) and not is_close(fft(np.float32(np.float16(x))), refops.fft, x)
 
 
+def fft_in_bfloat16(x):
+    def rounded(z):
+        return np.float32(z.real.astype("bfloat16")) + 1j * np.float32(z.imag.astype("bfloat16"))
+
+    n = x.shape[-1]
+    if n == 1:
+        return x
+    even, odd = fft_in_bfloat16(np.stack([x[..., ::2], x[..., 1::2]]))
+    odd = rounded(odd * rounded(np.exp(-2j * np.pi * np.arange(n // 2) / n)))
+    return rounded(np.concatenate([even + odd, even - odd], -1))
+
+
+@pytest.mark.parametrize("length", [256, 16_384])
+def test_a_transform_that_rounds_each_pass_to_bfloat16_passes_and_one_percent_more_does_not(length, judged_on):
+    x = normal(8, length).astype("bfloat16")
+    y = fft_in_bfloat16(np.complex64(x))
+    assert is_close(y, refops.fft, x)
+    assert not is_close(y * np.float32(1.01), refops.fft, x)
+
+
 def test_an_example_that_is_not_symmetric_gets_a_message():
     with pytest.raises(ValueError, match="must be a symmetric matrix"):
         checks.verify(jnp.linalg.eigh, refops.eigh, normal(4, 4))
