@@ -42,6 +42,7 @@ _LIBRARY_LACKS = (
     "not defined for",
     "does not accept",
     "could not find device",
+    "must be float32 or float64",
 )
 _NOT_FOR_JIT = ("tracer", "concretization")
 _LONGEST_REASON = 200  # characters
