@@ -43,6 +43,7 @@ _LIBRARY_LACKS = (
     "does not accept",
     "could not find device",
     "must be float32 or float64",
+    "is not in the list of allowed values",
 )
 _NOT_FOR_JIT = ("tracer", "concretization")
 _LONGEST_REASON = 200  # characters
