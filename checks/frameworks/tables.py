@@ -1,5 +1,7 @@
 """Helpers for the tables of library ops."""
 
+import functools
+import math
 from typing import Any
 
 from checks.core.errors import Unsupported
@@ -27,6 +29,15 @@ def spread(size: Any, rank: int) -> tuple[int, ...]:
     return tuple(size) if isinstance(size, tuple | list) else (size,) * rank
 
 
+def _vector_norm(xp: Any, x: Any, *, axis: Any, ord: float, keepdims: bool) -> Any:
+    """For a library that has only `linalg.norm`, which takes two axes as a matrix. So they are joined into one."""
+    axes = tuple(range(x.ndim)) if axis is None else tuple(one % x.ndim for one in spread(axis, 1))
+    kept = [one for one in range(x.ndim) if one not in axes]
+    rows = x.transpose(*kept, *axes).reshape(*(x.shape[one] for one in kept), math.prod(x.shape[one] for one in axes))
+    norms = xp.linalg.norm(rows, ord, -1)
+    return xp.expand_dims(norms, axes) if keepdims else norms
+
+
 def array_api(xp: Any) -> dict[str, Any]:
     """What NumPy, CuPy and jax.numpy share."""
 
@@ -43,7 +54,7 @@ def array_api(xp: Any) -> dict[str, Any]:
         "clip": lambda x, min, max: x if min is None and max is None else xp.clip(x, min, max),
         "var": lambda x, correction, **params: xp.var(x, ddof=correction, **params),
         "std": lambda x, correction, **params: xp.std(x, ddof=correction, **params),
-        "vector_norm": getattr(xp.linalg, "vector_norm", xp.linalg.norm),
+        "vector_norm": getattr(xp.linalg, "vector_norm", functools.partial(_vector_norm, xp)),
         "sort": sort,
         **named(xp.linalg, "solve inv det slogdet qr eigh"),
         **named(xp.fft, "fft ifft rfft irfft"),
