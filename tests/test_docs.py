@@ -3,6 +3,7 @@
 python -m tests.test_docs   writes the table anew.
 """
 
+import collections
 import inspect
 import pathlib
 import re
@@ -15,7 +16,13 @@ import refops
 from checks.cli import options
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# The examples of these pages are run by tests that also check what they print.
+RUN_ELSEWHERE = {"docs/findings.md"}  # tests/test_findings.py
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def op_table():
@@ -45,7 +52,36 @@ def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def prose(page):
+    return re.sub(r"(?ms)^ *```.*?^ *```", "", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    """What GitHub makes of each heading: lower case, no punctuation, hyphens for spaces, and a number if it repeats."""
+    found, seen = set(), collections.Counter()
+    for heading in re.findall(r"(?m)^#+ +(.*?) *$", prose(page)):
+        words = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", heading)
+        anchor = re.sub(r"[^\w -]", "", words.lower()).replace(" ", "-")
+        found.add(f"{anchor}-{seen[anchor]}" if seen[anchor] else anchor)
+        seen[anchor] += 1
+    return found
+
+
+def broken_links(page):
+    broken = []
+    for link in re.findall(r"\]\(([^)]+)\)", re.sub(r"`[^`]*`", "", prose(page))):
+        if link.startswith("https://"):
+            continue
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
+            broken.append(link)
+    return broken
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and name_of(page) not in RUN_ELSEWHERE], ids=name_of
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     source = "\n".join(blocks(page, "python"))
     if "torch" in source:
@@ -57,13 +93,23 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert {"checks", "refops"} & set(scope)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_commands_parse_and_links_lead_somewhere(page):
     for line in "\n".join(blocks(page, "sh")).splitlines():
         if command := re.match(r"(?:refops|python -m checks\.run) (.*)", line):
             assert options.parse(shlex.split(command[1], comments=True)).flags
-    for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists()
+    assert not broken_links(page)
+
+
+def test_a_link_to_a_missing_page_or_heading_is_found(tmp_path):
+    (tmp_path / "other.md").write_text(
+        "# Is `it` right?\n## Twice\n## Twice\n```sh\n# comment\n```\n", encoding="utf-8"
+    )
+    sound = ["other.md", "other.md#is-it-right", "other.md#twice-1", "#here"]
+    broken = ["gone.md", "other.md#comment", "other.md#twice-2", "#twice"]
+    links = " ".join(f"[text]({link})" for link in sound + broken)
+    (tmp_path / "page.md").write_text(f"# Here\n{links} `table[0](x)`", encoding="utf-8")
+    assert broken_links(tmp_path / "page.md") == broken
 
 
 def test_every_flag_and_public_name_is_documented():
