@@ -11,6 +11,8 @@ from checks.core.words import Kind, Verdict
 
 TO_PASTE = "To paste"
 _OF_ANY_SIZE = (Kind.OVERWRITTEN, Kind.DTYPE)
+# In the likely causes that blame a kernel's precision. That error grows with a sum's length, so it shows only at size.
+_OF_PRECISION = ("precision=", "accumulator")
 Sizes = Mapping[str, int]
 Rule = tuple[str, str, Callable[[Sizes], bool]]  # a dimension, what it may be, and whether some sizes keep to that
 
@@ -38,8 +40,11 @@ def _about_sizes(results: Sequence[Result]) -> Iterator[str]:
     """A shape is good if any case of it passed wholly, since the others then failed for their values.
 
     A refusal needs no contract, unless it is of the usual shape, at which the values are varied. A size that the
-    user has listed is claimed, so a fault there gets no advice.
+    user has listed is claimed, so a fault there gets no advice. Nor does one of precision, which smaller sizes would
+    only hide.
     """
+    if any(r._is_fault and word in r.cause for r in results for word in _OF_PRECISION):
+        return
     spoilt = {r.case for r in results if _is_bad(r)}
     if EXAMPLE in spoilt or any("listed" in families_of(name) for name in spoilt):
         return

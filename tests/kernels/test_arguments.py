@@ -14,6 +14,7 @@ import pytest
 import checks
 import refops
 from tests.helpers import is_close, kinds, normal
+from tests.judge.test_float8 import on_hopper, operands
 
 FEW = ["random", "example"]
 
@@ -124,6 +125,22 @@ def test_the_advised_sizes_make_a_kernel_with_a_contract_pass(torch):
     assert not report.ok and list(pasted(report)["sizes"]) == ["D"], report
     report = checks.verify(kernel, torch.tanh, checks.arg(x, "N D"), order=0, **pasted(report))
     assert report.ok and len(report.coverage.sizes["D"]) > 1 and len(report.coverage.sizes["N"]) > 3
+
+
+def test_no_sizes_are_advised_that_would_hide_a_narrow_accumulator():
+    def kernel(x):
+        return np.float32(np.cumsum(x, -1, dtype="float16" if x.shape[-1] > 1000 else "float64")[:, -1])
+
+    report = checks.verify(kernel, refops.sum, framework="numpy", params={"axis": -1}, cases=["random", "long"])
+    assert any("accumulator" in result.cause for result in report.results), report
+    assert "To paste" not in str(report)
+
+
+def test_no_sizes_are_advised_beside_fast_accumulation():
+    kernel, cases = lambda *given: on_hopper(*given, fast=True), ["example", "long+one_sign"]
+    report = checks.verify(kernel, refops.scaled_matmul, *operands(32), framework="numpy", cases=cases)
+    assert any("fast_accum" in finding.cause for finding in report.failures), report
+    assert "sizes=" not in str(report)
 
 
 def test_every_listed_size_is_tried_and_binds_the_shrinker(array):
