@@ -29,6 +29,17 @@ from refops.toolkit import to_numpy, widen
 ONE_AT_A_TIME = threading.RLock()
 
 
+@contextlib.contextmanager
+def host_random_state_kept() -> Iterator[None]:
+    """Puts back the global generators of Python and NumPy, from which a function of any framework may draw."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+
+
 class Evaluation(NamedTuple):
     values: list[Any]  # the function's own outputs, which it returns while it is differentiated too
     derivatives: Sequence[Any] = ()  # None for one that it does not give
@@ -78,8 +89,7 @@ class Function(Arrays):
 
     def __enter__(self) -> Self:
         with ONE_AT_A_TIME:
-            self._cleanup.callback(random.setstate, random.getstate())
-            self._cleanup.callback(np.random.set_state, np.random.get_state())
+            self._cleanup.enter_context(host_random_state_kept())
         return self
 
     def __exit__(self, *details: object) -> None:

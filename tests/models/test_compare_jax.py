@@ -1,5 +1,7 @@
 """Two JAX models, and one of each framework."""
 
+import random
+
 import equinox
 import jax
 import jax.numpy as jnp
@@ -90,3 +92,11 @@ def test_a_flax_layer_is_judged_in_the_dtype_that_it_declares():
 def test_one_array_passed_twice_against_two_equal_ones():
     cell = equinox.nn.GRUCell(4, 4, key=jax.random.key(0))
     assert checks.compare(lambda x: cell(x, x), lambda x: cell(x + 0, x + 0), normal(4)).ok
+
+
+def test_every_run_draws_the_same_host_random_numbers_and_leaves_them_to_the_caller():
+    noisy = lambda x: x * np.random.rand() * random.random()
+    before = random.getstate(), np.random.get_state()[2]
+    assert checks.compare(noisy, noisy, normal(4), order=0).ok
+    assert checks.locate(noisy, normal(4)) is None
+    assert (random.getstate(), np.random.get_state()[2]) == before

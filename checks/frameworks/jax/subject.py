@@ -13,7 +13,7 @@ from checks.core.call import name_of
 from checks.core.case import Like
 from checks.core.errors import UsageError, describe, is_out_of_memory
 from checks.core.formats import is_floating
-from checks.frameworks.function import ONE_AT_A_TIME
+from checks.frameworks.function import ONE_AT_A_TIME, host_random_state_kept
 from checks.frameworks.jax.call import JaxCall
 from checks.frameworks.jax.devices import jax_device, place_of
 from checks.frameworks.jax.function import NEEDS_VALUES
@@ -77,8 +77,8 @@ class JaxSubject(Subject):
 
     @contextlib.contextmanager
     def _settings(self) -> Iterator[None]:
-        with ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+        with ONE_AT_A_TIME, host_random_state_kept(), warnings.catch_warnings(action="ignore"):
+            with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
                 # Another default device would make `jit` trace anew, where the user's own program is to be judged.
                 with jax.default_device(jax_device(self.device)) if self._is_moved else contextlib.nullcontext():
                     yield

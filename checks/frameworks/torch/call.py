@@ -3,16 +3,15 @@
 import contextlib
 import copy
 import functools
-import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from checks.core import trees
 from checks.core.call import argument_names
 from checks.core.references import reachable
+from checks.frameworks.function import host_random_state_kept
 from checks.frameworks.layers import code_of, joined
 from checks.frameworks.modules import Stored
 from checks.frameworks.torch import state
@@ -143,8 +142,7 @@ class TorchCall:
         tensors, things = [x for _, x in self.tensors], (self.fn, self.arguments)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(list({x.device for x in tensors if x.is_cuda})))
-            stack.callback(np.random.set_state, np.random.get_state())
-            stack.callback(random.setstate, random.getstate())
+            stack.enter_context(host_random_state_kept())
             stack.enter_context(state.attributes_kept(things))
             stack.enter_context(state.unchanged(*things))
             for _, x in (*self.tensor_arguments(), *self._closed_over):

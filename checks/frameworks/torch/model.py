@@ -1,7 +1,6 @@
 """PyTorch functions and modules over pytrees. A module's parameters count as arguments."""
 
 import contextlib
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -15,7 +14,7 @@ from checks.core.case import Operands
 from checks.core.layouts import AnyLayout, Layout
 from checks.core.references import reachable
 from checks.core.words import Quantity
-from checks.frameworks.function import Evaluation, Function, Outcome
+from checks.frameworks.function import Evaluation, Function, Outcome, host_random_state_kept
 from checks.frameworks.layers import definition_of
 from checks.frameworks.model import LeftOut, Model, Rule
 from checks.frameworks.steps import Survey
@@ -105,8 +104,7 @@ class TorchModel(TorchFunction, Model):
         with contextlib.ExitStack() as stack:
             stack.enter_context(super()._settings())
             stack.enter_context(self._stand_ins.kept())
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())
+            stack.enter_context(host_random_state_kept())
             for _, thing in self._referred_to:
                 if isinstance(thing, torch.Generator):
                     stack.callback(thing.set_state, thing.get_state())
