@@ -1,12 +1,17 @@
 """Shows each fault that refops finds in an unaltered kernel without refops: numbers against plain float64 PyTorch.
 
-python -m benchmarks.shipped.confirm
+python -m benchmarks.shipped.confirm [PART ...]
+
+The parts are the keys of `PARTS`; the default is all. Beside the shipped kernels, they cover the libraries' own ops
+whose faults need a GPU.
 """
 
 import functools
 import itertools
+import sys
 
 import jax
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -21,8 +26,19 @@ def wide(arrays):
     return [x.double() if x.is_floating_point() else x for x in arrays]
 
 
+def say(label, text):
+    print(f"{label:<62}{text}", flush=True)
+
+
 def show(label, actual, truth):
-    print(f"{label:<62}relative error {((actual.double() - truth).norm() / truth.norm()).item():.2g}", flush=True)
+    say(label, f"relative error {((actual.double() - truth).norm() / truth.norm()).item():.2g}")
+
+
+def outcome(label, call):
+    try:
+        say(label, call())
+    except Exception as error:
+        say(label, f"{type(error).__name__}: {' '.join(str(error).split())[:70]}")
 
 
 def value(label, kernel, plain, *arrays):
@@ -42,14 +58,14 @@ def gradient(label, kernel, plain, arrays, cotangents, wanted=(0,)):
 
 def raises(label, kernel, *arrays):
     """In the forward or the backward pass."""
-    try:
+
+    def both_passes():
         y = kernel(*(x.requires_grad_(x.is_floating_point()) for x in arrays))
         y.backward(torch.ones_like(y))
         torch.cuda.synchronize()
-        outcome = "no error"
-    except Exception as error:
-        outcome = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:70]}"
-    print(f"{label:<62}{outcome}", flush=True)
+        return "no error"
+
+    outcome(label, both_passes)
 
 
 def liger():
@@ -83,9 +99,12 @@ def norms():
     arrays, cotangent = (normal(1, 512, 512), normal(512), normal(512)), normal(1, 512, 512)
     for name, kernel in (("PyTorch", plain), ("Liger", wrappers.liger_group_norm())):
         gradient(f"{name} group norm, the bias's gradient", kernel, plain, arrays, [cotangent], wanted=(0, 1, 2))
+    shifted = [arrays[0].float() + 1000, arrays[1].float(), arrays[2].float()]
+    for name, kernel in (("PyTorch", plain), ("Liger", wrappers.liger_group_norm())):
+        value(f"{name} group norm, float32 at a mean of 1,000", kernel, plain, *shifted)
     weight = normal(64)
     _, tangent = torch.func.jvp(lambda x: F.rms_norm(x, (64,), weight), (normal(8, 64),), (normal(8, 64),))
-    print(f"{'PyTorch RMS norm, forward mode':<62}{tangent.dtype}")
+    say("PyTorch RMS norm, forward mode", tangent.dtype)
 
 
 def empty_batches():
@@ -102,6 +121,64 @@ def empty_batches():
 def pallas(q, k, v):
     y = jax.jit(wrappers.pallas_mha_heads_first())(*(jax.dlpack.from_dlpack(x.detach()) for x in (q, k, v)))
     return torch.from_dlpack(y.block_until_ready())
+
+
+def sparsemax():
+    from liger_kernel.transformers.functional import liger_sparsemax
+
+    outcome("Liger sparsemax of [1, nan, 2, 0]", lambda: liger_sparsemax(torch.tensor([[1, torch.nan, 2, 0]]).cuda()))
+
+
+def flex():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    arrays = [normal(65_539, 1, 16, 16) for _ in "qkv"]
+    raises("flex_attention, a batch of 65,539", torch.compile(flex_attention), *arrays)
+
+
+def torch_ops():
+    for count, dtype in itertools.product((2**15, 2**20, 2**21, 2**24), (torch.bfloat16, torch.float16, torch.float32)):
+        first, second = (F.dropout(torch.ones(count // 8, 8, device="cuda", dtype=dtype), 0.5) for _ in range(2))
+        agreement = (first[:, 4:] == second[:, :4]).double().mean().item()
+        say(f"dropout of {count:,} in {dtype}", f"shifted masks agree in {agreement:.3f}")
+    for device in ("cpu", "cuda"):
+        ones = torch.ones(4096, device=device, dtype=torch.bfloat16)
+        say(f"scatter_add of 4,096 ones, {device}", ones.new_zeros(1).scatter_add(0, (0 * ones).long(), ones).item())
+        say(f"cumsum of 4,096 ones down a column, {device}", torch.stack([ones, ones], 1).cumsum(0)[-1, 0].item())
+        value(f"cumsum along rows of 64, {device}", *[lambda x: x.cumsum(-1)] * 2, normal(512, 64).to(device))
+        large = torch.tensor(3e38 + 2e38j, device=device)
+        say(f"sqrt and log of 3e38 + 2e38j, {device}", f"{large.sqrt().item():.3g}, {large.log().item():.3g}")
+        outcome(f"fft of an empty batch, {device}", lambda device=device: torch.fft.fft(torch.ones(0, 64).to(device)))
+        q, mask = normal(2, 2, 16, 16).to(device), torch.zeros(2, 2, 16, 16, dtype=torch.bool, device=device)
+        say(f"attention, all masked, {device}", F.scaled_dot_product_attention(q, q, q, mask).abs().max().item())
+        say(f"attention, empty, {device}", type(F.scaled_dot_product_attention(*[q[:0]] * 3, mask[:0])))
+
+
+def jax_ops():
+    for device in (jax.devices("cpu")[0], jax.devices()[0]):
+        with jax.default_device(device):
+            for shape in ((8, 64), (2, 1024), (16, 4099)):
+                x = np.ones(shape, np.float32)
+                x[:, -1] = np.nan
+                say(f"JAX top_k, NaN last in {shape}, {device.platform}", jax.lax.top_k(x, 3)[0][0])
+            constant_rows = np.random.default_rng(0).uniform(-1, 1, (64, 8, 1)).astype(np.float32).repeat(4, -1)
+            q = np.asarray(jax.numpy.linalg.qr(constant_rows)[0], np.float64)
+            say(f"JAX qr at rank 1, {device.platform}", f"QᵀQ is {abs(q.swapaxes(1, 2) @ q - np.eye(4)).max():.2g} off")
+
+
+def cupy_ops():
+    import cupy
+    from cupyx.scipy import special
+
+    def number(x):
+        return cupy.asarray(x, "float32")
+
+    say("CuPy sinc and angle of NaN", f"{cupy.sinc(number(np.nan))}, {cupy.angle(number(np.nan))}")
+    say("CuPy xlog1py(0, NaN)", special.xlog1py(number(0), number(np.nan)))
+    say("CuPy gammaln(-inf)", special.gammaln(number(-np.inf)))
+    for name, x, y in (("CuPy", number(-20), number(-0.1)), ("NumPy", np.float32(-20), np.float32(-0.1))):
+        say(f"{name} -20 // -0.1 and -20 % -0.1", f"{x // y}, {x % y}")
+    outcome("CuPy rfft of a view at offset 1", lambda: cupy.fft.rfft(cupy.ones(65, "float32")[1:])[0])
 
 
 def attention():
@@ -125,10 +202,24 @@ def attention():
     )  # kills the context
 
 
-if __name__ == "__main__":
+PARTS = {
+    part.__name__: part
+    for part in (liger, norms, empty_batches, sparsemax, torch_ops, jax_ops, cupy_ops, flex, attention)  # in this order
+}
+
+
+def main(names):
+    if unknown := set(names) - set(PARTS):
+        sys.exit(f"No such part: {', '.join(sorted(unknown))}. Choose from {', '.join(PARTS)}.")
     torch.manual_seed(0)
     wrappers.keep_first_config()
-    liger()
-    norms()
-    empty_batches()
-    attention()
+    for name, part in PARTS.items():
+        if name in names or not names:
+            try:
+                part()
+            except ModuleNotFoundError as error:
+                say(name, f"NOT RUN: {error}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
