@@ -11,6 +11,7 @@ from checks.frameworks.function import Outcome
 from checks.judge import choices
 from checks.judge.judgement import Judgement
 from checks.judge.verdict import judge
+from checks.kernels import outcomes
 from checks.kernels.subject import Subject
 from checks.truth.expected import Expected
 
@@ -24,13 +25,15 @@ class Attempt:
 
     @classmethod
     def of(cls, subject: Subject, outcome: Outcome, expected: Expected) -> "Attempt":
-        values, due = subject.values(outcome, expected.value), expected.allowing(outcome.values)
+        values, due = outcomes.values_of(outcome, expected.value), expected.allowing(outcome.values)
         if expected.quantity.takes_cotangents:
-            due = choices.with_cotangents_times(due, dict.fromkeys(subject.without_gradient(values, due.value), 0))
+            left_out = outcomes.without_gradient(subject, values, due.value)
+            due = choices.with_cotangents_times(due, dict.fromkeys(left_out, 0))
             due = choices.with_cotangents_as(due, values)
-        arrays = values if expected.quantity is Quantity.VALUE else subject.derivatives(outcome, expected)
+        arrays = values if expected.quantity is Quantity.VALUE else outcomes.derivatives_of(subject, outcome, expected)
         judgement = judge(arrays, due, values)
-        return cls(outcome, expected, judgement, [*subject.side_effects(outcome, expected), *judgement.faults])
+        faults = [*outcomes.side_effects(subject, outcome, expected), *judgement.faults]
+        return cls(outcome, expected, judgement, faults)
 
     @property
     def arrays(self) -> Sequence[Any]:

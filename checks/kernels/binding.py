@@ -35,7 +35,7 @@ class Given:
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     canonical: Callable[[Any], Any] | None = None
-    numbers_as_arrays: bool = False  # as the first release passed them
+    numbers_as_arrays: bool = False  # for a kernel or a reference that cannot take Python numbers
     shares_parameters: bool = True
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from checks.kernels.domain import require_inside
 from checks.kernels.placement import backend_of, prepared
 from checks.kernels.subject import Subject
 
-_SHRINKING_TRIALS, _TRIALS_IF_EACH_COMPILES = 40, 8
+_SHRINKING_TRIALS, _TRIALS_IF_EACH_COMPILES = 40, 8  # further runs of the kernel, for one smaller input
 _MENDED = 1 / 4  # of the error may be left when its cause has been taken away
 _MOST_TESTED = 6  # failures of one kind whose cause is tested by further runs
 
@@ -71,30 +72,33 @@ def _heading(shrunk: Observation, index: int, index_at_first: int) -> str:
     return f"Shrunk to this, where it shows in {result}:"
 
 
+class _Kind(NamedTuple):
+    """Of a failure."""
+
+    is_of_a_value: bool
+    worst: Mark
+
+
 class Explainer:
     def __init__(self) -> None:
-        self._shrunk: set[tuple[bool, Mark]] = set()
-        self._tested: list[tuple[bool, Mark]] = []
+        self._shrunk: set[_Kind] = set()
+        self._tested: list[_Kind] = []
 
     def explained(self, subject: Subject, attempt: Attempt, seen: Observation) -> Observation:
         expected = attempt.judgement.expected
         units = attempt.judgement.units if attempt.judgement.worst is Mark.INACCURATE else math.inf
         trials = _Trials(subject, attempt.asked.case, expected.quantity, units)
-        kind = expected.quantity is Quantity.VALUE, attempt.judgement.worst
+        kind = _Kind(expected.quantity is Quantity.VALUE, attempt.judgement.worst)
         self._tested.append(kind)
         is_tested = subject.can_run_again and self._tested.count(kind) <= _MOST_TESTED
         cause = likely_cause(attempt.judgement, trials if is_tested else None)
         return seen.but(cause=cause, evidence=self._smallest(trials, attempt, kind) or seen.evidence)
 
-    def _smallest(self, trials: _Trials, attempt: Attempt, kind: tuple[bool, Mark]) -> tuple[str, ...]:
+    def _smallest(self, trials: _Trials, attempt: Attempt, kind: _Kind) -> tuple[str, ...]:
         """Evidence from a smaller input that fails in the same way. Only the first failure of each kind is shrunk."""
         subject, expected, worst = trials.subject, attempt.judgement.expected, attempt.judgement.worst
-        if (
-            expected.elementwise
-            or kind in self._shrunk
-            or (True, worst) in self._shrunk
-            or attempt.judgement.only_a_pattern
-        ):
+        was_shrunk = kind in self._shrunk or _Kind(True, worst) in self._shrunk  # a value's input serves its gradient
+        if expected.elementwise or was_shrunk or attempt.judgement.only_a_pattern:
             return ()
         self._shrunk.add(kind)
         shown: list[tuple[str, ...]] = [()]

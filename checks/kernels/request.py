@@ -74,21 +74,21 @@ class Request(Work):
         )
 
     def _bound(self, given: Given) -> Job:
-        """The first release made arrays of Python numbers, and read every reference as JAX. Such calls still work."""
-        was_possible = any(map(is_number, given.args)) and not op_of(self.job.reference) and not given.kwargs
+        """Python numbers become arrays only if they must, and the reference is read as JAX if only that fits."""
+        has_numbers = any(map(is_number, given.args)) and not op_of(self.job.reference) and not given.kwargs
         try:
             jobs = self._readings(given)
         except UsageError:
-            if was_possible and (released := self._as_released(given)):
-                return released
+            if has_numbers and (other := self._with_numbers_as_arrays(given)):
+                return other
             raise
-        if was_possible and not _runs(jobs[0]) and (released := self._as_released(given)):
-            return released
+        if has_numbers and not _runs(jobs[0]) and (other := self._with_numbers_as_arrays(given)):
+            return other
         if len(jobs) > 1 and not _passes(jobs[0]) and _passes(jobs[1]):
             return dataclasses.replace(jobs[1], remarks=(*jobs[1].remarks, READ_AS_JAX))
         return jobs[0]
 
-    def _as_released(self, given: Given) -> Job | None:
+    def _with_numbers_as_arrays(self, given: Given) -> Job | None:
         try:
             job = self._readings(dataclasses.replace(given, numbers_as_arrays=True))[-1]
             return job if _runs(job) else None

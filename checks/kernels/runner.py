@@ -77,10 +77,13 @@ class Runner:
                     yield from map(adviser.noted, self._check_entry(entry))
                 if self.has_lost_a_device:
                     return
-            for remark in adviser.remarks() if entries else ():
-                yield reported(job, "", Quantity.VALUE, first, Observation.remark(remark))
+            if entries:
+                for remark in adviser.remarks():
+                    yield reported(job, "", Quantity.VALUE, first, Observation.remark(remark))
+        # Among a few cases that were picked by name, or those left after a crash, none need have power.
+        is_a_whole_run = not done and (not job.only or (job.is_a_solution and PLAIN in job.only))
         for (quantity, device), had_power in self._had_power.items():
-            if not (had_power or done or (job.only and not (job.is_a_solution and PLAIN in job.only))):
+            if is_a_whole_run and not had_power:
                 yield reported(job, PLAIN, quantity, device, Observation(Verdict.FAIL, Kind.SWAMPED, _NO_POWER))
 
     def _check_entry(self, entry: Entry) -> Iterator[Result]:

@@ -21,13 +21,12 @@ from checks.core.errors import (
     without_frames,
 )
 from checks.core.formats import is_floating
-from checks.core.result import FATAL, OVERRUN, REFUSED, Observation
+from checks.core.result import FATAL, REFUSED, Observation
 from checks.core.spec import Shapes
 from checks.core.words import Kind, Mode, Quantity, Verdict
 from checks.frameworks.backend import HOST
-from checks.frameworks.function import Function, Outcome, zeros_for_missing
-from checks.judge import assertions, slices
-from checks.judge.verdict import fault_of_form
+from checks.frameworks.function import Function, Outcome
+from checks.judge import slices
 from checks.kernels.backends import placed
 from checks.kernels.job import Job
 from checks.kernels.placement import backend_of, prepared
@@ -142,12 +141,14 @@ class Subject:
         return self._plain[quantity, mode]
 
     def _remember(self, quantity: Quantity, mode: Mode | None, found: Outcome | _Raised) -> None:
-        if isinstance(found, Outcome):
-            floating = [i for i, x in enumerate(self._plain_block.arrays) if is_floating(x)]
-            gradients = dict(zip(floating, found.derivatives, strict=False)) if quantity is Quantity.GRAD else {}
-            targets = [i for i in gradients if self.function.call.arrays[i].role is Role.TARGET]
-            ran = _Ran(found.allocations, frozenset(i for i in targets if _is_blank(gradients[i])), found.detached)
-        self._plain.setdefault((quantity, mode), ran if isinstance(found, Outcome) else found)
+        if isinstance(found, _Raised):
+            self._plain.setdefault((quantity, mode), found)
+            return
+        floating = [i for i, x in enumerate(self._plain_block.arrays) if is_floating(x)]
+        gradients = dict(zip(floating, found.derivatives, strict=False)) if quantity is Quantity.GRAD else {}
+        targets = [i for i in gradients if self.function.call.arrays[i].role is Role.TARGET]
+        blank = frozenset(i for i in targets if is_blank(gradients[i]))
+        self._plain.setdefault((quantity, mode), _Ran(found.allocations, blank, found.detached))
 
     def run(self, case: Case, quantity: Quantity, mode: Mode | None = None) -> Outcome | Observation:
         """The outcome, or why there is none."""
@@ -199,7 +200,7 @@ class Subject:
 
     def _is_a_gap(self, case: Case, quantity: Quantity, mode: Mode | None) -> bool:
         """Of a refusal. It must be about the form of a generated input, and some other form must have run."""
-        if self.job.kernel is None and "grouped" not in case.families or EXAMPLE in case.families:
+        if (self.job.kernel is None and "grouped" not in case.families) or EXAMPLE in case.families:
             return False
         if self.works(quantity, mode):
             return bool(case.families & (SHAPE_FAMILIES | _WAYS_OF_CALLING)) or not self._has_the_plain_form(case)
@@ -251,75 +252,10 @@ class Subject:
             return f"\nIf the kernel does not claim such inputs, skip {blamed[0]!r} or pin its shapes."
         return ""
 
-    def side_effects(self, outcome: Outcome, expected: Expected) -> list[Observation]:
-        """What it did wrong besides computing its results."""
-        found = []
-        if problem := assertions.wrong_place(outcome.places, self.device):
-            found.append(fault_of_form(Kind.DEVICE, problem, expected))
-        call = self.function.call
-        names = {call.names[i] if i < len(call.arrays) else "the cotangent": i for i in outcome.overwritten}
-        for name, position in names.items():
-            message, symptom = f"The subject wrote to {name}, or just past it.", name
-            if call.may_write(position):
-                message, symptom = f"The subject wrote just past {name}, or between its rows.", OVERRUN
-            found.append(fault_of_form(Kind.OVERWRITTEN, message, expected).but(symptom=symptom))
-        for shape in outcome.overruns[:1]:
-            message = f"The subject wrote past the end of an array of shape {shape} that it had allocated."
-            found.append(fault_of_form(Kind.OVERWRITTEN, message, expected).but(symptom=OVERRUN))
-        return found
-
-    def values(self, outcome: Outcome, value: Expected) -> list[Any]:
-        """With None for the outputs that a kernel may leave out, if it does."""
-        found: list[Any] = list(outcome.values)
-        optional = value.spec.outputs.optional
-        if len(found) + len(optional) == len(value.like):
-            for index in sorted(optional):
-                found.insert(index, None)
-        return found
-
-    def without_gradient(self, values: Sequence[Any], value: Expected) -> list[int]:
-        """The optional outputs that it leaves out, or gives without a gradient."""
-        optional = value.spec.outputs.optional
-        if not optional or len(values) != len(value.like):
-            return []
-        if any(y is None for y in values):
-            return list(optional)
+    def detached_values(self) -> Sequence[int]:
+        """The positions of the results through which it says that no gradient flows."""
         plain = self._on_plain_input(Quantity.GRAD) if self.can_run_again else None
-        return [index for index in optional if isinstance(plain, _Ran) and index in plain.detached]
-
-    def derivatives(self, outcome: Outcome, expected: Expected) -> list[Any]:
-        """One that is left out counts as zero. It is None for a target that the kernel never differentiates."""
-        if expected.quantity is Quantity.JVP and expected.spec.outputs.optional:
-            return self._tangents(outcome, expected)
-        if len(outcome.derivatives) != len(expected.like):
-            return list(outcome.derivatives)
-        found: list[Any] = list(zeros_for_missing(outcome.derivatives, expected.like))
-        projected = self.job.truth.projected
-        for index, position in enumerate(expected.positions):
-            if position in projected and found[index].shape == expected.like[index].shape:
-                with expected.backend.scope():
-                    found[index] = (
-                        projected[position].project(expected.backend.xp, found[index]).astype(found[index].dtype)
-                    )
-            if expected.quantity is Quantity.GRAD:
-                is_fixed = self.function.call.arrays[position].role is Role.FIXED
-                is_never_given = not self.differentiates(position) and _is_blank(outcome.derivatives[index])
-                if is_fixed or is_never_given or position in outcome.left_out:
-                    found[index] = None
-        return found
-
-    def _tangents(self, outcome: Outcome, expected: Expected) -> list[Any]:
-        """One for each floating output of an op with optional ones. It is None where the kernel gives none."""
-        values, given = self.values(outcome, expected.value), iter(outcome.derivatives)
-        left_out = self.without_gradient(values, expected.value)
-        found: list[Any] = []
-        for index, y in enumerate(values):
-            if y is None and is_floating(expected.value.like[index]):
-                found.append(None)
-            elif y is not None and is_floating(y):
-                own = next(given)
-                found.append(None if index in left_out else zeros_for_missing([own], [y])[0])
-        return found
+        return plain.detached if isinstance(plain, _Ran) else ()
 
     def differentiates(self, position: int) -> bool:
         """Whether a gradient is due for this floating argument."""
@@ -330,5 +266,6 @@ class Subject:
         return isinstance(plain, _Ran) and position not in plain.blank
 
 
-def _is_blank(gradient: Any) -> bool:
+def is_blank(gradient: Any) -> bool:
+    """Whether it is missing, or has no number but zero."""
     return gradient is None or not (abs(np.asarray(gradient)) > 0).any()
