@@ -83,4 +83,5 @@ def matched(references: Sequence[Stored], kernels: Sequence[Stored]) -> list[tup
 
 def _listed(found: Sequence[Stored]) -> str:
     names = [f"{stored.name} {list(stored.value.shape)}" for stored in found if stored.is_parameter]
-    return ", ".join(names[:_MOST_LISTED] + ["..."] * (len(names) > _MOST_LISTED)) or "none"
+    more = ", ..." if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + more if names else "none"

@@ -7,6 +7,8 @@ import numpy as np
 from checks.core.formats import is_floating, narrow
 from refops.toolkit import to_numpy, widen
 
+_AT_ONCE = 2**17  # elements: a megabyte in float64, which fits into a processor's cache
+
 
 class Numbers:
     xp: Any = np
@@ -54,8 +56,8 @@ class Numbers:
         return float(finite.min(initial=np.inf)), float(finite.max(initial=-np.inf))
 
     def at_once(self, x: Any) -> int:
-        """How many of its elements to work on together: few enough for a processor's cache."""
-        return 2**17
+        """How many of its elements to work on together."""
+        return _AT_ONCE
 
     def normal(self, like: Any, seed: int) -> Any:
         """Random numbers of the same shape and dtype."""

@@ -72,6 +72,12 @@ def as_reference(fn: Callable[..., Any], call: Call, home: str) -> EagerFunction
     return part_of("torch", "reference").TorchAsReference(fn, call, home)
 
 
+def checked_kwargs(kwargs: Any) -> dict[str, Any]:
+    if not isinstance(kwargs, Mapping | None):
+        raise UsageError(f"`kwargs` must be a mapping from names to arguments, not {type(kwargs).__name__}.")
+    return dict(kwargs or {})
+
+
 def model_of(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, closed_over: bool = False
 ) -> Model:
@@ -81,10 +87,8 @@ def model_of(
     """
     if not callable(fn):
         raise UsageError(f"The first argument must be a function, not {type(fn).__name__}.")
-    if not isinstance(kwargs, Mapping | None):
-        raise UsageError(f"`kwargs` must be a mapping from names to arguments, not {type(kwargs).__name__}.")
+    kwargs = checked_kwargs(kwargs)
     start_jax_frugally()
-    kwargs = dict(kwargs or {})
     if _runs_in_torch(fn, jax.tree.leaves((args, kwargs))):
         return part_of("torch", "model").TorchModel.of_call(fn, args, kwargs, closed_over)
     return part_of("jax", "model").JaxModel.of_call(fn, args, kwargs, closed_over)

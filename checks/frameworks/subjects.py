@@ -9,7 +9,7 @@ from checks.core import trees
 from checks.core.errors import UsageError
 from checks.core.references import reachable
 from checks.frameworks.jax.devices import start_jax_frugally
-from checks.frameworks.registry import framework_of, part_of
+from checks.frameworks.registry import checked_kwargs, framework_of, part_of
 from checks.frameworks.watching import Subject
 from refops.toolkit import is_array
 
@@ -44,10 +44,8 @@ def subjects_of(
     for name, fn in functions.items():
         if not callable(fn):
             raise UsageError(f"{name} must be a function or a module, not {type(fn).__name__}.")
-    if not isinstance(kwargs, Mapping | None):
-        raise UsageError(f"`kwargs` must be a mapping from names to arguments, not {type(kwargs).__name__}.")
+    arguments = tuple(args), checked_kwargs(kwargs)
     start_jax_frugally()
-    arguments = tuple(args), dict(kwargs or {})
     given = [framework_of(x) for _, x in trees.leaves(arguments)]
     of_arguments = next((one for one in given if one in _CLASSES), None)
     own = [_written_in(fn) for fn in functions.values()]

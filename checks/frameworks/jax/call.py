@@ -35,12 +35,14 @@ def is_a_layer(kind: type) -> bool:
 
 def parts_of(thing: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The modules inside a module, with their paths."""
+    if depth >= _DEEPEST:
+        return
     items: Any
     if isinstance(thing, Mapping | list | tuple):
         items = thing.items() if isinstance(thing, Mapping) else enumerate(thing)
     else:
         items = vars(thing).items() if is_a_layer(type(thing)) else ()
-    for name, part in items if depth < _DEEPEST else ():
+    for name, part in items:
         is_a_module = is_a_layer(type(part))
         if is_a_module:
             yield joined(path, str(name)), part
@@ -55,6 +57,10 @@ def _is_a_wrapper(thing: Any) -> bool:
 def _is_of_nnx(thing: Any) -> bool:
     """Its modules are pytrees, and get copied. Its transformations are not, and must stay the objects that they are."""
     return any(kind.__module__.startswith("flax.nnx") for kind in type(thing).__mro__)
+
+
+def _is_of_linen(thing: Any) -> bool:
+    return hasattr(type(thing), "unbind") and modules.is_module(thing)
 
 
 def _identity(module: Any) -> tuple[type, int]:
@@ -102,17 +108,14 @@ class JaxCall:
         wrapped = {name: x.__wrapped__ for name, x in things if _is_a_wrapper(x)}
         things = reachable({"": self.fn, **self.arguments, **{f"{name} ": x for name, x in wrapped.items()}})
         things = [(name.strip(), x) for name, x in things]
-        found = [
-            (name, x)
-            for name, x in things
-            if is_a_layer(type(x)) or hasattr(type(x), "unbind") and modules.is_module(x)
-        ]
+        found = [(name, x) for name, x in things if is_a_layer(type(x)) or _is_of_linen(x)]
         inner = {id(part) for _, module in found for _, part in parts_of(module)}
         roots = [(name, module) for name, module in found if id(module) not in inner]
         for name, root in roots:
             prefix = name if len(roots) > 1 else ""
-            for path, module in [("", root), *parts_of(root)] if is_a_layer(type(root)) else ():
-                self._paths.setdefault(_identity(module), joined(prefix, path))
+            if is_a_layer(type(root)):
+                for path, module in [("", root), *parts_of(root)]:
+                    self._paths.setdefault(_identity(module), joined(prefix, path))
             for one in modules.leaves_of(root):
                 own = joined(prefix, one.name)
                 if one.is_trained and is_floating(one.value):

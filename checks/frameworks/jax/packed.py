@@ -16,6 +16,8 @@ from checks.frameworks.jax.derivatives import measure
 from checks.frameworks.jax.devices import quick_compilation
 from checks.frameworks.jax.function import JaxFunction
 
+_KEPT = 16  # compiled kernels: those of the last few sweeps
+
 
 class PackedFunction(JaxFunction):
     """Compiling dominates, so all quantities of a shape share one program, which is kept on disk under `identity`."""
@@ -65,7 +67,7 @@ class _Lowered:
         return isinstance(other, _Lowered) and self._key == other._key
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=_KEPT)
 def _executable(program: _Lowered) -> Any:
     return program.lowered.compile()
 

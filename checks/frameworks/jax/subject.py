@@ -148,15 +148,17 @@ class JaxSubject(Subject):
 
         given = jax.device_put(arrays, jax_device(self.device)) if self._is_moved else arrays
         results = (jax.jit(whole) if plan.compiles else whole)(*given)
-        self._require_in_place(results if given else [])
+        if self._is_moved and given:
+            self._require_in_place(results)
         shown = dict(zip(tracing.results, map(np.asarray, results), strict=True)) | tracing.cotangents
-        for crossing, y in shown.items() if plan.cross else ():
-            plan.cross(crossing, y, None)  # type: ignore[misc]
+        if plan.cross:
+            for crossing, y in shown.items():
+                plan.cross(crossing, y, None)
         if plan.observer:
             plan.observer.results(list(map(Tagged, shown.values())), [])
 
     def _require_in_place(self, results: Sequence[Any]) -> None:
-        for y in results if self._is_moved else ():
+        for y in results:
             if isinstance(y, jax.Array) and not is_key(y) and self.device not in place_of(y).split(" and "):
                 raise UsageError(
                     f"{self.name} computed on {place_of(y)} when given arrays on {self.device}. Do not pin a device."

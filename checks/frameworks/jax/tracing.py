@@ -88,13 +88,13 @@ class Tracing:
                 like = step.eqn.outvars[0].aval
                 self.run.visits.by_key[crossing.port.visit].ports[crossing.port] = Like(like.shape, like.dtype)
 
-    def backward(self, seeds: Mapping[Port, float]) -> bool:
+    def backward(self, seeds: Mapping[Port, float]) -> None:
         """Adds one pass, if there is anything to differentiate."""
         leaves = self.run.leaves
         avals = zip(self.ports, self.closed.out_avals, strict=False)
         chosen = [i for i, (port, aval) in enumerate(avals) if port in seeds and is_floating(aval)]
         if not leaves or not chosen:
-            return False
+            return
         self._pass += 1
         ports = [Port(WHOLE, Side.LEAF, leaf.name) for leaf in leaves]
         crossings = [Crossing(port, (self._pass,)) for port in ports]
@@ -116,7 +116,6 @@ class Tracing:
         self.ports, self.results = ports, [*crossings, *self.results]
         self.run.differentiable.update(map(Crossing, ports))
         self.run.passes = self._pass
-        return True
 
     def _mark(self, crossing: Crossing, x: Any) -> Any:
         label = f"refops port {len(self._crossings)}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from checks.frameworks.torch.steps import plain_name
+from checks.frameworks.torch.steps import named_arguments, plain_name
 
 _MOST_SCORES = 2**25  # that are held at once. In float64, with a few draws, that is a gigabyte.
 
@@ -17,7 +17,7 @@ def as_formula(func: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], l
     name = plain_name(func)
     if not name.startswith("_scaled_dot_product"):
         return None
-    given = dict(zip((one.name for one in func._schema.arguments), args, strict=False)) | kwargs
+    given = named_arguments(func, args, kwargs)
     if given.get("dropout_p") or "query" not in given:
         return None
     mask = given.get("attn_mask", given.get("attn_bias"))

@@ -15,19 +15,11 @@ from checks.frameworks.function import host_random_state_kept
 from checks.frameworks.layers import code_of, joined
 from checks.frameworks.modules import Stored
 from checks.frameworks.torch import state
+from checks.frameworks.torch.modules import plain_path, uncompiled
 from checks.frameworks.torch.steps import tensors_in
 from checks.frameworks.torch.tensors import is_floating_tensor
 
-_COMPILED = "_orig_mod"  # what `torch.compile` puts into the path of a module that it wraps
 _SHARED = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor)  # kept as they are, and put back afterwards
-
-
-def uncompiled(fn: Any) -> Any:
-    return getattr(fn, _COMPILED, fn) if isinstance(fn, torch.nn.Module) else fn
-
-
-def _plain(path: str) -> str:
-    return joined(*(part for part in path.split(".") if part != _COMPILED))
 
 
 class _Computed(torch.autograd.Function):
@@ -63,7 +55,7 @@ class TorchCall:
         self._roots[prefix] = root
         vars(self).pop("tensors", None)
         for name, module in root.named_modules():
-            self._paths.setdefault(id(module), joined(prefix, _plain(name)))
+            self._paths.setdefault(id(module), joined(prefix, plain_path(name)))
             self._prefixes.setdefault(id(module), prefix)
 
     def path_of(self, module: torch.nn.Module, caller: str) -> str:
@@ -80,7 +72,7 @@ class TorchCall:
         for prefix in prefixes:
             for name, x in (*self._roots[prefix].named_parameters(), *self._roots[prefix].named_buffers()):
                 if not torch.nn.parameter.is_lazy(x):
-                    yield joined(prefix, _plain(name)), x
+                    yield joined(prefix, plain_path(name)), x
 
     def parameters(self) -> list[torch.Tensor]:
         return [x for _, x in self._in_modules(self._roots) if isinstance(x, torch.nn.Parameter)]
@@ -149,8 +141,8 @@ class TorchCall:
                 if x.is_leaf and x.requires_grad:
                     stack.callback(setattr, x, "grad", x.grad)
                     x.grad = None
-            for name, x in self._in_modules(self._roots) if trained else ():
-                if name in (trained or ()) and not x.requires_grad:
+            for name, x in self._in_modules(self._roots):
+                if trained and name in trained and not x.requires_grad:
                     stack.callback(x.requires_grad_, False)
                     x.requires_grad_()
             yield

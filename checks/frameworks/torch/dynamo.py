@@ -74,16 +74,19 @@ class Compilations:
             torch._dynamo.pgo.get_code_state().pop(torch._dynamo.pgo.CodeId.make(code), None)
 
 
-def compiled_as_within(compiler: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A part of a compiled function, compiled by itself with the same options. Without a compiler, it is as it was."""
-    if compiler is None:
-        return function
+def _with_its_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A wrapper with a code object that no other shares, and so with its own programs and its own limit."""
 
-    def part(*args: Any, **kwargs: Any) -> Any:
+    def plain(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    part.__code__ = part.__code__.replace()  # a code object of its own
-    return compiler(part)
+    plain.__code__ = plain.__code__.replace()
+    return plain
+
+
+def compiled_as_within(compiler: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A part of a compiled function, compiled by itself with the same options. Without a compiler, it is as it was."""
+    return function if compiler is None else compiler(_with_its_own_code(function))
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,11 +102,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
         return counted
 
-    def plain(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    plain.__code__ = plain.__code__.replace()  # a code object of its own
-    inner = torch.compile(plain, backend=backend)
+    inner = torch.compile(_with_its_own_code(function), backend=backend)
 
     def checked(*args: Any, **kwargs: Any) -> Any:
         graphs_run.clear()

@@ -13,7 +13,7 @@ from checks.frameworks.layers import Visits
 from checks.frameworks.steps import Frame, Stack, Step, StepKind
 from checks.frameworks.torch import steps
 from checks.frameworks.torch.guard import Guard, address_of
-from checks.frameworks.torch.memory import View
+from checks.frameworks.torch.memory import View, storage_length
 from checks.frameworks.torch.modes import ALLOCATIONS, mapped
 from checks.frameworks.torch.steps import plain_name, tensors_in
 from checks.frameworks.watching import Observer, Opaque, Tagged
@@ -63,7 +63,7 @@ class LiveStep(Step):
 
     @functools.cached_property
     def name(self) -> str:  # type: ignore[override]
-        return f"aten.{self.func.overloadpacket.__name__}" if plain_name(self.func) else str(self.func)
+        return steps.shown_name(self.func)
 
     @functools.cached_property
     def kind(self) -> StepKind:  # type: ignore[override]
@@ -116,7 +116,7 @@ class Follower(Guard):
         return Tagged(x, self._tag_of(x), name)
 
     def _set_tag(self, x: torch.Tensor, tag: Any, is_new: bool) -> None:
-        address, length = address_of(x), x.untyped_storage().nbytes() // x.itemsize
+        address, length = address_of(x), storage_length(x)
         rest = None
         if not is_new and x.numel() < length:  # the rest of the storage keeps what it has
             rest = self._tag_of(x.as_strided((length,), (1,), 0))

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from checks.frameworks.torch.steps import plain_name
+from checks.frameworks.torch.steps import named_arguments, plain_name
 
 
 def as_formula(func: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], list[Any]] | None:
     """A function that gives the op's result, and its arguments. None for any other op, and with a bias."""
     if plain_name(func) != "_grouped_mm":
         return None
-    given = dict(zip((one.name for one in func._schema.arguments), args, strict=False)) | kwargs
+    given = named_arguments(func, args, kwargs)
     if given.get("bias") is not None:
         return None
     if given.get("offs") is None:

@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from checks.frameworks.torch import patches, steps
+from checks.frameworks.torch.memory import whole_storage
 from checks.frameworks.torch.modes import ALLOCATIONS, Mode, only_takes_a_view
 from checks.frameworks.torch.numbers import TORCH
 from checks.frameworks.torch.steps import plain_name, tensors_in
@@ -20,10 +21,6 @@ _ASSERTING = ("multinomial", "binary_cross_entropy", "_assert_async")
 def address_of(x: torch.Tensor) -> int:
     """Of its storage. It is another's once that has been freed."""
     return torch._C._storage_address(x)
-
-
-def whole_storage(x: torch.Tensor) -> torch.Tensor:
-    return torch.empty(0, dtype=x.dtype, device=x.device).set_(x.untyped_storage())
 
 
 class Guard(Mode):

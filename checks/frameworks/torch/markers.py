@@ -17,7 +17,7 @@ from checks.core.references import reachable
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side, Visit
 from checks.frameworks.torch.call import holds_tensors
 from checks.frameworks.torch.guard import Guard
-from checks.frameworks.torch.memory import View
+from checks.frameworks.torch.memory import View, storage_length
 from checks.frameworks.torch.numbers import TORCH
 from checks.frameworks.torch.steps import tensors_in
 from checks.frameworks.torch.tape import Tape
@@ -136,7 +136,7 @@ class Markers:
             given = self._cross(crossing, x.detach(), tape and tape.source_of(x))
             if given is None or not goes_on:
                 return x
-            is_there = View.of(x).is_whole(x.untyped_storage().nbytes() // x.itemsize) and TORCH.are_equal(x, given)
+            is_there = View.of(x).is_whole(storage_length(x)) and TORCH.are_equal(x, given)
             other = x if is_there else torch.empty_like(x).copy_(given)
             if tape:
                 tape.start(other, given)

@@ -2,14 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from checks.core.layouts import is_dense
-from checks.frameworks.steps import Stack, Step, StepKind, depth_of
+from checks.frameworks.steps import Stack
+
+
+def whole_storage(x: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=x.dtype, device=x.device).set_(x.untyped_storage())
+
+
+def storage_length(x: torch.Tensor) -> int:
+    """In elements of the tensor's own dtype."""
+    return x.untyped_storage().nbytes() // x.itemsize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,21 +51,3 @@ class View:
     def signed(self, x: Stack) -> Stack:
         x = np.conj(x) if self.conjugated else x
         return -x if self.negated else x
-
-
-class Rearrangement(Step):
-    """From what was written through some views, in that order, to what another one shows."""
-
-    name, kind = "view", StepKind.EXACT
-
-    def __init__(self, written: Sequence[View], read: View) -> None:
-        self._written, self._read = written, read
-
-    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [self.run_wide([x[None] for x in arrays], np)[0][0, ...]]
-
-    def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
-        storages = np.zeros((depth_of(stacks), max(view.end for view in (*self._written, self._read))), stacks[0].dtype)
-        for view, stack in zip(self._written, stacks, strict=True):
-            view.within(storages)[...] = view.signed(stack)
-        return [self._read.signed(self._read.within(storages).copy())]

@@ -11,13 +11,24 @@ import torch
 
 from checks.core.call import Call
 from checks.core.errors import UsageError
+from checks.frameworks.layers import joined
 from checks.frameworks.modules import Stored
 
-_COMPILED = "_orig_mod."  # what `torch.compile` puts into the path of a module that it wraps
+_COMPILED = "_orig_mod"  # what `torch.compile` puts into the path of a module that it wraps
 
 
-def plain_path(name: str) -> str:
-    return name.replace(_COMPILED, "")
+def uncompiled(fn: Any) -> Any:
+    return getattr(fn, _COMPILED, fn) if isinstance(fn, torch.nn.Module) else fn
+
+
+def plain_path(path: str) -> str:
+    """As it is in the module that is not compiled."""
+    return joined(*(part for part in path.split(".") if part != _COMPILED))
+
+
+def require_a_shape(name: str, x: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(x):
+        raise UsageError(f"{name} has no shape yet, as its module is lazy. Call the module once first.")
 
 
 def modules_of(fn: Any, call: Call) -> list[tuple[str, torch.nn.Module]]:
@@ -31,8 +42,7 @@ def stored_in(fn: Any, call: Call) -> list[Stored]:
     found = []
     for prefix, module in modules_of(fn, call):
         for name, x in (*module.named_parameters(), *module.named_buffers()):
-            if torch.nn.parameter.is_lazy(x):
-                raise UsageError(f"{name} has no shape yet, as its module is lazy. Call the module once first.")
+            require_a_shape(name, x)
             is_parameter = isinstance(x, torch.nn.Parameter)
             found.append(Stored(prefix + plain_path(name), x, is_parameter, x.requires_grad))
     return found
@@ -54,10 +64,10 @@ class Slots:
             slot = self._slots[id(original)]
             if slot is None:
                 table[key] = original.detach().to(device, copy=True)
+            elif slot.axes:
+                table[key] = arrays[slot.position].permute(slot.axes).contiguous()
             else:
-                table[key] = (
-                    arrays[slot.position].permute(slot.axes).contiguous() if slot.axes else arrays[slot.position]
-                )
+                table[key] = arrays[slot.position]
 
     def current(self, position: int, given: Any) -> Any:
         """What the module holds in the place of this array now. A forward pass may assign a new buffer."""

@@ -27,7 +27,7 @@ _MOST_COMPUTED = 2**24  # elements; among hollow operands, a larger result is ho
 _LEAST_TURNS = 8  # an op that runs this often in one place is in a loop
 _TURN_COST = 4  # a step in Python costs as much as this many in a JAX loop
 _FUSED_STEPS = 4  # that a fused op is taken apart into, about
-_MOST_REMEMBERED = 2**14
+_MOST_REMEMBERED = 2**14  # results in `_shapes_of_results`, which would otherwise grow for as long as the process runs
 _KEEPS_MASKS = {"add", "sub", "mul", "div", "where", "masked_fill", "_to_copy", "clone"}
 _KEEPS_MASKS |= {"bitwise_not", "logical_not", "bitwise_and", "logical_and"}
 _SELECTS = ("where", "masked_", "gather", "index", "embedding", "nll_loss", "tril", "triu")
@@ -98,7 +98,7 @@ class Probe(Mode):
             return self._view(func, args, kwargs)
         args, kwargs = on_one_device(func, args, kwargs)
         inputs = [self._known.get(x.untyped_storage(), _Known()) for x in tensors_in((args, kwargs))]
-        if plain_name(func).endswith("_like") or plain_name(func).startswith("new_"):
+        if steps.takes_only_a_form(plain_name(func)):
             inputs = []
         is_hollow = any(x.is_hollow for x in inputs)
         if reads_values(func, args):

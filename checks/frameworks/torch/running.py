@@ -13,10 +13,11 @@ from checks.core.errors import is_out_of_memory
 from checks.core.references import reachable
 from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, Visit, Visits, code_of
 from checks.frameworks.torch import autograd, dynamo, patches, rules
-from checks.frameworks.torch.call import TorchCall, uncompiled
+from checks.frameworks.torch.call import TorchCall
 from checks.frameworks.torch.follower import Follower, module_running_at
 from checks.frameworks.torch.guard import Guard
 from checks.frameworks.torch.markers import Markers
+from checks.frameworks.torch.modules import uncompiled
 from checks.frameworks.torch.numbers import TORCH
 from checks.frameworks.torch.steps import tensors_in
 from checks.frameworks.torch.tape import Tape
@@ -158,7 +159,9 @@ class Running:
     def _differentiate(self, outputs: dict[Port, torch.Tensor], seeds: Mapping[Port, float]) -> None:
         """The `outputs` are let go, and each pass's gradients take their place."""
         plan, leaves = self._plan, [leaf for leaf in self.run.leaves if leaf.is_trained]
-        for number in range(1, plan.order + 1) if leaves else ():
+        if not leaves:
+            return
+        for number in range(1, plan.order + 1):
             self._markers.backward_pass, is_last = number, number == plan.order
             starts = [(y, seeds[port]) for port, y in outputs.items() if port in seeds and y.requires_grad]
             outputs.clear()

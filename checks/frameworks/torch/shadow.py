@@ -16,7 +16,7 @@ from checks.frameworks.torch import steps
 from checks.frameworks.torch.accumulators import Accumulators
 from checks.frameworks.torch.flash import FusedBackward
 from checks.frameworks.torch.formulas import formula_of, is_quicker_as_a_formula
-from checks.frameworks.torch.memory import View
+from checks.frameworks.torch.memory import View, storage_length, whole_storage
 from checks.frameworks.torch.modes import ALLOCATIONS, Mode, is_composite, mapped, on_one_device, only_takes_a_view
 from checks.frameworks.torch.probe import reads_values
 from checks.frameworks.torch.steps import plain_name, tensors_in
@@ -61,7 +61,7 @@ class Shadow(Mode, Generic[Value]):
         """A tensor that the reference closes over is a constant."""
         by_dtype = self._storages.setdefault(x.untyped_storage(), {})
         if x.dtype not in by_dtype:
-            whole = x.new_empty(0).set_(x.untyped_storage())
+            whole = whole_storage(x)
             by_dtype[x.dtype] = [(View.of(whole), self._hook.constant(whole.clone()))]
         return by_dtype[x.dtype]
 
@@ -73,8 +73,10 @@ class Shadow(Mode, Generic[Value]):
             self._storages.setdefault(x.untyped_storage(), {})[x.dtype] = [(view, value)]
             return
         writes = self._writes_to(x)
-        if view.is_whole(_length(x)) or (writes and writes[-1][0] == view):
-            del writes[0 if view.is_whole(_length(x)) else -1 :]
+        if view.is_whole(storage_length(x)):
+            writes.clear()
+        elif writes and writes[-1][0] == view:
+            writes.pop()
         writes.append((view, value))
 
     def value_of(self, x: torch.Tensor) -> Value:
@@ -85,10 +87,10 @@ class Shadow(Mode, Generic[Value]):
             raise UnseenWrite
         if writes[-1][0] == view:
             return writes[-1][1]
-        flat = View((_length(x),), (1,), 0, False, False)
+        flat = View((storage_length(x),), (1,), 0, False, False)
         if len(writes) > 1 or writes[0][0] != flat:
             views, values = zip(*writes, strict=True)
-            writes[:] = [(flat, self._hook.step(Gathered(views, _length(x)), list(values))[0])]
+            writes[:] = [(flat, self._hook.step(Gathered(views, storage_length(x)), list(values))[0])]
         return self._hook.step(Viewed(view), [writes[0][1]])[0]
 
     def watch(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -192,7 +194,7 @@ class Shadow(Mode, Generic[Value]):
             self._write(y, value, is_new=not any(y is x for x in written))
             if not is_floating_tensor(y) and y.numel() and func is not torch.ops.aten.view.dtype:
                 y.copy_(self._hook.truth_of(value))
-        if plain_name(func) == "relu" and View.of(result).is_whole(_length(result)):
+        if plain_name(func) == "relu" and View.of(result).is_whole(storage_length(result)):
             self._before_relu[result.untyped_storage()] = inputs[0]  # its result no longer says how near the kink was
         return result
 
@@ -204,10 +206,6 @@ class Shadow(Mode, Generic[Value]):
         with unless_refused(), self:
             return formula(*args, **kwargs)
         return None
-
-
-def _length(x: torch.Tensor) -> int:
-    return x.untyped_storage().nbytes() // x.itemsize
 
 
 def _modelled(result: Any, outputs: Sequence[torch.Tensor], parts: Any) -> dict[int, torch.Tensor]:

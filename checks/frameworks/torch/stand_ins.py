@@ -13,10 +13,9 @@ from typing import Any
 import torch
 
 from checks.core.call import Call, Role
-from checks.core.errors import UsageError
 from checks.core.rebinding import leaves_in, rebound
 from checks.core.references import reachable
-from checks.frameworks.torch.modules import modules_of, plain_path
+from checks.frameworks.torch.modules import modules_of, plain_path, require_a_shape
 from checks.frameworks.torch.state import outermost_modules
 from checks.frameworks.torch.tensors import is_floating_tensor
 
@@ -79,8 +78,7 @@ class StandIns:
         """Each once, frozen or not, unless it is an argument too."""
         found = [(prefix + plain_path(name), x) for prefix, one in self._modules for name, x in one.named_parameters()]
         for name, x in found:
-            if torch.nn.parameter.is_lazy(x):
-                raise UsageError(f"{name} has no shape yet, as its module is lazy. Call the module once first.")
+            require_a_shape(name, x)
         arguments = {id(leaf.value) for leaf in self._call.arrays}
         found += [(name, x) for name, x in self._loose if id(x) not in arguments]
         distinct: dict[int, tuple[str, torch.Tensor]] = {}

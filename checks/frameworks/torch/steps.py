@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from checks.core.errors import mentions
-from checks.core.formats import FLOAT32, TF32, Format, coarsest, narrow
-from checks.frameworks.steps import Stack, Step, StepKind, aligned, depth_of, draw
-from checks.frameworks.torch.tensors import is_floating_tensor, numpy_dtype, to_torch, wide_dtype
-from refops.toolkit import to_numpy, widen
+from checks.core.formats import FLOAT32, TF32, Format, coarsest
+from checks.frameworks.steps import Stack, Step, StepKind
+from checks.frameworks.torch.tensors import is_floating_tensor, numpy_dtype
 
 _NAMES = {
     StepKind.EXACT: """abs neg relu hardtanh threshold clamp clamp_min clamp_max maximum minimum fmax fmin where
@@ -44,19 +43,9 @@ SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax")
 # The derivatives of functions with kinks. Their operands are the cotangent, and the number that picks the slope.
 _PIECEWISE = {f"{name}_backward" for name in ("threshold", "hardtanh", "leaky_relu", "hardsigmoid", "hardswish", "elu")}
 _ALSO_POINTWISE = {"gelu", "hardswish", "hardsigmoid", "leaky_relu", "log_sigmoid_forward", "softplus", "mish", "elu"}
-_MATRIX_PRODUCTS = {
-    "mm": 0,
-    "_scaled_mm": 0,
-    "bmm": 0,
-    "mv": 0,
-    "dot": 0,
-    "vdot": 0,
-    "addmm": 1,
-    "addmv": 1,
-    "baddbmm": 1,
-}  # left operand
-
-
+# For each, the position of its left factor among its tensors.
+_MATRIX_PRODUCTS = dict.fromkeys(("mm", "_scaled_mm", "bmm", "mv", "dot", "vdot"), 0)
+_MATRIX_PRODUCTS |= dict.fromkeys(("addmm", "addmv", "baddbmm"), 1)
 # Their error follows the norm of a whole matrix, as that of any factorisation does.
 _BY_NORM = ("linalg_", "_linalg_", "cholesky", "triangular_solve")
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")  # their schemas do not say that they write
@@ -94,6 +83,15 @@ def ignores_its_first_operand(name: str) -> bool:
 def plain_name(func: Any) -> str:
     """Without namespace or overload, and the same for an op and its in-place form."""
     return func.overloadpacket.__name__.removesuffix("_") if getattr(func, "namespace", "") == "aten" else ""
+
+
+def shown_name(func: Any) -> str:
+    """As a finding gives it."""
+    return f"aten.{func.overloadpacket.__name__}" if plain_name(func) else str(func)
+
+
+def named_arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip((one.name for one in func._schema.arguments), args, strict=False)) | kwargs
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -179,7 +177,7 @@ class AtenStep(Step):
 
     def __init__(self, func: Any, args: Any, kwargs: Any, outputs: Sequence[torch.Tensor]) -> None:
         self._func, self._plain = func, plain_name(func)
-        self.name = f"aten.{func.overloadpacket.__name__}" if self._plain else str(func)
+        self.name = shown_name(func)
         self.kind, self.format = kind_of(func, outputs), format_of(outputs)
         self.by_norm = self._plain.startswith(_BY_NORM) and "norm" not in self._plain
         self.takes_float8 = self._plain == "_scaled_mm"
@@ -220,59 +218,6 @@ class AtenStep(Step):
 
     def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
         raise NotImplementedError
-
-
-class TorchStep(AtenStep):
-    """It has run already, when the hook gets it. It keeps none of the tensors."""
-
-    def __init__(self, func: Any, args: Any, kwargs: Any, outputs: Sequence[torch.Tensor]) -> None:
-        super().__init__(func, args, kwargs, outputs)
-        self._results = [to_numpy(y).copy() for y in outputs]
-        leaves, self._tree = pytree.tree_flatten((args, kwargs))
-        self._devices = {i: x.device for i, x in enumerate(leaves) if tensors_in(x)}
-        self._settings = [None if i in self._devices else x for i, x in enumerate(leaves)]
-        self._dtypes = [numpy_dtype(x.dtype) for x in tensors_in(leaves)]
-
-    def results(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return self._results
-
-    def _call(self, arrays: Sequence[np.ndarray], setting: Callable[[Any], Any]) -> list[np.ndarray]:
-        leaves = list(map(setting, self._settings))
-        for (i, device), x in zip(self._devices.items(), arrays, strict=False):
-            leaves[i] = to_torch(x, device)
-        args, kwargs = pytree.tree_unflatten(leaves, self._tree)
-        found = list(map(to_numpy, outputs_of(self._func, args, kwargs, self._func(*args, **kwargs))))
-        # Shapes may follow the values, as after a boolean index. The later steps have those of the real run.
-        return found if [y.shape for y in found] == [y.shape for y in self._results] else self._results
-
-    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return self._call(arrays, lambda x: x)
-
-    def _run_once_wide(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        try:
-            return self._call(arrays, lambda x: wide_dtype(x) if isinstance(x, torch.dtype) else x)
-        except (RuntimeError, NotImplementedError):  # it has no float64 kernel
-            return self.run(list(map(narrow, arrays, self._dtypes)))
-
-    def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
-        if self.kind is StepKind.COMPARISON:
-            return [COMPARISONS[self._plain](*aligned(stacks))]
-        draws = [self._run_once_wide([draw(x, number) for x in stacks]) for number in range(depth_of(stacks))]
-        return [widen(np.stack(each)) for each in zip(*draws, strict=True)]
-
-
-class UnseenStep(Step):
-    """Numbers that cannot be computed again: random ones, and those of a kernel that ATen does not see."""
-
-    def __init__(self, name: str, kind: StepKind, outputs: Sequence[torch.Tensor]) -> None:
-        self.name, self.kind, self.format = name, kind, format_of(outputs)
-        self._results = [to_numpy(y).copy() for y in outputs]
-
-    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return self._results
-
-    def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
-        return [widen(y)[None] for y in self._results]
 
 
 def is_random(func: Any) -> bool:

@@ -15,9 +15,10 @@ from checks.frameworks.layers import Key
 from checks.frameworks.steps import Step
 from checks.frameworks.torch import attention, dynamo, steps
 from checks.frameworks.torch.arrays import TorchArrays
-from checks.frameworks.torch.call import TorchCall, uncompiled
+from checks.frameworks.torch.call import TorchCall
 from checks.frameworks.torch.follower import LiveStep
 from checks.frameworks.torch.memory import View
+from checks.frameworks.torch.modules import uncompiled
 from checks.frameworks.torch.numbers import TORCH
 from checks.frameworks.torch.running import Running
 from checks.frameworks.torch.tape import Tape, TapeSegment
@@ -68,8 +69,9 @@ class TorchSubject(Subject):
 
     def _run(self, plan: Plan) -> Run:
         running = Running(self._call, plan, self._compilers)
-        for x in self._overwritten if plan.compiled else ():  # no mode sees what compiled code writes
-            running.guard.save(x)
+        if plan.compiled:  # no mode sees what compiled code writes
+            for x in self._overwritten:
+                running.guard.save(x)
         with ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"), self._compilations.watched():
             running.finish()
         self._snapshots.clear()

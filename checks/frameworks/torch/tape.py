@@ -14,8 +14,8 @@ from checks.frameworks.backend import HOST
 from checks.frameworks.steps import Hook, StepKind, Value
 from checks.frameworks.torch import attention, grouped, steps
 from checks.frameworks.torch.backend import TorchBackend
-from checks.frameworks.torch.guard import Guard, whole_storage
-from checks.frameworks.torch.memory import View
+from checks.frameworks.torch.guard import Guard
+from checks.frameworks.torch.memory import View, whole_storage
 from checks.frameworks.torch.modes import ALLOCATIONS, mapped
 from checks.frameworks.torch.shadow import Shadow
 from checks.frameworks.torch.steps import plain_name, tensors_in

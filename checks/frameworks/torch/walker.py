@@ -1,4 +1,4 @@
-"""Watches the ATen operations of a run, and gives each to a hook."""
+"""Watches the ATen operations of a run, and gives each to a hook, with copies of its operands on the host."""
 
 import dataclasses
 import sys
@@ -11,9 +11,11 @@ import torch
 
 from checks.frameworks.steps import Frame, Hook, Step, StepKind, Value
 from checks.frameworks.torch import steps
-from checks.frameworks.torch.memory import Rearrangement, View
+from checks.frameworks.torch.host_steps import Rearrangement, TorchStep, UnseenStep
+from checks.frameworks.torch.memory import View, whole_storage
 from checks.frameworks.torch.modes import ALLOCATIONS, Mode, only_takes_a_view
-from checks.frameworks.torch.steps import TorchStep, UnseenStep, plain_name, tensors_in
+from checks.frameworks.torch.steps import plain_name, tensors_in
+from checks.frameworks.watching import CUSTOM_KERNEL
 from refops.toolkit import to_numpy
 
 _ADAPTER = __name__.rpartition(".")[0]
@@ -74,7 +76,7 @@ class Walker(Mode, Generic[Value]):
         gather = None if last.view == view else Rearrangement([write.view for write in writes], view)
         known = gather.run([write.array for write in writes])[0] if gather else last.array
         if known.tobytes() != array.tobytes():  # a Triton or CUDA kernel wrote it
-            return self._give(self._beside(UnseenStep("custom kernel", StepKind.ROUNDED, [x]), last.step), [], [x])[0]
+            return self._give(self._beside(UnseenStep(CUSTOM_KERNEL, StepKind.ROUNDED, [x]), last.step), [], [x])[0]
         if gather is None:
             return last.value
         return self._hook.step(self._beside(gather, last.step), [write.value for write in writes])[0]
@@ -108,7 +110,7 @@ class Walker(Mode, Generic[Value]):
     def _adopt(self, x: torch.Tensor) -> None:
         """A write to part of a tensor from outside leaves the rest as it was."""
         if x.numel() and not x._is_zerotensor() and not self._writes_to(x):
-            whole = x.new_empty(0).set_(x.untyped_storage())
+            whole = whole_storage(x)
             array = to_numpy(whole).copy()
             self._writes_to(x).append(_Write(View.of(whole), self._hook.constant(array), array, None))
 

@@ -67,18 +67,18 @@ class WideStep(AtenStep):
     def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
         if self.kind is StepKind.CAST or self._plain == "copy":
             (like,) = self._outputs
-            source = stacks[-1].reshape(
-                len(stacks[-1]), *[1] * (like.ndim + 1 - stacks[-1].ndim), *stacks[-1].shape[1:]
-            )
+            source = stacks[-1]
+            source = source.reshape(len(source), *[1] * (like.ndim + 1 - source.ndim), *source.shape[1:])
             return [source.to(wide_dtype(like.dtype)).expand(len(source), *like.shape)]
         with contextlib.nullcontext() if stacks and all(map(is_floating_tensor, stacks)) else _float64_by_default():
             if self._takes_whole_stacks(stacks):
                 return self._call(aligned(stacks), depth_of(stacks))
             draws = [self._one_draw([x[0] for x in stacks])]
             for number in range(1, depth_of(stacks)):
-                with unless_refused():  # a draw that has left the domain says nothing
-                    draws.append(self._one_draw([draw(x, number) for x in stacks]))
-                draws += draws[:1] * (number + 1 - len(draws))
+                found = draws[0]  # a draw that has left the domain says nothing, and so is the truth
+                with unless_refused():
+                    found = self._one_draw([draw(x, number) for x in stacks])
+                draws.append(found)
         return [each[0][None] if len(each) == 1 else torch.stack(each) for each in zip(*draws, strict=True)]
 
     def _takes_whole_stacks(self, stacks: Sequence[Stack]) -> bool:
