@@ -59,7 +59,9 @@ def shrunk(
     shape = wrong.shape
     for axis, position in enumerate(wrong.place):
         fitting = [i for i, x in enumerate(inputs) if x.ndim == len(shape) and x.shape[axis] == shape[axis] > 1]
-        for cut in (fitting, fitting[:1], fitting[-1:]) if fitting else ():
+        if not fitting:
+            continue
+        for cut in (fitting, fitting[:1], fitting[-1:]):
             part = (*[slice(None)] * axis, slice(position, position + 1))
             smaller = [x[part] if i in cut else x for i, x in enumerate(inputs)]
             if _is_wrong(subject, step, smaller, declared):

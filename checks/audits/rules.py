@@ -25,8 +25,9 @@ _CLOSELY = 1e-3  # a float32 difference is good to about a tenth of this
 _STEADY = 1 / 4  # of the mismatch: two steps that agree so well have measured the slope
 _BY_CHANCE = 3  # standard deviations
 _ROUNDINGS, _SINGLE_ROUNDINGS = 16, 2**11  # by which a gradient in its own dtype may miss the wide one
-_LOOKED_AT = 4096  # elements, for an argument's typical size
 _BIAS = 1.5  # eps: the slope of that miss
+_LOOKED_AT = 4096  # elements, for an argument's typical size
+_FIRST_SEED = 100  # of the random directions. The cotangents' seeds start at 0, and a direction must not equal one.
 
 
 class _Difference(NamedTuple):
@@ -87,7 +88,7 @@ def _directions(point: _Point, numbers: Numbers, index: int) -> list[tuple[Any, 
     root = math.sqrt(math.prod(x.shape))
     some = abs(numbers.on_the_host(x.reshape(-1)[:: math.prod(x.shape) // _LOOKED_AT | 1]))
     size = float(np.median(some[some > 0])) if some.any() else 1.0  # masks would swamp a mean
-    found = [(size * numbers.wide(numbers.normal(x, seed=100 + index)), True)]
+    found = [(size * numbers.wide(numbers.normal(x, seed=_FIRST_SEED + index)), True)]
     if point.norm(gradient):
         along = gradient / (abs(gradient) + point.norm(gradient) / root)  # no element moves much more than the others
         found.insert(0, (size * numbers.as_a_direction(along), False))

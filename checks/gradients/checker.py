@@ -115,11 +115,8 @@ class Checker:
         search = second_opinion if careful else dataclasses.replace(second_opinion, estimate=point.differences)
         groups, compare = self._groups(search, gradient), functools.cache(search.compare)
         batches = ([span] for span in groups.doubtful()) if groups else [filter(None, point.spans)]
-        largest, length, self._residue = (
-            groups.largest if groups else 0,
-            float(np.linalg.norm(search.line)),
-            point.floor,
-        )
+        largest, length = groups.largest if groups else 0, float(np.linalg.norm(search.line))
+        self._residue = point.floor
         # A saturated output does not move at all, though the rule counts its slope.
         unseen = FLOAT64.eps * float(np.abs(np.nan_to_num(point.cotangent * point.centre)).max())
         wholes: list[Comparison] = []

@@ -2,28 +2,63 @@
 
 import contextlib
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
+from checks.core.case import Case
 from checks.core.errors import Unsupported, UsageError, describe
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
-from checks.frameworks.model import Rule
+from checks.frameworks.model import Model, Rule
+from checks.frameworks.numbers import NUMPY
 from checks.frameworks.registry import model_of
+from checks.frameworks.steps import Hook, Step
+from checks.frameworks.watching import Observer, Tagged
 from checks.gradients.orders import Maps
 from checks.gradients.own_dtype import is_half
 from checks.gradients.real_map import Arrays
 from checks.gradients.runs import case_for
-from checks.models.locate import where_born
-from checks.models.origin import origin_in
+from checks.models.births import Lineage
+from checks.models.origin import Origin, origin_in
+from refops.toolkit import is_key
 
 _MOST_RULES = 64  # each is checked by itself, which costs as much as a small function
+
+
+class _Tagging(Hook[Tagged]):
+    """Shows the steps of a walk to an observer."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def constant(self, x: Any) -> Tagged:
+        return Tagged(x)
+
+    def integer(self, value: Tagged) -> int:
+        return int(value.array)
+
+    def step(self, step: Step, inputs: list[Tagged]) -> list[Tagged]:
+        results = step.results([x.array for x in inputs])
+        if any(map(is_key, (*results, *(x.array for x in inputs)))):
+            return list(map(Tagged, results))
+        return list(map(Tagged, results, self._observer.step(step, inputs, results)))
+
+
+def _where_born(model: Model, case: Case) -> Origin | None:
+    """Of a NaN in the gradient. Unlike `locate`, this takes other arguments than the user's own."""
+    lineage, operands = Lineage(NUMPY, model.definition), case.operands(Quantity.GRAD)
+    names = [f"argument {leaf.name}" for leaf in model.call.arrays] + ["cotangent"] * len(operands.cotangents)
+    values = [Tagged(x, name=name) for x, name in zip(operands.flat(), names, strict=True)]
+    with np.errstate(all="ignore"):
+        lineage.results(model.walk(_Tagging(lineage), Quantity.GRAD, operands, values, whole=True), [])
+    return lineage.origin
 
 
 def origin_of_nan(maps: Maps, arrays: Arrays, seed: int) -> tuple[str, ...]:
     own = maps.native.case(arrays).arrays
     try:
-        origin = where_born(maps.model, case_for(own, maps.model.outputs(own), seed), Quantity.GRAD, [])
+        origin = _where_born(maps.model, case_for(own, maps.model.outputs(own), seed))
     except (UsageError, Unsupported) as error:
         return (f"It could not be located: {describe(error)}",)
     return tuple(f"Born in {origin}".splitlines()) if origin else ()

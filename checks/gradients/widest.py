@@ -15,6 +15,8 @@ from refops.toolkit import widen
 
 # Two shares by which the arguments are moved: one that float32 cannot see, and one that it can.
 _FINE, _COARSE = 2.0**-34, 2.0**-10
+_FOLLOWS = 1 / 16  # of the coarse move: an output that changes by less is too flat to say anything
+_FEW = 1 / 4  # of the outputs that follow. In float32 a few still change at the fine move, where it tips a rounding.
 _UNLIKE = 1 / 4  # of an output's norm. A kernel that reads float64 memory as the float32 that it asked for is further.
 
 
@@ -56,4 +58,4 @@ def _narrows_unseen(wide: RealMap, given: Arrays) -> bool:
         outputs = wide.without_copies().values([np.asarray(to_real(x) * (1 + by)) for x in given])
         return sum(int(np.sum(np.abs(y - c) > least * np.abs(c))) for y, c in zip(outputs, wide.centre, strict=True))
 
-    return moved(_FINE, 0) < moved(_COARSE, _COARSE / 16) / 4
+    return moved(_FINE, 0) < _FEW * moved(_COARSE, _FOLLOWS * _COARSE)

@@ -1,1 +1,1 @@
-"""Taking a whole function apart, to find where a NaN is born or two devices part."""
+"""Whole models, taken apart: the layer at which two of them or two devices differ, and where a NaN is born."""

@@ -48,14 +48,14 @@ class Lineage(Observer):
         self._numbers, self._xp, self._definition = numbers, numbers.xp, definition
         self.births: list[Birth] = []
         self._named: dict[str, int] = {}
-        self._read: dict[bool, int] = {}  # the first birth that Python has read: as a float, and as an integer
+        self._read: dict[str, int] = {}  # the first birth that Python has read: as a "float", and as an "integer"
         self._last_looked_at: int | None = None
         self.arrived: Birth | None = None  # the one that reaches the output
         self.origin: Origin | None = None
 
     def births_in(self, x: Tagged) -> list[int]:
         """Those of the elements that are not finite, earliest first."""
-        if x.tag is None or self._numbers.is_finite(x.array) and is_floating(x.array):
+        if x.tag is None or (self._numbers.is_finite(x.array) and is_floating(x.array)):
             return []
         if isinstance(x.tag, int):
             return [x.tag]
@@ -183,7 +183,7 @@ class Lineage(Observer):
     def read(self, x: Tagged) -> Any:
         x = self._with_its_tag(x) if x.name else x
         if births := self.births_in(x):
-            self._read.setdefault(is_floating(x.array), births[0])
+            self._read.setdefault("float" if is_floating(x.array) else "integer", births[0])
             self._last_looked_at = births[0]
         return x.tag
 
@@ -216,10 +216,10 @@ class Lineage(Observer):
                 if where.any():
                     nans.append(x.tag if isinstance(x.tag, int) else int(x.tag[where].min()))
                 infinities += births
-        if True in self._read and any(map(is_spoiled, others)):
-            nans.append(self._read[True])
-        if any(isinstance(x, int | str | np.ndarray | np.integer) for x in others):
-            integers += [self._read[False]] if False in self._read else []
+        if "float" in self._read and any(map(is_spoiled, others)):
+            nans.append(self._read["float"])
+        if "integer" in self._read and any(isinstance(x, int | str | np.ndarray | np.integer) for x in others):
+            integers.append(self._read["integer"])
         arrived = [number for number in nans or infinities or integers if number != NONE]
         if arrived and self.origin is None:
             self.arrived, self.origin = self.births[min(arrived)], self._concluded(min(arrived), "reaches the output")

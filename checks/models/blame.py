@@ -16,6 +16,7 @@ from checks.models.pair import Pair
 from checks.models.parameters import Weights, cause_in
 
 _OF_A_NAN = (Kind.NAN, Kind.NAN_DROPPED, Kind.INFINITY)
+_DROPOUT_RATES = ("p", "rate")  # as PyTorch and Flax call them. They have no effect outside training.
 _LOOSEST = 0.02  # relative difference between two arrays that still counts as none, beside a gross fault
 _SAME = 1e-5  # and between an array and its copy, whose norms are added up in another order
 
@@ -50,7 +51,7 @@ def settings_that_differ(visit: Visit, alignment: Alignment) -> str:
     """Of two layers of one class."""
     other = alignment.partner_of(visit)
     for name, value in visit.settings.items():
-        if other.kind == visit.kind and name not in ("p", "rate") and other.settings.get(name, value) != value:
+        if other.kind == visit.kind and name not in _DROPOUT_RATES and other.settings.get(name, value) != value:
             return f"its {name} is {value:g}, and the reference's is {other.settings[name]:g}"
     return ""
 

@@ -35,9 +35,7 @@ def compare(
     declared = parse_precision(precision)
     if order not in _ORDERS:
         raise UsageError(f"`order` must be 0 (values), 1 (gradients too) or 2 (second derivatives), not {order!r}.")
-    if not isinstance(names, Mapping | None) or not all(
-        isinstance(x, str) for pair in (names or {}).items() for x in pair
-    ):
+    if names is not None and not _maps_paths(names):
         raise UsageError('`names` must map the candidate\'s paths to the reference\'s, as in {"blocks": "h"}.')
     ours, theirs = subjects_of({"The candidate": candidate, "The reference": reference}, args, kwargs)
     ours.adapt_to(theirs)
@@ -45,3 +43,7 @@ def compare(
     with contextlib.closing(ours), needing_room("The comparison"), np.errstate(all="ignore"):
         outcome = outcome_of(Pair(ours, theirs, declared, names or {}), int(order))
     return comparison_of(outcome, f"{ours.name} against {theirs.name}")
+
+
+def _maps_paths(names: Any) -> bool:
+    return isinstance(names, Mapping) and all(isinstance(path, str) for pair in names.items() for path in pair)

@@ -144,12 +144,12 @@ class Forcing:
             if part and part.place is not ...:
                 suspect = Suspect(given[part.place], own[part.place], False, part.place)
             match = _Match(Crossing(port, crossing.passes), crossing.port)
-            measured = self._at_a_glance(match, suspect, source)
+            measured = self._without_the_judge(match, suspect, source)
             self._found[match] = self._finding(match, measured) if measured else None
         return given
 
-    def _at_a_glance(self, match: _Match, suspect: Suspect, source: Any) -> Measured | None:
-        """If that does not settle it, it is kept for the judge."""
+    def _without_the_judge(self, match: _Match, suspect: Suspect, source: Any) -> Measured | None:
+        """None if the two arrays alone do not settle it. Then it is kept for the judge."""
         visit, numbers, given, own = blamed(match.ours, self._alignment), self._numbers, suspect.actual, suspect.own
         formats = [Format.of(numbers.dtype_of(x)) for x in (given, own) if is_floating(x)]
         precision = self._precision(visit, *formats)

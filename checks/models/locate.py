@@ -7,20 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from checks.core.case import Case
 from checks.core.errors import UsageError, first_line
 from checks.core.formats import is_floating, parse_precision
-from checks.core.words import Quantity
 from checks.frameworks.layers import definition_of
-from checks.frameworks.model import Model
-from checks.frameworks.numbers import NUMPY, Numbers
-from checks.frameworks.steps import Frame, Hook, Step
+from checks.frameworks.numbers import Numbers
+from checks.frameworks.steps import Frame
 from checks.frameworks.subjects import subjects_of
 from checks.frameworks.watching import Observer, Plan, Subject, Tagged
 from checks.models import devices as two_devices
 from checks.models.births import Lineage, is_spoiled
 from checks.models.origin import Origin, fused, origin_in
-from refops.toolkit import is_key
 
 
 class _ResultsOnly(Observer):
@@ -83,7 +79,7 @@ def _birth_in(subject: Subject, order: int, definition: Frame) -> Origin | None:
     if compiled := run.visits.outermost_compiled():
         subject.run(Plan(order, compiled=compiled, compiles=True, observer=plain, sees_steps=False))
     if plain.is_spoiled:
-        return fused(definition, "every result is finite", compiled[0][0] if len(compiled) == 1 else "")
+        return fused(definition, compiled[0][0] if len(compiled) == 1 else "")
     return None
 
 
@@ -97,35 +93,4 @@ def _watched(subject: Subject, order: int, definition: Frame) -> Origin | None:
         failure = error
     if failure and not lineage.origin:
         return lineage.before_an_exception(first_line(failure))
-    return lineage.origin
-
-
-class _Tagging(Hook[Tagged]):
-    """Shows the steps of a walk to an observer."""
-
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
-
-    def constant(self, x: Any) -> Tagged:
-        return Tagged(x)
-
-    def integer(self, value: Tagged) -> int:
-        return int(value.array)
-
-    def step(self, step: Step, inputs: list[Tagged]) -> list[Tagged]:
-        results = step.results([x.array for x in inputs])
-        if any(map(is_key, (*results, *(x.array for x in inputs)))):
-            return list(map(Tagged, results))
-        return list(map(Tagged, results, self._observer.step(step, inputs, results)))
-
-
-def where_born(model: Model, case: Case, quantity: Quantity, outputs: Sequence[np.ndarray | None]) -> Origin | None:
-    """For other arguments than the user's own. `outputs` are those of the function as the user runs it."""
-    lineage, operands = Lineage(NUMPY, model.definition), case.operands(quantity)
-    names = [f"argument {leaf.name}" for leaf in model.call.arrays] + ["cotangent"] * len(operands.cotangents)
-    values = [Tagged(x, name=name) for x, name in zip(operands.flat(), names, strict=True)]
-    with np.errstate(all="ignore"):
-        lineage.results(model.walk(_Tagging(lineage), quantity, operands, values, whole=True), [])
-    if lineage.origin is None and not all(NUMPY.is_finite(y) for y in outputs if y is not None):
-        return fused(model.definition, "every result is finite")
     return lineage.origin

@@ -12,6 +12,7 @@ from typing import Any
 
 import refops
 from checks.core.formats import is_floating
+from checks.core.text import printable
 from checks.frameworks.numbers import Numbers
 from checks.frameworks.steps import Frame, Step
 from checks.judge.evidence import number
@@ -46,7 +47,7 @@ class Origin:
         what = f"{self.primitive} in {self.module}" if self.module else self.primitive
         lines = [f"{what} at {self.file}:{self.line}, in the {self.phase} pass", code and f"  {code}"]
         operands = "Operands: " + "; ".join(map(str, self.operands)) if self.operands else ""
-        return "\n".join(filter(None, [*lines, self.message, operands]))
+        return printable("\n".join(filter(None, [*lines, self.message, operands])))
 
 
 class _Code(enum.IntEnum):
@@ -95,8 +96,11 @@ def origin_of(step: Step, message: str, otherwise: Frame, operands: Sequence[Any
     return dataclasses.replace(origin, operands=tuple(operands))
 
 
-def fused(definition: Frame, otherwise: str, module: str = "") -> Origin:
-    message = f"It appears only when the program is compiled as a whole; one operation at a time, {otherwise}."
+def fused(definition: Frame, module: str) -> Origin:
+    """Of a NaN or an infinity that only compiled code makes."""
+    message = (
+        "It appears only when the program is compiled as a whole; one operation at a time, every result is finite."
+    )
     return Origin("fusion", *definition, "forward", (), message, module=module)
 
 

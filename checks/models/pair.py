@@ -35,7 +35,8 @@ def _formats(run: Run) -> dict[Key, list[Format]]:
     """Those of each layer's arrays and parameters."""
     stored: dict[Format, list[str]] = {}
     for leaf in run.leaves:
-        stored.setdefault(formats_of([leaf.value])[0], []).extend([leaf.name] * leaf.is_parameter)
+        if leaf.is_parameter:
+            stored.setdefault(formats_of([leaf.value])[0], []).append(leaf.name)
     return {
         key: visit.formats() + [one for one, names in stored.items() if any(is_within(name, key[0]) for name in names)]
         for key, visit in run.visits.by_key.items()

@@ -62,9 +62,8 @@ class SegmentJudge:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            return [Measured.unsupported(f"Its steps could not be run again in float64. {describe(error)}")] * len(
-                suspects
-            )
+            why = f"Its steps could not be run again in float64. {describe(error)}"
+            return [Measured.unsupported(why)] * len(suspects)
 
     def _judge(self, suspects: Sequence[Suspect]) -> list[Measured]:
         """Without the reference's own result, nothing has been tried yet. The truth alone is cheaper than a draw."""
@@ -77,8 +76,9 @@ class SegmentJudge:
             for index, suspect in enumerate(suspects)
             if self.is_mutual or not near[index].is_close or suspect.must_be_exact(self.segment)
         }
-        for index, measured in zip(samples, self._judge_samples(samples) if samples else (), strict=True):
-            found[index] = measured
+        if samples:
+            for index, measured in zip(samples, self._judge_samples(samples), strict=True):
+                found[index] = measured
         return found
 
     def _walk(self, noise: Noise | None) -> Iterator[tuple[int, Any]]:
