@@ -99,3 +99,16 @@ def test_a_finding_shows_on_the_gpu(finding, torch):
     run = subprocess.run([sys.executable, "-c", finding.source], capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stderr
     assert run.stdout.splitlines() == finding.printed
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "confirmed"), (2, "DIFFERS")])
+def test_mpmath_confirms_a_gradient_only_if_it_agrees(factor, status, monkeypatch):
+    """Of an op with two outputs, whose cotangents both count."""
+    pytest.importorskip("mpmath")
+    from benchmarks import confirm
+    from checks.core.result import Result
+
+    loop = confirm.LOOPS["add_rms_norm"]
+    monkeypatch.setitem(confirm.LOOPS, "add_rms_norm", lambda *a, **k: (loop(*a, **k)[0], factor * (a[0] + a[1])))
+    where = {"op": "add_rms_norm", "subject": "torch", "device": "cpu", "dtype": "float32", "case": "random"}
+    assert confirm.confirm(Result(**where, quantity="grad", verdict="fail", at=(0, 1, 2)))[0] == status
