@@ -68,9 +68,13 @@ def op(
 
 
 def ulp(sweeps: Sweep | Mapping[str, Sweep]) -> Figure:
-    """The largest error in each binade of the input, for one sweep or for several under their labels."""
+    """The largest error in each binade of the input, for one sweep or for several under their labels.
+
+    The worst input of each is marked. The view leaves out the very small and very large inputs over which the error
+    stays level. The curves are whole, so `set_xlim` on any of the figure's `axes` shows the rest.
+    """
     labelled = {sweeps._title: sweeps} if isinstance(sweeps, Sweep) else sweeps
-    return figures.ulp({name: swept._by_binade for name, swept in labelled.items()})
+    return figures.ulp({name: (swept.value, swept.grad) for name, swept in labelled.items()})
 
 
 def errors(actual: Any, reference: Callable[..., Any], *args: Any, params: Mapping[str, Any] | None = None) -> Figure:

@@ -2,13 +2,26 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.lines import Line2D
 
-from checks.report.text import printable
+from checks.core.text import printable
 
 _LINE_STYLES = ("-", "--", ":", "-.")
+_MARKERS = ("o", "s", "D", "^")  # hollow, so that two at one place both show
+_WIDTH, _ROW_HEIGHT, _LEGEND_LINE = 9, 2.5, 0.22  # inches
+_ALWAYS_SHOWN = (2.0**-7, 2.0**7)  # most functions bend here, and most inputs of a model lie here
+_FAITHFUL = 1  # ULP. Differences between smaller errors are no reason to widen the view.
+_LEVEL = 2  # errors within this factor of each other count as level
+_MARGIN = 0.06  # of the view's width, on either side: room for a mark, and to show that the curve is level there
+_HEADROOM = 0.2  # of the view's height, for a mark
+_MOST_ON_A_LINEAR_AXIS = 8  # ULP. Up to here, an error of a half can be read off it.
+_MOST_TICKS = 7  # on a logarithmic axis; the labels of more run into each other
+_HIGHEST = 1e90  # ULP: more than any two float32 numbers are apart. An infinite error is drawn here.
 
 
 class NotebookFigure(Figure):
@@ -23,28 +36,134 @@ def label(text: object) -> str:
     return printable(str(text)).replace("$", r"\$")
 
 
-def ulp(sweeps: Mapping[str, Sequence[np.ndarray]]) -> NotebookFigure:
-    """For each label, the errors by binade of the value and, if there is one, of the gradient."""
-    figure = NotebookFigure((9, 5), layout="constrained")
-    grid = figure.subplots(2, 2, sharey="row", sharex="col")
-    for number, (name, tables) in enumerate(sweeps.items()):
-        style = {"color": f"C{number}", "linestyle": _LINE_STYLES[number % len(_LINE_STYLES)], "label": label(name)}
-        for row, by_binade in zip(grid, tables, strict=False):
-            starts = by_binade[:, 0]
-            for axes, negative in zip(row, (True, False), strict=True):
-                start, error = by_binade[(np.signbit(starts) == negative) & (starts != 0)].T
-                axes.step(np.abs(start), error, where="post", **style)
-    for row, title in zip(grid, ("value", "gradient"), strict=True):
-        for axes in row:
-            axes.set_xscale("log")
-            axes.set_yscale("symlog", linthresh=1)
-            axes.yaxis.get_major_locator().set_params(numticks=6)
-            axes.grid(alpha=0.3)
-        row[0].set_ylim(0, max(2, 2 * row[0].dataLim.y1, 2 * row[1].dataLim.y1))
-        row[0].set_ylabel(f"{title}: error in ULP")
-    grid[1, 0].set_xlabel("-x, for negative x")
-    grid[1, 0].invert_xaxis()
-    grid[1, 1].set_xlabel("x")
-    lines = grid[0, 1].get_lines()
-    figure.legend(lines, [line.get_label() for line in lines], loc="outside upper center", ncols=3, frameon=False)
+class Swept(Protocol):
+    """What is drawn of a sweep's `Errors`."""
+
+    @property
+    def max_ulp(self) -> float: ...
+    @property
+    def worst_input(self) -> Any: ...
+    @property
+    def wrong_nan(self) -> int: ...
+    @property
+    def wrong_inf(self) -> int: ...
+    @property
+    def by_binade(self) -> np.ndarray: ...
+
+
+class _Curve(NamedTuple):
+    """For the inputs of one sign, from the smallest magnitude up: where each binade starts, and its largest error."""
+
+    starts: np.ndarray
+    errors: np.ndarray
+
+
+def ulp(sweeps: Mapping[str, Sequence[Swept | None]]) -> NotebookFigure:
+    """For each label, the errors of the value and of the gradient. None stands for those that were not measured."""
+    rows = {"value": {name: value for name, (value, _) in sweeps.items()}}
+    if any(gradient for _, gradient in sweeps.values()):
+        rows["gradient"] = {name: gradient for name, (_, gradient) in sweeps.items()}
+    height = len(rows) * (_ROW_HEIGHT + _LEGEND_LINE * len(sweeps))
+    figure = NotebookFigure((_WIDTH, height), layout="constrained")
+    for part, (quantity, row) in zip(figure.subfigures(len(rows), squeeze=False).flat, rows.items(), strict=True):
+        _draw_row(part, quantity, row)
     return figure
+
+
+def _draw_row(part: SubFigure, quantity: str, row: Mapping[str, Swept | None]) -> None:
+    """Negative inputs go on the left and positive ones on the right, over the same magnitudes."""
+    panels, measured = part.subplots(1, 2, sharey=True), [swept for swept in row.values() if swept]
+    curves = [curve for swept in measured for curve in _curves(swept)]
+    low, high = _range_that_matters(curves, [abs(_worst_x(swept)) for swept in measured if swept.max_ulp])
+    for axes, limits in zip(panels, ((high, low), (low, high)), strict=True):
+        axes.set(xscale="log", xlim=limits)
+        axes.locator_params("x", numticks=_MOST_TICKS)
+        axes.grid(alpha=0.3)
+    _fit_the_errors(panels[0], max((swept.max_ulp for swept in measured), default=0))
+
+    keys = []
+    for number, (name, swept) in enumerate(row.items()):
+        line = {"color": f"C{number}", "linestyle": _LINE_STYLES[number % len(_LINE_STYLES)]}
+        mark: dict[str, Any] = {}
+        if swept:
+            _draw_curves(panels, swept, line)
+        if swept and swept.max_ulp:
+            mark = {"marker": _MARKERS[number % len(_MARKERS)], "markersize": 9, "markerfacecolor": "none"}
+            _mark_the_worst(panels, swept, {"color": line["color"], **mark})
+        keys.append(Line2D([], [], label=label(f"{name}: {_summary(swept)}"), **line, **mark))  # type: ignore[arg-type]
+
+    argument = "first argument" if any(np.ndim(swept.worst_input) for swept in measured) else "x"
+    panels[0].set(xlabel=f"magnitude of a negative {argument}", ylabel=f"{quantity}: error in ULP")
+    panels[1].set(xlabel=f"positive {argument}")
+    part.legend(keys, [str(key.get_label()) for key in keys], loc="outside upper center", frameon=False)
+    hidden = [error for curve in curves for error in curve.errors[(2 * curve.starts <= low) | (curve.starts >= high)]]
+    hidden += [swept.max_ulp for swept in measured if not low <= abs(_worst_x(swept)) <= high]
+    if any(hidden):
+        part.supxlabel(f"Outside this range, the largest error is {max(hidden):.3g} ULP.", size="small", color="0.4")
+
+
+def _fit_the_errors(axes: Axes, highest: float) -> None:
+    """The axis starts a little below zero, so that the frame hides no curve."""
+    if highest <= _MOST_ON_A_LINEAR_AXIS:
+        top = max(highest, _FAITHFUL) * (1 + _HEADROOM)
+        axes.set_ylim(-top / 20, top)
+    else:
+        axes.set_yscale("symlog", linthresh=_FAITHFUL)
+        axes.set_ylim(-_FAITHFUL / 10, min(highest, _HIGHEST) ** (1 + _HEADROOM))
+        axes.locator_params("y", numticks=_MOST_TICKS)
+    axes.yaxis.set_major_formatter("{x:g}")
+
+
+def _curves(swept: Swept) -> list[_Curve]:
+    """For negative inputs, and for positive ones. Zero has no place on a logarithmic axis."""
+    starts, errors = swept.by_binade.T
+    return [_Curve(abs(starts[side]), np.minimum(errors[side], _HIGHEST)) for side in (starts < 0, starts > 0)]
+
+
+def _worst_x(swept: Swept) -> float:
+    return float(np.atleast_1d(swept.worst_input)[0])
+
+
+def _range_that_matters(curves: Sequence[_Curve], worst_magnitudes: Sequence[float]) -> tuple[float, float]:
+    """The magnitudes near 1, those of the worst inputs, and all but the level stretch at either end of each curve."""
+    wanted = [*_ALWAYS_SHOWN, *(x for x in worst_magnitudes if 0 < x < np.inf)]
+    for curve in curves:
+        if not len(curve.starts):
+            continue
+        heights = np.maximum(curve.errors, _FAITHFUL)
+        for end in (0, -1):
+            unlike_the_end = curve.starts[(heights > _LEVEL * heights[end]) | (heights < heights[end] / _LEVEL)]
+            if len(unlike_the_end):
+                wanted += [unlike_the_end[end], 2 * unlike_the_end[end]]
+    low, high = min(wanted), max(wanted)
+    margin = (high / low) ** _MARGIN
+    return low / margin, high * margin
+
+
+def _draw_curves(panels: Sequence[Axes], swept: Swept, style: Mapping[str, Any]) -> None:
+    """Whole, so that a wider view shows the rest. A further point ends the last binade."""
+    for axes, (starts, errors) in zip(panels, _curves(swept), strict=True):
+        axes.step([*starts, *2 * starts[-1:]], [*errors, *errors[-1:]], where="post", **style)
+
+
+def _mark_the_worst(panels: Sequence[Axes], swept: Swept, style: Mapping[str, Any]) -> None:
+    """Zero, an infinity or NaN is marked on the edge of the view."""
+    x = _worst_x(swept)
+    axes = panels[0] if np.signbit(x) else panels[1]
+    low, high = sorted(axes.get_xlim())
+    place = np.clip(np.nan_to_num(abs(x), nan=high), low, high)
+    is_on_the_edge = place != abs(x)
+    axes.plot([place], [min(swept.max_ulp, _HIGHEST)], linestyle="none", clip_on=not is_on_the_edge, zorder=3, **style)
+
+
+def _summary(swept: Swept | None) -> str:
+    if swept is None:
+        return "not measured"
+    text = "no error"
+    if swept.max_ulp:
+        numbers = ", ".join(f"{x:.9g}" for x in np.atleast_1d(swept.worst_input))
+        place = f"({numbers})" if np.ndim(swept.worst_input) else f"x = {numbers}"
+        text = f"worst at {place}, by {swept.max_ulp:.3g} ULP"
+    if not_drawn := swept.wrong_nan + swept.wrong_inf:
+        text += f" (not drawn: {not_drawn:,} wrong NaN or inf)"
+    return text

@@ -3,7 +3,9 @@
 import collections
 import importlib.resources
 import string
+from collections.abc import Iterable, Sequence
 
+from checks.core.result import REMARK, Result
 from checks.core.words import Verdict
 from checks.report.fragments import finding, status_of, text
 from checks.report.report import Report
@@ -11,6 +13,48 @@ from checks.report.report import Report
 _WITH_A_FINDING = (Verdict.ERROR, Verdict.FAIL, "known", Verdict.NOTE)
 _WORST_FIRST = (*_WITH_A_FINDING, Verdict.PASS, Verdict.UNSUPPORTED)
 _MOST_EXPANDED = 3  # findings; more than these start folded
+_MOST_NAMED = 3  # more than these are counted instead
+_MOST_DTYPES = 6  # those of a thorough run: there are few, and which they are matters
+_THE_REFERENCES = "refops"  # the subject of a run that checks the references themselves
+_SWEEP = "sweep"  # the one case of a sweep
+
+
+def _what_was_checked(results: Sequence[Result]) -> str:
+    """As in "torch against softmax, on cpu, in bfloat16".
+
+    What did not run is left out. If nothing ran, it says what was asked for.
+    """
+    asked = [r for r in results if r.symptom != REMARK] or results
+    ran = [r for r in asked if r.verdict != Verdict.UNSUPPORTED] or asked
+    if not ran:
+        return "an empty run"
+    parts = [_subjects_and_ops(ran)]
+    if devices := _named((device for r in ran for device in r.device.split(" vs ")), "devices"):
+        parts.append(f"on {devices}")
+    if dtypes := _named((r.dtype for r in ran), "dtypes", _MOST_DTYPES):
+        parts.append(f"in {dtypes}")
+    if all(r.case == _SWEEP and r.elements for r in ran):
+        parts.append("at every input")
+    return ", ".join(parts)
+
+
+def _subjects_and_ops(ran: Sequence[Result]) -> str:
+    """An audit, a check of gradients and a comparison of devices have no reference, and record no sizes."""
+    subjects = _named((r.subject for r in ran), "subjects")
+    if subjects == _THE_REFERENCES:
+        return f"its own {_named((r.op for r in ran), 'ops')}"
+    if any(r.sizes or r.case == _SWEEP for r in ran):
+        return f"{subjects} against {_named((r.op for r in ran), 'references')}"
+    return f"{_named((r.op for r in ran), 'ops')} ({subjects})"
+
+
+def _named(names: Iterable[str], plural: str, most: int = _MOST_NAMED) -> str:
+    distinct = [name for name in dict.fromkeys(names) if name]
+    if len(distinct) > most:
+        return f"{len(distinct):,} {plural}"
+    if len(distinct) > 1:
+        return f"{', '.join(distinct[:-1])} and {distinct[-1]}"
+    return "".join(distinct)
 
 
 def _matrix(report: Report, anchors: dict[str, int]) -> str:
@@ -58,6 +102,8 @@ def document(report: Report) -> str:
     template = importlib.resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     return string.Template(template).substitute(
         headline=text(report._headline()),
+        verdict=text(report._status()),
+        checked=text(_what_was_checked(report.results)),
         status="pass" if report.ok else "fail",
         facts=text(" · ".join(facts)),
         findings=blocks["Findings"],

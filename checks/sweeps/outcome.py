@@ -60,18 +60,14 @@ class Sweep:
         first = self.report.results[0]
         return " · ".join([first.op, first.subject, first.device, first.dtype])
 
-    @property
-    def _by_binade(self) -> list[np.ndarray]:
-        return [errors.by_binade for errors in (self.value, self.grad) if errors]
-
     def _repr_html_(self) -> str:
         rows = [(name, str(errors)) for name, errors in (("value", self.value), ("grad", self.grad)) if errors]
         parts = [fragments.table([f"{self.count:,} inputs", self._title], rows)]
         if self.value and importlib.util.find_spec("matplotlib"):
             from checks.report import figures  # matplotlib is an extra
 
-            png = base64.b64encode(figures.ulp({self._title: self._by_binade})._repr_png_()).decode()
-            parts.append(f'<img alt="Error in ULP against input" src="data:image/png;base64,{png}">')
+            png = base64.b64encode(figures.ulp({self._title: (self.value, self.grad)})._repr_png_()).decode()
+            parts.append(f'<img alt="Error in ULP by input, the worst marked" src="data:image/png;base64,{png}">')
         return "".join([*parts, self.report._fragment(counts={})])
 
     def __bool__(self) -> bool:
