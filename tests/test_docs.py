@@ -18,7 +18,11 @@ from checks.cli import options
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # The examples of these pages are run by tests that also check what they print.
-RUN_ELSEWHERE = {"docs/findings.md"}  # tests/test_findings.py
+RUN_ELSEWHERE = {
+    "docs/findings.md",  # tests/test_findings.py
+    "docs/tolerance.md",  # tests/test_manual.py
+    "docs/tutorial.md",  # tests/test_manual.py
+}
 
 
 def name_of(page):
@@ -97,7 +101,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_commands_parse_and_links_lead_somewhere(page):
     for line in "\n".join(blocks(page, "sh")).splitlines():
         if command := re.match(r"(?:refops|python -m checks\.run) (.*)", line):
-            assert options.parse(shlex.split(command[1], comments=True)).flags
+            assert options.checked(options.read(shlex.split(command[1], comments=True))).flags
     assert not broken_links(page)
 
 
