@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from refops._numerics import barrier, with_sign_of
+from refops._numerics import NO_THIRD_ORDER, barrier, with_sign_of
 
 
 def join(real: Array, imag: Array) -> Array:
@@ -54,9 +54,9 @@ def times_cosh(factor: Array, x: Array) -> Array:
 
 
 def times_sinh(factor: Array, x: Array) -> Array:
-    """factor · sinh(x). Below 1e-9, sinh(x) is x to the last place."""
+    """factor · sinh(x)."""
     size = jnp.abs(x)
-    product = jnp.where(size < 1e-9, factor * size, times_exp(factor * (-jnp.expm1(-2 * size) / 2), size))
+    product = jnp.where(size < NO_THIRD_ORDER, factor * size, times_exp(factor * (-jnp.expm1(-2 * size) / 2), size))
     return with_sign_of(x, jnp.where(factor == 0, factor, jnp.where((x == 0) & jnp.isnan(factor), 0, product)))
 
 

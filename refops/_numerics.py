@@ -11,6 +11,8 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 LN2 = math.log(2)
+# Below these sizes a series is its first term to float64's last place, if the next is of second or of third order.
+NO_SECOND_ORDER, NO_THIRD_ORDER = 1e-17, 1e-9
 SATURATING = "refops_saturating"
 IN_FLOAT32 = "refops_in_float32"
 

@@ -27,7 +27,7 @@ def inverse_gaps(values: Array) -> Array:
     return inverse(values[..., None, :] - values[..., None], resolution(values)[..., None])
 
 
-def parted(values: Array, from_zero: bool) -> Array:
+def moved_apart(values: Array, from_zero: bool) -> Array:
     """Rising values, with equal ones moved apart by about √eps. `from_zero` moves zeros away from zero too."""
     fixed, least = lax.stop_gradient(values), resolution(values)
     previous = jnp.concatenate([jnp.full_like(fixed[..., :1], 0 if from_zero else -jnp.inf), fixed[..., :-1]], -1)

@@ -16,16 +16,16 @@ from refops.exponentials import logistic, sech_squared, tanh
 from refops.special import ndtr, normal_density
 
 _ANY = elementwise(x=REAL)
+_SATURATION = 1000  # past this size every gate is 0 or 1 to the last place. Stopping there avoids inf · 0.
 _GATE_POINTS = [Point(-inf, -0.0, 0), Point(inf, inf, 1)]
 
 
 def _saturated(x: Array) -> Array:
-    """Past ±1000 every gate is 0 or 1 to the last place. Stopping there avoids inf · 0."""
-    return jnp.where(x < -1000, -1000, jnp.where(x > 1000, 1000, x))
+    return jnp.where(x < -_SATURATION, -_SATURATION, jnp.where(x > _SATURATION, _SATURATION, x))
 
 
 def _gated(x: Array, gate: Array) -> Array:
-    return jnp.where(x < -1000, -1000, x) * gate
+    return jnp.where(x < -_SATURATION, -_SATURATION, x) * gate
 
 
 @op(inputs=_ANY, absolute=True, points=[Point(0, 0.5, 0.25), Point(40, 1, math.exp(-40)), Point(-inf, 0, 0)])

@@ -67,7 +67,7 @@ def reciprocal(x: Array) -> Array:
     points=[Point(-0.0078125, 2.0**-14, -0.015625), Point(-inf, inf)],
 )
 def square(x: Array) -> Array:
-    """x². Negative numbers are as good as positive ones."""
+    """x², for x of either sign."""
     return x * x
 
 

@@ -150,12 +150,15 @@ def attention(
     align: str = "top_left",
     return_lse: bool = False,
 ) -> Array | tuple[Array, Array]:
-    """softmax(q kᵀ · scale) v. True in a mask keeps, and a floating mask is added. A fully masked row gives zeros.
+    """softmax(q kᵀ · scale) v, for queries q [..., L, E], keys k [..., S, E] and values v [..., S, D].
 
-    `scale` defaults to 1/√dim. k and v may have fewer heads (axis -3) than q. Masked keys add nothing, even NaN ones.
-    Query i stands at key i, or with align="bottom_right" the last query at the last key. From there `causal` hides
-    the keys ahead, and `window=(left, right)` those more than so far behind or ahead. `softcap` bends the scores to
-    softcap · tanh(scores / softcap) before any mask. `return_lse` adds their log-sum-exp [..., L], in float32 or wider.
+    `scale` defaults to 1/√E. k and v may have fewer heads (axis -3) than q, and each then serves consecutive query
+    heads. A boolean mask keeps a score where it is True, and a floating mask is added to the scores. A masked key adds
+    nothing, even if it holds NaN, and a query with no key left gives zeros. Query i is aligned with key i, or with
+    align="bottom_right" the last query is aligned with the last key. `causal` hides the keys after the aligned one.
+    `window=(left, right)` hides those more than `left` before it or `right` after it, where None or -1 means no limit.
+    `softcap` turns the scores into softcap · tanh(scores / softcap) before any mask. With `return_lse`, the log-sum-exp
+    of the scores [..., L] is returned too, in float32 or wider.
     """
     fits = min(q.ndim, k.ndim, v.ndim) >= 2 and q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2]
     require(fits, f"`q` {q.shape}, `k` {k.shape} and `v` {v.shape} must be [..., L, E], [..., S, E] and [..., S, D]")

@@ -57,7 +57,11 @@ _ALL_IGNORED = Point(([[nan, 1]], [-100]), 0, [[0, 0]], {"reduction": "mean"})
     points=[Point(([[-inf, -2]], [1]), [2], [[0, -1]]), _ALL_IGNORED, Point(([[0, 0]], [2]), [nan])],
 )
 def nll_loss(log_probabilities: Array, labels: Array, *, ignore_index: int = -100, reduction: str = "none") -> Array:
-    """Minus the entry that each label picks. A label out of range gives NaN; a mean counts kept rows only."""
+    """Minus the entry of each row that its label picks.
+
+    A row whose label is `ignore_index` gives 0, and a mean counts the other rows only. Any other label out of range
+    gives NaN.
+    """
     kept = _kept("log_probabilities", log_probabilities, labels, ignore_index)
     return _reduced(-_picked(log_probabilities, labels), kept, reduction)
 
@@ -80,7 +84,7 @@ def cross_entropy(
 ) -> Array:
     """nll_loss of log_softmax, blended with the uniform target by `label_smoothing`. A mean over no rows is 0.
 
-    With `softcap`, the logits are first bent to softcap · tanh(logits / softcap), so -inf is then no mask.
+    With `softcap`, the logits first become softcap · tanh(logits / softcap), so -inf then no longer masks a class.
     """
     require(0 <= label_smoothing <= 1, f"`label_smoothing` must lie in [0, 1], not {label_smoothing}")
     kept = _kept("logits", logits, labels, ignore_index)

@@ -61,7 +61,7 @@ def _convolve(x: Array, w: Array, rank: int, stride: Size, padding: Size, dilati
     points=[Point(([[[1, 2, 3, nan]]], [[[10, 1]]]), [[[12, 23, nan]]])],
 )
 def conv1d(x: Array, w: Array, *, stride: Size = 1, padding: Size = 0, dilation: Size = 1, groups: int = 1) -> Array:
-    """x [N, C, L] correlated with w [O, C / groups, K]. A NaN reaches only the windows that hold it."""
+    """x [N, C, L] correlated with w [O, C / groups, S]. A NaN reaches only the windows that hold it."""
     return _convolve(x, w, 1, stride, padding, dilation, groups)
 
 
@@ -126,7 +126,7 @@ def conv_transpose1d(
     dilation: Size = 1,
     groups: int = 1,
 ) -> Array:
-    """The adjoint of conv1d: each element of x [N, C, L] adds its multiple of w [C, O / groups, K]."""
+    """The adjoint of conv1d: each element of x [N, C, L] adds its multiple of w [C, O / groups, S]."""
     return _stamp(x, w, 1, stride, padding, output_padding, dilation, groups)
 
 

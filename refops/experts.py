@@ -118,9 +118,10 @@ def _has_a_tie(logits: Any, *, k: int, score: str, eps: float, **others: Any) ->
     ],
 )
 def topk_routing(logits: Array, *, k: int = 2, score: str = "softmax", normalize: bool = True) -> tuple[Array, Array]:
-    """The weights of the k experts with the largest logits, in order, and these experts. Among ties the earliest win.
+    """The weights of the k experts with the largest logits, largest first, and the indices of these experts.
 
-    A weight is the "softmax" or "sigmoid" `score` of its logit. With `normalize`, the k are scaled to a sum of 1.
+    Among equal logits the earliest win. A weight is the softmax or the sigmoid of its logit, as `score` says ("softmax"
+    or "sigmoid"). With `normalize`, the k weights are scaled to a sum of 1.
     """
     one_of("score", score, ("softmax", "sigmoid"))
     require(logits.ndim, "`logits` must be [..., experts]")

@@ -12,6 +12,8 @@ from refops import _complex
 from refops._inputs import POSITIVE, REAL, Arg, elementwise
 from refops._numerics import (
     LN2,
+    NO_SECOND_ORDER,
+    NO_THIRD_ORDER,
     TEXTBOOK,
     barrier,
     exp_to_the_last_bit,
@@ -26,6 +28,7 @@ from refops._product import times
 from refops._rules import with_partials
 from refops.arithmetic import divide, reciprocal
 
+_PAST_ANY_EXPONENT = 4096  # two to this power is infinite in every dtype, and its inverse is zero
 _ANY = elementwise(x=REAL, c99=True)
 _POSITIVE = elementwise(x=POSITIVE, c99=True)
 _LOG_POINTS = [Point(1, 0), Point(0, -inf), Point(-1, nan), Point(inf, inf, 0)]
@@ -44,7 +47,7 @@ def exp(x: Array) -> Array:
 @op(inputs=_ANY, partials=lambda x: LN2 * exp2(x), points=[Point(10, 1024), Point(127, 2.0**127), Point(-inf, 0, 0)])
 def exp2(x: Array) -> Array:
     """2ˣ, exact at whole numbers."""
-    x = jnp.clip(x, -4096, 4096)
+    x = jnp.clip(x, -_PAST_ANY_EXPONENT, _PAST_ANY_EXPONENT)
     whole = jnp.round(x)
     return times_power_of_two(jnp.exp((x - whole) * LN2), whole)
 
@@ -52,7 +55,7 @@ def exp2(x: Array) -> Array:
 @op(inputs=_ANY, partials=exp, points=[Point(1e-20, 1e-20, 1), Point(-40, -1, math.exp(-40)), Point(-0.0, -0.0, 1)])
 def expm1(x: Array) -> Array:
     """eˣ - 1, accurate near zero."""
-    return jnp.where(jnp.abs(x) < 1e-17, x, jnp.expm1(x))
+    return jnp.where(jnp.abs(x) < NO_SECOND_ORDER, x, jnp.expm1(x))
 
 
 @op(
@@ -90,7 +93,7 @@ def log10(x: Array) -> Array:
 )
 def log1p(x: Array) -> Array:
     """ln(1 + x), accurate near zero. It is -inf at -1 and NaN below."""
-    return jnp.where(jnp.abs(x) < 1e-17, x, jnp.log1p(x))
+    return jnp.where(jnp.abs(x) < NO_SECOND_ORDER, x, jnp.log1p(x))
 
 
 @with_partials(lambda c, x, y: (pow(x, y), _monomial(c * y, x, y - 1), times(_monomial(c, x, y), log(x))))
@@ -151,7 +154,7 @@ def tanh(x: Array) -> Array:
     if jnp.iscomplexobj(x):
         return _complex.tanh(x)
     shortfall = jnp.expm1(-2 * jnp.abs(x))
-    return jnp.where(jnp.abs(x) < 1e-9, x, jnp.sign(x) * -shortfall / (2 + shortfall))
+    return jnp.where(jnp.abs(x) < NO_THIRD_ORDER, x, jnp.sign(x) * -shortfall / (2 + shortfall))
 
 
 @with_partials(lambda x: sech_squared(x / 2) / 4)

@@ -23,7 +23,7 @@ from refops._matrices import (
 from refops._numerics import TEXTBOOK, in_float32, roundings, standard_promotion
 from refops._op import Point, op
 from refops._outputs import Outputs
-from refops._spectra import Factors, inverse, inverse_gaps, parted, resolution, with_derivatives
+from refops._spectra import Factors, inverse, inverse_gaps, moved_apart, resolution, with_derivatives
 from refops.linalg import matmul
 from refops.solving import solve_triangular
 
@@ -80,7 +80,9 @@ def _eigh_tangents(values: Array, vectors: Array, t: Array) -> Factors:
     return jnp.diagonal(turned, 0, -2, -1), matmul(vectors, inverse_gaps(values) * turned)
 
 
-_smooth_eigh = with_derivatives(_eigh, _eigh_tangents, lambda values, vectors: (parted(values, False), vectors))
+_smooth_eigh = with_derivatives(
+    _eigh, _eigh_tangents, lambda values, vectors: (moved_apart(values, from_zero=False), vectors)
+)
 
 
 def _with_eigenvalues(recipe: str, arrays: list[np.ndarray], rng: np.random.Generator, params: Params) -> Any:
@@ -106,9 +108,9 @@ def _with_eigenvalues(recipe: str, arrays: list[np.ndarray], rng: np.random.Gene
     points=[Point([[3, 0], [0, 1]], ([1, 3], [[0, 1], [1, 0]]), [[1, 0], [0, 1]])],
 )
 def eigh(a: Array) -> tuple[Array, Array]:
-    """The rising eigenvalues w of (a + aᵀ) / 2, and the orthogonal V whose columns are their vectors.
+    """The eigenvalues w of (a + aᵀ) / 2 in ascending order, and the orthogonal V with their vectors as columns.
 
-    A symmetric function of w has its first and second derivatives where eigenvalues repeat, too.
+    A symmetric function of w has the right first and second derivatives even where eigenvalues repeat.
     """
     square("a", a)
     if not a.size:
@@ -141,7 +143,9 @@ def _svd_tangents(u: Array, values: Array, vh: Array, t: Array) -> Factors:
     return du, jnp.diagonal(turned, 0, -2, -1), dvh
 
 
-_smooth_svd = with_derivatives(_svd, _svd_tangents, lambda u, s, vh: (u, parted(s[..., ::-1], True)[..., ::-1], vh))
+_smooth_svd = with_derivatives(
+    _svd, _svd_tangents, lambda u, s, vh: (u, moved_apart(s[..., ::-1], from_zero=True)[..., ::-1], vh)
+)
 
 
 def _with_singular_values(recipe: str, arrays: list[np.ndarray], rng: np.random.Generator, params: Params) -> Any:
@@ -175,9 +179,10 @@ def _any_shape(a: Array) -> None:
     points=[Point([[0, -2]], ([[1]], [2], [[0, -1]]))],
 )
 def svd(a: Array) -> tuple[Array, Array, Array]:
-    """U [..., M, K], the falling singular values s and Vh [..., K, N], with a = U diag(s) Vh and K = min(M, N).
+    """The reduced decomposition a = U diag(s) Vh, with U [..., M, K], Vh [..., K, N] and K = min(M, N).
 
-    A symmetric function of s has its first and second derivatives where singular values repeat, too.
+    The singular values s are in descending order. A symmetric function of s has the right first and second derivatives
+    even where singular values repeat.
     """
     _any_shape(a)
     if not a.size:
@@ -236,7 +241,10 @@ def _lacks_rank(a: np.ndarray, eps: float) -> np.ndarray:
     points=[Point([[-3], [4]], ([[-0.6], [0.8]], [[5]]), [[0.224], [0.168]])],
 )
 def qr(a: Array) -> tuple[Array, Array]:
-    """Q [..., M, K] with orthonormal columns and the upper R [..., K, N], with a = Q R. The diagonal of R is ≥ 0."""
+    """The reduced decomposition a = Q R, with Q [..., M, K], R [..., K, N] and K = min(M, N).
+
+    Q has orthonormal columns. R is upper triangular, and its diagonal is not negative.
+    """
     _any_shape(a)
     count = min(a.shape[-2:])
     if not a.size:

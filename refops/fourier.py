@@ -94,6 +94,9 @@ def _two_terms(sizes: dict[str, int], params: Params) -> dict[str, int]:
     points=[Point([1 + 5j, -1j, -1 + 7j], [0, 1, 0, 0])],
 )
 def irfft(x: Array, *, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
-    """The inverse of `rfft`, of length n, by default 2 · (terms - 1). Terms 0 and n/2 count by their real parts."""
+    """The inverse of `rfft`: a real signal of length n, which defaults to 2 · (terms - 1).
+
+    The imaginary parts of the terms 0 and n/2 are ignored.
+    """
     n = _length(x, n, axis, lambda terms: 2 * (terms - 1))
     return _transformed(x, lax.FftType.IRFFT, n, n // 2 + 1, axis, norm)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from refops._inputs import REAL, elementwise
-from refops._numerics import polynomial, sin_cos_pi, terms
+from refops._numerics import NO_SECOND_ORDER, polynomial, sin_cos_pi, terms
 from refops._op import Point, op
 from refops._rules import with_partials
 
@@ -85,4 +85,4 @@ def lgamma(x: Array) -> Array:
     positive = _lgamma_positive(size)
     reflected = -jnp.log(jnp.abs(sin_cos_pi(x)[0]) / pi) - jnp.log(size) - positive
     pole = jnp.isinf(x) | ((x <= 0) & (x == jnp.floor(x)))
-    return jnp.where(pole, inf, jnp.where(x < -1e-17, reflected, positive))
+    return jnp.where(pole, inf, jnp.where(x < -NO_SECOND_ORDER, reflected, positive))

@@ -30,7 +30,10 @@ def _room_for_padding(sizes: dict[str, int], params: Mapping[str, Any]) -> dict[
     points=[Point(([1, 1], [[5], [7]]), [[7], [7]], [[0], [2]]), Point(([2, -1], [[5], [7]]), [[nan], [nan]])],
 )
 def embedding(indices: Array, weight: Array, *, padding_idx: int | None = None) -> Array:
-    """The rows of weight [V, D] that `indices` pick. The row `padding_idx` is returned but gets no gradient."""
+    """The rows of weight [V, D] that `indices` pick.
+
+    The row `padding_idx` is returned but gets no gradient. An index that is negative or too large gives NaN.
+    """
     require(weight.ndim == 2 and len(weight), f"`weight` must be [V, D] with V above 0, but has shape {weight.shape}")
     indices = indices.astype(int)
     valid = (indices >= 0) & (indices < len(weight))
@@ -60,7 +63,10 @@ def _same_rows(sizes: dict[str, int], params: Mapping[str, Any]) -> dict[str, in
     points=[Point(([1, 1], [0, 0], [2, 3]), [6, 1], ([1, 1], [1, 1])), Point(([1, 1], [2], [5]), [nan, nan])],
 )
 def scatter_add(x: Array, index: Array, src: Array, *, axis: int = 0) -> Array:
-    """x with each element of src added at the place along `axis` that `index` gives. A bad index spoils its line."""
+    """x with each element of src added at the place along `axis` that `index` gives.
+
+    An index that is negative or too large turns its whole line along `axis` into NaN.
+    """
     axis = axis_of(x, axis)
     require(index.shape == src.shape, f"`index` {index.shape} and `src` {src.shape} must have the same shape")
     fits = src.ndim == x.ndim and all(src.shape[i] == x.shape[i] for i in range(x.ndim) if i != axis)

@@ -133,7 +133,10 @@ def _divergence(x: Array, t: Array) -> Array:
     points=[Point((-1, 0), 0, (0, -inf)), Point((-inf, 0), 0), Point((0, 1), 0, (-1, 1))],
 )
 def kl_div(log_probabilities: Array, targets: Array, *, log_target: bool = False, reduction: str = "none") -> Array:
-    """t · (ln t - x), and 0 where t is 0. `reduction="batchmean"` divides the sum by the length of axis 0."""
+    """t · (ln t - x) for log-probabilities x and targets t, and 0 where t is 0.
+
+    With `log_target`, the targets are given as ln t. `reduction="batchmean"` divides the sum by the length of axis 0.
+    """
     one_of("reduction", reduction, ("none", "mean", "sum", "batchmean"))
     x = log_probabilities
     losses = jnp.where(jnp.isnan(x), x, times(exp(targets), targets - x)) if log_target else _divergence(x, targets)

@@ -75,7 +75,7 @@ def rms_norm(x: Array, weight: Array | None = None, *, eps: float = 1e-6) -> Arr
     points=[Point(([1, -2], [-1, 2]), ([0, 0], [0, 0]), ([1000, 1000], [1000, 1000]))],
 )
 def add_rms_norm(x: Array, residual: Array, weight: Array | None = None, *, eps: float = 1e-6) -> tuple[Array, Array]:
-    """rms_norm of x + residual, and that sum, which is the next residual."""
+    """Returns rms_norm(x + residual), and then the sum x + residual, which is the next residual."""
     require(residual.shape == x.shape, f"`residual` {residual.shape} must have the shape of `x` {x.shape}")
     total = x + residual
     return rms_norm(total, weight, eps=eps), total

@@ -28,6 +28,7 @@ _SCHEMES: dict[str, tuple[str, int | str, str]] = {
     "int4": ("int4", "row", "exact"),
 }
 _RULES = ("exact", "floor", "ceil", "two_level")
+_PAST_THE_END = 1.14  # times the largest number of a format: beyond the tie at which a float8 type overflows
 _OUTLIER = 3000  # times the other elements, which then fall among the subnormal numbers of E4M3
 _BESIDE_A_TIE = (0, 2.0**-22, -(2.0**-22), 2.0**-10, -(2.0**-10))  # the last place of float32, and of float16
 
@@ -41,7 +42,9 @@ def _hard_to_round(recipe: str, arrays: list[np.ndarray], rng: np.random.Generat
     grid, shape = FLOATS[params["format"]], arrays[0].shape
     if recipe.startswith("ties.format"):
         return {0: _around_ties(grid, shape, rng)}
-    return {0: grid.largest * rng.uniform(-1.14, 1.14, shape)} if recipe.startswith("large.format") else {}
+    if recipe.startswith("large.format"):
+        return {0: grid.largest * rng.uniform(-_PAST_THE_END, _PAST_THE_END, shape)}
+    return {}
 
 
 def _overflow(actual: Any, x: Any, *, format: str, saturate: bool) -> Any:
@@ -76,10 +79,11 @@ def _lacks_nan(actual: Any, x: Any, *, format: str, saturate: bool) -> Any:
     ],
 )
 def round_to(x: Array, *, format: str, saturate: bool = True) -> Array:
-    """The nearest number of `format`, ties to even, in the dtype of x. The gradient is 1, straight through.
+    """The nearest number of `format`, with ties to even, in the dtype of x. The gradient is 1, straight through.
 
-    The formats are float8_e4m3fn, float8_e5m2, float6_e2m3fn, float6_e3m2fn and float4_e2m1fn. Without `saturate`, the
-    first overflows to NaN and the second to infinity. NaN stays NaN.
+    The formats are float8_e4m3fn, float8_e5m2, float6_e2m3fn, float6_e3m2fn and float4_e2m1fn. A number that is too
+    large becomes the largest one. With saturate=False, it becomes NaN in float8_e4m3fn and infinite in float8_e5m2. NaN
+    stays NaN.
     """
     one_of("format", format, tuple(FLOATS))
     return jump((FLOATS if saturate else UNSATURATED)[format].nearest, x.dtype, x, jnp.ones((), x.dtype))
@@ -207,10 +211,11 @@ def quantize(
     format: str | None = None,
     min_scale: float = 0.0,
 ) -> tuple[Array, Array]:
-    """(elements, scales) for the schemes fp8, mxfp8, mxfp4, nvfp4, int8 and int4, in blocks along the last axis.
+    """Returns the elements and the scales of x, quantised in blocks along the last axis.
 
-    `block` is "tensor", "row" or a power of two. `scale_rule` is "exact", "floor", "ceil" or "two_level". These and
-    the elements' `format` default to the scheme's own. Elements saturate. There is no gradient.
+    `scheme` is "fp8", "mxfp8", "mxfp4", "nvfp4", "int8" or "int4". It sets the defaults of the elements' `format`, of
+    `block` ("tensor", "row" or a power of two) and of `scale_rule` ("exact", "floor", "ceil" or "two_level"). No scale
+    is below `min_scale`. Elements that are too large saturate. There is no gradient.
     """
     own = _Scheme.of(scheme, block, scale_rule, format)
     require(x.ndim, "`x` must have at least one axis")

@@ -54,7 +54,7 @@ def _leaky(x: Array, slope: Array) -> Array:
     points=[Point(0, 0, 0.01), Point(-inf, -inf), _NAN],
 )
 def leaky_relu(x: Array, *, negative_slope: float = 0.01) -> Array:
-    """x above zero and negative_slope · x below. The gradient at 0 is the smaller slope."""
+    """x above zero and negative_slope · x below. The gradient at 0 is negative_slope, limited to [0, 1]."""
     return _leaky(x, jnp.asarray(negative_slope, x.dtype))
 
 
@@ -89,7 +89,7 @@ def _elu(x: Array, *, alpha: float, width: float) -> Array:
     points=[Point(0, 0, 1), Point(100, 100, 1), Point(-40, -1, math.exp(-40)), Point(-inf, -1, 0)],
 )
 def elu(x: Array, *, alpha: float = 1.0) -> Array:
-    """x above zero and alpha · (eˣ - 1) below. The gradient at 0 is the smaller slope."""
+    """x above zero and alpha · (eˣ - 1) below. The gradient at 0 is alpha, limited to [0, 1]."""
     return _elu(x, alpha=alpha, width=1.0)
 
 
@@ -102,7 +102,7 @@ def celu(x: Array, *, alpha: float = 1.0) -> Array:
 
 @op(inputs=_ANY, absolute=True, points=[Point(0, 0, _SELU_SCALE), Point(-inf, -_SELU_SCALE * _SELU_ALPHA, 0)])
 def selu(x: Array) -> Array:
-    """1.0507 · elu(x, alpha=1.6733), with the constants in full. The gradient at 0 is the smaller slope."""
+    """1.0507 · elu(x, alpha=1.6733), with the constants in full. The gradient at 0 is 1.0507."""
     return _SELU_SCALE * _elu(x, alpha=_SELU_ALPHA, width=1.0)
 
 

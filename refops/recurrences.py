@@ -90,9 +90,11 @@ _ONES = [[[[1]], [[1]]]]
 def gated_linear_attention(
     q: Array, k: Array, v: Array, g: Array, state: Array | None = None, *, scale: float | None = None
 ) -> tuple[Array, Array]:
-    """At each step S = exp(g) · S + kᵀ v, and the result is scale · q S. It returns these, and the last S [B, H, K, V].
+    """At each step the state becomes S = exp(g) · S + kᵀ v, and the result is scale · q S.
 
-    g is the logarithm of a decay for each row of S, [B, T, H, K], or for each head. `scale` defaults to 1/√K.
+    It returns the results [B, T, H, V] and the last state [B, H, K, V]. The first state is `state`, or zeros. g is the
+    logarithm of a decay, either for each row of S, as [B, T, H, K], or for each head, as [B, T, H]. `scale` defaults to
+    1/√K.
     """
     return over_time(accumulate, *_prepared(q, k, v, g, state, scale))
 
@@ -121,7 +123,8 @@ def gated_delta_rule(
 ) -> tuple[Array, Array]:
     """At each step S = exp(g) · S, then S = S + beta · kᵀ (v - k S), and the result is scale · q S.
 
-    The rest is as in `gated_linear_attention`. It is stable for keys of length 1, and is checked on such.
+    The state, g, `scale` and the two outputs are as in `gated_linear_attention`. The recurrence is stable for keys of
+    length 1, so a kernel is checked on such keys.
     """
 
     def turn(state: Array, q: Array, k: Array, v: Array, decay: Array, beta: Array) -> tuple[Array, Array]:
@@ -163,9 +166,11 @@ def _steps_and_rates(recipe: str, arrays: list[np.ndarray], rng: np.random.Gener
 def selective_scan(
     x: Array, delta: Array, a: Array, b: Array, c: Array, d: Array | None = None, state: Array | None = None
 ) -> tuple[Array, Array]:
-    """At each step S = exp(delta · a) · S + delta · xᵀ b, and the result is S cᵀ + d · x. The state is [B, H, V, K].
+    """At each step the state becomes S = exp(delta · a) · S + delta · xᵀ b, and the result is S cᵀ + d · x.
 
-    Heads share the G groups of b and c. Mamba-2 has a [H]. Mamba-1 has a [H, K], V = 1, and a head for each channel.
+    It returns the results [B, T, H, V] and the last state [B, H, V, K]. Consecutive heads share one of the G groups of
+    b and c. For Mamba-2, `a` has the shape [H]. For Mamba-1 it has the shape [H, K], V is 1, and each channel is a
+    head.
     """
     fits = x.ndim == b.ndim == 4 and b.shape == c.shape and b.shape[:2] == x.shape[:2]
     fits = fits and b.shape[2] > 0 and x.shape[2] % b.shape[2] == 0
@@ -217,7 +222,8 @@ def causal_conv1d(
 ) -> tuple[Array, Array]:
     """Each channel of x [B, T, ...] correlated with its own W weights, the last of which meets the present step.
 
-    The state is the W - 1 steps before, zeros by default. `activation` is None or "silu".
+    `state` holds the W - 1 steps before the first, and defaults to zeros. It returns the results, and the last W - 1
+    steps as the next state. `activation` is None or "silu".
     """
     one_of("activation", activation, (None, "silu"))
     fits = x.ndim >= 2 and weight.ndim and weight.shape[:-1] == x.shape[2:] and weight.shape[-1]

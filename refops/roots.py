@@ -92,5 +92,5 @@ def direction(x: Array, y: Array) -> Array:
     ],
 )
 def hypot(x: Array, y: Array) -> Array:
-    """√(x² + y²) without overflow. The gradient at the origin is (0, 0), and an infinite leg beats NaN."""
+    """√(x² + y²) without overflow. The gradient at the origin is (0, 0). An infinity gives inf, even beside NaN."""
     return _complex.modulus(x, y)

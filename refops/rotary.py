@@ -45,7 +45,10 @@ def _turned(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
     points=[Point([[1, 2], [1, 0]], [[1, 2], [math.cos(1), math.sin(1)]])],
 )
 def rope(x: Array, *, base: float = 10000.0, interleaved: bool = False, offset: int = 0) -> Array:
-    """Pair i at position p, turned by (p + offset) · base^(-2i/dim). It joins halves, or neighbours if interleaved."""
+    """Rotary embedding of x [..., L, E]: pair i at position p is rotated by (p + offset) · base^(-2i/E).
+
+    Pair i is the elements i and i + E/2, or if `interleaved` the elements 2i and 2i + 1.
+    """
     require(x.ndim >= 2 and x.shape[-1] % 2 == 0, f"`x` must be [..., length, dim] with an even dim, not {x.shape}")
     require(base > 0, f"`base` must be positive, not {base}")
     length, dim = x.shape[-2:]
@@ -74,9 +77,10 @@ def _of_angles(recipe: str, arrays: list[np.ndarray], rng: np.random.Generator, 
     ],
 )
 def apply_rope(x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Array:
-    """Each pair of x turned by the angle whose cosine and sine are given. Their leading axes broadcast to those of x.
+    """Each pair of x, as in `rope`, rotated by the angle whose cosine and sine are given.
 
-    Tables of dim/2 columns or fewer turn so many pairs, and leave the rest. Those of dim columns have each angle twice.
+    The leading axes of the tables broadcast to those of x. Tables with R ≤ E/2 columns rotate the first 2R elements of
+    x, and leave the rest as they are. Tables with E columns hold each angle twice, once for each element of its pair.
     """
     fits = x.ndim and cos.ndim and cos.shape == sin.shape
     require(fits, f"`cos` {cos.shape} and `sin` {sin.shape} must have one shape, and like `x` at least one axis")

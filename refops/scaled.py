@@ -56,7 +56,8 @@ def _spread(name: str, scales: Array, shape: tuple[int, ...]) -> Array:
 def dequantize(elements: Array, scales: Array) -> Array:
     """Each element times the scale of its block, in the dtype of the scales. It undoes `quantize`.
 
-    The shapes say how long a block is: the power of two that gives so many, or else an even share.
+    The length of a block follows from the shapes: it is the power of two that gives as many blocks as there are scales,
+    or else the length of the axis divided by their number.
     """
     return elements * _spread("scales", scales, elements.shape)
 

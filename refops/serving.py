@@ -104,10 +104,10 @@ def varlen_attention(
     align: str = "top_left",
     return_lse: bool = False,
 ) -> Array | tuple[Array, Array]:
-    """`attention` within each sequence of q [T, H, E] and k, v [S, G, E], which lie end to end.
+    """`attention` within each of several sequences, which lie end to end in q [T, H, E] and k, v [S, G, E].
 
-    Sequence i runs from offsets[i] to offsets[i + 1]. Without `k_offsets`, the keys are divided as the queries are.
-    Tokens in no sequence are not read, and give zeros. The log-sum-exp is [H, T].
+    Sequence i runs from offsets[i] up to offsets[i + 1]. Without `k_offsets`, the keys are divided as the queries are.
+    A token that is in no sequence is not read, and such a query gives zeros. The log-sum-exp has the shape [H, T].
     """
     fits = q.ndim == k.ndim == v.ndim == 3 and q.shape[2] == k.shape[2] and k.shape[:2] == v.shape[:2]
     require(fits, f"`q` {q.shape}, `k` {k.shape} and `v` {v.shape} must be [T, H, E], [S, G, E] and [S, G, D]")
@@ -188,8 +188,9 @@ def paged_attention(
 ) -> Array | tuple[Array, Array]:
     """Causal `attention` of each sequence's last query, q [B, H, E], or its last few, [B, L, H, E], to a cache.
 
-    Token t of sequence b is in slot t % S of page table[b, t // S] of k_pages and v_pages [P, S, G, E]. Nothing from
-    lengths[b] on is read. A token outside the cache gives NaN. The log-sum-exp is [B, H] or [B, H, L].
+    The cache k_pages and v_pages [P, S, G, E] has P pages of S slots. Token t of sequence b is in slot t % S of the
+    page table[b, t // S]. Sequence b has lengths[b] tokens, and no later slot is read. A token that lies outside the
+    table or the cache gives NaN. The log-sum-exp has the shape [B, H] or [B, H, L].
     """
     fits = q.ndim in (3, 4) and k_pages.ndim == v_pages.ndim == 4 and len(k_pages)
     fits = fits and k_pages.shape[:3] == v_pages.shape[:3] and q.shape[-1] == k_pages.shape[-1]

@@ -113,7 +113,10 @@ def _positive_definite(recipe: str, arrays: list[np.ndarray], rng: np.random.Gen
     points=[Point([[4, 2], [2, 2]], [[2, 0], [1, 1]], [[0.25, 0], [0, 0.5]]), Point([[-1]], [[nan]])],
 )
 def cholesky(a: Array, *, upper: bool = False) -> Array:
-    """The lower L with L Lᵀ = (a + aᵀ) / 2, or its transpose if `upper`. NaN if that is not positive definite."""
+    """The lower triangular L with L Lᵀ = (a + aᵀ) / 2, or its transpose if `upper`.
+
+    The result is NaN if that matrix is not positive definite.
+    """
     square("a", a)
     with in_float32():
         lower = lax.linalg.cholesky(symmetric_part(a), symmetrize_input=False) if a.size else a

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from refops._arguments import require
 from refops._inputs import POSITIVE, REAL, SIGNED_UNIT, UNIT, elementwise
-from refops._numerics import LN2, saturating, with_sign_of
+from refops._numerics import LN2, NO_THIRD_ORDER, saturating, with_sign_of
 from refops._op import Point, op
 from refops._product import times
 from refops._rules import with_partials
@@ -36,7 +36,7 @@ def normal_density(x: Array) -> Array:
 )
 def erf(x: Array) -> Array:
     """2/√π times the integral of exp(-t²) from 0 to x. It is ±1 at the infinities."""
-    return jnp.where(jnp.abs(x) < 1e-9, _ERF_SLOPE * x, lax.erf(x))
+    return jnp.where(jnp.abs(x) < NO_THIRD_ORDER, _ERF_SLOPE * x, lax.erf(x))
 
 
 @op(
@@ -61,7 +61,7 @@ def erfinv(x: Array) -> Array:
     for _ in range(2):  # Newton steps; near 1 the residual goes through erfc, where 1 - size is exact
         residual = jnp.where(size < 0.5, lax.erf(y) - size, (1 - size) - lax.erfc(y))
         y = y - residual * jnp.exp(y * y) / _ERF_SLOPE
-    return with_sign_of(x, jnp.where(size == 1, inf, jnp.where(size < 1e-9, size / _ERF_SLOPE, y)))
+    return with_sign_of(x, jnp.where(size == 1, inf, jnp.where(size < NO_THIRD_ORDER, size / _ERF_SLOPE, y)))
 
 
 @op(

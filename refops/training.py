@@ -45,9 +45,10 @@ def adam_step(
     weight_decay: float = 0.0,
     decoupled: bool = False,
 ) -> tuple[Array, Array, Array]:
-    """The new p, m and v after Adam's step number `step`, counted from 1. `eps` is added to the corrected √v.
+    """The new parameter p and moments m and v, after Adam's step number `step` (from 1) with the gradient g.
 
-    weight_decay · p is added to the gradient. If `decoupled`, as in AdamW, p shrinks by lr · weight_decay instead.
+    `eps` is added to the root of the bias-corrected v. weight_decay · p is added to the gradient. If `decoupled`, as in
+    AdamW, p is multiplied by 1 - lr · weight_decay instead.
     """
     shapes = [x.shape for x in (p, g, m, v)]
     require(len(set(shapes)) == 1, f"`p`, `g`, `m` and `v` must have one shape, not {shapes}")
@@ -76,9 +77,9 @@ def adam_step(
     points=[Point((3, True), 6, 2), Point((nan, False), 0, 0), Point((3, False), 0, 0, {"p": 1.0})],
 )
 def dropout(x: Array, keep: Array | None = None, *, p: float = 0.5, seed: int = 0) -> Array:
-    """x / (1 - p) where `keep` is True, and 0 elsewhere. Without it, `seed` draws a mask that drops a share p.
+    """x / (1 - p) where `keep` is True, and 0 elsewhere. Without `keep`, `seed` draws a mask that drops a share p.
 
-    For a kernel that takes x alone, the judge reads the mask from the kernel's result.
+    A kernel that takes x alone draws its own mask, which is then read from the zeros of its result.
     """
     require(0 <= p <= 1, f"`p` must lie in [0, 1], not {p}")
     require(isinstance(seed, int), f"`seed` must be a whole number, not {seed}")

@@ -8,7 +8,7 @@ from jax import Array
 
 from refops import _complex
 from refops._inputs import REAL, SIGNED_UNIT, Arg, elementwise
-from refops._numerics import LN2, polynomial, sin_cos_pi, terms, with_sign_of
+from refops._numerics import LN2, NO_THIRD_ORDER, polynomial, sin_cos_pi, terms, with_sign_of
 from refops._op import Point, op
 from refops._product import times
 from refops._rules import with_partials
@@ -20,11 +20,12 @@ _ANY = elementwise(x=REAL, c99=True)
 _COMPLEX = elementwise(x=REAL, complex=True, c99=True)
 _BOUNDED = elementwise(x=SIGNED_UNIT, c99=True)
 _ODD = Point(-0.0, -0.0, 1)
+_DWARFS_ONE = 1e9  # from here on, x² ± 1 is x² to float64's last place
 
 
 def _exact_near_zero(x: Array, y: Array) -> Array:
     """For y = x + O(x³). Returning x itself keeps subnormal numbers, which arithmetic on the CPU would flush."""
-    return jnp.where(jnp.abs(x) < 1e-9, x, y)
+    return jnp.where(jnp.abs(x) < NO_THIRD_ORDER, x, y)
 
 
 @op(inputs=_COMPLEX, partials=lambda x: cos(x), points=[_ODD, Point(inf, nan)])
@@ -92,13 +93,13 @@ def atan2(y: Array, x: Array) -> Array:
 
 @op(inputs=_ANY, partials=lambda x: cosh(x), points=[_ODD, Point(89, math.sinh(89)), Point(-inf, -inf)])
 def sinh(x: Array) -> Array:
-    """(eˣ - e⁻ˣ) / 2. It stays finite a little longer than eˣ does."""
+    """(eˣ - e⁻ˣ) / 2. It overflows only where the result does, and not already where eˣ does."""
     return _complex.times_sinh(jnp.ones_like(x), x)
 
 
 @op(inputs=_ANY, partials=sinh, points=[Point(0, 1, 0), Point(-89, math.cosh(89)), Point(-inf, inf)])
 def cosh(x: Array) -> Array:
-    """(eˣ + e⁻ˣ) / 2. It stays finite a little longer than eˣ does."""
+    """(eˣ + e⁻ˣ) / 2. It overflows only where the result does, and not already where eˣ does."""
     return _complex.times_cosh(jnp.ones_like(x), x)
 
 
@@ -111,7 +112,8 @@ def asinh(x: Array) -> Array:
     """ln(x + √(x² + 1)), without overflow, and without cancellation for small or negative x."""
     size = jnp.abs(x)
     moderate = log1p(size + size * size / (1 + jnp.sqrt(1 + size * size)))
-    return with_sign_of(x, jnp.where(size > 1e9, jnp.log(size) + LN2, jnp.where(size < 1e-9, size, moderate)))
+    found = jnp.where(size > _DWARFS_ONE, jnp.log(size) + LN2, jnp.where(size < NO_THIRD_ORDER, size, moderate))
+    return with_sign_of(x, found)
 
 
 @op(
@@ -123,14 +125,14 @@ def acosh(x: Array) -> Array:
     """ln(x + √(x² - 1)) without overflow. NaN below 1."""
     excess = x - 1
     moderate = jnp.log1p(excess + jnp.sqrt(excess) * jnp.sqrt(x + 1))
-    return jnp.where(x > 1e9, jnp.log(x) + LN2, moderate)
+    return jnp.where(x > _DWARFS_ONE, jnp.log(x) + LN2, moderate)
 
 
 @op(inputs=_BOUNDED, partials=lambda x: reciprocal(_one_minus_square(x)), points=[_ODD, Point(1, inf), Point(2, nan)])
 def atanh(x: Array) -> Array:
     """ln((1 + x) / (1 - x)) / 2. Infinite at ±1 and NaN beyond."""
     size = jnp.abs(x)
-    return with_sign_of(x, jnp.where(size < 1e-9, size, jnp.log1p(2 * size / (1 - size)) / 2))
+    return with_sign_of(x, jnp.where(size < NO_THIRD_ORDER, size, jnp.log1p(2 * size / (1 - size)) / 2))
 
 
 @with_partials(lambda x, order: _sinc(x, order=order + 1))
