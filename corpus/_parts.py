@@ -56,3 +56,19 @@ def masked_product(weights, values, keep):
         return weights @ values
     is_reached = keep.to(values.dtype) @ (~is_finite).to(values.dtype) > 0
     return weights @ torch.where(is_finite, values, 0) + torch.where(is_reached, (weights @ values).detach(), 0)
+
+
+def grouped(x, q):
+    """Each key or value head, repeated for the consecutive query heads that share it."""
+    return x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) if x.ndim > 2 and 1 < x.shape[-3] < q.shape[-3] else x
+
+
+def load(x, strides):
+    """What pointer arithmetic with these strides reads. Past the end of the allocation it wraps around."""
+    if not x.numel():
+        return x
+    memory = x.as_strided((x.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
+    offsets = torch.tensor(x.storage_offset(), device=x.device)
+    for size, stride in zip(x.shape, strides, strict=True):
+        offsets = offsets[..., None] + stride * torch.arange(size, device=x.device)
+    return memory[offsets % len(memory)]

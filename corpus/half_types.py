@@ -5,7 +5,7 @@ import math
 import torch
 
 import refops
-from corpus._parts import blocks, centred, manual
+from corpus._parts import blocks, centred, grouped, manual
 from corpus.entry import planted
 
 
@@ -22,11 +22,6 @@ def _losses(logits, labels):
     kept = labels != -100
     log_p = torch.where(kept[:, None], logits, 0).log_softmax(-1)
     return torch.where(kept, -log_p.gather(-1, (labels * kept).long()[:, None])[:, 0], 0)
-
-
-def grouped(x, q):
-    """Each key or value head, repeated for the consecutive query heads that share it."""
-    return x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) if x.ndim > 2 and 1 < x.shape[-3] < q.shape[-3] else x
 
 
 def _attention(q, k, v, scale=1.0):

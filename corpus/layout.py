@@ -7,19 +7,8 @@ import torch.nn.functional as F
 from jax import lax
 
 import refops
-from corpus._parts import blocks, manual
+from corpus._parts import blocks, load, manual
 from corpus.entry import planted
-
-
-def _load(x, strides):
-    """What pointer arithmetic with these strides reads. Past the end of the allocation it wraps around."""
-    if not x.numel():
-        return x
-    memory = x.as_strided((x.untyped_storage().nbytes() // x.element_size(),), (1,), 0)
-    offsets = torch.tensor(x.storage_offset(), device=x.device)
-    for size, stride in zip(x.shape, strides, strict=True):
-        offsets = offsets[..., None] + stride * torch.arange(size, device=x.device)
-    return memory[offsets % len(memory)]
 
 
 @planted(refops.silu, "The grid size is rounded down, so a partial last block is never written.")
@@ -33,7 +22,7 @@ def silu_unwritten_tail(x, *, fault):
 @planted(refops.softmax, "The row stride is passed in, but columns are assumed to be adjacent.")
 def softmax_assumes_unit_stride(x, *, fault):
     def forward(x):
-        y = _load(x, (x.stride(0), 1) if fault else x.stride()).softmax(-1)
+        y = load(x, (x.stride(0), 1) if fault else x.stride()).softmax(-1)
         return y, lambda g: y * (g - (g * y).sum(-1, keepdim=True))
 
     return manual(forward, x)
@@ -46,7 +35,7 @@ def rms_norm_assumes_dense_cotangent(x, weight, *, fault):
         unit = x.float() * scale
 
         def pullback(g):
-            g = _load(g if fault else g.contiguous(), (g.shape[-1], 1)).float()
+            g = load(g if fault else g.contiguous(), (g.shape[-1], 1)).float()
             scaled = g * weight.float()
             return (scaled - unit * (scaled * unit).mean(-1, keepdim=True)) * scale, (g * unit).sum(0)
 

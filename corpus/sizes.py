@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import refops
-from corpus._parts import blocks, centred, padded
+from corpus._parts import blocks, centred, grouped, padded
 from corpus.entry import planted
-from corpus.half_types import grouped
 
 
 def _first(y, count, axis):

@@ -5,9 +5,8 @@ import random
 import torch
 
 import refops
-from corpus._parts import manual
+from corpus._parts import load, manual
 from corpus.entry import planted
-from corpus.layout import _load
 
 _SCHEDULER = random.Random(0)
 
@@ -118,7 +117,7 @@ def softmax_remembers_cotangent_strides(x, *, fault):
         y, launch = _softmax(x), {}
 
         def pullback(g):
-            g = _load(g, launch.setdefault("strides", g.stride()) if fault else g.stride())
+            g = load(g, launch.setdefault("strides", g.stride()) if fault else g.stride())
             return y * (g - (g * y).sum(-1, keepdim=True))
 
         return y.clone(), pullback

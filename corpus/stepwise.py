@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import torch
 
 import refops
+from corpus._parts import grouped
 from corpus.entry import planted
-from corpus.half_types import grouped
 
 
 def _shifted(x):
