@@ -11,10 +11,11 @@ from checks.cases.domains import imposed, offsets
 from checks.cases.numbers import into_domain, ordinary
 from checks.cases.pointwise import Pointwise
 from checks.cases.rowwise import RECIPES, Rows, hidden, near_one
-from checks.core.case import STALE
+from checks.core.case import PLAIN, STALE
 from checks.core.domains import Domain
 from checks.core.formats import Format, join, narrow
 from checks.core.spec import Shapes, Spec
+from checks.truth.reading import LARGEST_STAND_IN, cut_or_repeated
 from refops.toolkit import Arg, widen
 
 EXTREME = ("inf", "range", "subnormal")
@@ -28,7 +29,6 @@ PARAMETERS = "parameters"
 _PLAIN_SPREAD = 1 / 4  # for a parameter whose elements are all equal, as a fresh norm's weight and bias are
 _SAMPLED = 64  # along each axis of a parameter, for its mean and spread
 _FEWEST_DRAWN = 256  # rows of a table of random numbers, so that a tiny array still has parts to come
-_LARGEST_STAND_IN = 2**21  # elements
 _IGNORED_ROWS = slice(None, None, 3)
 
 
@@ -80,7 +80,9 @@ class Maker:
             names.append(STALE)
         if self.trained:
             names.append(PARAMETERS)
-        return list(filter(self._is_admitted, names if self._data else [names[0], *names[-1:] * bool(self.trained)]))
+        if not self._data:  # there is nothing to put hard values into
+            names = [name for name in names if name in (PLAIN, PARAMETERS)]
+        return list(filter(self._is_admitted, names))
 
     def _is_admitted(self, recipe: str) -> bool:
         """NaN and infinities go into no argument whose values the user has bounded."""
@@ -117,7 +119,7 @@ class Maker:
         """One plain argument, for a reference that reads it while a shape is tried. None if it would take long."""
         if i in self.spec.stored or shapes[i] == self.examples[i].shape and not self.spec.partitions:
             return self.examples[i]
-        if math.prod(shapes[i]) > _LARGEST_STAND_IN:
+        if math.prod(shapes[i]) > LARGEST_STAND_IN:
             return None
         rng = np.random.default_rng(0)
         if self.spec.arg_list[i].floating:
@@ -189,8 +191,7 @@ class Maker:
         if recipe == PADDED and self._is_a_mask_of_scores(i) and shape[-1:] > (1,):
             return _leading_either_way(Rows(rng, shape, (len(shape) - 1,), self.dtypes[i]))
         if not self.spec.declared:  # nothing says what its values mean, so they are repeated
-            example = np.asarray(self.examples[i])
-            found = example[np.ix_(*(np.arange(n) % m for n, m in zip(shape, example.shape, strict=True)))]
+            found = cut_or_repeated(np.asarray(self.examples[i]), shape)
             return _with_ignored(within_bounds(self.spec, i, found, shapes), recipe, self.spec.marks.get(i))
         if arg.role == "mask":
             return _mask(Rows(rng, shape, (len(shape) - 1,), self.dtypes[i]), recipe)
@@ -214,9 +215,8 @@ class Maker:
         if recipe == "masked+nan":  # the mask hides the first key
             for x in (x for x, arg in zip(arrays, args, strict=True) if arg.keyed):
                 x[..., 0, :] = np.nan
-        if (
-            recipe == "ties" and len(self._data) == 2 and not self.spec.domains.keys() & self._data
-        ):  # equal rows in both arguments: a zero distance
+        are_two_free_arrays = len(self._data) == 2 and not self.spec.domains.keys() & self._data
+        if recipe == "ties" and are_two_free_arrays:  # equal rows in both arguments: a zero distance
             first, second = (arrays[i] for i in self._data)
             if first.ndim == second.ndim > 1 and first.shape[1:] == second.shape[1:] and len(first):
                 second[:1] = first[:1]

@@ -10,7 +10,8 @@ from checks.core.formats import Format, is_floating, narrow
 from refops.toolkit import widen
 
 _LEAST_EIGENVALUE = 1 / 8  # of the mean one: a matrix that stays positive definite when it is rounded to a half type
-_DIAGONAL = 2  # a triangular matrix has at least this many times the sum of its row there, or its inverse explodes
+# A triangular matrix has at least this share of its largest number all along its diagonal, or its inverse explodes.
+_LEAST_DIAGONAL = 1 / 2
 _ROUNDINGS = 4  # by which an example may miss a structure
 _FEWEST_TELLING = 4  # elements; the signs of fewer say nothing
 
@@ -63,7 +64,7 @@ def _structured(x: np.ndarray, structure: Structure) -> np.ndarray:
             gram / abs(gram).max((-2, -1), keepdims=True) * np.where(scale > 0, scale, 1), Structure.SYMMETRIC
         )
     beside = structure.project(np, x) * (1 - diagonal) / math.sqrt(x.shape[-1])
-    return beside + diagonal * np.where(x.real < 0, -1, 1) * (abs(x) + np.where(scale > 0, scale, 1)) / _DIAGONAL
+    return beside + diagonal * np.where(x.real < 0, -1, 1) * (abs(x) + np.where(scale > 0, scale, 1)) * _LEAST_DIAGONAL
 
 
 def offsets(example: np.ndarray, count: int, total: int, rng: np.random.Generator) -> np.ndarray:

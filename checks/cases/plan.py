@@ -32,7 +32,7 @@ _WITH_ITS_OWN_RECIPES = (("ragged", "33"), ("ragged", "127"))  # besides the til
 _VERY_LONG = 10_000  # from this length on, only the recipe that tests an accumulator is worth its time
 _SPECIAL_VALUES = 1024  # of an elementwise op. A small array takes several cases, or parts, to hold them.
 _MOST_FROZEN = 4  # of a module's parameters
-_MOST_PARTS = 24
+_MOST_PARTS = 24  # of those special values, however small the array is
 _BEYOND_THE_PARAMETERS = 1.25  # times the cost of a module on the smallest input, which no shape can save
 _ROOM_FOR_USUAL_SHAPES = 8  # times the budget, before a ragged, long or tall shape is made smaller
 
@@ -87,10 +87,8 @@ class Plan:
 
     def _within(self, budget: Cost, on_a_gpu: bool = False) -> Sizer:
         spec = self.spec
-        least = (
-            self._cost(spec.shapes(dict.fromkeys((*spec.batch, *spec.along, *spec.others), 1))) if spec.stored else None
-        )
-        if least:
+        smallest = dict.fromkeys((*spec.batch, *spec.along, *spec.others), 1)
+        if spec.stored and (least := self._cost(spec.shapes(smallest))):
             budget = Cost(*(most + int(_BEYOND_THE_PARAMETERS * own) for most, own in zip(budget, least, strict=True)))
         return Sizer(spec, self._cost, budget, on_a_gpu)
 
@@ -128,8 +126,10 @@ class Plan:
         for family, variant, shapes in variations(self.spec, scope.brief):
             if family in possible:
                 yield Variation(family, variant, roomy.within_budget(shapes) if self._example else shapes)
-        if scope.only_small:
-            return
+        if not scope.only_small:
+            yield from self._large_variations(possible, sizer, roomy)
+
+    def _large_variations(self, possible: set[str], sizer: Sizer, roomy: Sizer) -> Iterator[Variation]:
         if "tall" in possible and self._example and self.spec.batch != self.spec.along:
             yield Variation("tall", "odd", roomy.within_budget(odd_batch(self.spec)))
             if not self.spec.declared and self._has_a_half_type:
@@ -143,7 +143,7 @@ class Plan:
             yield from sizer.tiled()
         if "huge" in possible:
             yield from sizer.huge()
-        if "huge" in possible and scope.effort is Effort.THOROUGH:
+        if "huge" in possible and self._scope.effort is Effort.THOROUGH:
             yield from self._sizer(sizes.THOROUGH).vast()
 
     def _quick(self, sizer: Sizer) -> list[Variation]:

@@ -35,7 +35,7 @@ class Pointwise:
         """Some families are lists of special values, and have as many rows as they need."""
         subnormal, tiny, largest = self.format.subnormal, self.format.tiny, self.format.largest
         if family in ("zeros", "ties", "kinks"):
-            return self._marks(family, rng)
+            return self._at_landmarks(family, rng)
         if family in ("nan", "inf", "masked"):
             return self._specials({"nan": [np.nan], "inf": [np.inf, -np.inf], "masked": [-np.inf]}[family], rng)
         draws: dict[str, Callable[[Any], np.ndarray]] = {
@@ -89,7 +89,7 @@ class Pointwise:
             return np.stack([rng.choice(values, _MOST_COMBINATIONS) for values in allowed], 1)
         return np.array(list(itertools.product(*allowed)), float).reshape(-1, len(self.args))
 
-    def _marks(self, family: str, rng: np.random.Generator) -> np.ndarray:
+    def _at_landmarks(self, family: str, rng: np.random.Generator) -> np.ndarray:
         width, marks = len(self.args), self.landmarks[2:]
         if family == "zeros":
             zeros = self.landmarks[:2]

@@ -9,6 +9,8 @@ import numpy as np
 from checks.cases.numbers import LARGEST, magnitudes, signs, smallest_ordinary
 from checks.core.formats import Format
 
+_MANY = 0.4  # the share of the elements that a random mask hides, or that are zeros
+
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
@@ -63,7 +65,7 @@ def hidden(r: Rows, pattern: str) -> np.ndarray:
         return r.chosen_rows() & r.leading()
     if pattern == "all":
         return r.chosen_rows()
-    return (r.rng.random(r.shape) < 0.4) & ~r.somewhere()
+    return (r.rng.random(r.shape) < _MANY) & ~r.somewhere()
 
 
 RECIPES: dict[str, Callable[[Rows], np.ndarray]] = {
@@ -78,7 +80,7 @@ RECIPES: dict[str, Callable[[Rows], np.ndarray]] = {
     "zeros.all": lambda r: np.zeros(r.shape),
     "zeros.rows": lambda r: r.with_value(0, r.chosen_rows()),
     "zeros.one": lambda r: r.with_value(0, r.somewhere()),
-    "zeros.many": lambda r: r.with_value(0, r.rng.random(r.shape) < 0.4),
+    "zeros.many": lambda r: r.with_value(0, r.rng.random(r.shape) < _MANY),
     "ties": lambda r: r.rng.integers(-2, 3, r.shape).astype(float),
     "constant.unit": lambda r: r.around(1, 0),
     "constant.1e3": lambda r: r.around(1500, 0),

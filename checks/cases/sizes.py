@@ -39,6 +39,10 @@ class Variation(NamedTuple):
     is_along: bool = False  # it is a row that is long
 
 
+def _in_a_case_name(dimension: str) -> str:
+    return re.sub(r"\W", "", dimension).lower()
+
+
 @dataclasses.dataclass(frozen=True)
 class Sizer:
     spec: Spec
@@ -133,10 +137,10 @@ class Sizer:
     def huge(self) -> Iterator[Variation]:
         for name in self._varying:
             is_along = name in self.spec.along
-            if not (is_along and self.spec.longest > _GRID_LIMIT) and (
-                shapes := self._longest(name, HUGE_ROW if is_along else HUGE)
-            ):
-                yield Variation("huge", re.sub(r"\W", "", name).lower(), shapes, is_along)
+            if is_along and self.spec.longest > _GRID_LIMIT:
+                continue  # the family `long` goes that far already
+            if shapes := self._longest(name, HUGE_ROW if is_along else HUGE):
+                yield Variation("huge", _in_a_case_name(name), shapes, is_along)
 
     def vast(self) -> Iterator[Variation]:
         for name in self.spec.batch:
@@ -169,7 +173,7 @@ class Sizer:
             yield Variation("powers", "along", self.spec.shapes(sizes))
 
     def listed(self, name: str, size: int) -> Variation:
-        variant = re.sub(r"\W", "", name).lower() + f".{size}"
+        variant = f"{_in_a_case_name(name)}.{size}"
         return Variation("listed", variant, self.spec.shapes(self.fitted({name: size}, [name])))
 
     def grouped(self) -> Iterator[Variation]:

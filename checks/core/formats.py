@@ -22,8 +22,8 @@ _ALIASES = {
 }
 _NARROWEST_ARITHMETIC = 16  # bits. Narrower formats only store numbers: kernels widen them before they compute.
 _UNITS_IN_HALF = 3  # half types are computed in float32, and rounded only a few times
-_UNITS_IN_WIDER = 32  # float32 and float64 also carry the error of approximations such as exp
-_FINEST_EPS = 2.0**-40 / _UNITS_IN_WIDER  # the truth is certified to 2^-40, so float64 is not judged to its last place
+UNITS_IN_WIDER = 32  # float32 and float64 also carry the error of approximations such as exp
+_FINEST_EPS = 2.0**-40 / UNITS_IN_WIDER  # the truth is certified to 2^-40, so float64 is not judged to its last place
 
 
 @functools.cache
@@ -85,6 +85,9 @@ class Format:
     def only_stores(self) -> bool:
         return self.bits < _NARROWEST_ARITHMETIC
 
+    def is_subnormal(self, x: Any) -> Any:
+        return (x != 0) & (abs(x) < self.tiny)
+
     def distance(self, xp: Any, x: Any) -> Any:
         """From x to the nearest number with this format's digits."""
         gap = xp.maximum(xp.ldexp(self.eps / 2, xp.frexp(x)[1]), self.subnormal)
@@ -137,7 +140,7 @@ class Precision:
     @property
     def limit(self) -> int:
         """How many units of error a sound kernel may show."""
-        return _UNITS_IN_HALF if self.is_half else _UNITS_IN_WIDER
+        return _UNITS_IN_HALF if self.is_half else UNITS_IN_WIDER
 
     @property
     def is_half(self) -> bool:
@@ -151,7 +154,7 @@ class Precision:
     @property
     def of_float32_steps(self) -> float:
         """The size of a rounding that even a half-type kernel does in float32, such that its limit allows as many."""
-        return FLOAT32.eps * _UNITS_IN_WIDER / _UNITS_IN_HALF if self.is_half else self.eps
+        return FLOAT32.eps * UNITS_IN_WIDER / _UNITS_IN_HALF if self.is_half else self.eps
 
     def of_argument(self, dtype: Any) -> float:
         """How far a kernel may move an argument. One of a half type is exact, but is computed with in float32."""

@@ -26,6 +26,7 @@ _NARROWEST_VECTOR = 4  # a block is a multiple of this many elements
 _NEARLY_ALL = 0.9
 _FEWEST_RATIOS = 4  # that make a pattern
 _UNEXPLAINED = 1 / 2  # a cause that is imitated must leave no more than this share of the error
+_ROUNDING_OF_ONE = (1 / 16, 4)  # in eps: the absolute errors that the rounding of a term near 1 leaves
 _FEW_TERMS = 8  # of a long row, which any accumulator adds up well
 _FINITE_MASK = -60.0  # its exponential is negligible, and it overflows nothing
 _VARIANCE_FAMILIES = {"large_mean", "tiny_variance", "constant"}
@@ -231,7 +232,8 @@ class _Failure:
     def _near_zero(self) -> str:
         eps, epsilon = self.expected.precision.eps, self.expected.spec.epsilon
         # Misses of a few eps in absolute terms, on results far below 1, are the rounding of a term near 1.
-        beside_one = eps / 16 < np.abs(self.actual - self.truth)[self.wrong].max(initial=0) < 4 * eps
+        least, most = (share * eps for share in _ROUNDING_OF_ONE)
+        beside_one = least < np.abs(self.actual - self.truth)[self.wrong].max(initial=0) < most
         if self.expected.elementwise and beside_one and self.failing.any():
             return "cancellation near zero, as in log(1 + x) or exp(x) - 1, or an added epsilon."
         if "small" in self.families and epsilon is not None and self._mended_by(lambda x: x / (_rms(x) or 1)):

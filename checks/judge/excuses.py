@@ -129,16 +129,12 @@ def _excuse_derivatives(marked: Sequence[Marked], expected: Expected) -> None:
     conventions.excuse_derivatives(marked, expected)
 
 
-def _is_subnormal(x: Any, dtype: Any) -> Any:
-    return (x != 0) & (abs(x) < Format.of(dtype).tiny)
-
-
 def _as_if_flushed(actual: Any, expected: Expected) -> Any:
     """Where the result is what zero would give in place of a subnormal argument."""
     xp, flushed, any_small = expected.backend.xp, [], False
     for x, given in zip(expected.wide.arrays, expected.case.arrays, strict=True):
         if is_floating(x):
-            small = _is_subnormal(x, given.dtype)
+            small = Format.of(given.dtype).is_subnormal(x)
             x, any_small = xp.where(small, 0 * x, x), any_small or bool(small.any())
         flushed.append(x)
     if not any_small:
@@ -156,6 +152,7 @@ def _has_masks(expected: Expected) -> bool:
 
 
 def _at_the_ends(expected: Expected, index: int) -> np.ndarray:
+    """Where a derivative is infinite or nearly overflows, or an elementwise op is at either end of the range."""
     format = Format.of(expected.like[index].dtype)
     found = abs(expected.truth[index]) > _NEAR_THE_END * format.largest
     if expected.elementwise:
@@ -176,7 +173,7 @@ def _rows(expected: Expected, rank: int) -> list[tuple[int, ...]]:
 
 
 def _carries_a_row(m: Marked, expected: Expected, index: int) -> np.ndarray:
-    """The few elements of a row whose errors are within the rounding of the whole row, summed in float32."""
+    """The few elements of a row whose errors together are within the rounding of the whole row in float32."""
     xp, wrong = expected.backend.xp, m.having(Mark.INACCURATE)
     error = xp.where(wrong, abs(m.actual - expected.truth[index]), 0)
     unit = expected.units(index).tight * min(FLOAT32.eps / expected.precision.eps, 1)

@@ -14,7 +14,7 @@ from checks.truth.tolerance import Units
 class Mark(enum.IntEnum):
     PASS = 0
     NOT_HELD = enum.auto()  # there is no truth to hold it to
-    SWAMPED = enum.auto()  # rounding alone can move it by as much as its size
+    SWAMPED = enum.auto()  # rounding alone can move it too far for a comparison to say anything
     ZERO_SIGN = enum.auto()
     FLUSHED = enum.auto()
     LOOSE = enum.auto()

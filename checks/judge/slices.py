@@ -132,7 +132,9 @@ def judge(actual: Sequence[Any | None], expected: Expected, judge_whole: Judge) 
 
 
 def _moved(summary: Summary, axis: int | None, start: int) -> Summary:
-    return dataclasses.replace(summary, place=tuple(n + start * (i == axis) for i, n in enumerate(summary.place)))
+    """With the place of its worst element counted in the whole output, and not in the slice."""
+    place = tuple(n + start if i == axis else n for i, n in enumerate(summary.place))
+    return dataclasses.replace(summary, place=place)
 
 
 def _assembled(last: Expected, summed: Sequence[int], total: Sequence[Any]) -> Expected:

@@ -187,9 +187,8 @@ def _scatter(sums: Sums) -> Pattern | None:
     if rms[0] <= limit:
         return None
     message = f"Off by {percent(relative_error(sums))} overall, which is more than rounding explains."
-    return Pattern(
-        True, rms[0] / limit, message, f"The rms error is {rms[0]:.2g} deviations; the limit is {limit:.2g}."
-    )
+    detail = f"The rms error is {rms[0]:.2g} deviations; the limit is {limit:.2g}."
+    return Pattern(True, rms[0] / limit, message, detail)
 
 
 def _row(sums: Sums) -> Pattern | None:
@@ -198,9 +197,8 @@ def _row(sums: Sums) -> Pattern | None:
     if rms[0] <= limit:
         return None
     message = f"A whole row is off by {percent(float(sums.row_error))}."
-    return Pattern(
-        True, rms[0] / limit, message, f"Its rms error is {rms[0]:.2g} deviations; the limit is {limit:.2g}."
-    )
+    detail = f"Its rms error is {rms[0]:.2g} deviations; the limit is {limit:.2g}."
+    return Pattern(True, rms[0] / limit, message, detail)
 
 
 def relative_error(sums: Sums) -> float:

@@ -23,7 +23,7 @@ from refops.toolkit import widen
 _EXCUSED = (Mark.NOT_HELD, Mark.STEEP, Mark.CONVENTION, Mark.SUBGRADIENT)
 _FIRST_BATCH = 512  # rows; a fault nearly always shows among these, and the rest need not be judged
 _STAND_INS = 3  # a binade's worst input may be a kink; then its next row stands in, so many times
-_WORSE = [Verdict.PASS, Verdict.NOTE, Verdict.FAIL]
+_BY_SEVERITY = [Verdict.PASS, Verdict.NOTE, Verdict.FAIL]
 
 
 @dataclasses.dataclass
@@ -64,7 +64,9 @@ class Confirmer:
 
     def _keep_if_worse(self, judgement: Judgement, outputs: Sequence[np.ndarray | None]) -> None:
         seen = judgement.observation({self.job.devices[0]: outputs})
-        if seen and seen.kind is not Kind.SWAMPED and _WORSE.index(seen.verdict) > _WORSE.index(self.seen.verdict):
+        if seen is None or seen.kind is Kind.SWAMPED:
+            return
+        if _BY_SEVERITY.index(seen.verdict) > _BY_SEVERITY.index(self.seen.verdict):
             # The inputs are no family of cases, so only the kinds that need none have a cause.
             cause = likely_cause(judgement) if judgement.worst > Mark.INACCURATE else ""
             self.seen = seen.but(cause=cause, at=())

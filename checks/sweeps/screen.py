@@ -118,7 +118,7 @@ class Screen:
         given, spec = [x.reshape(self.rows, self.width) for x in self._inputs(start)], self.value.reference.spec
         arrays = list(map(self.backend.widen, given))
         ordinary = is_ordinary(jnp, spec, self.format, arrays)
-        subnormal = functools.reduce(jnp.logical_or, map(self._is_subnormal, arrays))
+        subnormal = functools.reduce(jnp.logical_or, map(self.format.is_subnormal, arrays))
         truths = jax.tree.map(lambda y: y.reshape(given[0].shape), truths) or self._truths(given, len(results) > 1)
         ((value,), (exact,)), gradients = truths
         words = [self._word(self.value, exact, results[0], value, True, ordinary, subnormal)]
@@ -126,9 +126,6 @@ class Screen:
             held = held_elementwise(jnp, arrays, spec.maskable, rules.is_finite_in(jnp, self.format, value), truth)
             words.append(self._word(self.gradient, False, y, truth, held, ordinary, subnormal))
         return words
-
-    def _is_subnormal(self, x: Array) -> Array:
-        return (x != 0) & (abs(x) < self.format.tiny)
 
     def _word(
         self, program: TruthProgram, exact: bool, y: Array, truth: Array, held: Any, ordinary: Array, subnormal: Array
@@ -140,7 +137,7 @@ class Screen:
         missed, wrong_zero = marks > int(Mark.ZERO_SIGN), marks == int(Mark.ZERO_SIGN)
         scale = inverse_ulp(jnp, truth, self.format)
         ulps = jnp.where(rules.is_same(jnp, self.format, actual, truth), 0, abs(actual - truth) * scale)
-        small, in_range = subnormal | self._is_subnormal(truth), abs(truth) <= self.format.largest
+        small, in_range = subnormal | self.format.is_subnormal(truth), abs(truth) <= self.format.largest
         measured, undefined = held & ~small & jnp.isfinite(actual) & in_range, jnp.isnan(actual) | jnp.isnan(truth)
         flags = {
             "measured": measured,

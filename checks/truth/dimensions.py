@@ -81,8 +81,7 @@ class Finder:
                     "Give axes that differ other names."
                 )
         for group in (*by_name, *tied):
-            touched = [unit for unit in units if set(unit) & set(group)]
-            units = [unit for unit in units if unit not in touched] + [_joined(touched)] * bool(touched)
+            units = _with_these_joined(units, [unit for unit in units if set(unit) & set(group)])
         return sorted(unit for unit in units if not set(unit) & set(fixed))
 
     def _cost_at(self, *changes: tuple[Group, int]) -> Cost | None:
@@ -114,7 +113,7 @@ class Finder:
             groups, rest = [*groups, rest], ()
         # Arguments that never meet could have batches of their own, but no kernel expects that.
         batches = [group for group in groups if all(self._is_a_batch(axis) and axis not in named for axis in group)]
-        return [group for group in groups if group not in batches] + [_joined(batches)] * bool(batches), rest
+        return _with_these_joined(groups, batches), rest
 
     def _begins_with_a_multiple(self, group: Group, units: Collection[Group]) -> bool:
         """Whether its first axis may be a multiple of the others, as query heads are of key heads."""
@@ -179,3 +178,9 @@ class Finder:
 
 def _joined(groups: Sequence[Group]) -> Group:
     return tuple(sorted(axis for group in groups for axis in group))
+
+
+def _with_these_joined(groups: list[Group], chosen: Sequence[Group]) -> list[Group]:
+    if not chosen:
+        return groups
+    return [*(group for group in groups if group not in chosen), _joined(chosen)]

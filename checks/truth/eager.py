@@ -24,8 +24,9 @@ from refops.toolkit import is_array
 
 _PATIENCE = 2**14  # steps of a probe for a generated shape. One that takes more is too costly to be a case.
 TOO_COSTLY = Cost(work=2**32, largest=2**28, turns=2**17)  # beyond any budget
-_LARGEST_STAND_IN = 2**21  # elements of a made-up floating array
+_LARGEST_ON_THE_CPU = 2**21  # elements of an argument. With a larger one, it is probed on the kernel's device.
 _WORTH_A_GPU = 2**20  # of work. Below it, the CPU is done before the launches would be.
+_LAUNCHES = 2**8  # steps of a loop, each a launch of its own, that need as much work again
 _RECENT = 4  # probes that are kept with their arrays
 # Which of its arguments a function reads the values of. Each level is tried only if the one before has failed.
 _NONE, _INTEGERS, _ALL = range(3)
@@ -93,7 +94,7 @@ class EagerReference(Reference):
 
     def _probe(self, arrays: Sequence[Any], patience: float) -> Probed:
         function, shapes = self.function(len(arrays)), tuple(tuple(x.shape) for x in arrays)
-        is_large = max(map(math.prod, shapes), default=0) > _LARGEST_STAND_IN
+        is_large = max(map(math.prod, shapes), default=0) > _LARGEST_ON_THE_CPU
         backend = function.backend_on(self._home if is_large else "cpu", HOST)
         for reads in range(self._reads, _ALL + 1):
             given = [self._as_needed(x, i, shapes, reads) for i, x in enumerate(arrays)]
@@ -141,7 +142,7 @@ class EagerReference(Reference):
 
     def backend_for(self, judge: Backend, arrays: Sequence[Any]) -> Backend:
         survey = self.survey(arrays)
-        is_worth_it = survey.work > _WORTH_A_GPU * max(1, survey.turns // 2**8) or judge is not HOST
+        is_worth_it = survey.work > _WORTH_A_GPU * max(1, survey.turns // _LAUNCHES) or judge is not HOST
         return self.function(len(arrays)).backend_on(self._home if is_worth_it and is_gpu(self._home) else "cpu", judge)
 
     def walk(

@@ -28,6 +28,10 @@ class Noise(NamedTuple):
     def draws(self) -> int:
         return len(self.u) - 1
 
+    def rounding_layer(self, rank: int) -> Any:
+        """`rounds_constants`, shaped to broadcast against a stack with so many axes."""
+        return self.rounds_constants.reshape(-1, *[1] * (rank - 1))
+
     def on(self, backend: Backend) -> "Noise":
         return self if backend.traces else Noise(*map(backend.put, self))
 
@@ -89,7 +93,9 @@ def _uniform(seed: int) -> np.ndarray:
 @functools.cache
 def _on(backend: Backend, gain: float, seed: int, with_constants: bool) -> Noise:
     silent = np.zeros((1, 2 * PERIOD))
-    layers = [silent, gain * _uniform(seed), *[silent] * with_constants]
+    layers = [silent, gain * _uniform(seed)]
+    if with_constants:
+        layers.append(silent)
     rounds_constants = np.arange(sum(map(len, layers))) > DRAWS
     return Noise(backend.put(np.concatenate(layers)), backend.put(rounds_constants))
 

@@ -18,7 +18,8 @@ from checks.truth.rounding import Draws, Rounding, Rules
 from checks.truth.tolerance import Tolerance
 from refops.toolkit import TEXTBOOK
 
-_LEVER, _MOST_LEVERAGE = 1.5, 4  # a gate rounds to 0 or 1 by |x| = 6, and then adds no error
+# The floor of an activation's derivative grows as |x| / 1.5, up to fourfold. By |x| = 6 its gate rounds to 0 or 1.
+_LEVER, _MOST_LEVERAGE = 1.5, 4
 _DECISIVE = 1 / 4  # a wobble of this share of the result means that one rounding of the argument decides it
 
 
@@ -101,7 +102,8 @@ class TruthProgram:
         xp, arrays = backend.xp, [backend.widen(x) for x in operands.arrays if is_floating(x)]
         terms = [abs(x * gradient) for x, gradient in zip(arrays, truth, strict=True)]
         largest = xp.stack([xp.where(xp.isfinite(term), term, 0).max(initial=0) for term in terms]).max()
-        signs = np.resize([1, -1], len(found[0])) * (np.arange(len(found[0])) < DRAWS)
+        draws = np.arange(len(found[0]))
+        signs = np.where(draws < DRAWS, (-1) ** draws, 0)  # the draw that rounds constants adds no noise
         noise = signs * self.precision.of_float32_steps * largest
         return [(own + noise.reshape(-1, *[1] * (own.ndim - 1))).astype(own.dtype) for own in found]
 

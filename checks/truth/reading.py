@@ -19,7 +19,7 @@ from checks.truth.reference import JaxReference, Reference
 
 _SMALL = 6  # the length of each axis on which two readings are compared
 _SAME = 1e-6  # relative; constants may be rounded to float32 in either
-_LARGEST_TILED = 2**21  # elements
+LARGEST_STAND_IN = 2**21  # elements of an array that is made up to try a shape. A larger one would take long.
 
 
 def holds_torch_modules(function: Any, call: Call) -> bool:
@@ -35,14 +35,18 @@ def as_an_op(reference: Any, params: Any) -> tuple[Any, Any]:
     return (reference, params) if found is None else (refops.dropout, {**found, **(params or {})})
 
 
-def tiled(example: Any, shape: tuple[int, ...]) -> Any:
+def cut_or_repeated(example: Any, shape: tuple[int, ...]) -> np.ndarray:
+    corner = np.asarray(example[tuple(map(slice, shape))])
+    return corner[np.ix_(*(np.arange(n) % m for n, m in zip(shape, corner.shape, strict=True)))]
+
+
+def _stand_in(example: Any, shape: tuple[int, ...]) -> Any:
     """An example, cut or repeated to this shape. None if that would take long."""
     if tuple(example.shape) == shape:
         return example
-    if np.prod(shape, dtype=float) > _LARGEST_TILED or not example.size:
+    if np.prod(shape, dtype=float) > LARGEST_STAND_IN or not example.size:
         return None
-    corner = np.asarray(example[tuple(map(slice, shape))])
-    return corner[np.ix_(*(np.arange(n) % m for n, m in zip(shape, corner.shape, strict=True)))]
+    return cut_or_repeated(example, shape)
 
 
 def readings(
@@ -96,7 +100,7 @@ def _eager(
     """A first look shows which arguments it writes. These are further outputs from then on."""
 
     def stand_in(position: int, shapes: Shapes) -> Any:
-        return None if isinstance(examples[position], Like) else tiled(examples[position], shapes[position])
+        return None if isinstance(examples[position], Like) else _stand_in(examples[position], shapes[position])
 
     found = EagerReference(function, params, call.but(projected={}), home, each)
     found.stand_in = stand_in
@@ -117,8 +121,8 @@ def _agree(eager: Reference, traced: Reference, examples: Sequence[Any]) -> bool
     if [y.shape for y in eager.outputs(examples)] != [y.shape for y in traced.outputs(examples)]:
         return False
     for shapes in ([tuple(min(n, _SMALL) for n in x.shape) for x in examples], [x.shape for x in examples]):
-        small = [tiled(x, shape) for x, shape in zip(examples, shapes, strict=True)]
-        if any(x is None or x.size > _LARGEST_TILED for x in small):
+        small = [_stand_in(x, shape) for x, shape in zip(examples, shapes, strict=True)]
+        if any(x is None or x.size > LARGEST_STAND_IN for x in small):
             break
         with contextlib.suppress(UsageError):
             truths = [Expected(one, Case(GIVEN, tuple(map(np.asarray, small)))).truth for one in (eager, traced)]

@@ -100,8 +100,7 @@ class Rounding(Hook[Draws]):
         if self._table and precision.has_statistics and is_floating(x) and math.prod(x.shape) == 1:
             rounded = precision.compute.round(np.asarray(x.item())).item()
             if 0 < abs(rounded - x.item()) < precision.eps * abs(x.item()):
-                layers = self._table.rounds_constants.reshape(-1, *[1] * x.ndim)
-                stack = self._xp.where(layers, rounded, stack)
+                stack = self._xp.where(self._table.rounding_layer(x.ndim + 1), rounded, stack)
         return Draws(stack, True, False)
 
     def integer(self, value: Draws) -> int:
@@ -127,19 +126,20 @@ class Rounding(Hook[Draws]):
 
     def _with_subnormals_rounded(self, stack: Stack, table: Noise) -> Stack:
         """A tiny parameter keeps few digits in float16, and equal ones all move one way. So that is tried."""
-        layers, truth = table.rounds_constants.reshape(-1, *[1] * (stack.ndim - 1)), stack[:1]
+        layers, truth = table.rounding_layer(stack.ndim), stack[:1]
         return self._xp.where(layers & (abs(truth) < FLOAT16.tiny), self._backend.round(truth, FLOAT16), stack)
 
     def _underflowed(self, stack: Stack, table: Noise) -> Stack:
         """Numbers below half the least one all become zero. That moves them one way, so it is tried as well."""
-        least, layers = FLOAT16.subnormal, table.rounds_constants.reshape(-1, *[1] * (stack.ndim - 1))
+        least, layers = FLOAT16.subnormal, table.rounding_layer(stack.ndim)
         moved = self._nudge(stack, FLOAT32.eps, self._xp.minimum(abs(stack[:1]), least))
         return self._xp.where(layers & (abs(stack) < least / 2), 0, moved)
 
     def _run(self, step: Step, inputs: Sequence[Draws]) -> list[Stack]:
         return step.run_wide([x.stack for x in inputs], self._xp)
 
-    def _is_blurred(self, exact: bool) -> bool:
+    def _may_fall_either_way(self, exact: bool) -> bool:
+        """Whether a kernel's own rounding may put a number on the other side of a threshold."""
         return self._rules.either_way and self._count > 0 and not exact
 
     def _is_lossless(self, cast: Step, exact: bool) -> bool:
@@ -148,7 +148,7 @@ class Rounding(Hook[Draws]):
     def _picked(self, step: Step, inputs: list[Draws], exact: bool) -> list[Stack]:
         """The positions that a sort returns stay the truth's, like the outcome of any comparison."""
         results = self._run(step, inputs)
-        if self._is_blurred(exact):
+        if self._may_fall_either_way(exact):
             return results
         return [y if is_floating(y) else y[:1] for y in results]
 
@@ -159,7 +159,7 @@ class Rounding(Hook[Draws]):
         frozen = [x.stack[:1] if i in deciders else x.stack for i, x in enumerate(inputs)]
         decided = step.run_wide(frozen, self._xp)
         reaches = {i: self._reach(inputs[i].stack) for i in deciders if not inputs[i].exact}
-        if not self._is_blurred(exact) or not reaches:
+        if not self._may_fall_either_way(exact) or not reaches:
             return decided
         if step.kind is StepKind.COMPARISON:
             a, b, *reach = aligned([*frozen, *reaches.values()])
@@ -171,6 +171,7 @@ class Rounding(Hook[Draws]):
         return results
 
     def _reach(self, stack: Stack) -> Stack:
+        """For each draw, how far from the truth a threshold may lie and count as crossed."""
         reach = _REACH * abs(stack - stack[:1])
         return self._xp.where(self._xp.isfinite(reach), reach, 0)
 
@@ -183,7 +184,7 @@ class Rounding(Hook[Draws]):
         results = []
         for y in stacks:
             rounded = decided = self._narrowed(y[:1], format) if is_floating(y) else y
-            if self._is_blurred(exact) and is_floating(y):
+            if self._may_fall_either_way(exact) and is_floating(y):
                 for sign in (1, -1):
                     pushed = self._narrowed(y[:1] + sign * self._reach(y), format)
                     rounded = self._where_it_differs(pushed, decided, rounded)
@@ -194,6 +195,7 @@ class Rounding(Hook[Draws]):
         return self._backend.round(stack, format)
 
     def _rounded(self, step: Step, inputs: list[Draws], varying: bool) -> list[Stack]:
+        """The results of a step that rounds. What kind of step it is decides how far they, and its operands, move."""
         eps, stacks = self._eps, [x.stack for x in inputs]
         if not eps:
             return step.run_wide(stacks, self._xp)
@@ -232,7 +234,7 @@ class Rounding(Hook[Draws]):
         results = []
         for y in step.run_wide([self._nudge(x, scatter / precision.limit) for x in stacks], self._xp):
             y = self._nudge(y, max(eps, max(scatter, bias) / precision.limit))
-            layers = self._table.rounds_constants.reshape(-1, *[1] * (y.ndim - 1))
+            layers = self._table.rounding_layer(y.ndim)
             results.append(self._xp.where(layers, y * (1 - bias), y) if is_floating(y) else y)
         return results
 
@@ -297,11 +299,8 @@ class Rounding(Hook[Draws]):
 
     def _nudge_in_parts(self, stack: Stack, eps: float, table: Noise) -> Stack:
         """The same by value, for a long array. Its keys would take several times its own memory."""
-        offset, apart, flat = (
-            self._offsets.randrange(PERIOD),
-            not self._rules.elementwise,
-            stack.reshape(len(stack), -1),
-        )
+        offset, apart = self._offsets.randrange(PERIOD), not self._rules.elementwise
+        flat = stack.reshape(len(stack), -1)
         found = self._xp.empty((len(table.u), flat.shape[1]), dtype=flat.dtype, device=flat.device)
         for first in range(0, flat.shape[1], _AT_ONCE):
             part = flat[:, first : first + _AT_ONCE]

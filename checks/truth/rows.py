@@ -17,7 +17,7 @@ from checks.truth.reference import Reference
 from refops.toolkit import is_array
 
 _SMALL = 8  # the length of the other axes in the trial
-_ROWS, _FIRST_PART = 5, 2
+_ROWS, _FIRST_PART = 5, 2  # the trial has so many rows, and is done again in two unequal parts
 _PERIOD = 4099  # of the numbers in a trial with long rows: a prime, so that the rows differ
 _KNOWN: Any = weakref.WeakKeyDictionary()  # for each reference that is slow to try, by the form of its arguments
 _SAME = 1e-9  # float64 sums in another order agree far more closely
@@ -109,11 +109,10 @@ def _small(x: Any, axis: int | None, rng: np.random.Generator) -> np.ndarray:
 
 def _typical(y: np.ndarray) -> float:
     """An element that cancels keeps the error of the others."""
-    return (
-        float(np.nan_to_num(abs(y[..., :_PERIOD] if y.ndim else y).mean(), posinf=0))
-        if y.size and is_floating(y)
-        else 0
-    )
+    if not y.size or not is_floating(y):
+        return 0
+    sample = y[..., :_PERIOD] if y.ndim else y
+    return float(np.nan_to_num(abs(sample).mean(), posinf=0))
 
 
 def _one_row(x: Any, axis: int | None) -> Like:

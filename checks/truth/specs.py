@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -121,7 +121,7 @@ def like_examples(spec: Spec, examples: Sequence[np.ndarray]) -> Spec:
         own = dict(zip(reversed(arg.dims.split()), reversed(shape), strict=False))
         if len(spec.along) == 1 and spec.along[0] in own:
             along = (own[spec.along[0]],)
-    return _by_size(spec, shapes, first[:1], along, _other_sizes(shapes, {*first[:1], *along}), kept={1})
+    return _by_size(spec, shapes, first[:1], along, _other_sizes(shapes, {*first[:1], *along}))
 
 
 def _like_example(spec: Spec, position: int, example: Any) -> Spec:
@@ -152,18 +152,13 @@ def _names(arguments: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> dict[
 
 
 def _by_size(
-    spec: Spec,
-    shapes: Sequence[tuple[int, ...]],
-    batch: Sequence[int],
-    along: Sequence[int],
-    others: Sequence[int],
-    kept: Collection[int],
+    spec: Spec, shapes: Sequence[tuple[int, ...]], batch: Sequence[int], along: Sequence[int], others: Sequence[int]
 ) -> Spec:
-    """Those of the sizes `kept` do not vary."""
+    """For examples that lack the declared form. Dimensions go by their sizes, and those of size 1 do not vary."""
     named = _names(list(spec.args), shapes)
 
     def varying(sizes: Sequence[int]) -> tuple[str, ...]:
-        return tuple(named[n] for n in sizes if n not in kept)
+        return tuple(named[n] for n in sizes if n != 1)
 
     dims = [" ".join(named[n] for n in shape) for shape in shapes]
     return dataclasses.replace(

@@ -10,12 +10,15 @@ _FLUSH_OF_ONE_STEP = 2
 _FLUSH_OF_MANY_STEPS = 1e8  # after two more factors of 1e4, the largest ordinary magnitude
 # Of a row's mean unit in a half type. Tensor cores truncate their float32 sums, which shows where a sum cancels.
 _ACCUMULATOR = 1 / 64
+# A tolerance above this share of the typical size swamps an element. That size is the array's largest, or for an
+# elementwise op the element's own, and never less than 1: an absolute error far below 1 is worth judging.
+_SWAMPING = 1 / 2
 
 
 class Units(NamedTuple):
     tight: Any  # an error within `limit` of these passes
     loose: Any  # one within `limit` of these is a note
-    swamped: Any  # where rounding alone can move the element by half the size of the results, or of 1
+    swamped: Any  # where the tight tolerance is so wide that an element within it says nothing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Tolerance:
         return self.format.tiny * (_FLUSH_OF_ONE_STEP if self.elementwise else _FLUSH_OF_MANY_STEPS)
 
     def units(self, xp: Any, truth: Any, wobble: Any, floor: Any) -> Units:
-        """`floor` is an absolute error that the loose unit allows."""
+        """`floor` is an absolute error that the loose unit allows. A row is the last axis of the output."""
         if self.format is None:
             return Units(0.0, 0.0, xp.asarray(wobble) > 0)
         if self.exact:
@@ -66,7 +69,7 @@ class Tolerance:
         size, tight = abs(truth), self.rounding(xp, truth) + wobble
         defined = xp.isfinite(size)
         typical = xp.maximum(size, 1) if self.elementwise else xp.max(xp.where(defined, size, 0), initial=1)
-        swamped = defined & ~(self.limit * tight <= typical / 2)
+        swamped = defined & ~(self.limit * tight <= _SWAMPING * typical)
         loose = tight + floor
         if not self.elementwise and not self.format.only_stores:
             shared = wobble if self.precision.only_stores_half else tight  # a store's rounding is the element's own
