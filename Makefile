@@ -5,9 +5,10 @@
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 VENV ?= .venv
-# CUDA 13 needs driver 580 or later.
-DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -oE '^[0-9]+' | head -1)
-CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+# So that the numbers in CUDA_VISIBLE_DEVICES are those that nvidia-smi shows.
+export CUDA_DEVICE_ORDER ?= PCI_BUS_ID
+# cuda13, cuda12 or nothing. To choose yourself:  make run CUDA=cuda12
+CUDA := $(if $(PYTHON),$(shell $(PYTHON) scripts/cuda_extra.py))
 TORCH ?= torch==2.13.0
 
 .PHONY: run test lint
