@@ -1,6 +1,8 @@
 """Shared by the tests."""
 
+import json
 import linecache
+import pathlib
 
 import jax
 import numpy as np
@@ -38,3 +40,7 @@ def assert_blames(origin, primitive=None, phase=None):
     """The line must be marked as the guilty one."""
     assert "# guilty" in linecache.getline(origin.file, origin.line), str(origin)
     assert primitive in (None, origin.primitive) and phase in (None, origin.phase), str(origin)
+
+
+def stored(name):
+    return json.loads(pathlib.Path(name).read_text())

@@ -1,4 +1,4 @@
-"""Which libraries and devices a run uses."""
+"""What a report records of its run: the libraries, the devices and the flags."""
 
 import importlib.metadata
 import platform
@@ -6,8 +6,17 @@ import sys
 from typing import Any
 
 import refops
+from checks.cli.options import Options
 from checks.core.devices import cpu_description, is_gpu
 from checks.frameworks.function import Function
+
+_RECORDED = """subject reference examples problem writes sizes op device dtype case skip params shapes precision order
+    effort thorough sweep outputs"""
+
+
+def settings(options: Options) -> dict[str, Any]:
+    given = {name: options.flags[name].value for name in _RECORDED.split() if options.flags[name].present}
+    return given | {"seed": options.seed, "shard": "{}/{}".format(*options.shard)}
 
 
 def environment(adapter: type[Function], devices: tuple[str, ...]) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def _flags() -> flags.FlagValues:
         "precision": "tf32, float16, bfloat16 or fast_accum, if the subject is meant to lose precision so.",
         "effort": "quick for three shapes; thorough for offsets and sizes above 2^31 too. Default: default.",
         "known": "A TOML file of known findings, which do not count as failures.",
-        "baseline": "An earlier JSON report. Only findings that are new since then fail.",
+        "baseline": "An earlier JSON report. Only what is new, worse or no longer checked since then fails.",
         "shard": "i/n: run the i-th of n parts of the work, counting from 1.",
         "json": "Write the report to this file as JSON.",
         "html": "Write the report to this file as one web page.",
@@ -80,7 +80,7 @@ def _flags() -> flags.FlagValues:
     )
     flags.DEFINE_integer("seed", 0, "The seed of the generated inputs. Default: 0.", flag_values=values)
     flags.DEFINE_integer("workers", None, "Processes to run at once. Default: one per core.", 1, flag_values=values)
-    text = "Seconds until one check counts as hung. Default: 120; with --problem, 600 for each whole problem."
+    text = "Seconds until one call or import counts as hung. Default: 120; with --problem, 600 for each whole problem."
     flags.DEFINE_float("timeout", USUAL_TIMEOUT, text, 0.1, flag_values=values)
     values.set_gnu_getopt()
     return values
@@ -163,7 +163,7 @@ def _require_a_whole_request(values: flags.FlagValues) -> None:
             raise UsageError(f"Cannot read --{name} {values[name].value!r}. Give it as my.module:fn or file.py:fn.")
 
 
-def parse(argv: Sequence[str]) -> Options:
+def read(argv: Sequence[str]) -> flags.FlagValues:
     values = _flags()
     try:
         rest = values(["refops", *argv])[1:]
@@ -173,6 +173,10 @@ def parse(argv: Sequence[str]) -> Options:
         values["merge"].value, rest = [*values.merge, *rest], []
     if rest:
         raise UsageError(f"Unexpected argument {rest[0]!r}. Name ops as --op relu,softmax; --help lists the flags.")
+    return values
+
+
+def checked(values: flags.FlagValues) -> Options:
     modes = [name for name in ("merge", "export", "judge", "sweep") if values[name].present]
     if len(modes) > 1 or bool(values.outputs) != (values.judge is not None):
         raise UsageError("Give only one of --merge, --export, --judge and --sweep. --judge and --outputs go together.")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from checks.cli import plan, problems
-from checks.cli.environment import environment
+from checks.cli.environment import environment, settings
 from checks.cli.options import Options
-from checks.cli.works import given_by
+from checks.cli.works import given_by, loaded
 from checks.core.case import matches
 from checks.core.devices import cores, host_memory, is_gpu
 from checks.core.errors import UsageError
@@ -16,30 +16,27 @@ from checks.core.words import Effort
 from checks.frameworks import registry
 from checks.kernels import session
 from checks.kernels.job import OWN
-from checks.kernels.loading import guess_framework, load
+from checks.kernels.loading import guess_framework
 from checks.kernels.request import usual_framework
 from checks.kernels.selection import require_possible
 from checks.kernels.workers import News, Pool, Send, Task
 from checks.report import terminal
 from checks.report.report import Report
 
-_WORKER_MEMORY = 2**31
+_WORKER_MEMORY = 2**31  # bytes that a worker takes, with its compiler and a framework
 _MOST_WORKERS = 16  # more gain nothing on one GPU
 _CORES_FOR_A_SWEEP = 4  # one sweep fills a device; a few at once keep it busy while the others compile
 _PROBLEMS_ON_A_GPU = 4  # at once; their inputs take gigabytes
-_RECORDED = """subject reference examples problem writes sizes op device dtype case skip params shapes precision order
-    effort thorough sweep"""
 
 
-def _survey(
-    send: Send, kernel: str | None, examples: str | None, framework: str | None, devices: tuple[str, ...]
-) -> None:
+def _survey(send: Send, addresses: dict[str, str], framework: str | None, devices: tuple[str, ...]) -> None:
     """Runs in a worker: the parent neither starts a GPU nor imports the user's code."""
-    if kernel:
-        load(kernel)
-    if kernel and examples and not framework:
-        framework = usual_framework(load(kernel), given_by(examples))
-    framework = framework or guess_framework(str(kernel))
+    if framework not in (None, OWN):
+        registry.adapter(str(framework))  # its own import does not count against the user's time
+    functions = {flag: loaded(send, address) for flag, address in addresses.items()}
+    if "examples" in addresses and not framework:
+        framework = usual_framework(functions["subject"], given_by(send, addresses["examples"]))
+    framework = framework or guess_framework(addresses["subject"])
     adapter = registry.adapter("jax" if framework == OWN else framework)
     if not devices:
         try:
@@ -53,8 +50,10 @@ def _survey(
 
 
 def survey(pool: Pool, options: Options) -> tuple[str, tuple[str, ...], dict[str, Any]]:
-    kernel = options.kernel if options.flags.problem is None else None
-    task = Task(_survey, (kernel, options.flags.examples, options.framework, options.devices))
+    flags = options.flags
+    named = {"subject": options.kernel, "reference": flags.reference, "examples": flags.examples}
+    addresses = {flag: address for flag, address in named.items() if address and flags.problem is None}
+    task = Task(_survey, (addresses, options.framework, options.devices))
     heard = {news: value for _, news, value in pool.run([task])}
     if News.RESULT not in heard:
         raise UsageError(f"The subject could not be loaded. {heard[News.LOST].message}")
@@ -143,10 +142,4 @@ def run(options: Options) -> Report:
         terminal.say("Interrupted. These are the results so far.", "bold", stderr=True)
     order = {name: i for i, name in enumerate(dict.fromkeys(work.topic.op for work in works))}
     results.sort(key=lambda r: (order[r.op], r.subject, repr(r.params), r.dtype != "float32", r.dtype))
-    settings = {name: flags[name].value for name in _RECORDED.split() if flags[name].present}
-    return Report(
-        results,
-        flags.strict,
-        found | {"run": settings | {"seed": options.seed, "shard": "{}/{}".format(*options.shard)}},
-        complete,
-    )
+    return Report(results, flags.strict, found | {"run": settings(options)}, complete)

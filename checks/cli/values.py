@@ -9,6 +9,9 @@ from typing import Any
 
 from checks.core.errors import UsageError
 
+# Python's parser raises the last two for text that is nested too deeply.
+_UNREADABLE = (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError)
+
 
 def read_words(values: Sequence[str], flag: str) -> list[str]:
     words = [word for value in values for word in re.split(r"[,\s]+", value) if word]
@@ -32,7 +35,7 @@ def read_sizes(text: str) -> dict[str, Any]:
     try:
         node: Any = ast.parse(text.strip().removeprefix("sizes="), mode="eval").body
         return {_value(name): _value(own) for name, own in zip(node.keys, node.values, strict=True)}
-    except (SyntaxError, ValueError, TypeError, AttributeError):
+    except _UNREADABLE:
         example = "{'K': (64, 128), 'T': range(16, 8193, 16)}"
         raise UsageError(f'Cannot read --sizes {text!r}. Write it like "{example}".') from None
 
@@ -54,14 +57,14 @@ def read_params(text: str) -> dict[str, Any]:
         if call.args or not all(keyword.arg for keyword in call.keywords):
             raise ValueError
         return {keyword.arg: _value(keyword.value) for keyword in call.keywords}
-    except (SyntaxError, ValueError, TypeError, AttributeError):
+    except _UNREADABLE:
         raise UsageError(f'Cannot read --params {text!r}. Write it like "axis=-1, keepdims=True".') from None
 
 
 def read_shapes(text: str) -> Any:
     try:
         found = ast.literal_eval(re.sub(r"(?<=\d)x(?=\d)", ",", text))
-    except (SyntaxError, ValueError):
+    except _UNREADABLE:
         raise UsageError(f'Cannot read --shapes {text!r}. Write it like "(4, 128)" or "[(4, 128), (128,)]".') from None
     return (found,) if isinstance(found, int) else found
 

@@ -1,7 +1,7 @@
 """The command's work on an op or on a reference of the user's, in the form in which it goes to a worker."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from checks.core.devices import is_gpu
@@ -14,7 +14,8 @@ from checks.kernels.job import OWN, Job
 from checks.kernels.loading import load
 from checks.kernels.reproduce import reported
 from checks.kernels.request import Request
-from checks.kernels.session import DeviceLost, Work, WorkerSite
+from checks.kernels.session import DeviceLost, Work, WorkerSite, loading
+from checks.kernels.workers import Send
 from checks.sweeps import driver
 
 
@@ -33,6 +34,8 @@ class OnAnOp(Work):
         job = self.job
         if not (job.framework.startswith((OWN, "jax")) or job.sweep or any(map(is_gpu, job.devices))):
             keep_jax_off_the_gpu()
+        if job.kernel is not None:
+            loaded(site.send, str(job.kernel))
         if not job.sweep:
             yield from site.run(job)
         elif not site.done:
@@ -62,18 +65,24 @@ class OnExamples(Work):
 
     def results(self, site: WorkerSite) -> Iterator[Result]:
         job, reference = self.job, str(self.job.reference)
-        given = dataclasses.replace(given_by(self.examples), params=job.params)
-        job = dataclasses.replace(
-            job, kernel=job.callable(), reference=load(reference) if ":" in reference else reference, title=self.topic
-        )
+        given = dataclasses.replace(given_by(site.send, self.examples), params=job.params)
+        job = dataclasses.replace(job, kernel=loaded(site.send, str(job.kernel)), title=self.topic)
+        if ":" in reference:
+            job = dataclasses.replace(job, reference=loaded(site.send, reference))
         return Request(job, given, self.dtypes).results(site)
 
 
-def given_by(address: str) -> Given:
+def loaded(send: Send, address: str) -> Callable[..., Any]:
+    with loading(send, address):
+        return load(address)
+
+
+def given_by(send: Send, address: str) -> Given:
     """What the function returns: a tuple or list of arguments, a dict of keywords, or one argument."""
-    make = load(address)
+    make = loaded(send, address)
     try:
-        made: Any = make()
+        with loading(send, address):
+            made: Any = make()
     except Exception as error:
         raise UsageError(
             f"--examples {address} raises {describe(error)}\nIt must take no argument, and return the kernel's."

@@ -1,12 +1,14 @@
 """Device names (`cpu` or `gpu`, with `:n` for any but the first), and what the host has."""
 
 import contextlib
+import math
 import os
 import pathlib
 import platform
 import re
 from typing import Any
 
+from checks.core import container
 from checks.core.errors import UsageError
 
 GIB = 2**30
@@ -52,11 +54,13 @@ def cpu_description() -> tuple[str, str]:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(count, container.cpu_limit()))
 
 
 def host_memory() -> float:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else float("inf")
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    return min(installed, container.memory_limit())
 
 
 def require_room(elements: int) -> None:

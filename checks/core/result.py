@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from checks.core.text import printable
 from checks.core.words import Kind, Mode, Quantity, Verdict
 
 EXTREME = "On an extreme input"
@@ -14,6 +15,8 @@ OVERRUN = "overrun"  # the symptom of a write past the end of an array
 TOO_LARGE = "too large"  # the symptom of a case for which there was no memory
 REMARK = "remark"  # the symptom of a row that is no check, and only says something about the run
 FATAL = "fatal"  # the symptom of an error that killed the device, which is never folded into a milder one
+ABANDONED = "abandoned"  # the symptom of the cases that were left after too many crashes
+NO_LONGER_MADE = "no longer made"  # the symptom of a check that passed in the baseline
 _MOST_ALSO = 4  # further checks that a printed finding names
 
 
@@ -54,6 +57,7 @@ class Result:
     sensitivity: float = 0.0  # a uniform relative error this large would have failed; 0 if that was not measured
     facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # about the bits, such as "deterministic"
     module: str = ""  # of an audit: the path of the layer that the op is in
+    error: float = 0.0  # of a failure, where `units` says little: in a half type as a whole, and in an exact op
 
     def __post_init__(self) -> None:
         for name, words in (("verdict", Verdict), ("kind", Kind), ("quantity", Quantity)):
@@ -91,7 +95,7 @@ class Result:
         return [*opening.splitlines(), *self.evidence, *(f"{name}: {text}" for name, text in labelled.items() if text)]
 
     def __str__(self) -> str:
-        return "\n  ".join([f"{self.verdict.upper()} {self._title}", *self._details])
+        return printable("\n  ".join([f"{self.verdict.upper()} {self._title}", *self._details]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +120,7 @@ class Observation:
     gradients: tuple[str, ...] = ()
     sensitivity: float = 0.0
     facts: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    error: float = 0.0
 
     @classmethod
     def unsupported(cls, message: str) -> "Observation":

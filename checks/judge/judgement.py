@@ -17,7 +17,7 @@ from checks.judge.statistics import Pattern, percent
 from checks.judge.summary import Summary
 from checks.truth.expected import Expected
 
-_LARGEST_STORED = 1e300  # JSON has no infinity
+LARGEST_STORED = 1e300  # JSON has no infinity
 _FAR_OFF = 10  # times the truth; from here on, a percentage says less than the numbers themselves
 
 
@@ -104,7 +104,8 @@ class Judgement:
 
     def worst_place(self) -> tuple[int, tuple[int, ...]]:
         """The output and the element that show the verdict best."""
-        index = int(np.argmax([summary.score + bool(summary.counts.any()) for summary in self.summaries]))
+        scores = [own.score + 1 if own.counts.any() else own.score for own in self.summaries]  # an empty one ranks last
+        index = int(np.argmax(scores))
         if self.pattern and self.only_a_pattern:
             index = self.pattern[0]
         return index, self.summaries[index].place
@@ -134,7 +135,7 @@ class Judgement:
             verdict,
             elements=int(self.counts.sum()),
             unjudged=int(self.counts[Mark.NOT_HELD] + self.counts[Mark.SWAMPED]),
-            units=float(f"{min(self.units, _LARGEST_STORED):.3g}"),
+            units=float(f"{min(self.units, LARGEST_STORED):.3g}"),
             sensitivity=self._sensitivity(),
             gradients=self._gradients(names),
         )
@@ -150,6 +151,7 @@ class Judgement:
             message=message,
             argument=names[expected.positions[index]] if len(expected.positions) > 1 else "",
             at=(index, *place),
+            error=_error(self.summaries[own]) if verdict is Verdict.FAIL else 0.0,
             wrong=int(self.counts[Mark.INACCURATE :].sum() if verdict is Verdict.FAIL else self.counts[worst]),
             evidence=(*evidence.show(expected, index, place, self.summaries[own].truth, returned), *details),
         )
@@ -172,3 +174,12 @@ class Judgement:
         if summary.units_there <= limit or not size:
             return [message]
         return [message, f"That is {summary.units_there:.3g} units, where rounding explains {limit}."]
+
+
+def _error(summary: Summary) -> float:
+    """A half type can be several per cent off within a few units, and an exact result has no unit at all."""
+    if summary.sums and summary.sums.truths:
+        found = statistics.relative_error(summary.sums)
+    else:
+        found = 0.0 if summary.units else summary.error / (float(abs(summary.truth)) or 1.0)
+    return float(f"{found:.3g}") if found < LARGEST_STORED else 0.0

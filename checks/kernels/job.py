@@ -30,9 +30,10 @@ from checks.kernels.binding import Binding
 from checks.kernels.domain import require_inside, require_structures, widest_that_works, within
 from checks.kernels.loading import load
 from checks.truth import specs
+from checks.truth.allowed_sizes import with_sizes
 from checks.truth.eager import EagerReference
 from checks.truth.expected import Expected
-from checks.truth.inference import inferred, with_sizes
+from checks.truth.inference import inferred
 from checks.truth.reference import Reference, reference_for
 from refops.toolkit import declaration_of
 
@@ -170,9 +171,10 @@ class Job:
         pinned = []
         for readings in pinned_candidates(self.shapes, spec):
             pinned.append(next(filter(suite.accepts, readings), readings[0]))
-            suite.outputs(suite.abstract(pinned[-1]))
+            arrays = suite.abstract(pinned[-1])
+            outputs = suite.outputs(arrays)
             for device in self.devices:
-                require_room_for(suite.abstract(pinned[-1]), device)
+                require_room_for(arrays, outputs, device)
         return dataclasses.replace(suite, scope=dataclasses.replace(scope, pinned=pinned))
 
     def _is_inside(self, suite: Suite) -> bool:

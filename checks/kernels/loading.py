@@ -21,7 +21,7 @@ _PACKAGES |= {"jaxlib": "jax", "refops": "jax", "numpy": "numpy", "scipy": "nump
 def _module(where: str) -> types.ModuleType:
     if not where.endswith(".py"):
         if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())
+            sys.path.insert(0, os.getcwd())  # as `python -m` has it, so a local file wins over an installed package
         return importlib.import_module(where)
     path = pathlib.Path(where).expanduser().resolve()
     if not path.is_file():

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from checks.report.text import printable
+from checks.core.text import printable
 
 _PATIENCE = 1.0  # seconds before anything is shown
 _PAUSE = 0.2  # between updates, which a notebook has to send

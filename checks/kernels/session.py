@@ -1,13 +1,14 @@
 """Runs work here, or in workers. After a crash or a hang in a worker, the work goes on from the next case."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from checks.core.result import REMARK, Observation, Result, Topic
+from checks.core.result import ABANDONED, REMARK, Observation, Result, Topic
 from checks.core.spec import Shapes
 from checks.core.words import Quantity, Verdict
 from checks.kernels.job import Job
@@ -37,11 +38,19 @@ class Site:
             raise DeviceLost
 
 
+@contextlib.contextmanager
+def loading(send: Send, address: str) -> Iterator[None]:
+    """In a worker: the user's code has as long to load as it has for one call."""
+    send(News.LOADING, address)
+    yield
+    send(News.LOADED, None)
+
+
 class WorkerSite(Site):
     """A worker. Before each call of the kernel, it sends the result that a crash would be."""
 
     def __init__(self, send: Send, done: Collection[tuple[int, str]]) -> None:
-        self._send, self.done, self._number = send, done, 0
+        self.send, self.done, self._number = send, done, 0
 
     def announcer(self, job: Job, if_lost: Result | None = None) -> Announce:
         number, line_for = self._number, functools.cache(functools.partial(reproducer, job))
@@ -54,7 +63,7 @@ class WorkerSite(Site):
                 sizes = job.suite.spec.sizes_or_axes(names, job.suite.abstract(shapes))
                 seen = seen.but(evidence=(shapes_line(names, shapes),), sizes=sizes)
             lost = if_lost or job.topic.result(case, quantity, device, seen, line_for(case))
-            self._send(News.RUNNING, ((number, case), lost))
+            self.send(News.RUNNING, ((number, case), lost))
 
         return announce
 
@@ -130,6 +139,7 @@ def _recover(pool: Pool, state: _Progress, seen: Observation | None) -> Iterator
     state.crashes += 1
     if last is None or state.crashes >= state.work.most_crashes:
         gap = Observation.unsupported("The subject took its process down, so the remaining cases were not run.")
+        gap = gap.but(symptom=ABANDONED)
         like = last or state.work.lost(gap)
         yield Topic(like.op, like.subject, like.dtype, like.params).result("", Quantity.VALUE, like.device, gap)
         yield None

@@ -21,7 +21,7 @@ from checks.kernels.reproduce import names_in_the_caller
 from checks.kernels.request import Request, usual_device, usual_framework
 from checks.kernels.selection import NO_SUCH_FAMILY
 from checks.kernels.session import DeviceLost, Site
-from checks.report.report import Report, require_ok
+from checks.report.report import Report, any_abandoned, require_ok
 from checks.truth.reading import as_an_op
 
 
@@ -107,7 +107,7 @@ def verify(
     results, complete = (_in_a_worker(request, isolate), True) if isolate else _run(request)
     if not any(result.case or result.symptom not in (REMARK, NO_SUCH_FAMILY) for result in results):
         raise UsageError("No case is left to run. Check `cases` and `skip`.")
-    return Report(results, strict, complete=complete)
+    return Report(results, strict, complete=complete and not any_abandoned(results))
 
 
 def _run(request: Request) -> tuple[list[Result], bool]:

@@ -6,15 +6,11 @@ import dataclasses
 import enum
 import gc
 import math
-import multiprocessing
 import multiprocessing.connection
 import os
 import platform
-import signal
-import sys
 import time
 import traceback
-import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -23,17 +19,19 @@ import jax
 from checks.core.errors import UsageError
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
+from checks.kernels.processes import Child
 
 Send = Callable[..., None]
 USUAL_TIMEOUT = 120.0  # seconds for one call of the subject
-_SETUP = 600.0  # seconds for work that is not the subject's: importing, and computing the truth
-_TIME_TO_DIE = 5  # seconds between a closed pipe and the exit status
+_SETUP = 600.0  # seconds for work that is not the subject's: starting a worker, and computing the truth
 
 
 class News(enum.Enum):
     """What a worker says, and what comes with it."""
 
     STARTED = enum.auto()
+    LOADING = enum.auto()  # the address of the user's code that is about to be imported or called
+    LOADED = enum.auto()
     RUNNING = enum.auto()  # the case that the subject is about to run, and the result that a crash would be
     RESULT = enum.auto()
     FINISHED = enum.auto()
@@ -66,7 +64,6 @@ def _release_memory() -> None:
 
 
 def _serve(pipe: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     topic = None
@@ -88,35 +85,15 @@ def _serve(pipe: Any) -> None:
         os._exit(0)
 
 
-class _Worker:
+class _Worker(Child):
     def __init__(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs,))
-        # A new process would run the user's script again, unless that is hidden from it.
-        script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
-        try:
-            self.process.start()
-        finally:
-            sys.modules["__main__"] = script
-        theirs.close()
+        super().__init__(_serve)
         self.task: Task | None = None
         self.topic: object = None
-        self.deadline = 0.0
+        self.deadline, self.if_late = 0.0, ""
 
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.join()
-        self.pipe.close()
-
-    def last_words(self) -> str:
-        self.process.join(_TIME_TO_DIE)
-        code = self.process.exitcode or 0
-        return (
-            f"The process was killed by {signal.Signals(-code).name}."
-            if code < 0
-            else f"The process exited with status {code}."
-        )
+    def allow(self, seconds: float, what: str, setting: str = "") -> None:
+        self.deadline, self.if_late = time.monotonic() + seconds, f"{what} within {seconds:g} s{setting}."
 
 
 class Pool:
@@ -132,7 +109,7 @@ class Pool:
 
     def __exit__(self, *details: object) -> None:
         for worker in self._workers:
-            worker.process.kill()
+            worker.kill()
         for worker in self._workers:
             worker.stop()
 
@@ -159,7 +136,8 @@ class Pool:
                 own = [task for task in self.waiting if task.topic == worker.topic]
                 free = [task for task in self.waiting if task.topic not in taken]
                 worker.task = (own or free or self.waiting)[0]
-                worker.topic, worker.deadline = worker.task.topic, time.monotonic() + _SETUP
+                worker.topic = worker.task.topic
+                worker.allow(_SETUP, "A worker did not start")
                 self.waiting.remove(worker.task)
                 try:
                     worker.pipe.send(worker.task)
@@ -171,15 +149,18 @@ class Pool:
         task = worker.task
         assert task is not None
         try:
-            what = "It did not end" if task.limit < math.inf else "No answer"
-            hung = _lost(Kind.HUNG, f"{what} within {self._timeout:g} s (--timeout, or `isolate=`).")
-            news, value = worker.pipe.recv() if spoke else hung
+            news, value = worker.pipe.recv() if spoke else _lost(Kind.HUNG, worker.if_late)
         except (EOFError, OSError):
             news, value = _lost(Kind.CRASHED, worker.last_words())
-        if task.limit == math.inf:
-            worker.deadline = time.monotonic() + (self._timeout if news is News.RUNNING else max(_SETUP, self._timeout))
-        elif news is News.STARTED:
-            worker.deadline = time.monotonic() + task.limit
+        if task.limit < math.inf:
+            if news is News.STARTED:
+                worker.allow(task.limit, "It did not end", " (--timeout)")
+        elif news is News.LOADING:
+            worker.allow(self._timeout, f"{value} did not load", " (--timeout)")
+        elif news is News.RUNNING:
+            worker.allow(self._timeout, "No answer", " (--timeout, or `isolate=`)")
+        else:
+            worker.allow(max(_SETUP, self._timeout), "No answer", " (--timeout, or `isolate=`)")
         if news is News.REFUSED:
             raise UsageError(value)
         if news in (News.LOST, News.POISONED) or (news is News.FINISHED and task.is_alone):

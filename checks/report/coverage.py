@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from checks.core.result import OUTSIDE, REFUSED, Result
+from checks.core.text import printable
 from checks.core.words import Kind, Quantity, Verdict
 
 _MOST_DIMENSIONS, _MOST_NAMES = 8, 6  # in a printed line
@@ -71,7 +72,7 @@ class Coverage:
             yield f"A row's bits {'do not depend' if self.batch_invariant else 'depend'} on its batch."
 
     def __str__(self) -> str:
-        return "\n".join(self._lines())
+        return printable("\n".join(self._lines()))
 
 
 def _distinct(names: Iterable[str]) -> tuple[str, ...]:

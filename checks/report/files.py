@@ -4,10 +4,15 @@ import codecs
 import os
 import pathlib
 import tempfile
+import threading
+from collections.abc import Callable
+from typing import Any
 
 from checks.core.errors import UsageError
 
-_LARGEST = 2**30
+_LARGEST = 2**30  # bytes; the report of a thorough run takes a tenth of that
+_DEEPEST = 32  # lists and tables inside each other; refops writes five
+_OPEN_FILES = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 
 
 def read_text(path: str | os.PathLike[str], what: str) -> str:
@@ -27,6 +32,27 @@ def read_text(path: str | os.PathLike[str], what: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def parsed(parse: Callable[[str], Any], text: str, path: str | os.PathLike[str], what: str) -> Any:
+    """JSON or TOML, unless it is nested so deeply that Python could not print or write it."""
+    too_deep = UsageError(f"{path} is nested too deeply to be {what}. Check the path.")
+    try:
+        data = parse(text)
+    except RecursionError:
+        raise too_deep from None
+    level = [data]
+    for _ in range(_DEEPEST):
+        level = [one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)]
+        level = [inner for one in level for inner in one]
+    if level:
+        raise too_deep
+    return data
+
+
+def is_stream(path: str | os.PathLike[str]) -> bool:
+    """A pipe, a device or a file that is open already. It is written to, and never replaced."""
+    return os.path.abspath(path).startswith(_OPEN_FILES) or (os.path.exists(path) and not os.path.isfile(path))
+
+
 def check_writable(path: str) -> None:
     """Called before a run, so that its results are not lost at the end."""
     target = pathlib.Path(path)
@@ -34,7 +60,7 @@ def check_writable(path: str) -> None:
         if target.is_dir():
             raise IsADirectoryError(0, "it is a folder")
         target.parent.mkdir(parents=True, exist_ok=True)
-        if target.is_file() or not target.exists():
+        if not is_stream(path):
             tempfile.TemporaryFile(dir=target.resolve().parent).close()
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another file.") from None
@@ -43,15 +69,16 @@ def check_writable(path: str) -> None:
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
     target = pathlib.Path(path)
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    draft = target.resolve().with_name(f".{target.name}.{os.getpid()}.tmp")
+    draft = target.resolve().with_name(f".refops.{os.getpid()}.{threading.get_ident()}.tmp")
     try:
-        if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
-            target.write_bytes(data)
+        if is_stream(path):
+            with target.open("ab") as stream:
+                stream.write(data)
             return
         draft.write_bytes(data)
         draft.replace(target.resolve())
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another file.") from None
     finally:
-        if draft.exists():
+        if os.path.exists(draft):
             draft.unlink()

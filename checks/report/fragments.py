@@ -4,8 +4,8 @@ import html
 from collections.abc import Iterable, Mapping, Sequence
 
 from checks.core.result import Result
+from checks.core.text import printable
 from checks.core.words import Verdict
-from checks.report.text import printable
 
 Counts = Mapping[tuple[str, str], Mapping[str, int]]  # verdicts by device and dtype
 

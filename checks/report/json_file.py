@@ -3,19 +3,27 @@
 import dataclasses
 import json
 import math
-from collections.abc import Mapping, Sequence
+import typing
+from collections.abc import Mapping
 from typing import Any
 
 from checks.core.errors import UsageError
-from checks.core.result import EXTREME, Result
+from checks.core.result import ABANDONED, EXTREME, Result
 from checks.core.words import Kind, Verdict
-from checks.report.files import read_text
+from checks.report.files import parsed, read_text
 from checks.report.report import Report
+from checks.report.stored_types import require
 
 FORMAT, VERSION = "refops-report", 1
-_BLANK = Result(op="", subject="", device="", dtype="", case="", quantity="", verdict="")
+_WHAT = "a report written by --json"
 _FIELDS = {
     field.name: field.default is field.default_factory is dataclasses.MISSING for field in dataclasses.fields(Result)
+}
+_ITEMS: dict[str, Any] = {"at": int, "evidence": str, "also": str, "gradients": str, "sizes": int, "facts": (int, bool)}
+_IN_JSON: dict[Any, Any] = {tuple: list, Mapping: dict, float: (float, int)}
+_TYPES = {
+    field.name: _IN_JSON.get(typing.get_origin(field.type) or field.type, field.type)
+    for field in dataclasses.fields(Result)
 }
 
 
@@ -28,7 +36,7 @@ def decode_params(params: Mapping[str, Any]) -> dict[str, Any]:
     return {k: float(v) if v in ("inf", "-inf") else tuple(v) if isinstance(v, list) else v for k, v in params.items()}
 
 
-def _encode(result: Result) -> str:
+def encode(result: Result) -> str:
     found = {k: v for k, required in _FIELDS.items() if (v := getattr(result, k)) or required}
     return json.dumps(found | ({"params": encode_params(result.params)} if result.params else {}), allow_nan=False)
 
@@ -42,77 +50,62 @@ def dumps(report: Report) -> str:
         ).items()
     ]
     for key, results in (("failures", report.failures), ("notes", report.notes), ("results", report.results)):
-        lines += [f' "{key}": [', ",\n".join(f"  {_encode(r)}" for r in results), " ]" if key == "results" else " ],"]
+        lines += [f' "{key}": [', ",\n".join(f"  {encode(r)}" for r in results), " ]" if key == "results" else " ],"]
     return "\n".join(["{", *filter(None, lines), "}", ""])
 
 
-def read_versioned(path: Any, format: str, version: int, what: str) -> dict[str, Any]:
+def _read(path: str) -> dict[str, Any]:
     try:
-        data = json.loads(read_text(path, what))
+        data = parsed(json.loads, read_text(path, _WHAT), path, _WHAT)
     except json.JSONDecodeError as error:
-        raise UsageError(f"{path}, line {error.lineno}: {error.msg}. It should be {what}.") from None
-    except RecursionError:
+        raise UsageError(f"{path}, line {error.lineno}: {error.msg}. It should be {_WHAT}.") from None
+    except UsageError:
+        raise
+    except ValueError:  # a number of thousands of digits
         data = None
-    if not isinstance(data, dict) or data.get("format") != format or not isinstance(data.get("version"), int):
-        raise UsageError(f"{path} is not {what}.")
-    if data["version"] > version:
-        raise UsageError(f"{path} has format version {data['version']}; this refops reads up to {version}. Upgrade it.")
+    if not isinstance(data, dict) or data.get("format") != FORMAT or type(data.get("version")) is not int:
+        raise UsageError(f"{path} is not {_WHAT}.")
+    if data["version"] > VERSION:
+        raise UsageError(f"{path} has format version {data['version']}; this refops reads up to {VERSION}. Upgrade it.")
     return data
 
 
-def _type_of(field: str) -> Any:
-    blank = getattr(_BLANK, field)
-    if isinstance(blank, str):
-        return str
-    return int | float if isinstance(blank, float) else type(blank)
-
-
-def _decode(found: dict[str, Any]) -> Result:
-    fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in found.items() if k in _FIELDS}
+def _decode(found: Any) -> Result:
+    fields = {name: value for name, value in require("it", found, dict).items() if name in _FIELDS}
     for name, value in fields.items():
-        if not isinstance(value, _type_of(name)):
-            raise TypeError(f"{name} is {value!r}")
-    if fields.get("verdict") not in list(Verdict) or not all(
-        isinstance(line, str) for line in fields.get("evidence", ())
-    ):
-        raise TypeError(f"verdict is {fields.get('verdict')!r}")
-    if not all(isinstance(n, int) for n in (*fields.get("sizes", {}).values(), *fields.get("facts", {}).values())):
-        raise TypeError("sizes and facts must be whole numbers")
+        require(name, value, _TYPES[name], _ITEMS.get(name))
+    if lacking := [name for name, required in _FIELDS.items() if required and name not in fields]:
+        raise ValueError(f"it lacks {lacking[0]!r}")
+    if fields["verdict"] not in list(Verdict):
+        raise ValueError(f"its verdict is {fields['verdict']!r}")
+    json.dumps(fields.get("params"), allow_nan=False)
+    fields = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
     fields["params"] = decode_params(fields.get("params", {}))
     return Result(**_with_symptoms(fields))
 
 
 def _with_symptoms(fields: dict[str, Any]) -> dict[str, Any]:
-    """The first release stored neither `extreme` nor `symptom`. Its messages begin with them."""
-    message, implied = fields.get("message", ""), {}
+    """The first release stored neither `extreme` nor `symptom`. Its messages say them."""
+    message = fields.get("message", "")
+    implied: dict[str, Any] = {}
     if message.startswith(EXTREME):
         implied = {"extreme": True}
     elif fields.get("kind") == Kind.RAISED:
         implied = {"symptom": message.partition(":")[0]}
+    elif message.endswith("the remaining cases were not run."):
+        implied = {"symptom": ABANDONED}
     return implied | fields
 
 
 def load(path: str) -> Report:
-    data = read_versioned(path, FORMAT, VERSION, "a report written by --json")
+    data, where = _read(path), ""
     try:
-        environment = {key: dict(value) for key, value in data["environment"].items()}
-        return Report(list(map(_decode, data["results"])), bool(data["strict"]), environment, bool(data["complete"]))
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise UsageError(f"{path} is a damaged report ({error!r}). Write it again with --json.") from None
-
-
-def merge(paths: Sequence[str]) -> Report:
-    """The shards of one run. If one is missing, the result is incomplete and so not ok."""
-    reports = [load(path) for path in paths]
-    runs = [dict(report.environment.get("run", {})) for report in reports]
-    shards = [str(run.pop("shard", "1/1")) for run in runs]
-    counts = {shard.partition("/")[2] for shard in shards}
-    if counts != {"1"}:
-        if len(counts) > 1 or any(run != runs[0] for run in runs):
-            raise UsageError("These reports are shards of different runs. Give every shard the same flags.")
-        count = counts.pop()
-        if lacking := [f"{i}/{count}" for i in range(1, int(count) + 1) if f"{i}/{count}" not in shards]:
-            raise UsageError(f"Shard {', '.join(lacking)} is missing. Give the reports of all {count} shards.")
-    results = {_encode(r): r for report in reports for r in report.results}  # a file given twice counts once
-    environment = {**reports[0].environment, "run": runs[0]}
-    return Report(list(results.values()), any(r.strict for r in reports), environment, all(r.complete for r in reports))
+        strict, complete = (require(name, data.get(name), bool) for name in ("strict", "complete"))
+        environment = require("environment", data.get("environment"), dict, dict)
+        results = []
+        for number, found in enumerate(require("results", data.get("results"), list), 1):
+            where = f"in result {number}, "
+            results.append(_decode(found))
+    except ValueError as error:
+        raise UsageError(f"{path} is a damaged report: {where}{error}. Write it again with --json.") from None
+    return Report(results, strict, environment, complete)

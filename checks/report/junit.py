@@ -3,10 +3,10 @@
 from xml.etree import ElementTree
 
 from checks.core.result import Result
+from checks.core.text import printable
 from checks.core.words import Verdict
 from checks.report.findings import fold
 from checks.report.report import Report, is_a_check
-from checks.report.text import printable
 
 
 def _test(report: Report, results: list[Result]) -> ElementTree.Element:

@@ -13,9 +13,10 @@ from checks.core.errors import UsageError, unknown
 from checks.core.formats import parse_dtype
 from checks.core.result import Result
 from checks.core.words import QUANTITIES_OF_ORDER, Kind, Verdict
-from checks.report.files import read_text
+from checks.report.files import parsed, read_text
 
 VERSION = 1
+_WHAT = "a TOML file of known findings"
 KINDS = [kind for kind in Kind if kind not in (Kind.NONE, Kind.INTERNAL)]  # a failure of refops cannot be waived
 
 
@@ -26,6 +27,13 @@ def _choice(what: str, choices: Sequence[str]) -> Callable[[str], str]:
         return text.strip().lower()
 
     return parse
+
+
+def _any_name(text: str) -> str:
+    try:
+        return find_op(text).name
+    except UsageError:
+        return text.strip().lower()
 
 
 # The first five say where a finding is, the last two what it is.
@@ -56,11 +64,13 @@ class Entry:
         return self.covers(result) and result.kind in self.wanted.get("kind", KINDS)
 
 
-def load(path: str) -> list[Entry]:
-    text = read_text(path, "a TOML file of known findings")
+def load(path: str, names_ops: bool = True) -> list[Entry]:
+    """Unless it `names_ops`, `op` may also be the name of the user's own reference or problem."""
+    text = read_text(path, _WHAT)
+    keys = _KEYS if names_ops else _KEYS | {"op": _any_name}
     try:
         # [[Finding]] and [[finding]] are one list, and must stay in order.
-        data = tomllib.loads(re.sub(r"(?im)^(\s*)\[\[\s*finding\s*\]\]", r"\1[[finding]]", text))
+        data = parsed(tomllib.loads, re.sub(r"(?im)^(\s*)\[\[\s*finding\s*\]\]", r"\1[[finding]]", text), path, _WHAT)
     except tomllib.TOMLDecodeError as error:
         last = f"at line {len(text.splitlines())}"
         raise UsageError(f"{path} is not valid TOML: {str(error).replace('at end of document', last)}.") from None
@@ -73,14 +83,16 @@ def load(path: str) -> list[Entry]:
             line = (_lines_matching(rf"[\s\[]*{re.escape(key)}", lines) or [1])[0]
             raise UsageError(f"{path}, line {line}: unexpected {key!r}. Start each entry with [[finding]].")
     starts = _lines_matching(r"\s*\[\[\s*finding", lines)
-    return [_entry(table, f"{path}, line {starts[i] if i < len(starts) else 1}") for i, table in enumerate(tables)]
+    return [
+        _entry(table, f"{path}, line {starts[i] if i < len(starts) else 1}", keys) for i, table in enumerate(tables)
+    ]
 
 
 def _lines_matching(pattern: str, lines: Sequence[str]) -> list[int]:
     return [number for number, line in enumerate(lines, 1) if re.match(pattern, line)]
 
 
-def _entry(table: Any, where: str) -> Entry:
+def _entry(table: Any, where: str, keys: Mapping[str, Callable[[str], str]]) -> Entry:
     try:
         if not isinstance(table, dict):
             raise UsageError("start each entry with [[finding]].")
@@ -88,12 +100,12 @@ def _entry(table: Any, where: str) -> Entry:
         reason = fields.pop("reason", "")
         wanted = {}
         for key, value in fields.items():
-            if key not in _KEYS:
-                raise unknown("key", key, [*_KEYS, "reason"])
+            if key not in keys:
+                raise unknown("key", key, [*keys, "reason"])
             values = value if isinstance(value, list) else [value]
             if not values or not all(isinstance(one, str) for one in values):
                 raise UsageError(f"{key} must be text in quotes, or a list of such.")
-            wanted[key] = [_KEYS[key](one) for one in values]
+            wanted[key] = [keys[key](one) for one in values]
         if not isinstance(reason, str) or not reason.strip() or "op" not in wanted:
             raise UsageError('each entry needs op = "..." and reason = "...".')
     except UsageError as error:

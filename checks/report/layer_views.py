@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from checks.core.errors import UsageError
+from checks.core.text import printable
 from checks.core.words import Verdict
 from checks.report.fragments import text
-from checks.report.text import printable
 
 _MOST_ROWS = 24  # that are printed
 _COLOURS: dict[str, str] = {

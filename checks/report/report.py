@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from checks.core.errors import UsageError
-from checks.core.result import OUTSIDE, REFUSED, REMARK, Result
+from checks.core.result import ABANDONED, OUTSIDE, REFUSED, REMARK, Result
+from checks.core.text import printable
 from checks.core.words import Kind, Quantity, Verdict
 from checks.report import advice, files, fragments
 from checks.report.coverage import Coverage
@@ -127,7 +128,7 @@ class Report:
 
     def __str__(self) -> str:
         notes = [] if self.strict else [f"NOTE {r._title}: {r.message}" for r in self.notes]
-        return "\n".join([*map(str, self.failures), *notes, *self._scope(), self._headline()])
+        return printable("\n".join([*map(str, self.failures), *notes, *self._scope(), self._headline()]))
 
     def __repr__(self) -> str:
         return f"<Report: {self._headline()}>"
@@ -138,6 +139,11 @@ def is_a_check(result: Result) -> bool:
     if result.verdict == Verdict.NOTE:
         return result.kind not in (Kind.SWAMPED, Kind.RAISED)
     return result.verdict != Verdict.UNSUPPORTED and "batch_invariant" not in result.facts
+
+
+def any_abandoned(results: Sequence[Result]) -> bool:
+    """Whether cases were left because the subject kept crashing. The run is then not complete."""
+    return any(r.symptom == ABANDONED for r in results)
 
 
 def require_ok(report: Report) -> Report:

@@ -2,7 +2,10 @@
 
 import collections
 import contextlib
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -10,9 +13,9 @@ from rich.table import Table
 from rich.text import Text
 
 from checks.core.result import Result
+from checks.core.text import printable
 from checks.core.words import Verdict
 from checks.report.report import Report
-from checks.report.text import printable
 
 _STYLES: dict[str, str] = {
     Verdict.PASS: "green",
@@ -24,14 +27,36 @@ _STYLES: dict[str, str] = {
 _FEW = 6  # notes, or ops in a line; more than these are summed up
 
 
+class _Lasting:
+    """A stream whose reader may go away, as after a hang-up. The run goes on, so that its reports are written."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+
+def _console(stderr: bool = False, soft_wrap: bool = False) -> Console:
+    stream: Any = _Lasting(sys.stderr if stderr else sys.stdout)
+    return Console(file=stream, soft_wrap=soft_wrap)
+
+
 def say(text: str, style: str = "", *, stderr: bool = False) -> None:
-    console = Console(stderr=stderr, soft_wrap=True)
+    console = _console(stderr, soft_wrap=True)
     console.print(Text(printable(text).encode(console.encoding, "replace").decode(console.encoding), style))
 
 
 @contextlib.contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[], None]]:
-    console = Console(stderr=True)
+    console = _console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=total)
@@ -90,4 +115,4 @@ def show(report: Report, notes_in_full: bool) -> None:
     for place, counts in report._counts().items():
         cells = [Text(f"{counts[v]:,}", _STYLES[v] if counts[v] else "dim") for v in Verdict]
         table.add_row(*(Text(printable(name)) for name in place), *cells)
-    Console().print(table)
+    _console().print(table)

@@ -22,10 +22,17 @@ function store(folder, entry, x)
     write(joinpath(folder, entry["file"]), x isa Number ? x : Array(flip(x)))
 end
 
+function store_all(folder, entries, found)
+    arrays = found isa Tuple || found isa Vector{<:AbstractArray} ? found : (found,)
+    length(arrays) >= length(entries) || error("$(length(arrays)) arrays, where $(length(entries)) are due")
+    foreach((entry, x) -> store(folder, entry, x), entries, arrays)
+end
+
 """
     compute(kernels, cases, outputs)
 
 `kernels[op](inputs...; params...)` returns the value and a pullback from a cotangent to a tuple of gradients.
+An op with several outputs returns a tuple of values, and its pullback takes a cotangent for each floating one.
 """
 function compute(kernels, cases, outputs)
     manifest = TOML.parsefile(joinpath(cases, "cases.toml"))
@@ -38,11 +45,9 @@ function compute(kernels, cases, outputs)
         try
             params = (Symbol(name) => value for (name, value) in case["params"])
             value, pullback = kernels[case["op"]]((load(cases, x) for x in case["inputs"])...; params...)
-            store(outputs, case["values"][1], value)
+            store_all(outputs, case["values"], value)
             isempty(case["gradients"]) && continue
-            for (entry, gradient) in zip(case["gradients"], pullback(load(cases, case["cotangents"][1])))
-                store(outputs, entry, gradient)
-            end
+            store_all(outputs, case["gradients"], pullback((load(cases, g) for g in case["cotangents"])...))
         catch problem
             write(failure, sprint(showerror, problem))
         end

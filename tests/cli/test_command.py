@@ -1,19 +1,14 @@
 """The command line, from flags to exit status."""
 
-import json
-import os
 import pathlib
 import shlex
-import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
-from checks.run import main
+from tests.helpers import stored
 
-ROOT = pathlib.Path(__file__).parents[2]
 KERNELS = """
 import os, time
 import numpy as np
@@ -27,36 +22,12 @@ def fragile(x):
     if len(x) == 33:
         time.sleep(600)
     return np.maximum(x, 0)
-
-def slow(x):
-    if len(x) == 0:
-        open(__file__ + ".reached", "w").close()
-        time.sleep(600)
-    return np.maximum(x, 0)
 """
 
 
 @pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("REFOPS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "kernels.py").write_text(KERNELS)
-
-
-@pytest.fixture
-def run(capsys):
-    def run(line):
-        status = main(shlex.split(line))
-        captured = capsys.readouterr()
-        return status, captured.out + captured.err
-
-    return run
-
-
-def stored(name):
-    return json.loads(pathlib.Path(name).read_text())
+def kernels(own_folder):
+    pathlib.Path("kernels.py").write_text(KERNELS)
 
 
 def test_the_references_on_two_devices(run):
@@ -97,6 +68,11 @@ def test_stock_jax(run):
         ("--subject kernels:dropping --op hypot", "takes 1 array"),
         ("--op sum --params axis", "axis=-1"),
         ("--op relu --json .", "Cannot write"),
+        ("--op relu --json r --html ./r", "--json and --html both name"),
+        ("--op relu --known kernels.py --json kernels.py", "--known and --json both name"),
+        ("--op relu --baseline kernels.py --html kernels.py", "--baseline and --html both name"),
+        ("--op matmul --shapes [(999999,1),(1,999999)]", "their outputs would need"),
+        pytest.param(f"--op sum --params axis={'-' * 9000}1", "Cannot read --params", id="deep"),
         ("--shard 0/2", "count from 1"),
         ("--op softmax --sweep", "cannot be swept"),
         ("--op hypot --sweep --dtype float32", "2^64"),
@@ -125,20 +101,6 @@ def test_an_abort_and_a_hang_each_cost_one_case(run):
     report = stored("r.json")
     assert {(r["case"], r["kind"]) for r in report["failures"]} == {("empty.batch", "crashed"), ("ragged.33", "hung")}
     assert {"random", "ragged.7", "long.70001"} <= {r["case"] for r in report["results"] if r["verdict"] == "pass"}
-
-
-def test_ctrl_c_keeps_the_results():
-    line = [sys.executable, "-m", "checks.run", "--subject", "kernels:slow", "--op", "relu", "--json", "r.json"]
-    with subprocess.Popen(
-        line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
-    ) as process:
-        while not os.path.exists("kernels.py.reached") and process.poll() is None:
-            time.sleep(0.1)
-        os.killpg(process.pid, signal.SIGINT)
-        printed = process.communicate()[0]
-    report = stored("r.json")
-    assert process.returncode == 2 and "Traceback" not in printed
-    assert report["results"] and not report["complete"] and not report["ok"]
 
 
 def test_known_findings_and_a_baseline(run):

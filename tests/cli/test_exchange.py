@@ -1,6 +1,7 @@
 """Cases for other languages, and the outputs that come back."""
 
 import pathlib
+import re
 import shutil
 import subprocess
 import tomllib
@@ -59,13 +60,49 @@ def test_a_missing_truncated_or_huge_output_is_named(judge, tmp_path, file, size
         ('"00000-abs.input', '"../00000-abs.input', "plain file name"),
         ("version = 1", "version = 2", "version"),
         ("op =", "po =", "lacks 'op'"),
+        ("extreme = false", 'extreme = "false"', "extreme is 'false', where true or false is due"),
+        ('op = "abs"', "op = 3", "op is 3"),
+        ("unset = []", 'unset = "x"', "where a list is due"),
+        ("shape = [1024]", 'shape = ["1024"]', "a whole number"),
+        ('gradients = [{name = "x"', 'gradients = [{name = "y"', "the gradients should be those of x"),
+        ("unset = []", "unset = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_a_damaged_manifest(judge, tmp_path, old, new, said):
     manifest = tmp_path / "cases" / "cases.toml"
     manifest.write_text(manifest.read_text().replace(old, new))
     status, printed = judge("a")
     assert status == 2 and said in printed and "cases.toml" in printed
+
+
+@pytest.mark.parametrize("has_a_count", [True, False])
+def test_a_manifest_that_is_cut_short(judge, tmp_path, has_a_count):
+    manifest = tmp_path / "cases" / "cases.toml"
+    text = manifest.read_text().rpartition("[[case]]")[0]
+    manifest.write_text(text if has_a_count else re.sub(r"count = \d+", "", text))
+    status, printed = judge("a")
+    assert status == 2 and "were exported" in printed
+
+
+@pytest.mark.parametrize("flag", ["--op abs,gelu", "--case random,masked", "--dtype bfloat16", "--order 2"])
+def test_what_was_never_exported_is_no_pass(judge, tmp_path, capsys, flag):
+    assert main(["--judge", str(tmp_path / "cases"), "--outputs", str(tmp_path / "a"), *flag.split()]) == 2
+    assert "has no case for" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("order", ["0", "1"])
+def test_an_error_counts_beside_old_outputs(judge, tmp_path, order):
+    assert main(["--export", str(tmp_path / order), "--op", "abs", "--skip", "long", "--order", order]) == 0
+    assert judge("a", cases=order)[0] == 0
+    (tmp_path / "a" / "00000-abs.error").write_text("boom")
+    status, printed = judge("a", cases=order)
+    assert status == 1 and "boom" in printed
+
+
+def test_an_output_that_could_not_be_read_back_is_not_exported(tmp_path, capsys):
+    assert main(["--export", str(tmp_path / "c"), "--op", "matmul", "--shapes", "[(8200, 1), (1, 8200)]"]) == 2
+    assert "reads at most" in capsys.readouterr().err and not (tmp_path / "c").exists()
 
 
 def test_an_export_overwrites_nothing(judge, tmp_path):
@@ -107,7 +144,7 @@ def test_parameters_and_labels_survive_the_round_trip(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("julia"), reason="needs Julia")
 def test_the_julia_client(judge, tmp_path):
-    assert main(["--export", str(tmp_path / "both"), "--op", "relu,hypot"]) == 0
+    assert main(["--export", str(tmp_path / "both"), "--op", "relu,hypot,add_rms_norm"]) == 0
     for name in ("sound", "faulty"):
         subprocess.run(
             ["julia", ROOT / "examples/julia/kernels.jl", tmp_path / "both", tmp_path / name, name], check=True

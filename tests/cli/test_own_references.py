@@ -15,7 +15,7 @@ from checks.report.report import Report
 from checks.run import main
 
 torch = pytest.importorskip("torch")
-ROOT = pathlib.Path(__file__).parents[2]
+pytestmark = pytest.mark.usefixtures("own_folder")
 KERNELS = """
 import checks, torch
 
@@ -57,13 +57,6 @@ class ModelNew(torch.nn.Module):
         return {body}
 """
 LINEAR = "self.linear = torch.nn.Linear(width, 3)"
-
-
-@pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("REFOPS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.chdir(tmp_path)
 
 
 def write(name, template, body, init="", width=16):

@@ -49,6 +49,8 @@ def test_markup_stays_text_everywhere(marked_up, capsys):
         tags, text = tags_and_text(document)
         assert tags.count("script") == scripts and "img" not in tags and shown in text
     assert shown in ElementTree.fromstring(junit.dumps(marked_up)).find(".//failure").text
+    for printed in (str(marked_up), str(marked_up.failures[0])):
+        assert shown in printed and "\x1b" not in printed
     terminal.show(marked_up, notes_in_full=True)
     printed = capsys.readouterr().out
     assert shown in printed and "\x1b" not in printed

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from checks.cli.exchange.layout import FORMAT, MANIFEST, VERSION
+from checks.cases.suite import Suite
+from checks.cli.exchange.layout import FORMAT, MANIFEST, MOST_ELEMENTS, VERSION
 from checks.core.case import Case
 from checks.core.errors import UsageError
 from checks.core.formats import is_floating
@@ -55,6 +56,17 @@ def _entry(job: Job, case: Case, identifier: str, folder: pathlib.Path) -> dict[
     }
 
 
+def _require_readable(suite: Suite) -> None:
+    """What --judge would refuse is not written."""
+    for arrays in map(suite.abstract, suite.pinned):
+        largest = max(x.size for x in (*arrays, *suite.outputs(arrays)))
+        if largest > MOST_ELEMENTS:
+            raise UsageError(
+                f"These shapes give an array of {largest:,} elements, and --judge reads at most {MOST_ELEMENTS:,}. "
+                "Use smaller shapes."
+            )
+
+
 def export(jobs: Sequence[Job], path: str) -> int:
     folder = pathlib.Path(path)
     entries: list[Any] = []
@@ -62,6 +74,8 @@ def export(jobs: Sequence[Job], path: str) -> int:
         if folder.exists() and any(folder.iterdir()):
             raise UsageError(f"{folder} is not empty. Export to a new folder, so that nothing is overwritten or mixed.")
         cases = [(job, job.suite) for job in jobs]
+        for _, suite in cases:
+            _require_readable(suite)
         folder.mkdir(parents=True, exist_ok=True)
         for job, suite in cases:
             for case in suite.cases(job.only, job.skip):
@@ -74,5 +88,6 @@ def export(jobs: Sequence[Job], path: str) -> int:
     tables = [
         "\n".join(["[[case]]", *(f"{key} = {_toml(value)}" for key, value in entry.items())]) for entry in entries
     ]
-    write_atomically(folder / MANIFEST, "\n\n".join([f'format = "{FORMAT}"\nversion = {VERSION}', *tables]) + "\n")
+    head = f'format = "{FORMAT}"\nversion = {VERSION}\ncount = {len(entries)}'
+    write_atomically(folder / MANIFEST, "\n\n".join([head, *tables]) + "\n")
     return len(entries)

@@ -3,39 +3,22 @@
 import dataclasses
 import pathlib
 import shlex
-import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-import refops
-from checks.cli.exchange.layout import FORMAT, MANIFEST, VERSION, Stored
-from checks.core.arguments import find_op
+from checks.cli.exchange.manifest import Entry, entries
+from checks.cli.options import Options
 from checks.core.case import Case, matches
 from checks.core.errors import UsageError
-from checks.core.formats import Format, is_floating
 from checks.core.result import Observation, Result
 from checks.core.words import Kind, Mode, Quantity, Verdict
 from checks.frameworks.function import Outcome
 from checks.frameworks.numpy.function import NumpyFunction
-from checks.kernels.job import Job
 from checks.kernels.runner import Runner
 from checks.kernels.subject import Subject
-from checks.report.files import read_text
 from checks.truth.expected import Expected
-from refops.toolkit import declaration_of
 
 _LONGEST_ERROR = 600  # characters that are read of a program's own message
-
-
-@dataclasses.dataclass(frozen=True)
-class _Entry:
-    id: str
-    job: Job
-    case: Case
-    values: list[Stored]
-    gradients: list[Stored | None]  # for each floating input
 
 
 class _Folder(Subject):
@@ -43,14 +26,15 @@ class _Folder(Subject):
 
     can_run_again = False
 
-    def __init__(self, entry: _Entry, path: str) -> None:
+    def __init__(self, entry: Entry, path: str) -> None:
         super().__init__(entry.job, NumpyFunction(print, entry.job.call, "cpu"), lambda *where: None)
         self.entry, self.device, self._path = entry, path, pathlib.Path(path)
 
     def run(self, case: Case, quantity: Quantity, mode: Mode | None = None) -> Outcome | Observation:
         said, entry = self._path / f"{self.entry.id}.error", self.entry
+        # A program that wrote its values may have failed in the gradients, if any are due.
         has_values = all((self._path / stored.file).exists() for stored in entry.values)
-        if said.is_file() and (quantity is not Quantity.VALUE or not has_values):
+        if said.is_file() and (quantity is not Quantity.VALUE or not has_values or not case.cotangents):
             with said.open(errors="replace") as text:
                 return Observation(Verdict.ERROR, Kind.RAISED, f"{said}: {text.read(_LONGEST_ERROR).strip()}")
         try:
@@ -67,73 +51,47 @@ class _StoredRunner(Runner):
         return (Quantity.GRAD,) if value.case.cotangents else ()
 
 
-def _entry(found: Any, folder: pathlib.Path, precision: Format | None) -> _Entry:
-    op = find_op(found["op"])
-    arrays, cotangents = (tuple(Stored.parse(x).read(folder) for x in found[key]) for key in ("inputs", "cotangents"))
-    settings = dict.fromkeys(found["unset"]) | {
-        k: tuple(v) if isinstance(v, list) else v for k, v in found["params"].items()
-    }
-    params = {name: value for name, value in settings.items() if declaration_of(op).defaults.get(name, ...) != value}
-    job = Job(
-        reference=op.name,
-        framework="numpy",
-        kernel="outputs",
-        params=params,
-        dtype=None,
-        examples=arrays,
-        precision=precision,
-    )
-    due = [y.shape for y in job.truth.outputs(arrays) if is_floating(y)]
-    if cotangents and [g.shape for g in cotangents] != due:
-        raise ValueError(f"the cotangents should have the shapes {due}")
-    names, by_name = job.truth.argument_names(len(arrays)), {x["name"]: Stored.parse(x) for x in found["gradients"]}
-    roles = [arg.floating and arg.role != "target" for arg in job.truth.spec.arg_list]
-    tangents = tuple(np.zeros_like(x) if moves else None for x, moves in zip(arrays, roles, strict=False))
-    case = Case(str(found["name"]), arrays, cotangents, tangents, bool(found["extreme"]))
-    gradients = [by_name.get(name) for name, x in zip(names, arrays, strict=True) if is_floating(x)]
-    identifier = Stored.parse({"file": found["id"], "dtype": "bool", "shape": []}).file
-    return _Entry(identifier, job, case, list(map(Stored.parse, found["values"])), gradients)
+def _dtypes(entry: Entry) -> set[str]:
+    return {x.dtype.name for x in entry.case.arrays}
 
 
-def _entries(folder: pathlib.Path, precision: Format | None) -> Iterator[_Entry]:
-    path = folder / MANIFEST
-    try:
-        manifest = tomllib.loads(read_text(path, "the list of cases that --export writes"))
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}. Export the cases again.") from None
-    if (
-        manifest.get("format") != FORMAT
-        or manifest.get("version") != VERSION
-        or not isinstance(manifest.get("case"), list)
-    ):
+def _is_wanted(entry: Entry, options: Options) -> bool:
+    name = entry.case.name
+    if entry.job.truth.op not in options.ops or (options.dtypes and not _dtypes(entry) & set(options.dtypes)):
+        return False
+    if "extreme" in options.skip and entry.case.extreme:
+        return False
+    return (not options.only or matches(name, options.only)) and not matches(name, options.skip)
+
+
+def _require_exported(options: Options, judged: set[str], cases: set[str]) -> None:
+    """What was asked for by name must have been among the cases."""
+    flags = options.flags
+    asked = [f"--op {op.name}" for op in options.ops if flags.op] + [f"--dtype {name}" for name in options.dtypes]
+    asked += [f"--order {flags.order}"] if flags.order else []
+    lacking = [one for one in asked if one not in judged]
+    lacking += [f"--case {wanted}" for wanted in options.only if not any(matches(name, [wanted]) for name in cases)]
+    if lacking:
         raise UsageError(
-            f"{path} is not a list of cases in format version {VERSION}. Export them again, or upgrade refops."
+            f"{flags.judge} has no case for {', '.join(lacking)}, with the other flags. "
+            "Export the cases again with it, or leave it out."
         )
-    for number, found in enumerate(manifest["case"], 1):
-        try:
-            yield _entry(found, folder, precision)
-        except (KeyError, TypeError, ValueError, AttributeError, OSError) as error:
-            problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-            raise UsageError(f"{path}, case {number}: {problem}. Export the cases again.") from None
 
 
-def judge_outputs(
-    path: str,
-    outputs: Sequence[str],
-    ops: Sequence[refops.Op],
-    only: Sequence[str],
-    skip: Sequence[str],
-    precision: Format | None,
-) -> list[Result]:
+def judge_outputs(options: Options) -> list[Result]:
+    path, outputs = options.flags.judge, options.flags.outputs
     for folder in outputs:
         if not pathlib.Path(folder).is_dir():
             raise UsageError(f"There is no folder {folder}. --outputs names the folder that your program wrote.")
     runners: dict[Any, _StoredRunner] = {}
-    results = []
-    for entry in _entries(pathlib.Path(path), precision):
-        job, case = entry.job, entry.case
-        if job.truth.op not in ops or (only and not matches(case.name, only)) or matches(case.name, skip):
+    results, judged, cases = [], set[str](), set[str]()
+    for entry in entries(pathlib.Path(path), options.precision):
+        if not _is_wanted(entry, options):
             continue
+        job, case = entry.job, entry.case
+        judged |= {f"--op {job.truth.name}", f"--order {1 if case.cotangents else 0}"}
+        judged |= {f"--dtype {name}" for name in _dtypes(entry)}
+        cases.add(case.name)
         key = job.truth.name, repr(job.params), tuple(x.dtype for x in case.arrays)
         if key not in runners:
             runners[key] = _StoredRunner(job)
@@ -141,10 +99,11 @@ def judge_outputs(
         for result in runners[key].check(case):
             command = _command(path, outputs, entry, result.verdict == Verdict.NOTE)
             results.append(dataclasses.replace(result, reproduce=command) if result.reproduce else result)
+    _require_exported(options, judged, cases)
     return results
 
 
-def _command(path: str, outputs: Sequence[str], entry: _Entry, strict: bool) -> str:
+def _command(path: str, outputs: Sequence[str], entry: Entry, strict: bool) -> str:
     words = ["python", "-m", "checks.run", "--judge", path]
     for label in outputs:
         words += ["--outputs", label]

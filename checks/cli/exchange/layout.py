@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from checks.core.formats import NAMES
+from checks.report.stored_types import require
 
 FORMAT, VERSION, MANIFEST = "refops-cases", 1, "cases.toml"
-MOST_ELEMENTS = 2**26
+MOST_ELEMENTS = 2**26  # the host needs 15 GiB to judge an array of this size
+_MOST_AXES = 8  # no op takes more than five
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,13 +25,17 @@ class Stored:
 
     @classmethod
     def parse(cls, entry: Any) -> "Stored":
-        stored = cls(entry["file"], entry["dtype"], tuple(entry["shape"]))
+        stored = cls(
+            require("file", entry["file"], str),
+            require("dtype", entry["dtype"], str),
+            tuple(require("shape", entry["shape"], list, int)),
+        )
         if not re.fullmatch(r"\w[\w.+-]*", stored.file):
             raise ValueError(f"{stored.file!r} is not a plain file name")
         if stored.dtype not in (*NAMES, "int32", "bool"):
             raise ValueError(f"{stored.file} has the unknown dtype {stored.dtype!r}")
-        sizes = [n for n in stored.shape if type(n) is int and n >= 0]
-        if len(sizes) != len(stored.shape) or len(sizes) > 8 or math.prod(filter(None, sizes)) > MOST_ELEMENTS:
+        sizes = stored.shape
+        if min(sizes, default=0) < 0 or len(sizes) > _MOST_AXES or math.prod(filter(None, sizes)) > MOST_ELEMENTS:
             raise ValueError(
                 f"{stored.file} has the shape {list(stored.shape)}; at most {MOST_ELEMENTS} elements are read"
             )

@@ -18,7 +18,7 @@ from checks.frameworks.backend import Backend
 from checks.frameworks.jax.devices import jax_device, judging_device, plain_settings, quick_compilation
 from checks.frameworks.steps import draw
 
-_COPIES = 6  # of an argument: its own, the kernel's, two values, a cotangent and a gradient
+_COPIES = 3  # of an argument: its own, the kernel's and a gradient. Of an output: two values and a cotangent.
 _KEPT = 256  # compiled programs: those of a few runs of `verify`
 
 
@@ -131,14 +131,14 @@ class Rehearsal(Device):
             return self._program(function, settings, tree, leaves)[0]
 
 
-def require_room_for(arrays: Sequence[Any], device: str) -> None:
-    """Refuses arguments with which no kernel could even be run."""
+def require_room_for(arrays: Sequence[Any], outputs: Sequence[Any], device: str) -> None:
+    """Refuses shapes with which no kernel could even be run."""
     backend = Device(judging_device(device))
-    needed = _COPIES * sum(x.size * x.dtype.itemsize for x in arrays)
+    needed = _COPIES * sum(x.size * x.dtype.itemsize for x in (*arrays, *outputs))
     if needed > backend.free_memory():
         raise TooLarge(
-            f"Arrays of these shapes would need {needed / GIB:.1f} GiB of memory on {backend.name}, which has "
-            f"{backend.free_memory() / GIB:.1f} GiB free. Use smaller shapes."
+            f"These arguments and their outputs would need {needed / GIB:.1f} GiB of memory on {backend.name}, "
+            f"which has {backend.free_memory() / GIB:.1f} GiB free. Use smaller shapes."
         )
 
 
