@@ -97,6 +97,8 @@ def review(marked: Sequence[Marked], expected: Expected) -> bool:
             m.remark(where & m.failing, Mark.NOT_HELD)
         return True
     suspects = [suspect & where for suspect, where in zip(suspects, kinked, strict=True)]
+    # A gradient that the kernel need not give could be any, so it takes no part in what is judged jointly.
+    allowed = [np.full(m.marks.shape, np.inf) if m.having(Mark.NOT_HELD).all() else m.allowed for m in marked]
     found = subgradients.invalid(near, [m.actual for m in marked], allowed, suspects)
     for index, m in enumerate(marked):
         m.remark(suspects[index], Mark.SUBGRADIENT)

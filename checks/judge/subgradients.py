@@ -6,7 +6,7 @@ derivative is *probed* a rounding error away, in several directions.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ Arrays = Sequence[np.ndarray]
 Direction = Sequence[np.ndarray | None]  # one entry per argument
 
 _RANDOM_PROBES = 8  # each forwards and backwards
+_CONFIRMING_PROBES = 32  # each misses the middle place in a tie of three two times in three, so all do once in 400,000
 _MOST_ARGUMENTS = 8  # that are also moved by themselves
 _FAIR_SHARE = 1 / 4  # of the probes: a slope that fewer of them find is one corner among many
 _UNSEEN_IN_A_SUM = 3  # an output that sums many kinks can go this many times further than any probe took it
@@ -105,6 +106,13 @@ class Neighbourhood:
         ]
         self.probe([*along_axes, *(self.random_direction() for _ in range(_RANDOM_PROBES))])
 
+    def further(self) -> Iterator[Arrays]:
+        """The derivative at more probes, which are not kept."""
+        for _ in range(_CONFIRMING_PROBES):
+            direction = self.random_direction()
+            for share in (1, -1):
+                yield self.derivative_at(self.beside(direction, share))
+
     def direction_of(self, outputs: Arrays) -> Direction:
         """The direction in which a gradient like this rises fastest."""
         owned = dict(zip(self.owners, outputs, strict=True))
@@ -157,25 +165,33 @@ class _Claim:
         scores = [where * (1 + np.abs(np.nan_to_num(x))) for where, x in zip(self.suspects, self.claimed, strict=True)]
         return Invalid(list(self.suspects), *self._worst(scores), instead)
 
-    def _slack(self, stack: np.ndarray, allowed: np.ndarray, kinked: np.ndarray) -> np.ndarray | float:
-        """How far beyond the limits that the probes found there may be others."""
+    def _slack(self, index: int, outside: np.ndarray, kinked: np.ndarray) -> np.ndarray | float:
+        """How far beyond the limits that the probes found there may be others. The claim is that far `outside`."""
         if self.near.elementwise:
             return 0.0
+        stack, allowed = self.near.limits[index], self.allowed[index]
         widest = np.nan_to_num(np.abs(stack - stack[0])).max(initial=0)
         if not self.near.owners:
             return _UNSEEN_IN_A_SUM * widest
         # At a single kink the probes fall on its two sides alike, and both slopes are known exactly.
-        low, high = (np.abs(stack - end.reduce(stack, 0)) <= allowed for end in (np.fmin, np.fmax))
+        ends = np.fmin.reduce(stack, 0), np.fmax.reduce(stack, 0)
+        low, high = (np.abs(stack - end) <= allowed for end in ends)
         is_single = (low ^ high).all(0) & (np.minimum(low.mean(0), high.mean(0)) >= _FAIR_SHARE)
+        # Among many ties, a few look like that by chance. So if the verdict rests on it, a third slope is looked for.
+        decides = is_single & kinked & self.suspects[index] & (outside > 0) & (outside <= widest)
+        if decides.any():
+            for beside in self.near.further():
+                is_single &= ~np.all([np.abs(beside[index] - end) > allowed for end in ends], 0)
         # Where many meet, the element may take any slope that another one has shown.
         return np.where(is_single | ~kinked, 0, widest)
 
     def outside_the_range(self) -> Invalid | None:
         excesses, ranges = [], []
-        for stack, claimed, allowed, kinked in zip(*self._by_output(), self.near.kinks(self.allowed), strict=True):
+        kinks = self.near.kinks(self.allowed)
+        for index, (stack, claimed, allowed) in enumerate(zip(*self._by_output(), strict=True)):
             low, high = np.fmin.reduce(stack.real, 0), np.fmax.reduce(stack.real, 0)
             outside = np.maximum(low - claimed.real, claimed.real - high) - allowed
-            excess = 0 * low if np.iscomplexobj(stack) else outside - self._slack(stack, allowed, kinked)
+            excess = 0 * low if np.iscomplexobj(stack) else outside - self._slack(index, outside, kinks[index])
             excesses.append(np.nan_to_num(excess, posinf=0))
             ranges.append((low, high))
         excesses = [np.where(suspect, excess, 0) for suspect, excess in zip(self.suspects, excesses, strict=True)]

@@ -7,7 +7,7 @@ import pytest
 
 import checks
 import refops
-from tests.helpers import kinds, with_gradient
+from tests.helpers import kinds, normal, with_gradient
 
 
 def at_a_tie(first, second):
@@ -85,3 +85,23 @@ def test_a_kink_between_two_arguments_has_two_sides():
     relu = with_gradient(jax.nn.relu, lambda x, g: (g * jnp.where(x == 0, 1.5, x > 0),))
     with pytest.raises(AssertionError, match="subgradient"):
         checks.assert_gradients(lambda x, y: relu(x - y), np.float32([1, 2, 3]), np.float32([1, 0, 5]))
+
+
+@pytest.mark.parametrize(("share", "valid"), [(0, True), (1, True), (1.5, False)])
+def test_a_frozen_argument_takes_no_part_in_a_tie(share, valid):
+    report = checks.verify(at_a_tie(share, 1 - share), refops.maximum, dtypes="bfloat16", cases=["frozen"])
+    assert kinds(report.failures) == (set() if valid else {"invalid_subgradient"})
+
+
+def test_ties_that_look_like_a_single_kink_by_chance(torch):
+    options = {"framework": "torch", "dtypes": "bfloat16"}
+    assert checks.verify(lambda x: x.sort().values, refops.sort, cases="ragged+one_sign.1024.negative", **options).ok
+    pool, params = lambda x: torch.max_pool2d(x, 3, 2, 1), {"kernel": 3, "stride": 2, "padding": 1}
+    assert checks.verify(pool, refops.max_pool2d, params=params, cases=["zeros.all", "constant.1e3"], **options).ok
+
+
+def test_a_wrong_slope_at_a_single_kink_fails_among_a_hundred_thousand_elements():
+    relu = with_gradient(jax.nn.relu, lambda x, g: (g * jnp.where(x == 0, 1.2, x > 0),))
+    x = np.round(normal(64, 2048) * 100)
+    report = checks.verify(lambda x: relu(x).sum(-1), lambda x: refops.relu(x).sum(-1), x, cases=["example"])
+    assert kinds(report.failures) == {"invalid_subgradient"}

@@ -66,9 +66,9 @@ def test_another_exception_is_new():
 
 def test_a_gradient_that_has_gone_is_new(torch):
     def check(kernel):
-        return checks.verify(kernel, refops.mse_loss, framework="torch", cases=["random"])
+        return checks.verify(kernel, refops.mse_loss, params={"reduction": "none"}, framework="torch", cases=["random"])
 
-    loss = lambda x, y: (x - y).square().mean()
+    loss = lambda x, y: (x - y).square()
     before = check(loss)
     assert not news(check(lambda a, b: loss(a, b)), before)
     for kernel in (lambda x, y: loss(x, y).detach(), lambda x, y: loss(x, y.detach())):
