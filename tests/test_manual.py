@@ -19,7 +19,7 @@ from tests.test_docs import ROOT, blocks
 
 TUTORIAL, TOLERANCE = ROOT / "docs/tutorial.md", ROOT / "docs/tolerance.md"
 # These numbers change with the processor's speed or last bits, or with each new case, and no sentence rests on them.
-INCIDENTAL = r"[\d,]+(?= (?:launches|pass|more|elements, which))|(?<=uniform error of 0\.[45])\d"
+INCIDENTAL = r"[\d,]+(?= (?:launches|pass|more))|(?<=uniform error of 0\.[45])\d"
 
 
 def steady(text):
@@ -55,7 +55,7 @@ def test_the_tutorials_mended_kernel(folder, capsys):
     mend(folder / "swiglu.py")
     report = runpy.run_path(str(folder / "check.py"))["report"]
     assert steady(capsys.readouterr().out) == steady(blocks(TUTORIAL, "text")[-1])
-    assert {(r.case.split(".")[0], r.quantity) for r in report.results if r.unjudged} == {("frozen", "grad")}
+    assert not any(r.unjudged for r in report.results), "a frozen argument has no gradient to judge"
 
 
 def test_the_tutorials_test_passes(folder):

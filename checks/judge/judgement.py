@@ -131,10 +131,11 @@ class Judgement:
         if verdict is Verdict.UNSUPPORTED:
             return Observation.unsupported("The result has no elements, so nothing was compared.")
         names = expected.reference.argument_names(len(expected.case.arrays))
+        not_due = sum(math.prod(y.shape) for x, y in zip(self.actual, expected.like, strict=False) if x is None)
         seen = Observation(
             verdict,
-            elements=int(self.counts.sum()),
-            unjudged=int(self.counts[Mark.NOT_HELD] + self.counts[Mark.SWAMPED]),
+            elements=int(self.counts.sum()) - not_due,
+            unjudged=int(self.counts[Mark.NOT_HELD] + self.counts[Mark.SWAMPED]) - not_due,
             units=float(f"{min(self.units, LARGEST_STORED):.3g}"),
             sensitivity=self._sensitivity(),
             gradients=self._gradients(names),

@@ -52,6 +52,8 @@ def _about_sizes(results: Sequence[Result]) -> Iterator[str]:
     if not any(r.case == PLAIN for r in bad):
         bad = [r for r in bad if r._is_fault]
     good = [r.sizes for r in results if r.sizes and r.verdict in (Verdict.PASS, Verdict.NOTE) and r.case not in spoilt]
+    if any(r.case == PLAIN and r._is_fault and r.sizes in good for r in bad):
+        return  # no choice of sizes mends that
     left = [r.sizes for r in bad if r.sizes not in good and all(r.sizes.keys() == own.keys() for own in good)]
     rules, chosen = list(_rules(good)) if good else [], {}
     while left and rules:

@@ -20,6 +20,7 @@ from checks.frameworks.jax.devices import devices_of, jax_device, start_jax_frug
 from checks.frameworks.jax.function import JaxFunction
 from checks.frameworks.jax.packed import ReusedFunction
 from checks.frameworks.registry import adapter, parse_framework
+from checks.judge.judgement import LARGEST_STORED
 from checks.kernels.binding import Binding, names_of
 from checks.kernels.job import Job
 from checks.kernels.reproduce import reported
@@ -34,8 +35,7 @@ from checks.truth.reference import Reference, op_of
 
 MOST_BITS = 32  # of all arguments together
 _MOST_PASSES = 4  # each finds one more input in a row whose worst was excused; what is left counts as not judged
-_PARTS_IF_CROWDED = 32
-_LARGEST_STORED = 1e300  # JSON has no infinity
+_PARTS_IF_CROWDED = 32  # times smaller chunks, for a second try after the device has run out of memory
 
 
 def sweep(
@@ -66,14 +66,18 @@ def sweep(
         framework=framework,
         params=params or {},
         dtype=parse_dtype(dtype),
-        devices=every_device(parse_device(given), adapter(framework))
-        if str(given).isalpha()
-        else (parse_device(given),),
+        devices=_devices(given, adapter(framework)),
         order=order,
         precision=parse_precision(precision),
         sweep=True,
     )
     return run(_with_its_reading(job), strict)
+
+
+def _devices(given: Any, framework: type[Function]) -> tuple[str, ...]:
+    """A kind of device, without a number, stands for all of that kind."""
+    device = parse_device(given)
+    return every_device(device, framework) if str(given).isalpha() else (device,)
 
 
 def _with_its_reading(job: Job) -> Job:
@@ -194,7 +198,7 @@ def _summary(confirmer: Confirmer, tables: np.ndarray, first: int) -> tuple[Erro
         elements=len(confirmer.passes.span) * len(tables),
         wrong=total_of(tables, "suspect") if seen.verdict is Verdict.FAIL else 0,
         unjudged=confirmer.unjudged,
-        max_ulp=min(errors.max_ulp, _LARGEST_STORED),
+        max_ulp=min(errors.max_ulp, LARGEST_STORED),
         evidence=(*seen.evidence, f"Swept: {errors}"),
     )
 

@@ -8,7 +8,6 @@ from checks.cases.numbers import LARGEST, SMALLEST
 from checks.core.formats import FLOAT64, Format
 from checks.core.spec import Spec
 
-_HALF_BITS = 16
 _BIAS = 1023  # of float64's exponent
 
 
@@ -17,8 +16,9 @@ def bits_of(dtype: np.dtype) -> str:
 
 
 def patterns(number: Any, dtype: np.dtype, arity: int) -> list[Any]:
-    """The arguments with this number. A pair of half-type numbers is the two halves of it."""
-    parts = [number] if arity == 1 else [number >> _HALF_BITS, number & (2**_HALF_BITS - 1)]
+    """The arguments with this number. Each has its own share of the bits, and the first has the highest."""
+    bits = 8 * dtype.itemsize
+    parts = [number >> (bits * later) for later in reversed(range(arity))]  # the cast drops the bits above
     return [part.astype(bits_of(dtype)).view(dtype) for part in parts]
 
 

@@ -248,3 +248,10 @@ def test_a_report_is_saved_in_three_forms(tmp_path):
 def test_a_contract_that_cannot_be_meant_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call(jax.numpy.asarray(normal(4, 8)))
+
+
+def test_no_sizes_are_advised_where_the_values_are_at_fault():
+    square_of_positive = lambda x: np.exp2(2 * np.log2(x))
+    cases = ["random", "one_sign", "nan", "zeros", "empty", "single", "ragged"]
+    report = checks.verify(square_of_positive, refops.square, framework="numpy", cases=cases)
+    assert not report.ok and not pasted(report)

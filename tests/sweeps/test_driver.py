@@ -119,3 +119,10 @@ def test_a_declared_precision_holds_in_a_sweep():
 def test_a_wrong_dtype_hides_no_wrong_number(returned, factor, kinds):
     kernel = lambda x: (factor * jnp.tanh(x.astype("float32"))).astype(returned)
     assert [finding.kind for finding in checks.sweep(kernel, refops.tanh, dtype="float16").failures] == kinds
+
+
+def test_every_pair_of_float8_numbers_is_tried():
+    options = {"dtype": "float8_e4m3fn", "order": 0}
+    assert checks.sweep(jnp.maximum, refops.maximum, **options).ok
+    wrong_once = lambda x, y: jnp.where((x == 3) & (y == -5), y, jnp.maximum(x, y))
+    assert checks.sweep(wrong_once, refops.maximum, **options).value.worst_input == (3, -5)
