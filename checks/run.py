@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from absl.flags import FlagValues
 
 import refops
-from checks.cli import running
+from checks.cli import accepted, running
 from checks.cli.environment import settings
 from checks.cli.exchange import exporting, importing
 from checks.cli.options import Options, checked, help_text, read
@@ -77,10 +77,10 @@ def _check(options: Options, outputs: Outputs) -> int:
 
     terminal.show(report, flags.notes)
     if report.complete and options.shard == (1, 1):
-        for entry in stale:
-            terminal.say(f"STALE {entry.where}: this run did not find it. If it is fixed, remove the entry.", "yellow")
+        accepted.show_stale(stale)
+    accepted.warn_of_unknown_subjects(entries, report)
     if change:
-        _show_change(change, report)
+        accepted.show_change(change, report)
     terminal.say(f"{report._headline()} in {time.monotonic() - start:.1f} s", "bold green" if report.ok else "bold red")
     if report.complete and not report._executed:
         problems.append("No check was executed. Loosen --case, --skip or --dtype, or choose ops that the subject has.")
@@ -91,15 +91,6 @@ def _check(options: Options, outputs: Outputs) -> int:
     if report.failures:
         return 1
     return 0 if report.complete else 2
-
-
-def _show_change(change: baseline.Change, report: Report) -> None:
-    terminal.show_briefly("FIXED", change.fixed)
-    terminal.show_briefly("NOT RERUN", change.not_rerun)
-    if change.not_asked_for:
-        terminal.say(f"NOT RERUN {change.not_asked_for:,} checks that had passed: this run did not ask for them.")
-    new, unchanged = len(report.failures), len(report._known)
-    terminal.say(f"Since the baseline: {new} new, {len(change.fixed)} fixed, {unchanged} unchanged.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -26,6 +26,7 @@ class Change:
     results: list[Result]  # old failures are marked as known, and each check that is no longer made is an error
     fixed: list[Result]
     not_rerun: list[Result]  # failures
+    other_subjects: list[str]  # of the baseline alone, if they are why checks are missing or nothing compares
     not_asked_for: int  # checks that had passed, and that this run's flags leave out
 
 
@@ -55,7 +56,10 @@ def compare(report: Report, baseline: Report) -> Change:
     due = list(_still_due(missing, results, _other_settings(report, baseline)))
     lost = [*_no_longer_made(due, results), *_with_fewer_gradients(passed, results)]
     fixed, not_rerun = [r for r in failed if _check(r) in sound], [r for r in failed if _check(r) not in ran]
-    return Change([*results, *lost], fold(fixed), fold(not_rerun), len(missing) - len(due))
+    subjects = {r.subject for r in results}
+    suspect = due if subjects & {r.subject for r in earlier} else earlier
+    others = sorted({r.subject for r in suspect} - subjects)
+    return Change([*results, *lost], fold(fixed), fold(not_rerun), others, len(missing) - len(due))
 
 
 def _beside(now: Result, before: Result) -> Result:

@@ -15,7 +15,7 @@ from checks.report.report import Report
 from checks.report.stored_types import require
 
 FORMAT, VERSION = "refops-report", 1
-_WHAT = "a report written by --json"
+_WHAT, _REMEDY = "a report written by --json", "Write it again with --json."
 _FIELDS = {
     field.name: field.default is field.default_factory is dataclasses.MISSING for field in dataclasses.fields(Result)
 }
@@ -63,8 +63,10 @@ def _read(path: str) -> dict[str, Any]:
         raise
     except ValueError:  # a number of thousands of digits
         data = None
-    if not isinstance(data, dict) or data.get("format") != FORMAT or type(data.get("version")) is not int:
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise UsageError(f"{path} is not {_WHAT}.")
+    if type(data.get("version")) is not int:
+        raise UsageError(f"{path} has the version {data.get('version')!r}, where a whole number is due. {_REMEDY}")
     if data["version"] > VERSION:
         raise UsageError(f"{path} has format version {data['version']}; this refops reads up to {VERSION}. Upgrade it.")
     return data
@@ -107,5 +109,5 @@ def load(path: str) -> Report:
             where = f"in result {number}, "
             results.append(_decode(found))
     except ValueError as error:
-        raise UsageError(f"{path} is a damaged report: {where}{error}. Write it again with --json.") from None
+        raise UsageError(f"{path} is a damaged report: {where}{error}. {_REMEDY}") from None
     return Report(results, strict, environment, complete)

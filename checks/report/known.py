@@ -76,7 +76,8 @@ def load(path: str, names_ops: bool = True) -> list[Entry]:
         raise UsageError(f"{path} is not valid TOML: {str(error).replace('at end of document', last)}.") from None
     data = {key.lower(): value for key, value in data.items()}
     if data.get("version", VERSION) != VERSION:
-        raise UsageError(f"{path} has version {data['version']!r}; this refops reads version {VERSION}.")
+        remedy = f"Write version = {VERSION}, without quotes, or upgrade refops."
+        raise UsageError(f"{path} has version {data['version']!r}; this refops reads version {VERSION}. {remedy}")
     lines, tables = text.lower().split("\n"), data.get("finding", [])
     for key in data:
         if key != "version" and not (key == "finding" and isinstance(tables, list)):

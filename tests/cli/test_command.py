@@ -149,3 +149,12 @@ def test_the_cache_is_used_and_survives_damage(run, tmp_path, monkeypatch):
 def test_a_sweep(run):
     status, printed = run("--subject numpy --op exp --sweep --dtype half")
     assert status == 0 and "exp · value · float16: at most 0.5" in printed
+
+
+def test_files_that_are_about_another_subject_get_a_warning(run):
+    old = pathlib.Path(__file__).parents[1] / "stored/report-1.json"
+    pathlib.Path("other.json").write_text(old.read_text().replace('"subject": "jax"', '"subject": "torch"'))
+    pathlib.Path("k.toml").write_text('[[finding]]\nop = "relu"\nsubject = ["jaxx", "torch", "k.py:f"]\nreason = "x"')
+    status, printed = run(f"--merge {old} --baseline other.json --known k.toml")
+    assert status == 1 and "The baseline has checks of 'torch'" in printed
+    assert printed.count("Unknown subject") == 1 and "line 1: Unknown subject 'jaxx'. Did you mean 'jax'?" in printed

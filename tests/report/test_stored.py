@@ -16,7 +16,7 @@ OLD_REPORT = (pathlib.Path(__file__).parents[1] / "stored/report-1.json").read_t
     [
         ('"complete": true', '"complete": "false"', "complete is 'false', where true or false is due"),
         ('"strict": false,', "", "strict is missing"),
-        ('"version": 1', '"version": true', "is not a report"),
+        ('"version": 1', '"version": true', "version True, where a whole number is due"),
         ('"elements": 8}', '"elements": true}', "in result 1, elements is True"),
         ('"elements": 8}', '"units": NaN}', "units is nan"),
         ('"elements": 8}', '"elements": ' + "9" * 400 + "}", "a whole number"),
