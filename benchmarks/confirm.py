@@ -8,7 +8,6 @@ is what could not be computed. mpmath has no signed zero, so it cannot reach the
 """
 
 import collections
-import re
 import sys
 import warnings
 
@@ -65,8 +64,8 @@ def confirm(result):
         return "not computed", "there is no loop for it"
     if result.kind is Kind.INVALID_SUBGRADIENT:
         return "by convention", "it is at a kink"
-    if re.match(r"In (?!the value)", result.message):
-        return "not computed", "it is about a property of a factorisation, and not about an output"
+    if result.op in ("eigh", "qr", "svd"):
+        return "not computed", "mpmath chooses other signs for the vectors"
     # NumPy's cases include the layouts, and it is installed wherever the report is read.
     job = Job(reference=result.op, params=result.params, dtype=result.dtype, framework="numpy")
     case = next((case for case in job.suite.cases([result.case]) if case.name == result.case), None)
