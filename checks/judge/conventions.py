@@ -61,6 +61,9 @@ def excuse_derivatives(marked: Sequence[Marked], expected: Expected) -> None:
         unsettled = _accepted(convention, [np.nan_to_num(np.asarray(y)) for y in value.truth], value)[0]
         for m in marked:
             m.remark(m.failing & (unsettled if expected.elementwise else unsettled.any()), Mark.CONVENTION)
+            if not expected.elementwise and unsettled.any() and m.having(Mark.CONVENTION).any():
+                # The other elements have a share of it too, which the statistics would take for noise.
+                m.remark(m.marks <= int(Mark.LOOSE), Mark.NOT_HELD)
 
 
 def text(marked: Sequence[Marked], expected: Expected, index: int, place: tuple[int, ...]) -> str:

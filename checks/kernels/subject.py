@@ -40,6 +40,7 @@ _LIBRARY_LACKS = (
     "unsupported",
     "not defined for",
     "does not accept",
+    "doesn't handle types",
     "could not find device",
     "must be float32 or float64",
     "is not in the list of allowed values",

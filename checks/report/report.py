@@ -9,6 +9,7 @@ import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from checks.core.case import families_of
 from checks.core.errors import UsageError
 from checks.core.result import ABANDONED, OUTSIDE, REFUSED, REMARK, Result
 from checks.core.text import printable
@@ -67,9 +68,13 @@ class Report:
         files.check_writable(os.fspath(path))
         files.write_atomically(path, getattr(writer, _WRITERS[suffix][1])(self))
 
-    @property
+    @functools.cached_property
     def _executed(self) -> int:
-        return sum(map(is_a_check, self.results))
+        """A library may return from an empty batch before it looks at the dtype, which it refuses everywhere else."""
+        gaps = [r for r in self.results if r.verdict == Verdict.UNSUPPORTED and not r.symptom]
+        lacking = {(r.op, r.dtype, r.device) for r in gaps if r.quantity == Quantity.VALUE}
+        checks = filter(is_a_check, self.results)
+        return sum((r.op, r.dtype, r.device) not in lacking or "empty" not in families_of(r.case) for r in checks)
 
     @functools.cached_property
     def _known(self) -> list[Result]:

@@ -51,3 +51,21 @@ def test_the_element_that_carries_a_row_may_not_be_off_by_more_than_its_rounding
         with_gradient(refops.layer_norm, gradient), refops.layer_norm, shapes=(1, length), cases="random"
     )
     assert [(finding.quantity, finding.at) for finding in report.failures] == [("grad", (0, 0, 0))]
+
+
+@pytest.mark.parametrize(("gain", "ok"), [(1, True), (1.02, False)])
+def test_a_convention_for_a_masked_row_is_no_noise_in_the_gradient(gain, ok):
+    @jax.custom_vjp
+    def scaled_gradient(v):
+        return v
+
+    scaled_gradient.defvjp(lambda v: (v, None), lambda _, g: (g * gain,))
+
+    def mean_if_masked(q, k, v, mask):
+        q, k, wide = (x.astype("float32") for x in (q, k, v))
+        weights = jax.nn.softmax(jnp.where(mask, q @ k.mT / q.shape[-1] ** 0.5, -1e30))
+        return (weights @ scaled_gradient(wide)).astype(v.dtype)
+
+    report = checks.verify(mean_if_masked, refops.attention, dtypes="bfloat16", cases=["masked.all", "random"], order=1)
+    assert [r.verdict for r in report.results if (r.case, r.quantity) == ("masked.all", "grad")] == ["note"]
+    assert report.ok == ok, report
