@@ -99,7 +99,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_commands_parse_and_links_lead_somewhere(page):
-    for line in "\n".join(blocks(page, "sh")).splitlines():
+    for line in "\n".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if command := re.match(r"(?:refops|python -m checks\.run) (.*)", line):
             assert options.checked(options.read(shlex.split(command[1], comments=True))).flags
     assert not broken_links(page)

@@ -50,7 +50,7 @@ def entries(folder: pathlib.Path, precision: Format | None) -> Iterator[Entry]:
             f"{path} is not a list of cases in format version {VERSION}. Export them again, or upgrade refops."
         )
     count = manifest.get("count", len(list(folder.glob("*.input0.bin"))))  # the first release wrote no count
-    if count != len(cases):
+    if type(count) is not int or count > len(cases):
         raise UsageError(
             f"{path} lists {len(cases)} cases, but {count!r} were exported. Export them again. "
             "To judge only some, use --op, --case or --skip."
@@ -95,9 +95,8 @@ def _entry(found: Any, folder: pathlib.Path, precision: Format | None) -> Entry:
     names, by_name = job.truth.argument_names(len(arrays)), {x["name"]: Stored.parse(x) for x in found["gradients"]}
     roles = [arg.floating and arg.role != "target" for arg in job.truth.spec.arg_list]
     tangents = tuple(np.zeros_like(x) if moves else None for x, moves in zip(arrays, roles, strict=False))
-    moving = [name for name, tangent in zip(names, tangents, strict=True) if tangent is not None]
-    if cotangents and sorted(by_name) != sorted(moving):
-        raise ValueError(f"the gradients should be those of {', '.join(moving)}")
+    if not by_name.keys() <= set(names):
+        raise ValueError(f"the gradients should be those of {', '.join(names)}")
     case = Case(found["name"], arrays, cotangents, tangents, found["extreme"])
     gradients = [by_name.get(name) for name, x in zip(names, arrays, strict=True) if is_floating(x)]
     identifier = Stored.parse({"file": found["id"], "dtype": "bool", "shape": []}).file
