@@ -13,7 +13,7 @@ from checks.report.report import Report, is_a_check
 
 UNCHANGED = "unchanged since the baseline"
 _SEVERALFOLD = 2.5  # another order of summation can double an error at its worst element
-_ACROSS_RELEASES = 25  # the same for a half type, whose unit was up to ten times as large in the first release
+_ACROSS_RELEASES = 25  # the same for a half type, whose unit the first release made up to some six times as large
 _HALF_TYPES = ("float16", "bfloat16")
 _FEW_ELEMENTS = 8  # so many can cross their tolerance by chance
 # The settings that choose which ops, which devices, which quantities and which cases are run.

@@ -16,6 +16,9 @@ _MOST_LISTED = 8  # missing shards in a message
 def merge(paths: Sequence[str]) -> Report:
     """Either all the shards of one run, or whole runs."""
     reports = {path: json_file.load(path) for path in paths}
+    for path, report in reports.items():
+        if not report.complete and not report._rows:
+            raise UsageError(f"{path} is of a run that ended before it had any result. Make that run again.")
     shards = {path: str(report.environment.get("run", {}).get("shard", _WHOLE)) for path, report in reports.items()}
     environments = {path: _without_the_shard(report) for path, report in reports.items()}
     if set(shards.values()) != {_WHOLE}:

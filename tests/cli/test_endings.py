@@ -100,6 +100,8 @@ def test_an_import_that_hangs_is_timed_and_leaves_no_old_report(run):
 def test_a_misspelt_op_leaves_no_old_report(run):
     pathlib.Path("r.json").write_text('{"ok": true}')
     assert run("--op rleu --json r.json")[0] == 2 and not stored("r.json")["ok"]
+    status, printed = run(f"--merge {OLD_REPORT} r.json")
+    assert status == 2 and "r.json is of a run that ended before it had any result" in printed
 
 
 def test_one_unwritable_report_costs_no_other(run):
