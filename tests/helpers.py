@@ -14,6 +14,10 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype("float32")
 
 
+def half(*shape, seed=0):
+    return normal(*shape, seed=seed).astype(jax.numpy.bfloat16)
+
+
 def kinds(results):
     return {result.kind for result in results}
 

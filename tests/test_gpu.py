@@ -3,7 +3,6 @@
 import copy
 import functools
 import importlib
-import linecache
 import os
 import subprocess
 import sys
@@ -16,6 +15,7 @@ import pytest
 import checks
 import refops
 from checks.run import main
+from tests.helpers import assert_blames
 
 pytestmark = pytest.mark.gpu
 
@@ -147,10 +147,6 @@ def test_large_results_are_judged_on_the_gpu(torch):
         checks.assert_close(y, refops.sin, x)
 
 
-def assert_guilty(origin):
-    assert "# guilty" in linecache.getline(origin.file, origin.line), str(origin)
-
-
 def test_a_nan_dropping_relu_after_batch_norm_is_traced(torch):
     kernels = example("triton_kernels", "triton")
 
@@ -168,7 +164,7 @@ def test_a_nan_dropping_relu_after_batch_norm_is_traced(torch):
         h = refops.batch_norm(x @ w)
         return by_platform(refops.relu, lambda h: jnp.fmax(h, 0))(h).sum(0)  # guilty
 
-    assert_guilty(checks.locate(jax_model, x.numpy(), np.eye(8, dtype="float32") / 3, devices=("cpu", "gpu")))
+    assert_blames(checks.locate(jax_model, x.numpy(), np.eye(8, dtype="float32") / 3, devices=("cpu", "gpu")))
 
 
 def test_a_tf32_matmul_is_named_as_the_cause():
@@ -178,7 +174,7 @@ def test_a_tf32_matmul_is_named_as_the_cause():
 
     x, w = np.random.default_rng(0).normal(size=(2, 128, 128)).astype("float32") / 4
     origin = checks.locate(model, x, w, devices=("cpu", "gpu"))
-    assert_guilty(origin)
+    assert_blames(origin)
     assert origin.primitive == "dot_general" and "TF32" in origin.message
     checks.assert_devices_agree(model, x, w, precision="tf32")
     with jax.default_matmul_precision("highest"):

@@ -118,7 +118,7 @@ def test_a_baseline_outlasts_a_run_that_was_to_replace_it(run):
     assert stored("r.json") == stored(OLD_REPORT) and not stored("r.json.incomplete")["complete"]
 
 
-def test_a_local_module_wins_over_an_installed_one(run):
+def test_a_local_module_wins_over_an_installed_one():
     pathlib.Path("gfloat.py").write_text("import numpy as np\ndef relu(x): return np.maximum(x, 0)")
     line = [sys.executable, "-P", "-m", "checks.run", "--subject", "gfloat:relu", "--case", "random"]
     assert subprocess.run(line, capture_output=True).returncode == 0

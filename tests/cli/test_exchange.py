@@ -9,6 +9,7 @@ import tomllib
 import numpy as np
 import pytest
 
+import refops
 from checks.run import main
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -115,8 +116,6 @@ def test_cases_of_version_1_still_open(judge, tmp_path):
 
 
 def test_parameters_and_labels_survive_the_round_trip(tmp_path):
-    import refops
-
     assert (
         main(
             [

@@ -1,6 +1,5 @@
 """`--reference`, `--examples` and `--problem`."""
 
-import json
 import pathlib
 import re
 import shlex
@@ -13,6 +12,7 @@ from checks.kernels.job import Job
 from checks.kernels.session import Site
 from checks.report.report import Report
 from checks.run import main
+from tests.helpers import stored
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("own_folder")
@@ -73,11 +73,11 @@ def solved(reference, body, init="", width=16, **settings):
     return Report(list(problems.Solution(job, problem, solution, ()).results(Site())))
 
 
-def test_a_reference_with_examples_and_its_finding_reruns(capsys):
+def test_a_reference_with_examples_and_its_finding_reruns():
     pathlib.Path("k.py").write_text(KERNELS)
     command = "--subject k.py:fast --reference k.py:slow --examples k.py:arguments --writes x --device cpu --order 0"
     assert main([*command.split(), "--case", "random,ragged", "--json", "out.json"]) == 1
-    (finding,) = json.loads(pathlib.Path("out.json").read_text())["failures"]
+    (finding,) = stored("out.json")["failures"]
     assert finding["op"] == "slow" and finding["kind"] == "inaccurate"
     assert main(shlex.split(finding["reproduce"])[3:]) == 1
     assert main([*command.split(), "--case", "random,ragged", "--sizes", "{'D': range(1, 32)}"]) == 0
@@ -126,7 +126,7 @@ def test_a_model_with_dropout_is_judged_without_it(gain):
     assert report.ok == (gain == 1) and "Not checked: dropout" in str(report), report
 
 
-def test_folders_run_into_one_report(capsys):
+def test_folders_run_into_one_report():
     for name in ("1_Sound", "2_Hangs", "3_Broken", "4_Unsolved"):
         write(f"level1/{name}.py", PROBLEM, "x.tanh()")
     write("new/level_1_problem_1_sample_0_kernel.py", SOLUTION, "torch.tanh(x)")
@@ -134,7 +134,7 @@ def test_folders_run_into_one_report(capsys):
     write("new/3.py", SOLUTION, "x +")
     command = "--problem level1 --subject new --device cpu --case random --workers 2 --timeout 20 --json out.json"
     assert main(command.split()) == 1
-    report = json.loads(pathlib.Path("out.json").read_text())
+    report = stored("out.json")
     found = {one["op"]: (one["kind"], one["message"]) for one in report["failures"]}
     assert list(found) == ["2_Hangs", "3_Broken", "4_Unsolved"] and found["2_Hangs"][0] == "hung"
     assert "SyntaxError" in found["3_Broken"][1] and "no solution" in found["4_Unsolved"][1]

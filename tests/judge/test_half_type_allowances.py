@@ -7,14 +7,10 @@ import pytest
 
 import checks
 import refops
-from tests.helpers import is_close, kinds, normal, with_gradient
+from tests.helpers import half, is_close, kinds, normal, with_gradient
 
 BF16 = jnp.bfloat16
 SIZES = pytest.mark.parametrize("rows", [32, 2048])
-
-
-def half(*shape, seed=0):
-    return normal(*shape, seed=seed).astype(BF16)
 
 
 def with_bits(x, bits):

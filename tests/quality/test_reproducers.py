@@ -1,6 +1,5 @@
 """Every printed reproducer reproduces, and shrinking shrinks."""
 
-import json
 import re
 import shlex
 
@@ -11,7 +10,7 @@ import pytest
 import checks
 import refops
 from checks.run import main
-from tests.helpers import normal, with_gradient
+from tests.helpers import normal, stored, with_gradient
 
 NUMPY = {"framework": "numpy", "cases": ["random"]}
 CALLS = {
@@ -86,7 +85,7 @@ def test_a_sweep():
 def test_a_printed_command(flags, tmp_path, monkeypatch):
     def findings(words):
         status = main([*words, "--json", str(tmp_path / "report.json"), "--workers", "1"])
-        report = json.loads((tmp_path / "report.json").read_text())
+        report = stored(tmp_path / "report.json")
         return status, report["failures"] or report["notes"]
 
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
