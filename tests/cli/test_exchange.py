@@ -106,6 +106,15 @@ def test_an_output_that_could_not_be_read_back_is_not_exported(tmp_path, capsys)
     assert "reads at most" in capsys.readouterr().err and not (tmp_path / "c").exists()
 
 
+def test_a_window_with_an_open_side_is_exported_as_toml(tmp_path):
+    line = ["--op", "attention", "--params", "window=(1, None)", "--case", "random"]
+    assert main(["--export", str(tmp_path / "c"), *line]) == 0
+    case = tomllib.loads((tmp_path / "c/cases.toml").read_text())["case"][0]
+    arrays = [np.fromfile(tmp_path / "c" / x["file"], x["dtype"]).reshape(x["shape"]) for x in case["inputs"]]
+    exported = refops.attention(*arrays, window=tuple(case["params"]["window"]))
+    np.testing.assert_array_equal(exported, refops.attention(*arrays, window=(1, None)))
+
+
 def test_an_export_overwrites_nothing(judge, tmp_path):
     assert main(["--export", str(tmp_path / "a"), "--op", "abs"]) == 2
 

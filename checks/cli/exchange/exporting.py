@@ -17,12 +17,14 @@ from checks.kernels.job import Job
 from checks.kernels.placement import prepared
 from checks.report.files import write_atomically
 
+_NO_LIMIT = -1  # TOML has no None. In a list that can only be a side of a window, for which this means the same.
+
 
 def _toml(value: Any) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key} = {_toml(one)}" for key, one in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_toml, value)) + "]"
+        return "[" + ", ".join(_toml(_NO_LIMIT if one is None else one) for one in value) + "]"
     return str(value) if isinstance(value, float) and math.isinf(value) else json.dumps(value)
 
 
