@@ -10,8 +10,8 @@ from typing import Any
 
 from checks.core.errors import UsageError
 
-_LARGEST = 2**30  # bytes; the report of a thorough run takes a tenth of that
-_DEEPEST = 32  # lists and tables inside each other; refops writes five
+_LARGEST = 2**30  # bytes; a report of 66,000 checks takes 17 MB
+_DEEPEST = 32  # lists and tables inside each other: far more than refops writes, and far below Python's limit
 _OPEN_FILES = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 
 

@@ -14,7 +14,7 @@ from checks.report.stored_types import require
 
 FORMAT, VERSION, MANIFEST = "refops-cases", 1, "cases.toml"
 MOST_ELEMENTS = 2**26  # the host needs 15 GiB to judge an array of this size
-_MOST_AXES = 8  # no op takes more than five
+_MOST_AXES = 8  # more than any generated case has
 
 
 @dataclasses.dataclass(frozen=True)
