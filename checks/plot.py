@@ -13,7 +13,7 @@ from checks.core.errors import UsageError
 from checks.judge.marks import Mark
 from checks.judge.verdict import judge
 from checks.kernels.binding import Given
-from checks.kernels.closeness import readings_of
+from checks.kernels.closeness import binding_for
 from checks.sweeps.outcome import Sweep
 from checks.truth.expected import Expected
 from checks.truth.reference import reference_for
@@ -79,7 +79,7 @@ def ulp(sweeps: Sweep | Mapping[str, Sweep]) -> Figure:
 
 def errors(actual: Any, reference: Callable[..., Any], *args: Any, params: Mapping[str, Any] | None = None) -> Figure:
     """A map of the wrong elements of `actual`. The last axis runs across; a pixel shows the worst that it covers."""
-    binding = readings_of(reference, Given(args=args, params=params or {}), [actual])[0]
+    binding = binding_for(actual, reference, Given(args=args, params=params or {}))
     expected = Expected(binding.reference, Case(GIVEN, tuple(map(np.asarray, binding.examples))))
     judgement = judge([to_numpy(actual)], expected)
     if judgement.is_misshapen or not judgement.marked[0].marks.size:

@@ -110,9 +110,10 @@ def is_real(x: Array) -> bool:
 
 
 def _promoted(arrays: Sequence[Array]) -> np.dtype:
-    """JAX promotes no float8 type. Beside any other dtype, they give way."""
+    """JAX promotes no float8 type. Beside any other dtype, they give way. E8M0 holds no result: only exponents."""
     stored = {x.dtype for x in arrays if is_real(x) and x.dtype.itemsize == 1}
     others = [x for x in arrays if x.dtype not in stored]
     if len(stored) == 1 and all(jax.typeof(x).weak_type for x in others):
-        return stored.pop()
+        dtype = stored.pop()
+        return dtype if jnp.finfo(dtype).nmant else np.dtype("float32")
     return jnp.result_type(*others, 0.0)

@@ -16,12 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from refops._program import Equation, Interpreter, Program, is_key
+from refops._jaxprs import Equation, FlatJaxpr, JaxprWalker, is_key
 
 # JAX and the references choose their series by dtype, but stay the same functions.
 _LIBRARIES = (f"{pathlib.Path(jax.__file__).parent}/", f"{pathlib.Path(__file__).parent}/")
 _READS_BITS = {"bitcast_convert_type", "nextafter"}
 _CALLS_OUT = {"pure_callback", "io_callback", "ffi_call"}
+_COMBINES_SCALARS = ("scatter", "reduce", "select_and_scatter")  # with a function in one of these parameters:
+_COMBINERS = ("update_jaxpr", "jaxpr", "select_jaxpr", "scatter_jaxpr")
 _DTYPE_PARAMETERS = ("dtype", "new_dtype", "preferred_element_type", "out_dtype")
 _SINGLE_EPS = 2.0**-23
 
@@ -36,16 +38,16 @@ def _wide(dtype: Any) -> Any:
     return np.dtype(complex if jnp.issubdtype(dtype, jnp.complexfloating) else float)
 
 
-def _in_a_library(equation: Equation) -> bool:
+def is_in_a_library(equation: Equation) -> bool:
     bodies = [jaxpr for caller in equation.callers for jaxpr in core.jaxprs_in_params(caller.params)]
     return any(str(jaxpr.debug_info.func_filename).startswith(_LIBRARIES) for jaxpr in bodies)
 
 
-def _scalars(program: Program) -> list[np.ndarray]:
+def _scalars(program: FlatJaxpr) -> list[np.ndarray]:
     """The floating-point numbers that the function's author wrote down."""
     found = []
     for part in program.everything():
-        slots = {slot for equation in part.equations if not _in_a_library(equation) for slot in equation.inputs}
+        slots = {slot for equation in part.equations if not is_in_a_library(equation) for slot in equation.inputs}
         for slot in slots & part.constants.keys():
             value, aval = part.constants[slot]
             if not aval.shape and jnp.issubdtype(aval.dtype, jnp.floating):
@@ -53,7 +55,7 @@ def _scalars(program: Program) -> list[np.ndarray]:
     return found
 
 
-def depends_on_dtype(own: Program, wide: Program) -> bool:
+def depends_on_dtype(own: FlatJaxpr, wide: FlatJaxpr) -> bool:
     """Whether two traces of a function, in its own dtype and in float64, are different functions."""
     for equation in (equation for part in wide.everything() for equation in part.equations):
         eqn = equation.eqn
@@ -73,18 +75,36 @@ def depends_on_dtype(own: Program, wide: Program) -> bool:
 
 def _is_typed(equation: Equation) -> bool:
     """Whether the step works only on the dtypes that it was traced for."""
+    if equation.primitive == "custom_linear_solve" or equation.primitive.startswith(_COMBINES_SCALARS):
+        return False
     return equation.primitive in _READS_BITS | _CALLS_OUT or bool(list(core.jaxprs_in_params(equation.eqn.params)))
+
+
+def stays_narrow(equation: Equation) -> bool:
+    """Whether `bind_wide` would compute it in fewer digits than float64 has."""
+    return _is_typed(equation) and equation.primitive not in _READS_BITS and _result_eps(equation) >= _SINGLE_EPS
+
+
+def _retraced(jaxpr: Any) -> Any:
+    """The function with which a scatter or a reduction combines two numbers, for float64 ones."""
+    like = [jax.ShapeDtypeStruct((), _wide(v.aval.dtype)) for v in getattr(jaxpr, "jaxpr", jaxpr).invars]
+    closed = jax.make_jaxpr(lambda *numbers: run_wide(FlatJaxpr(jaxpr), numbers))(*like)
+    return closed if hasattr(jaxpr, "consts") else closed.jaxpr
 
 
 def bind_wide(equation: Equation, operands: Sequence[Any]) -> list[Any]:
     """One step on float64 operands, with float64 results. Integers keep their dtypes."""
-    if _is_typed(equation):
-        dtypes, changed = [v.aval.dtype for v in equation.eqn.invars], {}
-    else:
-        params = equation.eqn.params
-        dtypes = [_wide(v.aval.dtype) for v in equation.eqn.invars]
+    params, dtypes, changed = equation.eqn.params, [v.aval.dtype for v in equation.eqn.invars], {}
+    if not _is_typed(equation):
         changed = {name: _wide(params[name]) for name in _DTYPE_PARAMETERS if params.get(name) is not None}
+        if any(dtype != _wide(dtype) for dtype in dtypes):
+            changed |= {name: _retraced(params[name]) for name in _COMBINERS if params.get(name) is not None}
+        dtypes = list(map(_wide, dtypes))
     typed = [x if is_key(x) else jnp.asarray(x, dtype) for x, dtype in zip(operands, dtypes, strict=True)]
+    if equation.primitive == "custom_linear_solve" and _result_eps(equation) >= _SINGLE_EPS:
+        matvec, vecmat, solve, _ = lengths = params["const_lengths"]
+        own = [*typed[matvec + vecmat :][:solve], *typed[sum(lengths) :]]
+        return run_wide(FlatJaxpr(params["jaxprs"].solve), own)
     return [y if is_key(y) else y.astype(_wide(y.dtype)) for y in equation.bind(typed, **changed)]
 
 
@@ -96,7 +116,7 @@ def _result_eps(equation: Equation) -> float:
     return max((_eps(v.aval.dtype) for v in equation.eqn.outvars), default=0.0)
 
 
-class _Widener(Interpreter[Any]):
+class _Widener(JaxprWalker[Any]):
     """Results of a type coarser than `eps` are rounded to it, as that is part of the function."""
 
     def __init__(self, eps: float) -> None:
@@ -110,7 +130,7 @@ class _Widener(Interpreter[Any]):
         results = bind_wide(equation, inputs)
         if _result_eps(equation) > self._eps:
             return [y.astype(v.aval.dtype).astype(y.dtype) for y, v in zip(results, equation.eqn.outvars, strict=True)]
-        if _is_typed(equation) and equation.primitive not in _READS_BITS and _result_eps(equation) >= _SINGLE_EPS:
+        if stays_narrow(equation):
             self.narrow_steps.add(equation.primitive)
         return results
 
@@ -158,16 +178,16 @@ class _TracedWidener(_Widener):
         return self.primitive(equation, inputs)
 
 
-def run_wide(program: Program, arrays: Sequence[Any]) -> list[Any]:
+def run_wide(program: FlatJaxpr, arrays: Sequence[Any]) -> list[Any]:
     """Its steps on float64 arrays, traced or not, whatever dtypes it asks for. 64-bit types must be switched on."""
     return program.run(arrays, _TracedWidener())
 
 
-def _trace(function: Callable[..., Any], arrays: Sequence[Any], x64: bool) -> tuple[Program, Any] | None:
+def _trace(function: Callable[..., Any], arrays: Sequence[Any], x64: bool) -> tuple[FlatJaxpr, Any] | None:
     """The program and the form of its result. None for a function that branches on values, or is not JAX's at all."""
     with contextlib.suppress(Exception), jax.enable_x64(x64):
         traced, result = jax.make_jaxpr(functools.partial(function), return_shape=True)(*arrays)
-        return Program(traced), jax.tree.structure(result)
+        return FlatJaxpr(traced), jax.tree.structure(result)
     return None
 
 

@@ -54,7 +54,7 @@ def _spread(name: str, scales: Array, shape: tuple[int, ...]) -> Array:
     points=[Point(([1, 2, 3], [10, 100]), [10, 20, 300], ([10, 10, 100], [3, 3])), Point(([0], [nan]), [nan])],
 )
 def dequantize(elements: Array, scales: Array) -> Array:
-    """Each element times the scale of its block, in the dtype of the scales. It undoes `quantize`.
+    """Each element times the scale of its block, in the dtype of the scales (float32 for E8M0). It undoes `quantize`.
 
     The length of a block follows from the shapes: it is the power of two that gives as many blocks as there are scales,
     or else the length of the axis divided by their number.

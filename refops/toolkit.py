@@ -1,12 +1,12 @@
 """All that `checks` takes from this package besides its public names. It is no part of the public interface."""
 
 from refops._inputs import Arg
+from refops._jaxprs import Equation, FlatJaxpr, JaxprWalker, expanded, is_key
 from refops._numerics import IN_FLOAT32, SATURATING, TEXTBOOK, standard_promotion
 from refops._op import Declaration, declaration_of
 from refops._oracle import is_array, to_numpy, widen
 from refops._outputs import Outputs
-from refops._program import Equation, Interpreter, Program, is_key
-from refops._widening import bind_wide, depends_on_dtype, run_wide
+from refops._widening import bind_wide, depends_on_dtype, is_in_a_library, run_wide, stays_narrow
 from refops.scaled import block_size
 
 __all__ = [
@@ -16,17 +16,20 @@ __all__ = [
     "Arg",
     "Declaration",
     "Equation",
-    "Interpreter",
+    "JaxprWalker",
     "Outputs",
-    "Program",
+    "FlatJaxpr",
     "bind_wide",
     "block_size",
     "declaration_of",
     "depends_on_dtype",
+    "expanded",
     "is_array",
+    "is_in_a_library",
     "is_key",
     "run_wide",
     "standard_promotion",
+    "stays_narrow",
     "to_numpy",
     "widen",
 ]

@@ -12,7 +12,7 @@ from checks.core.case import GIVEN, Case
 from checks.core.words import Kind
 from checks.judge.marks import MESSAGES, Mark
 from checks.kernels.binding import Given
-from checks.kernels.closeness import readings_of
+from checks.kernels.closeness import binding_for
 from checks.truth.expected import Expected
 from checks.truth.noise import DRAWS
 from tests.test_docs import ROOT, blocks
@@ -90,7 +90,7 @@ def worked(torch):
 
 
 def expected_of(reference, x, y):
-    binding = readings_of(reference, Given(args=(x, y)), [x])[0]
+    binding = binding_for(x, reference, Given(args=(x, y)))
     return Expected(binding.reference, Case(GIVEN, tuple(map(np.asarray, binding.examples))))
 
 

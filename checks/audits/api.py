@@ -1,33 +1,27 @@
 """`audit`."""
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from checks.audits import ops, ranges, rules
-from checks.audits.findings import Inputs, result_at
+from checks.audits.findings import Inputs, dtype_of, result_at
 from checks.core.errors import UsageError, describe, is_out_of_memory, needing_room
-from checks.core.formats import Format, coarsest, formats_of, parse_precision
+from checks.core.formats import Format, parse_precision
 from checks.core.result import Observation, Result
 from checks.core.words import Kind, Verdict
 from checks.frameworks.layers import definition_of
-from checks.frameworks.steps import Frame, Step
 from checks.frameworks.subjects import subjects_of
-from checks.frameworks.watching import Plan, Run, Subject, Tagged
+from checks.frameworks.watching import Plan, Subject, Tagged
 from checks.models.births import Birth, Lineage
 from checks.models.origin import Origin, origin_in, origin_of
+from checks.program.step import Frame, Step
 from checks.report.report import Report
 
 _MOST_BIRTHS = 8  # of a NaN or infinity, whose inputs are kept in case it reaches the output
 _COMPILED = "Its compiled code was run as plain ops. `compare` judges it as it is compiled."
-
-
-def _dtype_of(arrays: Sequence[Any]) -> str:
-    format = coarsest(formats_of(arrays))
-    return format.name if format else ""
 
 
 class _Auditor(Lineage):
@@ -54,17 +48,21 @@ class _Auditor(Lineage):
         origin = origin_of(step, "", self._definition)
         for one, kept in seen:
             is_a_finding = one.verdict in (Verdict.FAIL, Verdict.NOTE)
-            given = Inputs.of(self._subject, step.call_text(len(kept)), kept) if is_a_finding else None
-            self.found.append(result_at(self._subject, origin, _dtype_of([*arrays, *outputs]), one, given))
+            given = Inputs.of(self._subject, _call_text(step, len(kept)), kept) if is_a_finding else None
+            self.found.append(result_at(self._subject, origin, dtype_of([*arrays, *outputs]), one, given))
         before, tags = len(self.births), super().step(step, inputs, outputs)
         for birth in self.births[before:]:
             if not birth.is_meant and len(self.inputs_at_birth) < _MOST_BIRTHS:
-                self.inputs_at_birth[birth] = Inputs.of(self._subject, step.call_text(len(arrays)), arrays)
+                self.inputs_at_birth[birth] = Inputs.of(self._subject, _call_text(step, len(arrays)), arrays)
         return tags
 
     def results(self, results: Sequence[Tagged], others: Sequence[Any]) -> bool:
         super().results(results, others)
         return True
+
+
+def _call_text(step: Step, count: int) -> str:
+    return step.op.call_text(count) if step.op else f"{step.name}({', '.join(f'input{i}' for i in range(count))})"
 
 
 def _swallowed(birth: Origin) -> Observation:
@@ -91,7 +89,7 @@ def audit(
             if isinstance(error, UsageError) or is_out_of_memory(error):
                 raise
             return Report([*auditor.found, _raised(subject, auditor, error, definition, backward=False)])
-        found = [*auditor.found, *_of_rules(subject, run, definition)]
+        found = [*auditor.found, *rules.results_of(subject, run, definition)]
     if run.failure:
         found.append(_raised(subject, auditor, run.failure, definition, backward=True))
     if (birth := auditor.arrived) and auditor.origin and not birth.is_meant:
@@ -110,15 +108,3 @@ def _raised(subject: Subject, auditor: _Auditor, error: Exception, definition: F
     origin = auditor.before_an_exception(type(error).__name__)
     seen = Observation(Verdict.ERROR, Kind.RAISED, describe(error), evidence=(origin.message,) if origin else ())
     return result_at(subject, origin or origin_in(subject.name, (), backward, "", definition), "", seen, None)
-
-
-def _of_rules(subject: Subject, run: Run, definition: Frame) -> Iterator[Result]:
-    while run.rules:
-        rule = run.rules.pop(0)
-        origin = origin_in(rule.name, rule.frames, True, "", definition, rule.module)
-        call = f"{rule.name}({', '.join(f'input{i}' for i in range(len(rule.arrays)))})"
-        for seen in rules.check(rule, subject.numbers):
-            inputs = Inputs.of(subject, call, rule.arrays) if seen.verdict.is_fault else None
-            if seen.verdict.is_fault:
-                seen = dataclasses.replace(seen, evidence=("Its backward is at {}:{}.".format(*rule.written),))
-            yield result_at(subject, origin, _dtype_of(rule.arrays), seen, inputs)

@@ -12,7 +12,7 @@ import numpy as np
 
 from checks.core.case import GIVEN
 from checks.core.errors import UsageError
-from checks.core.formats import is_floating
+from checks.core.formats import coarsest, formats_of, is_floating
 from checks.core.result import Observation, Result
 from checks.core.words import Quantity
 from checks.frameworks.watching import Subject
@@ -54,6 +54,11 @@ class AuditResult(Result):
         files.check_writable(os.fspath(target))
         files.write_atomically(target, stored.getvalue())
         return target
+
+
+def dtype_of(arrays: Sequence[Any]) -> str:
+    format = coarsest(formats_of(arrays))
+    return format.name if format else ""
 
 
 def _storable(x: np.ndarray) -> np.ndarray:

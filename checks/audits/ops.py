@@ -8,15 +8,16 @@ from typing import Any
 from checks.core.formats import Format, formats_of
 from checks.core.result import Observation
 from checks.core.words import Verdict
-from checks.frameworks.steps import Step
-from checks.frameworks.watching import CUSTOM_KERNEL, VALUES_OF_A_DECOMPOSITION, Subject
+from checks.frameworks.watching import Subject
 from checks.models.measured import Measured, Suspect, precision_of
+from checks.models.sample import Segment
 from checks.models.segments import SegmentJudge
+from checks.program.program import Program, Recording
+from checks.program.step import Step, Tag
 
 _UNSEEN = "What a kernel computes outside the framework has no float64 form to be held to; `verify` takes a reference."
 _NO_FLOAT64 = "It has no float64 form to be held to."
 _VECTORS = "Its vectors may have either sign, so only its singular values or eigenvalues were judged."
-_GENERAL_EIGENVALUES = ("eig", "aten.linalg_eig", "aten.linalg_eigvals", "aten._linalg_eigvals")
 _UNORDERED = "The eigenvalues of a general matrix come in no fixed order, so no position has one right value."
 
 
@@ -25,22 +26,27 @@ def measure(
 ) -> list[Measured]:
     """One for each output that can be judged. An op on integers alone has none, and nor has a random one."""
     formats = formats_of([*inputs, *outputs])
-    if step.name == CUSTOM_KERNEL:
+    if Tag.UNSEEN in step.tags:
         return [Measured.unsupported(_UNSEEN)]
-    if step.name in _GENERAL_EIGENVALUES:
+    if Tag.UNORDERED in step.tags:
         return [Measured.unsupported(_UNORDERED)]
-    found = subject.segment_of_step(step, inputs, outputs) if formats and inputs else None
-    if found is None:
+    filled = [i for i, y in enumerate(outputs) if math.prod(y.shape)]
+    positions = [i for i in filled if i not in step.scratch]
+    if not (formats and inputs and positions and step.op) or Tag.RANDOM in step.tags:
         return []
-    (segment, positions), numbers = found, subject.numbers
+    recording = Recording()
+    sources = recording.step(step, list(map(recording.argument, inputs)))
+    segment = Segment(Program([sources[i] for i in positions]), subject.backend_beside(outputs[0]))
     precision = precision_of([*formats, declared if step.kind.adds_up else None])
-    suspects = [Suspect(outputs[i], is_value=not step.backward) for i in positions]
-    measured = SegmentJudge(segment, precision, numbers).judge(suspects)
-    if segment.lacks_float64:
+    suspects = [Suspect(outputs[i], is_value=not step.place.backward) for i in positions]
+    measured = SegmentJudge(segment, precision, subject.numbers).judge(suspects)
+    if segment.narrow_steps:
         return [Measured.unsupported(_NO_FLOAT64)]
-    if step.name in VALUES_OF_A_DECOMPOSITION and sum(math.prod(y.shape) > 0 for y in outputs) > 1:
-        return [*measured, Measured.unsupported(_VECTORS)]
-    return measured
+    return (
+        [*measured, Measured.unsupported(_VECTORS)]
+        if Tag.HAS_VECTORS in step.tags and filled != positions
+        else measured
+    )
 
 
 def observation(measured: Measured) -> Observation:
@@ -72,6 +78,7 @@ def shrunk(
 
 def _is_wrong(subject: Subject, step: Step, inputs: Sequence[Any], declared: Format | None) -> bool:
     with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):  # the shapes no longer fit
-        found = measure(subject, step, inputs, step.run(inputs), declared)
+        step, outputs = subject.again(step, inputs)
+        found = measure(subject, step, inputs, outputs, declared)
         return any(one.seen.verdict is Verdict.FAIL for one in found)
     return False

@@ -7,9 +7,9 @@ from checks.core.formats import Format, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
 from checks.frameworks.numbers import Numbers
-from checks.frameworks.steps import Step, StepKind
-from checks.frameworks.watching import CUSTOM_KERNEL, Tagged
+from checks.frameworks.watching import Tagged
 from checks.models.births import Birth, Lineage
+from checks.program.step import Step, StepKind, Tag
 
 _HEADROOM = 4  # two doublings. With more, the -1e4 that masks float16 scores would count.
 _WRITTEN_DOWN = (1, 1 / 2)  # of the largest number: masks and clamps are made of these
@@ -25,7 +25,7 @@ def _share_of_the_range(numbers: Numbers, x: Any) -> float:
 def near_overflow(numbers: Numbers, step: Step, inputs: Sequence[Any], y: Any) -> Observation | None:
     """Only where it first comes about. A float8 array is scaled to fill its range."""
     is_computed = step.kind.computes or step.kind is StepKind.CAST
-    if not is_computed or step.name == CUSTOM_KERNEL or not is_floating(y) or Format.of(y.dtype).only_stores:
+    if not is_computed or Tag.UNSEEN in step.tags or not is_floating(y) or Format.of(y.dtype).only_stores:
         return None
     share, format = _share_of_the_range(numbers, y), Format.of(y.dtype)
     if share * _HEADROOM < 1 or share in _WRITTEN_DOWN:
@@ -44,5 +44,4 @@ def swallowed(numbers: Numbers, lineage: Lineage, inputs: Sequence[Tagged], outp
         return []
     infinite = [x for x in tagged if (numbers.not_finite(x.array) & ~numbers.is_nan(x.array)).any()]
     births = [lineage.births[number] for x in infinite for number in lineage.births_in(x)]
-    births = [birth for birth in births if "attention" not in birth.origin.primitive]  # it pads its own notes with them
     return [birth for birth in births if birth.is_infinite and not birth.is_meant]

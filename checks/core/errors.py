@@ -32,6 +32,20 @@ class OutsideDomain(UsageError):
     """The reference raises for these inputs, or gives NaN though they are finite."""
 
 
+class NoFloat64(UsageError):
+    """A step cannot be run in float64, so a function that takes it has no truth."""
+
+    def __init__(self, step: str) -> None:
+        super().__init__(step)
+        self.step = step
+
+    def __str__(self) -> str:
+        return (
+            f"The reference has a step that cannot be run in float64, and so has no truth: {self.step}. "
+            "Write that step with the framework's plain operations."
+        )
+
+
 class Unsupported(Exception):
     """The subject lacks an op, dtype or mode of differentiation."""
 
@@ -45,7 +59,7 @@ def unknown(what: str, name: object, known: Iterable[str], remedy: str = "") -> 
 
 def describe(error: BaseException) -> str:
     """An exception in a few lines."""
-    if isinstance(error, Unsupported | TooLarge | OutsideDomain):
+    if isinstance(error, Unsupported | TooLarge | OutsideDomain | NoFloat64):
         return str(error)
     lines = [line for line in str(error).splitlines() if line.strip()]
     if not lines:

@@ -85,6 +85,11 @@ class Format:
     def only_stores(self) -> bool:
         return self.bits < _NARROWEST_ARITHMETIC
 
+    def overflows(self, xp: Any, x: Any) -> Any:
+        """Where x is too large for it, even after rounding."""
+        size = xp.maximum(abs(x.real), abs(x.imag)) if xp.iscomplexobj(x) else abs(x)
+        return (size / self.largest >= 1 + self.eps / 4) | xp.isinf(x)
+
     def is_subnormal(self, x: Any) -> Any:
         return (x != 0) & (abs(x) < self.tiny)
 

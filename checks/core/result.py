@@ -16,6 +16,7 @@ TOO_LARGE = "too large"  # the symptom of a case for which there was no memory
 REMARK = "remark"  # the symptom of a row that is no check, and only says something about the run
 FATAL = "fatal"  # the symptom of an error that killed the device, which is never folded into a milder one
 ABANDONED = "abandoned"  # the symptom of the cases that were left after too many crashes
+UNJUDGED = "unjudged"  # the symptom of something that was due and could not be judged. The run is then not ok.
 NO_LONGER_MADE = "no longer made"  # the symptom of a check that passed in the baseline
 _MOST_ALSO = 4  # further checks that a printed finding names
 
@@ -58,6 +59,7 @@ class Result:
     facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # about the bits, such as "deterministic"
     module: str = ""  # of an audit: the path of the layer that the op is in
     error: float = 0.0  # of a failure, where `units` says little: in a half type as a whole, and in an exact op
+    allowances: tuple[str, ...] = ()  # the names of those that this check needed
 
     def __post_init__(self) -> None:
         for name, words in (("verdict", Verdict), ("kind", Kind), ("quantity", Quantity)):
@@ -121,6 +123,7 @@ class Observation:
     sensitivity: float = 0.0
     facts: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     error: float = 0.0
+    allowances: tuple[str, ...] = ()
 
     @classmethod
     def unsupported(cls, message: str) -> "Observation":

@@ -29,6 +29,10 @@ class Backend:
         """Like `widen`, for an array that is known before a program is traced."""
         return widen(x)
 
+    def zeros(self, like: Any) -> Any:
+        """In float64, if `like` is floating."""
+        return self.widen(self.xp.zeros(like.shape, dtype=like.dtype))
+
     def hand_over(self, x: Any) -> Any:
         """A result, as an array of the backend that judges it."""
         return x

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import functools
 import inspect
 import random
 import threading
@@ -20,9 +21,11 @@ from checks.core.formats import coarsest, formats_of, is_floating, narrow
 from checks.core.layouts import Layout
 from checks.core.words import Quantity
 from checks.frameworks.arrays import Arrays
+from checks.frameworks.backend import Backend
 from checks.frameworks.jax import devices
 from checks.frameworks.modules import Stored
-from checks.frameworks.steps import Hook, Stack, Step, StepKind, Survey, Value, depth_of, draw
+from checks.program.step import Interpreter, Stack, Step, StepKind, Value, depth_of, draw
+from checks.program.survey import Survey
 from refops.toolkit import to_numpy, widen
 
 # Warning filters, random state and PyTorch's modes belong to the whole process, so threads take turns.
@@ -239,42 +242,34 @@ class Function(Arrays):
 
     # Step by step. A framework that cannot look inside a function sees it as one step.
 
-    def walk(
-        self, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value], whole: bool = False
-    ) -> list[Value]:
-        """Gives each step to `hook`. `values` are the hook's own for `operands.flat()`; so are the results.
+    def backend_for(self, judge: Backend) -> Backend:
+        """The one whose arrays its steps take. It hands its results to `judge`."""
+        return judge
 
-        These are the quantity's. With `whole` the function's values come before any derivatives, and no step is spared.
-        """
-        return hook.step(_Opaque(self, quantity, operands, whole), list(values))
+    def walk(
+        self, interpreter: Interpreter[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
+    ) -> list[Value]:
+        """Gives each step of a quantity to the interpreter, whose `values` stand for `operands.flat()`."""
+        run = functools.partial(self._as_one_step, quantity, operands)
+        step = Step(self.name, StepKind.ROUNDED, run, format=coarsest(formats_of(operands.arrays)))
+        return interpreter.step(step, list(values))
 
     def survey(self, arrays: Sequence[Any]) -> Survey:
-        format = coarsest(formats_of([*arrays, *self.outputs(arrays)]))
-        return Survey(frozenset([StepKind.ROUNDED]), None, format)
+        return Survey(frozenset([StepKind.ROUNDED]), stored=coarsest(formats_of([*arrays, *self.outputs(arrays)])))
 
+    def _as_one_step(self, quantity: Quantity, like: Operands, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
+        """It runs in its own dtypes, so it gives a tolerance for two of its runs, and no truth for anything else."""
 
-class _Opaque(Step):
-    """A whole function as one rounded step. It runs in its own dtypes, even where float64 is asked for."""
+        def one_draw(number: int) -> list[np.ndarray]:
+            given = (draw(x, number) for x in stacks)
+            operands = like.map(lambda x: narrow(next(given), x.dtype))
+            outcome = self.run(Case(GIVEN, *map(tuple, operands)), quantity)  # type: ignore[arg-type]
+            if quantity is Quantity.VALUE:
+                return outcome.values
+            arrays = outcome.values if quantity is Quantity.JVP else operands.arrays
+            return zeros_for_missing(outcome.derivatives, [x for x in arrays if is_floating(x)])
 
-    kind = StepKind.ROUNDED
-
-    def __init__(self, function: Function, quantity: Quantity, like: Operands, whole: bool) -> None:
-        self.name, self.format = function.name, coarsest(formats_of(like.arrays))
-        self._function, self._quantity, self._like, self._whole = function, quantity, like, whole
-
-    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        given = iter(arrays)
-        operands = self._like.map(lambda like: narrow(next(given), like.dtype))
-        outcome = self._function.run(Case(GIVEN, *map(tuple, operands)), self._quantity)  # type: ignore[arg-type]
-        if self._quantity is Quantity.VALUE:
-            return outcome.values
-        like = outcome.values if self._quantity is Quantity.JVP else operands.arrays
-        derivatives = zeros_for_missing(outcome.derivatives, [x for x in like if is_floating(x)])
-        return [*outcome.values, *derivatives] if self._whole else derivatives
-
-    def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
-        draws = [self.run([draw(x, number) for x in stacks]) for number in range(depth_of(stacks))]
-        return [widen(np.stack(each)) for each in zip(*draws, strict=True)]
+        return [widen(np.stack(each)) for each in zip(*map(one_draw, range(depth_of(stacks))), strict=True)]
 
 
 def zeros_for_missing(derivatives: Sequence[np.ndarray | None], like: Sequence[Any]) -> list[np.ndarray]:

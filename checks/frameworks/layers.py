@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from checks.core.case import Like
 from checks.core.formats import Format, formats_of
-from checks.frameworks.steps import Frame
+from checks.program.step import Frame
 
 Key = tuple[str, int]  # a module's path, and which of its calls is meant
 WHOLE: Key = ("", -1)  # the function itself
@@ -23,6 +23,7 @@ class Side(enum.Enum):
     INPUT = enum.auto()
     OUTPUT = enum.auto()
     LEAF = enum.auto()  # a parameter or an argument, whose gradient is taken
+    BUFFER = enum.auto()  # as it is after the forward pass
 
 
 class Port(NamedTuple):
@@ -43,6 +44,10 @@ class Crossing(NamedTuple):
     def runs_backward(self) -> bool:
         """The second backward pass runs through the first one in the forward direction."""
         return len(self.passes) % 2 == 1
+
+    @property
+    def is_a_result(self) -> bool:
+        return self.port.visit == WHOLE and self.port.side is Side.OUTPUT and not self.passes
 
     @property
     def order(self) -> int:

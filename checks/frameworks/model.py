@@ -16,7 +16,8 @@ from checks.core.errors import UsageError
 from checks.core.words import Quantity
 from checks.frameworks.backend import Backend
 from checks.frameworks.function import Function
-from checks.frameworks.steps import Frame, Hook, Survey, Value
+from checks.program.step import Frame, Interpreter, Value
+from checks.program.survey import Survey
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +25,16 @@ class Rule:
     """One call of a function that has a hand-written derivative."""
 
     name: str
+    written: Frame  # where the derivative is defined
     frames: Sequence[Frame]
+    module: str
     function: Callable[..., Any]
+    plain: Callable[..., Any] | None  # the same without its rule, if that can be had
     args: Sequence[Any]
-    written: str  # where the derivative is defined
+    wanted: Sequence[int]  # the arguments that need a gradient
+
+
+Unseen = dict[tuple[str, Frame], str]  # rules that cannot be called by themselves, by name and place, with the reason
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +81,10 @@ class Model(Function):
     def require_arrays(self) -> None:
         if not self.call.arrays:
             raise UsageError(f"No argument of {self.name} is a floating-point array, so it has no gradient.")
+
+    @abc.abstractmethod
+    def flat(self, *arrays: Any) -> list[Any]:
+        """Calls it on the framework's own arrays, and lists those of its result."""
 
     @abc.abstractmethod
     def widened(self) -> Self:
@@ -135,9 +146,16 @@ class EagerFunction(Function):
 
     @abc.abstractmethod
     def walk_on(
-        self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
+        self,
+        backend: Backend,
+        interpreter: Interpreter[Value],
+        quantity: Quantity,
+        operands: Operands,
+        values: Sequence[Value],
     ) -> list[Value]: ...
 
     @abc.abstractmethod
-    def whole_result(self, backend: Backend, hook: Hook[Value], arrays: Sequence[Any], values: Sequence[Value]) -> Any:
+    def whole_result(
+        self, backend: Backend, interpreter: Interpreter[Value], arrays: Sequence[Any], values: Sequence[Value]
+    ) -> Any:
         """The truth, in the containers in which the function returns its result."""

@@ -3,22 +3,17 @@
 import abc
 import collections
 import dataclasses
-import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
-from checks.core.formats import Format
 from checks.frameworks.backend import Backend
 from checks.frameworks.layers import Crossing, Key, Port, Side, Visits, trained_on
+from checks.frameworks.model import Rule, Unseen
 from checks.frameworks.modules import Stored
 from checks.frameworks.numbers import Numbers
-from checks.frameworks.steps import Frame, Hook, Step, StepKind, Value
+from checks.program.step import Step
 
-Entry = TypeVar("Entry")
-CUSTOM_KERNEL = "custom kernel"  # the name of a step that the framework does not see
-# For a step that also gives vectors, which may have either sign: the position of its values among its results.
-VALUES_OF_A_DECOMPOSITION = {"aten._linalg_svd": 1, "aten._linalg_eigh": 0, "svd": 0, "eigh": 1}
-_ONLY_RESULT = {**VALUES_OF_A_DECOMPOSITION, "aten._ctc_loss": 0}  # CTC fills its table only in part
+NO_TAG = -1  # in a tag for each element, that of one which has none
 
 
 class Tagged(NamedTuple):
@@ -51,65 +46,6 @@ class Observer:
         return True
 
 
-class Segment(abc.ABC):
-    """The steps that led to some arrays, which can be taken again in float64."""
-
-    backend: Backend
-    kinds: frozenset[StepKind]
-    names: Collection[str]  # of its steps
-    formats: Collection[Format]
-    largest: int  # elements in one array
-    is_random: bool = False  # it draws from a generator, which another program may use otherwise
-    has_unseen_steps: bool = False
-    lacks_float64: bool = False  # a walk has met a step that runs only in its own dtype
-
-    @abc.abstractmethod
-    def walk(self, hook: Hook[Value], argument: Callable[[Any], Value]) -> Iterator[tuple[int, Value]]:
-        """Each array with its position, as soon as it is made. `argument` takes in those that it starts from."""
-
-
-def leading_to(ends: Iterable[Entry], before: Callable[[Entry], Iterable[Entry]]) -> list[Entry]:
-    """The entries of a tape that these need, and themselves, in the order of their `number`."""
-    found: set[Any] = set()
-    waiting = list(ends)
-    while waiting:
-        entry = waiting.pop()
-        if entry not in found:
-            found.add(entry)
-            waiting += before(entry)
-    return sorted(found, key=lambda entry: entry.number)
-
-
-def with_a_right_value(step: Step, outputs: Sequence[Any]) -> list[int]:
-    """The positions of those of its outputs that can be judged."""
-    return [i for i, y in enumerate(outputs) if math.prod(y.shape) and i == _ONLY_RESULT.get(step.name, i)]
-
-
-class Opaque(Step):
-    """Stands for what made an array out of sight. That is granted one rounding, at the size of the array's rows."""
-
-    name, kind, by_norm = CUSTOM_KERNEL, StepKind.ROUNDED, True
-
-    def run(self, arrays: Sequence[Any]) -> list[Any]:
-        raise NotImplementedError
-
-    def run_wide(self, stacks: Sequence[Any], xp: Any) -> list[Any]:
-        return list(stacks)
-
-
-@dataclasses.dataclass(frozen=True)
-class RuleCall:
-    """One call of a function whose derivative is written by hand."""
-
-    name: str
-    frames: Sequence[Frame]
-    module: str
-    written: Frame  # where the derivative is defined
-    arrays: Sequence[Any]  # the floating arguments that need a gradient
-    # From other such arrays to its floating results, and a function from their cotangents to the gradients.
-    evaluate: Callable[[Sequence[Any]], tuple[list[Any], Callable[[Sequence[Any]], list[Any]]]]
-
-
 @dataclasses.dataclass
 class Run:
     """What is known of a run. It is filled in as that goes on."""
@@ -120,7 +56,10 @@ class Run:
     passes: int = 0  # backward passes that were completed
     failure: Exception | None = None  # why the next one was not
     remarks: list[str] = dataclasses.field(default_factory=list)
-    rules: list[RuleCall] = dataclasses.field(default_factory=list)
+    rules: list[Rule] = dataclasses.field(default_factory=list)
+    unseen_rules: Unseen = dataclasses.field(default_factory=dict)
+    buffers: list[Stored] = dataclasses.field(default_factory=list)  # its floating state, such as running statistics
+    written: set[str] = dataclasses.field(default_factory=set)  # the buffers that the forward pass has changed
 
 
 def every_result(run: Run) -> Mapping[Port, float]:
@@ -135,9 +74,9 @@ class Plan:
     trained: Collection[str] | None = None  # leaves that get a gradient, beside those that ask for one
     # The results and leaves from which a pass may start, each with its cotangent if it is a scalar. Others' are random.
     seeds: Callable[[Run], Mapping[Port, float]] = every_result
-    # It gets each array at the edge of a layer, and its source if the run is taped. It may return one to go on with.
+    # It gets each array at the edge of a layer, and its source if the run is recorded. It may return one to go on with.
     cross: Callable[[Crossing, Any, Any], Any] | None = None
-    taped: bool = False
+    recorded: bool = False
     compiled: Collection[Key] = ()  # nothing inside these is seen
     compiles: bool = False  # a JAX function that is among them is jitted, even if the user's own is not
     observer: Observer | None = None
@@ -166,14 +105,12 @@ class Subject(abc.ABC):
     def run(self, plan: Plan) -> Run: ...
 
     @abc.abstractmethod
-    def segment(self, sources: Sequence[Any]) -> Segment:
-        """From the arrays that a taped run was given to go on with, and its leaves, to these."""
+    def backend_beside(self, x: Any) -> Backend:
+        """The one on which the steps that made this array can be taken again."""
 
     @abc.abstractmethod
-    def segment_of_step(
-        self, step: Step, inputs: Sequence[Any], outputs: Sequence[Any]
-    ) -> tuple[Segment, list[int]] | None:
-        """One that an observer has just been shown, and the outputs that it gives. None if it cannot be repeated."""
+    def again(self, step: Step, arrays: Sequence[Any]) -> tuple[Step, list[Any]]:
+        """One that an observer has been shown, as it is for operands of other shapes, and its results."""
 
     @abc.abstractmethod
     def snapshot(self, x: Any) -> Any:

@@ -17,17 +17,23 @@ from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.model import Model
 from checks.frameworks.registry import model_of
 from checks.gradients import scope
-from checks.gradients.culprit import guilty_rule, origin_of_nan, wrong_in_a_half_type
+from checks.gradients.culprit import guilty_rule, origin_of_nan, rules_of, wrong_in_a_half_type
 from checks.gradients.orders import Checked, Maps
 from checks.gradients.own_dtype import is_half
 from checks.gradients.real_map import Arrays, to_real
+from checks.gradients.rules import has_reverse_mode
 from checks.gradients.runs import topic_of
+from checks.judge.due import Due, Item, gradient_of
 from checks.report.report import Report
 
 _LARGE = 120  # the largest magnitude of the edge case "large": beyond where eˣ overflows in float32
 _FEW_ARGUMENTS = 4  # up to so many, each also takes an edge by itself
 # What PyTorch says to a backward pass inside the function, or to the one that follows it.
 _RUNS_BACKWARD_ITSELF = ("does not require grad", "backward through the graph a second time")
+_OUT_OF_REACH = (
+    "the function holds it where it cannot be moved, as inside compiled code. Pass it, or its module, as an argument, "
+    "or leave it out with `skip=`."
+)
 
 
 def assert_gradients(
@@ -49,13 +55,19 @@ def assert_gradients(
     __tracebackhide__ = True
     if not isinstance(order, int) or order < 1:
         raise UsageError(f"The order must be 1 or more, not {order!r}.")
-    seed = checked_seed(seed)
+    seed, skip = checked_seed(seed), scope.patterns_in(skip)
     with model_of(fn, args, kwargs, closed_over=True) as whole, np.errstate(all="ignore"), _only_a_forward_pass(whole):
         whole.require_arrays()
         left_out = whole.left_out()
         skipped = scope.skipped(skip, whole.call.names, [*left_out.fixed, *left_out.out_of_reach])
+        skipped_too = scope.matching(skip, left_out.out_of_reach)
         model, topic = whole.without(set(skipped)), topic_of(whole)
-        maps, results, unchecked = Maps(model, bool(left_out.conventions)), [], []
+        maps, results = Maps(model, bool(left_out.conventions)), []
+        orders = [Item(Quantity.GRAD.at_order(n), f"its derivative of order {n}") for n in range(1, order + 1)]
+        out_of_reach = [gradient_of(name) for name in left_out.out_of_reach if name not in skipped_too]
+        due = Due([*orders, *out_of_reach])
+        for item in out_of_reach:
+            due.not_judged(item, _OUT_OF_REACH)
         if not any(y.size for y in maps.native.outputs) or not any(x.size for x in maps.given):
             raise UsageError(f"{model.name} takes or returns no floating-point element, so it has no gradient.")
         for case, arrays in itertools.chain([(GIVEN, maps.given)], _edges(maps) if edges else []):
@@ -65,17 +77,19 @@ def assert_gradients(
                 if seen.elements and not seen.verdict.is_fault:
                     seen = seen.but(gradients=tuple(model.call.names))
                 results.append(topic.result(case, quantity, model.device, seen))
-                if case == GIVEN and _leaves_it_unchecked(found, checked):
-                    unchecked.append(results[-1])
+            if case == GIVEN:
+                _settle(due, orders, checked, maps)
         looks_right = not any(result.verdict == Verdict.FAIL for result in results)
         hidden = wrong_in_a_half_type(maps, seed) if looks_right and is_half(maps.own_format) else None
-        for seen in filter(None, [hidden, *scope.observations(skipped, left_out, maps.format_of_constants)]):
+        for seen in filter(
+            None, [hidden, *scope.observations([*skipped, *skipped_too], left_out, maps.format_of_constants)]
+        ):
             results.append(topic.result(GIVEN, Quantity.GRAD, model.device, seen))
+    results += [topic.result(GIVEN, item.quantity, model.device, seen) for item, seen in due.left() if looks_right]
     report = Report(results)
-    if report.failures:
-        raise AssertionError(str(report))
-    if unchecked:
-        raise AssertionError("\n".join([f"The gradients of {model.name} could not be checked.", *map(str, unchecked)]))
+    if not report.ok:
+        opening = "" if report.failures else f"The gradients of {model.name} could not be checked.\n"
+        raise AssertionError(f"{opening}{report}")
     for note in report.notes:
         warnings.warn(f"{model.name}, case {note.case}: {note.message}", stacklevel=2)
     return report
@@ -95,10 +109,27 @@ def _only_a_forward_pass(model: Model) -> Iterator[None]:
         ) from error
 
 
-def _leaves_it_unchecked(found: Checked, checked: Sequence[Checked]) -> bool:
-    """One mode is enough for an order."""
-    same_order = [other.seen.verdict for other in checked if other.order == found.order]
-    return found.seen.kind is Kind.SWAMPED or set(same_order) == {Verdict.UNSUPPORTED}
+def _settle(due: Due, orders: Sequence[Item], checked: Sequence[Checked], maps: Maps) -> None:
+    """Forward mode will do for a function that has no other, such as a loop. But not if a rule is why it has none."""
+    for order, item in enumerate(orders, 1):
+        own = [found for found in checked if found.order == order and found.mode is not Quantity.VALUE]
+        ran = [found for found in own if found.seen.verdict is not Verdict.UNSUPPORTED]
+        if swamped := [found for found in ran if found.seen.kind is Kind.SWAMPED]:
+            due.not_judged(item, swamped[0].seen.message)
+        elif any(found.mode is Quantity.GRAD for found in ran) or (
+            ran and not (order == 1 and _is_a_rule_to_blame(maps))
+        ):
+            due.judged(item)
+        elif own:
+            due.not_judged(item, own[0].seen.message)
+
+
+def _is_a_rule_to_blame(maps: Maps) -> bool:
+    """Whether one has no reverse mode, though its function has without it."""
+    return any(
+        rule.plain and has_reverse_mode(rule, rule.plain) and not has_reverse_mode(rule, rule.function)
+        for rule in rules_of(maps)
+    )
 
 
 def _edges(maps: Maps) -> Iterator[tuple[str, Arrays]]:
@@ -124,7 +155,7 @@ def _located(found: Checked, maps: Maps, arrays: Arrays, seed: int) -> Observati
     if seen.verdict is not Verdict.FAIL or mode is Quantity.VALUE or seen.at:  # the judge's findings have their place
         return seen
     if (seen.kind, mode, order) == (Kind.NAN, Quantity.GRAD, 1):
-        lines = origin_of_nan(maps, arrays, seed)
+        lines = origin_of_nan(maps, arrays)
     else:
         lines = guilty_rule(maps, arrays, order, seed)
     return seen.but(evidence=(*seen.evidence, *lines))

@@ -125,7 +125,7 @@ class Maps:
 
     def _departure(self, own: OwnDtype, native: RealMap, checker: Checker) -> Observation | None:
         """Where float64 cannot vouch for the function in its own dtype, differences are taken there too."""
-        found = own.departure(checker.point.rng, self._is_one_rule)
+        found = own.departure(checker.point.rng, self._is_one_rule, self.is_large)
         if found is None or found.verdict is Verdict.FAIL or self.is_large:
             return found
         point = dataclasses.replace(checker.point, map=native.with_true_slopes() if self._has_conventions else native)

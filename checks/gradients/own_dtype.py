@@ -12,9 +12,11 @@ import numpy as np
 
 from checks.core.formats import FLOAT32, Format
 from checks.core.result import Observation
-from checks.core.words import Kind, Verdict
+from checks.core.words import Kind, Quantity, Verdict
 from checks.gradients.blocks import usual_size
 from checks.gradients.real_map import Arrays, RealMap, are_alike, from_real, to_real
+from checks.truth.expected import Expected
+from checks.truth.reference import OwnReference
 
 _NEAR_OVERFLOW = 1 / 4  # of the largest number: a gradient this large may overflow on its way
 # Roundings by which a gradient may miss that in float64: in any direction, and as one factor on all its elements. A
@@ -31,7 +33,7 @@ _UNLIKE = 1 / 8  # of an output's norm: it is another function there, as when it
 _STRAIGHT = 1 / 4  # the share by which a difference may miss the slope, for its step to count as short
 _VALUE_SCATTERS = 8  # a change in the values must be this many times their scatter, for half of it to stand out
 # A half type loses small terms in its sums for good, which adds up over many layers. Short of this share of the norm,
-# only a hand-written rule by itself is held to the limits above.
+# only a hand-written rule by itself, or a gap that is no rounding at all, is held to the limits above.
 _GROSS = 1 / 2
 _MOSTLY = 0.9  # of a gap must be one factor, for that to be named as its cause
 _MOST_TRIED = 3  # suspect arrays whose values are looked at
@@ -130,15 +132,18 @@ class OwnDtype:
                 return i, at, f"gradient {own.flat[at]}   in float64 {truth.flat[at]:.7g}"
         return None
 
-    def departure(self, rng: np.random.Generator, is_one_rule: bool) -> Observation | None:
+    def departure(self, rng: np.random.Generator, is_one_rule: bool, is_large: bool) -> Observation | None:
         """A failure, or a note if a lasting gap could not be shown to be one. It can be asked once."""
         gaps, format = self._lasting_gaps(rng), self._native.format
         if not gaps:
             return None
         by_effect = sorted(gaps, key=lambda i: -gaps[i].lasting * gaps[i].size * usual_size(self._arrays[i]))
-        least = _GROSS if is_half(format) and not is_one_rule else 0
+        convicting = by_effect
+        if is_half(format) and not is_one_rule:
+            other_formula = set() if is_large else self._with_another_formula()
+            convicting = [i for i in by_effect if gaps[i].lasting > _GROSS or i in other_formula]
         if self._has_the_same_values:
-            for i in [i for i in by_effect if gaps[i].lasting > least][:_MOST_TRIED]:
+            for i in convicting[:_MOST_TRIED]:
                 if self._values_deny(i, gaps[i]):
                     return self._failure(i, gaps[i])
         name, gap = self._names[by_effect[0]], gaps[by_effect[0]].lasting
@@ -148,6 +153,14 @@ class OwnDtype:
             "was shown to be right in float64 only."
         )
         return Observation(Verdict.NOTE, Kind.LOOSE, message, argument=name, symptom="own dtype")
+
+    def _with_another_formula(self) -> set[int]:
+        """The arrays whose gap stays when the steps that it takes in its own dtypes are run without any rounding."""
+        case = self._native.case(self._arrays, self._cotangents)
+        truths = Expected(OwnReference(self._native.model), case, Quantity.GRAD).truth
+        pairs = zip(truths, self._wide.pull(self._arrays, self._cotangents), strict=True)
+        share = allowed_departure(self._native.format, _UNIFORM_DEPARTURE)
+        return {i for i, (own, wide) in enumerate(pairs) if not are_alike([to_real(np.conj(own))], [wide], share)}
 
     def _lasting_gaps(self, rng: np.random.Generator) -> dict[int, _Gap]:
         format, gaps = self._native.format, {}

@@ -12,7 +12,7 @@ from checks.core.formats import Format, coarsest, formats_of, is_floating, join,
 from checks.core.words import Quantity
 from checks.frameworks.function import zeros_for_missing
 from checks.frameworks.model import Model
-from checks.frameworks.steps import Survey
+from checks.program.survey import Survey
 
 Arrays = Sequence[np.ndarray]
 

@@ -52,6 +52,6 @@ def compare(
         expected = expected or Expected(OwnReference(model), case, quantity, declared).allowing([*first, *second])
         with np.errstate(all="ignore"):
             found = agreement.apart(mark(a, expected, index), mark(b, expected, index), expected, index)
-            jumps.excuse({index: found}, expected)
+            jumps.excuse_one(found, index, expected)
         if seen := Judgement.of(expected, [found], index).observation(runs):
             yield index, seen

@@ -9,7 +9,7 @@ from checks.core.case import Like
 from checks.core.errors import Unsupported, is_out_of_memory
 from checks.core.formats import FLOAT32, FLOAT64
 from checks.frameworks.model import Model
-from checks.gradients.own_dtype import allowed_departure
+from checks.gradients.own_dtype import allowed_departure, is_half
 from checks.gradients.real_map import Arrays, RealMap, are_alike, to_real
 from refops.toolkit import widen
 
@@ -34,7 +34,22 @@ def widest(native: RealMap, given: Arrays) -> RealMap:
     others = [other.centre for other in (plain, native) if other]
     if through and through.format == FLOAT64 and any(are_alike(through.centre, one, _UNLIKE) for one in others):
         return through
-    return plain or native
+    return plain or _in_float32(native, given) or native
+
+
+def _in_float32(native: RealMap, given: Arrays) -> RealMap | None:
+    """For a function in a half type whose kernels have no float64 form."""
+    if not is_half(native.format):
+        return None
+    try:
+        like = [Like(x.shape, x.dtype if x.dtype.itemsize > 2 else np.dtype("float32")) for x in native.like]
+        single = RealMap(native.model, given, like)
+        single.pull(given, single.centre)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return None
+    return single if not is_half(single.format) and are_alike(single.centre, native.centre, _UNLIKE) else None
 
 
 def _in_float64(make: Callable[[], Model], native: RealMap, given: Arrays) -> RealMap | None:

@@ -15,10 +15,10 @@ from checks.core.formats import FAST_ACCUM, FLOAT32, Format, is_floating, narrow
 from checks.core.layouts import AnyLayout, Layout, lay_out
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST
-from checks.frameworks.steps import StepKind
 from checks.judge.judgement import Judgement
 from checks.judge.marks import Mark
-from checks.truth.products import REDUCED_PRODUCTS, with_fast_accum, with_reduced_products
+from checks.program.step import StepKind, Tag
+from checks.truth.variants import REDUCED_PRODUCTS, fast_accum, reduced_products
 from refops.toolkit import widen
 
 _MOST_FETCHED = 2**24  # elements of a result on a device that are copied to the host to look for a cause
@@ -149,7 +149,7 @@ class _Failure:
         def centred(x: np.ndarray) -> np.ndarray:
             return x - x.mean(self.expected.spec.axes_of_a_row(x.ndim), keepdims=True)
 
-        if self.expected.survey.takes_squares and self._mended_by(centred):
+        if Tag.SQUARES in self.expected.survey.tags and self._mended_by(centred):
             return "cancellation, as in a variance taken as E[x²] - E[x]²: it is right once the mean is taken out."
         return ""
 
@@ -203,15 +203,19 @@ class _Failure:
         if self.expected.precision.compute != FLOAT32 and not self.expected.precision.only_stores_half:
             return ""
         for name, format, truncates in REDUCED_PRODUCTS:
-            if self._explains(np.asarray(with_reduced_products(self.expected, format, truncates)[self.index])):
+            if self._explains(np.asarray(self.expected.as_variant(reduced_products, format, truncates)[self.index])):
                 return f'products in {name}. If that is meant, declare it: precision="{format.name}".'
         return ""
 
     def _is_fast_accum(self) -> bool:
         expected = self.expected
-        if not expected.program.has_float8 or expected.precision.fast_accum or expected.quantity is not Quantity.VALUE:
+        if (
+            not expected.computation.has_float8
+            or expected.precision.fast_accum
+            or expected.quantity is not Quantity.VALUE
+        ):
             return False
-        imitation = with_fast_accum(expected)[self.index]
+        imitation = expected.on_the_host().as_variant(fast_accum)[self.index]
         is_known = np.isfinite(imitation) & np.isfinite(self.actual)
         error, left = ((self.actual - own)[is_known] for own in (self.truth, imitation))
         return bool(is_known.any()) and _rms(left) < _UNEXPLAINED * _rms(error)

@@ -8,21 +8,12 @@ import numpy as np
 from checks.core.formats import Format, is_floating
 from checks.core.spec import Convention
 from checks.core.words import Quantity
-from checks.frameworks.steps import Stack
-from checks.judge import rules
 from checks.judge.marks import Mark, Marked
 from checks.truth.expected import Expected
-from checks.truth.rounding import Rounding
+from checks.truth.rows import in_the_rows_of
+from checks.truth.variants import unsaturated
 
 _OVERFLOW = "an overflow saturates, or gives NaN or infinity"
-
-
-class _Unsaturated(Rounding):
-    """Its casts overflow, which those of some releases of PyTorch do not."""
-
-    def _narrowed(self, stack: Stack, format: Format) -> Stack:
-        beyond = stack * np.inf if format.has_infinity else stack * np.nan
-        return self._xp.where(rules.overflows(self._xp, format, stack), beyond, super()._narrowed(stack, format))
 
 
 def _accepted(convention: Convention, outputs: Sequence[Any], value: Expected) -> list[np.ndarray]:
@@ -31,7 +22,7 @@ def _accepted(convention: Convention, outputs: Sequence[Any], value: Expected) -
     return [np.broadcast_to(own, y.shape) for own, y in zip(found, outputs, strict=True)]
 
 
-def _excuse_overflows(marked: Sequence[Marked], expected: Expected) -> None:
+def float8_overflow(marked: Sequence[Marked], expected: Expected) -> None:
     xp, stored = expected.backend.xp, expected.survey.stored
     formats = [Format.of(y.dtype) if is_floating(y) else None for y in expected.like]
     for m, truth, format in zip(marked, expected.truth, formats, strict=True):
@@ -39,31 +30,32 @@ def _excuse_overflows(marked: Sequence[Marked], expected: Expected) -> None:
             saturated = (abs(truth) > format.largest) & (m.actual == xp.sign(truth) * format.largest)
             m.remark(m.failing & saturated, Mark.CONVENTION)
     if stored and stored.only_stores and not expected.spec.declared and not expected.is_assembled:
-        for m, other in zip(marked, expected.with_steps(_Unsaturated), strict=True):
+        for m, other in zip(marked, expected.as_variant(unsaturated), strict=True):
             is_alike = xp.isnan(other) & xp.isnan(m.actual) | xp.isinf(other) & (m.actual == other)
             m.remark(m.failing & is_alike, Mark.CONVENTION)
 
 
-def excuse_values(marked: Sequence[Marked], expected: Expected) -> None:
+def declared(marked: Sequence[Marked], expected: Expected) -> None:
     for convention in expected.spec.conventions:
-        for m, accepted in zip(marked, _accepted(convention, [m.actual for m in marked], expected), strict=True):
-            m.remark(m.failing & accepted, Mark.CONVENTION)
-    _excuse_overflows(marked, expected)
+        if expected.quantity is Quantity.VALUE:
+            for m, accepted in zip(marked, _accepted(convention, [m.actual for m in marked], expected), strict=True):
+                m.remark(m.failing & accepted, Mark.CONVENTION)
+        elif is_floating(expected.value.truth[0]):
+            _of_derivatives(convention, marked, expected)
 
 
-def excuse_derivatives(marked: Sequence[Marked], expected: Expected) -> None:
+def _of_derivatives(convention: Convention, marked: Sequence[Marked], expected: Expected) -> None:
     """Where the value is a matter of convention, so is its derivative."""
     value = expected.value
-    _excuse_overflows(marked, expected)
-    if not is_floating(value.truth[0]):
+    unsettled = _accepted(convention, [np.nan_to_num(np.asarray(y)) for y in value.truth], value)[0]
+    if not unsettled.any():
         return
-    for convention in expected.spec.conventions:
-        unsettled = _accepted(convention, [np.nan_to_num(np.asarray(y)) for y in value.truth], value)[0]
-        for m in marked:
-            m.remark(m.failing & (unsettled if expected.elementwise else unsettled.any()), Mark.CONVENTION)
-            if not expected.elementwise and unsettled.any() and m.having(Mark.CONVENTION).any():
-                # The other elements have a share of it too, which the statistics would take for noise.
-                m.remark(m.marks <= int(Mark.LOOSE), Mark.NOT_HELD)
+    reached = [unsettled] * len(marked) if expected.elementwise else in_the_rows_of(expected, values=[unsettled])
+    for m, where in zip(marked, reached, strict=True):
+        m.remark(m.failing & where, Mark.CONVENTION)
+        if not expected.elementwise and m.having(Mark.CONVENTION).any():
+            # The other elements of its row have a share of it too, which the statistics would take for noise.
+            m.remark((m.marks <= int(Mark.LOOSE)) & where, Mark.NOT_HELD)
 
 
 def text(marked: Sequence[Marked], expected: Expected, index: int, place: tuple[int, ...]) -> str:

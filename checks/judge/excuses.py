@@ -1,5 +1,6 @@
-"""Misses that are no faults. Each is marked again, as a note or as not held."""
+"""The allowances for roundings that the draws cannot show. `allowances.py` gives the reason for each."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,12 @@ import numpy as np
 
 from checks.core.formats import FLOAT32, Format, is_floating
 from checks.core.words import Quantity
-from checks.frameworks.backend import HOST
-from checks.judge import conventions, jumps, kinks
+from checks.judge.judgement import Judgement
+from checks.judge.marking import mark
 from checks.judge.marks import Mark, Marked
+from checks.program.step import StepKind, Tag
+from checks.truth import variants
+from checks.truth.draws import finite_part
 from checks.truth.expected import Expected
 
 # This near the end of the range, it matters whether the cotangent (up to 1.5) is applied first or last.
@@ -19,28 +23,9 @@ _SHIFTS_IN_A_ROW = 2
 _BLOCK = 128  # an online softmax shifts by the maximum of each block, so one more element for each so many
 # The elements whose rounding one may carry. Without an end, a lost gradient would pass in a long enough row.
 _MOST_CARRIED = 2**14
-_STAND_INS = (0.5, -30.0, 30.0)  # for a NaN: one on each side of any usual threshold, and one between them
 
 
-def excuse(marked: Sequence[Marked], expected: Expected) -> bool:
-    """Returns whether a miss lies at a kink."""
-    if not _any_fails(marked):
-        return False
-    _excuse_rounded_settings(marked, expected)
-    if expected.quantity is Quantity.VALUE:
-        _excuse_values(marked, expected)
-    else:
-        _excuse_structural_zeros(marked, expected)
-        _excuse_derivatives(marked, expected)
-    at_kink = expected.quantity is not Quantity.VALUE and expected.backend is HOST and _excuse_kinks(marked, expected)
-    jumps.excuse(dict(enumerate(marked)), expected)
-    if expected.spec.outputs.quantised:
-        jumps.excuse_integers(dict(enumerate(marked)), expected)
-    return at_kink
-
-
-def _excuse_rounded_settings(marked: Sequence[Marked], expected: Expected) -> None:
-    """A kernel gets a Python float as a float32. In 1 - beta, that rounding is magnified a thousandfold."""
+def float32_setting(marked: Sequence[Marked], expected: Expected) -> None:
     other = expected.reference.with_single_settings
     if other is None or expected.is_assembled or expected.precision.compute != FLOAT32:
         return
@@ -50,20 +35,9 @@ def _excuse_rounded_settings(marked: Sequence[Marked], expected: Expected) -> No
             m.remark(m.having(Mark.INACCURATE) & (abs(m.actual - truth) <= m.allowed + abs(moved - truth)), Mark.LOOSE)
 
 
-def _excuse_kinks(marked: Sequence[Marked], expected: Expected) -> bool:
-    if expected.quantity is Quantity.GRAD2 and _any_fails(marked):
-        no_derivative = kinks.jumps(expected.of(Quantity.GRAD))
-        for m in marked:
-            m.remark(m.failing & no_derivative, Mark.NOT_HELD)
-    return _any_fails(marked) and kinks.review(marked, expected)
-
-
-def _excuse_structural_zeros(marked: Sequence[Marked], expected: Expected) -> None:
-    """Where a derivative is zero because a factor is, another formula leaves noise on the scale of the whole array.
-
-    A position that is masked stays exact. It is told apart by giving 0 even for a cotangent or tangent of NaN.
-    """
-    if expected.elementwise or expected.is_assembled:
+def structural_zero(marked: Sequence[Marked], expected: Expected) -> None:
+    """A position that is masked stays exact. It is told apart by giving 0 even for a cotangent or tangent of NaN."""
+    if expected.quantity is Quantity.VALUE or expected.elementwise or expected.is_assembled:
         return
     xp, truths = expected.backend.xp, expected.truth
     suspects = [m.having(Mark.INACCURATE) & (truth == 0) for m, truth in zip(marked, truths, strict=True)]
@@ -80,53 +54,41 @@ def _excuse_structural_zeros(marked: Sequence[Marked], expected: Expected) -> No
         m.remark(suspects[index] & is_reached & is_noise, Mark.NOT_HELD)
 
 
-def _any_fails(marked: Sequence[Marked]) -> bool:
-    return any(m.failing.any() for m in marked)
-
-
-def _may_leak(expected: Expected) -> bool:
-    """A NaN that reaches no result is in none of a cache's tokens. It was there before, and must do no harm."""
-    xp, arrays = expected.backend.xp, expected.case.arrays
-    if not _has_masks(expected) or not any(xp.isnan(x).any() for x in arrays if is_floating(x)):
-        return False
-    return not expected.survey.reads_a_cache(arrays) or any(xp.isnan(y).any() for y in expected.truth)
-
-
-def _excuse_values(marked: Sequence[Marked], expected: Expected) -> None:
-    if expected.elementwise:
+def flushed_argument(marked: Sequence[Marked], expected: Expected) -> None:
+    if expected.quantity is Quantity.VALUE and expected.elementwise:
         for m in marked:
             m.remark(m.failing & _as_if_flushed(m.actual, expected), Mark.FLUSHED)
-    conventions.excuse_values(marked, expected)
-    if _may_leak(expected):
-        for m in marked:
-            m.remark(m.having(Mark.NAN), Mark.LEAK)
-    if _has_masks(expected) and not expected.spec.declared and not expected.is_assembled:
-        _excuse_unread_inputs(marked, expected)
 
 
-def _excuse_unread_inputs(marked: Sequence[Marked], expected: Expected) -> None:
-    """A recurrence multiplies its first gate by a state of zeros. Its parallel form need not read that gate at all.
-    Nor need a kernel read a value that a plain reference multiplies by a masked weight of zero.
-
-    So a NaN may be dropped from an element that is the same whatever number stands in the NaN's place.
-    """
-    if not any(m.having(Mark.NAN_DROPPED).any() for m in marked):
-        return
-    xp, arrays = expected.backend.xp, expected.wide.arrays
-    truths = [
-        expected.at([xp.where(xp.isnan(x), own, x) if is_floating(x) else x for x in arrays]) for own in _STAND_INS
-    ]
-    for m, (first, *others) in zip(marked, zip(*truths, strict=True), strict=True):
-        is_unread = xp.stack([first == other for other in others]).all(0)
-        m.remark(m.having(Mark.NAN_DROPPED) & is_unread, Mark.NOT_HELD)
-
-
-def _excuse_derivatives(marked: Sequence[Marked], expected: Expected) -> None:
+def carried_row(marked: Sequence[Marked], expected: Expected) -> None:
     for index, m in enumerate(marked):
         if expected.positions and not expected.elementwise and m.having(Mark.INACCURATE).any():
             m.remark(_carries_a_row(m, expected, index), Mark.LOOSE)
+
+
+def steep(marked: Sequence[Marked], expected: Expected) -> None:
+    for index, m in enumerate(marked if expected.quantity is not Quantity.VALUE else ()):
         m.remark(m.failing & _at_the_ends(expected, index), Mark.STEEP)
-    conventions.excuse_derivatives(marked, expected)
+
+
+def equal_terms(found: Judgement) -> Judgement:
+    """Each element is judged again, after it was moved towards the truth by what its sums can lose."""
+    expected, xp, tags = found.expected, found.expected.backend.xp, found.expected.survey.tags
+    has_sums = expected.survey.kinds & {StepKind.SUM, StepKind.SCATTERED_SUM} or Tag.SUMS_INSIDE in tags
+    if expected.precision.is_half or expected.elementwise or expected.is_assembled or not found.marked:
+        return found
+    if not has_sums and expected.quantity is Quantity.VALUE:
+        return found
+    marked, others = list(found.marked), expected.as_variant(variants.equal_terms, expected.precision.eps)
+    for index in (i for i in found.inaccurate_outputs if expected.truth[i].dtype.kind == "f"):
+        m, truth = marked[index], expected.truth[index]
+        loss = finite_part(xp, abs(others[index] - truth))
+        if loss.any():
+            moved = mark(m.actual - xp.clip(finite_part(xp, m.actual - truth), -loss, loss), expected, index)
+            marks = xp.where(m.having(Mark.INACCURATE) & ~moved.failing, xp.int8(Mark.LOOSE), m.marks)
+            marked[index] = dataclasses.replace(m, actual=moved.actual, marks=marks)
+    other = Judgement.of(expected, marked)
+    return found if other.inaccurate_outputs == found.inaccurate_outputs else other
 
 
 def _as_if_flushed(actual: Any, expected: Expected) -> Any:
@@ -140,15 +102,6 @@ def _as_if_flushed(actual: Any, expected: Expected) -> Any:
     if not any_small:
         return False
     return xp.isclose(actual, expected.at(flushed)[0], expected.precision.limit * expected.precision.eps, 0, True)
-
-
-def _has_masks(expected: Expected) -> bool:
-    spec = expected.spec
-    if not spec.declared:  # the parallel form of a recurrence masks the future
-        return expected.survey.selects or expected.survey.scans
-    has_a_mask = not expected.elementwise and any(x.dtype == bool for x in expected.case.arrays)
-    has_a_mask |= spec.adds_a_mask(expected.case.arrays)
-    return has_a_mask or spec.implicit_mask or spec.recurrent or spec.labels is not None
 
 
 def _at_the_ends(expected: Expected, index: int) -> np.ndarray:

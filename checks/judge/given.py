@@ -9,12 +9,13 @@ from checks.core.formats import Format
 from checks.core.result import Observation
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.backend import HOST, Backend
-from checks.judge import rules, slices, statistics
+from checks.judge import due, rules, slices, statistics
 from checks.judge.causes import likely_cause
+from checks.judge.judgement import Judgement
 from checks.judge.marks import Mark
 from checks.judge.verdict import judge
+from checks.truth.computation import Computation
 from checks.truth.expected import Expected
-from checks.truth.program import TruthProgram
 from checks.truth.reference import Reference
 
 _SAMPLE = 256  # elements of a result that a device has cleared, on which the judge measures its power
@@ -32,15 +33,31 @@ def observe(
     is_faulty = any(fault.verdict.is_fault for fault in judgement.faults)
     if numbers is None or (is_faulty and numbers.verdict is Verdict.PASS):
         return list(judgement.faults)
+    if numbers.verdict is not Verdict.FAIL:
+        return [*judgement.faults, _with_its_place(numbers, expected), *_left_unjudged(judgement)]
+    return [*judgement.faults, _with_its_place(numbers, expected).but(cause=likely_cause(judgement))]
+
+
+def _left_unjudged(judgement: Judgement) -> list[Observation]:
+    """Each output that was given is due."""
+    items = due.outputs(len(judgement.summaries))
+    given = [i for i, actual in enumerate(judgement.actual) if actual is not None]
+    owed = due.Due(items[i] for i in given)
+    for i in given:
+        owed.note(items[i], judgement.summaries[i], judgement.expected.precision.eps)
+    return [seen for _, seen in owed.left()]
+
+
+def _with_its_place(numbers: Observation, expected: Expected) -> Observation:
     if expected.elementwise and numbers.at:
         first, *others = numbers.evidence
         numbers = numbers.but(evidence=(f"at {list(numbers.at[1:])}   {first}", *others))
-    return [*judgement.faults, numbers.but(cause=likely_cause(judgement))]
+    return numbers
 
 
-def _passes(backend: Backend, program: TruthProgram, actual: Any, arrays: Sequence[Any]) -> Any:
-    (truth,), (exact,) = program.truth(backend, Operands(arrays))
-    tolerance, wide = program.tolerance(actual, exact), backend.widen(actual)
+def _passes(backend: Backend, computation: Computation, actual: Any, arrays: Sequence[Any]) -> Any:
+    (truth,), (exact,) = computation.truth(backend, Operands(arrays))
+    tolerance, wide = computation.tolerance(actual, exact), backend.widen(actual)
     passes = rules.marks(backend.xp, tolerance, wide, truth, None) == int(Mark.PASS)
     if statistics.applies(tolerance, truth):
         passes &= statistics.is_nearest(tolerance, abs(wide - truth), truth)
@@ -58,7 +75,7 @@ def _is_cleared(actual: Sequence[Any], expected: Expected) -> bool:
         return False
     if not actual[0].size or (slices.is_too_large(expected) and not backend.fuses):
         return False
-    return bool(backend.run(_passes, expected.program, actual[0], expected.case.arrays))
+    return bool(backend.run(_passes, expected.computation, actual[0], expected.case.arrays))
 
 
 def _first(backend: Backend, settings: None, arrays: Sequence[Any]) -> list[Any]:

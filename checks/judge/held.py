@@ -25,7 +25,10 @@ def held_elementwise(xp: Any, arrays: Sequence[Any], maskable: bool, value_is_fi
 
 @dataclasses.dataclass(frozen=True)
 class Holding:
-    """Derivatives are not held where the value is not finite, or depends on a non-finite input that is no mask."""
+    """A derivative is not held where its own value is not finite, or its own argument is NaN or an infinity.
+
+    A mask is no such infinity. What else these may spoil is left to an allowance.
+    """
 
     quantity: Quantity
     elementwise: bool
@@ -42,24 +45,23 @@ class Holding:
         formats = tuple(Format.of(y.dtype) for y in expected.value.like if is_floating(y))
         return cls(expected.quantity, expected.elementwise, maskable, formats, tuple(expected.positions))
 
+    def spoiled(self, xp: Any, values: Sequence[Any]) -> list[Any]:
+        """For each floating value, where it is not finite in its own format."""
+        pairs = zip(self.formats, filter(is_floating, values), strict=True)
+        return [~rules.is_finite_in(xp, format, y) for format, y in pairs]
+
     def where(self, backend: Backend, operands: Operands, values: Sequence[Any], truth: Sequence[Any]) -> list[Any]:
         if self.quantity is Quantity.VALUE:
             return [True] * len(truth)
-        xp, (arrays, cotangents, _) = backend.xp, operands.map(backend.widen)
-        pairs = zip(self.formats, filter(is_floating, values), strict=True)
-        spoilt = [~rules.is_finite_in(xp, format, y) for format, y in pairs]
+        xp, arrays = backend.xp, operands.map(backend.widen).arrays
+        spoiled = self.spoiled(xp, values)
         if self.elementwise:
-            return [held_elementwise(xp, arrays, self.maskable, ~_either(xp, spoilt), y) for y in truth]
-        bad_inputs = _either(xp, [x.any() for x in rules.spoils_derivatives(xp, arrays, self.maskable)])
+            return [held_elementwise(xp, arrays, self.maskable, ~_either(xp, spoiled), y) for y in truth]
         if self.quantity is Quantity.JVP:
-            return [~bad_inputs & ~own & ~xp.isnan(y) for own, y in zip(spoilt, truth, strict=True)]
-        # A value that is infinite only because it is masked does no harm if its cotangent is zero.
-        reached = _either(xp, [(own & (g != 0)).any() for own, g in zip(spoilt, cotangents, strict=True)])
-        all_finite = ~_either(xp, [own.any() for own in spoilt])
-        return [
-            ~bad_inputs & ~reached & ~xp.isnan(y) & (all_finite | xp.isfinite(arrays[i]))
-            for y, i in zip(truth, self.positions, strict=True)
-        ]
+            return [~own & ~xp.isnan(y) for own, y in zip(spoiled, truth, strict=True)]
+        maskable = self.maskable & ~_either(xp, [own.any() for own in spoiled])  # a mask that is returned has none
+        own = [rules.spoils_derivatives(xp, [arrays[i]], maskable)[0] for i in self.positions]
+        return [~where & ~xp.isnan(y) for where, y in zip(own, truth, strict=True)]
 
 
 def _where(backend: Backend, holding: Holding, *arrays: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,9 @@ class Judgement:
     summaries: Sequence[Summary]  # for each output
     marked: Sequence[Marked] = ()  # for each output, unless a device has judged it and kept no array
     faults: Sequence[Observation] = ()  # of shape and dtype
-    at_kink: bool = False
     first_output: int = 0  # which output `summaries` begins with
     actual: Sequence[Any] = ()  # what was judged
+    allowances: tuple[str, ...] = ()  # the names of those that it needed
 
     @classmethod
     def of(cls, expected: Expected, marked: Sequence[Marked], first_output: int = 0, **more: Any) -> "Judgement":
@@ -45,13 +45,45 @@ class Judgement:
     def units(self) -> float:
         return max((summary.units for summary in self.summaries), default=0.0)
 
+    @property
+    def at_kink(self) -> bool:
+        return any(m.at_kink for m in self.marked)
+
+    def needing(self, allowances: Iterable[str]) -> "Judgement":
+        return dataclasses.replace(self, allowances=tuple(dict.fromkeys(allowances)))
+
+    def waiving(self, index: int, why: str) -> "Judgement":
+        """One output is a note, and no longer inaccurate."""
+        summaries = [own.waived(why) if i == index else own for i, own in enumerate(self.summaries)]
+        return dataclasses.replace(self, summaries=summaries)
+
+    def of_output(self, index: int) -> "Judgement":
+        own = slice(index, index + 1)
+        parts: dict[str, Any] = {"summaries": self.summaries[own], "marked": self.marked[own], "actual": ()}
+        return dataclasses.replace(self, first_output=self.first_output + index, **parts)
+
+    def _pattern_of(self, index: int) -> Pattern | None:
+        own, expected = self.summaries[index], self.expected
+        if own.gain:
+            return statistics.pattern_of_a_gain(
+                own.gain, expected.computation.tolerance(expected.like[self.first_output + index], False)
+            )
+        return (
+            statistics.pattern_of(own.sums, expected.precision.eps, self.at_kink, expected.elementwise)
+            if own.sums
+            else None
+        )
+
     @functools.cached_property
     def pattern(self) -> tuple[int, Pattern] | None:
         """The output whose statistics are worst, if any are amiss."""
-        given = self.expected.precision.eps, self.at_kink, self.expected.elementwise
-        found = [(i, statistics.pattern_of(own.sums, *given)) for i, own in enumerate(self.summaries) if own.sums]
-        amiss = [(index, pattern) for index, pattern in found if pattern]
+        amiss = [(index, pattern) for index in range(len(self.summaries)) if (pattern := self._pattern_of(index))]
         return max(amiss, key=lambda pair: pair[1][:2], default=None)
+
+    @property
+    def inaccurate_outputs(self) -> list[int]:
+        """Those that fail for the size of their errors, and for nothing else."""
+        return [i for i in range(len(self.summaries)) if self.of_output(i).worst is Mark.INACCURATE]
 
     @property
     def _worst_element(self) -> Mark:
@@ -73,7 +105,7 @@ class Judgement:
         return any(summary.has_signal or summary.has_specials for summary in self.summaries)
 
     def _has_power(self, summary: Summary) -> bool:
-        return summary.has_power or summary.sensitivity(self.expected.precision.eps) < 1
+        return summary.is_sharp(self.expected.precision.eps)
 
     @property
     def has_power(self) -> bool:
@@ -139,6 +171,7 @@ class Judgement:
             units=float(f"{min(self.units, LARGEST_STORED):.3g}"),
             sensitivity=self._sensitivity(),
             gradients=self._gradients(names),
+            allowances=self.allowances,
         )
         if verdict is Verdict.PASS:
             return seen
@@ -161,6 +194,8 @@ class Judgement:
     def _message(self, index: int) -> list[str]:
         """Of one output, in plain words, and then any detail."""
         summary, limit = self.summaries[index], self.expected.precision.limit
+        if summary.waiver and self.worst is Mark.LOOSE:
+            return [summary.waiver]
         if self.pattern and self.only_a_pattern:
             return [self.pattern[1].message, self.pattern[1].detail]
         if self.worst is Mark.CONVENTION:
@@ -179,7 +214,9 @@ class Judgement:
 
 def _error(summary: Summary) -> float:
     """A half type can be several per cent off within a few units, and an exact result has no unit at all."""
-    if summary.sums and summary.sums.truths:
+    if summary.gain and summary.gain.truths and not summary.counts[Mark.INACCURATE :].any():
+        found = abs(summary.gain.products[0] / summary.gain.truths)
+    elif summary.sums and summary.sums.truths:
         found = statistics.relative_error(summary.sums)
     else:
         found = 0.0 if summary.units else summary.error / (float(abs(summary.truth)) or 1.0)

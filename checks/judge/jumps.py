@@ -1,6 +1,7 @@
 """Eight draws can miss a jump, such as two sharp scores changing places. What it moves is not judged."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from checks.core.formats import is_floating
 from checks.core.words import Quantity
 from checks.judge import rules
+from checks.judge.judgement import Judgement
 from checks.judge.marks import Mark, Marked
 from checks.truth.expected import Expected, wobble_of
 from checks.truth.noise import DRAWS
@@ -19,28 +21,54 @@ _MOST_ROUNDS = 4
 _ALONE = 8  # a draw has jumped by itself if it moves an element this many times more than any other does
 
 
-def excuse(marked: Mapping[int, Marked], expected: Expected) -> None:
-    if expected.elementwise:
-        return
-    suspects = {i: m for i, m in marked.items() if is_floating(m.actual) and _may_jump(expected, i)}
-    for index, m in suspects.items():
-        if _is_off(m).any() and is_all_noise(expected, index):
+def _suspects(marked: Sequence[Marked], expected: Expected, floating: bool = True) -> dict[int, Marked]:
+    """The outputs, by position, that a jump could have put off."""
+    if expected.elementwise and floating:
+        return {}
+    alike = {i: m for i, m in enumerate(marked) if is_floating(m.actual) == floating}
+    return {i: m for i, m in alike.items() if _may_jump(expected, i) and _is_off(m).any()}
+
+
+def all_noise(marked: Sequence[Marked], expected: Expected) -> None:
+    for index, m in _suspects(marked, expected).items():
+        if _is_all_noise(expected, index):
             is_within = abs(m.actual - expected.truth[index]) <= expected.wobble[index].max()
             m.remark(is_within & ~m.having(Mark.NOT_HELD), Mark.SWAMPED)
-        if _is_off(m).any():
-            _excuse_unseen(m, expected, index)
-    suspects = {i: m for i, m in suspects.items() if _is_off(m).any()}
-    if suspects and not expected.is_assembled:
-        before = _count_off(suspects)
-        for seed in range(_MOST_ROUNDS):
-            _excuse_near(suspects, expected, seed)
-            if not 0 < _count_off(suspects) < before / 2:
-                break
 
 
-def excuse_integers(marked: Mapping[int, Marked], expected: Expected) -> None:
+def without_noise(found: Judgement) -> Judgement:
+    noisy = [i for i in found.inaccurate_outputs if found.only_a_pattern and _is_all_noise(found.expected, i)]
+    summaries = [dataclasses.replace(own, sums=None) if i in noisy else own for i, own in enumerate(found.summaries)]
+    return dataclasses.replace(found, summaries=summaries) if noisy else found
+
+
+def unseen(marked: Sequence[Marked], expected: Expected) -> None:
+    for index, m in _suspects(marked, expected).items():
+        _excuse_unseen(m, expected, index)
+
+
+def near(marked: Sequence[Marked], expected: Expected) -> None:
+    if expected.is_assembled:
+        return
+    suspects = _suspects(marked, expected)
+    before = _count_off(suspects)
+    for seed in range(_MOST_ROUNDS if suspects else 0):
+        _excuse_near(suspects, expected, seed)
+        if not 0 < _count_off(suspects) < before / 2:
+            break
+    if expected.computation.rules.either_way:
+        _excuse_integers(_suspects(marked, expected, floating=False), expected)
+
+
+def excuse_one(m: Marked, index: int, expected: Expected) -> None:
+    """The three above, for one output by itself."""
+    passed = Marked(np.zeros(0), np.zeros(0, "int8"), 0, 0)
+    for excuse in (all_noise, unseen, near):
+        excuse([*[passed] * index, m], expected)
+
+
+def _excuse_integers(suspects: Mapping[int, Marked], expected: Expected) -> None:
     """Such as the experts that a router picks for thousands of tokens. What stronger draws change is not judged."""
-    suspects = {i: m for i, m in marked.items() if not is_floating(m.actual) and _may_jump(expected, i)}
     gain = expected.precision.limit + 1
     for seed in range(_MOST_ROUNDS):
         if not _count_off(suspects):
@@ -66,7 +94,7 @@ def _is_off(m: Marked) -> Any:
     return m.having(Mark.INACCURATE) | m.having(Mark.INVALID_SUBGRADIENT)
 
 
-def is_all_noise(expected: Expected, index: int) -> bool:
+def _is_all_noise(expected: Expected, index: int) -> bool:
     """Of a derivative: no element of the value can be judged, and most draws are hardly better than all zeros."""
     if expected.quantity is Quantity.VALUE or expected.is_assembled:
         return False
@@ -78,10 +106,9 @@ def is_all_noise(expected: Expected, index: int) -> bool:
 
 
 def _excuse_unseen(m: Marked, expected: Expected, index: int) -> None:
-    """Where many scores are within a rounding of the largest, each draw jumps to other elements, and so does a kernel.
+    """A kernel may miss by as much, in the sum of squares, as a draw misses what the other draws allow.
 
-    It may miss by as much, in the sum of squares, as a draw misses what the other draws allow. The second worst draw is
-    taken, so that a single jump lends nothing to the rest of the array.
+    The second worst draw is taken, so that a single jump lends nothing to the rest of the array.
     """
     xp, truth, wobble = expected.backend.xp, expected.truth[index], expected.wobble[index]
     moves = [abs(expected.departures[index][draw]) for draw in range(DRAWS)]

@@ -10,11 +10,14 @@ import numpy as np
 from checks.core.errors import Unsupported
 from checks.core.formats import is_floating
 from checks.core.words import Quantity
+from checks.frameworks.backend import HOST
 from checks.judge import subgradients
+from checks.judge.judgement import Judgement
+from checks.judge.marking import mark_all
 from checks.judge.marks import Mark, Marked
 from checks.judge.subgradients import Arrays, Direction, Neighbourhood
 from checks.truth.expected import Expected
-from checks.truth.noise import noise_for
+from checks.truth.noise import DRAWS, noise_for
 
 _EXACT_STEP = 2.0**-40  # of a probe where kernels compare exact numbers: far below any format's gap but float64's
 _STEP_FROM_ZERO = 2.0**-30  # times the smallest magnitude in the arguments
@@ -52,7 +55,7 @@ def _like(direction: np.ndarray | None, x: np.ndarray) -> np.ndarray | None:
     return None if direction is None else np.zeros_like(x)
 
 
-def jumps(gradient: Expected) -> np.ndarray | bool:
+def _jumps(gradient: Expected) -> np.ndarray | bool:
     """Where the gradient jumps, so that there is no second derivative."""
     near = _neighbourhood(gradient)
     near.probe_all_round()
@@ -60,7 +63,7 @@ def jumps(gradient: Expected) -> np.ndarray | bool:
     return np.any(found, 0) if gradient.elementwise else any(own.any() for own in found)
 
 
-def where_they_are(expected: Expected, directions: int = _FEW_DIRECTIONS) -> list[Any]:
+def _where_they_are(expected: Expected, directions: int = _FEW_DIRECTIONS) -> list[Any]:
     """Where a derivative jumps at the very point. This works on a device too, and fetches nothing."""
     backend, noise = expected.backend, noise_for(expected.precision, expected.backend)
     found: list[Any] = [False] * len(expected.like)
@@ -75,7 +78,52 @@ def where_they_are(expected: Expected, directions: int = _FEW_DIRECTIONS) -> lis
     return found
 
 
-def review(marked: Sequence[Marked], expected: Expected) -> bool:
+def _may_be_there(expected: Expected) -> bool:
+    return expected.quantity is not Quantity.VALUE and not expected.is_assembled
+
+
+def no_second_derivative(marked: Sequence[Marked], expected: Expected) -> None:
+    if expected.quantity is Quantity.GRAD2 and expected.backend is HOST:
+        is_missing = _jumps(expected.of(Quantity.GRAD))
+        for m in marked:
+            m.remark(m.failing & is_missing, Mark.NOT_HELD)
+
+
+def without_kinks(found: Judgement) -> Judgement:
+    """Another subgradient may lie within an element's tolerance, and still upset the statistics."""
+    expected = found.expected
+    if not found.only_a_pattern or not _may_be_there(expected):
+        return found
+    kinked = _where_they_are(expected)
+    if not any(where.any() for where in kinked):
+        return found
+    marked = found.marked or mark_all(found.actual, expected)
+    for m, where in zip(marked, kinked, strict=True):
+        m.remark(where & (m.marks <= int(Mark.LOOSE)), Mark.NOT_HELD)
+    return Judgement.of(expected, marked)
+
+
+def subgradient(marked: Sequence[Marked], expected: Expected) -> None:
+    """Only the host tests subgradients. In a case that is too large for it, a miss at a kink is not judged."""
+    if expected.quantity is Quantity.VALUE:
+        return
+    if expected.backend is HOST:
+        is_at_a_kink = _review(marked, expected)
+    elif is_at_a_kink := _fails_at_one(marked, expected):
+        for m, where in zip(marked, _where_they_are(expected, DRAWS), strict=True):
+            m.remark(m.having(Mark.INACCURATE) & where, Mark.NOT_HELD)
+    for m in marked:
+        m.at_kink = is_at_a_kink
+
+
+def _fails_at_one(marked: Sequence[Marked], expected: Expected) -> bool:
+    suspects = [m.having(Mark.INACCURATE) for m in marked]
+    if not _may_be_there(expected) or not any(own.any() for own in suspects):
+        return False
+    return any((own & where).any() for own, where in zip(suspects, _where_they_are(expected), strict=True))
+
+
+def _review(marked: Sequence[Marked], expected: Expected) -> bool:
     """Returns whether any failing element lies at a kink."""
     near, allowed = _neighbourhood(expected), [m.allowed for m in marked]
     suspects = [m.having(Mark.INACCURATE) for m in marked]

@@ -75,6 +75,7 @@ class Marked:
     allowed: Any  # the loose tolerance, or a lower bound for it where that settles every element
     units: Any  # the error, in loose units
     drawn: Drawn | None = None  # if the draws were needed
+    at_kink: bool = dataclasses.field(default=False, metadata={"static": True})  # a miss of the same case lies at one
 
     @property
     def failing(self) -> Any:

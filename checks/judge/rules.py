@@ -10,12 +10,6 @@ from checks.truth.tolerance import Tolerance, Units
 Rule = tuple[Any, Mark]  # where it applies, and the mark that it gives
 
 
-def overflows(xp: Any, format: Format, truth: Any) -> Any:
-    """Where the truth is too large for the format, even after rounding."""
-    size = xp.maximum(abs(truth.real), abs(truth.imag)) if xp.iscomplexobj(truth) else abs(truth)
-    return (size / format.largest >= 1 + format.eps / 4) | xp.isinf(truth)
-
-
 def is_same(xp: Any, format: Format, actual: Any, truth: Any) -> Any:
     """Equal, both NaN, or what the format gives for an overflow."""
     if xp.iscomplexobj(truth):  # there is one complex infinity
@@ -24,7 +18,7 @@ def is_same(xp: Any, format: Format, actual: Any, truth: Any) -> Any:
         overflowed = xp.isinf(actual) & ((actual.real > 0) == (truth > 0))
     else:
         overflowed = xp.isnan(actual)
-    return (actual == truth) | xp.isnan(actual) & xp.isnan(truth) | overflowed & overflows(xp, format, truth)
+    return (actual == truth) | xp.isnan(actual) & xp.isnan(truth) | overflowed & format.overflows(xp, truth)
 
 
 def _rules_without_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, held: Any) -> list[Rule]:
@@ -68,7 +62,7 @@ def _rules_with_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, u
         (~finite, Mark.INFINITY),
         ((size < 2 * format.tiny) & (actual == 0) | (error <= tolerance.flush), Mark.FLUSHED),
         (error <= loose, Mark.LOOSE),
-        (overflows(xp, format, truth), Mark.INFINITY),
+        (format.overflows(xp, truth), Mark.INFINITY),
     ]
 
 
@@ -95,7 +89,7 @@ def error_in_units(xp: Any, actual: Any, truth: Any, unit: Any, found: Any) -> A
 
 
 def is_finite_in(xp: Any, format: Format, truth: Any) -> Any:
-    return xp.isfinite(truth) & ~overflows(xp, format, truth)
+    return xp.isfinite(truth) & ~format.overflows(xp, truth)
 
 
 def spoils_derivatives(xp: Any, arrays: Sequence[Any], maskable: bool) -> list[Any]:

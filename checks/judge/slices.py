@@ -5,20 +5,21 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from checks.core.case import Case, Operands
+from checks.core.errors import TooLarge
 from checks.core.formats import is_floating
-from checks.core.words import Quantity
 from checks.frameworks.backend import Backend
 from checks.judge.judgement import Judgement
 from checks.judge.marks import Mark
 from checks.judge.summary import Summary
 from checks.truth.expected import Expected
-from checks.truth.rows import Rows, independent_rows, kept_rows
+from checks.truth.rows import Axes, Rows, axes_of_outputs, independent_rows, shares_of
 
 # Elements in the largest array of a slice: enough to fill a GPU, and a few GB with the draws. A CPU fuses less.
 LARGEST_ON_A_GPU, LARGEST_ON_A_CPU = 2**25, 2**22
 _UNFUSED = 4  # times the memory, for a reference whose steps are not compiled together
-Axes = tuple[int | None, ...]
 Judge = Callable[[Sequence[Any | None], Expected], Judgement]
 
 
@@ -38,7 +39,8 @@ def _cut(backend: Backend, settings: tuple[Axes, int], start: Any, arrays: Seque
 
 
 def _scaled(backend: Backend, settings: None, share: Any, arrays: Sequence[Any]) -> list[Any]:
-    return [(share * x).astype(x.dtype) for x in arrays]
+    """The mean of no rows is NaN, and counts for nothing."""
+    return [backend.xp.where(share == 0, 0, share * x).astype(x.dtype) for x in arrays]
 
 
 def _added(backend: Backend, settings: None, first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
@@ -58,9 +60,7 @@ class _Slicer:
     @property
     def outputs(self) -> Axes:
         """The axis of the rows in each output of the quantity."""
-        if self.expected.quantity.takes_cotangents:
-            return tuple(self.rows.arguments[i] for i in self.expected.positions)
-        return self.rows.values if self.expected.quantity is Quantity.VALUE else self.floating_values
+        return axes_of_outputs(self.rows, self.expected)
 
     def spans(self) -> list[tuple[int, int]]:
         """Starts and lengths. Equal lengths share their compiled programs, so a nearby divisor is preferred."""
@@ -76,19 +76,28 @@ class _Slicer:
         parts = self.expected.backend.run(_cut, (own, length), start, [arrays[i] for i in chosen]) if chosen else []
         return [dict(zip(chosen, parts, strict=True)).get(i, x) for i, x in enumerate(arrays)]
 
+    @functools.cached_property
+    def shares(self) -> dict[int, float]:
+        """Of each slice in a mean, by its start."""
+        expected, spans = self.expected, self.spans()
+        parts = [self.cut(expected.case.arrays, self.rows.arguments, *span) for span in spans]
+        found = shares_of(expected.reference, parts, self.rows, expected.backend)
+        if not np.isfinite(found).all():
+            raise TooLarge(
+                "The reference takes a mean that is too large for one pass, and its rows could not be weighed."
+            )
+        return {start: share for (start, _), share in zip(spans, found, strict=True)}
+
     def part(self, start: int, length: int) -> Expected:
         axes = self.rows.arguments, self.floating_values, self.rows.arguments
         groups = [tuple(self.cut(*pair, start, length)) for pair in zip(self.expected.operands, axes, strict=True)]
         case: Case = self.expected.case.with_operands(Operands(*groups))
         found = self.expected.for_case(case)
         if found.survey.cuts_factors:
-            found.program = dataclasses.replace(found.program, slices=self.rows.count / length)
+            found.computation = dataclasses.replace(found.computation, slices=self.rows.count / length)
         if not self.rows.averaged:
             return found
-        kept = kept_rows(self.expected.reference, self.expected.case.arrays, self.rows)
-        scaled = functools.partial(
-            found.backend.run, _scaled, None, kept[start : start + length].sum() / max(kept.sum(), 1)
-        )
+        scaled = functools.partial(found.backend.run, _scaled, None, self.shares[start])
         return found.knowing(scaled(found.truth), scaled(found.departures), found.tolerances)
 
 
@@ -114,12 +123,15 @@ def judge(actual: Sequence[Any | None], expected: Expected, judge_whole: Judge) 
     slicer, backend = _Slicer(expected, rows), expected.backend
     summed = [index for index, axis in enumerate(slicer.outputs) if axis is None]
     summaries = [Summary.all_marked(Mark.PASS, 0)] * len(actual)
+    needed: list[str] = []
     total: list[Any] = []  # the truth of each summed output, and then its departures
     for start, length in slicer.spans():
         part = slicer.part(start, length)
         own = [None if i in summed else x for i, x in enumerate(slicer.cut(actual, slicer.outputs, start, length))]
         if len(summed) < len(actual):
-            for index, summary in enumerate(judge_whole(own, part).summaries):
+            found = judge_whole(own, part)
+            needed += found.allowances
+            for index, summary in enumerate(found.summaries):
                 summaries[index] += _moved(summary, slicer.outputs[index], start)
         if summed:
             terms = [group[i] for group in (part.truth, part.departures) for i in summed]
@@ -127,8 +139,9 @@ def judge(actual: Sequence[Any | None], expected: Expected, judge_whole: Judge) 
     if summed:
         whole = _assembled(part, summed, total)
         found = judge_whole([x if i in summed else None for i, x in enumerate(actual)], whole)
+        needed += found.allowances
         summaries = [found.summaries[i] if i in summed else own for i, own in enumerate(summaries)]
-    return Judgement(expected, summaries)
+    return Judgement(expected, summaries).needing(needed)
 
 
 def _moved(summary: Summary, axis: int | None, start: int) -> Summary:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checks.core.formats import FLOAT64, Format
+from checks.core.formats import FLOAT64, Format, Precision
 from checks.truth.noise import DRAWS
-from checks.truth.tolerance import Tolerance
+from checks.truth.tolerance import Tolerance, is_a_mask
 
 _DRAWN_TO_REAL = 1 / 2  # a draw moves a number by up to eps, and rounding by up to half of that
 # For each draw, and then for the one that rounds the constants, which is tried as it is.
@@ -33,6 +33,24 @@ _SLOPE_MARGIN = 7  # standard deviations, of which eight draws give only a rough
 _SLOPE_OF_A_NOTE, _SLOPE_OF_A_FAULT = 0.15, 0.5
 # A store that truncates gives the cut-off truth nearly always, and a quarter of these are clearly not the nearest.
 _CUT_OFF_SHARE, _MISROUNDED_SHARE, _FEWEST_MISROUNDED = 0.95, 1 / 8, 16
+
+_EPS_IN_HALF = 0.5  # two roundings to nearest are 0.3 eps apart overall, and 1% in bfloat16 is 1.28
+_EPS_IN_WIDER = 4  # approximations such as rsqrt are biased by less than 2 eps
+_FEWEST_FOR_A_GAIN = 256  # elements. Fewer are held to their own tolerance alone.
+# A loop over n squares drops the smallest, and so a norm's result grows by 0.006 (n eps)^1.5 for normal numbers.
+_DROPPED_SQUARES = 1 / 64
+
+
+class Gain(NamedTuple):
+    """Of a norm's value in float32 or wider. A wrong `eps` moves all its elements one way, by a few roundings."""
+
+    products: Any  # Σ error · truth, for the kernel and then for each draw
+    drawn: Any  # Σ error² of one draw
+    truths: Any  # Σ truth²
+    count: Any
+
+    def __add__(self, other: Any) -> "Gain":
+        return Gain(*(a + b for a, b in zip(self, other, strict=True)))
 
 
 class Sums(NamedTuple):
@@ -70,6 +88,51 @@ def applies(tolerance: Tolerance, truth: Any) -> bool:
     return tolerance.precision.has_statistics and is_computed and not tolerance.exact and truth.size > 0
 
 
+def explained_alone(precision: Precision) -> float:
+    """The relative error that is rounding, whatever made the array."""
+    return precision.eps * (_EPS_IN_HALF if precision.is_half else _EPS_IN_WIDER)
+
+
+def has_a_gain(tolerance: Tolerance, truth: Any) -> bool:
+    """Only a norm is held so closely. The accumulator of a product may be biased as much, and so may a softmax's."""
+    is_real = truth.dtype.kind == "f" and tolerance.format is not None and not tolerance.is_quantised
+    return tolerance.squares > 0 and is_real and not tolerance.precision.is_half and not tolerance.exact
+
+
+def may_have_a_gain(tolerance: Tolerance, actual: np.ndarray, truth: np.ndarray) -> bool:
+    """Whether it takes the draws to tell."""
+    if not has_a_gain(tolerance, truth):
+        return False
+    products = np.nansum((actual - truth) * truth)
+    return bool(abs(products) > explained_alone(tolerance.precision) * np.nansum(truth * truth))
+
+
+def gain_of(xp: Any, actual: Any, truth: Any, departures: Any, usable: Any) -> Gain:
+    usable = usable & xp.isfinite(actual) & xp.isfinite(truth * truth) & xp.isfinite(departures[:DRAWS]).all(0)
+    truth, errors = xp.where(usable, truth, 0), xp.where(usable, xp.stack([actual - truth, *departures[:DRAWS]]), 0)
+    products = (errors * truth).reshape(len(errors), -1).sum(1)
+    return Gain(products, (errors[1] ** 2).sum(), (truth**2).sum(), usable.sum())
+
+
+def limit_of(gain: Gain, tolerance: Tolerance) -> float:
+    """The largest gain that rounding explains. Equal inputs round alike, so a draw's whole error may be one."""
+    if gain.count < _FEWEST_FOR_A_GAIN or not gain.truths:
+        return math.inf
+    precision, slopes = tolerance.precision, gain.products[1:] / gain.truths
+    drawn = math.sqrt(gain.drawn / gain.truths) + _SLOPE_MARGIN * math.sqrt(np.mean(slopes**2))
+    return explained_alone(precision) + drawn + _DROPPED_SQUARES * (tolerance.squares * precision.eps) ** 1.5
+
+
+def pattern_of_a_gain(gain: Gain, tolerance: Tolerance) -> Pattern | None:
+    limit, eps = limit_of(gain, tolerance), tolerance.precision.eps
+    slope = float(gain.products[0] / gain.truths) if limit < math.inf else 0.0
+    if not abs(slope) > limit:
+        return None
+    message = f"On average {percent(abs(slope))} too {'large' if slope > 0 else 'small'}."
+    detail = f"The error's slope on the truth is {slope / eps:.2g} eps, where rounding explains {limit / eps:.2g}."
+    return Pattern(True, abs(slope) / limit, message, detail, slope)
+
+
 def is_nearest(tolerance: Tolerance, error: Any, truth: Any) -> Any:
     assert tolerance.format
     return ~(error > _NEAREST * tolerance.precision.eps * abs(truth) + tolerance.format.subnormal + tolerance.flush)
@@ -102,7 +165,7 @@ def sums_of(
     variance = sum((own**2 * _SHARES[group, None, None]).sum(0) for own, group in zip(drawn, _groups(xp), strict=True))
     least = _LAST_ROUNDING * (tolerance.precision.eps * abs(truth) + floor) + format.subnormal + tolerance.flush
     usable = usable & xp.isfinite(variance) & xp.isfinite(actual) & xp.isfinite(truth)
-    usable = usable & (truth != 0)  # an exact zero is structural, and has a rule of its own
+    usable = usable & (truth != 0) & ~is_a_mask(truth)  # an exact zero is structural, and has a rule of its own
     variance = xp.where(usable, variance + least**2, 0)
     if has_rows:
         variance = variance + variance.mean(-1, keepdims=True)

@@ -10,7 +10,7 @@ from checks.core.formats import is_floating
 from checks.frameworks.backend import Backend
 from checks.judge import statistics
 from checks.judge.marks import Mark, Marked
-from checks.judge.statistics import Sums
+from checks.judge.statistics import Gain, Sums
 from checks.truth.tolerance import Tolerance
 
 _ONLY_NOISE = 1e-6  # a truth below this share of its tolerance is a zero, with the rounding of float64 on it
@@ -31,6 +31,7 @@ class Tally(NamedTuple):
     has_specials: Any  # a NaN or an infinity was held to the truth
     reach: Any  # the mean of |truth| over what an element may be off by; 0 where that is not known
     sums: Sums | None
+    gain: Gain | None = None
 
 
 def tally(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any) -> Tally:
@@ -65,10 +66,12 @@ def _with_power(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any, f
     reach = xp.where(size > xp.maximum(m.allowed, least), size / (m.allowed + error + least), 0)
     found = found._replace(has_signal=has_signal, has_power=has_power)
     found = found._replace(reach=xp.where(xp.isfinite(reach), reach, 0).sum() / xp.maximum((reach > 0).sum(), 1))
-    if not statistics.applies(tolerance, truth):
-        return found
     has_no_excuse = m.having(Mark.PASS) | m.having(Mark.LOOSE) | m.having(Mark.INACCURATE) | m.having(Mark.SWAMPED)
     swamped = units.swamped | m.having(Mark.SWAMPED)
+    if statistics.has_a_gain(tolerance, truth):
+        return found._replace(gain=statistics.gain_of(xp, m.actual, truth, departures, has_no_excuse & ~swamped))
+    if not statistics.applies(tolerance, truth):
+        return found
     return found._replace(
         sums=statistics.sums_of(xp, tolerance, m.actual, truth, departures, floor, has_no_excuse, swamped)
     )
@@ -89,13 +92,15 @@ class Summary:
     has_specials: bool = False
     reach: float = 0.0
     sums: Sums | None = None
+    gain: Gain | None = None
+    waiver: str = ""  # why it is no fault that it is inaccurate
 
     @classmethod
     def of(cls, found: Tally, shape: tuple[int, ...]) -> "Summary":
         place = tuple(map(int, np.unravel_index(found.position, shape))) if math.prod(shape) else ()
         flags = map(bool, (found.has_signal, found.has_power, found.has_specials))
         numbers = float(found.units), float(found.score), place, np.asarray(found.truth), float(found.error)
-        return cls(found.counts, *numbers, *flags, float(found.reach), found.sums)  # type: ignore[arg-type, call-arg]
+        return cls(found.counts, *numbers, *flags, float(found.reach), found.sums, found.gain)  # type: ignore[arg-type, call-arg]
 
     @classmethod
     def all_marked(cls, mark: Mark, count: int) -> "Summary":
@@ -112,6 +117,7 @@ class Summary:
             has_specials=self.has_specials or other.has_specials,
             reach=max(self.reach, other.reach),
             sums=sums,
+            gain=self.gain + other.gain if self.gain and other.gain else self.gain or other.gain,
         )
 
     @property
@@ -120,9 +126,19 @@ class Summary:
         fraction = self.score % 1
         return fraction / (1 - fraction)
 
+    def waived(self, why: str) -> "Summary":
+        """With its inaccurate elements as loose ones, and without its statistics."""
+        counts = self.counts.copy()
+        counts[Mark.LOOSE], counts[Mark.INACCURATE] = max(counts[Mark.LOOSE] + counts[Mark.INACCURATE], 1), 0
+        return dataclasses.replace(self, counts=counts, sums=None, gain=None, waiver=why)
+
     def at_the_place_of(self, part: "Summary") -> "Summary":
         """With the evidence of one of its parts."""
         return dataclasses.replace(self, score=part.score, place=part.place, truth=part.truth, error=part.error)
+
+    def is_sharp(self, eps: float) -> bool:
+        """Whether a finite number was held so closely that zero would have failed."""
+        return self.has_power or self.sensitivity(eps) < 1
 
     def sensitivity(self, eps: float) -> float:
         """A uniform relative error this large would have failed. Infinite if none is known to."""

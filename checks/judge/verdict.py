@@ -9,15 +9,12 @@ from checks.core.formats import Format, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.backend import HOST
-from checks.judge import assertions, choices, evidence, jumps, kinks, slices
-from checks.judge.excuses import excuse
-from checks.judge.held import held
+from checks.judge import allowances, assertions, choices, evidence, slices
 from checks.judge.judgement import Judgement
-from checks.judge.marking import mark, summarise, tally_all
-from checks.judge.marks import Mark, Marked
+from checks.judge.marking import mark_all, summarise, tally_all
+from checks.judge.marks import Mark
 from checks.judge.summary import Summary
 from checks.truth.expected import Expected
-from checks.truth.noise import DRAWS
 
 _MOST_FETCHED = 2**23  # elements of a case that the host takes over from a device, to test subgradients
 
@@ -42,19 +39,10 @@ def judge(actual: Sequence[Any | None], expected: Expected, values: Sequence[Any
     return dataclasses.replace(found, faults=faults, actual=actual)
 
 
-def _marked(actual: Sequence[Any | None], expected: Expected) -> list[Marked]:
-    marked = []
-    for index, (x, where) in enumerate(zip(actual, held(expected), strict=True)):
-        if x is None:
-            x, where = expected.truth[index], False
-        marked.append(mark(x, expected, index, where))
-    return marked
-
-
 def _on_the_host(actual: Sequence[Any | None], expected: Expected) -> Judgement:
-    marked = _marked(actual, expected)
-    at_kink = excuse(marked, expected)
-    return _with_fair_statistics(actual, Judgement.of(expected, marked, at_kink=at_kink))
+    marked = mark_all(actual, expected)
+    needed = allowances.grant_to_elements(marked, expected)
+    return allowances.grant_to_arrays(Judgement.of(expected, marked, actual=actual).needing(needed))
 
 
 def _on_a_device(actual: Sequence[Any | None], expected: Expected) -> Judgement:
@@ -64,61 +52,17 @@ def _on_a_device(actual: Sequence[Any | None], expected: Expected) -> Judgement:
         for found, y in zip(expected.backend.fetch(tally_all(actual, expected)), expected.like, strict=True)
     ]
     if not any(summary.counts[Mark.INACCURATE :].any() for summary in summaries):
-        return _with_fair_statistics(actual, Judgement(expected, summaries))
-    marked = _marked(actual, expected)
+        return allowances.grant_to_arrays(Judgement(expected, summaries, actual=actual))
+    marked = mark_all(actual, expected)
     before = [m.marks for m in marked]
-    excuse(marked, expected)
-    at_kink = _fails_at_a_kink(marked, expected)
-    if at_kink and expected.largest <= _MOST_FETCHED:
+    needed = allowances.grant_to_elements(marked, expected)
+    if marked[0].at_kink and expected.largest <= _MOST_FETCHED:
         with HOST.scope():
             return _on_the_host([None if x is None else HOST.put(x) for x in actual], expected.on_the_host())
-    if at_kink:  # only the host tests subgradients, and this is too large for it
-        for m, where in zip(marked, kinks.where_they_are(expected, DRAWS), strict=True):
-            m.remark(m.having(Mark.INACCURATE) & where, Mark.NOT_HELD)
     for index, m in enumerate(marked):
         if m.marks is not before[index]:
             summaries[index] = summarise(m, expected, index)
-    return _with_fair_statistics(actual, Judgement(expected, summaries, marked, at_kink=at_kink))
-
-
-def _may_have_kinks(expected: Expected) -> bool:
-    return expected.quantity is not Quantity.VALUE and not expected.is_assembled
-
-
-def _fails_at_a_kink(marked: Sequence[Marked], expected: Expected) -> bool:
-    suspects = [m.having(Mark.INACCURATE) for m in marked]
-    if not _may_have_kinks(expected) or not any(own.any() for own in suspects):
-        return False
-    return any((own & where).any() for own, where in zip(suspects, kinks.where_they_are(expected), strict=True))
-
-
-def _with_fair_statistics(actual: Sequence[Any | None], found: Judgement) -> Judgement:
-    return _without_noise(_without_kinks(actual, found))
-
-
-def _without_noise(found: Judgement) -> Judgement:
-    """Where every draw jumps, a kernel may lie between the jumps, with a slope that no draw has."""
-    if not found.only_a_pattern:
-        return found
-    summaries = [
-        dataclasses.replace(own, sums=None) if own.sums and jumps.is_all_noise(found.expected, index) else own
-        for index, own in enumerate(found.summaries)
-    ]
-    return dataclasses.replace(found, summaries=summaries)
-
-
-def _without_kinks(actual: Sequence[Any | None], found: Judgement) -> Judgement:
-    """Another subgradient may lie within an element's tolerance, and still upset the statistics."""
-    expected = found.expected
-    if not found.only_a_pattern or not _may_have_kinks(expected):
-        return found
-    kinked = kinks.where_they_are(expected)
-    if not any(where.any() for where in kinked):
-        return found
-    marked = found.marked or _marked(actual, expected)
-    for m, where in zip(marked, kinked, strict=True):
-        m.remark(where & (m.marks <= int(Mark.LOOSE)), Mark.NOT_HELD)
-    return Judgement.of(expected, marked, at_kink=found.at_kink)
+    return allowances.grant_to_arrays(Judgement(expected, summaries, marked, actual=actual).needing(needed))
 
 
 def _faults_of_form(actual: Sequence[Any | None], expected: Expected) -> list[Observation]:

@@ -9,6 +9,7 @@ from checks.core.spec import Cost
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.jax.backend import Device
 from checks.frameworks.jax.devices import judging_device
+from checks.program.step import Tag
 from checks.truth.reference import Reference
 
 # Up to these, NumPy is done before a GPU has compiled. XLA on a CPU is no quicker, but it works in slices.
@@ -22,8 +23,8 @@ def _is_within(cost: Cost, limit: Cost) -> bool:
 
 def needs_the_host(reference: Reference, arrays: Sequence[Any], on_a_gpu: bool) -> bool:
     """Only the host looks inside a branch, and calls LAPACK one step at a time."""
-    survey = reference.survey(arrays)
-    return survey.branches or (survey.calls_lapack and not on_a_gpu)
+    tags = reference.survey(arrays).tags
+    return reference.is_traced and (Tag.BRANCHES in tags or (Tag.FACTORISES in tags and not on_a_gpu))
 
 
 def backend_for(reference: Reference, arrays: Sequence[Any], device: str, on_a_gpu: bool) -> Backend:

@@ -20,7 +20,7 @@ from checks.frameworks.jax.backend import Device
 from checks.frameworks.jax.devices import judging_device
 from checks.frameworks.modules import Stored, matched
 from checks.frameworks.registry import adapter, framework_of, place_of
-from checks.truth.reading import holds_torch_modules, readings
+from checks.truth.reading import holds_torch_modules, reading_of
 from checks.truth.reference import JaxReference, Reference, op_of, reference_for
 from refops.toolkit import declaration_of, is_array, is_key, to_numpy
 
@@ -35,7 +35,6 @@ class Given:
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     canonical: Callable[[Any], Any] | None = None
-    numbers_as_arrays: bool = False  # for a kernel or a reference that cannot take Python numbers
     shares_parameters: bool = True
 
 
@@ -86,8 +85,8 @@ def _kept(x: Any, device: str) -> Any:
     return to_numpy(x).copy()
 
 
-def bindings(kernel: Any, reference: Any, given: Given, framework: str, device: str) -> list[Binding]:
-    """One, or two if the reference can be read as PyTorch and as JAX. `kernel` is None if there is only a result."""
+def binding_of(kernel: Any, reference: Any, given: Given, framework: str, device: str) -> Binding:
+    """`kernel` is None if there is only a result."""
     if not isinstance(given.params, Mapping) or not isinstance(given.kwargs, Mapping):
         raise UsageError("`params` and `kwargs` must be dicts of keywords.")
     op = op_of(reference)
@@ -110,17 +109,17 @@ def bindings(kernel: Any, reference: Any, given: Given, framework: str, device: 
     examples = as_arrays(_kept(x, device) if is_array(x) else x for x in (*arrays, *(own.value for own, _ in stored)))
     examples = _in_the_kernels_dtypes(examples, stored)
     if op:
-        found = [_op_for(kernel, reference, op, given, call, projected)]
+        found = _op_for(kernel, reference, op, given, call, projected)
     elif examples:
         prefers_torch = any(framework_of(x) == "torch" for x in arrays)
-        found = readings(reference, given.params, own_call.but(projected=projected), examples, device, prefers_torch)
+        found = reading_of(reference, given.params, own_call.but(projected=projected), examples, device, prefers_torch)
     else:
         raise UsageError(
             f"The reference {name_of(reference)} is not a refops op, so its arguments are unknown. "
             "Pass example arrays after it."
         )
-    binding = Binding(
-        reference=found[0],
+    return Binding(
+        reference=found,
         call=call,
         examples=examples,
         layouts=layouts + (Layout.DENSE,) * len(stored) if set(layouts) - {Layout.DENSE} else (),
@@ -129,7 +128,6 @@ def bindings(kernel: Any, reference: Any, given: Given, framework: str, device: 
         wanted=tuple(i for i, x in enumerate(arrays) if adapter(framework).wants_gradient(x)),
         is_plain=not (marks or stored) and len(arrays) == len(given.args) and all(map(_is_flat, given.args)),
     )
-    return [dataclasses.replace(binding, reference=one) for one in found]
 
 
 def _is_for_tensor_cores(x: Any, layout: AnyLayout) -> bool:
@@ -157,7 +155,7 @@ def _flattened(reference: Any, op: refops.Op | None, given: Given) -> Call:
     call = Call.of(names, given.args, given.kwargs, lambda x: Role.DATA if _is_an_example(x) else Role.SETTING)
     if op:
         names = [name for name in names if name in declaration_of(op).inputs.args]
-    elif call.arrays and not given.numbers_as_arrays:
+    elif call.arrays:
         return call
     leaves = [
         dataclasses.replace(leaf, role=Role.DATA) if leaf.name in names and is_number(leaf.value) else leaf

@@ -1,7 +1,5 @@
 """`assert_close`: judging a result that the user already has."""
 
-import contextlib
-import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +10,7 @@ from checks.core.case import GIVEN, Case
 from checks.core.devices import is_gpu
 from checks.core.errors import UsageError
 from checks.core.formats import Format, parse_precision
-from checks.core.result import Observation, Result, Topic
+from checks.core.result import Result, Topic
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import flatten
@@ -21,8 +19,7 @@ from checks.frameworks.jax.devices import judging_device, start_jax_frugally
 from checks.frameworks.registry import framework_of, place_of
 from checks.judge.given import observe
 from checks.kernels.backends import needs_the_host
-from checks.kernels.binding import HOST_LIMIT, Binding, Given, bindings, is_number, shared
-from checks.kernels.request import READ_AS_JAX
+from checks.kernels.binding import HOST_LIMIT, Binding, Given, binding_of, shared
 from checks.report.report import Report, require_ok
 from checks.truth.reading import as_an_op
 from checks.truth.reference import Reference
@@ -56,26 +53,14 @@ def assert_close(
     if not outputs or not args:
         raise UsageError("Call it as assert_close(result, reference, *arguments), with an array as the result.")
     with np.errstate(all="ignore"):
-        first, *others = (_judged(outputs, one, declared) for one in readings_of(reference, given, outputs))
-    report = Report(first, strict)
-    if not report.ok and others and Report(others[0], strict).ok:
-        topic = Topic(first[0].op, first[0].subject, first[0].dtype)
-        report = Report(
-            [*others[0], topic.result("", Quantity.VALUE, first[0].device, Observation.remark(READ_AS_JAX))], strict
-        )
-    return require_ok(report)
+        results = _judged(outputs, binding_for(outputs[0], reference, given), declared)
+    return require_ok(Report(results, strict))
 
 
-def readings_of(reference: Any, given: Given, outputs: Sequence[Any]) -> list[Binding]:
-    """Python numbers are arrays if the reference needs them to be."""
-    framework, device = framework_of(outputs[0]) or "numpy", (place_of(outputs[0]) or "cpu").partition(" and ")[0]
-    try:
-        return bindings(None, reference, given, framework, device)
-    except UsageError:
-        if any(map(is_number, given.args)):
-            with contextlib.suppress(UsageError):
-                return bindings(None, reference, dataclasses.replace(given, numbers_as_arrays=True), framework, device)
-        raise
+def binding_for(result: Any, reference: Any, given: Given) -> Binding:
+    """The reference's call, for the framework and the device of a result."""
+    framework, device = framework_of(result) or "numpy", (place_of(result) or "cpu").partition(" and ")[0]
+    return binding_of(None, reference, given, framework, device)
 
 
 def _judged(outputs: Sequence[Any], binding: Binding, declared: Format | None) -> list[Result]:

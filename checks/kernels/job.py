@@ -97,6 +97,11 @@ class Job:
         return self.kernel is None and self.framework != OWN
 
     @property
+    def wants_a_gradient(self) -> bool:
+        """Whether an example or a parameter asks for one."""
+        return not self.is_a_solution and bool(self.wanted or self.adapter.wants_gradient(self.kernel))
+
+    @property
     def is_quick(self) -> bool:
         return self.effort is Effort.QUICK
 

@@ -14,11 +14,11 @@ from checks.core.formats import is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.jax.backend import Device, Rehearsal
-from checks.frameworks.steps import StepKind
 from checks.judge import slices
 from checks.judge.marking import tally_all
 from checks.kernels.backends import backend_for, placed
 from checks.kernels.job import Job
+from checks.program.step import StepKind
 from checks.truth.expected import Expected
 from checks.truth.noise import noise_for
 from refops.toolkit import widen
@@ -30,7 +30,7 @@ def backend_of(job: Job, case: Case, device: str) -> Backend:
 
 def _without_masked(backend: Backend, settings: None, values: Sequence[Any], cotangents: Sequence[Any]) -> Any:
     xp, values = backend.xp, [y for y in values if is_floating(y)]
-    kept = [xp.where(y == -np.inf, xp.zeros_like(g), g) for y, g in zip(values, cotangents, strict=True)]
+    kept = [xp.where(xp.isinf(y), xp.zeros_like(g), g) for y, g in zip(values, cotangents, strict=True)]
     return kept, xp.stack([xp.isnan(y).any() for y in values]).any()
 
 
@@ -53,23 +53,25 @@ def prepared(job: Job, case: Case, backend: Backend = HOST) -> Expected:
     is_whole = backend is HOST or not slices.is_too_large(value)
     if STALE in case.families and is_whole and not isinstance(backend, Rehearsal):
         return value.for_case(_with_stale_slots(value))
-    if "masked" in case.families and not value.elementwise and case.cotangents and is_whole:
-        # A masked output takes no cotangent. And where -inf makes NaN, it was no mask.
+    is_masked = "masked" in case.families
+    if (is_masked or backend is HOST) and not value.elementwise and case.cotangents and is_whole:
+        # An infinite output takes no cotangent, so that the others' gradient can be judged. And where -inf makes NaN,
+        # it was no mask.
         cotangents, has_nan = backend.run(_without_masked, None, value.truth, case.cotangents)
-        no_mask = not value.spec.declared and not isinstance(backend, Rehearsal) and bool(has_nan)
+        no_mask = is_masked and not value.spec.declared and not isinstance(backend, Rehearsal) and bool(has_nan)
         value.case = dataclasses.replace(case, cotangents=tuple(cotangents), extreme=case.extreme or no_mask)
     return value
 
 
 def _with_shapes_for_a_truth(expected: Expected) -> None:
     """A reference that is not traced has no program to compile, so only the form of its results is filled in."""
-    program, draws = expected.program, noise_for(expected.precision).draws
+    computation, draws = expected.computation, noise_for(expected.precision).draws
     for own in (expected, expected.value):
         own.truth = [jax.ShapeDtypeStruct(y.shape, widen(np.empty(0, y.dtype)).dtype) for y in own.like]
     is_exact = not any(kind.computes or kind is StepKind.CAST for kind in expected.survey.kinds)
-    dtype = program.dtype_of_departures(expected.backend)
+    dtype = computation.dtype_of_departures(expected.backend)
     expected.departures = [jax.ShapeDtypeStruct((draws, *y.shape), dtype) for y in expected.like]
-    expected.tolerances = [program.tolerance(y, is_exact) for y in expected.like]
+    expected.tolerances = [computation.tolerance(y, is_exact) for y in expected.like]
 
 
 def rehearse(job: Job, case: Case, device: Device) -> None:

@@ -9,26 +9,16 @@ import jax
 import numpy as np
 
 from checks.core.call import Call, Role, name_of
-from checks.core.case import EXAMPLE, PLAIN, Case
 from checks.core.errors import UsageError
 from checks.core.markers import OneOf
 from checks.core.result import Result, Topic
-from checks.core.words import Quantity
 from checks.frameworks.numpy.function import NumpyFunction
 from checks.frameworks.registry import adapter, framework_of, place_of
 from checks.kernels import selection
-from checks.kernels.binding import Binding, Given, bindings, example_of, is_number, names_of
+from checks.kernels.binding import Given, binding_of, example_of, names_of
 from checks.kernels.job import Job
-from checks.kernels.runner import Runner
 from checks.kernels.session import Site, Work
-from checks.report.report import Report
-from checks.truth.reference import op_of
 from refops.toolkit import is_array
-
-READ_AS_JAX = (
-    "The reference runs in JAX and in PyTorch, with other results. It was read as JAX, since the kernel agrees only "
-    "with that. If PyTorch is meant, the kernel is wrong: write the reference with `torch.` functions to see how."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +48,8 @@ class Request(Work):
                 yield from site.run(job)
             yield from gaps
 
-    def _readings(self, given: Given) -> list[Job]:
-        job = self.job
-        found = bindings(job.callable(), job.reference, given, job.framework, job.devices[0])
-        return [self._with(binding, given) for binding in found]
-
-    def _with(self, binding: Binding, given: Given) -> Job:
+    def _bound(self, given: Given) -> Job:
+        binding = binding_of(self.job.callable(), self.job.reference, given, self.job.framework, self.job.devices[0])
         return dataclasses.replace(
             self.job,
             binding=binding,
@@ -72,44 +58,6 @@ class Request(Work):
             dtype=None if binding.examples else "float32",
             kwargs=given.kwargs,
         )
-
-    def _bound(self, given: Given) -> Job:
-        """Python numbers become arrays only if they must, and the reference is read as JAX if only that fits."""
-        has_numbers = any(map(is_number, given.args)) and not op_of(self.job.reference) and not given.kwargs
-        try:
-            jobs = self._readings(given)
-        except UsageError:
-            if has_numbers and (other := self._with_numbers_as_arrays(given)):
-                return other
-            raise
-        if has_numbers and not _runs(jobs[0]) and (other := self._with_numbers_as_arrays(given)):
-            return other
-        if len(jobs) > 1 and not _passes(jobs[0]) and _passes(jobs[1]):
-            return dataclasses.replace(jobs[1], remarks=(*jobs[1].remarks, READ_AS_JAX))
-        return jobs[0]
-
-    def _with_numbers_as_arrays(self, given: Given) -> Job | None:
-        try:
-            job = self._readings(dataclasses.replace(given, numbers_as_arrays=True))[-1]
-            return job if _runs(job) else None
-        except UsageError:
-            return None
-
-
-def _runs(job: Job) -> bool:
-    """Whether the kernel takes its Python numbers. One that is handed a number for an array fails in these ways."""
-    with job.function(job.devices[0]) as function:
-        try:
-            function.run(Case(EXAMPLE, job.examples), Quantity.VALUE)
-        except (TypeError, AttributeError, IndexError):
-            return False
-        except Exception:  # the run itself will report it
-            return True
-    return True
-
-
-def _passes(job: Job) -> bool:
-    return Report(list(Runner(dataclasses.replace(job, only=(PLAIN,), skip=(), order=0)).results())).ok
 
 
 def _choices(reference: Any, given: Given) -> Iterator[tuple[Given, dict[str, Any]]]:

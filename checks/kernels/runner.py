@@ -22,6 +22,7 @@ from checks.kernels.attempt import Attempt
 from checks.kernels.domain import require_inside
 from checks.kernels.explain import Explainer
 from checks.kernels.job import Job
+from checks.kernels.owed import Owed
 from checks.kernels.placement import backend_of, prepared, rehearse
 from checks.kernels.reproduce import reported
 from checks.kernels.subject import Announce, Subject
@@ -32,10 +33,8 @@ Progress = Callable[[int, int, str], None]  # gets the cases done, their total a
 # Forward mode and second order share the kernels that awkward shapes test, and each shape costs a compilation.
 _AWKWARD = {"long", "tall", "strided", "broadcast", "ragged", "single", "offset", "grouped", "tiled", "powers", "huge"}
 _AWKWARD_AND_SMALL = ("ragged.33", "single.all")
-_NOT_FINITE = {"nan", "inf", "masked"}  # their NaN is no sign that a result is ever anything but zeros
 # Elements, about a GiB. A kernel may leave the arrays of the case before in cycles, to lie beside these.
 _WORTH_A_COLLECTION = 2**28
-_NO_POWER = "It could not be judged: in no ordinary case would a result of all zeros have failed."
 
 
 class Runner:
@@ -48,7 +47,7 @@ class Runner:
         self._invited: str | None = None  # the device that was not asked for
         self._explainer = Explainer()
         self._quantity = Quantity.VALUE  # that is being checked
-        self._had_power: dict[tuple[Quantity, str], bool] = {}  # wherever there was something to judge
+        self._owed: Owed | None = None  # a run that goes on after a crash has its finding already
 
     @property
     def has_lost_a_device(self) -> bool:
@@ -64,6 +63,7 @@ class Runner:
                 yield reported(job, "", Quantity.VALUE, first, Observation.unsupported(f"{error}."))
                 return
             entries = [entry for entry in self.suite.entries(job.only, job.skip) if entry.name not in done]
+            self._owed = Owed(job, entries) if entries and not done else None
             has_small_cases = any(self._backend_for(entry) is HOST for entry in entries)
             if has_small_cases and (gap := self._invite_cpu(stack)):
                 yield reported(job, "", Quantity.VALUE, between("cpu", first), gap)
@@ -80,11 +80,8 @@ class Runner:
             if entries:
                 for remark in adviser.remarks():
                     yield reported(job, "", Quantity.VALUE, first, Observation.remark(remark))
-        # Among a few cases that were picked by name, or those left after a crash, none need have power.
-        is_a_whole_run = not done and (not job.only or (job.is_a_solution and PLAIN in job.only))
-        for (quantity, device), had_power in self._had_power.items():
-            if is_a_whole_run and not had_power:
-                yield reported(job, PLAIN, quantity, device, Observation(Verdict.FAIL, Kind.SWAMPED, _NO_POWER))
+        for item, seen in self._owed.left() if self._owed else ():
+            yield reported(job, PLAIN if seen.verdict.is_fault else "", item.quantity, item.device, seen)
 
     def _check_entry(self, entry: Entry) -> Iterator[Result]:
         try:
@@ -138,6 +135,8 @@ class Runner:
             quantity, device, observation = seen
             if device == self._invited:
                 observation = observation.beside_a_gpu()
+            if self._owed:
+                self._owed.note_observation(quantity, device, observation)
             if observation.verdict is not Verdict.UNSUPPORTED or observation.symptom == REFUSED:
                 yield reported(self.job, case.name, quantity, device, observation.but(sizes=sizes))
             elif seen not in self._gaps:
@@ -225,7 +224,7 @@ class Runner:
         except (Unsupported, TypeError, ValueError) as error:
             if value.spec.declared:
                 raise
-            return _no_such_derivative(error)
+            return self._no_such_derivative(error)
         return value.of(quantity)
 
     def _attempt(
@@ -246,7 +245,11 @@ class Runner:
                 try:
                     attempts[device] = Attempt.of(subject, outcome, due)
                 except Unsupported as error:  # a reference that is not traced shows this only when it is run
-                    yield quantity, device, _no_such_derivative(error)
+                    yield quantity, device, self._no_such_derivative(error)
+
+    def _no_such_derivative(self, error: Exception) -> Observation:
+        seen = Observation.unsupported(f"The reference has no such derivative: {first_line(error)}")
+        return seen.but(kind=Kind.MISSING) if self.job.wants_a_gradient else seen
 
     def _in_mode(self, attempts: Mapping[str, Attempt], mode: Mode) -> Iterator[Seen]:
         for device, plain in attempts.items():
@@ -264,7 +267,8 @@ class Runner:
         returned = {device: attempts[device].arrays for device in sorted(attempts)}
         for device, attempt in attempts.items():
             expected = attempt.judgement.expected
-            self._note_power(attempt, device)
+            if self._owed:
+                self._owed.note_judgement(attempt.judgement, device)
             found = [fault for fault in attempt.faults if device not in values or values[device].is_news(fault)]
             numbers = attempt.judgement.observation(returned)
             if numbers and numbers.verdict is Verdict.FAIL:
@@ -274,19 +278,11 @@ class Runner:
             for position, gradient in zip(expected.positions, attempt.arrays, strict=False):
                 if gradient is None and self.job.call.arrays[position].role is not Role.FIXED:
                     name = list(self.suite.spec.args)[position]
-                    found.append(Observation.unsupported(f"The subject gives no gradient for {name}."))
+                    found.append(
+                        Observation.unsupported(f"The subject gives no gradient for {name}.").but(argument=name)
+                    )
             yield from ((expected.quantity, device, seen) for seen in found)
         yield from self._compare_devices(attempts)
-
-    def _note_power(self, attempt: Attempt, device: str) -> None:
-        judgement, expected = attempt.judgement, attempt.judgement.expected
-        is_ordinary = device != self._invited and not expected.case.extreme
-        has_signal = any(summary.has_signal for summary in judgement.summaries)
-        has_signal |= judgement.has_signal and not expected.case.families & _NOT_FINITE
-        if has_signal and is_ordinary and expected.quantity in (Quantity.VALUE, Quantity.GRAD):
-            key = expected.quantity, device
-            has_power = judgement.has_power or judgement.verdict is Verdict.FAIL
-            self._had_power[key] = self._had_power.get(key, False) or has_power
 
     def _compare_devices(self, attempts: Mapping[str, Attempt]) -> Iterator[Seen]:
         """Two results that are each acceptable may still disagree."""
@@ -295,10 +291,6 @@ class Runner:
             a, b = attempts[sound[0]].judgement, attempts[other].judgement
             if seen := agreement.between_devices(a, b, {device: attempts[device].arrays for device in sound}):
                 yield a.expected.quantity, between(sound[0], other), seen
-
-
-def _no_such_derivative(error: Exception) -> Observation:
-    return Observation.unsupported(f"The reference has no such derivative: {first_line(error)}")
 
 
 def _is_acceptable(attempt: Attempt) -> bool:

@@ -219,7 +219,7 @@ class Subject:
         library_lacks = isinstance(error, NotImplementedError) or mentions(error, _LIBRARY_LACKS)
         says_lacking = isinstance(error, Unsupported) or (self.job.is_library and library_lacks)
         if says_lacking and not self.works(quantity, mode):
-            if quantity is Quantity.GRAD and self._is_wanted and self.reference_has_a_gradient:
+            if quantity is Quantity.GRAD and self.job.wants_a_gradient and self.reference_has_a_gradient:
                 message = (
                     f"A gradient is wanted, since an example or parameter requires one, but there is none: {reason}"
                 )
@@ -227,10 +227,6 @@ class Subject:
             return Observation.unsupported(reason)
         seen = self._error(error, case)
         return seen.on_an_extreme_input() if case.extreme and self.works(quantity, mode) else seen
-
-    @property
-    def _is_wanted(self) -> bool:
-        return not self.job.is_a_solution and bool(self.job.wanted or self.function.wants_gradient(self.job.kernel))
 
     def _error(self, error: BaseException, case: Case) -> Observation:
         """It names the input itself, which may be one that the shrinker made."""

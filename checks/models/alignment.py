@@ -161,6 +161,18 @@ class _Aligner:
             self._by_path(ours, theirs)
             self._by_order(ours.children, theirs.children)
         self._pair_leaves()
+        self._pair_buffers()
+
+    def _pair_buffers(self) -> None:
+        """Those that either side writes, by their names within aligned layers."""
+        candidate, reference = self.found.candidate, self.found.reference
+        paths = {key[0]: other[0] for key, other in self.found.visits.items()}
+        theirs = {(other.module, other.usual_name.rpartition(".")[2]): other for other in reference.buffers}
+        for own in candidate.buffers:
+            other = theirs.get((paths.get(own.module, self._rename(own.module)), own.usual_name.rpartition(".")[2]))
+            is_alike = other is not None and tuple(other.value.shape) == tuple(own.value.shape)
+            if other and is_alike and (own.name in candidate.written or other.name in reference.written):
+                self.found.ports[Port(WHOLE, Side.BUFFER, other.name)] = Port(WHOLE, Side.BUFFER, own.name)
 
     def _pair_leaves(self) -> None:
         candidate, reference = self.found.candidate, self.found.reference

@@ -15,14 +15,11 @@ import numpy as np
 
 from checks.core.formats import is_floating
 from checks.frameworks.numbers import NUMPY, Numbers
-from checks.frameworks.steps import Frame, Step, StepKind
-from checks.frameworks.watching import CUSTOM_KERNEL, Observer, Tagged
+from checks.frameworks.watching import NO_TAG, Observer, Tagged
 from checks.models.origin import Origin, operands_at, origin_in, origin_of
+from checks.program.step import Frame, Step, StepKind, Tag
 
-NONE = -1  # in a tag for each element, that of a finite one
-_FILLING = ("fill", "full", "scalar_tensor", "pad")  # in the names of steps that write a number that they were given
-# Code that guards against NaN uses these, and is not spoiled by it.
-_TESTS = {"isnan", "isinf", "isfinite", "is_finite", "isneginf", "isposinf", "eq", "ne"}
+_NOT_TO_BE_REPEATED = {Tag.UNSEEN, Tag.RANDOM}  # drawing again would disturb the model's own random numbers
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,7 +57,7 @@ class Lineage(Observer):
         if isinstance(x.tag, int):
             return [x.tag]
         tags = x.tag[self._numbers.not_finite(x.array)] if is_floating(x.array) else x.tag
-        return [number for number in map(int, self._xp.unique(tags)) if number != NONE]
+        return [number for number in map(int, self._xp.unique(tags)) if number != NO_TAG]
 
     def _born(self, origin: Origin, is_infinite: bool, is_meant: bool) -> int:
         self.births.append(Birth(origin, is_infinite, is_infinite and is_meant))
@@ -91,7 +88,7 @@ class Lineage(Observer):
         tags: list[Any] = [None] * len(outputs)
         if any(spoiled):
             tags = self._follow(step, inputs, outputs, spoiled)
-        if step.name != CUSTOM_KERNEL and not all(map(is_floating, outputs)):
+        if Tag.UNSEEN not in step.tags and not all(map(is_floating, outputs)):
             taint = self._taint(step, inputs)
             tags = [tag if is_floating(y) else taint for tag, y in zip(tags, outputs, strict=True)]
         return tags
@@ -103,7 +100,7 @@ class Lineage(Observer):
             if x.tag is not None and (not is_floating(x.array) or not (x.array.real < math.inf).all()):
                 found += self.births_in(x)
         self._last_looked_at = min(found, default=self._last_looked_at)
-        return None if step.name.removeprefix("aten.") in _TESTS else min(found, default=None)
+        return None if Tag.TESTS in step.tags else min(found, default=None)
 
     def _share(self, x: Any) -> float:
         return self._numbers.count(self._numbers.not_finite(x)) / max(math.prod(x.shape), 1)
@@ -114,10 +111,13 @@ class Lineage(Observer):
             passed_on = self._passed_on(step, tagged[0], list(itertools.compress(outputs, spoiled)))
             if passed_on is not None:
                 return [passed_on if is_so else None for is_so in spoiled]
-        if step.name != CUSTOM_KERNEL:
-            inputs = [self._with_its_tag(x, step.module) if x.name else x for x in inputs]
+        if Tag.UNSEEN not in step.tags:
+            inputs = [self._with_its_tag(x, step.place.module) if x.name else x for x in inputs]
         inherited = self._inherited(step, inputs, outputs)
-        return [self._tag(step, inputs, y, inherited[i]) if spoiled[i] else None for i, y in enumerate(outputs)]
+        return [
+            self._tag(step, inputs, y, inherited[i], i in step.scratch) if spoiled[i] else None
+            for i, y in enumerate(outputs)
+        ]
 
     def _passed_on(self, step: Step, x: Tagged, outputs: Sequence[Any]) -> int | None:
         """Their tag, if all that spoils the outputs plainly comes from `x`. After a birth, it mostly does."""
@@ -133,10 +133,10 @@ class Lineage(Observer):
     def _inherited(self, step: Step, inputs: Sequence[Tagged], outputs: Sequence[Any]) -> list[Any]:
         """For each output, the births that its elements take from the inputs. The earliest has the first claim."""
         xp, numbers = self._xp, self._numbers
-        found = [xp.full_like(y, NONE, dtype=xp.int32) for y in outputs]
+        found = [xp.full_like(y, NO_TAG, dtype=xp.int32) for y in outputs]
         for birth in sorted({number for x in inputs if is_floating(x.array) for number in self.births_in(x)}):
             for i, (y, reached) in enumerate(zip(outputs, self._reached(step, inputs, outputs, birth), strict=True)):
-                passed = numbers.not_finite(y) & reached & (found[i] == NONE)
+                passed = numbers.not_finite(y) & reached & (found[i] == NO_TAG)
                 if self.births[birth].is_meant:  # a mask is innocent: the fault is the step that turns it into NaN
                     passed &= ~numbers.is_nan(y)
                 found[i] = xp.where(passed, birth, found[i])
@@ -153,30 +153,31 @@ class Lineage(Observer):
                 )
             poisoned.append(x)
         try:
-            found = list(map(numbers.is_nan, step.run(poisoned)))
+            found = [] if step.tags & _NOT_TO_BE_REPEATED else list(map(numbers.is_nan, step.run(poisoned)))
         except Exception:
             found = []
         return found if [y.shape for y in found] == [y.shape for y in outputs] else [True] * len(outputs)
 
-    def _tag(self, step: Step, inputs: Sequence[Tagged], y: Any, inherited: Any) -> Any:
+    def _tag(self, step: Step, inputs: Sequence[Tagged], y: Any, inherited: Any, is_scratch: bool) -> Any:
+        """A kernel pads its own notes with infinities."""
         numbers = self._numbers
         bad, nans = numbers.not_finite(y), numbers.is_nan(y)
-        born = bad & (inherited == NONE)
-        seen = [] if step.name == CUSTOM_KERNEL else [x.array for x in inputs]  # it may have overwritten them
+        born = bad & (inherited == NO_TAG)
+        seen = [] if Tag.UNSEEN in step.tags else [x.array for x in inputs]  # it may have overwritten them
         for where, is_infinite in ((born & nans, False), (born & ~nans, True)):
             if where.any():
                 place, what = self._what(y, where)
-                operands = operands_at(numbers, step.name, seen, place, y.shape)
+                operands = operands_at(numbers, step, seen, place, y.shape)
                 origin = origin_of(step, f"It makes {what}", self._definition, operands)
-                birth = self._born(origin, is_infinite, self._writes_infinity(step, inputs))
+                birth = self._born(origin, is_infinite, is_scratch or self._writes_infinity(step, inputs))
                 inherited = self._xp.where(where, birth, inherited)
         latest = int(inherited.max())
         return latest if bool(((inherited == latest) | ~bad).all()) else inherited
 
     def _writes_infinity(self, step: Step, inputs: Sequence[Tagged]) -> bool:
-        if any(word in step.name for word in _FILLING):
+        if Tag.FILLS in step.tags:
             return True
-        return step.name != CUSTOM_KERNEL and any(
+        return Tag.UNSEEN not in step.tags and any(
             x.tag is None and not self._numbers.is_finite(x.array) for x in inputs
         )
 
@@ -220,7 +221,7 @@ class Lineage(Observer):
             nans.append(self._read["float"])
         if "integer" in self._read and any(isinstance(x, int | str | np.ndarray | np.integer) for x in others):
             integers.append(self._read["integer"])
-        arrived = [number for number in nans or infinities or integers if number != NONE]
+        arrived = [number for number in nans or infinities or integers if number != NO_TAG]
         if arrived and self.origin is None:
             self.arrived, self.origin = self.births[min(arrived)], self._concluded(min(arrived), "reaches the output")
         return self.origin is None

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from checks.core.errors import UsageError
 from checks.core.words import Kind
 from checks.frameworks.layers import Side, Visit, is_within
-from checks.frameworks.steps import Step
 from checks.models.alignment import Alignment
 from checks.models.divergence import Made, Steps, first_without_counterpart
-from checks.models.forcing import Finding, Recording
+from checks.models.forcing import CandidateRun, Finding
 from checks.models.origin import Origin, origin_in
 from checks.models.pair import Pair
 from checks.models.parameters import Weights, cause_in
+from checks.program.step import Step
 
 _OF_A_NAN = (Kind.NAN, Kind.NAN_DROPPED, Kind.INFINITY)
 _DROPOUT_RATES = ("p", "rate")  # as PyTorch and Flax call them. They have no effect outside training.
@@ -28,6 +28,8 @@ def describe(finding: Finding) -> str:
     what = side if port.name in ("", side) else f"{side} {port.name}"
     if port.side is Side.LEAF:
         array = str(finding.part)
+    elif port.side is Side.BUFFER:
+        array = f"the buffer {port.name}"
     elif (port.side is Side.OUTPUT) != crossing.runs_backward:
         array = f"its {what}"
     else:
@@ -97,8 +99,10 @@ def _in_its_own_code(path: str, others: set[str], backward: bool) -> Callable[[S
     inner = [other for other in others if other != path and is_within(other, path)]
 
     def is_wanted(step: Step) -> bool:
-        is_inside = is_within(step.module, path) and not any(is_within(step.module, other) for other in inner)
-        return is_inside and (backward or not step.backward)
+        is_inside = is_within(step.place.module, path) and not any(
+            is_within(step.place.module, other) for other in inner
+        )
+        return is_inside and (backward or not step.place.backward)
 
     return is_wanted
 
@@ -109,7 +113,7 @@ def origin_in_compiled_code(finding: Finding, pair: Pair) -> Origin:
     return origin_in("fusion", [], bool(finding.crossing.passes), message, visit.definition, visit.path)
 
 
-def origin_in_a_layer(finding: Finding, pair: Pair, recording: Recording) -> Origin:
+def origin_in_a_layer(finding: Finding, pair: Pair, recording: CandidateRun) -> Origin:
     visit, backward = finding.visit, bool(finding.crossing.passes)
     made, message = _first_wrong_step(finding, pair, recording), message_of(finding, pair.labels)
     if cause := _cause(finding, recording.alignment, pair.weights, made):
@@ -120,7 +124,7 @@ def origin_in_a_layer(finding: Finding, pair: Pair, recording: Recording) -> Ori
     return dataclasses.replace(made.origin, message=message + made.origin.message, module=visit.path, phase=phase)
 
 
-def _first_wrong_step(finding: Finding, pair: Pair, recording: Recording) -> Made | None:
+def _first_wrong_step(finding: Finding, pair: Pair, recording: CandidateRun) -> Made | None:
     visit, measured, backward = finding.visit, finding.measured, bool(finding.crossing.passes)
     aligned = recording.alignment.visits
     is_ours = _in_its_own_code(visit.path, {key[0] for key in aligned}, backward)

@@ -10,13 +10,12 @@ import numpy as np
 
 from checks.core.formats import Format, Precision, is_floating
 from checks.frameworks.numbers import Numbers
+from checks.judge.statistics import explained_alone
+from checks.truth.tolerance import USUAL_MASK
 
-# Libraries mask a score by adding one of these or less. Any two such numbers have the same effect.
-_FAINTEST_MASK, _USUAL_MASK = -1e4, -1e9
+_FAINTEST_MASK = -0.99e4  # libraries that must fit float16 mask a score by adding -1e4, as any format rounds it
 # A draw's size, in the errors of sound code that it stands for: the judge allows 0.85 and 32 of them.
 _DRAWS_IN_HALF, _DRAWS_IN_WIDER = 0.7, 8
-_EPS_IN_HALF = 0.5  # two roundings to nearest are 0.3 eps apart overall, and 1% in bfloat16 is 1.28
-EPS_IN_WIDER = 4  # approximations such as rsqrt are biased by less than 2 eps
 _ONE_ROW = 1.8  # times the limit of the whole array
 
 
@@ -37,19 +36,18 @@ def as_rows(x: Any) -> Any:
 
 
 def both_mask(xp: Any, a: Any, b: Any) -> Any:
-    return (xp.maximum(a.real, b.real) <= _FAINTEST_MASK) & (xp.minimum(a.real, b.real) <= _USUAL_MASK)
+    return (xp.maximum(a.real, b.real) <= _FAINTEST_MASK) & (xp.minimum(a.real, b.real) <= USUAL_MASK)
 
 
-def explained_alone(precision: Precision) -> float:
-    """The relative error that is rounding, whatever made the array."""
-    return precision.eps * (_EPS_IN_HALF if precision.is_half else EPS_IN_WIDER)
+def may_hold_a_mask(numbers: Numbers, x: Any) -> bool:
+    return not numbers.is_finite(x) or numbers.extremes(x.real)[0] <= _FAINTEST_MASK
 
 
 def _sums(numbers: Numbers, precision: Precision, floor: float, actual: Any, truth: Any, drawn: Any) -> np.ndarray:
     """For each row: the squares of error, truth and the draw's move, error · truth, and its elements that are far."""
     xp = numbers.xp
     error = actual - truth
-    if not numbers.is_finite(error) or numbers.extremes(truth.real)[0] <= _FAINTEST_MASK:
+    if not numbers.is_finite(error) or may_hold_a_mask(numbers, truth):
         is_mask = both_mask(xp, actual, truth)
         error = xp.where((actual == truth) | (xp.isnan(actual) & xp.isnan(truth)) | is_mask, 0, error)
         drawn = None if drawn is None else xp.where(xp.isfinite(drawn - truth) & ~is_mask, drawn, 0)

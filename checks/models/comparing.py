@@ -5,14 +5,16 @@ import math
 from typing import Any
 
 from checks.core.errors import first_line
+from checks.core.formats import Format, formats_of, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
-from checks.frameworks.layers import WHOLE, Crossing, Port, Side
+from checks.frameworks.layers import Crossing, Port, Side
 from checks.frameworks.watching import Run
+from checks.judge import evidence
 from checks.models import blame, compiled, refolding
 from checks.models.alignment import Alignment
-from checks.models.closeness import closeness
-from checks.models.forcing import Finding, Recording, faults_in
+from checks.models.closeness import both_mask, closeness, may_hold_a_mask
+from checks.models.forcing import CandidateRun, Finding, faults_in
 from checks.models.measured import Measured, precision_of
 from checks.models.origin import Origin
 from checks.models.pair import Pair, Raised
@@ -52,6 +54,7 @@ def _at_order(pair: Pair, order: int) -> tuple[Outcome, dict[Crossing, Any]]:
     outline, own_results = pair.results_of(pair.reference, order)
     recording = pair.record(order, outline)
     alignment, whole = recording.alignment, _end_to_end(pair, recording, own_results)
+    masks = _other_masks(pair, recording, own_results)
     del own_results
     findings, forced = pair.force(recording)
     found = Outcome(order, [*_misshapen(alignment), *findings], alignment, whole)
@@ -61,6 +64,7 @@ def _at_order(pair: Pair, order: int) -> tuple[Outcome, dict[Crossing, Any]]:
     found.note_failure("candidate", alignment.candidate)
     found.note_failure("reference", forced)
     recording = _without_refolded_layers(pair, found, recording)
+    found.findings += masks
     if faults := faults_in(found.findings):
         found.origin = blame.origin_in_a_layer(faults[0], pair, recording)
     elif alignment.candidate.visits.outermost_compiled():
@@ -70,10 +74,10 @@ def _at_order(pair: Pair, order: int) -> tuple[Outcome, dict[Crossing, Any]]:
             found.remarks.append("As compiled, it gives the same bits as plain code.")
         if not found.gaps:
             found.note_failure("compiled code", recording.alignment.candidate)
-    return found, {one: x for one, x in recording.arrays.items() if one.port.visit == WHOLE and not one.passes}
+    return found, {one: x for one, x in recording.arrays.items() if one.is_a_result}
 
 
-def _end_to_end(pair: Pair, recording: Recording, own_results: dict[Port, Any]) -> dict[str, float]:
+def _end_to_end(pair: Pair, recording: CandidateRun, own_results: dict[Port, Any]) -> dict[str, float]:
     numbers, found = pair.reference.numbers, {}
     for other, own in own_results.items():
         if port := recording.alignment.ports.get(other):
@@ -83,10 +87,30 @@ def _end_to_end(pair: Pair, recording: Recording, own_results: dict[Port, Any]) 
     return found
 
 
-def _is_all_spoiled(pair: Pair, recording: Recording) -> bool:
+def _other_masks(pair: Pair, recording: CandidateRun, own_results: dict[Port, Any]) -> list[Finding]:
+    """Between two layers, any mask stands for any other. In the final result it does not."""
+    numbers, found = pair.reference.numbers, []
+    for other, own in own_results.items():
+        port = recording.alignment.ports.get(other)
+        if port is None or not is_floating(own) or not math.prod(own.shape) or not may_hold_a_mask(numbers, own):
+            continue
+        given = numbers.adopt(recording.arrays[Crossing(port)], own)
+        precision, actual, due = precision_of(formats_of([given, own])), numbers.wide(given), numbers.wide(own)
+        is_near = (actual == due) | (abs(actual - due) < precision.limit * precision.eps * abs(due))
+        is_near |= numbers.not_finite(given) & (abs(due) >= Format.of(given.dtype).largest)
+        if (where := both_mask(numbers.xp, actual, due) & ~is_near).any():
+            place = numbers.first(where)
+            shown = tuple(evidence.number(numbers.on_the_host(x[place]), "float32") for x in (actual, due))
+            seen = Observation(Verdict.FAIL, Kind.INACCURATE, "It holds another mask.", elements=math.prod(own.shape))
+            measured = Measured(seen, math.inf, 0.0, tuple(own.shape), place, shown)
+            found.append(Finding(Crossing(port), recording.alignment.candidate.visits.whole, measured))
+    return found
+
+
+def _is_all_spoiled(pair: Pair, recording: CandidateRun) -> bool:
     """One function may well give NaN on two devices, and then they agree."""
     numbers = pair.candidate.numbers
-    results = [x for one, x in recording.arrays.items() if one.port.visit == WHOLE and not one.passes]
+    results = [x for one, x in recording.arrays.items() if one.is_a_result]
     is_spoiled = [not numbers.is_finite(x) and bool(numbers.not_finite(x).all()) for x in results]
     return not pair.is_mutual and bool(results) and all(is_spoiled)
 
@@ -104,7 +128,7 @@ def _misshapen(alignment: Alignment) -> list[Finding]:
     return found
 
 
-def _without_refolded_layers(pair: Pair, found: Outcome, recording: Recording) -> Recording:
+def _without_refolded_layers(pair: Pair, found: Outcome, recording: CandidateRun) -> CandidateRun:
     """If their callers then pass, that is what counts."""
     rescaled = refolding.with_a_folded_norm(found.findings, recording.alignment)
     visits = refolding.suspected(found.findings, recording.alignment, rescaled)

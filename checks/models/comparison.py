@@ -8,16 +8,19 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from checks.core.errors import UsageError
+from checks.core.result import Topic
 from checks.core.words import Kind, Verdict
-from checks.frameworks.layers import WHOLE, Crossing, Side
+from checks.frameworks.layers import Side
 from checks.judge.statistics import percent
 from checks.models import blame
 from checks.models.alignment import Alignment
 from checks.models.comparing import Outcome
 from checks.models.forcing import Finding
 from checks.models.origin import Origin
+from checks.models.owed import results_of
 from checks.report import files, layer_views
 from checks.report.layer_views import Layer
+from checks.report.report import Report
 
 _WORST_LAST = (Verdict.PASS, Verdict.NOTE, Verdict.UNSUPPORTED, Verdict.FAIL)
 _MOST_LISTED = 6  # names in one sentence
@@ -138,29 +141,19 @@ def _left_over(alignment: Alignment) -> tuple[list[str], list[str]]:
     return list(dict.fromkeys(paths)), notes
 
 
-def _gaps(outcome: Outcome) -> list[str]:
+def _gaps(report: Report) -> list[str]:
     """What keeps a comparison without a fault from being ok."""
-    findings, gaps = [*outcome.findings, *outcome.compiled], list(outcome.gaps)
-    unjudged = [one for one in findings if one.verdict is Verdict.UNSUPPORTED]
-    if unjudged:
-        paths = list(dict.fromkeys(one.visit.path or "the top level" for one in unjudged))
-        gaps.append(f"Not judged: {_listed(paths)}. {unjudged[0].measured.seen.message}")
-    results = [one for one in findings if one.crossing.port.visit == WHOLE and not one.crossing.passes]
-    if not any(one.measured.seen.elements or one.verdict.is_fault for one in results) and not unjudged:
-        gaps.append("The two return no array in common, so their results were not compared.")
-    elif all(one.measured.seen.kind is Kind.SWAMPED for one in findings):
-        gaps.append("Nothing could be judged: rounding alone can move the results by as much as their size.")
-    runs = outcome.alignment.candidate, outcome.alignment.reference
-    is_trained = any(leaf.is_trained and leaf.is_parameter for leaf in runs[0].leaves) and any(
-        Crossing(port) in run.differentiable for run in runs for port in run.visits.whole.ports
-    )
-    if outcome.order and is_trained and not outcome.gaps and not any(one.crossing.passes for one in findings):
-        gaps.append("No gradient reached both sides. If none is wanted, pass order=0.")
-    return gaps
+    said = list(dict.fromkeys(result.message for result in report._unjudged))
+    if len(said) > _MOST_LISTED:
+        return [*said[:_MOST_LISTED], f"{len(said) - _MOST_LISTED} more could not be judged."]
+    if report.ok or report.failures or said:
+        return said
+    return ["Nothing could be judged: rounding alone can move the results by as much as their size."]
 
 
 def comparison_of(outcome: Outcome, title: str) -> Comparison:
-    alignment, gaps = outcome.alignment, _gaps(outcome)
+    report = Report([result for _, result in results_of(outcome, Topic(title, "", ""), "")])
+    alignment, gaps = outcome.alignment, _gaps(report)
     layers = _layers(outcome.findings, alignment, False) + _layers(outcome.compiled, alignment, True)
     unaligned, notes = _left_over(alignment)
     if outcome.whole:
@@ -171,4 +164,4 @@ def comparison_of(outcome: Outcome, title: str) -> Comparison:
     if not any(one.crossing.passes for one in outcome.findings) and not gaps:
         notes.append("Only values were compared.")
     notes = list(dict.fromkeys([*gaps, *notes, *outcome.remarks]))
-    return Comparison(not outcome.origin and not gaps, outcome.origin, layers, unaligned, notes, title)
+    return Comparison(report.ok, outcome.origin, layers, unaligned, notes, title)

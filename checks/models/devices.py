@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from checks.core.arguments import several
-from checks.core.case import GIVEN
 from checks.core.devices import parse_device
 from checks.core.errors import UsageError, describe, needing_room
 from checks.core.formats import Format, is_floating, parse_precision
-from checks.core.result import Observation, Result, Topic, between
-from checks.core.words import Kind, Quantity, Verdict
+from checks.core.result import Result, Topic, between
+from checks.core.words import Kind, Verdict
 from checks.frameworks.layers import WHOLE, Side
 from checks.frameworks.subjects import subjects_of
 from checks.frameworks.watching import Subject
 from checks.judge import agreement
 from checks.models.comparing import Outcome, outcome_of
+from checks.models.owed import results_of
 from checks.models.pair import Pair, Raised
 from checks.report.report import Report, require_ok
 
@@ -42,20 +42,21 @@ def _results(outcome: Outcome, subjects: Sequence[Subject]) -> Iterator[Result]:
     dtypes = [subjects[0].numbers.dtype_of(leaf.value).name for leaf in run.leaves if is_floating(leaf.value)]
     topic = Topic(subjects[0].name, subjects[0].framework, dtypes[0] if dtypes else "")
     outputs = list(run.visits.whole.on(Side.OUTPUT))
-    for finding in [*outcome.findings, *(one for one in outcome.compiled if one.verdict is not Verdict.PASS)]:
-        port, seen = finding.crossing.port, finding.measured.seen
-        if port.visit != WHOLE and seen.verdict in (Verdict.PASS, Verdict.NOTE):
+    for finding, result in results_of(outcome, topic, devices):
+        if finding is None or result.verdict is Verdict.UNSUPPORTED:
+            yield result
+            continue
+        port = finding.crossing.port
+        is_left_out = port.visit != WHOLE or (finding in outcome.compiled and result.verdict is Verdict.PASS)
+        if is_left_out and result.verdict is not Verdict.FAIL:
             continue
         name = port.visit[0] or port.name
         if port.visit == WHOLE and port.name in outputs and port.side is Side.OUTPUT:
             name = f"output {outputs.index(port.name)}" if len(outputs) > 1 else ""
-        if seen.verdict is Verdict.FAIL:
-            message = seen.message if seen.kind in (Kind.SHAPE, Kind.DTYPE) else agreement.DIFFER
-            seen = seen.but(kind=Kind.DEVICES, message=message, evidence=(), cause="")
-        quantity = Quantity.GRAD if finding.crossing.passes else Quantity.VALUE
-        yield topic.result(GIVEN, quantity, devices, seen.but(argument=name, at=(0, *seen.at) if seen.at else ()))
-    for gap in outcome.gaps:
-        yield topic.result(GIVEN, Quantity.GRAD, devices, Observation.unsupported(gap))
+        if result.verdict is Verdict.FAIL:
+            message = result.message if result.kind in (Kind.SHAPE, Kind.DTYPE) else agreement.DIFFER
+            result = dataclasses.replace(result, kind=Kind.DEVICES, message=message, evidence=(), cause="")
+        yield dataclasses.replace(result, argument=name, at=(0, *result.at) if result.at else ())
 
 
 def assert_devices_agree(
@@ -83,8 +84,6 @@ def assert_devices_agree(
     report = Report(list(_results(outcome, subjects)))
     if outcome.origin:
         raise AssertionError(f"{report}\nThey first part at {outcome.origin}")
-    if any(one.verdict is Verdict.UNSUPPORTED for one in outcome.findings):
-        raise AssertionError(str(dataclasses.replace(report, complete=False)))
-    if not any(result.elements for result in report.results):
+    if not any(one.measured.seen.elements or one.verdict is Verdict.UNSUPPORTED for one in outcome.findings):
         raise UsageError(f"{subject.name} returned no array, so there is nothing to compare.")
     return require_ok(report)

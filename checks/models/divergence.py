@@ -12,16 +12,13 @@ import numpy as np
 
 from checks.core.formats import is_floating
 from checks.frameworks.numbers import Numbers
-from checks.frameworks.steps import Frame, Step
-from checks.frameworks.watching import CUSTOM_KERNEL, Observer, Tagged
+from checks.frameworks.watching import Observer, Tagged
 from checks.models.closeness import both_mask
 from checks.models.origin import MOST_OPERANDS, Origin, origin_of, sketch
+from checks.program.step import Frame, Step, Tag
 from refops.toolkit import widen
 
 _SAMPLE = 2**14  # elements of a result that are kept
-# In the names of steps that only arrange numbers, which two sound programs may do in different ways.
-_ARRANGING = """view reshape transpose squeeze broadcast clone copy convert contiguous cat stack split slice repeat
-    expand fill full zero ones scalar_tensor arange iota lift_fresh device_put pad gather index select_backward"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +32,8 @@ class Made:
     overflows: int = 0  # +inf, since -inf may be a mask
     origin: Origin | None = None
     is_given_nan: bool = False
-
-    @property
-    def only_arranges(self) -> bool:
-        """Or adds up the gradients of an array that is used twice, which may be done on either side of a port."""
-        if self.origin is None:
-            return True
-        if self.origin.phase == "backward" and self.origin.primitive in ("aten.add", "add_any"):
-            return True
-        return any(word in self.origin.primitive for word in _ARRANGING.split())
+    # Or adds up the gradients of an array that is used twice, which may be done on either side of a port.
+    only_arranges: bool = True
 
     def is_like(self, other: "Made", tolerance: float) -> bool:
         if (self.size, self.nans, self.overflows) != (other.size, other.nans, other.overflows):
@@ -79,13 +69,18 @@ class Steps(Observer):
     def step(self, step: Step, inputs: Sequence[Tagged], outputs: Sequence[Any]) -> list[Any]:
         if not self._is_wanted(step):
             return [None] * len(outputs)
-        seen = [x for x in inputs if step.name != CUSTOM_KERNEL and math.prod(x.array.shape)]
+        seen = [x for x in inputs if Tag.UNSEEN not in step.tags and math.prod(x.array.shape)]
         self.made += [self.summary(x.array) for x in seen if x.tag is None]
         is_given_nan = any(is_floating(x.array) and self._numbers.is_nan(x.array).any() for x in inputs)
         origin = origin_of(step, "", self._definition, [sketch(self._numbers, x.array) for x in seen[:MOST_OPERANDS]])
         for y in outputs:
             if math.prod(y.shape):
-                self.made.append(dataclasses.replace(self.summary(y), origin=origin, is_given_nan=is_given_nan))
+                arranges = bool(step.tags & {Tag.ARRANGES, Tag.JOINS_GRADIENTS})
+                self.made.append(
+                    dataclasses.replace(
+                        self.summary(y), origin=origin, is_given_nan=is_given_nan, only_arranges=arranges
+                    )
+                )
         return [0] * len(outputs)
 
 

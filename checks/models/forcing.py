@@ -15,11 +15,15 @@ from checks.core.words import Kind, Verdict
 from checks.frameworks.layers import Crossing, Key, Port, Side, Visit
 from checks.frameworks.watching import Observer, Plan, Run, Subject
 from checks.judge import evidence
+from checks.judge.statistics import explained_alone
 from checks.models.alignment import Alignment
-from checks.models.closeness import both_mask, closeness, explained_alone
+from checks.models.closeness import both_mask, closeness
 from checks.models.measured import Measured, Suspect, precision_of
 from checks.models.parameters import Part
+from checks.models.sample import Segment
 from checks.models.segments import SegmentJudge
+from checks.program.program import Program
+from checks.program.step import Tag
 
 _OTHER_RANDOM_NUMBERS = "It draws random numbers, and the two sides differ. Switch dropout off, as `model.eval()` does."
 
@@ -39,7 +43,7 @@ class Finding:
 
 
 @dataclasses.dataclass
-class Recording:
+class CandidateRun:
     """The candidate's arrays at its ports, in the order in which they were made."""
 
     arrays: dict[Crossing, Any]
@@ -55,6 +59,8 @@ def faults_in(findings: Iterable[Finding]) -> list[Finding]:
 def blamed(crossing: Crossing, alignment: Alignment) -> Visit:
     """What enters a layer was made by its caller."""
     port, visits = crossing.port, alignment.candidate.visits
+    if port.side is Side.BUFFER:
+        return alignment.owner_of(port.name)
     if port.side is Side.LEAF:
         is_parameter = any(leaf.is_parameter for leaf in alignment.candidate.leaves if leaf.name == port.name)
         return alignment.owner_of(port.name) if is_parameter else visits.whole
@@ -71,7 +77,7 @@ class _Match(NamedTuple):
 
 
 class Forcing:
-    def __init__(self, reference: Subject, recording: Recording, declared: Format | None, is_mutual: bool) -> None:
+    def __init__(self, reference: Subject, recording: CandidateRun, declared: Format | None, is_mutual: bool) -> None:
         self._reference, self._recording, self._precision_declared = reference, recording, declared
         self._is_mutual, self._numbers, self._alignment = is_mutual, reference.numbers, recording.alignment
         self._found: dict[_Match, Finding | None] = {}  # None for a suspect
@@ -92,7 +98,7 @@ class Forcing:
 
     def findings(self) -> tuple[list[Finding], Run]:
         """In the order in which the arrays are made."""
-        run = self._reference.run(self._plan(self._alignment.candidate.passes, cross=self._cross, taped=True))
+        run = self._reference.run(self._plan(self._alignment.candidate.passes, cross=self._cross, recorded=True))
         for key in sorted(self._suspects, key=lambda key: -len(key[0].path)):  # the top level needs the most room
             self._judge(self._suspects.pop(key))
         found = [*filter(None, self._found.values()), *self._gradients_that_are_not_due(run)]
@@ -158,7 +164,7 @@ class Forcing:
         if overflow := self._overflow(given, own):
             return overflow
         near = closeness(numbers, precision, given, own)
-        if near.is_close and (near.error == 0 or not suspect.must_be_exact(self._reference.segment([source]))):
+        if near.is_close and (near.error == 0 or not suspect.must_be_exact(Program([source]))):
             return Measured.cleared(near, own)
         kept = suspect._replace(own=self._reference.snapshot(own))
         self._suspects[visit, match.ours.order, precision].append((match, source, kept))
@@ -182,12 +188,13 @@ class Forcing:
     def _judge(self, group: list[tuple[_Match, Any, Suspect]]) -> None:
         """These were made by one layer in one pass, and so share most of their steps."""
         matches, sources, suspects = zip(*group, strict=True)
-        visit, segment = blamed(matches[0].ours, self._alignment), self._reference.segment(sources)
+        visit, program = blamed(matches[0].ours, self._alignment), Program(sources)
+        segment = Segment(program, self._reference.backend_beside(suspects[0].own))
         given = [Format.of(self._numbers.dtype_of(one.actual)) for one in suspects if is_floating(one.actual)]
-        precision = self._precision(visit, *segment.formats, *given)
+        precision = self._precision(visit, *program.formats, *given)
         found = SegmentJudge(segment, precision, self._numbers, self._is_mutual).judge(suspects)
         for match, measured in zip(matches, found, strict=True):
-            if measured.seen.verdict is Verdict.FAIL and segment.is_random:
+            if measured.seen.verdict is Verdict.FAIL and Tag.RANDOM in program.tags:
                 measured = dataclasses.replace(measured, seen=Observation.unsupported(_OTHER_RANDOM_NUMBERS))
             elif measured.seen.verdict is Verdict.FAIL and match.ours not in self._recording.arrays:
                 seen = measured.seen.but(message="No gradient arrives there, as after a `detach`.", evidence=())

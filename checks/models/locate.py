@@ -11,12 +11,12 @@ from checks.core.errors import UsageError, first_line
 from checks.core.formats import is_floating, parse_precision
 from checks.frameworks.layers import definition_of
 from checks.frameworks.numbers import Numbers
-from checks.frameworks.steps import Frame
 from checks.frameworks.subjects import subjects_of
 from checks.frameworks.watching import Observer, Plan, Subject, Tagged
 from checks.models import devices as two_devices
 from checks.models.births import Lineage, is_spoiled
 from checks.models.origin import Origin, fused, origin_in
+from checks.program.step import Frame
 
 
 class _ResultsOnly(Observer):
@@ -65,10 +65,10 @@ def _birth_in(subject: Subject, order: int, definition: Frame) -> Origin | None:
     except UsageError:
         raise
     except Exception as error:
-        if origin := _watched(subject, order, definition):
+        if origin := watched(subject, order, definition):
             return origin
         raise error
-    if (plain.is_spoiled or plain.may_hide_one or run.failure) and (origin := _watched(subject, order, definition)):
+    if (plain.is_spoiled or plain.may_hide_one or run.failure) and (origin := watched(subject, order, definition)):
         return origin
     if run.failure:
         why = first_line(run.failure)
@@ -83,7 +83,8 @@ def _birth_in(subject: Subject, order: int, definition: Frame) -> Origin | None:
     return None
 
 
-def _watched(subject: Subject, order: int, definition: Frame) -> Origin | None:
+def watched(subject: Subject, order: int, definition: Frame) -> Origin | None:
+    """The birth that reaches its results, or that ends in an exception."""
     lineage = Lineage(subject.numbers, definition)
     try:
         failure = subject.run(Plan(order, observer=lineage)).failure

@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 from checks.core.formats import Format, Precision
 from checks.core.result import Observation
 from checks.core.words import Verdict
-from checks.frameworks.steps import StepKind
-from checks.frameworks.watching import Segment
 from checks.models.closeness import Closeness
+from checks.program.program import Program
+from checks.program.step import StepKind
 
 
 class Suspect(NamedTuple):
     actual: Any
     own: Any = None  # what the reference itself computed
     is_value: bool = True
-    place: Any = ...  # an index, if it stands for only a part of the segment's array
+    place: Any = ...  # an index, if it stands for only a part of the program's array
 
-    def must_be_exact(self, segment: Segment) -> bool:
+    def must_be_exact(self, program: Program) -> bool:
         """Whether nothing on the way to it rounds."""
-        only_moves = not any(kind.computes or kind is StepKind.CAST for kind in segment.kinds)
-        is_alike = self.own is not None and self.own.dtype == self.actual.dtype and len(segment.formats) < 2
+        only_moves = not any(kind.computes or kind is StepKind.CAST for kind in program.kinds)
+        is_alike = self.own is not None and self.own.dtype == self.actual.dtype and len(program.formats) < 2
         return self.is_value and only_moves and is_alike
 
 

@@ -14,16 +14,14 @@ import refops
 from checks.core.formats import is_floating
 from checks.core.text import printable
 from checks.frameworks.numbers import Numbers
-from checks.frameworks.steps import Frame, Step
 from checks.judge.evidence import number
+from checks.program.step import Frame, Step, Tag
 
 _OURS = (f"{pathlib.Path(__file__).parents[1]}/", f"{pathlib.Path(refops.__file__).parent}/")
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _LAYERS = ("torch/nn/modules", "flax/linen/", "flax/nnx/nn/", "equinox/nn/")
 _FRAMEWORKS = ("jax/", "torch/", "triton/", "flax/", "equinox/")
 MOST_OPERANDS = 6  # that are shown
-# In the names of steps whose result at one position depends on other positions, so that no one element is to blame.
-_MIXING = ("dot", "mm", "conv", "norm", "softmax", "attention", "cum", "sort")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +90,7 @@ def origin_in(
 
 
 def origin_of(step: Step, message: str, otherwise: Frame, operands: Sequence[Any] = ()) -> Origin:
-    origin = origin_in(step.name, step.frames, step.backward, message, otherwise, step.module)
+    origin = origin_in(step.name, step.place.frames, step.place.backward, message, otherwise, step.place.module)
     return dataclasses.replace(origin, operands=tuple(operands))
 
 
@@ -117,13 +115,13 @@ def sketch(numbers: Numbers, x: Any) -> str:
 
 
 def operands_at(
-    numbers: Numbers, name: str, inputs: Sequence[Any], place: tuple[int, ...], shape: Sequence[int]
+    numbers: Numbers, step: Step, inputs: Sequence[Any], place: tuple[int, ...], shape: Sequence[int]
 ) -> list[Any]:
     """The elements of a step's inputs that make the one at `place` in an output of this shape."""
     found: list[Any] = []
     for x in inputs[:MOST_OPERANDS]:
         fits = x.ndim <= len(shape) and all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False))
-        if not fits or any(word in name for word in _MIXING) or not math.prod(x.shape):
+        if not fits or (Tag.MIXES in step.tags and Tag.SELECTS not in step.tags) or not math.prod(x.shape):
             found.append(sketch(numbers, x))
             continue
         element = numbers.on_the_host(numbers.xp.broadcast_to(x, tuple(shape))[place])

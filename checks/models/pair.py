@@ -9,7 +9,7 @@ from checks.core.formats import FLOAT16, Format, formats_of
 from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, is_within, trained_on
 from checks.frameworks.watching import Observer, Plan, Run, Subject
 from checks.models.alignment import Alignment, align
-from checks.models.forcing import Finding, Forcing, Recording
+from checks.models.forcing import CandidateRun, Finding, Forcing
 from checks.models.parameters import Weights
 
 _LOSS_SCALE = 256  # as in float16 training. Without one, a mean over many tokens has gradients that underflow.
@@ -78,13 +78,13 @@ class Pair:
         results = {}
 
         def keep(crossing: Crossing, x: Any, source: Any) -> None:
-            if crossing.port.visit == WHOLE and not crossing.passes:
+            if crossing.is_a_result:
                 results[crossing.port] = subject.snapshot(x)
 
         plan = Plan(order, seeds=lambda run: {}, cross=keep, compiled=compiled, compiles=self.is_mutual)
         return self._run(subject, plan), results
 
-    def record(self, order: int, outline: Run, compiled: Collection[Key] = ()) -> Recording:
+    def record(self, order: int, outline: Run, compiled: Collection[Key] = ()) -> CandidateRun:
         """Runs the candidate. Between its two passes, it is aligned with the reference's `outline`."""
         arrays: dict[Crossing, Any] = {}
         aligned: list[Alignment] = []
@@ -100,7 +100,7 @@ class Pair:
         run = self._run(
             self.candidate, Plan(order, seeds=seeds, cross=keep, compiled=compiled, compiles=self.is_mutual)
         )
-        recording = Recording(arrays, aligned[0], _formats(run), order)
+        recording = CandidateRun(arrays, aligned[0], _formats(run), order)
         if self.loss_scale != 1 and FLOAT16 in recording.formats[WHOLE]:
             gradients = (x for crossing, x in arrays.items() if crossing.passes)
             if not all(map(self.candidate.numbers.is_finite, gradients)):  # the scale may be to blame
@@ -109,10 +109,10 @@ class Pair:
                 return self.record(order, outline, compiled)
         return recording
 
-    def force(self, recording: Recording) -> tuple[list[Finding], Run]:
+    def force(self, recording: CandidateRun) -> tuple[list[Finding], Run]:
         return Forcing(self.reference, recording, self.declared, self.is_mutual).findings()
 
-    def watch(self, recording: Recording, passes: int, ours: Observer, theirs: Observer) -> None:
+    def watch(self, recording: CandidateRun, passes: int, ours: Observer, theirs: Observer) -> None:
         """Runs both as they were run for this recording, to see their steps."""
         seeds = _seeds(recording.alignment, self.loss_scale) if passes else {}
         self._run(self.candidate, Plan(passes or min(recording.order, 1), seeds=lambda run: seeds, observer=ours))

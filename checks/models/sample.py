@@ -1,7 +1,8 @@
 """Some rows of a segment's arrays, in the terms of the judge: as a reference, and what is expected of it."""
 
+import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,43 @@ from checks.core.spec import Spec
 from checks.core.words import Quantity
 from checks.frameworks.backend import Backend
 from checks.frameworks.numbers import Numbers
-from checks.frameworks.steps import Hook, Survey, Value
-from checks.frameworks.watching import Segment
 from checks.models.closeness import Closeness, as_rows, both_mask
 from checks.models.measured import Suspect
+from checks.program.program import Program
+from checks.program.step import Tag
+from checks.program.survey import Survey, squares_in
+from checks.truth.computation import Pace
+from checks.truth.draws import Draws
 from checks.truth.expected import Expected
-from checks.truth.program import Pace
 from checks.truth.reference import Reference
-from checks.truth.rounding import Rounding
+from checks.truth.rounding import InFloat64
 from refops.toolkit import widen
 
 _SAMPLE = 2**17  # elements of one array that the judge gets. A slope of 0.5 eps shows in a hundredth of that.
 _FEWEST_ROWS = 2
 _WORST_SHARE = 1 / 8  # of those rows. The others are evenly spaced, or their statistics would not be the array's.
 _STACK = 2**24  # elements in the draws of one array that are computed together
+
+
+@dataclasses.dataclass
+class Segment:
+    """The part of a model's program that led to some arrays, and where it can be run again."""
+
+    program: Program
+    backend: Backend
+    narrow_steps: set[str] = dataclasses.field(default_factory=set)  # they have turned out to have no float64 form
+
+    @property
+    def is_differentiated(self) -> bool:
+        return any(step.place.backward for step in self.program.steps)
+
+    @property
+    def has_unseen_steps(self) -> bool:
+        return Tag.UNSEEN in self.program.tags or bool(self.narrow_steps)
+
+    def stream(self, interpreter: InFloat64) -> Iterator[tuple[int, Draws]]:
+        interpreter.narrow_steps = self.narrow_steps
+        return self.program.stream(interpreter)
 
 
 class Sample:
@@ -55,7 +79,7 @@ class Sample:
 class Sampled(Reference):
     """`samples` are by their positions among the segment's arrays."""
 
-    is_traced, name, spec = False, "the reference", Spec()
+    is_traced, is_a_model, name, spec = False, True, "the reference", Spec()
 
     def __init__(self, segment: Segment, samples: Mapping[int, Sample]) -> None:
         self.segment, self._samples = segment, samples
@@ -67,23 +91,26 @@ class Sampled(Reference):
         return [Like(sample.actual.shape, sample.actual.dtype) for sample in self._samples.values()]
 
     def survey(self, arrays: Sequence[Any]) -> Survey:
-        return Survey(self.segment.kinds, None, None)
+        program, are_values = self.segment.program, all(one.suspect.is_value for one in self._samples.values())
+        return Survey(program.kinds, program.tags, squares=squares_in(program.steps) if are_values else 0)
+
+    def is_differentiated(self, quantity: Quantity) -> bool:
+        return self.segment.is_differentiated
 
     def backend_for(self, judge: Backend, arrays: Sequence[Any]) -> Backend:
         return self.segment.backend
 
     def walk(
-        self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
-    ) -> list[Any]:
-        assert isinstance(hook, Rounding)
-        found, hook.is_for_a_model = {}, True
-        for index, draws in self.segment.walk(hook, hook.argument):
+        self, backend: Backend, interpreter: InFloat64, quantity: Quantity, operands: Operands, values: Sequence[Draws]
+    ) -> list[Draws]:
+        found = {}
+        for index, draws in self.segment.stream(interpreter):
             if sample := self._samples.get(index):
                 stack = draws.stack if sample.suspect.place is ... else draws.stack[:, *sample.suspect.place]
                 stack = stack.reshape(len(stack), -1, sample.actual.shape[1])[:, sample.rows]
                 if sample.masks.any():
                     stack = backend.xp.where(backend.put(sample.masks), 0, stack)
-                found[index] = draws._replace(stack=stack, exact=sample.suspect.must_be_exact(self.segment))
+                found[index] = draws._replace(stack=stack, exact=sample.suspect.must_be_exact(self.segment.program))
         return [found[index] for index in self._samples]
 
 
@@ -92,7 +119,7 @@ class ExpectedOfSamples(Expected):
         """A segment has no arguments, so one number of its precision stands in for them."""
         dtype = FLOAT32.name if precision.compute == TF32 else precision.compute.name
         super().__init__(sampled, Case(GIVEN, (np.zeros((), dtype),)), Quantity.VALUE, precision.compute)
-        self._at_once = max(_STACK // max(sampled.segment.largest, 1), 1)
+        self._at_once = max(_STACK // max(sampled.segment.program.largest, 1), 1)
 
     def _pace(self, draws: int) -> Pace:
         return Pace(self._at_once, 1)

@@ -13,8 +13,6 @@ from checks.report.report import Report, is_a_check
 
 UNCHANGED = "unchanged since the baseline"
 _SEVERALFOLD = 2.5  # another order of summation can double an error at its worst element
-_ACROSS_RELEASES = 25  # the same for a half type, whose unit the first release made up to some six times as large
-_HALF_TYPES = ("float16", "bfloat16")
 _FEW_ELEMENTS = 8  # so many can cross their tolerance by chance
 # The settings that choose which ops, which devices, which quantities and which cases are run.
 _CHOOSE_OPS = {"subject", "reference", "examples", "problem", "op", "params", "dtype", "thorough", "sweep", "shard"}
@@ -51,12 +49,11 @@ def compare(report: Report, baseline: Report) -> Change:
     earlier = [r for r in baseline.results if r.symptom != NO_LONGER_MADE]
     failed = [r for r in earlier if report._fails(r)]
     old = {(_check(r), r.verdict, r.kind, r.symptom): r for r in failed}
-    results, is_one_release = [], _release(report) == _release(baseline)
+    results = []
     for r in report.results:
-        factor = _SEVERALFOLD if is_one_release or r.dtype not in _HALF_TYPES else _ACROSS_RELEASES
         way = _check(r), r.verdict, r.kind
         before = old.get((*way, r.symptom)) or old.get((*way, ""))  # the first release stored few symptoms
-        results.append(_beside(r, before, factor) if before else r)
+        results.append(_beside(r, before) if before else r)
 
     ran = {_check(r) for r in results if r.verdict != Verdict.UNSUPPORTED}
     sound = ran - {_check(r) for r in results if report._fails(r)}
@@ -71,21 +68,21 @@ def compare(report: Report, baseline: Report) -> Change:
     return Change([*results, *lost], fold(fixed), fold(not_rerun), others, len(missing) - len(due))
 
 
-def _beside(now: Result, before: Result, factor: float) -> Result:
-    if growth := _growth(now, before, factor):
+def _beside(now: Result, before: Result) -> Result:
+    if growth := _growth(now, before):
         return dataclasses.replace(now, evidence=(f"Worse than in the baseline: {growth}.", *now.evidence))
     return dataclasses.replace(now, known=now.known or UNCHANGED)
 
 
-def _growth(now: Result, before: Result, factor: float) -> str:
-    if before.error and now.error > factor * before.error:
+def _growth(now: Result, before: Result) -> str:
+    if before.error and now.error > _SEVERALFOLD * before.error:
         return f"the error is {now.error / before.error:.3g} times as large"
     # Beside a misplaced NaN, say, the other elements may move within their tolerance.
     is_too_much = now.kind == Kind.INACCURATE or now.units > UNITS_IN_WIDER
-    if is_too_much and now.units > factor * max(before.units, 1):
+    if is_too_much and now.units > _SEVERALFOLD * max(before.units, 1):
         return f"the largest error grew from {before.units:.3g} to {now.units:.3g} units"
     is_alike = now.elements == before.elements
-    if is_alike and now.wrong > max(factor * before.wrong, before.wrong + _FEW_ELEMENTS):
+    if is_alike and now.wrong > max(_SEVERALFOLD * before.wrong, before.wrong + _FEW_ELEMENTS):
         return f"{now.wrong:,} elements are wrong, where {before.wrong:,} were"
     return ""
 

@@ -19,7 +19,15 @@ _WHAT, _REMEDY = "a report written by --json", "Write it again with --json."
 _FIELDS = {
     field.name: field.default is field.default_factory is dataclasses.MISSING for field in dataclasses.fields(Result)
 }
-_ITEMS: dict[str, Any] = {"at": int, "evidence": str, "also": str, "gradients": str, "sizes": int, "facts": (int, bool)}
+_ITEMS: dict[str, Any] = {
+    "at": int,
+    "evidence": str,
+    "also": str,
+    "gradients": str,
+    "allowances": str,
+    "sizes": int,
+    "facts": (int, bool),
+}
 _IN_JSON: dict[Any, Any] = {tuple: list, Mapping: dict, float: (float, int)}
 _TYPES = {
     field.name: _IN_JSON.get(typing.get_origin(field.type) or field.type, field.type)

@@ -11,7 +11,7 @@ from typing import Any
 
 from checks.core.case import families_of
 from checks.core.errors import UsageError
-from checks.core.result import ABANDONED, OUTSIDE, REFUSED, REMARK, Result
+from checks.core.result import ABANDONED, OUTSIDE, REFUSED, REMARK, UNJUDGED, Result
 from checks.core.text import printable
 from checks.core.words import Kind, Quantity, Verdict
 from checks.report import advice, files, fragments
@@ -56,8 +56,12 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Something was checked, the run finished, and nothing failed."""
-        return self._executed > 0 and self.complete and not self.failures
+        """Something was checked, the run finished, all that was due was judged, and nothing failed."""
+        return self._executed > 0 and self.complete and not self._unjudged and not self.failures
+
+    @functools.cached_property
+    def _unjudged(self) -> list[Result]:
+        return [r for r in self.results if r.symptom == UNJUDGED and r.verdict == Verdict.UNSUPPORTED]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as a page (.html), as JSON (.json) or as JUnit XML (.xml)."""
@@ -84,7 +88,7 @@ class Report:
         """What was checked and what was not, in sentences."""
         ops: dict[tuple[str, str], dict[str, None]] = {}
         for r in self.results:
-            if r.verdict == Verdict.UNSUPPORTED and r.symptom not in (REFUSED, OUTSIDE, REMARK):
+            if r.verdict == Verdict.UNSUPPORTED and r.symptom not in (REFUSED, OUTSIDE, REMARK, UNJUDGED):
                 topic = "devices against each other" if r._compares_devices else _TOPICS.get(r.quantity, r.quantity)
                 ops.setdefault((topic, r.message), {})[r.op] = None
         lines = [f"Not checked: {topic} of {', '.join(names)}. {why}" for (topic, why), names in ops.items()]
@@ -92,7 +96,8 @@ class Report:
             total = sum(r.elements for r in self.results if not r._compares_devices)
             lines.append(f"Not judged: {unjudged:,} of {total:,} elements, which have no defined or stable truth.")
         has_several = len({r.op for r in self.results}) > 1
-        remarks = [f"{r.op}: {r.message}" if has_several else r.message for r in self.results if r.symptom == REMARK]
+        said = [*self._unjudged, *(r for r in self.results if r.symptom == REMARK)]
+        remarks = [f"{r.op}: {r.message}" if has_several else r.message for r in said]
         return [*lines, *self.coverage._lines(), *dict.fromkeys(remarks), *advice.lines(self.results)]
 
     @property
@@ -111,7 +116,7 @@ class Report:
         if self.failures:
             found = "1 finding" if len(self.failures) == 1 else f"{len(self.failures)} findings"
             return found if self.complete else f"{found} so far"
-        if not self.complete:
+        if not self.complete or (self._unjudged and self._executed):
             return "INCOMPLETE"
         return "OK" if self.ok else "NOTHING CHECKED"
 

@@ -30,7 +30,7 @@ from checks.sweeps.confirm import Confirmer, total_of
 from checks.sweeps.outcome import Errors, Sweep
 from checks.sweeps.passes import NO_CEILING, Misshapen, Passes, TooCoarse
 from checks.sweeps.screen import Line, counts_of
-from checks.truth.reading import readings
+from checks.truth.reading import reading_of
 from checks.truth.reference import Reference, op_of
 
 MOST_BITS = 32  # of all arguments together
@@ -89,7 +89,9 @@ def _with_its_reading(job: Job) -> Job:
     def bound(count: int) -> Job:
         call = Call.of_arrays(dict.fromkeys(names_of(job.reference, count), Role.DATA))
         likes = [Like((2,), np.dtype(job.dtype))] * count
-        found = readings(job.reference, job.params, call, likes, job.devices[0], False, elementwise=True)[0]
+        found = reading_of(
+            job.reference, job.params, call, likes, job.devices[0], job.adapter.library == "PyTorch", True
+        )
         return dataclasses.replace(job, binding=Binding(reference=found, call=call, examples=()))
 
     for count in others:

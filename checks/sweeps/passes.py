@@ -21,8 +21,8 @@ from checks.kernels.job import Job
 from checks.kernels.subject import Announce
 from checks.sweeps import screen
 from checks.sweeps.screen import WIDEST_ROW, Screen
-from checks.truth.expected import truth_program
-from checks.truth.program import TruthProgram
+from checks.truth.computation import Computation
+from checks.truth.expected import computation_of
 
 _CHUNK = {"cpu": 2**21, "gpu": 2**27}  # elements on one device at a time
 _UNFUSED = 8  # times the memory, for a reference whose steps are not compiled into one program
@@ -50,7 +50,7 @@ def _power_of_two_up_to(n: float) -> int:
 
 @functools.lru_cache(maxsize=8)
 def _screen(
-    value: TruthProgram, gradient: TruthProgram, dtype: np.dtype, arity: int, devices: tuple[Device, ...], chunk: int
+    value: Computation, gradient: Computation, dtype: np.dtype, arity: int, devices: tuple[Device, ...], chunk: int
 ) -> Screen:
     mesh = Mesh(np.array([backend.device for backend in devices]), ("patterns",))
     width = WIDEST_ROW if dtype.itemsize * arity > 2 else 1  # 2^16 patterns are few enough to keep each
@@ -78,8 +78,8 @@ class Passes:
             )
         self._chunk = min(chunk * len(self._functions), len(span))
         like = [Like((2,), dtype)] * arity
-        programs = [truth_program(job.truth, one, like, job.precision) for one in (Quantity.VALUE, Quantity.GRAD)]
-        self.screen = _screen(*programs, dtype, arity, self._backends, self._chunk)
+        computations = [computation_of(job.truth, one, like, job.precision) for one in (Quantity.VALUE, Quantity.GRAD)]
+        self.screen = _screen(*computations, dtype, arity, self._backends, self._chunk)
         self._lacking = {} if job.order else {Mode.TRAINING: ""}  # why a mode is not run
         if not first.has_inference_mode:
             self._lacking[Mode.INFERENCE] = ""

@@ -21,7 +21,7 @@ from checks.judge import rules
 from checks.judge.held import held_elementwise
 from checks.judge.marks import Mark
 from checks.sweeps.patterns import bits_of, inverse_ulp, is_ordinary, patterns
-from checks.truth.program import Truth, TruthProgram
+from checks.truth.computation import Computation, Truth
 
 COTANGENT = -1  # it is exact, and a kernel cannot ignore it
 COUNTS = ("measured", "rounded", "suspect", "subnormal", "subnormal_wrong", "wrong_nan", "wrong_inf", "wrong_zero")
@@ -54,8 +54,8 @@ def counts_of(table: np.ndarray) -> dict[str, np.ndarray]:
 
 @dataclasses.dataclass(frozen=True)
 class Screen:
-    value: TruthProgram
-    gradient: TruthProgram
+    value: Computation
+    gradient: Computation
     dtype: np.dtype
     arity: int
     rows: int  # in one chunk
@@ -128,11 +128,18 @@ class Screen:
         return words
 
     def _word(
-        self, program: TruthProgram, exact: bool, y: Array, truth: Array, held: Any, ordinary: Array, subnormal: Array
+        self,
+        computation: Computation,
+        exact: bool,
+        y: Array,
+        truth: Array,
+        held: Any,
+        ordinary: Array,
+        subnormal: Array,
     ) -> Array:
         """All that is kept of one result: its ULP error as a float32, a 16-bit score, and the flags of COUNTS."""
-        actual, tolerance = self.backend.widen(y), program.tolerance(y, exact)
-        units = tolerance.units(jnp, truth, 0.0, program.floor(abs(COTANGENT)))
+        actual, tolerance = self.backend.widen(y), computation.tolerance(y, exact)
+        units = tolerance.units(jnp, truth, 0.0, computation.floor(abs(COTANGENT)))
         marks = rules.marks(jnp, tolerance, actual, truth, units, held)
         missed, wrong_zero = marks > int(Mark.ZERO_SIGN), marks == int(Mark.ZERO_SIGN)
         scale = inverse_ulp(jnp, truth, self.format)

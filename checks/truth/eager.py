@@ -18,8 +18,10 @@ from checks.core.words import Quantity
 from checks.frameworks import registry
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.model import EagerFunction, Probed
-from checks.frameworks.steps import Hook, Survey, Value
+from checks.program.survey import Survey
+from checks.truth.draws import Draws
 from checks.truth.reference import Reference, cost_of
+from checks.truth.rounding import InFloat64
 from refops.toolkit import is_array
 
 _PATIENCE = 2**14  # steps of a probe for a generated shape. One that takes more is too costly to be a case.
@@ -46,6 +48,7 @@ class EagerReference(Reference):
         self._functions: dict[int, EagerFunction] = {}
         self._reads = _NONE
         self._scans: bool | None = None
+        self._stays_home = False  # it cannot be run on the CPU
         self._by_form: dict[Any, Probed | Exception] = {}
         self._recent: collections.deque[tuple[Sequence[Any], Probed]] = collections.deque(maxlen=_RECENT)
         if call:  # now, while its modules hold their own tensors
@@ -95,7 +98,7 @@ class EagerReference(Reference):
     def _probe(self, arrays: Sequence[Any], patience: float) -> Probed:
         function, shapes = self.function(len(arrays)), tuple(tuple(x.shape) for x in arrays)
         is_large = max(map(math.prod, shapes), default=0) > _LARGEST_ON_THE_CPU
-        backend = function.backend_on(self._home if is_large else "cpu", HOST)
+        backend = function.backend_on(self._home if is_large or self._stays_home else "cpu", HOST)
         for reads in range(self._reads, _ALL + 1):
             given = [self._as_needed(x, i, shapes, reads) for i, x in enumerate(arrays)]
             try:
@@ -103,11 +106,26 @@ class EagerReference(Reference):
             except UsageError:
                 raise
             except Exception as error:
+                if self._only_runs_at_home(arrays):
+                    return self._probe(arrays, patience)
                 raise self._refusal(arrays, error, reads) from error
             if found:
                 self._reads = reads
                 return found
         raise TooLarge("The reference reads values, and these arrays are too large to make up.")
+
+    def _only_runs_at_home(self, arrays: Sequence[Any]) -> bool:
+        """Whether it takes its examples on its own GPU, where it has just refused them on the CPU."""
+        if (
+            self._stays_home
+            or self._by_form
+            or self._recent
+            or not is_gpu(self._home)
+            or not all(map(is_array, arrays))
+        ):
+            return False
+        self._stays_home, self._reads = True, _ALL
+        return True
 
     def _as_needed(self, x: Any, position: int, shapes: Shapes, reads: int) -> Any:
         like = Like(shapes[position], x.dtype)
@@ -143,12 +161,15 @@ class EagerReference(Reference):
     def backend_for(self, judge: Backend, arrays: Sequence[Any]) -> Backend:
         survey = self.survey(arrays)
         is_worth_it = survey.work > _WORTH_A_GPU * max(1, survey.turns // _LAUNCHES) or judge is not HOST
+        is_worth_it |= self._stays_home
         return self.function(len(arrays)).backend_on(self._home if is_worth_it and is_gpu(self._home) else "cpu", judge)
 
     def walk(
-        self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
-    ) -> list[Value]:
-        walk = functools.partial(self.function(len(operands.arrays)).walk_on, backend, hook, quantity, operands, values)
+        self, backend: Backend, interpreter: InFloat64, quantity: Quantity, operands: Operands, values: Sequence[Draws]
+    ) -> list[Draws]:
+        walk = functools.partial(
+            self.function(len(operands.arrays)).walk_on, backend, interpreter, quantity, operands, values
+        )
         try:
             return walk()
         except (UsageError, Unsupported):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from checks.core.case import Case, Operands
 from checks.core.devices import cores, require_room
@@ -12,11 +12,12 @@ from checks.core.errors import OutsideDomain
 from checks.core.formats import Format, Precision, coarsest, formats_of, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
-from checks.frameworks.steps import StepKind
+from checks.program.step import StepKind, Tag
+from checks.truth.computation import Computation, Pace, Truth
 from checks.truth.noise import DRAWS, Noise, noise_for
-from checks.truth.program import Pace, Truth, TruthProgram
 from checks.truth.reference import Reference
 from checks.truth.tolerance import Tolerance, Units
+from checks.truth.variants import Variant
 
 _STACK_BUDGET = 2**24  # elements in the draws of one array; larger arrays take their draws a few at a time
 _ON_A_DEVICE = 2  # times as many, for a reference that is not traced
@@ -24,13 +25,13 @@ _FEW_DRAWS = 2
 _WORTH_A_THREAD = 2**15  # elements for each. With fewer, the time goes into Python, which runs one thread at a time.
 
 
-def truth_program(
+def computation_of(
     reference: Reference,
     quantity: Quantity,
     arrays: Sequence[Any],
     declared: Format | None = None,
     returned: Format | None = None,
-) -> TruthProgram:
+) -> Computation:
     """`declared` is what the subject is said to compute in, and `returned` a coarser format of its results."""
     outputs, survey, is_an_op = reference.outputs(arrays), reference.survey(arrays), reference.spec.declared
     shapes = {x.shape for x in arrays if x.shape or quantity is not Quantity.VALUE}  # a value may meet scalars
@@ -44,27 +45,38 @@ def truth_program(
     if has_float8 and is_a_product and has_only_a_half_result and not quantity.takes_cotangents:
         precision = dataclasses.replace(precision, only_stores_half=True)
     is_a_tail = not is_an_op and computing == {StepKind.TAIL}
-    return TruthProgram(reference, quantity, precision, elementwise, is_a_tail, has_float8=has_float8)
+    return Computation(
+        reference, quantity, precision, elementwise, is_a_tail, 1, has_float8, survey.loops_in_half, survey.squares
+    )
 
 
-def _truth(backend: Backend, program: TruthProgram, operands: Operands, moved: Operands | None) -> Truth:
-    return program.truth(backend, operands, moved)
+def _truth(backend: Backend, computation: Computation, operands: Operands, moved: Operands | None) -> Truth:
+    return computation.truth(backend, operands, moved)
 
 
-def _other_truth(backend: Backend, settings: tuple[Any, ...], operands: Operands) -> list[Any]:
-    program, rounding, *options = settings
-    return program.truth(backend, operands, rounding=functools.partial(rounding, *options)).arrays
+def _other_truth(backend: Backend, settings: tuple[Computation, Variant], operands: Operands) -> list[Any]:
+    computation, variant = settings
+    return computation.truth(backend, operands, variant=variant).arrays
 
 
 def _departures(
-    backend: Backend, settings: tuple[TruthProgram, Pace], operands: Operands, truth: list[Any], noise: Noise
+    backend: Backend, settings: tuple[Computation, Pace], operands: Operands, truth: list[Any], noise: Noise
 ) -> list[Any]:
-    program, pace = settings
-    return program.departures(backend, operands, truth, noise, pace)
+    computation, pace = settings
+    return computation.departures(backend, operands, truth, noise, pace)
 
 
 def wobble_of(departures: Any) -> Any:
     return abs(departures[:DRAWS]).max(0).astype(float)
+
+
+class Control(NamedTuple):
+    """What a reference has given as it is run, and not in float64."""
+
+    results: Sequence[Any]  # for each output; None for one of integers
+    is_of_gradients: bool
+    has_unseen_steps: bool
+    cast: Callable[[Any, str], Any]  # gives an array of the reference's backend another dtype
 
 
 class Expected:
@@ -73,6 +85,8 @@ class Expected:
     The case's arrays, and all that is computed from them, are those of `backend`. `declared` is what the user says
     that the subject computes in, and `returned` a coarser format than is due in which it gave its results.
     """
+
+    control: Control | None = None
 
     def __init__(
         self,
@@ -85,8 +99,8 @@ class Expected:
     ) -> None:
         self.reference, self.spec, self.case, self.quantity = reference, reference.spec, case, quantity
         self.declared, self.backend, self.returned = declared, backend, returned
-        self.program = truth_program(reference, quantity, case.arrays, declared, returned)
-        self.precision, self.elementwise = self.program.precision, self.program.elementwise
+        self.computation = computation_of(reference, quantity, case.arrays, declared, returned)
+        self.precision, self.elementwise = self.computation.precision, self.computation.elementwise
         self.operands = case.operands(quantity)
         self.survey = reference.survey(case.arrays)
         self.largest = max(self.survey.largest, *(x.size for x in case.arrays))
@@ -105,7 +119,7 @@ class Expected:
 
     @functools.cached_property
     def _computed(self) -> Truth:
-        return self.run(_truth, self.program, self.operands, None)
+        return self.run(_truth, self.computation, self.operands, None)
 
     @functools.cached_property
     def truth(self) -> list[Any]:
@@ -113,7 +127,7 @@ class Expected:
 
     @functools.cached_property
     def tolerances(self) -> list[Tolerance]:
-        return list(map(self.program.tolerance, self.like, self._computed.exact))
+        return list(map(self.computation.tolerance, self.like, self._computed.exact))
 
     @functools.cached_property
     def positions(self) -> list[int]:
@@ -186,18 +200,18 @@ class Expected:
         own = self.operands
         moved = Operands(arrays, cotangents or own.cotangents, own.tangents if tangents is None else tangents)
         try:
-            return self.run(_truth, self.program, own, moved).arrays
+            return self.run(_truth, self.computation, own, moved).arrays
         except OutsideDomain:
             return [self.backend.xp.full(y.shape, math.nan) for y in self.truth]
 
-    def with_steps(self, rounding: type, *options: Any) -> list[Any]:
-        """The truth if its steps were done otherwise, by a subclass of Rounding that takes these options first."""
-        return self.run(_other_truth, (self.program, rounding, *options), self.operands)
+    def as_variant(self, rewrite: Callable[..., Any], *settings: Any) -> list[Any]:
+        """The truth if its steps were done otherwise, by one of the rewrites of `variants`."""
+        return self.run(_other_truth, (self.computation, (rewrite, *settings)), self.operands)
 
     def draw(self, gain: float = 1, seed: int = 0) -> list[Any]:
         """Each draw's departure from the truth, with the noise times `gain`. Another `seed` gives other draws."""
         noise = noise_for(self.precision, self.backend, gain, seed)
-        return self.run(_departures, (self.program, self._pace(noise.draws)), self.operands, self.truth, noise)
+        return self.run(_departures, (self.computation, self._pace(noise.draws)), self.operands, self.truth, noise)
 
     def _pace(self, draws: int) -> Pace:
         """Each walk computes the truth again beside its draws, so small arrays take them all at once."""
@@ -206,7 +220,8 @@ class Expected:
             return Pace(max(at_once, 1), 1)
         room = max(_STACK_BUDGET // max(self.largest, 1), _FEW_DRAWS)
         threads = max(min(cores(), draws, room // _FEW_DRAWS, self.largest // _WORTH_A_THREAD), 1)
-        if self.survey.turns or self.survey.calls_lapack or not self.reference.can_be_walked_in_threads:
+        # In XLA on a CPU, two calls of LAPACK at once can each wait for the other's thread.
+        if self.survey.turns or Tag.FACTORISES in self.survey.tags or not self.reference.can_be_walked_in_threads:
             threads = 1
         return Pace(min(math.ceil(draws / threads), room // threads), threads)
 
@@ -221,9 +236,9 @@ class Expected:
 
     def units(self, index: int) -> Units:
         if index not in self._units:
-            tolerance, program = self.tolerances[index], self.program
+            tolerance, computation = self.tolerances[index], self.computation
             with self.backend.scope():
                 wobble = 0.0 if tolerance.exact else self.wobble[index]
-                floor = program.floor(program.weight(self.backend, self.operands))
+                floor = computation.floor(computation.weight(self.backend, self.operands))
                 self._units[index] = tolerance.units(self.backend.xp, self.truth[index], wobble, floor)
         return self._units[index]

@@ -15,7 +15,8 @@ from checks.core.domains import Domain
 from checks.core.errors import UsageError
 from checks.core.formats import is_floating
 from checks.core.spec import Cost, Shapes, Sizes, Spec
-from checks.frameworks.steps import StepKind, Survey
+from checks.program.step import StepKind, Tag
+from checks.program.survey import Survey
 from checks.truth.dimensions import ANY_SIZE, Dimensions, Finder, following
 from checks.truth.eager import TOO_COSTLY
 from checks.truth.expected import Expected
@@ -41,7 +42,7 @@ def inferred(
     names, shapes = reference.argument_names(len(examples)), tuple(tuple(x.shape) for x in examples)
     stored = tuple(sorted({slot.position for slot in call.slots})) if call else ()
     plain = [leaf.value for leaf in call.leaves if leaf.role is Role.SETTING] if call else []
-    integers = meanings(examples, domains, stored, plain, survey.scatters)
+    integers = meanings(examples, domains, stored, plain, Tag.SCATTERS in survey.tags)
     found = _dimensions(reference, examples, dims, domains, stored, integers)
     sizes = {found.names[i, axis]: n for i, shape in enumerate(shapes) for axis, n in enumerate(shape)}
     args, maskable = {}, survey.logits or _masked_pair(reference, examples, survey)

@@ -11,8 +11,9 @@ from checks.core.errors import UsageError
 from checks.core.formats import Precision
 from checks.frameworks import registry
 from checks.frameworks.backend import HOST
+from checks.truth.draws import Rules
 from checks.truth.eager import EagerReference
-from checks.truth.rounding import Rounding, Rules
+from checks.truth.rounding import InFloat64
 from refops.toolkit import is_array, to_numpy
 
 
@@ -31,5 +32,5 @@ def evaluate(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
         computed = None
     eager = reference.function(len(arrays))
     backend = eager.backend_on(home, HOST)
-    hook = Rounding(backend, Rules(Precision.of(arrays, [], computed)))
+    hook = InFloat64(backend, Rules(Precision.of(arrays, [], computed)))
     return eager.whole_result(backend, hook, arrays, list(map(hook.argument, arrays)))

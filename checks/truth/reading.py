@@ -9,16 +9,13 @@ import numpy as np
 
 import refops
 from checks.core.call import Call, Role
-from checks.core.case import GIVEN, Case, Like
-from checks.core.errors import UsageError
+from checks.core.case import Like
+from checks.core.errors import NoFloat64, UsageError
 from checks.core.spec import Shapes
 from checks.frameworks import registry
 from checks.truth.eager import EagerReference
-from checks.truth.expected import Expected
 from checks.truth.reference import JaxReference, Reference
 
-_SMALL = 6  # the length of each axis on which two readings are compared
-_SAME = 1e-6  # relative; constants may be rounded to float32 in either
 LARGEST_STAND_IN = 2**21  # elements of an array that is made up to try a shape. A larger one would take long.
 
 
@@ -49,7 +46,7 @@ def _stand_in(example: Any, shape: tuple[int, ...]) -> Any:
     return cut_or_repeated(example, shape)
 
 
-def readings(
+def reading_of(
     function: Any,
     params: Mapping[str, Any],
     call: Call,
@@ -57,8 +54,8 @@ def readings(
     home: str,
     prefers_torch: bool,
     elementwise: bool = False,
-) -> list[Reference]:
-    """The function as a reference. It is there twice if both frameworks can run it, and they read it differently."""
+) -> Reference:
+    """The function as a reference. One that both frameworks can run is PyTorch's if its examples are."""
 
     def as_jax() -> Reference:
         found = JaxReference(function, params, elementwise, call)
@@ -69,21 +66,18 @@ def readings(
         return _eager(function, params, call, examples, home, elementwise)
 
     if holds_torch_modules(function, call):
-        return [as_torch()]
+        return as_torch()
+    if "torch" not in sys.modules:
+        return as_jax()
+    first, second = (as_torch, as_jax) if prefers_torch and not _mentions_jax(function) else (as_jax, as_torch)
     try:
-        traced = as_jax()
+        return first()
+    except NoFloat64:
+        raise
     except UsageError as error:
-        if "torch" not in sys.modules:
-            raise
-        try:
-            return [as_torch()]
-        except UsageError as other:
-            raise (other if prefers_torch and not _mentions_jax(function) else error) from None
-    if prefers_torch and not _mentions_jax(function):
         with contextlib.suppress(UsageError):
-            eager = as_torch()
-            return [eager] if _agree(eager, traced, examples) else [eager, traced]
-    return [traced]
+            return second()
+        raise error from None
 
 
 def _mentions_jax(function: Any) -> bool:
@@ -114,18 +108,3 @@ def _eager(
         found = EagerReference(function, params, call, home, each)
         found.stand_in = stand_in
     return found
-
-
-def _agree(eager: Reference, traced: Reference, examples: Sequence[Any]) -> bool:
-    """`x.var(-1)`, `x.max(0)` and `x += 1` mean other things in the two frameworks."""
-    if [y.shape for y in eager.outputs(examples)] != [y.shape for y in traced.outputs(examples)]:
-        return False
-    for shapes in ([tuple(min(n, _SMALL) for n in x.shape) for x in examples], [x.shape for x in examples]):
-        small = [_stand_in(x, shape) for x, shape in zip(examples, shapes, strict=True)]
-        if any(x is None or x.size > LARGEST_STAND_IN for x in small):
-            break
-        with contextlib.suppress(UsageError):
-            truths = [Expected(one, Case(GIVEN, tuple(map(np.asarray, small)))).truth for one in (eager, traced)]
-            pairs = zip(*truths, strict=True)
-            return all(a.shape == b.shape and np.allclose(a, b, _SAME, 0, equal_nan=True) for a, b in pairs)
-    return False

@@ -22,8 +22,10 @@ from checks.core.words import Quantity
 from checks.frameworks.backend import Backend
 from checks.frameworks.function import Function
 from checks.frameworks.jax.traced import TracedFunction
-from checks.frameworks.steps import Hook, Survey, Value
+from checks.program.survey import Survey
 from checks.truth import specs
+from checks.truth.draws import Draws
+from checks.truth.rounding import InFloat64
 from refops.toolkit import TEXTBOOK, Outputs, declaration_of
 
 
@@ -39,6 +41,7 @@ class Reference(abc.ABC):
     call: Call | None = None  # None if it takes positional arrays and nothing else
     can_be_walked_in_threads = False
     is_traced = True  # if so, a device can compile its walks
+    is_a_model = False  # see Rules.as_a_model
 
     @abc.abstractmethod
     def argument_names(self, count: int) -> list[str]: ...
@@ -49,6 +52,10 @@ class Reference(abc.ABC):
 
     @abc.abstractmethod
     def survey(self, arrays: Sequence[Any]) -> Survey: ...
+
+    def is_differentiated(self, quantity: Quantity) -> bool:
+        """Whether the steps of this quantity include those of a derivative."""
+        return quantity is not Quantity.VALUE
 
     def require(self, quantity: Quantity, operands: Operands) -> None:
         """Raises if it has no such derivative, where that can be known without computing it."""
@@ -77,8 +84,8 @@ class Reference(abc.ABC):
 
     @abc.abstractmethod
     def walk(
-        self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
-    ) -> list[Value]: ...
+        self, backend: Backend, interpreter: InFloat64, quantity: Quantity, operands: Operands, values: Sequence[Draws]
+    ) -> list[Draws]: ...
 
 
 def cost_of(survey: Survey, arrays: Sequence[Any], times: int = 1) -> Cost:
@@ -101,10 +108,14 @@ class OwnReference(Reference):
     def survey(self, arrays: Sequence[Any]) -> Survey:
         return self._function.survey(arrays)
 
+    def backend_for(self, judge: Backend, arrays: Sequence[Any]) -> Backend:
+        return self._function.backend_for(judge)
+
     def walk(
-        self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
-    ) -> list[Value]:
-        return self._function.walk(hook, quantity, operands, values)
+        self, backend: Backend, interpreter: InFloat64, quantity: Quantity, operands: Operands, values: Sequence[Draws]
+    ) -> list[Draws]:
+        interpreter.narrow_steps = set()  # it gives a tolerance for two runs of the function, and no truth for another
+        return self._function.walk(interpreter, quantity, operands, values)
 
 
 class JaxReference(Reference):
@@ -200,7 +211,11 @@ class JaxReference(Reference):
 
     def survey(self, arrays: Sequence[Any]) -> Survey:
         like = list(map(_scalar, arrays)) if self._on_scalars(arrays) else arrays
-        return self._in_float64(like).survey(like)
+        found = self._in_float64(like).survey(like)
+        if self.op or not found.turns:
+            return found
+        # A trace in float64 no longer shows which loops are narrow.
+        return dataclasses.replace(found, loops_in_half=self._own_and_wide(len(like))[0].survey(like).loops_in_half)
 
     def cost(self, arrays: Sequence[Any]) -> Cost:
         return cost_of(self.survey(arrays), arrays, max(x.size for x in arrays) if self._on_scalars(arrays) else 1)
@@ -210,10 +225,10 @@ class JaxReference(Reference):
             self._in_float64(operands.arrays).require(quantity, operands)
 
     def walk(
-        self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
-    ) -> list[Value]:
+        self, backend: Backend, interpreter: InFloat64, quantity: Quantity, operands: Operands, values: Sequence[Draws]
+    ) -> list[Draws]:
         like = operands.map(_scalar) if self._on_scalars(operands.arrays) else operands
-        return self._in_float64(like.arrays).walk(hook, quantity, like, values)
+        return self._in_float64(like.arrays).walk(interpreter, quantity, like, values)
 
 
 def op_of(reference: Any) -> refops.Op | None:

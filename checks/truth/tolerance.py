@@ -14,6 +14,13 @@ _ACCUMULATOR = 1 / 64
 # elementwise op the element's own, and never less than 1: an absolute error far below 1 is worth judging.
 _SWAMPING = 1 / 2
 
+USUAL_MASK = -0.99e9  # libraries mask a score with -1e9 or less, as any format rounds it
+
+
+def is_a_mask(truth: Any) -> Any:
+    """Such an element lends the others of its row nothing of its own large tolerance."""
+    return truth.real <= USUAL_MASK
+
 
 class Units(NamedTuple):
     tight: Any  # an error within `limit` of these passes
@@ -31,6 +38,7 @@ class Tolerance:
     elementwise: bool = False
     is_value: bool = True  # only a value's zeros have a sign
     counts_steps: bool = False  # it holds integers that stand for numbers, as int8 does, and not for positions
+    squares: int = 0  # of a norm's value: how many its longest sum adds up
 
     @property
     def limit(self) -> int:
@@ -68,12 +76,16 @@ class Tolerance:
             wobble = xp.where(self.format.distance(xp, truth) == 0, wobble / self.limit, wobble)
         size, tight = abs(truth), self.rounding(xp, truth) + wobble
         defined = xp.isfinite(size)
-        typical = xp.maximum(size, 1) if self.elementwise else xp.max(xp.where(defined, size, 0), initial=1)
-        swamped = defined & ~(self.limit * tight <= _SWAMPING * typical)
+        typical = (
+            xp.maximum(size, 1)
+            if self.elementwise
+            else xp.max(xp.where(defined & ~is_a_mask(truth), size, 0), initial=1)
+        )
+        swamped = defined & ~(self.limit * tight <= _SWAMPING * xp.maximum(typical, size))
         loose = tight + floor
         if not self.elementwise and not self.format.only_stores:
             shared = wobble if self.precision.only_stores_half else tight  # a store's rounding is the element's own
-            finite = xp.where(xp.isfinite(shared), shared, 0)
+            finite = xp.where(xp.isfinite(shared) & (wobble != 0) & ~is_a_mask(truth), shared, 0)  # nor does a constant
             row = finite.mean(-1, keepdims=True) if finite.ndim and finite.size else finite
             loose = loose + row
             if self.precision.is_half:

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 from checks.frameworks.jax import in_numpy
-from refops.toolkit import Program
+from refops.toolkit import FlatJaxpr
 
 RNG = np.random.default_rng(0)
 X, ROWS, PLACES = RNG.normal(size=(4, 5, 6)), RNG.integers(4, size=(3, 2)), RNG.integers(5, size=(4, 7, 6))
@@ -27,7 +27,7 @@ OPTIONS = ("left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal")
 def assert_alike(function, *arrays):
     """For each of its steps that has a form of its own for one draw."""
     with jax.enable_x64(True):
-        program, seen = Program(jax.make_jaxpr(function)(*arrays)), []
+        program, seen = FlatJaxpr(jax.make_jaxpr(function)(*arrays)), []
 
         class Both:
             constant = staticmethod(lambda value, aval: np.asarray(value, aval.dtype))

@@ -7,7 +7,7 @@ import pytest
 
 import checks
 import refops
-from checks.truth.products import truncated_product
+from checks.truth.variants import truncated_product
 from tests.helpers import is_close, kinds, normal
 
 E4M3 = jnp.float8_e4m3fn

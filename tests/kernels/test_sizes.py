@@ -163,7 +163,7 @@ def test_tf32_may_lose_more_of_a_filters_gradient_the_longer_its_sum(torch, slic
     monkeypatch.setattr("checks.judge.slices.LARGEST_ON_A_CPU", 2**12)
     monkeypatch.setattr("checks.frameworks.torch.reference.is_gpu", lambda device: True)
     monkeypatch.setattr("checks.kernels.explain.Explainer.explained", lambda self, subject, attempt, seen: seen)
-    monkeypatch.setattr("checks.truth.rounding._TRUNCATION_PER_TERM", 2**5 / 12)  # as if the sums were 32 times as long
+    monkeypatch.setattr("checks.truth.sums._TRUNCATION_PER_TERM", 2**5 / 12)  # as if the sums were 32 times as long
     assert not failing(2**12, 0.012)
     assert "grad" in failing(2**12, 0.1) and "grad" in failing(2**8, 0.012)
 

@@ -14,10 +14,10 @@ from checks.core.layouts import Layout
 from checks.core.words import Quantity
 from checks.frameworks import registry
 from checks.frameworks.jax.devices import jax_device
-from checks.frameworks.steps import StepKind
 from checks.frameworks.subjects import subjects_of
 from checks.frameworks.watching import Observer, Plan
 from checks.kernels.job import Job
+from checks.program.step import StepKind
 from checks.truth.expected import Expected
 from checks.truth.reference import OwnReference
 from refops.toolkit import declaration_of, to_numpy, widen
@@ -125,7 +125,7 @@ def test_steps_have_a_kind_and_a_module_path(torch):
     layers = torch.nn.Sequential(torch.nn.Linear(3, 3, bias=False), torch.nn.Sequential(torch.nn.ReLU()))
     for function, x in ((scoped, X[:, :3]), (layers, torch.ones(3, 3))):
         steps, observer = [], Observer()
-        observer.step = lambda step, inputs, outputs, steps=steps: [steps.append((step.kind, step.module))]
+        observer.step = lambda step, inputs, outputs, steps=steps: [steps.append((step.kind, step.place.module))]
         subjects_of({"It": function}, [x], {})[0].run(Plan(observer=observer))
         assert steps[-2:] == [(StepKind.PRODUCT, "0"), (StepKind.EXACT, "1.0")]
 

@@ -17,6 +17,7 @@ ROOT = pathlib.Path(__file__).parents[2]
 PARTS = [
     "core",
     "report",
+    "program",
     "frameworks",
     "truth",
     "cases",
@@ -24,8 +25,8 @@ PARTS = [
     "kernels",
     "sweeps",
     "models",
-    "audits",
     "gradients",
+    "audits",
     "cli",
     "plot",
     "run",

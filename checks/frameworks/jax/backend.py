@@ -16,7 +16,7 @@ from checks.core.errors import TooLarge
 from checks.core.formats import BFLOAT16, FLOAT32, Format, is_floating
 from checks.frameworks.backend import Backend
 from checks.frameworks.jax.devices import jax_device, judging_device, plain_settings, quick_compilation
-from checks.frameworks.steps import draw
+from checks.program.step import draw
 
 _COPIES = 3  # of an argument: its own, the kernel's and a gradient. Of an output: two values and a cotangent.
 _KEPT = 256  # compiled programs: those of a few runs of `verify`

@@ -93,6 +93,7 @@ class JaxCall:
         self.names: dict[int, str] = {}  # what a message calls each array
         self.leaves: list[Stored] = []
         self.parameters: list[Any] = []  # those of its modules
+        self._buffers: dict[int, Stored] = {}
         self._paths: dict[tuple[type, int], str] = {}
         self._find_arrays()
 
@@ -120,6 +121,8 @@ class JaxCall:
                 own = joined(prefix, one.name)
                 if one.is_trained and is_floating(one.value):
                     self.parameters.append(one.value)
+                elif _is_numbers(one.value) and is_floating(one.value):
+                    self._buffers[id(one.value)] = Stored(own, one.value, False, False)
                 self._note(
                     one.value, f"{'parameter' if one.is_trained else 'buffer'} {own}", own if one.is_trained else None
                 )
@@ -162,11 +165,16 @@ class JaxCall:
     def is_given(self, x: Any) -> bool:
         return any(x is other for other in jax.tree.leaves([self.fn, list(self.arguments.values())]))
 
-    def __call__(self, others: Mapping[int, Any] | None = None) -> Any:
-        """On copies of its pytrees, since Flax NNX writes to a module in training. `others` are by identity."""
+    def __call__(self, others: Mapping[int, Any] | None = None, state: list[tuple[Stored, Any]] | None = None) -> Any:
+        """On copies of its pytrees, since Flax NNX writes to a module in training. `others` are by identity.
+
+        `state` gets each floating buffer of its modules, with what stands in its place afterwards.
+        """
+        copies: list[tuple[Any, Any]] = []
 
         def copied(tree: Any) -> Any:
-            return jax.tree.map(lambda x: (others or {}).get(id(x), x), tree)
+            copies.append((tree, jax.tree.map(lambda x: (others or {}).get(id(x), x), tree)))
+            return copies[-1][1]
 
         fn, arguments = self.fn, {name: copied(tree) for name, tree in self.arguments.items()}
         owner = fn.__self__ if inspect.ismethod(fn) else fn
@@ -175,4 +183,8 @@ class JaxCall:
         else:
             fn = rebound("", fn, _is_of_nnx, lambda name, thing: copied(thing))
         args = [arguments.pop(name) for name in self._positional]
-        return fn(*args, **arguments)
+        result = fn(*args, **arguments)
+        for tree, copy in copies if state is not None else ():
+            pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(copy), strict=False)
+            state += [(self._buffers[id(old)], new) for old, new in pairs if id(old) in self._buffers]  # type: ignore[operator]
+        return result

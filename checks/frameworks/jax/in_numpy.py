@@ -8,12 +8,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import ml_dtypes
 import numpy as np
 from scipy import special
 
 from checks.core.formats import is_floating, join
 from checks.frameworks.jax import elimination_in_numpy, indexing_in_numpy
-from checks.frameworks.steps import aligned, depth_of, draw
+from checks.program.step import aligned, depth_of, draw
 from refops.toolkit import Equation, widen
 
 Stack = np.ndarray
@@ -118,9 +120,10 @@ def _reduce(ufunc: Any, x: Stack, *, axes: Sequence[int], **_: Any) -> Stack:
 def _convert(x: Stack, *, new_dtype: Any, **_: Any) -> Stack:
     """Floats stay wide: the caller accounts for a narrowing cast as one rounding."""
     wide = widen(np.empty(0, new_dtype)).dtype
-    if wide.kind in "iu" and is_floating(x):  # XLA saturates, where NumPy wraps
-        ends = np.iinfo(wide)
-        return np.where(x.real >= ends.max, ends.max, np.nan_to_num(x.real).clip(ends.min, None).astype(wide))
+    if jax.dtypes.issubdtype(wide, np.integer) and is_floating(x):  # XLA saturates, where NumPy wraps
+        ends = ml_dtypes.iinfo(wide)
+        inside = np.trunc(np.nan_to_num(x.real)).clip(ends.min, None).astype(wide)
+        return np.where(x.real >= ends.max, np.asarray(ends.max, wide), inside)
     return (x.real if wide.kind in "fiu" else x).astype(wide, copy=False)
 
 
@@ -161,6 +164,8 @@ _BY_DRAW: dict[str, Callable[..., Any]] = {
 def evaluate(equation: Equation, stacks: Sequence[Stack]) -> list[Stack] | None:
     """None for a primitive that is left to JAX."""
     name, eqn = equation.primitive, equation.eqn
+    if eqn.params.get("out_dtype") is not None and not all(map(is_floating, stacks)):
+        stacks = [widen(x.astype(eqn.params["out_dtype"])) for x in stacks]  # integers are widened before they meet
     if name in _ELEMENTWISE:
         return [_ELEMENTWISE[name](*aligned(stacks))]
     if name in _STRUCTURED:

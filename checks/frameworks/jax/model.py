@@ -21,12 +21,12 @@ from checks.frameworks.jax.devices import place_of
 from checks.frameworks.jax.function import NEEDS_VALUES, no_rule_for
 from checks.frameworks.jax.held import Held
 from checks.frameworks.jax.modules import state_in
-from checks.frameworks.jax.rules import custom_calls
-from checks.frameworks.jax.steps import JaxStep
+from checks.frameworks.jax.rules import rules_in
 from checks.frameworks.jax.traced import TracedFunction
 from checks.frameworks.model import LeftOut, Model, Rule
-from checks.frameworks.steps import Hook, Survey, Value
-from refops.toolkit import Program, is_array, run_wide, widen
+from checks.program.step import Interpreter, Value
+from checks.program.survey import Survey
+from refops.toolkit import FlatJaxpr, is_array, run_wide, widen
 
 
 def _is_floating_array(x: Any) -> bool:
@@ -128,17 +128,16 @@ class JaxModel(TracedFunction, Model):
             )
 
     def walk(
-        self, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value], whole: bool = False
+        self, interpreter: Interpreter[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
     ) -> list[Value]:
-        if self._untraceable and not whole:
-            return Function.walk(self, hook, quantity, operands, values)
-        self._require_a_trace()
-        return super().walk(hook, quantity, operands, values, whole)
+        if self._untraceable:
+            return Function.walk(self, interpreter, quantity, operands, values)
+        return super().walk(interpreter, quantity, operands, values)
 
     def rules(self, arrays: Sequence[np.ndarray]) -> list[Rule]:
         self._require_a_trace()
         traced = self._trace(lambda operands: self.flat(*operands.arrays), Operands(arrays))[0]
-        return [_rule_of(*call) for call in custom_calls(traced, arrays, self._device)]
+        return rules_in(traced, arrays, self._device)[0]
 
 
 class ThroughCasts(JaxModel):
@@ -176,23 +175,10 @@ class ThroughCasts(JaxModel):
         if quantity not in self._compiled:
             with no_rule_for(quantity):
                 traced = self._source._trace(functools.partial(measure, self._source.flat, quantity), like)[0]
-            self._compiled[quantity] = jax.jit(functools.partial(run_wide, Program(traced)))
+            self._compiled[quantity] = jax.jit(functools.partial(run_wide, FlatJaxpr(traced)))
         with self._settings(operands.arrays), no_rule_for(quantity):
             found: Any = self._compiled[quantity](operands.flat())
         return Evaluation(found[: len(outputs)], found[len(outputs) :])
 
     def gradient(self, cotangents: Sequence[np.ndarray]) -> Self:
         return self._variant(_source=self._source.gradient(cotangents))
-
-
-def _rule_of(step: JaxStep, inputs: list[Any]) -> Rule:
-    params = step.eqn.params
-    rule = params.get("bwd") or params.get("jvp_jaxpr_fun")
-    written = getattr(getattr(rule, "debug_info", None), "func_src_info", "")
-    fixed = params.get("num_consts", 0)
-    return Rule(step.name, step.frames, functools.partial(_bound, step, inputs[:fixed]), inputs[fixed:], written)
-
-
-def _bound(step: JaxStep, fixed: Sequence[Any], *moved: Any) -> list[Any]:
-    """The step was traced for its own dtypes, so it keeps them."""
-    return step.bind([jnp.asarray(x, v.aval.dtype) for x, v in zip([*fixed, *moved], step.eqn.invars, strict=True)])

@@ -1,84 +1,167 @@
-"""The calls in a traced model whose derivatives are written by hand."""
+"""The calls in a JAX function whose derivatives are written by hand."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import hijax
+from jax.extend import core
 
-from checks.core.formats import is_floating, narrow
-from checks.frameworks.jax.devices import plain_settings
-from checks.frameworks.jax.steps import JaxStep, Walk
-from checks.frameworks.steps import Frame, Hook, Step
-from checks.frameworks.watching import RuleCall
-from refops.toolkit import Program, is_key, run_wide, widen
+from checks.core.formats import is_floating
+from checks.core.patching import intercepted
+from checks.frameworks.jax.record import JaxOp, JaxRecorder
+from checks.frameworks.jax.shards import without_shards
+from checks.frameworks.layers import definition_of
+from checks.frameworks.model import Rule, Unseen
+from checks.program.step import Frame, Interpreter, Step
+from refops.toolkit import FlatJaxpr, expanded, is_key
+
+_NOT_BY_HAND = (*jax.__path__, __file__.rpartition("/")[0])  # JAX's own rules, and refops' markers
+_HI_PRIMITIVE = getattr(hijax, "VJPHiPrimitive", None) or hijax.HiPrim  # type: ignore[attr-defined]
+_INSIDE_A_GRADIENT = "it is inside a gradient that the function takes itself. Pass the loss instead."
 
 
-class _CustomCalls(Hook[Any]):
+def _written_in(info: Any) -> Frame:
+    return info.func_filename or "", info.func_lineno or 0
+
+
+def _by_hand(name: str, *definitions: Frame) -> tuple[str, Frame] | None:
+    """With the first of these definitions that is not JAX's own."""
+    return next(((name, own) for own in definitions if own[0] and not own[0].startswith(_NOT_BY_HAND)), None)
+
+
+def _of_an_object(thing: Any) -> tuple[str, Frame] | None:
+    """A `custom_jvp`, a `custom_vjp` or a hijax primitive."""
+    while isinstance(getattr(thing, "prim", None), _HI_PRIMITIVE):  # what `vmap` has made of one
+        thing = thing.prim
+    named = [name for name in ("bwd", "jvp_fun", "jvp", "vjp_bwd_retval", "vjp_bwd") if getattr(thing, name, None)]
+    function = getattr(thing, "fun", None) or getattr(thing, "traced", thing)
+    name = getattr(function, "__name__", None) or getattr(function, "fun_name", type(thing).__name__)
+    return _by_hand(name, *(definition_of(getattr(thing, own)) for own in named), definition_of(function))
+
+
+def _of_an_equation(eqn: Any) -> tuple[str, Frame] | None:
+    """The name of its function and the place of its rule, if that is written by hand."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "call_hi_primitive":
+        return _of_an_object(params["_prim"])
+    if name == "custom_linear_solve":
+        parts = [own.jaxpr.debug_info for own in reversed(params["jaxprs"]) if own is not None]
+        return _by_hand(name, *map(_written_in, parts))
+    if name not in ("custom_jvp_call", "custom_vjp_call"):
+        return None
+    function = params["call_jaxpr"].jaxpr.debug_info
+    if function.func_name == "_custom_root":  # the user has written its `tangent_solve`
+        return "custom_root", ("", 0)
+    rule = (params.get("bwd") or params["jvp_jaxpr_fun"]).debug_info
+    return _by_hand(function.func_name, _written_in(rule), _written_in(function))
+
+
+def _inside(eqn: Any) -> Iterator[Any]:
+    for jaxpr in core.jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            yield inner
+            yield from _inside(inner)
+
+
+class _Finder(Interpreter[Any]):
+    """Runs a trace as it is, and keeps each call of a rule with the operands that it got."""
+
     def __init__(self) -> None:
-        self.found: list[tuple[JaxStep, list[Any]]] = []
+        self.rules: list[Rule] = []
+        self.unseen: Unseen = {}
 
     def constant(self, x: Any) -> Any:
         return x
 
-    def integer(self, value: Any) -> int:
-        return int(value)
+    def read(self, value: Any) -> Any:
+        return value
 
     def step(self, step: Step, inputs: list[Any]) -> list[Any]:
-        if isinstance(step, JaxStep) and step.name.startswith("custom_"):
-            self.found.append((step, inputs))
+        if isinstance(step.op, JaxOp):
+            self._note(step.op, inputs)
         return step.run(inputs)
 
-
-def custom_calls(closed: Any, arrays: Sequence[Any], device: Any) -> list[tuple[JaxStep, list[Any]]]:
-    """Runs a trace. Returns each call that has a custom derivative, with the operands that it got."""
-    hook = _CustomCalls()
-    Program(closed, rules=True, equation=JaxStep).run(arrays, Walk(hook, device))
-    return hook.found
-
-
-def rule_calls(closed: Any, device: Any) -> list[RuleCall]:
-    """JAX's own rules are passed over, and so are refops' markers."""
-    found = []
-    for step, inputs in custom_calls(closed, [], device):
-        if "call_jaxpr" not in step.eqn.params:  # such as a linear solve, whose derivative is JAX's
-            continue
-        (name, written), fixed = _definition(step), step.eqn.params.get("num_consts", 0)
-        moved = [i for i, x in enumerate(inputs) if i >= fixed and not is_key(x) and is_floating(x)]
-        if moved and not written[0].startswith((*jax.__path__, __file__.rpartition("/")[0])):
-            evaluate = functools.partial(_evaluate, step, inputs, moved)
-            found.append(RuleCall(name, step.frames, step.module, written, [inputs[i] for i in moved], evaluate))
-    return found
+    def _note(self, op: JaxOp, inputs: list[Any]) -> None:
+        found = _of_an_equation(op.eqn)
+        if found is None and not op.primitive.startswith("custom_"):
+            hidden = filter(None, map(_of_an_equation, _inside(op.eqn)))
+            self.unseen |= dict.fromkeys(hidden, f"it is inside a {op.primitive}, which cannot be taken apart.")
+        fixed = op.eqn.params.get("num_consts", 0)
+        wanted = [i for i, x in enumerate(inputs) if i >= fixed and _can_move(x)]
+        if found and wanted:
+            function, plain = functools.partial(_as_traced, op, op.bind), _forward_of(op)
+            self.rules.append(Rule(*found, op.frames, op.module, function, plain, inputs, wanted))
 
 
-def takes_a_gradient(program: Program) -> bool:
-    """Its custom rules have then dissolved into plain steps."""
-    return any(step.is_transposed or any(map(takes_a_gradient, step.bodies)) for step in program.equations)
+def _can_move(x: Any) -> bool:
+    return hasattr(x, "dtype") and not is_key(x) and is_floating(x) and x.size > 0
 
 
-def _definition(step: JaxStep) -> tuple[str, Frame]:
-    params = step.eqn.params
-    rule = params.get("bwd") or params["jvp_jaxpr_fun"]
-    name = params["call_jaxpr"].jaxpr.debug_info.func_name
-    return name, (rule.debug_info.func_filename or "", rule.debug_info.func_lineno or 0)
+def _as_traced(op: JaxOp, function: Callable[[Sequence[Any]], Any], *operands: Any) -> Any:
+    """It was traced for its own dtypes, so it keeps them."""
+    pairs = zip(operands, op.eqn.invars, strict=True)
+    return function([x if is_key(v.aval) else jnp.asarray(x, v.aval.dtype) for x, v in pairs])
 
 
-def _evaluate(step: JaxStep, inputs: list[Any], moved: list[int], arrays: Sequence[np.ndarray]) -> Any:
-    """The rule was traced for its own dtypes, and keeps them. The function itself can be run in float64."""
+def _forward_of(op: JaxOp) -> Callable[..., Any] | None:
+    closed = expanded(op.eqn) if op.primitive == "call_hi_primitive" else op.eqn.params.get("call_jaxpr")
+    if closed is None:
+        return None
+    return functools.partial(_as_traced, op, lambda own: jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *own))
 
-    def with_others(given: Sequence[Any]) -> list[Any]:
-        replaced = dict(zip(moved, given, strict=True))
-        return [replaced.get(i, x) for i, x in enumerate(inputs)]
 
-    def pull(cotangents: Sequence[np.ndarray]) -> list[np.ndarray]:
-        own = [jnp.asarray(narrow(x, inputs[i].dtype)) for i, x in zip(moved, arrays, strict=True)]
-        with jax.default_device(step.device), jax.default_matmul_precision("highest"):
-            ys, back = jax.vjp(lambda *given: list(filter(is_floating, step.bind(with_others(given)))), *own)
-            return list(map(np.asarray, back([narrow(g, y.dtype) for g, y in zip(cotangents, ys, strict=True)])))
+class _IntoShards(JaxRecorder[Any]):
+    def apply(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
+        if equation.primitive == "shard_map" and (flat := without_shards(equation, rules=True)):
+            return flat.run(inputs, self)
+        return super().apply(equation, inputs)
 
-    with plain_settings(step.device):
-        wide = [x if is_key(x) else jnp.asarray(widen(x)) for x in with_others(arrays)]
-        outputs = run_wide(Program(step.eqn.params["call_jaxpr"]), wide)
-        return [np.asarray(y) for y in outputs if not is_key(y) and is_floating(y)], pull
+
+def rules_in(closed: Any, arrays: Sequence[Any], device: Any) -> tuple[list[Rule], Unseen]:
+    """Those that a trace calls on these arrays, and those that it has where they cannot be got at."""
+    finder = _Finder()
+    FlatJaxpr(closed, rules=True, equation=JaxOp).run(arrays, _IntoShards(finder, device))
+    return finder.rules, finder.unseen
+
+
+def is_differentiated(closed: Any) -> bool:
+    """Whether a trace takes a derivative itself. The rules that this has used are then no longer in it."""
+    equations = [inner for eqn in closed.jaxpr.eqns for inner in (eqn, *_inside(eqn))]
+    return any("jvp(" in str(eqn.source_info.name_stack) for eqn in equations)
+
+
+def rules_called_by(run: Callable[[], Any]) -> tuple[list[Rule], Unseen]:
+    """Without `jit`, the tracers of a gradient carry their numbers. Those of `vmap` or `checkpoint` do not."""
+    rules: list[Rule] = []
+    unseen: Unseen = {}
+
+    def number_of(x: Any) -> Any:
+        return x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
+
+    def handle(call: Any, thing: Any, /, *args: Any, **kwargs: Any) -> Any:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        wanted = [i for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer) and _can_move(x)]
+        if wanted and (found := _of_an_object(thing)):
+
+            def function(*given: Any) -> Any:
+                args, kwargs = jax.tree.unflatten(tree, given)
+                return thing(*args, **kwargs)
+
+            numbers = list(map(number_of, leaves))
+            if any(x is None for x in numbers):
+                unseen[found] = _INSIDE_A_GRADIENT
+            else:
+                own = [np.asarray(x) if i in wanted else x for i, x in enumerate(numbers)]
+                rules.append(Rule(*found, (), "", function, None, own, wanted))
+        return call(thing, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack, jax.disable_jit():
+        for kind in (jax.custom_jvp, jax.custom_vjp, _HI_PRIMITIVE):
+            stack.enter_context(intercepted(kind, "__call__", handle))
+        run()
+    return rules, unseen

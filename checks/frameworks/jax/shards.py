@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
 
-from checks.frameworks.jax.steps import JaxStep
-from refops.toolkit import Interpreter, Program
+from checks.frameworks.jax.record import JaxOp
+from refops.toolkit import FlatJaxpr, JaxprWalker
 
 
-class _InABatch(Interpreter[Any]):
+class _InABatch(JaxprWalker[Any]):
     """Binds each step at its own source line. Under `vmap`, nothing keeps track of what varies between shards."""
 
     def constant(self, value: Any, aval: Any) -> Any:
         return value
 
-    def primitive(self, equation: JaxStep, inputs: list[Any]) -> Sequence[Any]:
+    def primitive(self, equation: JaxOp, inputs: list[Any]) -> Sequence[Any]:
         with source_info_util.user_context(equation.eqn.source_info.traceback):
             if equation.primitive == "psum_invariant":
                 return jax.lax.psum(inputs, equation.eqn.params["axes"])
@@ -58,14 +58,14 @@ def _joined(shards: Any, spec: Any, shape: tuple[int, ...], mesh: dict[str, int]
     return ordered.reshape(math.prod(mesh[name] for name in copies), *shape)[0]
 
 
-def without_shards(equation: JaxStep) -> Program | None:
-    """None if it has a step that a batch cannot take. Then it stays one step."""
+def without_shards(equation: JaxOp, rules: bool = False) -> FlatJaxpr | None:
+    """None if it has a step that a batch cannot take. Then it stays one step. `rules` is FlatJaxpr's."""
     eqn, params = equation.eqn, equation.eqn.params
     mesh, inner = dict(params["mesh"].shape), params["jaxpr"]
 
     def whole(*arrays: Any) -> list[Any]:
         def body(*blocks: Any) -> list[Any]:
-            return Program(inner, equation=JaxStep).run(blocks, _InABatch())
+            return FlatJaxpr(inner, rules=rules, equation=JaxOp).run(blocks, _InABatch())
 
         batched: Any = body
         for name in reversed(mesh):
@@ -79,7 +79,7 @@ def without_shards(equation: JaxStep) -> Program | None:
         closed = jax.make_jaxpr(whole)(*(jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in eqn.invars))
     except Exception:
         return None
-    program = Program(closed, equation=JaxStep, callers=(*equation.callers, eqn))
+    program = FlatJaxpr(closed, rules=rules, equation=JaxOp, callers=(*equation.callers, eqn))
     for step in program.equations:
         step.backward = equation.backward
     return program

@@ -13,21 +13,21 @@ from checks.core.call import name_of
 from checks.core.case import Like
 from checks.core.errors import UsageError, describe, is_out_of_memory
 from checks.core.formats import is_floating
+from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import ONE_AT_A_TIME, host_random_state_kept
 from checks.frameworks.jax.call import JaxCall
 from checks.frameworks.jax.devices import jax_device, place_of
 from checks.frameworks.jax.function import NEEDS_VALUES
-from checks.frameworks.jax.rules import rule_calls, takes_a_gradient
-from checks.frameworks.jax.stepping import Entry, JaxSegment, NamingWalk, Source, Stepping
-from checks.frameworks.jax.steps import JaxStep, mark_backward
+from checks.frameworks.jax.record import JaxOp, mark_backward
+from checks.frameworks.jax.rules import is_differentiated, rules_called_by, rules_in
+from checks.frameworks.jax.stepping import ModelRecorder, Stepping
 from checks.frameworks.jax.tracing import Tracing, arrays_in, evaluate
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side
 from checks.frameworks.numbers import NUMPY
-from checks.frameworks.steps import Step
-from checks.frameworks.watching import Plan, Run, Segment, Subject, Tagged, commonest_dtype, with_a_right_value
-from refops.toolkit import Program, is_key, to_numpy
-
-_RULES_DISSOLVED = "It takes a gradient itself, which hides any custom rules. To have those judged, pass the loss."
+from checks.frameworks.watching import Plan, Run, Subject, Tagged, commonest_dtype
+from checks.program.program import Recording, unseen
+from checks.program.step import Step
+from refops.toolkit import FlatJaxpr, is_key, to_numpy
 
 
 class JaxSubject(Subject):
@@ -63,17 +63,13 @@ class JaxSubject(Subject):
     def snapshot(self, x: Any) -> Any:
         return x
 
-    def segment(self, sources: Sequence[Any]) -> Segment:
-        return JaxSegment(sources)
+    def backend_beside(self, x: Any) -> Backend:
+        return HOST
 
-    def segment_of_step(
-        self, step: Step, inputs: Sequence[Any], outputs: Sequence[Any]
-    ) -> tuple[Segment, list[int]] | None:
-        if not isinstance(step, JaxStep):
-            return None
-        entry = Entry(step, list(map(Source.of, inputs)), size=max(y.size for y in outputs))
-        positions = with_a_right_value(step, outputs)
-        return (JaxSegment([Source(entry, i) for i in positions]), positions) if positions else None
+    def again(self, step: Step, arrays: Sequence[Any]) -> tuple[Step, list[Any]]:
+        assert step.op
+        outputs = step.op.run(arrays)
+        return step._replace(outputs=[Like(y.shape, y.dtype) for y in outputs]), outputs
 
     @contextlib.contextmanager
     def _settings(self) -> Iterator[None]:
@@ -96,15 +92,21 @@ class JaxSubject(Subject):
                     f"{self.name} writes to a Flax NNX module that it holds out of reach. Pass that as an argument."
                 ) from error
             if plan.finds_rules:
-                tracing.run.rules = rule_calls(tracing.closed, jax_device(self.device))
-                if takes_a_gradient(Program(tracing.closed, equation=JaxStep)):
-                    tracing.run.remarks.append(_RULES_DISSOLVED)
+                self._find_rules(tracing)
             self._differentiate(tracing, plan)
             if plan.compiled:
                 self._run_whole(tracing, plan)
             else:
                 self._run_in_steps(tracing, plan)
         return tracing.run
+
+    def _find_rules(self, tracing: Tracing) -> None:
+        run = tracing.run
+        run.rules, run.unseen_rules = rules_in(tracing.closed, [], jax_device(self.device))
+        if is_differentiated(tracing.closed):
+            rules, unseen = rules_called_by(self._call)
+            run.rules += rules
+            run.unseen_rules |= unseen
 
     def _trace(self, plan: Plan) -> Tracing:
         if plan.compiled:
@@ -132,9 +134,9 @@ class JaxSubject(Subject):
             tracing.run.failure = error
 
     def _run_in_steps(self, tracing: Tracing, plan: Plan) -> None:
-        program = Program(tracing.closed, prune=False, equation=JaxStep)
+        program = FlatJaxpr(tracing.closed, prune=False, equation=JaxOp)
         mark_backward(program)
-        walk = NamingWalk(Stepping(plan, tracing.crossing_at), jax_device(self.device), self._call.names)
+        walk = ModelRecorder(Stepping(plan, tracing.crossing_at), jax_device(self.device), self._call.names)
         results = program.run([], walk)
         if plan.observer:
             plan.observer.results([y.tagged for y in results], [])
@@ -177,7 +179,7 @@ class JaxSubject(Subject):
             return arrays_in(self._call({id(leaf.value): x for leaf, x in zip(run.leaves, moved, strict=True)}))
 
         def show(crossing: Crossing, y: Any) -> Any:
-            given = plan.cross(crossing, np.asarray(y), Source.opaque(np.asarray(y))) if plan.cross else None
+            given = plan.cross(crossing, np.asarray(y), unseen(Recording(), np.asarray(y))) if plan.cross else None
             return y if given is None else NUMPY.cast(given, y.dtype)
 
         arrays = jax.device_put([leaf.value for leaf in run.leaves], jax_device(self.device))

@@ -16,10 +16,11 @@ from checks.frameworks.function import ONE_AT_A_TIME
 from checks.frameworks.jax.derivatives import measure
 from checks.frameworks.jax.devices import plain_settings
 from checks.frameworks.jax.function import JaxFunction, needs_x64, no_rule_for
-from checks.frameworks.jax.steps import JaxStep, Walk, mark_backward
-from checks.frameworks.jax.survey import survey_of
-from checks.frameworks.steps import Hook, Survey, Value
-from refops.toolkit import TEXTBOOK, Program, depends_on_dtype, widen
+from checks.frameworks.jax.record import JaxOp, JaxRecorder
+from checks.program.program import Recording
+from checks.program.step import Interpreter, Value
+from checks.program.survey import Survey, survey_of
+from refops.toolkit import TEXTBOOK, FlatJaxpr, depends_on_dtype, widen
 
 
 class TracedFunction(JaxFunction):
@@ -55,20 +56,15 @@ class TracedFunction(JaxFunction):
         with self.scope(), plain_settings(self._device, self._x64 or needs_x64(operands.arrays)):
             return jax.make_jaxpr(function, return_shape=True)(operands.map(self._abstract))
 
-    def _program(self, quantity: Quantity, operands: Operands, whole: bool = False) -> tuple[Program, list[Any]]:
-        def results(operands: Operands) -> Sequence[Any]:
-            found = measure(self.flat, quantity, operands)
-            return [*found.values, *found.derivatives] if whole else found.of(quantity)
+    def _flat_jaxpr(self, quantity: Quantity, operands: Operands) -> tuple[FlatJaxpr, list[Any]]:
+        """With the shapes and dtypes of its results."""
 
-        def make() -> tuple[Program, list[Any]]:
+        def make() -> tuple[FlatJaxpr, list[Any]]:
             with no_rule_for(quantity):
-                traced, like = self._trace(results, operands)
-            program = Program(traced, merge=not whole, prune=not whole, equation=JaxStep)
-            if whole:
-                mark_backward(program)
-            return program, list(like)
+                traced, like = self._trace(lambda own: measure(self.flat, quantity, own).of(quantity), operands)
+            return FlatJaxpr(traced, merge=True, equation=JaxOp), list(like)
 
-        return self._remember((quantity, operands.signature(), whole, TEXTBOOK.value), make)
+        return self._remember((quantity, operands.signature(), TEXTBOOK.value), make)
 
     def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
         def make() -> Sequence[Any]:
@@ -77,19 +73,23 @@ class TracedFunction(JaxFunction):
         return self._remember(("outputs", Operands(arrays).signature()), make)
 
     def require(self, quantity: Quantity, operands: Operands) -> None:
-        self._program(quantity, operands)
+        self._flat_jaxpr(quantity, operands)
 
     def survey(self, arrays: Sequence[Any]) -> Survey:
-        program = self._program(Quantity.VALUE, Operands(arrays))[0]
-        return self._remember(program, lambda: survey_of(program))
+        def make() -> Survey:
+            recording = Recording()
+            arguments = [recording.argument(self._abstract(x)) for x in arrays]
+            return survey_of(recording, arguments, self.walk(recording, Quantity.VALUE, Operands(arrays), arguments))
+
+        return self._remember(self._flat_jaxpr(Quantity.VALUE, Operands(arrays))[0], make)
 
     def is_the_same_as(self, wide: "TracedFunction", arrays: Sequence[Any]) -> bool:
         """Whether `wide`, which is this function traced in float64, computes what this one does."""
 
         def compare() -> bool:
-            own, own_like = self._program(Quantity.VALUE, Operands(arrays))
+            own, own_like = self._flat_jaxpr(Quantity.VALUE, Operands(arrays))
             try:
-                widened, wide_like = wide._program(Quantity.VALUE, Operands(arrays))
+                widened, wide_like = wide._flat_jaxpr(Quantity.VALUE, Operands(arrays))
             except Exception:  # it insists on its own dtype, as a loop with a float32 state does
                 return False
             return [y.shape for y in own_like] == [y.shape for y in wide_like] and not depends_on_dtype(own, widened)
@@ -97,6 +97,6 @@ class TracedFunction(JaxFunction):
         return self._remember(("same", Operands(arrays).signature()), compare)
 
     def walk(
-        self, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value], whole: bool = False
+        self, interpreter: Interpreter[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
     ) -> list[Value]:
-        return self._program(quantity, operands, whole)[0].run(values, Walk(hook, self._device))
+        return self._flat_jaxpr(quantity, operands)[0].run(values, JaxRecorder(interpreter, self._device))

@@ -17,11 +17,12 @@ from checks.core.case import Like
 from checks.core.formats import Format, is_floating
 from checks.core.patching import intercepted
 from checks.frameworks.jax.call import JaxCall, is_a_layer, module_classes
-from checks.frameworks.jax.steps import LAYER_SCOPE, JaxStep
+from checks.frameworks.jax.record import LAYER_SCOPE, JaxOp
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side, Visit, Visits, code_of
+from checks.frameworks.modules import Stored
 from checks.frameworks.numbers import NUMPY
 from checks.frameworks.watching import Run
-from refops.toolkit import Program, is_key
+from refops.toolkit import FlatJaxpr, is_key
 
 
 def _subclasses(kind: Any) -> Iterator[type]:
@@ -67,24 +68,28 @@ class Tracing:
         self.results: list[Crossing] = []
         self.cotangents: dict[Crossing, np.ndarray] = {}
 
-    def crossing_at(self, step: Any) -> Crossing | None:
-        return self._crossings.get(step.eqn.params["name"]) if step.name == "name" else None
+    def crossing_at(self, op: Any) -> Crossing | None:
+        return self._crossings.get(op.eqn.params["name"]) if op and op.primitive == "name" else None
 
     def forward(self, sees_layers: bool) -> None:
         """Layers can be seen only with `jit` off, which may have traced them before."""
 
+        state: list[tuple[Stored, Any]] = []
+
         def results() -> list[Any]:
             with self._seeing_layers() if sees_layers else contextlib.nullcontext():
-                found = arrays_in(self._call())
+                found = arrays_in(self._call(state=state))
             self.ports = [Port(WHOLE, Side.OUTPUT, name) for name in found]
-            return [self._mark(Crossing(port), y) for port, y in zip(self.ports, found.values(), strict=True)]
+            self.results = list(map(Crossing, [*self.ports, *(Port(WHOLE, Side.BUFFER, old.name) for old, _ in state)]))
+            return list(map(self._mark, self.results, [*found.values(), *(new for _, new in state)]))
 
         self.closed = jax.make_jaxpr(results)()
-        self.results = list(map(Crossing, self.ports))
+        self.run.buffers = [old for old, _ in state]
+        self.run.written = {old.name for old, new in state if new is not old.value}
         constants = set(map(id, self.closed.consts))
         self.run.leaves = [leaf for leaf in self._call.leaves if id(leaf.value) in constants or sees_layers]
-        for step in Program(self.closed, prune=False, equation=JaxStep).equations:
-            if (crossing := self.crossing_at(step)) and not crossing.passes:
+        for step in FlatJaxpr(self.closed, prune=False, equation=JaxOp).equations:
+            if (crossing := self.crossing_at(step)) and not crossing.passes and crossing.port.side is not Side.BUFFER:
                 like = step.eqn.outvars[0].aval
                 self.run.visits.by_key[crossing.port.visit].ports[crossing.port] = Like(like.shape, like.dtype)
 

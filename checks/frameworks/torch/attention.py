@@ -7,8 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from checks.frameworks.torch.steps import named_arguments, plain_name
+from checks.frameworks.torch import private
+from checks.frameworks.torch.ops import named_arguments, plain_name
 
+_ALIGNED_AT_THE_END = (
+    "_scaled_dot_product_flash_attention"  # its last query sees every key. The others' first sees one.
+)
 _MOST_SCORES = 2**25  # that are held at once. In float64, with a few draws, that is a gigabyte.
 
 
@@ -18,25 +22,24 @@ def as_formula(func: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], l
     if not name.startswith("_scaled_dot_product"):
         return None
     given = named_arguments(func, args, kwargs)
-    if given.get("dropout_p") or "query" not in given:
+    if given.get("dropout_p") or "query" not in given or "q_descale" in given:
         return None
+    query, key, scale = given["query"], given["key"], given["scale"]
+    ahead = 0 if given["is_causal"] else None  # how many keys a query sees beyond its own position
+    if given["is_causal"] and name.removesuffix("_backward") == _ALIGNED_AT_THE_END:
+        ahead = key.shape[-2] - query.shape[-2]
     mask = given.get("attn_mask", given.get("attn_bias"))
-    scale = given.get("scale") or 1 / math.sqrt(given["query"].shape[-1])
-    common = [given["query"], given["key"], given["value"], mask, given.get("is_causal", False), scale]
+    common = [query, key, given["value"], mask, ahead, 1 / math.sqrt(query.shape[-1]) if scale is None else scale]
     if not name.endswith("_backward"):
         return _forward, common
     return _backward, [*common, args[0], given["out"], given.get("grad_input_mask", [False])[-1]]
 
 
-def results_of(func: Any, args: Any) -> int | None:
+def results_of(formula: Any, args: Any) -> int:
     """How many of the op's results a formula gives. The others are the kernel's notes for its backward pass."""
-    if func is _backward:
-        return 4 if args[-1] else 3
-    return 1 if func is _forward else None
-
-
-def has_dropout(func: Any, args: Any, kwargs: Any) -> bool:
-    return plain_name(func).startswith("_scaled_dot_product") and as_formula(func, args, kwargs) is None
+    if formula is _forward:
+        return 1
+    return 4 if args[-1] else 3
 
 
 def _groups(query: Tensor, key: Tensor) -> Iterator[tuple[slice, slice]]:
@@ -57,14 +60,14 @@ def _added_up(gradient: Tensor, like: Tensor) -> Tensor:
     return gradient if gradient.shape == like.shape else gradient.unflatten(1, (like.shape[1], -1)).sum(2)
 
 
-def _weights(query: Tensor, key: Tensor, mask: Tensor | None, heads: slice, is_causal: bool, scale: float) -> Tensor:
+def _weights(query: Tensor, key: Tensor, mask: Tensor | None, heads: slice, ahead: int | None, scale: float) -> Tensor:
     scores = query @ _repeated(key, query).mT * scale
     if mask is not None:
         scores = scores + (mask[:, heads] if mask.ndim == 4 and mask.shape[1] > 1 else mask).to(scores.dtype)
-    if is_causal:
-        is_ahead = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+    if ahead is not None:
+        is_ahead = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1 + ahead)
         scores = scores.masked_fill(is_ahead, -math.inf)
-    return torch._safe_softmax(scores, -1)
+    return private.safe_softmax(scores, -1)
 
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any) -> list[Tensor]:
@@ -80,7 +83,7 @@ def _backward(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    is_causal: bool,
+    ahead: int | None,
     scale: float,
     cotangent: Tensor,
     output: Tensor,
@@ -90,7 +93,7 @@ def _backward(
     parts = []
     for own, heads in _groups(query, key):
         q, k, v, g = query[:, heads], key[:, own], value[:, own], cotangent[:, heads]
-        weights = _weights(q, k, mask, heads, is_causal, scale)
+        weights = _weights(q, k, mask, heads, ahead, scale)
         slopes = weights * (g @ _repeated(v, q).mT - (g * output[:, heads]).sum(-1, keepdim=True))
         scaled = slopes * scale
         found = [scaled @ _repeated(k, q), _added_up(scaled.mT @ q, k), _added_up(weights.mT @ g, v)]

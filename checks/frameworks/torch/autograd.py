@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from checks.core.case import cotangents_for
 from checks.core.errors import Unsupported, mentions, no_rule_if
 from checks.frameworks.function import Evaluation
+from checks.frameworks.torch import private
 from checks.frameworks.torch.tensors import is_floating_tensor
 
 Flat = Callable[..., list[torch.Tensor]]
@@ -40,7 +41,7 @@ class _Intermediate(torch.autograd.Function):
         return cotangent
 
 
-def _nodes_behind(outputs: Sequence[Any]) -> Iterator[Any]:
+def nodes_behind(outputs: Sequence[Any]) -> Iterator[Any]:
     waiting, seen = [y.grad_fn for y in outputs], {None}
     while waiting:
         node = waiting.pop()
@@ -52,11 +53,8 @@ def _nodes_behind(outputs: Sequence[Any]) -> Iterator[Any]:
 
 def has_own_rule(outputs: Sequence[Any]) -> bool:
     """Whether a backward pass from these would run a rule that is not PyTorch's."""
-    for node in _nodes_behind(outputs):
-        rule = getattr(node, "_forward_cls", None)
-        if (rule and rule is not _Intermediate) or "CppNode" in node.name():
-            return True
-    return False
+    rules = [(private.function_of(node), node.name()) for node in nodes_behind(outputs)]
+    return any((rule and rule is not _Intermediate) or "CppNode" in name for rule, name in rules)
 
 
 def is_reentrant_checkpoint(node: Any) -> bool:
@@ -65,14 +63,12 @@ def is_reentrant_checkpoint(node: Any) -> bool:
 
 def has_reentrant_checkpoint(outputs: Sequence[Any]) -> bool:
     """That works only under `backward`."""
-    return any(map(is_reentrant_checkpoint, _nodes_behind(outputs)))
+    return any(map(is_reentrant_checkpoint, nodes_behind(outputs)))
 
 
 def leaves_behind(results: Sequence[Any]) -> list[torch.Tensor]:
     """The tensors that a backward pass from these would give a `.grad`."""
-    return [
-        node.variable for node in _nodes_behind(list(filter(torch.is_tensor, results))) if hasattr(node, "variable")
-    ]
+    return [node.variable for node in nodes_behind(list(filter(torch.is_tensor, results))) if hasattr(node, "variable")]
 
 
 def pull(outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any], again: bool = False) -> list[Any]:

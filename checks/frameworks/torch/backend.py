@@ -16,7 +16,7 @@ class _AsInNumpy:
     """The few functions that the rounding model needs, under NumPy's names."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
@@ -24,7 +24,7 @@ class _AsInNumpy:
     iscomplexobj = staticmethod(torch.is_complex)
 
     def arange(self, length: int) -> torch.Tensor:
-        return torch.arange(length, device=self._device)
+        return torch.arange(length, device=self.device)
 
     @staticmethod
     def astype(x: torch.Tensor, dtype: str) -> torch.Tensor:

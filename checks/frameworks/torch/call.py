@@ -14,10 +14,9 @@ from checks.core.references import reachable
 from checks.frameworks.function import host_random_state_kept
 from checks.frameworks.layers import code_of, joined
 from checks.frameworks.modules import Stored
-from checks.frameworks.torch import state
+from checks.frameworks.torch import private, state
 from checks.frameworks.torch.modules import plain_path, uncompiled
-from checks.frameworks.torch.steps import tensors_in
-from checks.frameworks.torch.tensors import is_floating_tensor
+from checks.frameworks.torch.tensors import is_floating_tensor, is_plain, require_unsharded
 
 _SHARED = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor)  # kept as they are, and put back afterwards
 
@@ -74,6 +73,16 @@ class TorchCall:
                 if not torch.nn.parameter.is_lazy(x):
                     yield joined(prefix, plain_path(name)), x
 
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """The floating state of its modules, as it is now."""
+        found = {}
+        for prefix, root in self._roots.items():
+            for path, module in root.named_modules():
+                for name, x in module.named_buffers(recurse=False):
+                    if is_floating_tensor(x) and private.is_saved(module, name) and not torch.nn.parameter.is_lazy(x):
+                        found[joined(prefix, plain_path(path), name)] = x
+        return {name: x for name, x in found.items() if is_plain(x)}
+
     def parameters(self) -> list[torch.Tensor]:
         return [x for _, x in self._in_modules(self._roots) if isinstance(x, torch.nn.Parameter)]
 
@@ -84,7 +93,8 @@ class TorchCall:
         for name, x in self._in_modules(self._roots):
             found.append((f"parameter {name}" if isinstance(x, torch.nn.Parameter) else f"buffer {name}", x))
         found += [(f"tensor {name}", x) for name, x in self._closed_over]
-        return [(name, x) for name, x in found if tensors_in(x)]
+        require_unsharded(type(x) for _, x in found)
+        return [(name, x) for name, x in found if is_plain(x)]
 
     def wants_gradients(self) -> bool:
         return any(x.requires_grad for _, x in self.tensors)
@@ -96,7 +106,7 @@ class TorchCall:
         parameters += [(name, x) for name, x in self._closed_over if x.requires_grad]
         found: dict[int, Stored] = {}
         for name, x in (*parameters, *arguments.items()):
-            if is_floating_tensor(x):
+            if is_floating_tensor(x) and (x.requires_grad or not private.is_a_wrapper(type(x))):
                 found.setdefault(id(x), Stored(name, x, arguments.get(name) is not x, x.requires_grad))
         return list(found.values())
 
@@ -110,7 +120,7 @@ class TorchCall:
             name = trees.name_of_path(path)
             if torch.is_tensor(x) and x.is_inference():  # autograd could not keep it
                 x = x.clone()
-            if not is_floating_tensor(x):
+            if not is_floating_tensor(x) or (type(x) is not torch.Tensor and not is_plain(x)):
                 return _copied(x, lambda part: part) if holds_tensors(x) else x
             if id(x) not in passed:
                 leaves[name] = passed[id(x)] = x

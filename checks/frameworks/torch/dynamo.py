@@ -5,50 +5,31 @@ it has met the function under a dispatch mode, it runs that function eagerly for
 """
 
 import contextlib
-import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from checks.core.errors import Unsupported
+from checks.frameworks.torch import hooks, private
 
 # Far above the number of shapes, layouts and modes in one run.
 _LIMITS = {"recompile_limit": 512, "accumulated_recompile_limit": 4096}
 
 
-def is_loaded() -> bool:
-    """Until it is, nothing can have been compiled. Importing it takes seconds."""
-    return "torch._dynamo" in sys.modules
-
-
 @contextlib.contextmanager
-def eagerly(differentiating: bool = True) -> Iterator[None]:
+def eagerly() -> Iterator[None]:
     """Compiled functions run as plain ones, and Dynamo does not see them."""
-    with contextlib.ExitStack() as stack:
-        if is_loaded():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if differentiating:  # and only then, since any such mode takes modules off their paths for inference
-            stack.enter_context(_PlainBranches())
+    with torch.compiler.set_stance("force_eager") if private.is_dynamo_loaded() else contextlib.nullcontext():
         yield
 
 
-class _PlainBranches(TorchFunctionMode):
-    """Runs `torch.cond` as an `if`. Without Dynamo, it cannot be differentiated otherwise."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.higher_order.cond:
-            return take_branch(self, *args)
-        return func(*args, **kwargs or {})
-
-
-def take_branch(mode: Any, predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
-    """A mode is switched off while it handles a call, so it is entered again for the branch."""
-    branch = if_true if predicate else if_false
-    with mode:
-        return branch(*operands)
+@contextlib.contextmanager
+def in_plain_ops() -> Iterator[None]:
+    """Eagerly, and with the higher-order ops that only Dynamo could differentiate taken apart."""
+    with eagerly(), hooks.plain_higher_order_ops():
+        yield
 
 
 class Compilations:
@@ -57,21 +38,15 @@ class Compilations:
     def __init__(self) -> None:
         self.codes: list[types.CodeType] = []
 
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        if not is_loaded():
-            yield
-            return
-        with torch._dynamo.config.patch(_LIMITS):
-            with torch._dynamo.convert_frame.register_bytecode_hook(lambda code, new: self.codes.append(code)):
-                yield
+    def watched(self) -> contextlib.AbstractContextManager[None]:
+        return (
+            private.compilations(self.codes.append, _LIMITS) if private.is_dynamo_loaded() else contextlib.nullcontext()
+        )
 
     def forget(self) -> None:
         """They compile again at the user's next call, with the whole limit and no memory of our shapes."""
         while self.codes:
-            code = self.codes.pop()
-            torch._dynamo.eval_frame.remove_from_cache(code)
-            torch._dynamo.pgo.get_code_state().pop(torch._dynamo.pgo.CodeId.make(code), None)
+            private.forget_compiled(self.codes.pop())
 
 
 def _with_its_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,7 +69,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     graphs_run: list[None] = []
 
     def backend(graph: Any, examples: Any) -> Callable[..., Any]:
-        program = torch._dynamo.lookup_backend("inductor")(graph, examples)
+        program = private.inductor()(graph, examples)
 
         def counted(*tensors: Any) -> Any:
             graphs_run.append(None)

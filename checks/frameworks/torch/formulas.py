@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch._decomp import decomposition_table
 
-from checks.frameworks.torch.steps import plain_name
+from checks.frameworks.torch import attention, ops, private
+from checks.frameworks.torch.tensors import is_floating_tensor, tensors_in
 
 _aten = torch.ops.aten
 _BOTH_WAYS = """native_layer_norm native_group_norm native_batch_norm cudnn_batch_norm _fused_rms_norm gelu silu mish
@@ -19,6 +19,17 @@ _ONE_WAY = """_softmax _log_softmax _safe_softmax _softmax_backward_data _log_so
 _DECOMPOSED = {*_ONE_WAY.split(), *(name + way for name in _BOTH_WAYS.split() for way in ("", "_backward"))}
 # A GPU gives each channel of a batch norm to one block of threads. A few long channels leave it nearly idle.
 _LONG_CHANNEL = 2**22  # elements
+
+
+ops.require_known(_ONE_WAY.split() + _BOTH_WAYS.split())
+
+
+class Plan(NamedTuple):
+    """How an op is taken apart."""
+
+    function: Callable[..., Any]  # of the op's own arguments
+    gives_the_truth: bool = False  # if not, it only models the rounding
+    results: int = 0  # if the op has more than so many, those are its notes for the backward pass
 
 
 def _var_mean(x: Any, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> tuple[Any, Any]:
@@ -39,6 +50,17 @@ def _convolution_backward(*args: Any) -> tuple[Any, ...]:
     return tuple(_aten.convolution_backward(*settings, mask)[i] if wanted[i] else None for i, mask in enumerate(masks))
 
 
+def _scatter_mean(x: Any, dim: int, index: Any, terms: Any, reduce: str, **options: Any) -> Any:
+    total = x.scatter_reduce(dim, index, terms, "sum", **options)
+    return total / torch.ones_like(x).scatter_reduce(dim, index, torch.ones_like(terms), "sum", **options)
+
+
+def _as_attention(func: Any, *args: Any, **kwargs: Any) -> Any:
+    found = attention.as_formula(func, args, kwargs)
+    assert found
+    return found[0](*found[1])
+
+
 _OWN: dict[str, Callable[..., Any]] = {
     "var_mean": _var_mean,
     "var": lambda *args, **kwargs: _var_mean(*args, **kwargs)[0],
@@ -46,24 +68,29 @@ _OWN: dict[str, Callable[..., Any]] = {
 }
 
 
-def formula_of(func: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
-    """A function of the same arguments, or None for an op that is one step."""
-    name = plain_name(func)
+def formula_of(func: Any, args: Any, kwargs: Any) -> Plan | None:
+    """None for an op that is one step."""
+    name = ops.plain_name(func)
+    function: Callable[..., Any] | None
     if name == "convolution":
-        return None if args[2] is None else _convolution
-    if name == "convolution_backward":
-        return _convolution_backward if sum(args[-1]) > 1 else None
-    return _formula(func)
-
-
-def is_quicker_as_a_formula(func: Any, args: Any) -> bool:
-    return "batch_norm" in plain_name(func) and args[0].numel() >= _LONG_CHANNEL * max(args[0].shape[1], 1)
+        function = None if args[2] is None else _convolution
+    elif name == "convolution_backward":
+        function = _convolution_backward if sum(args[-1]) > 1 else None
+    elif name == "scatter_reduce":
+        function = _scatter_mean if args[4] == "mean" else None
+    elif found := attention.as_formula(func, args, kwargs):
+        return Plan(functools.partial(_as_attention, func), True, attention.results_of(*found))
+    else:
+        function = _formula(func)
+    if function is None or not all(x.numel() for x in tensors_in(args) if is_floating_tensor(x)):
+        return None
+    return Plan(function, "batch_norm" in name and args[0].numel() >= _LONG_CHANNEL * max(args[0].shape[1], 1))
 
 
 @functools.cache
 def _formula(func: Any) -> Callable[..., Any] | None:
     """An op that works in place has the formula of the one that does not."""
-    name = plain_name(func)
+    name = ops.plain_name(func)
     if name not in _DECOMPOSED:
         return _OWN.get(name)
-    return decomposition_table.get(getattr(getattr(_aten, name), func._overloadname, None))
+    return private.decomposition_table.get(getattr(getattr(_aten, name), private.overload_of(func), None))

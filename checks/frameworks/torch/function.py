@@ -15,14 +15,18 @@ from checks.core.case import Case, Operands
 from checks.core.errors import Unsupported, mentions
 from checks.core.layouts import Layout
 from checks.core.words import Quantity
+from checks.frameworks.backend import Backend
 from checks.frameworks.function import ONE_AT_A_TIME, Evaluation, Function, Outcome, Pullback, flatten
-from checks.frameworks.steps import Hook, Survey, Value
-from checks.frameworks.torch import autograd, dynamo, modules, state, tensors
+from checks.frameworks.torch import autograd, dynamo, modules, private, state, tensors
 from checks.frameworks.torch.arrays import TorchArrays
+from checks.frameworks.torch.backend import TorchBackend
+from checks.frameworks.torch.guard import Guard
+from checks.frameworks.torch.model_record import ModelRecorder
 from checks.frameworks.torch.poison import Poison
-from checks.frameworks.torch.probe import Probe
 from checks.frameworks.torch.tensors import is_floating_tensor
-from checks.frameworks.torch.walker import Walker
+from checks.program.program import Recording
+from checks.program.step import Interpreter, Value
+from checks.program.survey import Survey, survey_of
 
 _USES_AUTOGRAD_ITSELF = ("does not require grad",)
 _MOST_CACHED = 2**25  # elements; after a larger case, PyTorch gives its spare memory back for the judge
@@ -165,7 +169,7 @@ class TorchFunction(TorchArrays, Function):
         return not self.compiles and not self._compilations.codes
 
     def run_poisoned(self, case: Case, quantity: Quantity) -> Outcome:
-        with self.scope(), dynamo.eagerly(differentiating=False):
+        with self.scope(), dynamo.eagerly():
             poison = self._poison = Poison()
             try:
                 outcome = self.run(case, quantity)
@@ -200,7 +204,7 @@ class TorchFunction(TorchArrays, Function):
         with self.scope(), self._settings():
             self.flat(*stale)  # the memory for its result now holds another one
             torch.cuda.synchronize()
-            torch.cuda._sleep(_DELAY)
+            private.keep_the_stream_busy(_DELAY)
             for old, new in zip(stale, arrays, strict=True):
                 old.copy_(new)
             found = [y.detach().clone() for y in self.flat(*stale)]
@@ -254,21 +258,29 @@ class TorchFunction(TorchArrays, Function):
             return outcome
         return dataclasses.replace(outcome, derivatives=list(map(_conjugate, outcome.derivatives)))
 
-    def walk(
-        self, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value], whole: bool = False
-    ) -> list[Value]:
-        with self.scope(), torch.autograd.set_multithreading_enabled(False):
-            own = operands.map(self.put)
-            walker = Walker(hook, list(zip(own.flat(), values, strict=True)))
-            with dynamo.eagerly(quantity is not Quantity.VALUE), walker:
-                own = own._replace(cotangents=list(map(_conjugate, own.cotangents)))
-                found = self._evaluate(quantity, own, inference=False)
-            results = list(map(walker.value_of, found.values)) if whole or quantity is Quantity.VALUE else []
-            return [*results, *map(walker.value_of, self._derivatives(quantity, own, found))]
+    def backend_for(self, judge: Backend) -> Backend:
+        return TorchBackend(self._device, judge)
 
-    @staticmethod
-    def _derivatives(quantity: Quantity, operands: Operands, found: Evaluation) -> list[torch.Tensor]:
-        """In JAX's convention, and with zeros for those that it does not give."""
+    def walk(
+        self, interpreter: Interpreter[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
+    ) -> list[Value]:
+        recorder = ModelRecorder(interpreter, [], self._device.type == "cuda")
+        guard = Guard([], recorder)
+        with self.scope(), torch.autograd.set_multithreading_enabled(False), dynamo.in_plain_ops():
+            own = operands.map(self.put)
+            for x, value in zip(own.flat(), values, strict=True):
+                recorder.give(x, value)
+            with guard.watching():
+                results = self._results_of(quantity, own)
+            guard.settle(results)
+            return list(map(recorder.value_of, results))
+
+    def _results_of(self, quantity: Quantity, operands: Operands) -> list[torch.Tensor]:
+        """The values, or else the derivatives in JAX's convention, with zeros for those that it does not give."""
+        operands = operands._replace(cotangents=self.conjugated(operands.cotangents))
+        found = self._evaluate(quantity, operands, inference=False)
+        if quantity is Quantity.VALUE:
+            return found.values
         if quantity is Quantity.GRAD2:
             like = [t for t in operands.tangents if t is not None]
         else:
@@ -277,11 +289,9 @@ class TorchFunction(TorchArrays, Function):
         return list(map(_conjugate, filled)) if quantity.takes_cotangents else filled
 
     def survey(self, arrays: Sequence[Any]) -> Survey:
-        with self.scope():
-            own = list(map(self.put, arrays))
-            with dynamo.eagerly(), Probe(own) as probe:
-                self._evaluate(Quantity.VALUE, Operands(own), inference=False)
-        return probe.survey()
+        recording = Recording()
+        arguments = list(map(recording.argument, arrays))
+        return survey_of(recording, arguments, self.walk(recording, Quantity.VALUE, Operands(arrays), arguments))
 
     def is_safe_on_cpu(self, case: Case) -> bool:
         """A raw CUDA kernel would fault on host pointers. There is none if replaying the ATen calls does the same."""
@@ -302,7 +312,7 @@ class TorchFunction(TorchArrays, Function):
                 both(*inputs(1))
             if self._compilations.codes:  # what is compiled for the CPU would be another program
                 return False
-            with self.scope(), self._settings(), dynamo.eagerly():
+            with self.scope(), self._settings(), dynamo.in_plain_ops():
                 graph = make_fx(both)(*inputs(1))
                 namespaces = {getattr(node.target, "namespace", "aten") for node in graph.graph.nodes}
                 pairs = zip(graph(*(x.detach() for x in inputs(0.5))), both(*inputs(0.5)), strict=True)
@@ -324,11 +334,5 @@ class CompiledTorchFunction(TorchFunction):
             raise Unsupported("torch.compile has no forward mode")
         return super()._measure(quantity, operands, inference)
 
-    def walk(
-        self, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value], whole: bool = False
-    ) -> list[Value]:
-        """Compiled code has no steps that could be watched."""
-        return Function.walk(self, hook, quantity, operands, values, whole)
-
-    def survey(self, arrays: Sequence[Any]) -> Survey:
-        return Function.survey(self, arrays)
+    # Compiled code has no steps that could be watched.
+    backend_for, walk, survey = Function.backend_for, Function.walk, Function.survey

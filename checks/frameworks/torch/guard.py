@@ -1,43 +1,30 @@
-"""The mode under which a user's model runs. It puts back whatever the run overwrites, and notices unseen kernels."""
+"""What a user's model runs under. It puts back whatever the run overwrites, and notices unseen kernels."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-from checks.frameworks.torch import patches, steps
+from checks.frameworks.torch import hooks, ops, private
 from checks.frameworks.torch.memory import whole_storage
-from checks.frameworks.torch.modes import ALLOCATIONS, Mode, only_takes_a_view
-from checks.frameworks.torch.numbers import TORCH
-from checks.frameworks.torch.steps import plain_name, tensors_in
-
-# These assert on the GPU itself, after which the process could never use it again.
-_ASSERTING = ("multinomial", "binary_cross_entropy", "_assert_async")
-
-
-def address_of(x: torch.Tensor) -> int:
-    """Of its storage. It is another's once that has been freed."""
-    return torch._C._storage_address(x)
+from checks.frameworks.torch.model_record import ModelRecorder, run_without_asserting
+from checks.frameworks.torch.modes import EachOp
+from checks.frameworks.torch.private import storage_address
+from checks.frameworks.torch.steps import operands_of
+from checks.frameworks.torch.tensors import is_plain, tensors_in
 
 
-class Guard(Mode):
-    """`tensors` are the user's own, with their names. Subclasses define `_op` and `_kernel`."""
+class Guard:
+    """`tensors` are the user's own, with their names. The `recorder`, if there is one, gets every op."""
 
-    def __init__(self, tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
-        super().__init__()
-        self._users = {address_of(x): (name, x) for name, x in reversed(tensors)}
+    def __init__(self, tensors: Sequence[tuple[str, torch.Tensor]], recorder: ModelRecorder[Any] | None) -> None:
+        self._users = {storage_address(x): (name, x) for name, x in reversed(tensors)}
+        self._recorder = recorder
         self._before: dict[int, torch.Tensor] = {}
         self._handed: list[torch.Tensor] = []
         self._unwritten: set[int] = set()
         self._is_paused = False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """It is switched off anyway, and doing so again would double the cost of each op."""
-        return False
 
     @property
     def overwritten(self) -> list[torch.Tensor]:
@@ -49,7 +36,7 @@ class Guard(Mode):
         return [x for x, old in pairs if not torch.equal(whole_storage(x).view(torch.uint8), old.view(torch.uint8))]
 
     def save(self, x: torch.Tensor) -> None:
-        address = address_of(x)
+        address = storage_address(x)
         if address in self._users and address not in self._before:
             self._before[address] = whole_storage(x).clone()
 
@@ -64,7 +51,7 @@ class Guard(Mode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with patches.handouts(self._notice_handout), self:
+        with hooks.handouts(self._notice_handout), EachOp(self._op):
             yield
 
     @contextlib.contextmanager
@@ -72,76 +59,46 @@ class Guard(Mode):
         """For refops' own work between the model's ops."""
         was_paused, self._is_paused = self._is_paused, True
         try:
-            with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-                with torch.no_grad():
-                    yield
+            with private.no_dispatch_modes(), private.no_function_modes(), private.no_autocast(), torch.no_grad():
+                yield
         finally:
             self._is_paused = was_paused
 
     def _notice_handout(self, x: torch.Tensor, is_writable: bool) -> None:
-        if self._is_paused or not tensors_in(x) or torch._C._are_functorch_transforms_active():
+        if self._is_paused or not is_plain(x) or private.is_inside_a_transform():
             return
         with self.paused():
-            self._read(x)
+            if self._recorder:
+                self._recorder.hand_out(x, is_the_first=not self._handed)
             if is_writable and not any(x is other for other in self._handed):
                 self._handed.append(x)
-                if not self._users.get(address_of(x), ("",))[0].startswith("parameter"):
+                if not self._users.get(storage_address(x), ("",))[0].startswith("parameter"):
                     self.save(x)
 
     def settle(self, read: Sequence[torch.Tensor] = ()) -> None:
         """A kernel has run if memory was handed out, or if memory is `read` that no op has written."""
         if self._unwritten:
-            self._handed += [x for x in read if address_of(x) in self._unwritten]
+            self._handed += [x for x in read if storage_address(x) in self._unwritten]
         if self._handed:
             handed, self._handed = self._handed, []
-            self._unwritten.difference_update(map(address_of, handed))
-            self._kernel(handed)
+            self._unwritten.difference_update(map(storage_address, handed))
+            if self._recorder:
+                self._recorder.kernel(handed)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if only_takes_a_view(func) or (type(self) is Guard and _is_harmless(func)):
-            return func(*args, **kwargs or {})
-        return self.watch(func, args, kwargs or {})
-
-    def watch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        name, operands = plain_name(func), tensors_in((args, kwargs))
-        written = steps.outputs_of(func, args, kwargs, None)
+    def _op(self, func: Any, args: Any, kwargs: Any) -> Any:
         was_paused, self._is_paused = self._is_paused, True
         try:
-            for x in written:
+            for x in ops.written_by(func, args, kwargs):
                 self.save(x)
-                self._unwritten.discard(address_of(x))
-            self.settle(() if steps.takes_only_a_form(name) else operands)
-            result = self._op(func, args, kwargs, operands, written)
+                self._unwritten.discard(storage_address(x))
+            if not self._recorder:
+                return run_without_asserting(func, args, kwargs)
+            self.settle(operands_of(func, args, kwargs))
+            result = self._recorder.op(func, args, kwargs)
         finally:
             self._is_paused = was_paused
-        if name in ALLOCATIONS:
-            self._unwritten.update(map(address_of, tensors_in(result)))
+        if ops.allocates(func):
+            self._unwritten.update(map(storage_address, tensors_in(result)))
         elif self._unwritten:
-            self._unwritten.difference_update(map(address_of, tensors_in(result)))
+            self._unwritten.difference_update(map(storage_address, tensors_in(result)))
         return result
-
-    def _op(self, func: Any, args: Any, kwargs: Any, operands: list[torch.Tensor], written: list[torch.Tensor]) -> Any:
-        _require_no_assertion(func, args)
-        return func(*args, **kwargs)
-
-    def _read(self, x: torch.Tensor) -> None:
-        """Its numbers are about to leave PyTorch."""
-
-    def _kernel(self, tensors: list[torch.Tensor]) -> None:
-        """Something unseen has read or written these."""
-
-
-@functools.cache
-def _is_harmless(func: Any) -> bool:
-    name = plain_name(func)
-    return bool(name) and not (func._schema.is_mutable or "batch_norm" in name or name in _ASSERTING)
-
-
-def _require_no_assertion(func: Any, args: Any) -> None:
-    name = plain_name(func)
-    if name not in _ASSERTING or not args[0].is_cuda:
-        return
-    if not TORCH.is_finite(args[0]):
-        raise RuntimeError(f"{name} was given a probability that is NaN or infinite")
-    if name == "_assert_async" and not args[0]:
-        raise RuntimeError(args[1] if len(args) > 1 else "an assertion failed")

@@ -15,13 +15,13 @@ from checks.core.call import argument_names
 from checks.core.case import Like
 from checks.core.references import reachable
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side, Visit
+from checks.frameworks.torch import private
 from checks.frameworks.torch.call import holds_tensors
 from checks.frameworks.torch.guard import Guard
 from checks.frameworks.torch.memory import View, storage_length
+from checks.frameworks.torch.model_record import ModelRecorder
 from checks.frameworks.torch.numbers import TORCH
-from checks.frameworks.torch.steps import tensors_in
-from checks.frameworks.torch.tape import Tape
-from checks.frameworks.torch.tensors import numpy_dtype
+from checks.frameworks.torch.tensors import numpy_dtype, tensors_in
 from checks.frameworks.watching import Plan, Run
 
 
@@ -54,13 +54,14 @@ class Markers:
 
     backward_pass = 1  # the function may start one itself, which then counts as the first
 
-    def __init__(self, plan: Plan, run: Run, guard: Guard) -> None:
+    def __init__(self, plan: Plan, run: Run, guard: Guard, recorder: ModelRecorder[Any] | None) -> None:
         self._cross, self._run, self._guard = plan.cross, run, guard
+        self._recorder = recorder if plan.recorded else None
         self._shown: set[Crossing] = set()
 
     def around(self, visit: Visit, forward: Any, layer: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls a layer. `forward` is the method that names its arguments."""
-        if self._cross is None or torch._C._are_functorch_transforms_active():
+        if self._cross is None or private.is_inside_a_transform():
             return layer(*args, **kwargs)
         marked: dict[int, _Marked] = {}  # an array that is passed twice stays one
 
@@ -72,7 +73,9 @@ class Markers:
             args = list(map(mark_input, _parameter_names(forward, len(args)), args))
             result = layer(*args, **{name: mark_input(name, x) for name, x in kwargs.items()})
         for _, x, other, version in marked.values():
-            if other is not x and other._version != version:  # the caller counts on its argument being overwritten
+            if (
+                other is not x and private.version_of(other) != version
+            ):  # the caller counts on its argument being overwritten
                 x.copy_(other)
         return trees.mapped(result, mark_output)
 
@@ -96,7 +99,7 @@ class Markers:
             visit.repeated.add(marked[id(x)].name)
         else:
             other = self._mark_port(Port(visit.key, Side.INPUT, name), x)
-            marked[id(x)] = _Marked(name, x, other, other._version)
+            marked[id(x)] = _Marked(name, x, other, private.version_of(other))
         return marked[id(x)].passed
 
     def of_results(self, result: Any) -> dict[Port, torch.Tensor]:
@@ -130,16 +133,15 @@ class Markers:
         if self._cross is None or crossing in self._shown or not tensors_in(x):
             return x
         self._shown.add(crossing)
-        tape = self._guard if isinstance(self._guard, Tape) else None
         with self._guard.paused():
             self._guard.settle([x])
-            given = self._cross(crossing, x.detach(), tape and tape.source_of(x))
+            given = self._cross(crossing, x.detach(), self._recorder and self._recorder.value_of(x))
             if given is None or not goes_on:
                 return x
             is_there = View.of(x).is_whole(storage_length(x)) and TORCH.are_equal(x, given)
             other = x if is_there else torch.empty_like(x).copy_(given)
-            if tape:
-                tape.start(other, given)
+            if self._recorder:
+                self._recorder.start(other, given)
             return other
 
 

@@ -1,12 +1,12 @@
 """PyTorch functions and modules over pytrees. A module's parameters count as arguments."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from checks.core import trees
 from checks.core.call import Call, Role, argument_names
@@ -14,18 +14,16 @@ from checks.core.case import Operands
 from checks.core.layouts import AnyLayout, Layout
 from checks.core.references import reachable
 from checks.core.words import Quantity
-from checks.frameworks.function import Evaluation, Function, Outcome, host_random_state_kept
-from checks.frameworks.layers import definition_of
+from checks.frameworks.function import Evaluation, Outcome, host_random_state_kept
 from checks.frameworks.model import LeftOut, Model, Rule
-from checks.frameworks.steps import Survey
-from checks.frameworks.torch import autograd, dynamo, patches, state
+from checks.frameworks.torch import autograd, dynamo, hooks, private, state
 from checks.frameworks.torch.embeddings import TrueSlopes
 from checks.frameworks.torch.function import TorchFunction, callable_of
-from checks.frameworks.torch.rules import as_written, is_written_by_hand
+from checks.frameworks.torch.private import pytree
+from checks.frameworks.torch.rules import is_written_by_hand, rule_of
 from checks.frameworks.torch.stand_ins import StandIns, can_be_moved
 from checks.frameworks.torch.tensors import is_floating_tensor, place_of
-from checks.frameworks.torch.walker import frames_from
-from checks.frameworks.torch.widening import WideCasts, WideConstants, doubled
+from checks.frameworks.torch.widening import WideConstants, doubled, wide_casts
 from refops.toolkit import to_numpy
 
 
@@ -79,7 +77,7 @@ class TorchModel(TorchFunction, Model):
         return self._variant(_borrows=True)
 
     def uncompiled(self) -> Self | None:
-        return self._variant(_eager=True) if dynamo.is_loaded() else None
+        return self._variant(_eager=True) if private.is_dynamo_loaded() else None
 
     def _place(self, x: Any, layout: AnyLayout, may_write: bool = False) -> tuple[Any, Callable[[], bool]]:
         if not self._borrows or layout is not Layout.DENSE:
@@ -111,8 +109,8 @@ class TorchModel(TorchFunction, Model):
             yield
 
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
-        with dynamo.eagerly() if self._eager else contextlib.nullcontext():
-            with WideCasts() if self._through_casts else contextlib.nullcontext():
+        with dynamo.in_plain_ops() if self._eager else contextlib.nullcontext():
+            with wide_casts() if self._through_casts else contextlib.nullcontext():
                 values, derivatives = super()._evaluate(quantity, operands, inference)
         return Evaluation(values, list(map(_dense, derivatives)))
 
@@ -122,18 +120,12 @@ class TorchModel(TorchFunction, Model):
 
         with WideConstants() if self._wide else contextlib.nullcontext():
             with TrueSlopes() if self._true_slopes else contextlib.nullcontext():
-                return self._stand_ins.call(self.call, arrays, copy_of)
+                return self._stand_ins.call_with_stand_ins(self.call, arrays, copy_of)
 
     def flat(self, *arrays: torch.Tensor) -> list[torch.Tensor]:
         if self._is_a_gradient:
             return self.fn(*arrays)
         return [_dense(y) for y in _parts_of(self._result(arrays)) if torch.is_tensor(y)]
-
-    def survey(self, arrays: Sequence[Any]) -> Survey:
-        try:
-            return super().survey(arrays)
-        except NotImplementedError:  # steps on sparse tensors cannot be watched
-            return Function.survey(self, arrays)
 
     def gradient(self, cotangents: Sequence[np.ndarray]) -> Self:
         def gradients(*arrays: torch.Tensor) -> list[torch.Tensor]:
@@ -162,7 +154,7 @@ class TorchModel(TorchFunction, Model):
 
     def _watched(self) -> tuple[list[Any], list[str]]:
         """The parts of its result where none of its arrays wants a gradient, and the conventions that it follows."""
-        with self.scope(), self._settings(), dynamo.eagerly():
+        with self.scope(), self._settings(), dynamo.in_plain_ops():
             arrays = [leaf.value.detach().to(self._device, copy=True) for leaf in self.call.arrays]
             with TrueSlopes() as slopes:
                 parts = _parts_of(self._result(arrays))
@@ -175,13 +167,13 @@ class TorchModel(TorchFunction, Model):
         others: list[Rule] = []  # a checkpoint is wrong only through a rule inside it, so these come last
 
         def notice(function: Any, args: Sequence[Any], frame: Any) -> None:
-            call = as_written(function, args, frame)
-            written = "backward at {}:{}".format(*definition_of(call.backward))
-            found = users if is_written_by_hand(function) else others
-            found.append(Rule(call.name, frames_from(frame), call.forward, call.copied_args(), written))
+            rule = rule_of(function, args, frame)
+            if not rule.wanted:  # in the forward pass of a reentrant checkpoint, nothing shows what will be
+                rule = dataclasses.replace(rule, wanted=[i for i, x in enumerate(rule.args) if can_be_moved(x)])
+            (users if is_written_by_hand(function) else others).append(rule)
 
-        with self.scope(), self._settings(), dynamo.eagerly():
+        with self.scope(), self._settings(), dynamo.in_plain_ops():
             own = [self.put(x).requires_grad_().clone() for x in arrays]
-            with patches.custom_functions(notice, under_no_grad=True):
+            with hooks.custom_functions(notice, under_no_grad=True):
                 self.flat(*own)
         return [*users, *others]

@@ -13,17 +13,16 @@ from checks.core.call import Call
 from checks.core.errors import UsageError
 from checks.frameworks.layers import joined
 from checks.frameworks.modules import Stored
-
-_COMPILED = "_orig_mod"  # what `torch.compile` puts into the path of a module that it wraps
+from checks.frameworks.torch import private
 
 
 def uncompiled(fn: Any) -> Any:
-    return getattr(fn, _COMPILED, fn) if isinstance(fn, torch.nn.Module) else fn
+    return getattr(fn, private.COMPILED_PART, fn) if isinstance(fn, torch.nn.Module) else fn
 
 
 def plain_path(path: str) -> str:
     """As it is in the module that is not compiled."""
-    return joined(*(part for part in path.split(".") if part != _COMPILED))
+    return joined(*(part for part in path.split(".") if part != private.COMPILED_PART))
 
 
 def require_a_shape(name: str, x: torch.Tensor) -> None:
@@ -55,7 +54,7 @@ class Slots:
         by_name = {slot.name: slot for slot in call.slots}
         self._slots = {id(one.value): by_name.get(one.name) for one in stored_in(fn, call)} if call.slots else {}
         parts = [part for _, module in modules_of(fn, call) for part in module.modules()]
-        tables = [table for part in parts for table in (part._parameters, part._buffers)]
+        tables = [table for part in parts for table in private.tensor_tables(part)]
         self._places = [(table, key, x) for table in tables for key, x in table.items() if id(x) in self._slots]
 
     def fill(self, arrays: Sequence[Any], device: torch.device) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from checks.frameworks.numbers import Numbers
+from checks.frameworks.torch import private
 from checks.frameworks.torch.tensors import is_floating_tensor, numpy_dtype, to_torch, wide_dtype
 from refops.toolkit import to_numpy
 
@@ -36,7 +37,7 @@ class TorchNumbers(Numbers):
 
     def is_finite(self, x: Any) -> bool:
         """These tests need no memory. On the CPU a sum is the quickest, though it may overflow by itself."""
-        if not is_floating_tensor(x) or x._is_zerotensor() or not x.numel():
+        if not is_floating_tensor(x) or private.is_all_zeros(x) or not x.numel():
             return True
         x = _computable(x)
         if x.is_cuda and not x.is_complex():

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from checks.frameworks.torch.function import TorchFunction
+from checks.frameworks.torch.private import Dropout, pytree
 
 
 def _made(make: Callable[[], Any], device: str, seed: int) -> Any:
@@ -25,7 +25,7 @@ def model(kind: Callable[..., Any], settings: Callable[[], Sequence[Any]], devic
 
 def drops_out(model: Any) -> bool:
     parts = model.modules() if isinstance(model, torch.nn.Module) else []
-    return any(isinstance(part, torch.nn.modules.dropout._DropoutNd) and part.p > 0 for part in parts)
+    return any(isinstance(part, Dropout) and part.p > 0 for part in parts)
 
 
 def inputs(make: Callable[[], Sequence[Any]], device: str, seed: int) -> list[Any]:

@@ -1,7 +1,6 @@
 """A PyTorch function or module in the part of a reference."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from checks.core.call import Call
 from checks.core.case import Like, Operands
@@ -19,16 +17,18 @@ from checks.core.words import Quantity
 from checks.frameworks.backend import Backend
 from checks.frameworks.function import Evaluation
 from checks.frameworks.model import EagerFunction, Probed
-from checks.frameworks.steps import Hook, Value
-from checks.frameworks.torch import dynamo, state
+from checks.frameworks.torch import dynamo, private, state
 from checks.frameworks.torch.backend import TorchBackend
 from checks.frameworks.torch.function import TorchFunction
-from checks.frameworks.torch.modes import Reads
-from checks.frameworks.torch.probe import NeedsValues, Probe, hollow
-from checks.frameworks.torch.shadow import Shadow, UnseenWrite
-from checks.frameworks.torch.tensors import numpy_dtype
+from checks.frameworks.torch.hollow import Hollows, NeedsValues
+from checks.frameworks.torch.record import Recorder
+from checks.frameworks.torch.tensors import like_of, numpy_dtype
+from checks.program.program import Recording
+from checks.program.step import Interpreter, Value
+from checks.program.survey import survey_of
 
 _CPU = torch.device("cpu")
+_RECURRENT_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _UNSEEDED = 0x5EED  # if the generator still has this seed afterwards, the function has set none of its own
 
 
@@ -44,14 +44,29 @@ def dropout_settings(fn: Any) -> dict[str, float] | None:
     return {"p": keywords["p"]} if "p" in keywords else {}
 
 
-class _AutocastAsOnAGpu(TorchFunctionMode):
-    """`torch.autocast("cuda")` would pass over the CPU's tensors."""
+class _AsAReference(TorchFunctionMode):
+    """Shows a recorder what passes the dispatcher by. Under any such mode, modules leave their fused paths."""
+
+    def __init__(self, recorder: Recorder[Any], on_a_gpu: bool) -> None:
+        super().__init__()
+        self._recorder, self._on_a_gpu = recorder, on_a_gpu
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.is_autocast_enabled("cuda"):
-            return func(*args, **kwargs or {})
-        with torch.autocast("cpu", torch.get_autocast_dtype("cuda")):
-            return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if func is torch.Tensor.tolist:
+            with private.no_dispatch_modes():
+                return func(self._recorder.read(args[0]))
+        if func in (torch.Tensor.numpy, torch.Tensor.__array__):
+            with private.no_dispatch_modes():
+                self._recorder.hand_to_numpy(args[0])
+                return func(*args, **kwargs)
+        if func is private.flatten_weights_for_cudnn:
+            return None
+        with self._recorder.recurrent_layer() if func in _RECURRENT_LAYERS else contextlib.nullcontext():
+            if not (self._on_a_gpu and torch.is_autocast_enabled("cuda")):
+                return func(*args, **kwargs)
+            with torch.autocast("cpu", torch.get_autocast_dtype("cuda")):  # which would pass over the CPU's tensors
+                return func(*args, **kwargs)
 
 
 class TorchAsReference(TorchFunction, EagerFunction):
@@ -76,78 +91,83 @@ class TorchAsReference(TorchFunction, EagerFunction):
             stack.enter_context(state.attributes_kept(self._users_own))
             stack.enter_context(self._unchanged())
             stack.enter_context(torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH))
-            stack.enter_context(dynamo.eagerly())
-            if is_gpu(self._home):
-                stack.enter_context(_AutocastAsOnAGpu())
+            stack.enter_context(dynamo.in_plain_ops())
+            yield
+
+    @contextlib.contextmanager
+    def _watched_by(self, recorder: Recorder[Any]) -> Iterator[None]:
+        with recorder.recording(), _AsAReference(recorder, is_gpu(self._home)):
             yield
 
     def probe(self, arrays: Sequence[Any], backend: Backend, patience: float = math.inf) -> Probed | None:
         assert isinstance(backend, TorchBackend)
-        hollows = [i for i, x in enumerate(arrays) if isinstance(x, Like)]
-        device = _CPU if hollows else backend.device
+        device = _CPU if any(isinstance(x, Like) for x in arrays) else backend.device
+        recording, hollows = Recording(), Hollows()
+        recorder = Recorder(recording, is_gpu(self._home))
+        recorder.hollows, recorder.patience, recorder.finds_loops = hollows if device == _CPU else None, patience, True
         with self._running(device), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(_UNSEEDED)
             own = [
-                hollow(x.shape, getattr(torch, x.dtype.name)) if i in hollows else backend.put(x).to(device, copy=True)
-                for i, x in enumerate(arrays)
+                hollows.make(x.shape, getattr(torch, x.dtype.name))
+                if isinstance(x, Like)
+                else backend.put(x).to(device, copy=True)
+                for x in arrays
             ]
+            arguments = [recording.argument(like_of(x)) for x in own]
+            for x, source in zip(own, arguments, strict=True):
+                recorder.give(x, source)
             try:
-                with (
-                    Probe(own, hollows if device == _CPU else None, patience) as probe,
-                    Reads(probe),
-                    torch.enable_grad(),
-                ):
+                with self._watched_by(recorder), torch.enable_grad():
                     outputs = self.flat(*own)
             except NeedsValues:
                 return None
-            if probe.random and torch.initial_seed() == _UNSEEDED:
+            if recorder.random and torch.initial_seed() == _UNSEEDED:
                 raise UsageError(
-                    f"The reference {self.name} draws random numbers ({probe.random}), so it has no one true result. "
-                    "Switch dropout off with `.eval()`, pass the random numbers as an argument, or check the dropout "
-                    "alone, against refops.dropout."
+                    f"The reference {self.name} draws random numbers ({recorder.random}), so it has no one true "
+                    "result. Switch dropout off with `.eval()`, pass the random numbers as an argument, or check the "
+                    "dropout alone, against refops.dropout."
                 )
-            replaced = {i for i, x in enumerate(own) if self._as_it_is_now(i, x) is not x}
-        survey = probe.survey()
-        survey = dataclasses.replace(survey, cuts_factors=survey.cuts_factors and is_gpu(self._home))
-        return Probed([Like(tuple(y.shape), numpy_dtype(y.dtype)) for y in outputs], survey, probe.written | replaced)
+            now = [self._as_it_is_now(i, x) for i, x in enumerate(own)]
+        written = {i for i, x in enumerate(own) if now[i] is not x or recorder.memory.was_overwritten(x)}
+        survey = survey_of(recording, arguments, [recorder.value_of(y) for y in (*outputs, *(now[i] for i in written))])
+        return Probed([Like(tuple(y.shape), numpy_dtype(y.dtype)) for y in outputs], survey, written)
 
     @contextlib.contextmanager
-    def _shadowed(
-        self, hook: Hook[Value], backend: Backend, given: Operands, values: Sequence[Value]
-    ) -> Iterator[tuple[Shadow[Value], Operands]]:
+    def _interpreted(
+        self, interpreter: Interpreter[Value], backend: Backend, given: Operands, values: Sequence[Value]
+    ) -> Iterator[tuple[Recorder[Value], Operands]]:
         assert isinstance(backend, TorchBackend)
         with self._running(backend.device):
-            own = given.map(lambda x: backend.put(x).clone())
-            shadow = Shadow(hook, list(zip(own.flat(), values, strict=True)), backend.device, is_gpu(self._home))
-            try:
-                yield shadow, own
-            except UnseenWrite:
-                raise UsageError(
-                    f"The reference {self.name} reads memory that no PyTorch operation has written, as after a Triton "
-                    "or CUDA kernel. Such a kernel cannot be run in float64: write the reference in plain PyTorch."
-                ) from None
+            own, recorder = given.map(lambda x: backend.put(x).clone()), Recorder(interpreter, is_gpu(self._home))
+            for x, value in zip(own.flat(), values, strict=True):
+                recorder.give(x, value)
+            yield recorder, own
 
     def walk_on(
-        self, backend: Backend, hook: Hook[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
+        self,
+        backend: Backend,
+        interpreter: Interpreter[Value],
+        quantity: Quantity,
+        operands: Operands,
+        values: Sequence[Value],
     ) -> list[Value]:
-        with self._shadowed(hook, backend, operands, values) as (shadow, own):
-            shadow.is_differentiated = quantity is not Quantity.VALUE
-            with shadow, Reads(shadow):
-                own = own._replace(cotangents=self.conjugated(own.cotangents))
-                found = self._evaluate(quantity, own, inference=False)
-                results = self._derivatives(quantity, own, found) if quantity is not Quantity.VALUE else found.values
-            return list(map(shadow.value_of, results))
+        with self._interpreted(interpreter, backend, operands, values) as (recorder, own):
+            with self._watched_by(recorder):
+                results = self._results_of(quantity, own)
+            return list(map(recorder.value_of, results))
 
-    def whole_result(self, backend: Backend, hook: Hook[Value], arrays: Sequence[Any], values: Sequence[Value]) -> Any:
-        with self._shadowed(hook, backend, Operands(arrays), values) as (shadow, own), self._settings():
+    def whole_result(
+        self, backend: Backend, interpreter: Interpreter[Value], arrays: Sequence[Any], values: Sequence[Value]
+    ) -> Any:
+        with self._interpreted(interpreter, backend, Operands(arrays), values) as (recorder, own), self._settings():
             args, kwargs = self.call.rebuild(own.arrays)
-            with shadow, Reads(shadow):
+            with self._watched_by(recorder):
                 result = self.fn(*args, **kwargs)
 
             def truth(y: torch.Tensor) -> Any:
-                return backend.hand_over(hook.truth_of(shadow.value_of(y)).clone())
+                return backend.hand_over(interpreter.read(recorder.value_of(y)).clone())
 
-            return pytree.tree_map_only(torch.Tensor, truth, result)
+            return private.pytree.tree_map_only(torch.Tensor, truth, result)
 
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
         """Without a wait for the device, which a dispatch mode has no need of."""

@@ -1,95 +1,71 @@
 """A call of an `autograd.Function` or a custom op, kept so that it can be made again by itself."""
 
 import functools
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from checks.frameworks.layers import definition_of
+from checks.frameworks.model import Rule, Unseen
+from checks.frameworks.torch import private
 from checks.frameworks.torch.follower import frames_of_the_model
-from checks.frameworks.torch.steps import tensors_in
 from checks.frameworks.torch.tensors import is_floating_tensor
-from checks.frameworks.watching import RuleCall
+from checks.program.step import Frame
 
 _PLUMBING = ("torch.", f"{__package__}.")  # checkpoints, hooks and markers
-_CUSTOM_OPS = "torch._library.autograd"  # it makes a Function of the backward that a user registers
-_TRANSFORMS = "torch._functorch.autograd_function"
-
-
-def _without_vmap(function: Any) -> Any:
-    """The user's own Function, if this is one that `vmap` has made of it."""
-    while function.__module__ == _TRANSFORMS and function.__name__.startswith("Vmapped"):
-        function = inspect.getclosurevars(function.backward).nonlocals["autograd_function"]
-    return function
 
 
 def is_written_by_hand(function: Any) -> bool:
-    function = _without_vmap(function)
-    return function.__module__.startswith(_CUSTOM_OPS) or not function.__module__.startswith(_PLUMBING)
+    function = private.without_vmap(function)
+    return private.is_of_a_custom_op(function) or not function.__module__.startswith(_PLUMBING)
 
 
-class RuleAndArguments(NamedTuple):
-    name: str
-    forward: Callable[..., Any]
-    backward: Callable[..., Any]
-    args: Sequence[Any]
-
-    def copied_args(self) -> list[Any]:
-        """As they are now, since the model may overwrite them."""
-        return [x.detach().clone() if torch.is_tensor(x) else x for x in self.args]
+def _name_and_place(function: Any) -> tuple[str, Frame]:
+    function = private.without_vmap(function)
+    if private.is_of_a_custom_op(function):
+        op, backward = private.custom_op_of(function)
+        return str(op), definition_of(backward)
+    return function.__name__, definition_of(function.backward)
 
 
-def _of_a_custom_op(function: Any, frame: Any) -> RuleAndArguments:
-    """What the user wrote, from the Function that PyTorch made of it. That one runs only inside its dispatcher."""
-    held = inspect.getclosurevars(function.backward).nonlocals
-    if "orig_backward" in held:  # it is wrapped once more if the op takes or returns a list
-        held = inspect.getclosurevars(held["orig_backward"]).nonlocals
-    while frame.f_code.co_name != "autograd_impl":
-        frame = frame.f_back
-    flat, structure = pytree.tree_flatten((frame.f_locals["args"], frame.f_locals["keyword_only_args"]))
+def _forward_of(function: Any) -> Callable[..., Any]:
+    """Without its backward, so that autograd sees the ops inside it."""
+    if function.setup_context is not torch.autograd.Function.setup_context:
+        return function.forward
 
-    def forward(*leaves: Any) -> Any:
-        args, kwargs = pytree.tree_unflatten(leaves, structure)
-        return held["op"](*args, **kwargs)
+    def forward(*args: Any) -> Any:
+        context: Any = torch.autograd.function.FunctionCtx()
+        context.needs_input_grad = tuple(map(is_floating_tensor, args))
+        return function.forward(context, *args)
 
-    return RuleAndArguments(str(held["op"]), forward, held["info"]._backward_fn, flat)
+    return forward
 
 
-def as_written(function: Any, args: Sequence[Any], frame: Any) -> RuleAndArguments:
-    """Of a Function that is being applied at this frame."""
-    if function.__module__.startswith(_CUSTOM_OPS):
-        return _of_a_custom_op(function, frame)
-    own = _without_vmap(function)
-    return RuleAndArguments(own.__name__, function.apply, own.backward, args)
+def _call_of_a_custom_op(op: Any, structure: Any, *leaves: Any) -> Any:
+    args, kwargs = private.pytree.tree_unflatten(leaves, structure)
+    return op(*args, **kwargs)
 
 
-def kept(function: Any, args: Sequence[Any], frame: Any, module: str) -> list[RuleCall]:
-    """Empty if no argument needs a gradient."""
-    call = as_written(function, args, frame)
-    wanted = [i for i, x in enumerate(call.args) if is_floating_tensor(x) and x.requires_grad]
-    if not wanted:
-        return []
-    copies = call.copied_args()
-    place = frames_of_the_model(frame), module, definition_of(call.backward)
-    evaluate = functools.partial(_evaluate, call.forward, copies, wanted)
-    return [RuleCall(call.name, *place, [copies[i] for i in wanted], evaluate)]
+def rule_of(function: Any, args: Sequence[Any], frame: Any, module: str = "") -> Rule:
+    """The rule of a Function that this frame applies. Its arguments are copied: the model may overwrite them."""
+    plain: Callable[..., Any] | None
+    call, plain = function.apply, _forward_of(function)
+    if private.is_of_a_custom_op(function):  # the Function that PyTorch has made of it runs only inside the dispatcher
+        args, structure = private.pytree.tree_flatten(private.custom_op_arguments(frame))
+        call, plain = functools.partial(_call_of_a_custom_op, private.custom_op_of(function)[0], structure), None
+    wanted = [i for i, x in enumerate(args) if is_floating_tensor(x) and x.requires_grad and x.numel()]
+    copies = [x.detach().clone() if torch.is_tensor(x) else x for x in args]
+    return Rule(*_name_and_place(function), frames_of_the_model(frame), module, call, plain, copies, wanted)
 
 
-def _evaluate(forward: Callable[..., Any], args: list[Any], wanted: list[int], arrays: Sequence[torch.Tensor]) -> Any:
-    """The other floating arguments get the dtype that the `wanted` ones now have, if they shared one before."""
-    dtypes = {args[i].dtype: x.dtype for i, x in zip(wanted, arrays, strict=True)}
-    leaves = dict(zip(wanted, (x.detach().requires_grad_() for x in arrays), strict=True))
-    with torch.enable_grad(), torch.random.fork_rng(list({x.device for x in arrays if x.is_cuda})):
-        own = [leaves.get(i, x) for i, x in enumerate(args)]
-        own = [x.to(dtypes.get(x.dtype, x.dtype), copy=True) if torch.is_tensor(x) else x for x in own]
-        outputs = [y for y in tensors_in(forward(*own)) if y.requires_grad]
-
-    def pull(cotangents: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        given = [g.to(y.dtype, copy=True) for g, y in zip(cotangents, outputs, strict=True)]
-        found = torch.autograd.grad(outputs, list(leaves.values()), given, materialize_grads=True)
-        return [gradient.to_dense() for gradient in found]
-
-    return [y.detach().clone() for y in outputs], pull
+def unseen_among(nodes: Iterable[Any], seen: Sequence[Rule]) -> Unseen:
+    """The hand-written rules in an autograd graph of which no call was seen."""
+    found: Unseen = {}
+    for node in nodes:
+        function = private.function_of(node)
+        if function and is_written_by_hand(function):
+            found[_name_and_place(function)] = "its call could not be seen."
+        elif "CppNode" in node.name():
+            found[node.name(), ("", 0)] = "it is written in C++. Check the op with `assert_gradients`."
+    return {key: why for key, why in found.items() if not any(key == (rule.name, rule.written) for rule in seen)}

@@ -12,24 +12,27 @@ from checks.core.call import name_of
 from checks.core.errors import is_out_of_memory
 from checks.core.references import reachable
 from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, Visit, Visits, code_of
-from checks.frameworks.torch import autograd, dynamo, patches, rules
+from checks.frameworks.modules import Stored
+from checks.frameworks.torch import autograd, dynamo, hooks, private, rules
 from checks.frameworks.torch.call import TorchCall
 from checks.frameworks.torch.follower import Follower, module_running_at
 from checks.frameworks.torch.guard import Guard
 from checks.frameworks.torch.markers import Markers
+from checks.frameworks.torch.model_record import ModelRecorder
 from checks.frameworks.torch.modules import uncompiled
 from checks.frameworks.torch.numbers import TORCH
-from checks.frameworks.torch.steps import tensors_in
-from checks.frameworks.torch.tape import Tape
+from checks.frameworks.torch.tensors import tensors_in
 from checks.frameworks.watching import Plan, Run, Tagged
+from checks.program.program import Recording
 
 
-def _guard_for(plan: Plan, call: TorchCall, visits: Visits) -> Guard:
-    if plan.taped:
-        return Tape(call.tensors)
+def _recorder_for(plan: Plan, call: TorchCall, visits: Visits) -> ModelRecorder[Any] | None:
+    on_a_gpu = any(x.is_cuda for _, x in call.tensors)
+    if plan.recorded:
+        return ModelRecorder(Recording(), call.tensors, on_a_gpu)
     if plan.observer and plan.sees_steps:
-        return Follower(call.tensors, plan.observer, visits)
-    return Guard(call.tensors)
+        return Follower(plan.observer, visits, call.tensors, on_a_gpu)
+    return None
 
 
 class Running:
@@ -38,8 +41,9 @@ class Running:
     def __init__(self, call: TorchCall, plan: Plan, compilers: Mapping[Key, Any]) -> None:
         self._call, self._plan, self._compilers = call, plan, compilers
         self._visits = Visits(uncompiled(call.fn), name_of(uncompiled(call.fn)))
-        self.run, self.guard = Run(self._visits), _guard_for(plan, call, self._visits)
-        self._markers, self._patches = Markers(plan, self.run, self.guard), contextlib.ExitStack()
+        self._recorder = _recorder_for(plan, call, self._visits)
+        self.run, self.guard = Run(self._visits), Guard(call.tensors, self._recorder)
+        self._markers, self._patches = Markers(plan, self.run, self.guard, self._recorder), contextlib.ExitStack()
         self._is_a_training_step = False
 
     def finish(self) -> None:
@@ -51,17 +55,20 @@ class Running:
             stack.enter_context(torch.set_grad_enabled(plan.order > 0))
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
-            stack.enter_context(dynamo.eagerly(differentiating=False))
+            stack.enter_context(dynamo.eagerly())
             if plan.finds_rules:
-                stack.enter_context(patches.custom_functions(self._note_rule))
+                stack.enter_context(hooks.custom_functions(self._note_rule))
             args, kwargs, arguments = self._call.prepared(plan.trained if plan.order else ())
             watching = stack.enter_context(contextlib.ExitStack())
             if not plan.compiled:  # Dynamo would leave a function uncompiled for good, if it met it under a mode
                 watching.enter_context(self.guard.watching())
+            buffers = self._call.buffers() if plan.cross else {}
             result = self._call_the_model(args, kwargs)
             self.run.leaves = self._call.leaves(arguments)
             outputs, goes_on = self._markers.of_results(result), self._show_results(result)
             del result
+            if plan.cross:
+                self._show_buffers(buffers)
             if not plan.sees_steps:  # our own backward pass overwrites nothing, and is quicker unwatched
                 watching.close()
             seeds = plan.seeds(self.run)
@@ -78,30 +85,33 @@ class Running:
             return self._call_layer(self._visits.whole, self._call.fn, *args, **kwargs)
 
     def _patch(self) -> None:
-        self._patches.enter_context(patches.module_calls(self._visit))
-        self._patches.enter_context(patches.compiled_calls(self._note_compiler))
-        self._patches.enter_context(patches.plain_branches())
-        self._patches.enter_context(patches.autocasts(self._note_autocast))
-        self._patches.enter_context(patches.backward_calls(self._note_backward))
+        self._patches.enter_context(hooks.module_calls(self._visit))
+        if private.is_dynamo_loaded():
+            self._patches.enter_context(hooks.compiled_calls(self._note_compiler))
+        self._patches.enter_context(hooks.plain_higher_order_ops())
+        self._patches.enter_context(hooks.autocasts(self._note_autocast))
+        self._patches.enter_context(hooks.backward_calls(self._note_backward))
 
     def _note_compiler(self, compiler: Any) -> None:
         self._visits.current.compiler = compiler
 
     def _note_autocast(self) -> None:
-        self._visits.current.autocast = patches.autocast_format() or self._visits.current.autocast
+        self._visits.current.autocast = hooks.autocast_format() or self._visits.current.autocast
 
     def _note_backward(self) -> None:
         self._is_a_training_step = True
 
     def _note_rule(self, function: Any, args: Sequence[Any], frame: Any) -> None:
         """A reentrant checkpoint switches gradients on only in the backward pass, when it runs its layers again."""
-        node, path = torch._C._current_autograd_node(), self._visits.current.path
+        node, path = private.running_node(), self._visits.current.path
         if not rules.is_written_by_hand(function) or (node and not autograd.is_reentrant_checkpoint(node)):
             return
         if node and (module := module_running_at(frame)) is not None:
             path = self._call.path_of(module, path)
         with self.guard.paused():
-            self.run.rules += rules.kept(function, args, frame, path)
+            rule = rules.rule_of(function, args, frame, path)
+        if rule.wanted:
+            self.run.rules.append(rule)
 
     def _call_layer(self, visit: Visit, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if visit.key not in self._plan.compiled:
@@ -116,16 +126,16 @@ class Running:
     def _visit(self, call: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         caller = self._visits.current
         path = self._call.path_of(module, caller.path)
-        is_recomputed = torch._C._current_autograd_node() is not None
+        is_recomputed = private.running_node() is not None
         is_the_same = caller.key != WHOLE and path == caller.path  # it is inside the wrapper of `torch.compile`
         if is_recomputed or is_the_same:
             return call(module, *args, **kwargs)
         visit = self._visits.enter(path, uncompiled(module))
         self._note_autocast()
         fn = module if visit.key in self._plan.compiled else functools.partial(call, module)
-        is_recurrent = self._plan.taped and isinstance(module, torch.nn.RNNBase)
+        recorder = self._recorder if self._plan.recorded and isinstance(module, torch.nn.RNNBase) else None
         try:
-            with patches.no_vendor_libraries() if is_recurrent else contextlib.nullcontext():
+            with recorder.recurrent_layer() if recorder else contextlib.nullcontext():
                 layer = functools.partial(self._call_layer, visit, fn)
                 return self._markers.around(visit, code_of(uncompiled(module)), layer, args, kwargs)
         finally:
@@ -135,7 +145,7 @@ class Running:
         tensors = [x.coalesce().values() if x.is_sparse else x for x in things if torch.is_tensor(x)]
         tensors = [x.detach() for x in tensors_in(tensors)]
         self.guard.settle(tensors)
-        return [self.guard.tagged(x) if isinstance(self.guard, Follower) else Tagged(x) for x in tensors]
+        return [self._recorder.tagged(x) if isinstance(self._recorder, Follower) else Tagged(x) for x in tensors]
 
     def _gradients_stored(self) -> dict[str, torch.Tensor]:
         leaves = [leaf for leaf in self.run.leaves if leaf.value.is_leaf]
@@ -150,6 +160,16 @@ class Running:
             parts = [part for _, part in reachable({str(i): part for i, part in enumerate(parts)})]
             tensors = self._tagged([*parts, *self.guard.changed(), *self._gradients_stored().values()])
             return self._plan.observer.results(tensors, [part for part in parts if not torch.is_tensor(part)])
+
+    def _show_buffers(self, before: Mapping[str, torch.Tensor]) -> None:
+        """A forward pass may write to one, or put another in its place."""
+        with self.guard.paused():
+            changed = {private.storage_address(x) for x in self.guard.changed()}
+        for name, x in self._call.buffers().items():
+            self.run.buffers.append(Stored(name, x, is_parameter=False, is_trained=False))
+            if x is not before.get(name, x) or private.storage_address(x) in changed:
+                self.run.written.add(name)
+            self._markers.show(Crossing(Port(WHOLE, Side.BUFFER, name)), x, goes_on=False)
 
     def _show_its_own_gradients(self) -> None:
         self.run.passes = 1
@@ -188,11 +208,13 @@ class Running:
         if not starts:
             return [None] * len(leaves)
         ys = [y for y, _ in starts]
+        if self._plan.finds_rules:
+            self.run.unseen_rules |= rules.unseen_among(autograd.nodes_behind(ys), self.run.rules)
         with self.guard.paused():
             cotangents = [
                 TORCH.normal(y, i) if y.ndim else torch.full_like(y, size) for i, (y, size) in enumerate(starts)
             ]
-        with torch._C._DisableAutocast():
+        with private.no_autocast():
             if again or not autograd.has_reentrant_checkpoint(ys):
                 return torch.autograd.grad(ys, leaves, cotangents, create_graph=again, allow_unused=True)
             torch.autograd.backward(ys, cotangents)

@@ -15,21 +15,21 @@ import torch
 from checks.core.call import Call, Role
 from checks.core.rebinding import leaves_in, rebound
 from checks.core.references import reachable
+from checks.frameworks.torch import private
 from checks.frameworks.torch.modules import modules_of, plain_path, require_a_shape
 from checks.frameworks.torch.state import outermost_modules
-from checks.frameworks.torch.tensors import is_floating_tensor
+from checks.frameworks.torch.tensors import is_floating_tensor, is_plain
 
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 def can_be_moved(x: Any) -> bool:
-    return is_floating_tensor(x) and x.layout == torch.strided
+    return is_floating_tensor(x) and is_plain(x)
 
 
 def _is_leaf(thing: Any) -> bool:
     """A copy of a compiled function would run the programs that were compiled for the original's variables."""
-    is_compiled = "_torchdynamo_orig_callable" in getattr(thing, "__dict__", ())
-    return is_compiled or isinstance(thing, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
+    return private.is_compiled(thing) or isinstance(thing, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
 
 
 def _tensors_in(name: str, thing: Any) -> list[tuple[str, torch.Tensor]]:
@@ -45,7 +45,7 @@ def _is_state(name: str, value: Any) -> bool:
 
 def _tables_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
     """Where a forward pass may put something, such as a hook at its first call."""
-    return [vars(module), module._parameters, module._buffers, module._forward_hooks, module._forward_pre_hooks]
+    return [vars(module), *private.tensor_tables(module), *private.hook_tables(module)]
 
 
 class StandIns:
@@ -59,7 +59,7 @@ class StandIns:
             found = outermost_modules({"": fn, **settings})
             self._modules += [(f"{name}." if name else "", module) for name, module in found.items()]
         self._parts = list({id(part): part for _, module in self._modules for part in module.modules()}.values())
-        tables = [table for part in self._parts for table in (part._parameters, part._buffers)]
+        tables = [table for part in self._parts for table in private.tensor_tables(part)]
         self._places = [(table, name, x) for table in tables for name, x in table.items()]
         self._state = [(part, name, x) for part in self._parts for name, x in vars(part).items() if _is_state(name, x)]
         self._containers = {name: x for name, x in settings.items() if not callable(x) and not _is_leaf(x)}
@@ -109,7 +109,9 @@ class StandIns:
             for own, old_items in zip(self._lists, items, strict=True):
                 own[:] = old_items
 
-    def call(self, call: Call, arrays: Sequence[Any], copy_of: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    def call_with_stand_ins(
+        self, call: Call, arrays: Sequence[Any], copy_of: Callable[[torch.Tensor], torch.Tensor]
+    ) -> Any:
         """The function's result with `arrays` in their places, and `copy_of` each other tensor. Use it in `kept`."""
         arguments = set(call.leaves[: call.tree.num_leaves])
         made = {id(leaf.value): x for leaf, x in zip(call.arrays, arrays, strict=True) if leaf not in arguments}

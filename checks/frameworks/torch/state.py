@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from checks.core.references import reachable
-from checks.frameworks.torch.steps import tensors_in
+from checks.frameworks.torch import private
+from checks.frameworks.torch.tensors import tensors_in
 
 _CONTAINERS = (list, set, dict, collections.OrderedDict)
 _MOST_KEPT = 2**24  # elements; a larger tensor that a function refers to is its data, which is not worth a copy
@@ -59,7 +60,7 @@ def attributes_kept(fn: Any) -> Iterator[None]:
     containers = []
     for module in outermost_modules({"": fn}).values():
         for part in module.modules():
-            if not any(map(torch.nn.parameter.is_lazy, (*part._parameters.values(), *part._buffers.values()))):
+            if not any(map(torch.nn.parameter.is_lazy, (*part.parameters(False), *part.buffers(False)))):
                 containers += [vars(part), *(x for x in vars(part).values() if type(x) in _CONTAINERS)]
     before = [container.copy() for container in containers]
     try:
@@ -106,8 +107,9 @@ def continuing(states: list[torch.Tensor], device: torch.device) -> Iterator[Non
 
 def _keep_module(module: torch.nn.Module, stack: contextlib.ExitStack) -> None:
     for part in module.modules():
-        for name, buffer in part._buffers.items():  # a forward pass may assign a new one
-            stack.callback(part._buffers.__setitem__, name, buffer)
+        _, buffers = private.tensor_tables(part)
+        for name, buffer in buffers.items():  # a forward pass may assign a new one
+            stack.callback(buffers.__setitem__, name, buffer)
     for buffer in module.buffers():
         if not torch.nn.parameter.is_lazy(buffer) and tensors_in(buffer):
             stack.enter_context(_contents_kept(buffer))

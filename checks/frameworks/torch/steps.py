@@ -1,119 +1,65 @@
-"""ATen operations as steps."""
+"""An ATen op as the payload of a step: it can be run again on other operands, natively or in float64."""
 
 import contextlib
-import contextvars
-import functools
-import math
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
-from checks.core.errors import mentions
-from checks.core.formats import FLOAT32, TF32, Format, coarsest
-from checks.frameworks.steps import Stack, Step, StepKind
-from checks.frameworks.torch.tensors import is_floating_tensor, numpy_dtype
+from checks.core.errors import NoFloat64, is_out_of_memory, mentions
+from checks.frameworks.torch import ops, private
+from checks.frameworks.torch.tensors import is_floating_tensor, is_plain, mapped, tensors_in, wide_dtype
+from checks.frameworks.torch.wide_forms import WIDE_FORMS, quickest_convolution
+from checks.program.step import Stack, StepKind, aligned, depth_of, draw
 
-_NAMES = {
-    StepKind.EXACT: """abs neg relu hardtanh threshold clamp clamp_min clamp_max maximum minimum fmax fmin where
-        masked_fill max min amax amin aminmax argmax argmin sort topk cummax cummin max_pool2d_with_indices
-        max_pool3d_with_indices adaptive_max_pool2d clone _unsafe_view view cat stack flip roll repeat tril triu
-        constant_pad_nd index index_select gather scatter embedding slice_backward select_backward slice_scatter
-        select_scatter complex view_as_real view_as_complex _conj_physical conj_physical fill zero full zeros ones
-        full_like zeros_like ones_like new_full new_zeros new_ones scalar_tensor arange eye diag_embed diagonal_backward
-        masked_select index_put index_fill index_copy nan_to_num reflection_pad1d reflection_pad2d replication_pad1d
-        replication_pad2d median kthvalue""",
-    StepKind.JUMP: "floor ceil round trunc frac sign sgn fmod remainder floor_divide nextafter copysign",
-    StepKind.CAST: "_to_copy copy",
-    StepKind.ARITHMETIC: "add sub rsub mul",
-    StepKind.SUM: "sum mean cumsum nansum",
-    StepKind.PRODUCT: """mm bmm mv dot vdot addmm addmv addbmm baddbmm _addmm_activation _scaled_mm convolution
-        convolution_backward""",
-    StepKind.GATE: "sigmoid",
-    StepKind.TAIL: "erfc",
-}
-_KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-COMPARISONS = {
-    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less},
-    **{"le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
-}
-SOFTMAXES = ("_softmax", "_log_softmax", "_safe_softmax")
-# The derivatives of functions with kinks. Their operands are the cotangent, and the number that picks the slope.
-_PIECEWISE = {f"{name}_backward" for name in ("threshold", "hardtanh", "leaky_relu", "hardsigmoid", "hardswish", "elu")}
-_ALSO_POINTWISE = {"gelu", "hardswish", "hardsigmoid", "leaky_relu", "log_sigmoid_forward", "softplus", "mish", "elu"}
-# For each, the position of its left factor among its tensors.
-_MATRIX_PRODUCTS = dict.fromkeys(("mm", "_scaled_mm", "bmm", "mv", "dot", "vdot"), 0)
-_MATRIX_PRODUCTS |= dict.fromkeys(("addmm", "addmv", "baddbmm"), 1)
-# Their error follows the norm of a whole matrix, as that of any factorisation does.
-_BY_NORM = ("linalg_", "_linalg_", "cholesky", "triangular_solve")
-_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")  # their schemas do not say that they write
-_RUNNING_STATISTICS, _IN_TRAINING = slice(3, 5), 5  # among their arguments
-_SEQUENCES, _CONTAINERS = (list, tuple), (list, tuple, dict)
-_REPEATS_A_BACKWARD_PASS = contextvars.ContextVar("repeats a backward pass", default=False)
+_NO_FLOAT64 = ("not implemented for", "unsupported dtype", "unsupported data type", "got double", "not supported")
+# Two shares by which a custom op's operands are moved: one that float32 cannot see, and one that it can.
+_FINE, _COARSE = 2.0**-34, 2.0**-10
 
 
-def is_in_the_backward_pass() -> bool:
-    return torch._C._current_autograd_node() is not None or _REPEATS_A_BACKWARD_PASS.get()
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """Stands for a tensor among an op's arguments."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    is_read: bool = True  # if not, it is no operand of the step
+    is_written: bool = False
+    is_shaping: bool = False  # its values decide the shapes of the results
+
+
+class _Text(str):
+    def __repr__(self) -> str:
+        return self
 
 
 @contextlib.contextmanager
-def in_the_backward_pass(is_so: bool) -> Iterator[None]:
-    """For an op that is run again, without autograd."""
-    token = _REPEATS_A_BACKWARD_PASS.set(is_so)
+def unless_refused() -> Iterator[None]:
+    """Passes over an op's complaint about its arguments."""
+    try:
+        yield
+    except (RuntimeError, IndexError, TypeError, AssertionError) as error:
+        if is_out_of_memory(error):
+            raise
+
+
+@contextlib.contextmanager
+def _float64_by_default() -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
     try:
         yield
     finally:
-        _REPEATS_A_BACKWARD_PASS.reset(token)
+        torch.set_default_dtype(before)
 
 
-@functools.cache
-def takes_only_a_form(name: str) -> bool:
-    """Whether an op reads nothing of its first operand but the shape, dtype and device."""
-    return name.endswith("_like") or name.startswith("new_")
-
-
-@functools.cache
-def ignores_its_first_operand(name: str) -> bool:
-    return name in ("copy", "fill", "zero") or takes_only_a_form(name)
-
-
-@functools.cache
-def plain_name(func: Any) -> str:
-    """Without namespace or overload, and the same for an op and its in-place form."""
-    return func.overloadpacket.__name__.removesuffix("_") if getattr(func, "namespace", "") == "aten" else ""
-
-
-def shown_name(func: Any) -> str:
-    """As a finding gives it."""
-    return f"aten.{func.overloadpacket.__name__}" if plain_name(func) else str(func)
-
-
-def named_arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    return dict(zip((one.name for one in func._schema.arguments), args, strict=False)) | kwargs
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    """Those that hold plain numbers."""
-    found = []
-    for part in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, _SEQUENCES) else [tree]:
-        if isinstance(part, torch.Tensor):
-            if part.layout == torch.strided and not (part.is_meta or part.is_nested):
-                found.append(part)
-        elif isinstance(part, _CONTAINERS):
-            found += tensors_in(part)
-    return found
-
-
-@functools.cache
-def is_pointwise(func: Any) -> bool:
-    """Some forms of an op lack the tag that its others have."""
-    if not plain_name(func):
-        return False
-    packet = getattr(torch.ops.aten, plain_name(func), func.overloadpacket)
-    is_tagged = torch.Tag.pointwise in getattr(packet, func._overloadname, func).tags
-    return is_tagged or plain_name(func) in _ALSO_POINTWISE
+def operands_of(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """The tensors whose values an op reads."""
+    unread = ops.unread_parameters(func)
+    return tensors_in([x for key, x in (*enumerate(args), *kwargs.items()) if key not in unread])
 
 
 def run_anywhere(func: Any, args: Any, kwargs: Any) -> Any:
@@ -122,104 +68,181 @@ def run_anywhere(func: Any, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)
     except RuntimeError as error:
         halves = [x for x in tensors_in(args) if x.is_floating_point() and x.itemsize == 2]
-        if not halves or not mentions(error, ["not implemented for"]) or func._schema.is_mutable:
+        if not halves or not mentions(error, ["not implemented for"]) or ops.may_write(func):
             raise
-    args = pytree.tree_map(lambda x: x.float() if any(x is half for half in halves) else x, args)
-    return pytree.tree_map(lambda y: y.to(halves[0].dtype) if is_floating_tensor(y) else y, func(*args, **kwargs))
+    args, kwargs = mapped(args, kwargs, lambda x: x.float() if any(x is half for half in halves) else x)
+    return private.pytree.tree_map(
+        lambda y: y.to(halves[0].dtype) if is_floating_tensor(y) else y, func(*args, **kwargs)
+    )
 
 
-def format_of(tensors: Sequence[torch.Tensor]) -> Format | None:
-    return coarsest(Format.of(numpy_dtype(x.dtype)) for x in tensors if is_floating_tensor(x))
+class AtenOp:
+    """An op with its arguments, among which each plain tensor is only a Form. A sparse one stays, as a constant."""
 
+    def __init__(self, func: Any, args: Any, kwargs: Any, result: Any, kind: StepKind) -> None:
+        self.func, self._kind, outputs = func, kind, ops.outputs_of(func, args, kwargs, result)
+        self._shapes, self._dtypes = [y.shape for y in outputs], [y.dtype for y in outputs]
+        unread, written, shaping = (
+            ops.unread_parameters(func),
+            ops.written_by(func, args, kwargs),
+            ops.shaping(func, args),
+        )
+        self.operands: list[Form] = []
+        # For each part of its result, and then for each argument that it writes: which output that is, if any.
+        self._returned = [_position(y, outputs) for y in _parts(result)]
+        self._updated = [_position(x, outputs) for x in written]
 
-def kind_of(func: Any, outputs: Sequence[torch.Tensor]) -> StepKind:
-    name = plain_name(func)
-    if name in COMPARISONS:
-        return StepKind.COMPARISON
-    kind = StepKind.PRODUCT if "attention" in name else _KINDS.get(name, StepKind.ROUNDED)
-    if name == "div" and func._overloadname.endswith("_mode"):
-        return StepKind.JUMP
-    if name in _PIECEWISE or (kind is not StepKind.EXACT and format_of(outputs) is None):
-        return StepKind.JUMP
-    return kind
+        def form_of(key: int | str, x: Any) -> Any:
+            if isinstance(x, list | tuple):
+                return [form_of(key, part) for part in x]
+            if not is_plain(x):
+                return x
+            is_written, is_shaping = any(x is y for y in written), any(x is y for y in shaping)
+            form = Form(tuple(x.shape), x.stride(), x.dtype, x.device, key not in unread, is_written, is_shaping)
+            if form.is_read:
+                self.operands.append(form)
+            return form
 
+        args, kwargs = ops.as_in_its_own_dtype(func, args, kwargs)
+        self.args = [form_of(*pair) for pair in enumerate(args)]
+        self.kwargs = {name: form_of(name, x) for name, x in kwargs.items()}
 
-def outputs_of(func: Any, args: Any, kwargs: Any, result: Any) -> list[torch.Tensor]:
-    """What it returns, and any further arguments that it writes."""
-    if isinstance(result, tuple) and plain_name(func).endswith("_backward") and isinstance(args[-1], list):
-        result = [y for y, is_wanted in zip(result, args[-1], strict=False) if is_wanted]  # some give all, regardless
-    outputs = tensors_in(result)
-    if not hasattr(func, "_schema"):  # a higher-order op
-        return outputs
-    if not _written_parameters(func) and plain_name(func) not in _BATCH_NORMS:
-        return outputs
-    written = tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in _written_parameters(func)])
-    if plain_name(func) in _BATCH_NORMS and args[_IN_TRAINING]:
-        written += tensors_in(args[_RUNNING_STATISTICS])
-    return outputs + [x for x in written if not any(x is y for y in outputs)]
+    def filled(
+        self, arrays: Sequence[Any], unread: Callable[[Form], Any], setting: Callable[[Any], Any] = lambda x: x
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Its arguments, with these arrays as the operands."""
+        given = iter(arrays)
 
+        def fill(x: Any) -> Any:
+            if isinstance(x, Form):
+                return next(given) if x.is_read else unread(x)
+            return setting(x)
 
-@functools.cache
-def _written_parameters(func: Any) -> list[tuple[int, str]]:
-    return [(i, p.name) for i, p in enumerate(func._schema.arguments) if p.alias_info and p.alias_info.is_write]
+        return mapped(self.args, self.kwargs, fill)
 
+    def matching(self, result: Any, written: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Of the tensors that its formula has given and written, those that stand for its floating outputs."""
+        pairs = [*zip(self._updated, written, strict=True), *zip(self._returned, _parts(result), strict=False)]
+        floating = [(i, y) for i, y in pairs if i is not None and is_floating_tensor(y)]
+        return {i: y for i, y in floating if y.numel() == self._shapes[i].numel() > 0}
 
-def cut_factors(step: Step) -> Format | None:
-    """TF32, if PyTorch's settings let this step run in it on a GPU. By default they do for a convolution."""
-    if step.kind is not StepKind.PRODUCT or step.format != FLOAT32:
-        return None
-    settings = torch.backends.cudnn.conv if "convolution" in step.name else torch.backends.cuda.matmul
-    return TF32 if settings.fp32_precision == "tf32" else None
+    def call_text(self, count: int) -> str:
+        names = [_Text(f"input{i}") for i in range(count)]
+        args, kwargs = self.filled(names, lambda x: _Text(f"torch.empty({x.shape}, dtype={x.dtype})"))
+        given = [*map(repr, args), *(f"{name}={x!r}" for name, x in kwargs.items())]
+        return f"torch.ops.{self.func}({', '.join(given)})"
 
+    def arguments_for(self, arrays: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        """For a call on these operands that leaves them as they are."""
+        arrays = [x.clone() if form.is_written else x for x, form in zip(arrays, self.operands, strict=True)]
+        return self.filled(arrays, lambda x: torch.zeros(x.shape, dtype=x.dtype, device=x.device))
 
-class AtenStep(Step):
-    """What kind of step an op is, for these arguments."""
+    def run(self, arrays: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        args, kwargs = self.arguments_for(arrays)
+        return ops.outputs_of(self.func, args, kwargs, self.func(*args, **kwargs))
 
-    def __init__(self, func: Any, args: Any, kwargs: Any, outputs: Sequence[torch.Tensor]) -> None:
-        self._func, self._plain = func, plain_name(func)
-        self.name = shown_name(func)
-        self.kind, self.format = kind_of(func, outputs), format_of(outputs)
-        self.by_norm = self._plain.startswith(_BY_NORM) and "norm" not in self._plain
-        self.takes_float8 = self._plain == "_scaled_mm"
-        inputs = tensors_in((args, kwargs))
-        if self.kind is StepKind.CAST:
-            old = format_of(inputs[-1:])
-            self.narrows = bool(old and self.format and self.format.eps > old.eps)
-        elif self._plain == "index_put" and len(args) > 3 and args[3]:  # it accumulates
-            self.kind = StepKind.ROUNDED
-        elif self._plain in _PIECEWISE:
-            self.deciders = [1]
-        elif self.kind.adds_up:
-            self._count_terms(inputs, outputs, args)
-
-    def _count_terms(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], args: Any) -> None:
-        first = inputs[0]
-        if self._plain in _MATRIX_PRODUCTS:
-            self.terms = inputs[_MATRIX_PRODUCTS[self._plain]].shape[-1]
-            self.summed_axes = [first.ndim - 1] if _MATRIX_PRODUCTS[self._plain] == 0 else []
-        elif self._plain == "convolution":
-            transposed, groups = args[6], args[8]
-            channels = inputs[1].shape[0] // groups if transposed else inputs[1].shape[1]
-            self.terms = channels * math.prod(inputs[1].shape[2:])
-        elif self._plain == "convolution_backward":
-            transposed, (_, for_the_filter, for_the_bias) = args[7], args[-1]
-            places = inputs[1] if transposed and not for_the_bias else first
-            self.terms = first.shape[1] * math.prod(inputs[2].shape[2:])
-            if for_the_filter or for_the_bias:
-                self.terms = len(places) * math.prod(places.shape[2:])
-            self.sums_the_batch = for_the_filter
-        elif self.kind is StepKind.SUM and first.ndim:
-            axes = pytree.tree_leaves(args[1]) if len(args) > 1 and args[1] is not None else []
-            self.summed_axes = [axis % first.ndim for axis in axes] or list(range(first.ndim))
-            self.terms = math.prod(first.shape[axis] for axis in self.summed_axes)
-
-    def run(self, arrays: Sequence[Any]) -> list[Any]:
-        raise NotImplementedError
+    def run_narrow(self, stacks: Sequence[Stack]) -> list[Stack]:
+        return self._draw_by_draw(self._in_its_own_dtypes, stacks)
 
     def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
-        raise NotImplementedError
+        """After the stacks of its operands there may be that of its constant."""
+        if self._kind is StepKind.CAST or ops.copies(self.func):
+            (source,), (shape,) = stacks, self._shapes
+            source = source.reshape(len(source), *[1] * (len(shape) + 1 - source.ndim), *source.shape[1:])
+            return [source.to(wide_dtype(self._dtypes[0])).expand(len(source), *shape)]
+        if self.func is torch.ops.aten.view.dtype:
+            return self.run_narrow(stacks)
+        if ops.is_a_whole_layer(self.func):
+            raise NoFloat64(ops.shown_name(self.func))
+        with contextlib.nullcontext() if stacks and all(map(is_floating_tensor, stacks)) else _float64_by_default():
+            if stacks and ops.takes_whole_stacks(self.func):
+                return self._in_float64(aligned(stacks), xp.device, depth_of(stacks))
+            if stacks and not ops.plain_name(self.func):
+                self._require_all_digits([x[0] for x in stacks], xp.device)
+            return self._draw_by_draw(lambda arrays: self._one_draw(arrays, xp.device), stacks)
+
+    def _draw_by_draw(self, run: Callable[[list[Any]], list[Any]], stacks: Sequence[Stack]) -> list[Stack]:
+        """A draw that has left the domain says nothing, and so is the truth. It is the truth that decides a shape."""
+        stacks = [x[:1] if form.is_shaping else x for x, form in zip(stacks, self.operands, strict=True)]
+        draws = [run([x[0] for x in stacks])]
+        if any(form.is_shaping for form in self.operands) and [y.shape for y in draws[0]] != self._shapes:
+            raise NoFloat64(f"{ops.shown_name(self.func)}, whose result has another shape there")
+        for number in range(1, depth_of(stacks)):
+            found = draws[0]
+            with unless_refused():
+                found = run([draw(x, number) for x in stacks])
+            draws.append(found if [y.shape for y in found] == [y.shape for y in draws[0]] else draws[0])
+        return [each[0][None] if len(each) == 1 else torch.stack(each) for each in zip(*draws, strict=True)]
+
+    def _in_its_own_dtypes(self, arrays: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        own = [x.to(form.device, form.dtype).contiguous() for x, form in zip(arrays, self.operands, strict=True)]
+        return [y.to(arrays[0].device, wide_dtype(y.dtype)) for y in self.run(own)]
+
+    def _one_draw(self, arrays: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+        if self._kind is not StepKind.PRODUCT:  # many kernels rely on autograd to have done this
+            arrays = [x.contiguous() for x in arrays]
+        with quickest_convolution(ops.plain_name(self.func), self.args, self._shapes, device):
+            return self._in_float64(arrays, device)
+
+    def _in_float64(self, arrays: Sequence[Any], device: torch.device, depth: int | None = None) -> list[torch.Tensor]:
+        """On one draw, or on whole stacks of this depth."""
+        func, name, (operands, constant) = self.func, ops.plain_name(self.func), self._apart(arrays, depth)
+        args, kwargs = self.filled(
+            operands, lambda x: torch.zeros(x.shape, dtype=wide_dtype(x.dtype), device=device), _widener(device)
+        )
+        if name in WIDE_FORMS:
+            own = ops.named_arguments(func, self.args, self.kwargs)
+            return [WIDE_FORMS[name](ops.named_arguments(func, args, kwargs), own)]
+        if constant:
+            return tensors_in(ops.with_a_tensor_for_its_constant(func, args, kwargs, *constant))
+        try:
+            found = ops.outputs_of(func, args, kwargs, func(*args, **kwargs))
+        except Exception as error:
+            if is_out_of_memory(error) or (name and not mentions(error, _NO_FLOAT64)):
+                raise
+            raise NoFloat64(ops.shown_name(func)) from error
+        if any(y.dtype != wide_dtype(y.dtype) and y.numel() for y in found):
+            raise NoFloat64(ops.shown_name(func))
+        return found
+
+    def _apart(self, arrays: Sequence[Any], depth: int | None) -> tuple[list[Any], Sequence[Any]]:
+        """The operands, of which those that it writes to are copies, and any constant."""
+        operands = []
+        for x, form in zip(arrays, self.operands, strict=False):
+            if form.is_written:
+                x = (x if depth is None else x.expand(depth, *x.shape[1:])).clone()
+            operands.append(x)
+        return operands, arrays[len(operands) :]
+
+    def _require_all_digits(self, arrays: Sequence[torch.Tensor], device: torch.device) -> None:
+        """A custom op may take float64 and compute in float32. Most of its results then ignore a fine move."""
+
+        def results(share: float) -> list[torch.Tensor]:
+            moved = [x * (1 + share) if is_floating_tensor(x) else x for x in arrays]
+            return list(filter(is_floating_tensor, self._one_draw(moved, device)))
+
+        for y, fine, coarse in zip(results(0), results(_FINE), results(_COARSE), strict=True):
+            following = int(((coarse - y).abs() > _COARSE**2 * y.abs()).sum())
+            if 2 * following > y.numel() and 4 * int(((fine - y).abs() > 0).sum()) < following:
+                raise NoFloat64(ops.shown_name(self.func))
 
 
-def is_random(func: Any) -> bool:
-    """Attention carries the same tag for its dropout, which is off in a function that can be checked."""
-    return torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and "attention" not in str(func)
+def _parts(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, list | tuple) else [result]
+
+
+def _position(x: Any, outputs: Sequence[torch.Tensor]) -> int | None:
+    return next((i for i, y in enumerate(outputs) if y is x), None)
+
+
+def _widener(device: torch.device) -> Callable[[Any], Any]:
+    """For an op's settings."""
+
+    def wide(x: Any) -> Any:
+        if isinstance(x, torch.dtype):
+            return wide_dtype(x)
+        if isinstance(x, torch.device):
+            return device
+        return x.to(device, wide_dtype(x.dtype)) if torch.is_tensor(x) else x
+
+    return wide

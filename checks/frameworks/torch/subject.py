@@ -10,20 +10,23 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from checks.core import trees
 from checks.core.call import name_of
+from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import ONE_AT_A_TIME
 from checks.frameworks.layers import Key
-from checks.frameworks.steps import Step
-from checks.frameworks.torch import attention, dynamo, steps
+from checks.frameworks.torch import dynamo, ops
 from checks.frameworks.torch.arrays import TorchArrays
+from checks.frameworks.torch.backend import TorchBackend
 from checks.frameworks.torch.call import TorchCall
-from checks.frameworks.torch.follower import LiveStep
 from checks.frameworks.torch.memory import View
+from checks.frameworks.torch.model_record import ModelRecorder
 from checks.frameworks.torch.modules import uncompiled
 from checks.frameworks.torch.numbers import TORCH
 from checks.frameworks.torch.running import Running
-from checks.frameworks.torch.tape import Tape, TapeSegment
+from checks.frameworks.torch.steps import AtenOp
 from checks.frameworks.torch.tensors import numpy_dtype, place_of, to_torch
-from checks.frameworks.watching import Plan, Run, Segment, Subject, commonest_dtype, with_a_right_value
+from checks.frameworks.watching import Plan, Run, Subject, commonest_dtype
+from checks.program.program import Recording
+from checks.program.step import Step
 from refops.toolkit import to_numpy
 
 _NOT_DIFFERENTIABLE = "is not differentiable with respect to argument"  # as a loss says of its target or weights
@@ -83,27 +86,17 @@ class TorchSubject(Subject):
                 )
         return running.run
 
-    def segment(self, sources: Sequence[Any]) -> Segment:
-        return TapeSegment(sources)
+    def backend_beside(self, x: torch.Tensor) -> Backend:
+        return TorchBackend(x.device, HOST)
 
-    def segment_of_step(
-        self, step: Step, inputs: Sequence[Any], outputs: Sequence[Any]
-    ) -> tuple[Segment, list[int]] | None:
-        if not isinstance(step, LiveStep) or steps.ignores_its_first_operand(steps.plain_name(step.func)):
-            return None
-        tape = Tape([])
-        args, kwargs = step.with_operands(inputs)
-        written = steps.outputs_of(step.func, args, kwargs, None)
-        entry = tape.entry_for(step.func, args, kwargs)
-        if entry is None:
-            return None
-        before = steps.outputs_of(step.func, step.args, step.kwargs, None)
-        overwritten = {id(old): x for old, x in zip(before, written, strict=True)}
-        outputs = [overwritten.get(id(old), y) for old, y in zip(step.outputs, outputs, strict=True)]
-        outputs = outputs[: attention.results_of(entry.func, entry.args)]
-        tape.finish(entry, outputs)
-        positions = with_a_right_value(step, outputs)
-        return (TapeSegment([tape.source_of(outputs[i]) for i in positions]), positions) if positions else None
+    def again(self, step: Step, arrays: Sequence[Any]) -> tuple[Step, list[Any]]:
+        assert isinstance(step.op, AtenOp)
+        func, (args, kwargs) = step.op.func, step.op.arguments_for(arrays)
+        recorder = ModelRecorder(Recording(), [], arrays[0].is_cuda)
+        outputs = ops.outputs_of(func, args, kwargs, recorder.op(func, args, kwargs))
+        found = recorder.value_of(outputs[0]).node.step
+        assert found
+        return found._replace(place=step.place), outputs
 
     def snapshot(self, x: Any) -> Any:
         """One layer's output is the next one's input, and is kept once."""

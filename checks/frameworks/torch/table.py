@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.optim.adam import adam
 
 from checks.frameworks.tables import IN_NO_FRAMEWORK, is_plain_attention, lacking, named, only_if
+from checks.frameworks.torch import private
 
 _NAMES = {"axis": "dim", "keepdims": "keepdim", "kernel": "kernel_size", "size": "output_size"}
 _ALIGNMENT = 16  # of the sizes of a float8 product
@@ -57,7 +58,7 @@ def _scaled_matmul(a: Any, b: Any, a_scales: Any, b_scales: Any) -> Any:
     right = functional.pad(b.T.float(), (0, depth - len(b), 0, width - b.shape[1])).to(b.dtype).contiguous().T
     scales = a_scales.float().clone(memory_format=torch.contiguous_format), b_scales.float()
     padded = functional.pad(scales[1], (0, width - b.shape[1])).contiguous()
-    return torch._scaled_mm(left, right, scales[0], padded, out_dtype=a_scales.dtype)[:, : b.shape[1]]
+    return private.scaled_mm(left, right, scales[0], padded, out_dtype=a_scales.dtype)[:, : b.shape[1]]
 
 
 def _adam_step(p: Any, g: Any, m: Any, v: Any, *, step: int, betas: Any, decoupled: bool, **params: Any) -> Any:

@@ -1,17 +1,67 @@
-"""Between PyTorch's tensors and the arrays of NumPy and JAX."""
+"""Tensors: which are plain, and how they get to and from the arrays of NumPy and JAX."""
 
 import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 
+from checks.core.case import Like
 from checks.core.devices import device_name
+from checks.core.errors import UsageError
+from checks.core.formats import Format, coarsest
+from checks.frameworks.torch import private
 
 
 def is_floating_tensor(x: Any) -> bool:
     return torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())
+
+
+@functools.cache
+def _has_its_own_numbers(kind: type) -> bool:
+    """Attention's `CausalBias` is a tensor in name only."""
+    return issubclass(kind, torch.Tensor) and not private.is_a_wrapper(kind) and kind.__name__ != "CausalBias"
+
+
+def is_plain(x: Any) -> bool:
+    """Whether it is a dense tensor that has its numbers in memory of its own."""
+    return _has_its_own_numbers(x.__class__) and x.layout == torch.strided and not (x.is_meta or x.is_nested)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """The plain ones."""
+    if isinstance(tree, dict):
+        return tensors_in(list(tree.values()))
+    if isinstance(tree, list | tuple):
+        return [x for part in tree for x in tensors_in(part)]
+    return [tree] if is_plain(tree) else []
+
+
+def mapped(args: Any, kwargs: Any, change: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of an op, in which lists are the only containers."""
+
+    def changed(x: Any) -> Any:
+        return list(map(changed, x)) if isinstance(x, list | tuple) else change(x)
+
+    return changed(args), {name: changed(x) for name, x in kwargs.items()}
+
+
+def require_unsharded(kinds: Iterable[type]) -> None:
+    if any(base.__name__ == "DTensor" for kind in kinds for base in kind.__mro__):
+        raise UsageError(
+            "refops cannot check a model that is sharded over several ranks (it holds a DTensor). "
+            "Check a copy that has its whole tensors, as `full_tensor()` gives them, in one process."
+        )
+
+
+def like_of(x: torch.Tensor) -> Like:
+    return Like(tuple(x.shape), x.dtype)
+
+
+def format_of(tensors: Sequence[torch.Tensor]) -> Format | None:
+    return coarsest(Format.of(x.dtype) for x in tensors if is_floating_tensor(x))
 
 
 @functools.cache

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
-from checks.frameworks.torch import steps
-from checks.frameworks.torch.modes import Mode, is_composite, mapped
-from checks.frameworks.torch.tensors import is_floating_tensor, wide_dtype
+from checks.frameworks.torch import ops, private
+from checks.frameworks.torch.modes import EachOp
+from checks.frameworks.torch.private import pytree
+from checks.frameworks.torch.tensors import is_floating_tensor, mapped, wide_dtype
 
 
 def doubled(x: Any) -> Any:
@@ -28,15 +28,14 @@ class WideConstants(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class WideCasts(Mode):
+def wide_casts() -> EachOp:
     """Every new tensor is in float64, whatever dtype was asked for, and in the backward pass too."""
+    return EachOp(_in_float64)
 
-    def watch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if is_composite(func):
-            with self:
-                return func.decompose(*args, **kwargs)
-        if not hasattr(func, "_schema") or func.is_view or func._schema.is_mutable:
-            return func(*args, **kwargs)
-        if not steps.is_random(func):  # which would draw other numbers
-            args, kwargs = mapped(args, kwargs, lambda x: wide_dtype(x) if isinstance(x, torch.dtype) else doubled(x))
-        return pytree.tree_map(doubled, func(*args, **kwargs))
+
+def _in_float64(func: Any, args: Any, kwargs: Any) -> Any:
+    if not private.schema_of(func) or ops.retypes(func) or private.schema_of(func).is_mutable:
+        return func(*args, **kwargs)
+    if not ops.is_random(func, args, kwargs):  # which would draw other numbers
+        args, kwargs = mapped(args, kwargs, lambda x: wide_dtype(x) if isinstance(x, torch.dtype) else doubled(x))
+    return pytree.tree_map(doubled, func(*args, **kwargs))

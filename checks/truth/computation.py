@@ -12,10 +12,12 @@ from checks.core.case import Operands
 from checks.core.formats import FLOAT64, Format, Precision, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
+from checks.truth.draws import Draws, Rules
 from checks.truth.noise import DRAWS, Noise
 from checks.truth.reference import Reference
-from checks.truth.rounding import Draws, Rounding, Rules
+from checks.truth.rounding import InFloat64, Rounding
 from checks.truth.tolerance import Tolerance
+from checks.truth.variants import Variant, as_a_parallel_recurrence
 from refops.toolkit import TEXTBOOK
 
 # The floor of an activation's derivative grows as |x| / 1.5, up to fourfold. By |x| = 6 its gate rounds to 0 or 1.
@@ -39,7 +41,7 @@ class Truth(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class TruthProgram:
+class Computation:
     """It holds no array, so a device compiles its methods once for all operands of the same shapes."""
 
     reference: Reference
@@ -49,6 +51,8 @@ class TruthProgram:
     is_a_tail: bool = False  # its one computing step is of that kind
     slices: float = 1  # the whole case has this many times as many rows
     has_float8: bool = False  # among its arguments, or on their way
+    loops_in_half: bool = False
+    squares: int = 0  # if it is a norm, the terms of its longest sum
 
     @property
     def rules(self) -> Rules:
@@ -56,18 +60,29 @@ class TruthProgram:
         spec = self.reference.spec
         is_unary_op = spec.declared and self.elementwise and len(spec.args) == 1
         has_gates = not (is_unary_op or self.is_a_tail)
-        either_way = not spec.declared or spec.outputs.quantised
-        return Rules(self.precision, either_way, has_gates, self.elementwise, self.slices, self.has_float8)
+        return Rules(
+            self.precision,
+            either_way=not spec.declared or spec.outputs.quantised,
+            gates=has_gates,
+            elementwise=self.elementwise,
+            slices=self.slices,
+            float8=self.has_float8,
+            fused_softmax=not spec.declared and self.reference.is_differentiated(self.quantity),
+            narrow_loops=spec.declared or self.loops_in_half,
+            as_a_model=self.reference.is_a_model,
+        )
 
-    def _walk(self, backend: Backend, hook: Rounding, operands: Operands, values: Sequence[Draws]) -> list[Draws]:
-        found = self.reference.walk(backend, hook, self.quantity, operands, values)
+    def _walk(
+        self, backend: Backend, interpreter: InFloat64, operands: Operands, values: Sequence[Draws]
+    ) -> list[Draws]:
+        found = self.reference.walk(backend, interpreter, self.quantity, operands, values)
         if not self.elementwise or not self.reference.is_traced:
             return found
         shape = max((x.shape for x in operands.arrays), key=len)  # a constant result for scalars has no axes yet
         return [y._replace(stack=backend.xp.broadcast_to(y.stack.T, (*shape[::-1], len(y.stack))).T) for y in found]
 
     def truth(
-        self, backend: Backend, operands: Operands, moved: Operands | None = None, rounding: Any = Rounding
+        self, backend: Backend, operands: Operands, moved: Operands | None = None, variant: Variant = ()
     ) -> Truth:
         """`moved` are other values, in float64, that take the place of the operands' own.
 
@@ -75,10 +90,10 @@ class TruthProgram:
         elementwise one leaves out its guards for the ends of float64's range, which narrower numbers cannot reach.
         """
         own = self.reference.backend_for(backend, operands.arrays)
-        hook = rounding(own, self.rules)
+        interpreter = InFloat64(own, self.rules, variant)
         given = operands if moved is None else moved
         with TEXTBOOK(backend is not HOST and self.elementwise and self.precision.input != FLOAT64):
-            found = self._walk(own, hook, operands, list(map(hook.argument, given.flat())))
+            found = self._walk(own, interpreter, operands, list(map(interpreter.argument, given.flat())))
         return Truth([own.hand_over(y.truth) for y in found], Flags(y.exact for y in found))
 
     def departures(self, backend: Backend, operands: Operands, truth: list[Any], noise: Noise, pace: Pace) -> list[Any]:
@@ -91,21 +106,9 @@ class TruthProgram:
             if backend is not HOST or decided.any():
                 found[0] = xp.where(decided, self._draw(backend, operands, noise, pace, False)[0], found[0])
         if self.quantity is Quantity.GRAD and self.reference.survey(operands.arrays).scans:
-            return self._in_parallel_form(backend, operands, truth, found)
+            arguments = [backend.widen(x) for x in operands.arrays if is_floating(x)]
+            return as_a_parallel_recurrence(xp, self.precision, arguments, truth, found)
         return found
-
-    def _in_parallel_form(self, backend: Backend, operands: Operands, truth: list[Any], found: list[Any]) -> list[Any]:
-        """A recurrence's kernel takes a gate's gradient as a difference of other arguments times their gradients.
-
-        That is done in float32, and leaves its rounding however small the gate's own gradient is.
-        """
-        xp, arrays = backend.xp, [backend.widen(x) for x in operands.arrays if is_floating(x)]
-        terms = [abs(x * gradient) for x, gradient in zip(arrays, truth, strict=True)]
-        largest = xp.stack([xp.where(xp.isfinite(term), term, 0).max(initial=0) for term in terms]).max()
-        draws = np.arange(len(found[0]))
-        signs = np.where(draws < DRAWS, (-1) ** draws, 0)  # the draw that rounds constants adds no noise
-        noise = signs * self.precision.of_float32_steps * largest
-        return [(own + noise.reshape(-1, *[1] * (own.ndim - 1))).astype(own.dtype) for own in found]
 
     def _draw(self, backend: Backend, operands: Operands, noise: Noise, pace: Pace, nudge_inputs: bool) -> list[Any]:
         """The draws follow the textbook formulas that sound kernels use."""
@@ -113,10 +116,10 @@ class TruthProgram:
         xp, noise = own.xp, noise.on(own)
 
         def group(first: Any, count: int) -> list[Any]:
-            hook = Rounding(own, self.rules, noise.some(own, first, count))
+            interpreter = Rounding(own, self.rules, noise.some(own, first, count), nudge_inputs)
             with TEXTBOOK(True):
-                values = [hook.argument(x, nudge_inputs) for x in operands.flat()]
-                found = [y.departures(xp, count) for y in self._walk(own, hook, operands, values)]
+                values = list(map(interpreter.argument, operands.flat()))
+                found = [y.departures(xp, count) for y in self._walk(own, interpreter, operands, values)]
             return [y if xp.iscomplexobj(y) else xp.astype(y, self.dtype_of_departures(backend)) for y in found]
 
         return list(map(own.hand_over, own.concatenated(noise.draws, group, *pace)))
@@ -134,7 +137,8 @@ class TruthProgram:
         is_value = self.quantity is Quantity.VALUE
         exact = bool(exact) and is_value and not self.precision.is_reduced
         format = Format.of(like.dtype) if is_floating(like) else None
-        return Tolerance(self.precision, format, exact, self.elementwise, is_value, like.dtype in (np.int8, np.uint8))
+        counts_steps, squares = like.dtype in (np.int8, np.uint8), self.squares if is_value else 0
+        return Tolerance(self.precision, format, exact, self.elementwise, is_value, counts_steps, squares)
 
     def floor(self, weight: Any) -> Any:
         """The absolute error that the loose unit allows. `weight` is the size of the cotangents and tangents."""

@@ -41,7 +41,7 @@ class Equation:
         return self.eqn.primitive.name
 
     @functools.cached_property
-    def bodies(self) -> list["Program"]:
+    def bodies(self) -> list["FlatJaxpr"]:
         """The branches of a cond, the test and body of a while, or the body of a scan. Others have none."""
         params = self.eqn.params
         if self.primitive == "cond":
@@ -52,7 +52,7 @@ class Equation:
             jaxprs = [params["jaxpr"]]
         else:
             jaxprs = []
-        return [Program(jaxpr, callers=(*self.callers, self.eqn), **self.options) for jaxpr in jaxprs]
+        return [FlatJaxpr(jaxpr, callers=(*self.callers, self.eqn), **self.options) for jaxpr in jaxprs]
 
     def bind(self, operands: Sequence[Any], **changed: Any) -> list[Any]:
         """The primitive itself, on JAX arrays."""
@@ -63,7 +63,7 @@ class Equation:
         return list(result) if primitive.multiple_results else [result]
 
 
-class Program:
+class FlatJaxpr:
     """Calls are inlined. `prune` drops unused equations, and `merge` those that repeat an earlier one.
 
     With `rules`, a call that has a custom derivative stays one equation. `equation` is the class to make them of.
@@ -88,7 +88,7 @@ class Program:
         self.outputs = self._inline(closed, list(range(self.arity)), callers)
         self._expiring = self._prune(prune)
 
-    def everything(self) -> Iterator["Program"]:
+    def everything(self) -> Iterator["FlatJaxpr"]:
         """This program, and those inside its loops and branches."""
         yield self
         for equation in self.equations:
@@ -134,6 +134,8 @@ class Program:
             inputs, name = tuple(map(read, eqn.invars)), eqn.primitive.name
             if name in _CALLS and not (self._options["rules"] and name.startswith("custom_")):
                 outputs: Sequence[int] = self._inline(eqn.params[_CALLS[name]], inputs, (*callers, eqn))
+            elif name == "call_hi_primitive" and not self._options["rules"]:
+                outputs = self._inline(expanded(eqn), inputs, (*callers, eqn))
             elif name in _IDENTITIES:
                 outputs = inputs
             else:
@@ -159,7 +161,7 @@ class Program:
         self.constants = {slot: constant for slot, constant in self.constants.items() if slot in needed}
         return expiring[::-1]
 
-    def run(self, arguments: Sequence[Value], interpreter: "Interpreter[Value]") -> list[Value]:
+    def run(self, arguments: Sequence[Value], interpreter: "JaxprWalker[Value]") -> list[Value]:
         values = dict(enumerate(arguments))
         values |= {slot: interpreter.constant(*pair) for slot, pair in self.constants.items()}
         for equation, expiring in zip(self.equations, self._expiring, strict=True):
@@ -177,12 +179,24 @@ def _open(closed: Any) -> tuple[Any, Sequence[Any]]:
 def _as_one_call(jaxpr: Any, constants: Sequence[Any]) -> Any:
     """Reads and writes of a mutable array are no flow of values, so the function that makes one stays whole."""
     whole = jax.jit(lambda *operands: jax.core.eval_jaxpr(jaxpr, constants, *operands))
-    like = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in jaxpr.invars]
+    return _traced(whole, jaxpr.invars).eqns[-1]
+
+
+def expanded(eqn: Any) -> Any:
+    """The jaxpr of what a hijax primitive computes."""
+    primitive = eqn.params["_prim"]
+    return _traced(
+        lambda *xs: jax.tree.leaves(primitive.expand(*jax.tree.unflatten(primitive.in_tree, xs))), eqn.invars
+    )
+
+
+def _traced(function: Callable[..., Any], variables: Sequence[Any]) -> Any:
+    like = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, weak_type=v.aval.weak_type) for v in variables]
     with jax.enable_x64(jax.enable_x64.value or any(x.dtype in (float, complex, int) for x in like)):
-        return jax.make_jaxpr(whole)(*like).eqns[-1]
+        return jax.make_jaxpr(function)(*like)
 
 
-class Interpreter(abc.ABC, Generic[Value]):
+class JaxprWalker(abc.ABC, Generic[Value]):
     """Runs programs on values of its own kind. Loops and branches run in Python, so it sees every step inside them."""
 
     @abc.abstractmethod

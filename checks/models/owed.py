@@ -1,0 +1,114 @@
+"""What is due of a comparison: each output of the reference, and the gradients and buffers that it writes."""
+
+from collections.abc import Iterator
+
+from checks.core.case import GIVEN
+from checks.core.result import UNJUDGED, Observation, Result, Topic
+from checks.core.words import Quantity, Verdict
+from checks.frameworks.layers import WHOLE, Crossing, Port, Side, is_within
+from checks.frameworks.modules import Stored
+from checks.judge.due import NO_POWER, Due, Item, gradient_of
+from checks.models.alignment import Alignment
+from checks.models.comparing import Outcome
+from checks.models.forcing import Finding
+
+_NOTHING_IN_COMMON = "The two return no array in common, so their results were not compared."
+_GROSS = 1 / 2  # of an array's norm. If rounding explains a difference this large, all zeros would pass as well.
+_ONLY_NOISE = 1e6  # an array whose rounding is this many times its size is a zero
+
+
+def _items(outcome: Outcome) -> dict[Port, Item]:
+    """By the reference's ports."""
+    reference, found = outcome.alignment.reference, {}
+    for port in reference.visits.whole.ports:
+        found[port] = Item(Quantity.VALUE, f"the output {port.name}" if port.name else "the result")
+    for name in sorted(reference.written):
+        found[Port(WHOLE, Side.BUFFER, name)] = Item(Quantity.VALUE, f"the buffer {name}")
+    if outcome.order and not outcome.gaps and _has_a_gradient(outcome):
+        trained = [leaf.name for leaf in reference.leaves if leaf.is_trained]
+        found |= {Port(WHOLE, Side.LEAF, name): gradient_of(name) for name in trained}
+    return found
+
+
+def _has_a_gradient(outcome: Outcome) -> bool:
+    runs = outcome.alignment.candidate, outcome.alignment.reference
+    return any(Crossing(port) in run.differentiable for run in runs for port in run.visits.whole.ports)
+
+
+def _is_held_otherwise(leaf: Stored, alignment: Alignment) -> bool:
+    """Whether the candidate has other parameters in this one's place, as after folding, or has none at all."""
+    paired = {port.name for port in alignment.partnered() if port.side is Side.LEAF}
+    ours = [own for own in alignment.candidate.leaves if own.is_parameter]
+    around = [pair for pair in alignment.visits.items() if is_within(leaf.name, pair[1][0])]
+    own_key, _ = max(around, key=lambda pair: len(pair[1][0]))
+    is_rebuilt = leaf.module not in {other[0] for other in alignment.visits.values()}
+    others = [own for own in ours if own.name not in paired and is_within(own.name, own_key[0])]
+    return not ours or bool(others) or is_rebuilt
+
+
+def _settle_a_gradient(due: Due, item: Item, port: Port, outcome: Outcome) -> None:
+    """One that has no finding."""
+    alignment = outcome.alignment
+    ours = {leaf.name: leaf for leaf in alignment.candidate.leaves}
+    if port not in alignment.ports:
+        leaf = next(leaf for leaf in alignment.reference.leaves if leaf.name == port.name)
+        if not leaf.is_parameter or _is_held_otherwise(leaf, alignment):
+            due.not_wanted(item)
+        else:
+            due.not_judged(item, "the candidate has no such parameter. If no gradient is wanted, pass order=0.")
+    elif not all(ours[own.name].is_trained for own in alignment.partners_of(port)):
+        due.not_judged(item, "it is frozen in the candidate. Freeze it in both, or pass order=0.")
+    elif any(one.crossing.passes for one in outcome.findings):  # neither side uses it, so its gradient is zero
+        due.judged(item)
+    else:
+        due.not_judged(item, "no gradient reached both sides. If none is wanted, pass order=0.")
+
+
+def _is_blunt(finding: Finding) -> bool:
+    measured = finding.measured
+    return finding.verdict is not Verdict.FAIL and measured.error >= _GROSS and 1 <= measured.explained < _ONLY_NOISE
+
+
+def left_unjudged(outcome: Outcome) -> list[tuple[Item, Observation]]:
+    items, alignment = _items(outcome), outcome.alignment
+    due, findings = Due(items.values()), [*outcome.findings, *outcome.compiled]
+    for port, item in items.items():
+        partners = alignment.partners_of(port) if port in alignment.ports else [port]
+        is_a_gradient = port.side is Side.LEAF
+        own = [one for one in findings if one.crossing.port in partners and bool(one.crossing.passes) == is_a_gradient]
+        if any(map(_is_blunt, own)):
+            due.not_judged(item, NO_POWER)
+        elif own:
+            due.judged(item)
+        elif is_a_gradient:
+            _settle_a_gradient(due, item, port, outcome)
+        else:
+            due.not_judged(
+                item, "the candidate has no such array. Wrap the reference so that it gives only the others."
+            )
+    return list(due.left())
+
+
+def results_of(outcome: Outcome, topic: Topic, device: str) -> Iterator[tuple[Finding | None, Result]]:
+    """Each finding as a result, and then one for all that was asked for and not judged."""
+    for finding in (*outcome.findings, *outcome.compiled):
+        seen, quantity = finding.measured.seen, Quantity.GRAD if finding.crossing.passes else Quantity.VALUE
+        if seen.verdict is Verdict.UNSUPPORTED:
+            seen = seen.but(
+                message=f"Not judged: {finding.visit.path or 'the top level'}. {seen.message}", symptom=UNJUDGED
+            )
+        yield finding, topic.result(GIVEN, quantity, device, seen)
+    if (
+        not any(one.crossing.is_a_result and one.measured.seen.elements for one in outcome.findings)
+        and not outcome.origin
+    ):
+        yield (
+            None,
+            topic.result(
+                GIVEN, Quantity.VALUE, device, Observation.unsupported(_NOTHING_IN_COMMON).but(symptom=UNJUDGED)
+            ),
+        )
+    for gap in outcome.gaps:
+        yield None, topic.result(GIVEN, Quantity.GRAD, device, Observation.unsupported(gap).but(symptom=UNJUDGED))
+    for item, seen in left_unjudged(outcome):
+        yield None, topic.result(GIVEN, item.quantity, device, seen)

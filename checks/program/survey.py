@@ -1,0 +1,158 @@
+"""What can be read off a program without running it."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from checks.core.formats import FLOAT32, Format, coarsest, is_floating
+from checks.program.program import Node, Program, Recording, Source
+from checks.program.step import Step, StepKind, Tag
+
+_PRODUCTS_PER_ELEMENT = 256  # multiply-adds that a matrix product does while another step makes one element
+_FACTORED_PER_ELEMENT = 2  # multiply-adds of a factorisation, which is far slower than a product
+_SORT_COST = 30  # elements of another step: the comparisons, and the probes at its many ties
+_FUSED_STEPS = 4  # that a fused op is taken apart into, about
+_FILLED_PER_ELEMENT = 4  # zeros that the backward pass of a slice writes while another step makes one element
+_LEAST_TURNS = 8  # a step that is taken this often at one site is in a loop
+_PYTHON_TURN_COST = 4  # a step in a Python loop costs as much as this many in a rolled one
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """What the steps of a function's value are like."""
+
+    kinds: frozenset[StepKind]
+    tags: frozenset[Tag] = frozenset()
+    computed: Format | None = None  # the coarsest format in which it does arithmetic on its arguments
+    stored: Format | None = None  # the coarsest that they pass through at all
+    largest: int = 0  # elements in one array
+    work: int = 0  # elements that its steps compute in all, with products and sorts weighted by their cost
+    turns: int = 0  # steps inside loops, counted at each turn
+    squares: int = 0  # if it is a norm, the terms of its longest sum
+    scans: bool = False  # it is a recurrence, which kernels compute in a parallel form
+    loops_in_half: bool = False  # it has a loop that computes in a half type
+    mixes: bool = True  # an element of its result may depend on several positions of an argument
+    reads_values: bool = False  # Python code looks at its floating values, so no part of a batch stands for itself
+    cuts_factors: bool = False  # the library's settings let one of its products run in TF32
+    logits: frozenset[int] = frozenset()  # the arguments that are added into the scores of a softmax
+    marks: frozenset[tuple[int, int]] = frozenset()  # arguments, each with a negative integer that is looked for in it
+    marks_by_default: bool = False  # only a library's default looks for them, which its user may never have meant
+
+    def reads_a_cache(self, arrays: Sequence[Any]) -> bool:
+        """Such a function masks, and gets queries, keys, values, and integers that say where its tokens are."""
+        has_integers = any(x.dtype.kind in "iu" for x in arrays) and not self.marks
+        has_three_arrays = sum(is_floating(x) and len(x.shape) > 1 for x in arrays) >= 3
+        return Tag.SELECTS in self.tags and has_integers and has_three_arrays
+
+
+def survey_of(recording: Recording, arguments: Sequence[Source], outputs: Sequence[Source]) -> Survey:
+    program = Program([*outputs, *recording.reads, *recording.carried])
+    steps = {node: node.step for node in program.nodes if node.step}
+    real = {node: step for node, step in steps.items() if Tag.VIEW not in step.tags}
+    varying = _downstream(steps, [x.node for x in arguments if is_floating(x.like)])
+    moved = [step for node, step in real.items() if node in varying]
+    repeats = _repeats(steps)
+    looped = {node: step for node, step in steps.items() if repeats[node] * node.turns > 1}
+    readers = [_readers(steps, x.node) for x in arguments]
+    marks = [(i, mark, node) for i, own in enumerate(readers) for node in own for mark in _marks_in(node)]
+    kinds = {step.kind for step in steps.values()}
+    if any(step.formula and Tag.MIXES in step.tags for step in real.values()):
+        kinds.add(StepKind.SUM)
+    return Survey(
+        kinds=frozenset(kinds),
+        tags=program.tags,
+        computed=coarsest(step.format for step in moved if step.kind.computes and Tag.BRANCHES not in step.tags),
+        stored=coarsest(step.format for step in moved),
+        # The backward pass keeps what a loop computes at every turn.
+        largest=max((step.size * node.turns * repeats[node] for node, step in real.items()), default=0),
+        work=sum(node.turns * _work(node, step, repeats[node] > 1) for node, step in steps.items()),
+        turns=sum(node.turns if node.turns > 1 else _PYTHON_TURN_COST for node in looped if node in real),
+        squares=squares_in(moved),
+        scans=_is_a_recurrence(looped.values()),
+        loops_in_half=any(step.kind.computes and _is_half(step.format) for step in looped.values()),
+        mixes=any(Tag.MIXES in step.tags for step in moved),
+        reads_values=any(x.node in varying for x in recording.reads),
+        cuts_factors=any(step.factors for step in real.values()),
+        logits=frozenset(i for i, own in enumerate(readers) if _make_a_softmax([steps[node] for node in own])),
+        marks=frozenset((i, mark) for i, mark, _ in marks),
+        marks_by_default=bool(marks) and all(Tag.BY_DEFAULT in steps[node].tags for *_, node in marks),
+    )
+
+
+def squares_in(steps: Collection[Step]) -> int:
+    """The terms of their longest sum, if they make a norm: a sum of squares, with quotients and roots at most."""
+    computing = [step for step in steps if step.kind.computes]
+    is_plain = all(step.kind in (StepKind.ARITHMETIC, StepKind.SUM) or Tag.ALGEBRAIC in step.tags for step in computing)
+    longest = max((step.terms for step in computing), default=1)
+    return longest if is_plain and longest > 1 and any(Tag.SQUARES in step.tags for step in computing) else 0
+
+
+def _is_half(format: Format | None) -> bool:
+    return format is not None and format.eps > FLOAT32.eps
+
+
+def _downstream(steps: dict[Node, Step], starts: Collection[Node], through: Tag | None = None) -> set[Node]:
+    """These, and the nodes that depend on them. With `through`, only by way of steps that have that tag."""
+    reached = set(starts)
+    for node, step in steps.items():
+        if (through is None or through in step.tags) and any(x.node in reached for x in node.inputs):
+            reached.add(node)
+    return reached
+
+
+def _readers(steps: dict[Node, Step], argument: Node) -> list[Node]:
+    """The steps that get this argument, or what keeps its masks."""
+    reached = _downstream(steps, [argument], Tag.KEEPS_MASKS)
+    return [node for node in steps if any(x.node in reached for x in node.inputs)]
+
+
+def _repeats(steps: dict[Node, Step]) -> dict[Node, int]:
+    """How often a Python loop takes each step, and 1 outside loops. Finding a site takes time, so few are asked."""
+    alike = collections.defaultdict(list)
+    for node, step in steps.items():
+        alike[step.name, step.size].append(node)
+    found = dict.fromkeys(steps, 1)
+    for nodes in alike.values():
+        sites = {node: steps[node].place.site for node in nodes} if len(nodes) >= _LEAST_TURNS else {}
+        counts = collections.Counter(filter(None, sites.values()))
+        found |= {node: counts[site] for node, site in sites.items() if counts[site] >= _LEAST_TURNS}
+    return found
+
+
+def _work(node: Node, step: Step, is_repeated: bool) -> int:
+    first = node.inputs[0].like.shape if node.inputs else ()
+    if Tag.SLICES in step.tags and is_repeated:
+        return math.prod(first) // _FILLED_PER_ELEMENT
+    if Tag.VIEW in step.tags:
+        return 0
+    if Tag.SORTS in step.tags:
+        return _SORT_COST * math.prod(first)
+    work = step.size * (_FUSED_STEPS if step.formula else 1)
+    if step.kind is StepKind.PRODUCT:
+        return work + step.size * step.terms // _PRODUCTS_PER_ELEMENT
+    if Tag.FACTORISES in step.tags and first:
+        return work + step.size * first[-1] // _FACTORED_PER_ELEMENT
+    return work
+
+
+def _is_a_recurrence(looped: Collection[Step]) -> bool:
+    """Each turn of one adds to a state. It also reads a smaller result from that, or multiplies it by its own item."""
+    tags = frozenset[Tag]().union(*(step.tags for step in looped))
+    sizes = {step.size for step in looped if Tag.VIEW not in step.tags and Tag.SLICES not in step.tags}
+    return Tag.ADDS in tags and (len(sizes) > 1 or {Tag.MULTIPLIES, Tag.SLICES} <= tags)
+
+
+def _make_a_softmax(readers: Sequence[Step]) -> bool:
+    return all(any(tag in step.tags for step in readers) for tag in (Tag.MAXIMUM, Tag.EXPONENTIAL))
+
+
+def _marks_in(node: Node) -> Iterator[int]:
+    """The negative integers that a step looks for, such as a loss's `ignore_index`."""
+    assert node.step
+    if node.step.looks_for is not None:
+        yield node.step.looks_for
+    if Tag.TESTS in node.step.tags:
+        constants = [x.node.contents for x in node.inputs if x.node.is_constant]
+        yield from (int(x) for x in constants if not x.shape and str(x.dtype).startswith("int") and x < 0)

@@ -1,0 +1,120 @@
+"""The one model of sums, however they are written: as a reduction, a product, a scatter or a loop.
+
+A sound kernel keeps its partial sums in float32 or wider, or in the accumulators of tensor cores.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from checks.core.formats import FLOAT32, is_floating
+from checks.program.step import Stack, Step, StepKind, Tag, aligned
+from checks.truth.draws import Draws, Nudges, finite_part
+
+# A plain float32 loop over n terms drifts by √n / 12 roundings: each partial sum is rounded by a uniform error.
+_DRIFT_PER_ROOT = 1 / 12
+_RUNS = 4  # the terms of a long sum also drift together, in this many runs
+_UNITS_OF_CUT_FACTORS = 3  # what TF32 factors may cost a product, as for any half type
+# Tensor cores truncate their sums, so a TF32 product loses up to this many float32 roundings for each of its terms.
+_TRUNCATION_PER_TERM = 1 / 12
+_LONGEST_RUN = 2**22  # terms. A library splits a longer sum between several accumulators.
+# Hopper's tensor cores truncate the sums of float8 products to 13 bits, and hand them on to float32 every 128 terms.
+_FLOAT8_ERROR = 2.0**-10  # twice the loss that is measured for terms of one sign, and 8 times the error of others
+_FAST_BIAS_PER_TERM = 2.0**-15  # if they are never handed on: twice what is measured
+_FAST_TERMS = 512  # then the error of terms of either sign also grows, by _FLOAT8_ERROR for each so many
+_LONGEST_FORMULA = 3  # additions in a row. More than these, with nothing else reading between them, are a loop.
+
+
+def drawn(nudge: Nudges, step: Step, inputs: Sequence[Draws], eps: float) -> list[Stack]:
+    """The results of a sum or a product. `eps` is the size of its last rounding."""
+    rules, stacks = nudge.rules, [x.stack for x in inputs]
+    if step.kind is StepKind.SCATTERED_SUM:
+        return [_scattered(nudge, step, stacks, eps)]
+    if step.kind is StepKind.PRODUCT and rules.precision.is_half:  # factors are cast for the tensor cores
+        stacks = [x.stack if x.exact else nudge(x.stack, eps) for x in inputs]
+    if step.factors and step.factors.eps > rules.precision.eps:
+        terms = step.terms * rules.slices if Tag.SUMS_THE_BATCH in step.tags else step.terms
+        truncation = min(terms, _LONGEST_RUN) * _TRUNCATION_PER_TERM * FLOAT32.eps
+        eps = max(step.factors.eps * _UNITS_OF_CUT_FACTORS, truncation) / rules.precision.limit
+        stacks = [nudge(x, eps) for x in stacks]
+    drift = min(eps, FLOAT32.eps) * round(math.sqrt(step.terms) * _DRIFT_PER_ROOT)
+    if drift >= eps and step.summed_axes:
+        stacks[0] = _in_runs(nudge, step, stacks[0], drift)
+    if drift > eps:
+        stacks[0], eps = nudge(stacks[0], drift), drift
+    if step.kind is StepKind.PRODUCT and (rules.float8 or Tag.TAKES_FLOAT8 in step.tags):
+        return _in_float8_cores(nudge, step, stacks, eps)
+    return [nudge(y, eps) for y in step.run_wide(stacks, nudge.xp)]
+
+
+def _in_runs(nudge: Nudges, step: Step, terms: Stack, drift: float) -> Stack:
+    """A drift follows the partial sums, which can be far larger than the total. So whole runs move together."""
+    axis = 1 + max(step.summed_axes, key=lambda axis: terms.shape[axis + 1])
+    length, others = terms.shape[axis], [i for i in range(1, terms.ndim) if i != axis]
+    factors = (1 + drift * nudge.by_position((_RUNS,)))[:, np.arange(length) * _RUNS // max(length, 1)]
+    return terms * nudge.xp.expand_dims(factors, others)
+
+
+def _scattered(nudge: Nudges, step: Step, stacks: Sequence[Stack], eps: float) -> Stack:
+    """It drifts as any sum does. The step itself counts each result's terms, and adds up their squares."""
+    xp, truths = nudge.xp, [x[:1] for x in stacks]
+    (y,) = step.run_wide(stacks, xp)
+    (counts,) = step.run_wide([xp.ones_like(x) if is_floating(x) else x for x in truths], xp)
+    (squares,) = step.run_wide([x * xp.conj(x) if is_floating(x) else x for x in truths], xp)
+    each = min(eps, FLOAT32.eps) * _DRIFT_PER_ROOT
+    drift = each * xp.where(abs(counts) > 2, abs(counts), 0) ** 0.5 * (abs(y[:1]) + abs(squares) ** 0.5)
+    return nudge(nudge(y, eps), each, finite_part(xp, drift))
+
+
+def _in_float8_cores(nudge: Nudges, step: Step, stacks: list[Stack], eps: float) -> list[Stack]:
+    """Truncation moves a sum one way, so where there are statistics, that is tried as well."""
+    precision, scatter, bias = nudge.rules.precision, _FLOAT8_ERROR, _FLOAT8_ERROR
+    if precision.fast_accum:
+        scatter, bias = scatter * max(step.terms / _FAST_TERMS, 1), max(step.terms * _FAST_BIAS_PER_TERM, bias)
+    if step.summed_axes:
+        stacks = [_in_runs(nudge, step, stacks[0], bias / precision.limit), *stacks[1:]]
+    results = step.run_wide([nudge(x, scatter / precision.limit) for x in stacks], nudge.xp)
+    results = [nudge(y, max(eps, max(scatter, bias) / precision.limit)) for y in results]
+    return [nudge.tried(y, y * (1 - bias)) if is_floating(y) else y for y in results]
+
+
+def joined(nudge: Nudges, step: Step, stacks: Sequence[Stack], eps: float) -> Stack:
+    """The sum of two gradients. Those of slices are each among zeros, and adding a zero rounds nothing."""
+    (y,), (a, b) = step.run_wide(stacks, nudge.xp), aligned([x[:1] for x in stacks])
+    return nudge.xp.where((a == 0) | (b == 0), y, nudge(y, eps))
+
+
+@dataclasses.dataclass
+class Additions:
+    """Those in a row that have made an array. Any other step that reads it ends the row."""
+
+    count: int
+    is_a_total: bool = False  # it was spared its rounding to the kernel's dtype
+
+
+def an_accumulator() -> Additions:
+    """Of an array that is known to be one."""
+    return Additions(_LONGEST_FORMULA, is_a_total=True)
+
+
+def in_a_loop(nudge: Nudges, step: Step, inputs: list[Draws]) -> tuple[Step, list[Draws], Additions | None]:
+    """A float32 loop that adds parts up is a sum, so a kernel in a half type rounds only its total.
+
+    A residual stream or a recurrence's state is none, since other steps read it after each addition. Returns the step
+    and its inputs as they are to be rounded, and what is then known of its result.
+    """
+    rows: list[Additions] = [x.in_a_loop for x in inputs if x.in_a_loop]
+    if Tag.VIEW in step.tags:
+        return step, inputs, rows[-1] if rows else None
+    before = max((row.count for row in rows), default=0)
+    for row in rows:
+        row.count = 0
+    is_wide = step.format is not None and step.format.eps <= FLOAT32.eps
+    adds = Tag.ADDS in step.tags and is_wide and len(inputs) == 2 and step.constant is None
+    if adds and before >= _LONGEST_FORMULA:
+        return step._replace(tags=step.tags | {Tag.IN_FLOAT32}), inputs, Additions(before + 1, is_a_total=True)
+    eps = nudge.rules.precision.eps
+    inputs = [x._replace(stack=nudge(x.stack, eps)) if x.in_a_loop and x.in_a_loop.is_a_total else x for x in inputs]
+    return step, inputs, Additions(before + 1) if adds else None
