@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from checks.cases.arrays import PARAMETERS
 from checks.core.case import EXAMPLE, PLAIN
 from checks.core.errors import TooLarge, UsageError, describe, is_out_of_memory
-from checks.core.result import FATAL, REFUSED, TOO_LARGE, Observation, Result, Topic
+from checks.core.result import REFUSED, TOO_LARGE, UNJUDGED, Observation, Result, Topic
 from checks.core.spec import Shapes
 from checks.core.words import Effort, Kind, Quantity, Verdict
 from checks.frameworks import registry
@@ -36,6 +37,7 @@ _NOT_DUE = ("strided", "broadcast", "offset", "frozen", "twice", "alone", "ignor
 _AT_A_LARGE_SIZE = (PLAIN, "large.30", "nan.last", "parameters", "refilled", "streams")
 _OTHER_BATCH = 3
 FORWARD_ONLY = "The solution has no backward pass of its own, so only its value was checked."
+_SOME_GRADIENTS = "The solution has no backward pass of its own, and gives no gradient for {}. The others were checked."
 _NO_DROPOUT = "Not checked: dropout, which has no one true result. Model and solution ran in eval mode."
 _OWN_PARAMETERS = "The solution's parameters are not the model's, so each kept its own, made from one seed."
 
@@ -114,11 +116,10 @@ class Solution(Work):
         has_a_verdict, is_crowded = False, False
         try:
             with np.errstate(all="ignore"):
-                for job in self._jobs():
-                    for result in self._in_stages(job, site):
-                        has_a_verdict |= is_a_check(result) and result.quantity == Quantity.VALUE
-                        is_crowded |= result.symptom == TOO_LARGE and result.quantity == Quantity.VALUE
-                        yield result
+                for result in self._all_stages(site):
+                    has_a_verdict |= is_a_check(result) and result.quantity == Quantity.VALUE
+                    is_crowded |= result.symptom == TOO_LARGE and result.quantity == Quantity.VALUE
+                    yield result
         except UsageError as error:
             if not self.is_one_of_many:
                 raise
@@ -130,7 +131,21 @@ class Solution(Work):
                 Observation(Verdict.ERROR, Kind.MISSING, "Its value could not be judged on every input, as said below.")
             )
 
-    def _jobs(self) -> list[Job]:
+    def _all_stages(self, site: Site) -> Iterator[Result]:
+        """Another shape comes last, since it may crash the solution."""
+        jobs = self._jobs()
+        has_statistics = registry.part_of("torch", "problems").has_running_statistics(jobs[0].reference)
+        is_asked_for = not self.job.only or {EXAMPLE, PARAMETERS} & set(self.job.only)
+        if is_asked_for and (has_statistics or _OWN_PARAMETERS in jobs[0].remarks):
+            for job in self._jobs(is_moved=True):
+                for result in site.run(dataclasses.replace(job, only=(EXAMPLE,), skip=(), order=0)):
+                    if result.case == EXAMPLE:
+                        yield dataclasses.replace(result, case=PARAMETERS)
+        for job in jobs:
+            yield from self._in_stages(job, site)
+
+    def _jobs(self, is_moved: bool = False) -> list[Job]:
+        """With `is_moved`, parameters and running statistics no longer have the values that they start with."""
         if self.solution is None:
             raise UsageError(
                 f"{self.problem} has no solution in the folder. Add one, or name only the solved problems."
@@ -140,6 +155,8 @@ class Solution(Work):
         builder, where = registry.part_of("torch", "problems"), (self.job.devices[0], self.job.seed)
         reference = _built(self.problem, builder.model, model, settings, *where)
         kernel = _built(self.solution, builder.model, solution, settings, *where)
+        if is_moved:
+            builder.move_from_the_start(reference, kernel)
         given = Given(args=_built(self.problem, builder.inputs, make, *where))
         opening = ["python", "-m", "checks.run", "--problem", str(self.problem), "--subject", str(self.solution)]
         job = dataclasses.replace(
@@ -156,20 +173,14 @@ class Solution(Work):
             return Request(job, dataclasses.replace(given, shares_parameters=False), self.dtypes).jobs()
 
     def _in_stages(self, free: Job, site: Site) -> Iterator[Result]:
-        """The problem's own inputs, generated ones of the same shapes, and last another shape, which may crash it."""
+        """The problem's own inputs, generated ones of the same shapes, and another shape."""
         stored = free.binding.call.slots if free.binding else ()
         shapes = tuple(x.shape for x in free.examples[: len(free.examples) - len(stored)])
         job = dataclasses.replace(free, shapes=list(shapes), skip=(*free.skip, *_NOT_DUE))
-        gradients = []
+        job = _with_its_own_gradients(job) if job.order else job
         for result in site.run(dataclasses.replace(job, only=(EXAMPLE,), skip=())):
-            if result.quantity == Quantity.VALUE or result.symptom == FATAL:
+            if result.symptom != UNJUDGED or job.only:  # the next stage may still judge it
                 yield result
-            else:
-                gradients.append(result)
-        if job.order and _is_forward_only(job, gradients):
-            job = dataclasses.replace(job, order=0, remarks=(*job.remarks, FORWARD_ONLY))
-        else:
-            yield from gradients
         device = job.devices[0]
         is_large = backend_for(job.truth, job.examples, device, job.is_judged_on_a_gpu(device)) is not HOST
         generated = dataclasses.replace(job, skip=(*job.skip, EXAMPLE))
@@ -212,15 +223,20 @@ def _built(path: pathlib.Path, make: Any, *args: Any) -> Any:
         raise UsageError(f"{path} raises before it can be called: {describe(error)}") from error
 
 
-def _is_forward_only(job: Job, gradients: Sequence[Result]) -> bool:
-    """Autograd is right about what it sees. So without a rule written by hand, a wrong gradient is a missing one."""
-    if not any(result._is_fault or result.verdict == Verdict.UNSUPPORTED for result in gradients):
-        return False
+def _with_its_own_gradients(job: Job) -> Job:
+    """A solution with no rule written by hand need not have a gradient. But one that it has must be right."""
     with job.function(job.devices[0]) as function:
         try:
-            return not function.has_own_backward(list(map(function.adopt, job.examples)))
+            given = function.gradients_given(list(map(function.adopt, job.examples)))
         except Exception:  # it cannot even be called with gradients wanted
-            return True
+            given = {}
+    if not any(given.values()):
+        return dataclasses.replace(job, order=0, remarks=(*job.remarks, FORWARD_ONLY))
+    lacking = tuple(position for position, is_given in given.items() if not is_given)
+    if not lacking:
+        return job
+    remark = _SOME_GRADIENTS.format(", ".join(job.call.names[i] for i in lacking))
+    return dataclasses.replace(job, without_gradient=lacking, remarks=(*job.remarks, remark))
 
 
 def _other_shapes(job: Job) -> Shapes | None:

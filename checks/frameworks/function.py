@@ -145,9 +145,9 @@ class Function(Arrays):
         # Its arrays cannot be written to. So it returns their new values, which the reference may do as well.
         return returned * 2 if len(returned) == len(call.written) == call.returns else returned
 
-    def has_own_backward(self, arrays: Sequence[Any]) -> bool:
-        """Whether any of its derivative is written by hand, as far as that can be seen."""
-        return True
+    def gradients_given(self, arrays: Sequence[Any]) -> dict[int, bool]:
+        """For each array that is differentiated, whether it gets a gradient, or a rule written by hand owes it one."""
+        return {i: True for i, x in enumerate(arrays) if is_floating(x)}
 
     def without_waiting(self, stale: Sequence[Any], arrays: Sequence[Any]) -> Evaluation | None:
         """Its value as the caller's next kernel would read it. None where there are no streams."""

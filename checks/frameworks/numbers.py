@@ -63,13 +63,5 @@ class Numbers:
         """Random numbers of the same shape and dtype."""
         return narrow(np.random.default_rng(seed).normal(size=like.shape), like.dtype)
 
-    def as_a_direction(self, gradient: Any) -> Any:
-        """That of steepest ascent. For complex numbers, JAX's gradient is its conjugate."""
-        return np.conj(gradient)
-
-    def widest_dtypes(self, x: Any) -> list[str]:
-        """Those that are worth trying, for a function that was written for arrays like this one."""
-        return ["float64", "float32"]
-
 
 NUMPY = Numbers()

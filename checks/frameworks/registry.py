@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from checks.core.call import Call
+from checks.core.closures import reachable
 from checks.core.errors import UsageError, describe, unknown
-from checks.core.references import reachable
 from checks.frameworks.function import Function
 from checks.frameworks.jax.devices import start_jax_frugally
 from checks.frameworks.model import EagerFunction, Model

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from checks.core import trees
+from checks.core.closures import reachable
 from checks.core.errors import UsageError
-from checks.core.references import reachable
 from checks.frameworks.jax.devices import start_jax_frugally
 from checks.frameworks.registry import checked_kwargs, framework_of, part_of
 from checks.frameworks.watching import Subject

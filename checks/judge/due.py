@@ -12,7 +12,7 @@ from checks.judge.marks import Mark
 from checks.judge.summary import Summary
 
 NO_POWER = "rounding alone can move it so far that all zeros would have passed."
-_NO_TRUTH = "it has no defined truth, as where a value or an argument is not finite."
+_NO_TRUTH = "it has no stable truth, as where a value is not finite, or rounding decides which score is largest."
 _NOT_REACHED = "no check reached it."
 
 
@@ -50,11 +50,12 @@ class Due:
 
     def note(self, item: Item, summary: Summary, eps: float, specials_count: bool = True) -> None:
         """What the judge has made of it in one case. With `specials_count`, a NaN or an infinity is a signal too."""
+        is_held = summary.counts[Mark.NOT_HELD] < summary.counts.sum() or not summary.counts.any()
         if summary.is_sharp(eps) or summary.counts[Mark.INACCURATE :].any():
             self.judged(item)
         elif summary.has_signal:
             self.not_judged(item, NO_POWER)
-        elif summary.counts[Mark.NOT_HELD] < summary.counts.sum() or not summary.counts.any():
+        elif is_held and not summary.is_erratic:
             if specials_count or not summary.has_specials:
                 self._zero.add(item)
         elif self._reasons.get(item) == _NOT_REACHED:

@@ -11,9 +11,13 @@ from checks.frameworks.backend import Backend
 from checks.judge import statistics
 from checks.judge.marks import Mark, Marked
 from checks.judge.statistics import Gain, Sums
+from checks.truth.draws import finite_part
+from checks.truth.noise import DRAWS
 from checks.truth.tolerance import Tolerance
 
 _ONLY_NOISE = 1e-6  # a truth below this share of its tolerance is a zero, with the rounding of float64 on it
+# Draws that only round differ by a small factor in their total error, once that is a sum over a few elements.
+_ERRATIC, _FEWEST_FOR_ERRATIC = 32, 16
 _LARGEST_UNITS = 1e12  # beyond these, float64 no longer tells which element is worst
 
 
@@ -32,6 +36,7 @@ class Tally(NamedTuple):
     reach: Any  # the mean of |truth| over what an element may be off by; 0 where that is not known
     sums: Sums | None
     gain: Gain | None = None
+    is_erratic: Any = False  # some draws jump, so a truth near zero says nothing of what a kernel gives
 
 
 def tally(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any) -> Tally:
@@ -65,6 +70,9 @@ def _with_power(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any, f
     least = tolerance.format.eps * size if tolerance.format else 0  # an exact result is still rounded to its format
     reach = xp.where(size > xp.maximum(m.allowed, least), size / (m.allowed + error + least), 0)
     found = found._replace(has_signal=has_signal, has_power=has_power)
+    if truth.size >= _FEWEST_FOR_ERRATIC and not (xp is np and has_signal):
+        totals = finite_part(xp, abs(departures[:DRAWS])).reshape(DRAWS, -1).sum(1)
+        found = found._replace(is_erratic=(totals.max() > _ERRATIC * totals.min()) & (totals.min() > 0))
     found = found._replace(reach=xp.where(xp.isfinite(reach), reach, 0).sum() / xp.maximum((reach > 0).sum(), 1))
     has_no_excuse = m.having(Mark.PASS) | m.having(Mark.LOOSE) | m.having(Mark.INACCURATE) | m.having(Mark.SWAMPED)
     swamped = units.swamped | m.having(Mark.SWAMPED)
@@ -93,14 +101,27 @@ class Summary:
     reach: float = 0.0
     sums: Sums | None = None
     gain: Gain | None = None
+    is_erratic: bool = False
     waiver: str = ""  # why it is no fault that it is inaccurate
 
     @classmethod
     def of(cls, found: Tally, shape: tuple[int, ...]) -> "Summary":
         place = tuple(map(int, np.unravel_index(found.position, shape))) if math.prod(shape) else ()
-        flags = map(bool, (found.has_signal, found.has_power, found.has_specials))
-        numbers = float(found.units), float(found.score), place, np.asarray(found.truth), float(found.error)
-        return cls(found.counts, *numbers, *flags, float(found.reach), found.sums, found.gain)  # type: ignore[arg-type, call-arg]
+        return cls(
+            found.counts,
+            units=float(found.units),
+            score=float(found.score),
+            place=place,
+            truth=np.asarray(found.truth),
+            error=float(found.error),
+            has_signal=bool(found.has_signal),
+            has_power=bool(found.has_power),
+            has_specials=bool(found.has_specials),
+            reach=float(found.reach),
+            sums=found.sums,
+            gain=found.gain,
+            is_erratic=bool(found.is_erratic),
+        )
 
     @classmethod
     def all_marked(cls, mark: Mark, count: int) -> "Summary":
@@ -115,6 +136,7 @@ class Summary:
             has_signal=self.has_signal or other.has_signal,
             has_power=self.has_power or other.has_power,
             has_specials=self.has_specials or other.has_specials,
+            is_erratic=self.is_erratic or other.is_erratic,
             reach=max(self.reach, other.reach),
             sums=sums,
             gain=self.gain + other.gain if self.gain and other.gain else self.gain or other.gain,

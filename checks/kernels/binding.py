@@ -19,7 +19,7 @@ from checks.core.markers import Described
 from checks.frameworks.jax.backend import Device
 from checks.frameworks.jax.devices import judging_device
 from checks.frameworks.modules import Stored, matched
-from checks.frameworks.registry import adapter, framework_of, place_of
+from checks.frameworks.registry import adapter, framework_of, part_of, place_of
 from checks.truth.reading import holds_torch_modules, reading_of
 from checks.truth.reference import JaxReference, Reference, op_of, reference_for
 from refops.toolkit import declaration_of, is_array, is_key, to_numpy
@@ -145,7 +145,8 @@ def _without_its_array(leaf: Leaf) -> Leaf:
 
 def names_of(function: Any, count: int) -> list[str]:
     """A module's are those of its `forward`."""
-    function = getattr(function, "_orig_mod", function)
+    if framework_of(function) == "torch":
+        function = part_of("torch", "modules").uncompiled(function)
     return argument_names(getattr(function, "forward", function), count, "arg{}")
 
 

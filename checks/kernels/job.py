@@ -68,6 +68,7 @@ class Job:
     writes: tuple[str | int, ...] = ()
     sizes: Any = None
     is_a_solution: bool = False  # of a problem file: nothing is due of it beyond the value at the examples' shape
+    without_gradient: tuple[int, ...] = ()  # the arrays for which a solution gives none
     only_plain_gradients: bool = False  # the other cases are judged by their value alone
     remarks: tuple[str, ...] = ()  # for the report
     title: Topic | None = None  # what to call the op and the subject, if not by their own names
@@ -128,6 +129,7 @@ class Job:
     def call(self) -> Call:
         spec, own = self.suite.spec, self.truth.call
         roles = {name: Role.TARGET if arg.role == "target" else Role.DATA for name, arg in spec.args.items()}
+        roles |= {list(roles)[i]: Role.FIXED for i in self.without_gradient}
         if self.binding and self.examples:
             call, given = self.binding.call, iter(roles.items())
             leaves = [leaf if leaf.role is Role.SETTING else _in_its_role(leaf, *next(given)) for leaf in call.leaves]
@@ -261,4 +263,4 @@ class Job:
 
 
 def _in_its_role(leaf: Leaf, name: str, role: Role) -> Leaf:
-    return Leaf(name, role if leaf.role is Role.DATA else leaf.role)
+    return Leaf(name, role if leaf.role is Role.DATA or role is Role.FIXED else leaf.role)

@@ -29,6 +29,14 @@ def _is_deliberate(error: BaseException) -> bool:
     return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
 
 
+def _is_meant(error: BaseException) -> bool:
+    """An error that only passes on a crash is that crash. But a lookup that fails is a way to say what is supported."""
+    earlier = error.__cause__ or error.__context__
+    if mentions(error, (*_NO_KERNEL, *_OF_THE_LAYOUT, *_OF_FLOAT8)):
+        return True
+    return _is_deliberate(error) and (earlier is None or isinstance(earlier, KeyError) or _is_meant(earlier))
+
+
 def is_refusal(error: BaseException, case: Case) -> bool:
     """Of a generated shape, layout or way of calling. An empty batch must work, and a device error is never meant."""
     if is_a_device_error(error) or "empty" in case.families:
@@ -37,4 +45,4 @@ def is_refusal(error: BaseException, case: Case) -> bool:
         return True
     if "twice" in case.families and mentions(error, _SPENT):
         return True
-    return mentions(error, (*_NO_KERNEL, *_OF_THE_LAYOUT, *_OF_FLOAT8)) or _is_deliberate(error)
+    return _is_meant(error)

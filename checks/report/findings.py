@@ -5,13 +5,14 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from checks.core.case import PLAIN
+from checks.core.case import PLAIN, SHAPE_FAMILIES, SIZE_FAMILIES, families_of
 from checks.core.result import Result
 from checks.core.words import Kind, Mode, Quantity, Verdict
 
 _WRONG = (Kind.INACCURATE, Kind.INFINITY, Kind.NAN)  # overflow, cancellation and stray reads each show as any of these
 _OF_THE_NUMBERS = (*_WRONG, Kind.NAN_DROPPED, Kind.INVALID_SUBGRADIENT)
 _OF_THE_FORM = (Kind.SHAPE, Kind.DTYPE, Kind.DEVICE, Kind.OVERWRITTEN)
+_FAR_WORSE = 10  # times the error on the plain case
 
 
 def _is_value(result: Result) -> bool:
@@ -30,6 +31,23 @@ def _where(result: Result) -> tuple[Any, ...]:
     return result.subject, result.op, repr(result.params), result.dtype, result.device, _family(result)
 
 
+def _trigger(result: Result) -> str:
+    """What is unusual about its case. Faults that different things bring out are different faults."""
+    families = families_of(result.case)
+    if families & (SHAPE_FAMILIES - SIZE_FAMILIES):
+        return "layout"
+    return "size" if families & SIZE_FAMILIES else "values"
+
+
+def _is_far_worse(result: Result, plain: Result) -> bool:
+    """Hard values and long sums magnify a fault that the plain case has, but another layout does not."""
+    if _trigger(result) != "layout" or plain.kind != Kind.INACCURATE:
+        return False
+    if result.error and plain.error:
+        return result.error > _FAR_WORSE * plain.error
+    return result.units > _FAR_WORSE * plain.units > 0
+
+
 def _symptom(result: Result) -> tuple[Any, ...]:
     if result.verdict == Verdict.UNSUPPORTED:
         return result.quantity, result.message
@@ -38,7 +56,7 @@ def _symptom(result: Result) -> tuple[Any, ...]:
     if result.kind in _OF_THE_FORM:
         return result.kind, result.symptom
     kind = _WRONG if result.verdict == Verdict.FAIL and result.kind in _WRONG else result.kind
-    return _is_value(result), kind, result.symptom
+    return _is_value(result), kind, result.symptom, _trigger(result) if kind is _WRONG else ""
 
 
 class _Roots:
@@ -53,7 +71,8 @@ class _Roots:
     def of(self, result: Result) -> Result:
         root = self._by_case.get((_where(result), result.case))
         root = root or self._by_cause.get((result.subject, result.op, result.cause), result)
-        return self._plain.get((_where(root), True)) or self._plain.get((_where(root), _is_value(root)), root)
+        plain = self._plain.get((_where(root), True)) or self._plain.get((_where(root), _is_value(root)))
+        return plain if plain and not _is_far_worse(root, plain) else root
 
 
 def fold(results: Iterable[Result]) -> list[Result]:

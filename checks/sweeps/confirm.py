@@ -8,6 +8,7 @@ import numpy as np
 from checks.core.case import Case
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
+from checks.frameworks.function import Function
 from checks.judge.causes import likely_cause
 from checks.judge.judgement import Judgement
 from checks.judge.marks import Mark
@@ -23,6 +24,8 @@ from refops.toolkit import widen
 _EXCUSED = (Mark.NOT_HELD, Mark.STEEP, Mark.CONVENTION, Mark.SUBGRADIENT)
 _FIRST_BATCH = 512  # rows; a fault nearly always shows among these, and the rest need not be judged
 _STAND_INS = 3  # a binade's worst input may be a kink; then its next row stands in, so many times
+_CANDIDATES, _SAMPLE = 2**20, 2**13  # patterns that are drawn for the statistics, and the most that are judged
+_MODERATE = 2**-4, 2**3  # where most functions bend. Among all bit patterns, a fault there would be drowned.
 _BY_SEVERITY = [Verdict.PASS, Verdict.NOTE, Verdict.FAIL]
 
 
@@ -61,6 +64,25 @@ class Confirmer:
             ulps[part] = np.abs(widen(actual[part]) - truth) * inverse_ulp(np, truth, screen.format)
             self._keep_if_worse(judgement, outputs)
         return marks, ulps
+
+    def judge_fair_samples(self, function: Function, quantity: Quantity) -> None:
+        """In a half type, all results can be off and each be within its tolerance. Only statistics show that."""
+        screen, span = self.passes.screen, self.passes.span
+        if not screen.value.precision.has_statistics:
+            return
+        rng = np.random.default_rng(0)
+        numbers = span.start + rng.choice(len(span), min(len(span), _CANDIDATES), replace=False)
+        arrays = patterns(numbers, screen.dtype, screen.arity)
+        sizes = abs(np.stack(list(map(widen, arrays))))
+        ordinary = is_ordinary(np, self.job.truth.spec, screen.format, list(map(widen, arrays)))
+        for among in (np.isfinite(sizes), (sizes > _MODERATE[0]) & (sizes < _MODERATE[1])):
+            chosen = np.flatnonzero(ordinary & among.all(0))[:_SAMPLE]
+            if len(chosen) and self.seen.verdict is not Verdict.FAIL:
+                case = Case("sweep", tuple(x[chosen] for x in arrays), (np.full(len(chosen), COTANGENT, screen.dtype),))
+                outputs = function.run(case, quantity).of(quantity)[: 1 if quantity is Quantity.VALUE else None]
+                judgement = judge(outputs, Expected(self.job.truth, case, quantity, self.job.precision))
+                if judgement.pattern and judgement.pattern[1].is_fault:
+                    self._keep_if_worse(judgement, outputs)
 
     def _keep_if_worse(self, judgement: Judgement, outputs: Sequence[np.ndarray | None]) -> None:
         seen = judgement.observation({self.job.devices[0]: outputs})

@@ -148,7 +148,7 @@ def run(job: Job, strict: bool = False, announce: Announce = lambda *where: None
     try:
         with contextlib.ExitStack() as stack, np.errstate(all="ignore"):
             functions = [stack.enter_context(_function(job, arity, device)) for device in job.devices]
-            return _conclude(job, *_first_pass(job, functions, span or range(2**bits), heard), strict)
+            return _conclude(job, functions[0], *_first_pass(job, functions, span or range(2**bits), heard), strict)
     except UsageError:
         raise
     except Unsupported as error:
@@ -216,14 +216,16 @@ def _other_modes(job: Job, passes: Passes) -> Iterator[Observation]:
                 yield _summary(confirmer, tables, 0)[1].in_mode(mode)
 
 
-def _conclude(job: Job, passes: Passes, tables: np.ndarray, strict: bool) -> Sweep:
+def _conclude(job: Job, function: Function, passes: Passes, tables: np.ndarray, strict: bool) -> Sweep:
     value, grad = Confirmer(job, passes), Confirmer(job, passes)
     _confirm([value, *(grad for _ in tables[1:])], tables)
+    value.judge_fair_samples(function, Quantity.VALUE)
     value_errors, plain = _summary(value, tables[:1], 0)
     others = [seen for seen in _other_modes(job, passes) if (seen.verdict, seen.kind) != (plain.verdict, plain.kind)]
     found = [(Quantity.VALUE, seen) for seen in (*passes.faults.values(), plain, *others)]
     grad_errors = None
     if len(tables) > 1:
+        grad.judge_fair_samples(function, Quantity.GRAD)
         grad_errors, seen = _summary(grad, tables[1:], 1)
         found.append((Quantity.GRAD, seen))
     results = [reported(job, "sweep", quantity, job.devices[0], seen) for quantity, seen in found]

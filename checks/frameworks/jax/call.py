@@ -11,9 +11,8 @@ import numpy as np
 
 from checks.core import trees
 from checks.core.call import argument_names
+from checks.core.closures import reachable, rebound
 from checks.core.formats import is_floating
-from checks.core.rebinding import rebound
-from checks.core.references import reachable
 from checks.frameworks.jax import modules
 from checks.frameworks.layers import joined
 from checks.frameworks.modules import Stored

@@ -9,9 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from checks.core.closures import leaves_in, reachable, rebound
 from checks.core.formats import is_floating
-from checks.core.rebinding import leaves_in, rebound
-from checks.core.references import reachable
 from checks.frameworks.jax.modules import is_module, leaves_of, with_leaves
 from refops.toolkit import is_key
 

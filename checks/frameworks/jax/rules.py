@@ -1,6 +1,7 @@
 """The calls in a JAX function whose derivatives are written by hand."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from jax.extend import core
 from checks.core.formats import is_floating
 from checks.core.patching import intercepted
 from checks.frameworks.jax.record import JaxOp, JaxRecorder
-from checks.frameworks.jax.shards import without_shards
+from checks.frameworks.jax.shards import by_itself, without_shards
 from checks.frameworks.layers import definition_of
 from checks.frameworks.model import Rule, Unseen
 from checks.program.step import Frame, Interpreter, Step
@@ -94,8 +95,19 @@ class _Finder(Interpreter[Any]):
         fixed = op.eqn.params.get("num_consts", 0)
         wanted = [i for i, x in enumerate(inputs) if i >= fixed and _can_move(x)]
         if found and wanted:
-            function, plain = functools.partial(_as_traced, op, op.bind), _forward_of(op)
+            op, inputs = _on_the_first_shard(op, inputs)
+            function, plain = functools.partial(_as_traced, op, by_itself(op)), _forward_of(op)
             self.rules.append(Rule(*found, op.frames, op.module, function, plain, inputs, wanted))
+
+
+def _on_the_first_shard(op: JaxOp, inputs: list[Any]) -> tuple[JaxOp, list[Any]]:
+    """Inside a `shard_map`, the walk takes all shards as one batch. The rule was written for one of them."""
+    inside = [eqn for caller in op.callers if caller.primitive.name == "shard_map" for eqn in _inside(caller)]
+    for eqn in inside:
+        if eqn.primitive is op.eqn.primitive and eqn.source_info.traceback is op.eqn.source_info.traceback:
+            first = [x[(0,) * (x.ndim - v.aval.ndim)] for x, v in zip(inputs, eqn.invars, strict=True)]
+            return dataclasses.replace(op, eqn=eqn), first
+    return op, inputs
 
 
 def _can_move(x: Any) -> bool:

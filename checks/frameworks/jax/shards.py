@@ -1,12 +1,14 @@
 """A `shard_map` as a program for one device, in which the shards are a batch. So its steps can be seen."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
+from jax.sharding import PartitionSpec
 
 from checks.frameworks.jax.record import JaxOp
 from refops.toolkit import FlatJaxpr, JaxprWalker
@@ -83,3 +85,45 @@ def without_shards(equation: JaxOp, rules: bool = False) -> FlatJaxpr | None:
     for step in program.equations:
         step.backward = equation.backward
     return program
+
+
+class _WithoutShards(_InABatch):
+    def primitive(self, equation: JaxOp, inputs: list[Any]) -> Sequence[Any]:
+        if equation.primitive == "shard_map" and (flat := without_shards(equation)):
+            return flat.run(inputs, self)
+        return equation.bind(inputs)
+
+
+def _on_one_device(function: Callable[..., Any], *trees: Any) -> Any:
+    closed, like = jax.make_jaxpr(function, return_shape=True)(*trees)
+    results = FlatJaxpr(closed, equation=JaxOp).run(jax.tree.leaves(trees), _WithoutShards())
+    return jax.tree.unflatten(jax.tree.structure(like), results)
+
+
+def _in_its_mesh(equation: JaxOp, mesh: Any, operands: Sequence[Any]) -> list[Any]:
+    """Every shard gets the same operands, and the first one's results count."""
+    varying = [tuple(v.aval.mat.varying) for v in equation.eqn.invars]
+    shards = [math.prod(mesh.shape[name] for name in names) for names in varying]
+    copies = [jnp.broadcast_to(x, (count, *x.shape)) for x, count in zip(operands, shards, strict=True)]
+    mapped = jax.shard_map(
+        lambda *blocks: [y[None] for y in equation.bind([x[0] for x in blocks])],
+        mesh=mesh,
+        in_specs=tuple(PartitionSpec(names or None) for names in varying),
+        out_specs=PartitionSpec(mesh.axis_names),
+    )
+    return [y[0] for y in mapped(*copies)]
+
+
+def by_itself(equation: JaxOp) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Binds a step that has a rule. One whose types name the axes of a mesh is differentiated inside that mesh."""
+    maps = [eqn for eqn in equation.callers if eqn.primitive.name == "shard_map" and eqn.params["check_vma"]]
+    if not maps:
+        return equation.bind
+    sharded = functools.partial(_in_its_mesh, equation, maps[-1].params["mesh"].abstract_mesh)
+
+    def gradients(operands: Sequence[Any], cotangents: Any) -> Any:
+        return jax.vjp(sharded, operands)[1](cotangents)
+
+    function = jax.custom_vjp(functools.partial(_on_one_device, sharded))
+    function.defvjp(lambda operands: (function(operands), operands), functools.partial(_on_one_device, gradients))
+    return function

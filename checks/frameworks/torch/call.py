@@ -10,12 +10,13 @@ import torch
 
 from checks.core import trees
 from checks.core.call import argument_names
-from checks.core.references import reachable
+from checks.core.closures import reachable
 from checks.frameworks.function import host_random_state_kept
 from checks.frameworks.layers import code_of, joined
 from checks.frameworks.modules import Stored
-from checks.frameworks.torch import private, state
-from checks.frameworks.torch.modules import plain_path, uncompiled
+from checks.frameworks.torch import private
+from checks.frameworks.torch.bound import Bound, plain_path, tensors_of
+from checks.frameworks.torch.modules import uncompiled
 from checks.frameworks.torch.tensors import is_floating_tensor, is_plain, require_unsharded
 
 _SHARED = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor)  # kept as they are, and put back afterwards
@@ -43,12 +44,11 @@ class TorchCall:
         self._roots: dict[str, torch.nn.Module] = {}  # by prefix
         self._used: set[str] = set()
         self._prefixes: dict[int, str] = {}
-        things = {"": fn, **self.arguments}
-        roots = state.outermost_modules(things)
-        for name, module in roots.items():
-            self._add(name if len(roots) > 1 else "", module)
+        self._bound = Bound(fn, self.arguments)
+        for name, module in self._bound.modules.items():
+            self._add(name if len(self._bound.modules) > 1 else "", module)
         given = {id(x) for _, x in self.tensor_arguments()}
-        self._closed_over = [(name, x) for name, x in reachable(things) if torch.is_tensor(x) and id(x) not in given]
+        self._closed_over = [(name, x) for name, x in self._bound.of_kind(torch.Tensor) if id(x) not in given]
 
     def _add(self, prefix: str, root: torch.nn.Module) -> None:
         self._roots[prefix] = root
@@ -67,11 +67,9 @@ class TorchCall:
     def tensor_arguments(self) -> list[tuple[str, torch.Tensor]]:
         return [(trees.name_of_path(path), x) for path, x in trees.leaves(self.arguments) if torch.is_tensor(x)]
 
-    def _in_modules(self, prefixes: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        for prefix in prefixes:
-            for name, x in (*self._roots[prefix].named_parameters(), *self._roots[prefix].named_buffers()):
-                if not torch.nn.parameter.is_lazy(x):
-                    yield joined(prefix, plain_path(name)), x
+    def _in_modules(self, prefixes: Collection[str]) -> list[tuple[str, torch.Tensor]]:
+        found = tensors_of({prefix: self._roots[prefix] for prefix in prefixes})
+        return [(name, x) for name, x in found if not torch.nn.parameter.is_lazy(x)]
 
     def buffers(self) -> dict[str, torch.Tensor]:
         """The floating state of its modules, as it is now."""
@@ -141,12 +139,11 @@ class TorchCall:
     @contextlib.contextmanager
     def kept(self, trained: Collection[str] | None) -> Iterator[None]:
         """Around a run. The parameters in `trained` need a gradient for it, even if they are frozen."""
-        tensors, things = [x for _, x in self.tensors], (self.fn, self.arguments)
+        tensors = [x for _, x in self.tensors]
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(list({x.device for x in tensors if x.is_cuda})))
             stack.enter_context(host_random_state_kept())
-            stack.enter_context(state.attributes_kept(things))
-            stack.enter_context(state.unchanged(*things))
+            stack.enter_context(self._bound.kept())
             for _, x in (*self.tensor_arguments(), *self._closed_over):
                 if x.is_leaf and x.requires_grad:
                     stack.callback(setattr, x, "grad", x.grad)

@@ -17,9 +17,10 @@ from checks.core.layouts import Layout
 from checks.core.words import Quantity
 from checks.frameworks.backend import Backend
 from checks.frameworks.function import ONE_AT_A_TIME, Evaluation, Function, Outcome, Pullback, flatten
-from checks.frameworks.torch import autograd, dynamo, modules, private, state, tensors
+from checks.frameworks.torch import autograd, dynamo, modules, private, tensors
 from checks.frameworks.torch.arrays import TorchArrays
 from checks.frameworks.torch.backend import TorchBackend
+from checks.frameworks.torch.bound import Bound
 from checks.frameworks.torch.guard import Guard
 from checks.frameworks.torch.model_record import ModelRecorder
 from checks.frameworks.torch.poison import Poison
@@ -49,30 +50,42 @@ def _conjugate(x: Any) -> Any:
     return np.asarray(np.conj(x)) if np.iscomplexobj(x) else x
 
 
+@contextlib.contextmanager
+def _continuing(states: list[torch.Tensor], device: torch.device) -> Iterator[None]:
+    """The random generators go on from `states`, which afterwards holds where they got to."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    for generator, own in zip(generators, states, strict=False):
+        generator.set_state(own)
+    try:
+        yield
+    finally:
+        states[:] = [generator.get_state() for generator in generators]
+
+
 class TorchFunction(TorchArrays, Function):
     library = "PyTorch"
     has_inference_mode = True
     stored_in = staticmethod(modules.stored_in)
-    attributes_kept = staticmethod(state.attributes_kept)
 
     def __init__(self, fn: Any, call: Call, device: str) -> None:
         super().__init__(callable_of(fn), call, device)
-        self._users_own, self._compilations = fn, dynamo.Compilations()
+        settings = {leaf.name: leaf.value for leaf in call.leaves if leaf.role is Role.SETTING}
+        self._bound, self._compilations = Bound(fn, settings), dynamo.Compilations()
         self._poison: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self._is_held, self._random_state = False, list[torch.Tensor]()
         self._slots = modules.Slots(fn, call)
 
     def __enter__(self) -> Self:
         with ONE_AT_A_TIME:
-            self._cleanup.enter_context(self._unchanged())
+            self._cleanup.enter_context(self._bound.kept())
             self._cleanup.callback(self._compilations.forget)
         return super().__enter__()
 
-    @contextlib.contextmanager
-    def _unchanged(self) -> Iterator[None]:
-        settings = [leaf.value for leaf in self.call.leaves if leaf.role is Role.SETTING]
-        with state.unchanged(self._users_own, *settings), self._slots.kept():
-            yield
+    @staticmethod
+    def attributes_kept(fn: Any) -> contextlib.AbstractContextManager[None]:
+        return Bound(fn).attributes_kept()
 
     def unlike(self, first: Evaluation, others: Sequence[Evaluation]) -> list[Evaluation]:
         """With one wait for the device in all."""
@@ -134,7 +147,7 @@ class TorchFunction(TorchArrays, Function):
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng([self._device] if on_gpu else []))
             if self.advances_random_state:
-                stack.enter_context(state.continuing(self._random_state, self._device))
+                stack.enter_context(_continuing(self._random_state, self._device))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
             stack.enter_context(self._compilations.watched())
@@ -193,9 +206,14 @@ class TorchFunction(TorchArrays, Function):
     def _as_it_is_now(self, position: int, given: Any) -> Any:
         return self._slots.current(position, given)
 
-    def has_own_backward(self, arrays: Sequence[Any]) -> bool:
+    def gradients_given(self, arrays: Sequence[Any]) -> dict[int, bool]:
         chosen = [i for i, x in enumerate(arrays) if self._is_differentiated(i, x)]
-        return autograd.has_own_rule(self.begin(arrays, chosen)[0])
+        with self.scope(), self._settings():
+            values, backward = autograd.begin(self.flat, arrays, chosen)
+            if autograd.has_own_rule(values):
+                return dict.fromkeys(chosen, True)
+            found = backward([torch.ones_like(y) for y in values if is_floating_tensor(y)])
+        return {i: gradient is not None for i, gradient in zip(chosen, found, strict=True)}
 
     def without_waiting(self, stale: Sequence[Any], arrays: Sequence[Any]) -> Evaluation | None:
         """The stream is held up, so that whatever does not wait for it reads stale arguments, or writes too late."""

@@ -13,7 +13,7 @@ import torch
 from checks.core import trees
 from checks.core.call import argument_names
 from checks.core.case import Like
-from checks.core.references import reachable
+from checks.core.closures import reachable
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side, Visit
 from checks.frameworks.torch import private
 from checks.frameworks.torch.call import holds_tensors

@@ -11,12 +11,12 @@ import torch
 from checks.core import trees
 from checks.core.call import Call, Role, argument_names
 from checks.core.case import Operands
+from checks.core.closures import reachable
 from checks.core.layouts import AnyLayout, Layout
-from checks.core.references import reachable
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Outcome, host_random_state_kept
 from checks.frameworks.model import LeftOut, Model, Rule
-from checks.frameworks.torch import autograd, dynamo, hooks, private, state
+from checks.frameworks.torch import autograd, dynamo, hooks, private
 from checks.frameworks.torch.embeddings import TrueSlopes
 from checks.frameworks.torch.function import TorchFunction, callable_of
 from checks.frameworks.torch.private import pytree
@@ -45,19 +45,17 @@ class TorchModel(TorchFunction, Model):
     _wide = _through_casts = _eager = _true_slopes = _borrows = False
     _is_a_gradient = False  # of another model, which puts the stand-ins in their places
     _stand_ins: StandIns
-    _referred_to: Sequence[tuple[str, Any]]  # by the function and its settings
 
     @classmethod
     def of_call(cls, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], closed_over: bool) -> Self:
         names = argument_names(getattr(fn, "forward", fn), len(args), "args[{}]")
         call = Call.of(names, args, kwargs, lambda x: Role.DATA if can_be_moved(x) else Role.SETTING)
-        settings = {leaf.name: leaf.value for leaf in call.leaves if leaf.role is Role.SETTING}
         stand_ins = StandIns(callable_of(fn), call, closed_over)
         trained = [(name, x) for name, x in stand_ins.parameters() if x.requires_grad and can_be_moved(x)]
         call = call.with_parameters([*stand_ins.inside_arguments(), *trained])
         tensors = [leaf.value for leaf in call.leaves if torch.is_tensor(leaf.value)]
         model = cls(fn, call, max(map(place_of, tensors), default="cpu"))
-        model._stand_ins, model._referred_to = stand_ins, reachable({"": fn, **settings})
+        model._stand_ins = stand_ins
         return model
 
     def given_arrays(self) -> tuple[np.ndarray, ...]:
@@ -91,21 +89,18 @@ class TorchModel(TorchFunction, Model):
         derivatives = [None if y is None else to_numpy(y) for y in found.derivatives]
         return Outcome([np.array(to_numpy(y)) for y in found.values], derivatives)
 
-    @contextlib.contextmanager
-    def _unchanged(self) -> Iterator[None]:
-        with super()._unchanged(), state.small_tensors_kept(thing for _, thing in self._referred_to):
-            yield
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._cleanup.enter_context(self._bound.small_tensors_kept())
+        return self
 
     @contextlib.contextmanager
     def _settings(self) -> Iterator[None]:
-        """Every call finds the same modules, and draws the same numbers from any generator."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(super()._settings())
-            stack.enter_context(self._stand_ins.kept())
-            stack.enter_context(host_random_state_kept())
-            for _, thing in self._referred_to:
-                if isinstance(thing, torch.Generator):
-                    stack.callback(thing.set_state, thing.get_state())
+        """Every call finds the same modules, and draws the same numbers from any generator.
+
+        A backward pass may run the forward pass again, so the stand-ins stay until that is over.
+        """
+        with super()._settings(), self._bound.attributes_kept(self._stand_ins.empty), host_random_state_kept():
             yield
 
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
@@ -142,7 +137,7 @@ class TorchModel(TorchFunction, Model):
         if strangers:  # those that the function makes itself are new at each call
             again = autograd.leaves_behind(self._watched()[0])
             strangers = [x for x in strangers if any(x is y for y in again)]
-        names, parameters = {id(x): name for name, x in self._referred_to}, self._stand_ins.parameters()
+        names, parameters = {id(x): name for name, x in self._bound.referred_to}, self._stand_ins.parameters()
         tensors = [*parameters, *((leaf.name, leaf.value) for leaf in self.call.leaves)]
         sparse = [name for name, x in tensors if is_floating_tensor(x) and not can_be_moved(x)]
         return LeftOut(

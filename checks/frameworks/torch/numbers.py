@@ -77,12 +77,5 @@ class TorchNumbers(Numbers):
         dtype = _computable(like.new_empty(0)).dtype
         return torch.randn(like.shape, generator=generator, dtype=dtype, device=like.device).to(like.dtype)
 
-    def as_a_direction(self, gradient: Any) -> Any:
-        return gradient
-
-    def widest_dtypes(self, x: Any) -> list[str]:
-        """A GPU kernel that accepts float64 usually computes in float32 all the same."""
-        return ["float32"] if x.is_cuda and x.dtype != torch.float64 else super().widest_dtypes(x)
-
 
 TORCH = TorchNumbers()

@@ -106,10 +106,6 @@ def is_saved(module: torch.nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def hook_tables(module: torch.nn.Module) -> list[Any]:
-    return [module._forward_hooks, module._forward_pre_hooks]
-
-
 # Autograd.
 
 running_node = torch._C._current_autograd_node  # None outside the backward pass

@@ -8,6 +8,8 @@ import torch
 from checks.frameworks.torch.function import TorchFunction
 from checks.frameworks.torch.private import Dropout, pytree
 
+_MOVE = 1 / 4  # far more than any rounding, and little enough to keep a model's numbers in their range
+
 
 def _made(make: Callable[[], Any], device: str, seed: int) -> Any:
     """On the device itself, since a CPU takes many seconds to draw a billion numbers."""
@@ -30,3 +32,27 @@ def drops_out(model: Any) -> bool:
 
 def inputs(make: Callable[[], Sequence[Any]], device: str, seed: int) -> list[Any]:
     return list(_made(make, device, seed))
+
+
+def _running_statistics(model: Any) -> list[torch.Tensor]:
+    buffers = model.named_buffers() if isinstance(model, torch.nn.Module) else []
+    return [x for name, x in buffers if name.rpartition(".")[2].startswith("running_")]
+
+
+def has_running_statistics(model: Any) -> bool:
+    return bool(_running_statistics(model))
+
+
+@torch.no_grad()
+def move_from_the_start(model: Any, solution: Any) -> None:
+    """Gives their parameters and running statistics other values. A fresh layer often does nothing at all.
+
+    Each new number follows from the old one alone, so the two stay alike however each names and lays out its arrays.
+    """
+    statistics = [x.clone() for x in _running_statistics(model)]
+    moved: dict[int, torch.Tensor] = {}
+    for module in (one for one in (model, solution) if isinstance(one, torch.nn.Module)):
+        alike = [x for x in module.buffers() if any(torch.equal(x.flatten().to(y), y.flatten()) for y in statistics)]
+        moved |= {id(x): x for x in (*module.parameters(), *alike) if x.is_floating_point()}
+    for x in moved.values():
+        x.copy_(torch.where(x == 0, _MOVE, x * (1 + _MOVE)))

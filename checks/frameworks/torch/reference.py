@@ -17,7 +17,7 @@ from checks.core.words import Quantity
 from checks.frameworks.backend import Backend
 from checks.frameworks.function import Evaluation
 from checks.frameworks.model import EagerFunction, Probed
-from checks.frameworks.torch import dynamo, private, state
+from checks.frameworks.torch import dynamo, private
 from checks.frameworks.torch.backend import TorchBackend
 from checks.frameworks.torch.function import TorchFunction
 from checks.frameworks.torch.hollow import Hollows, NeedsValues
@@ -88,8 +88,7 @@ class TorchAsReference(TorchFunction, EagerFunction):
         with self.scope(), contextlib.ExitStack() as stack:
             self._device = device
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            stack.enter_context(state.attributes_kept(self._users_own))
-            stack.enter_context(self._unchanged())
+            stack.enter_context(self._bound.kept())
             stack.enter_context(torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH))
             stack.enter_context(dynamo.in_plain_ops())
             yield

@@ -9,8 +9,8 @@ import torch
 
 from checks.core import trees
 from checks.core.call import name_of
+from checks.core.closures import reachable
 from checks.core.errors import is_out_of_memory
-from checks.core.references import reachable
 from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, Visit, Visits, code_of
 from checks.frameworks.modules import Stored
 from checks.frameworks.torch import autograd, dynamo, hooks, private, rules

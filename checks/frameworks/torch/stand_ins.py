@@ -1,23 +1,20 @@
 """Runs a call on stand-ins for its tensors, so that they can be moved and the user's own are never written to.
 
-In a module they are exchanged in place, and put back afterwards: a copy of it would lose compiled code, and many cannot
-be copied. Anything else that holds a tensor is copied.
+In a module they are exchanged in place. Anything else that holds a tensor is copied.
 """
 
-import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from checks.core.call import Call, Role
-from checks.core.rebinding import leaves_in, rebound
-from checks.core.references import reachable
+from checks.core.closures import leaves_in, reachable, rebound
 from checks.frameworks.torch import private
-from checks.frameworks.torch.modules import modules_of, plain_path, require_a_shape
-from checks.frameworks.torch.state import outermost_modules
+from checks.frameworks.torch.bound import Bound, parts_of, places_in, tensors_of
+from checks.frameworks.torch.modules import modules_of, require_a_shape
 from checks.frameworks.torch.tensors import is_floating_tensor, is_plain
 
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
@@ -43,11 +40,6 @@ def _is_state(name: str, value: Any) -> bool:
     return type(value) in (list, dict, set) or bool(_tensors_in(name, value))
 
 
-def _tables_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
-    """Where a forward pass may put something, such as a hook at its first call."""
-    return [vars(module), *private.tensor_tables(module), *private.hook_tables(module)]
-
-
 class StandIns:
     """With `closed_over`, also for the modules and parameters that the function only refers to."""
 
@@ -56,18 +48,14 @@ class StandIns:
         settings = {leaf.name: leaf.value for leaf in call.leaves if leaf.role is Role.SETTING}
         self._modules = modules_of(fn, call)
         if closed_over:
-            found = outermost_modules({"": fn, **settings})
-            self._modules += [(f"{name}." if name else "", module) for name, module in found.items()]
-        self._parts = list({id(part): part for _, module in self._modules for part in module.modules()}.values())
-        tables = [table for part in self._parts for table in private.tensor_tables(part)]
-        self._places = [(table, name, x) for table in tables for name, x in table.items()]
-        self._state = [(part, name, x) for part in self._parts for name, x in vars(part).items() if _is_state(name, x)]
+            self._modules = {**self._modules, **Bound(fn, settings).modules}
+        self._places, parts = places_in(self._modules.values()), parts_of(self._modules.values())
+        self._state = [(part, name, x) for part in parts for name, x in vars(part).items() if _is_state(name, x)]
         self._containers = {name: x for name, x in settings.items() if not callable(x) and not _is_leaf(x)}
         # One without a tensor is not copied, but may be filled, as an empty cache of keys and values is.
         empty = {name: x for name, x in self._containers.items() if not leaves_in(name, x, _is_leaf)}
         inside = [x for _, x in reachable(empty) if not callable(x) and not inspect.ismodule(x)]
-        self._lists = [x for x in inside if type(x) is list]
-        self._attributes = [vars(x) for x in inside if hasattr(x, "__dict__")]
+        self.empty = [*(x for x in inside if type(x) is list), *(vars(x) for x in inside if hasattr(x, "__dict__"))]
         self._loose: list[tuple[str, torch.Tensor]] = []
         if closed_over:
             functions = {"": fn} | {name: x for name, x in settings.items() if callable(x)}
@@ -76,7 +64,7 @@ class StandIns:
 
     def parameters(self) -> list[tuple[str, torch.Tensor]]:
         """Each once, frozen or not, unless it is an argument too."""
-        found = [(prefix + plain_path(name), x) for prefix, one in self._modules for name, x in one.named_parameters()]
+        found = [(name, x) for name, x in tensors_of(self._modules) if isinstance(x, torch.nn.Parameter)]
         for name, x in found:
             require_a_shape(name, x)
         arguments = {id(leaf.value) for leaf in self._call.arrays}
@@ -92,27 +80,10 @@ class StandIns:
         taken = {id(x) for _, x in self.parameters()}
         return [(name, x) for name, x in found if can_be_moved(x) and id(x) not in taken]
 
-    @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
-        """Around a forward pass and its backward pass, which may run the forward pass again."""
-        tables = [table for part in self._parts for table in _tables_of(part)]
-        tables += self._attributes
-        before, items = list(map(dict, tables)), list(map(list, self._lists))
-        try:
-            yield
-        finally:
-            for table, old in zip(tables, before, strict=True):
-                for added in set(table.keys()) - old.keys():
-                    del table[added]
-                for name, x in old.items():  # a scripted module's tables have no `update`
-                    table[name] = x
-            for own, old_items in zip(self._lists, items, strict=True):
-                own[:] = old_items
-
     def call_with_stand_ins(
         self, call: Call, arrays: Sequence[Any], copy_of: Callable[[torch.Tensor], torch.Tensor]
     ) -> Any:
-        """The function's result with `arrays` in their places, and `copy_of` each other tensor. Use it in `kept`."""
+        """The function's result with `arrays` in their places, and `copy_of` each other tensor."""
         arguments = set(call.leaves[: call.tree.num_leaves])
         made = {id(leaf.value): x for leaf, x in zip(call.arrays, arrays, strict=True) if leaf not in arguments}
         loose = {id(x) for _, x in self._loose}

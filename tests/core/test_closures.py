@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from checks.core.rebinding import leaves_in, rebound
+from checks.core.closures import leaves_in, rebound
 
 GLOBAL = 1j
 Pair = collections.namedtuple("Pair", "first second")

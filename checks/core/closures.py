@@ -1,4 +1,4 @@
-"""A function with other things in the place of those that it closes over. The function itself stays as it is."""
+"""What a function refers to, and a copy of the function that refers to other things."""
 
 import contextlib
 import copy
@@ -7,18 +7,19 @@ import functools
 import inspect
 import types
 from collections import UserDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 _DEPTH = 6  # references to follow: through a few wrappers and containers, not into whole libraries
 _PLAIN = (str, bytes, int, float, type(None), type, types.ModuleType)
 
 
-def _globals_read_by(code: types.CodeType) -> Iterator[str]:
-    yield from (one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _globals_read_by(constant)
+@functools.lru_cache(maxsize=2**12)
+def _globals_read_by(code: types.CodeType) -> tuple[str, ...]:
+    """Also those that a comprehension or an inner function reads."""
+    own = [one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"]
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return (*own, *(name for one in inner for name in _globals_read_by(one)))
 
 
 def _defaults_of(function: types.FunctionType) -> dict[str, Any]:
@@ -56,7 +57,8 @@ def _function_with(function: types.FunctionType, new: dict[str, Any]) -> types.F
 
 
 def _parts_of(thing: Any) -> dict[Any, Any]:
-    if isinstance(thing, _PLAIN) or hasattr(type(thing), "dtype"):
+    """An array has none. Nor has a PyTorch module, which lists its contents itself."""
+    if isinstance(thing, _PLAIN) or hasattr(type(thing), "dtype") or hasattr(type(thing), "named_modules"):
         return {}
     if inspect.isfunction(thing):
         return _variables_of(thing)
@@ -98,6 +100,20 @@ def _name_of_part(thing: Any, name: str, key: Any) -> str:
     if inspect.ismethod(thing) or (isinstance(thing, functools.partial) and isinstance(key, int)):
         return name
     return f"{name}.{key}".removeprefix(".")
+
+
+def reachable(things: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """These, and then what they refer to. Each comes once, with the name of the variable or attribute that holds it."""
+    found: dict[int, tuple[str, Any]] = {}
+    layer = list(things.items())
+    for _ in range(_DEPTH):
+        fresh = [found.setdefault(id(thing), (name, thing)) for name, thing in layer if id(thing) not in found]
+        layer = []
+        for name, thing in fresh:
+            for key, part in _parts_of(thing).items():
+                is_an_attribute = isinstance(key, str) and not isinstance(thing, dict | UserDict)
+                layer.append((key if is_an_attribute else _name_of_part(thing, name, key), part))
+    return list(found.values())
 
 
 def rebound(name: str, thing: Any, is_leaf: Callable[[Any], bool], change: Callable[[str, Any], Any]) -> Any:
