@@ -32,19 +32,22 @@ def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
         torch = sys.modules.get("torch")
         if torch is None or isinstance(function, Op):
             return _in_jax(function, args, kwargs)
-        if isinstance(function, torch.nn.Module):
+        leaves = jax.tree.leaves((args, kwargs))
+        has_tensors = any(map(torch.is_tensor, leaves))
+        if isinstance(function, torch.nn.Module) or (
+            has_tensors and import_checks("truth.oracle").takes_tensors(function, args, kwargs)
+        ):
             return import_checks("truth.oracle").evaluate(function, args, kwargs)
         try:
             return _in_jax(function, args, kwargs)
         except Exception as error:
-            leaves = jax.tree.leaves((args, kwargs))
             if any(isinstance(x, jax.core.Tracer) for x in leaves):
                 raise
             as_jax = error
         try:
             return import_checks("truth.oracle").evaluate(function, args, kwargs)
         except Exception:
-            if any(map(torch.is_tensor, leaves)):
+            if has_tensors:
                 raise
         raise as_jax
 
@@ -97,6 +100,8 @@ def to_numpy(x: Any) -> np.ndarray:
     if hasattr(x, "resolve_conj"):  # autograd and lazily conjugated tensors cannot be exported as they are
         x = x.detach().resolve_conj().resolve_neg().cpu()
         name = str(x.dtype).removeprefix("torch.")
+        if name == "complex32":
+            raise ValueError("NumPy has no complex32, so refops cannot judge it. Cast the tensor to complex64.")
         if name == "bfloat16" or name.startswith("float8"):  # PyTorch cannot hand these to NumPy
             return x.float().numpy().astype(name)
         return x.numpy()

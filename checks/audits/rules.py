@@ -42,10 +42,12 @@ def _checked(rule: Rule, due: Due) -> list[Observation]:
         return []
     due.judged(item)
     where = "Its backward is at {}:{}.".format(*rule.written)
+    names = {f"args[{position}]": f"input{i}" for i, position in enumerate(rule.wanted)}  # as they are saved
     faults = [
         seen.but(
             message=f"Its backward is not the derivative of its forward. {seen.message}",
             evidence=(*seen.evidence, where),
+            argument=names.get(seen.argument, seen.argument),
             at=(),
         )
         for seen in faults

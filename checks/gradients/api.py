@@ -23,17 +23,13 @@ from checks.gradients.own_dtype import is_half
 from checks.gradients.real_map import Arrays, to_real
 from checks.gradients.rules import has_reverse_mode
 from checks.gradients.runs import topic_of
-from checks.judge.due import Due, Item, gradient_of
+from checks.judge.due import Due, Item
 from checks.report.report import Report
 
 _LARGE = 120  # the largest magnitude of the edge case "large": beyond where eˣ overflows in float32
 _FEW_ARGUMENTS = 4  # up to so many, each also takes an edge by itself
 # What PyTorch says to a backward pass inside the function, or to the one that follows it.
 _RUNS_BACKWARD_ITSELF = ("does not require grad", "backward through the graph a second time")
-_OUT_OF_REACH = (
-    "the function holds it where it cannot be moved, as inside compiled code. Pass it, or its module, as an argument, "
-    "or leave it out with `skip=`."
-)
 
 
 def assert_gradients(
@@ -55,19 +51,15 @@ def assert_gradients(
     __tracebackhide__ = True
     if not isinstance(order, int) or order < 1:
         raise UsageError(f"The order must be 1 or more, not {order!r}.")
-    seed, skip = checked_seed(seed), scope.patterns_in(skip)
+    seed = checked_seed(seed)
     with model_of(fn, args, kwargs, closed_over=True) as whole, np.errstate(all="ignore"), _only_a_forward_pass(whole):
         whole.require_arrays()
         left_out = whole.left_out()
         skipped = scope.skipped(skip, whole.call.names, [*left_out.fixed, *left_out.out_of_reach])
-        skipped_too = scope.matching(skip, left_out.out_of_reach)
         model, topic = whole.without(set(skipped)), topic_of(whole)
         maps, results = Maps(model, bool(left_out.conventions)), []
         orders = [Item(Quantity.GRAD.at_order(n), f"its derivative of order {n}") for n in range(1, order + 1)]
-        out_of_reach = [gradient_of(name) for name in left_out.out_of_reach if name not in skipped_too]
-        due = Due([*orders, *out_of_reach])
-        for item in out_of_reach:
-            due.not_judged(item, _OUT_OF_REACH)
+        due = Due(orders)
         if not any(y.size for y in maps.native.outputs) or not any(x.size for x in maps.given):
             raise UsageError(f"{model.name} takes or returns no floating-point element, so it has no gradient.")
         for case, arrays in itertools.chain([(GIVEN, maps.given)], _edges(maps) if edges else []):
@@ -81,9 +73,7 @@ def assert_gradients(
                 _settle(due, orders, checked, maps)
         looks_right = not any(result.verdict == Verdict.FAIL for result in results)
         hidden = wrong_in_a_half_type(maps, seed) if looks_right and is_half(maps.own_format) else None
-        for seen in filter(
-            None, [hidden, *scope.observations([*skipped, *skipped_too], left_out, maps.format_of_constants)]
-        ):
+        for seen in filter(None, [hidden, *scope.observations(skipped, left_out, maps.format_of_constants)]):
             results.append(topic.result(GIVEN, Quantity.GRAD, model.device, seen))
     results += [topic.result(GIVEN, item.quantity, model.device, seen) for item, seen in due.left() if looks_right]
     report = Report(results)
@@ -155,7 +145,6 @@ def _located(found: Checked, maps: Maps, arrays: Arrays, seed: int) -> Observati
     if seen.verdict is not Verdict.FAIL or mode is Quantity.VALUE or seen.at:  # the judge's findings have their place
         return seen
     if (seen.kind, mode, order) == (Kind.NAN, Quantity.GRAD, 1):
-        lines = origin_of_nan(maps, arrays)
-    else:
-        lines = guilty_rule(maps, arrays, order, seed)
-    return seen.but(evidence=(*seen.evidence, *lines))
+        return seen.but(evidence=(*seen.evidence, *origin_of_nan(maps, arrays)))
+    lines, cause = guilty_rule(maps, arrays, order, seed)
+    return seen.but(evidence=(*seen.evidence, *lines), cause=seen.cause or cause)

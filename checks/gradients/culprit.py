@@ -61,20 +61,18 @@ def _located_in(rule: Rule, maps: Maps) -> tuple[str, ...]:
     return tuple(f"Located in {origin}".splitlines())
 
 
-def guilty_rule(maps: Maps, arrays: Arrays, order: int, seed: int) -> tuple[str, ...]:
-    """Each hand-written derivative is checked by itself, on the arguments that it got."""
+def guilty_rule(maps: Maps, arrays: Arrays, order: int, seed: int) -> tuple[tuple[str, ...], str]:
+    """Lines of evidence, and a cause. Each hand-written derivative is checked alone, on the arguments that it got."""
     try:
         found = maps.model.rules(maps.native.case(arrays).arrays)
     except Exception as error:
-        return (f"It could not be located: {describe(error)}",)
+        return (f"It could not be located: {describe(error)}",), ""
     for rule in found[:_MOST_RULES]:
-        if _faults_of(rule, order, seed):
-            return _located_in(rule, maps)
+        if faults := _faults_of(rule, order, seed):
+            return _located_in(rule, maps), faults[0].cause
     others = "a long sum in the half type" if is_half(maps.native.format) else "kinks that should cancel"
-    return (
-        f"No custom rule is wrong by itself. Look for a stop_gradient or detach, or for {others}.",
-        "If it is meant, leave the array out with `skip=`.",
-    )
+    advice = f"No custom rule is wrong by itself. Look for a stop_gradient or detach, or for {others}."
+    return (advice, "If it is meant, leave the array out with `skip=`."), ""
 
 
 def rules_of(maps: Maps) -> list[Rule]:

@@ -28,22 +28,15 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(_dotted(name), f"*{_dotted(pattern)}*")
 
 
-def patterns_in(skip: str | Iterable[str]) -> list[str]:
-    return list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-
-
-def matching(patterns: Sequence[str], names: Sequence[str]) -> list[str]:
-    return [name for name in names if any(_matches(name, pattern) for pattern in patterns)]
-
-
-def skipped(patterns: Sequence[str], names: Sequence[str], not_checked: Sequence[str]) -> list[str]:
+def skipped(skip: str | Iterable[str], names: Sequence[str], not_checked: Sequence[str]) -> list[str]:
     """Those of the `names` that `skip` matches. It may also name what is `not_checked` anyway."""
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise UsageError(f'`skip` takes names or patterns, such as "*.bias", not {type(pattern).__name__}.')
         if not any(_matches(name, pattern) for name in (*names, *not_checked)):
             raise unknown("name in `skip`:", pattern, names, f"It matches none of {_listed(names)}")
-    found = matching(patterns, names)
+    found = [name for name in names if any(_matches(name, pattern) for pattern in patterns)]
     if len(found) == len(names):
         raise UsageError(f"`skip` leaves out every array ({_listed(names)}), so nothing would be checked.")
     return found
@@ -65,6 +58,12 @@ def observations(skipped: Sequence[str], left_out: LeftOut, constants: Format) -
     if is_half(constants):
         message = f"Its rules have constants in {constants.name}, so an error below {constants.eps:.1%} did not count."
         found.append(Observation.remark(message))
+    if left_out.out_of_reach:
+        message = (
+            f"The gradients of {_listed(left_out.out_of_reach)} were not checked: the function holds them where they "
+            "cannot be moved, as inside compiled code. Pass them, or their module, as an argument."
+        )
+        found.append(_note(Kind.MISSING, message))
     for sentence in left_out.conventions:
         found.append(_note(Kind.CONVENTION, f"{sentence}, on purpose. It was checked without that option."))
     return found

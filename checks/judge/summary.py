@@ -70,7 +70,7 @@ def _with_power(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any, f
     least = tolerance.format.eps * size if tolerance.format else 0  # an exact result is still rounded to its format
     reach = xp.where(size > xp.maximum(m.allowed, least), size / (m.allowed + error + least), 0)
     found = found._replace(has_signal=has_signal, has_power=has_power)
-    if truth.size >= _FEWEST_FOR_ERRATIC and not (xp is np and has_signal):
+    if len(departures) and truth.size >= _FEWEST_FOR_ERRATIC and not (xp is np and has_signal):
         totals = finite_part(xp, abs(departures[:DRAWS])).reshape(DRAWS, -1).sum(1)
         found = found._replace(is_erratic=(totals.max() > _ERRATIC * totals.min()) & (totals.min() > 0))
     found = found._replace(reach=xp.where(xp.isfinite(reach), reach, 0).sum() / xp.maximum((reach > 0).sum(), 1))

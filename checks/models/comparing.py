@@ -88,7 +88,7 @@ def _end_to_end(pair: Pair, recording: CandidateRun, own_results: dict[Port, Any
 
 
 def _other_masks(pair: Pair, recording: CandidateRun, own_results: dict[Port, Any]) -> list[Finding]:
-    """Between two layers, any mask stands for any other. In the final result it does not."""
+    """Between layers, any mask stands for any other. In the result, only one dtype's lowest number does."""
     numbers, found = pair.reference.numbers, []
     for other, own in own_results.items():
         port = recording.alignment.ports.get(other)
@@ -98,6 +98,7 @@ def _other_masks(pair: Pair, recording: CandidateRun, own_results: dict[Port, An
         precision, actual, due = precision_of(formats_of([given, own])), numbers.wide(given), numbers.wide(own)
         is_near = (actual == due) | (abs(actual - due) < precision.limit * precision.eps * abs(due))
         is_near |= numbers.not_finite(given) & (abs(due) >= Format.of(given.dtype).largest)
+        is_near |= (actual == -Format.of(given.dtype).largest) & (due == -Format.of(own.dtype).largest)
         if (where := both_mask(numbers.xp, actual, due) & ~is_near).any():
             place = numbers.first(where)
             shown = tuple(evidence.number(numbers.on_the_host(x[place]), "float32") for x in (actual, due))

@@ -50,14 +50,17 @@ def _settle_a_gradient(due: Due, item: Item, port: Port, outcome: Outcome) -> No
     """One that has no finding."""
     alignment = outcome.alignment
     ours = {leaf.name: leaf for leaf in alignment.candidate.leaves}
+    leaf = next(leaf for leaf in alignment.reference.leaves if leaf.name == port.name)
     if port not in alignment.ports:
-        leaf = next(leaf for leaf in alignment.reference.leaves if leaf.name == port.name)
         if not leaf.is_parameter or _is_held_otherwise(leaf, alignment):
             due.not_wanted(item)
         else:
             due.not_judged(item, "the candidate has no such parameter. If no gradient is wanted, pass order=0.")
     elif not all(ours[own.name].is_trained for own in alignment.partners_of(port)):
-        due.not_judged(item, "it is frozen in the candidate. Freeze it in both, or pass order=0.")
+        if leaf.is_parameter:
+            due.not_judged(item, "it is frozen in the candidate. Freeze it in both, or pass order=0.")
+        else:  # JAX differentiates every argument, and PyTorch only those that ask for it
+            due.not_wanted(item)
     elif any(one.crossing.passes for one in outcome.findings):  # neither side uses it, so its gradient is zero
         due.judged(item)
     else:
@@ -72,11 +75,13 @@ def _is_blunt(finding: Finding) -> bool:
 def left_unjudged(outcome: Outcome) -> list[tuple[Item, Observation]]:
     items, alignment = _items(outcome), outcome.alignment
     due, findings = Due(items.values()), [*outcome.findings, *outcome.compiled]
+    # An earlier layer's rounded result turns a truth of zeros into noise, which is still held to zero.
+    has_exact_inputs = len(alignment.visits) == 1
     for port, item in items.items():
         partners = alignment.partners_of(port) if port in alignment.ports else [port]
         is_a_gradient = port.side is Side.LEAF
         own = [one for one in findings if one.crossing.port in partners and bool(one.crossing.passes) == is_a_gradient]
-        if any(map(_is_blunt, own)):
+        if has_exact_inputs and any(map(_is_blunt, own)):
             due.not_judged(item, NO_POWER)
         elif own:
             due.judged(item)

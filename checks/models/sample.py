@@ -16,7 +16,7 @@ from checks.frameworks.numbers import Numbers
 from checks.models.closeness import Closeness, as_rows, both_mask
 from checks.models.measured import Suspect
 from checks.program.program import Program
-from checks.program.step import Tag
+from checks.program.step import StepKind, Tag
 from checks.program.survey import Survey, squares_in
 from checks.truth.computation import Pace
 from checks.truth.draws import Draws
@@ -92,7 +92,9 @@ class Sampled(Reference):
 
     def survey(self, arrays: Sequence[Any]) -> Survey:
         program, are_values = self.segment.program, all(one.suspect.is_value for one in self._samples.values())
-        return Survey(program.kinds, program.tags, squares=squares_in(program.steps) if are_values else 0)
+        may_be_a_norm = Tag.UNSEEN in program.tags and StepKind.PRODUCT not in program.kinds
+        squares = max(squares_in(program.steps), int(may_be_a_norm))
+        return Survey(program.kinds, program.tags, squares=squares if are_values else 0)
 
     def is_differentiated(self, quantity: Quantity) -> bool:
         return self.segment.is_differentiated

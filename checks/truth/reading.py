@@ -69,7 +69,7 @@ def reading_of(
         return as_torch()
     if "torch" not in sys.modules:
         return as_jax()
-    first, second = (as_torch, as_jax) if prefers_torch and not _mentions_jax(function) else (as_jax, as_torch)
+    first, second = (as_torch, as_jax) if prefers_torch and not mentions_jax(function) else (as_jax, as_torch)
     try:
         return first()
     except NoFloat64:
@@ -80,7 +80,7 @@ def reading_of(
         raise error from None
 
 
-def _mentions_jax(function: Any) -> bool:
+def mentions_jax(function: Any) -> bool:
     """Whether its own code names JAX or refops. Such a function may take tensors, and is still JAX's."""
     names = getattr(getattr(function, "__code__", None), "co_names", ())
     used = [function, *(getattr(function, "__globals__", {}).get(name) for name in names)]

@@ -30,8 +30,10 @@ def crowded(rows, classes):
 def test_crowded_scores_may_pick_other_classes_but_not_another_size(rows):
     x, w = crowded(rows, 512)
     y = rounded_scores(x, w)
-    assert is_close(y, chosen, x, w)
-    assert not is_close(y + BF16(0.25), chosen, x, w)
+    with pytest.raises(AssertionError, match=r"(?s)all zeros would have passed.*INCOMPLETE"):
+        checks.assert_close(y, chosen, x, w)
+    with pytest.raises(AssertionError, match="FAIL"):
+        checks.assert_close(y + BF16(0.25), chosen, x, w)
 
 
 @pytest.mark.parametrize("rows", [8, 4096])

@@ -1,6 +1,7 @@
 """Calls as their authors write them: pytrees, plain values, keywords, work in place, and contracts."""
 
 import json
+import math
 import os
 import re
 import time
@@ -45,9 +46,12 @@ def test_pytrees_plain_values_and_keywords(array):
     assert not checks.verify(kernel, reference, *args, **options).ok
 
 
-def test_a_number_is_still_an_array_for_a_kernel_that_needs_one(torch):
+def test_a_number_beside_arrays_stays_a_number(torch):
+    reference = lambda x, scale: refops.multiply(x, scale)
+    assert checks.verify(lambda x, scale: x * math.sqrt(scale**2), reference, torch.ones(4), 2.0, cases=FEW).ok
     kernel = lambda x, scale: x * scale.to(x.dtype)
-    assert checks.verify(kernel, lambda x, scale: refops.multiply(x, scale), torch.ones(4), 2.0, cases=FEW).ok
+    assert "no attribute 'to'" in checks.verify(kernel, reference, torch.ones(4), 2.0, cases=FEW).failures[0].message
+    assert checks.verify(kernel, reference, torch.ones(4), torch.tensor(2.0), cases=FEW).ok
 
 
 def test_an_op_takes_the_calls_plain_values_as_its_parameters(torch):

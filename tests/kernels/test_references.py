@@ -141,12 +141,12 @@ def test_dimensions_of_one_size_are_told_apart():
 
 
 def test_one_that_both_frameworks_can_run_is_read_as_its_examples_are():
-    """PyTorch divides a variance by n - 1, and JAX by n. The first release took every reference for JAX's."""
+    """PyTorch divides a variance by n - 1, and JAX by n."""
     x, reference = randn(4, 8), lambda x: x.var(-1)
-    assert "read as JAX" not in str(checks.assert_matches(lambda x: torch.var(x, -1), reference, x, cases=FEW))
-    report = checks.assert_matches(lambda x: torch.var(x, -1, correction=0), reference, x, cases=FEW)
-    assert "read as JAX" in str(report)
-    assert not checks.verify(lambda x: torch.var(x, -1, correction=2), reference, x, cases=FEW).ok
+    assert checks.verify(lambda x: torch.var(x, -1), reference, x, cases=FEW).ok
+    assert not checks.verify(lambda x: torch.var(x, -1, correction=0), reference, x, cases=FEW).ok
+    assert np.allclose(refops.oracle(reference)(x), x.double().var(-1), 1e-14, 0)
+    assert np.allclose(refops.oracle(reference)(x.numpy()), x.double().var(-1, correction=0), 1e-14, 0)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_a_reference_that_is_itself_inexact_hides_no_fault(torch, size):
 
 
 @pytest.mark.parametrize("rows", [64, 4096])
-def test_partial_sums_in_a_half_type_are_a_note_and_hide_no_fault(torch, rows):
+def test_partial_sums_in_a_half_type_get_the_verdict_that_verify_gives(torch, rows):
     class Shift(torch.autograd.Function):
         @staticmethod
         def forward(context, x, bias, factor):
@@ -55,7 +55,8 @@ def test_partial_sums_in_a_half_type_are_a_note_and_hide_no_fault(torch, rows):
             return g, context.factor * total[0], None
 
     x, bias = torch.zeros(rows, 256).bfloat16(), torch.zeros(256).bfloat16()
-    assert checks.compare(lambda x, bias: Shift.apply(x, bias, 1), torch.add, x, bias).ok
+    tree = lambda x, bias: Shift.apply(x, bias, 1)
+    assert checks.compare(tree, torch.add, x, bias).ok == checks.verify(tree, torch.add, x, bias, cases=["example"]).ok
     assert not checks.compare(lambda x, bias: Shift.apply(x, bias, 1.012), torch.add, x, bias).ok
 
 

@@ -38,8 +38,7 @@ def test_a_wrong_library_op_is_named_and_saved_small(torch, mlp, tmp_path):
 
 def test_a_sum_that_the_library_keeps_in_bfloat16(torch):
     layer = torch.nn.Embedding(2, 256).bfloat16()
-    short = checks.audit(layer, torch.zeros(48, dtype=torch.long))
-    assert short.ok and "kept in bfloat16" in short.notes[0].message
+    assert checks.audit(layer, torch.zeros(3, dtype=torch.long)).ok
     (finding,) = checks.audit(layer, torch.zeros(4096, dtype=torch.long)).failures
     assert finding.op == "aten.embedding_dense_backward"
 
@@ -61,7 +60,7 @@ def test_a_rule_that_is_wrong_only_in_the_models_dtype(torch, mlp):
         backward = staticmethod(lambda context, g: g * (2.06 if g.dtype == torch.bfloat16 else 2))
 
     assert checks.audit(Half.apply, mlp.x).ok
-    assert "right in float64" in checks.audit(Half.apply, mlp.x.bfloat16()).failures[0].message
+    assert "own dtype" in checks.audit(Half.apply, mlp.x.bfloat16()).failures[0].message
 
 
 def test_a_rule_at_its_kinks_is_no_fault(torch, mlp):
@@ -161,9 +160,9 @@ def test_jax():
 
     assert checks.audit(model(1), normal(8)).ok
     (finding,) = checks.audit(model(1.02), normal(8)).failures
-    assert "off by 2%" in finding.message
-    assert "pass the loss" in str(checks.audit(jax.jit(jax.grad(model(1.02))), normal(8)))
-    assert "pass the loss" not in str(checks.audit(model(1), normal(8)))
+    assert "1.02 times" in finding.cause
+    assert not checks.audit(jax.jit(jax.grad(model(1.02))), normal(8)).ok
+    assert checks.audit(jax.jit(jax.grad(model(1))), normal(8)).ok
 
 
 def test_a_softmax_over_a_vocabulary_is_sound(torch):

@@ -109,10 +109,9 @@ def test_a_crash_or_an_interruption_is_not_told_twice():
     assert not news(dataclasses.replace(run_of([result()]), complete=False), before)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "units", "is_new"), [("bfloat16", 60, False), ("bfloat16", 300, True), ("float32", 60, True)]
-)
-def test_another_release_had_other_cases_and_a_larger_unit_for_half_types(dtype, units, is_new):
+@pytest.mark.parametrize(("units", "is_new"), [(11, False), (60, True)])
+def test_another_release_had_other_cases_but_the_same_unit(units, is_new):
+    dtype = "bfloat16"
     failing = lambda units: result(verdict="fail", kind="inaccurate", dtype=dtype, units=units)
     before = run_of([failing(10), result(dtype=dtype, case="retired")])
     before.environment["versions"] = {"refops": "0.1.0"}

@@ -7,7 +7,7 @@ import pytest
 import checks
 import refops
 from checks.core.case import GIVEN, Case
-from checks.kernels.binding import Given, bindings
+from checks.kernels.binding import Given, binding_of
 from checks.truth.expected import Expected
 from refops.toolkit import to_numpy
 from tests.helpers import is_close, normal
@@ -64,7 +64,7 @@ def test_the_truth_is_float64_through_casts_views_and_fused_ops(function, exact)
 def test_the_tolerance_is_near_that_of_the_same_op_in_jax(function, op, count, dtype):
     def unit(reference):
         args = [randn(64, 64, seed=seed, dtype=dtype) for seed in range(count)]
-        (binding,) = bindings(None, reference, Given(args=args), "torch", "cpu")
+        binding = binding_of(None, reference, Given(args=args), "torch", "cpu")
         return Expected(binding.reference, Case(GIVEN, tuple(map(to_numpy, args)))).units(0).loose.mean()
 
     assert 2 / 3 < unit(function) / unit(op) < 3 / 2

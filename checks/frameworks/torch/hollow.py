@@ -44,6 +44,8 @@ class Hollows:
         if ops.only_checks(func):
             return None
         like, written = _meta(func, args, kwargs), ops.written_by(func, args, kwargs)
+        if empty := ops.empty_on_the_cpu(func, args, kwargs):
+            like = tuple(y.new_empty(0) if i in empty else y for i, y in enumerate(like))
         for x in written:
             self._storages[x.untyped_storage()] = True
         schema = private.schema_of(func)

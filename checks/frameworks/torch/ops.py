@@ -38,8 +38,7 @@ _KINDS = by_name(
             max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d scatter embedding complex eye
             _conj_physical conj_physical diag_embed diagonal_backward masked_select nan_to_num median kthvalue""",
         StepKind.COMPARISON: "eq ne lt le gt ge",
-        StepKind.JUMP: "floor ceil round trunc frac sign sgn fmod remainder floor_divide nextafter copysign "
-        + _PIECEWISE,
+        StepKind.JUMP: "floor ceil round trunc frac sign sgn fmod remainder floor_divide copysign " + _PIECEWISE,
         StepKind.CAST: "_to_copy copy",
         StepKind.ARITHMETIC: "add sub rsub mul",
         StepKind.SUM: "sum mean cumsum nansum",
@@ -79,6 +78,8 @@ _TAGS = by_name(
 # Whole families: linear algebra, and the ops whose results add up what a window or an edge has gathered.
 _LINEAR_ALGEBRA, _GATHERS_IN_A_WINDOW = ("linalg_", "_linalg_"), ("pool", "upsample", "_pad")
 _SCRATCH = {"_linalg_svd": (0, 2), "_linalg_eigh": (1,), "_ctc_loss": (1,)}  # CTC fills its table only in part
+# Results that hold vectors, which may have either sign. Each has the axis along which one vector runs.
+_VECTORS = {"_linalg_svd": {0: -2, 2: -1}, "_linalg_eigh": {1: -2}, "linalg_eig": {1: -2}}
 _ALSO_POINTWISE = {"gelu", "hardswish", "hardsigmoid", "leaky_relu", "log_sigmoid_forward", "softplus", "mish", "elu"}
 _WITH_A_CONSTANT = {"add", "sub", "rsub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge"}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -379,6 +380,16 @@ def takes_whole_stacks(func: Any) -> bool:
     """Whether all draws can go through it at once."""
     needs_a_scalar = plain_name(func) == "masked_fill" and private.overload_of(func) == "Tensor"
     return is_pointwise(func) and not needs_a_scalar and not unread_parameters(func)
+
+
+def vectors_of(func: Any) -> dict[int, int]:
+    return _VECTORS.get(plain_name(func), {})
+
+
+def empty_on_the_cpu(func: Any, args: Any, kwargs: Any) -> Sequence[int]:
+    """The results that it leaves empty there, though the shapes that PyTorch predicts are a GPU's."""
+    is_a_batch_norm = plain_name(func) in ("native_batch_norm", "_native_batch_norm_legit")
+    return (1, 2) if is_a_batch_norm and not named_arguments(func, args, kwargs)["training"] else ()
 
 
 def copies(func: Any) -> bool:

@@ -182,7 +182,19 @@ class AtenOp:
         if self._kind is not StepKind.PRODUCT:  # many kernels rely on autograd to have done this
             arrays = [x.contiguous() for x in arrays]
         with quickest_convolution(ops.plain_name(self.func), self.args, self._shapes, device):
-            return self._in_float64(arrays, device)
+            found = self._in_float64(arrays, device)
+        return self._with_its_own_signs(found, arrays) if ops.vectors_of(self.func) else found
+
+    def _with_its_own_signs(self, found: list[torch.Tensor], arrays: Sequence[Any]) -> list[torch.Tensor]:
+        """LAPACK may turn a vector round in float64. The truth has the signs that the op gives as it is run."""
+        own, axes = self._in_its_own_dtypes(arrays), ops.vectors_of(self.func)
+        signs = {i: (found[i].conj() * own[i]).sum(axis).real < 0 for i, axis in axes.items() if found[i].ndim > 1}
+        shared = min(signs.values(), key=lambda x: x.shape[-1], default=None)  # left and right ones turn together
+        for i, is_turned in signs.items():
+            assert shared is not None
+            is_turned = torch.cat([shared, is_turned[..., shared.shape[-1] :]], -1)
+            found[i] = torch.where(is_turned.unsqueeze(axes[i]), -found[i], found[i])
+        return found
 
     def _in_float64(self, arrays: Sequence[Any], device: torch.device, depth: int | None = None) -> list[torch.Tensor]:
         """On one draw, or on whole stacks of this depth."""
