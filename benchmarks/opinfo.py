@@ -46,11 +46,11 @@ def function_of(op, sample):
         first, args, kwargs = pytree.tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], tree)
         return [y for y in pytree.tree_leaves(op(first, *args, **kwargs)) if torch.is_tensor(y)]
 
-    return function, [leaves[i].detach() for i in places]
+    return function, [leaves[i] for i in places]
 
 
 def own_copies(arrays):
-    return [x.clone() for x in arrays]
+    return [x.detach().clone().requires_grad_(x.requires_grad) for x in arrays]
 
 
 def has_numbers(function, arrays):
@@ -99,7 +99,11 @@ def check_op(op, options, sender):
     found = [(NO_SAMPLE, "")]
     try:
         dtypes = [one for one in (torch.float32, torch.complex64) if one in op.supported_dtypes(options.device)]
-        samples = list(op.sample_inputs(options.device, dtypes[0])) if dtypes else []
+        samples = (
+            list(op.sample_inputs(options.device, dtypes[0], options.gradients and op.supports_autograd))
+            if dtypes
+            else []
+        )
         random.Random(options.seed).shuffle(samples)
         for function, arrays in (function_of(op, sample) for sample in samples):
             if len(found) <= options.samples and has_numbers(function, arrays):

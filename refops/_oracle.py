@@ -98,13 +98,13 @@ def is_array(x: Any) -> bool:
 def to_numpy(x: Any) -> np.ndarray:
     """Any framework's array on the host, in its own dtype."""
     if hasattr(x, "resolve_conj"):  # autograd and lazily conjugated tensors cannot be exported as they are
-        x = x.detach().resolve_conj().resolve_neg().cpu()
+        x = x.detach().to_dense().resolve_conj().resolve_neg().cpu()
         name = str(x.dtype).removeprefix("torch.")
         if name == "complex32":
             raise ValueError("NumPy has no complex32, so refops cannot judge it. Cast the tensor to complex64.")
         if name == "bfloat16" or name.startswith("float8"):  # PyTorch cannot hand these to NumPy
-            return x.float().numpy().astype(name)
-        return x.numpy()
+            return x.float().numpy(force=True).astype(name)
+        return x.numpy(force=True)
     if hasattr(x, "__cuda_array_interface__") and hasattr(x, "get"):
         return x.get()
     if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):

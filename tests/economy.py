@@ -17,6 +17,8 @@ _HASTY_FILES = (
     "test_conformance.py",
     "test_corpus.py",
     "test_modules.py",
+    "test_one_judge.py",
+    "test_random_programs.py",
     "test_power.py",
     "test_truth.py",
 )

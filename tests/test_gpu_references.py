@@ -1,8 +1,11 @@
 """PyTorch references, problem files and isolation on a GPU."""
 
+import copy
+
 import pytest
 
 import checks
+import refops
 from checks import run
 from tests.helpers import is_close, kinds
 
@@ -114,3 +117,90 @@ def test_a_solution_that_dies_at_another_shape_is_ok(torch, tmp_path, capsys):
     status = run.main(["--problem", str(tmp_path / "problem.py"), "--subject", str(tmp_path / "solution.py")])
     printed = capsys.readouterr().out
     assert status == 0 and "written for one shape" in printed and "no backward pass" in printed, printed
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_recurrent_layer_is_its_own_reference(torch, kind, tf32):
+    layer, x = getattr(torch.nn, kind)(64, 64, 2).cuda(), torch.randn(12, 8, 64, device="cuda")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
+        checks.assert_matches(copy.deepcopy(layer), layer, x, cases=["example"])
+        assert not is_close(layer(x)[0] * (1.02 if tf32 else 1.001), lambda x: layer(x)[0], x)
+    due = copy.deepcopy(layer).double()(x.double())[0].detach().cpu().numpy()
+    assert abs(refops.oracle(layer)(x)[0] - due).max() < 1e-13
+
+
+def test_attention_that_is_causal_from_the_lower_right(torch):
+    from torch.nn.attention.bias import causal_lower_right
+
+    q, k, v = (torch.randn(2, 4, length, 64, device="cuda").bfloat16() for length in (48, 112, 112))
+    attend = lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v, causal_lower_right(48, 112))
+    report = checks.audit(attend, q, k, v)
+    assert report.ok and any("flash" in one.op for one in report.results), report
+
+
+@pytest.mark.parametrize("gain", [1, 1.02])
+def test_compiled_flex_attention_against_its_plain_self(torch, gain):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 256, 256)
+    q, k, v = (torch.randn(2, 2, 256, 64, device="cuda").bfloat16() for _ in range(3))
+    compiled = torch.compile(flex_attention)
+    kernel = lambda q, k, v: (compiled(q, k, v, block_mask=mask).float() * gain).bfloat16()
+    report = checks.verify(kernel, lambda q, k, v: flex_attention(q, k, v, block_mask=mask), q, k, v, cases=["example"])
+    assert report.ok == (gain == 1) and report.coverage.gradients == ("q", "k", "v"), report
+
+
+@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION"])
+def test_fused_attention_against_a_plain_formula(torch, backend):
+    def kernel(q, k, v):
+        with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, backend)):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+    plain = lambda q, k, v: ((q.float() @ k.float().mT / 8).softmax(-1) @ v.float()).to(q.dtype)
+    arrays = [torch.randn(2, 4, 128, 64, device="cuda").bfloat16() for _ in range(3)]
+    checks.assert_matches(kernel, plain, *arrays, cases=["example", "random", "large.30", "small"])
+
+
+@pytest.mark.parametrize(
+    "recipes",
+    [
+        "TensorWise TensorWise",
+        "RowWise RowWise",
+        "BlockWise1x128 BlockWise1x128",
+        "BlockWise1x128 BlockWise128x128",
+        "BlockWise128x128 BlockWise1x128",
+    ],
+)
+def test_a_scaled_product_is_its_own_reference(torch, recipes):
+    functional, (m, k, n) = torch.nn.functional, (256, 512, 384)
+    a, b = (torch.randn(rows, k, device="cuda").to(torch.float8_e4m3fn) for rows in (m, n))
+    scales = lambda *shape: 0.5 + torch.rand(shape, device="cuda")
+    layouts = {
+        "TensorWise": (scales(), scales()),
+        "RowWise": (scales(m, 1), scales(1, n)),
+        "BlockWise1x128": (scales(k // 128, m).T, scales(k // 128, n).T),
+        "BlockWise128x128": (scales(m // 128, k // 128).T, scales(n // 128, k // 128).T),
+    }
+    (s, left), (t, right) = (
+        (layouts[name][i], getattr(functional.ScalingType, name)) for i, name in enumerate(recipes.split())
+    )
+    product = lambda a, b: functional.scaled_mm(a, b.T, s, left, t, right, output_dtype=torch.bfloat16)
+    checks.assert_close(product(a, b), product, a, b)
+    assert not is_close((product(a, b).float() * 1.02).bfloat16(), product, a, b)
+
+
+def test_grouped_products_are_their_own_references(torch):
+    a, b = torch.randn(96, 64, device="cuda").bfloat16(), torch.randn(3, 32, 64, device="cuda").bfloat16()
+    ends = torch.tensor([16, 64, 96], device="cuda", dtype=torch.int32)
+    grouped = lambda a, b: torch.nn.functional.grouped_mm(a, b.mT, offs=ends)
+    checks.assert_matches(grouped, grouped, a, b, cases=["example"])
+    s, t, rows = (
+        0.5 + torch.rand(96, device="cuda"),
+        0.5 + torch.rand(3, 32, device="cuda"),
+        torch.nn.functional.ScalingType.RowWise,
+    )
+    scaled = lambda a, b: torch.nn.functional.scaled_grouped_mm(a, b.mT, s, rows, t, rows, offs=ends)
+    a, b = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
+    checks.assert_close(scaled(a, b), scaled, a, b)
+    assert not is_close((scaled(a, b).float() * 1.02).bfloat16(), scaled, a, b)

@@ -134,9 +134,10 @@ class Solution(Work):
     def _all_stages(self, site: Site) -> Iterator[Result]:
         """Another shape comes last, since it may crash the solution."""
         jobs = self._jobs()
-        has_statistics = registry.part_of("torch", "problems").has_running_statistics(jobs[0].reference)
+        model, builder = jobs[0].reference, registry.part_of("torch", "problems")
+        are_shared = bool(jobs[0].binding and jobs[0].binding.call.slots)
         is_asked_for = not self.job.only or {EXAMPLE, PARAMETERS} & set(self.job.only)
-        if is_asked_for and (has_statistics or _OWN_PARAMETERS in jobs[0].remarks):
+        if is_asked_for and (builder.running_statistics(model) or (builder.parameters(model) and not are_shared)):
             for job in self._jobs(is_moved=True):
                 for result in site.run(dataclasses.replace(job, only=(EXAMPLE,), skip=(), order=0)):
                     if result.case == EXAMPLE:

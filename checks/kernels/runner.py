@@ -89,6 +89,8 @@ class Runner:
                 yield from self.check(case)
         except OutsideDomain as error:
             seen = Observation.unsupported(str(error)).but(symptom=OUTSIDE)
+            if self._owed:
+                self._owed.note_observation(Quantity.VALUE, self.job.devices[0], seen)
             yield reported(self.job, entry.name, Quantity.VALUE, self.job.devices[0], seen)
 
     def _backend_for(self, entry: Entry) -> Backend:

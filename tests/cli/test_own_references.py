@@ -158,3 +158,30 @@ def test_a_request_that_cannot_run_is_refused(command, message, capsys):
     assert main(command.split()) == 2
     printed = re.sub(r"\s+", " ", capsys.readouterr().err)
     assert message in printed and "Traceback" not in printed
+
+
+@pytest.mark.parametrize(
+    ("init", "body"),
+    [
+        ("self.shift = torch.nn.Parameter(torch.zeros(width))", "x + self.shift"),
+        ("self.norm = torch.nn.BatchNorm1d(width, eps=1e-12, affine=False).eval()", "self.norm(x)"),
+    ],
+    ids=["a parameter", "running statistics"],
+)
+def test_a_solution_may_not_leave_out_what_starts_as_the_identity(init, body):
+    def report(own_init, own_body):
+        files = write("problem.py", PROBLEM, body, init), write(f"new{len(own_init)}.py", SOLUTION, own_body, own_init)
+        job = Job(reference="", framework="torch", only=("example",))
+        return Report(list(problems.Solution(job, *files, ()).results(Site())))
+
+    assert report(f"{init}; self.spare = torch.nn.Parameter(torch.ones(3))", body).ok
+    assert [one.case for one in report("", "x * 1").failures] == ["parameters"]
+
+
+def test_a_gradient_that_a_solution_has_must_be_right():
+    assert not solved("x.softmax(1)", "x.exp() / x.exp().sum(1, True).detach()", only=("example",)).ok
+
+
+def test_a_solution_may_have_only_some_gradients():
+    report = solved("self.linear(x.tanh())", "self.linear(x.detach().tanh())", LINEAR, only=("example",))
+    assert report.ok and report.coverage.gradients == ("linear.weight", "linear.bias") and "for x" in str(report)

@@ -51,7 +51,7 @@ def _of_an_equation(eqn: Any) -> tuple[str, Frame] | None:
     if name == "call_hi_primitive":
         return _of_an_object(params["_prim"])
     if name == "custom_linear_solve":
-        parts = [own.jaxpr.debug_info for own in reversed(params["jaxprs"]) if own is not None]
+        parts = [own.jaxpr.debug_info for own in (params["jaxprs"].transpose_solve, params["jaxprs"].solve) if own]
         return _by_hand(name, *map(_written_in, parts))
     if name not in ("custom_jvp_call", "custom_vjp_call"):
         return None
@@ -92,12 +92,17 @@ class _Finder(Interpreter[Any]):
         if found is None and not op.primitive.startswith("custom_"):
             hidden = filter(None, map(_of_an_equation, _inside(op.eqn)))
             self.unseen |= dict.fromkeys(hidden, f"it is inside a {op.primitive}, which cannot be taken apart.")
-        fixed = op.eqn.params.get("num_consts", 0)
+        # What a solver closes over, such as a factorisation, cannot be moved apart from its matrix.
+        fixed = op.eqn.params.get("num_consts", sum(op.eqn.params.get("const_lengths", ())))
         wanted = [i for i, x in enumerate(inputs) if i >= fixed and _can_move(x)]
         if found and wanted:
             op, inputs = _on_the_first_shard(op, inputs)
             function, plain = functools.partial(_as_traced, op, by_itself(op)), _forward_of(op)
             self.rules.append(Rule(*found, op.frames, op.module, function, plain, inputs, wanted))
+            if op.primitive == "custom_linear_solve":
+                name, there_and_back = "the matvec of custom_linear_solve", functools.partial(_there_and_back, op)
+                function = functools.partial(_as_traced, op, there_and_back)
+                self.rules.append(Rule(name, found[1], op.frames, op.module, function, None, inputs, wanted))
 
 
 def _on_the_first_shard(op: JaxOp, inputs: list[Any]) -> tuple[JaxOp, list[Any]]:
@@ -108,6 +113,20 @@ def _on_the_first_shard(op: JaxOp, inputs: list[Any]) -> tuple[JaxOp, list[Any]]
             first = [x[(0,) * (x.ndim - v.aval.ndim)] for x, v in zip(inputs, eqn.invars, strict=True)]
             return dataclasses.replace(op, eqn=eqn), first
     return op, inputs
+
+
+def _there_and_back(op: JaxOp, operands: Sequence[Any]) -> Any:
+    """The matrix times the solution. JAX's rule for the matrix takes this to be the right-hand side again."""
+    matvec, lengths = op.eqn.params["jaxprs"].matvec, op.eqn.params["const_lengths"]
+    fixed, sides = operands[: sum(lengths)], list(operands[sum(lengths) :])
+
+    def there_and_back(sides: list[Any]) -> Any:
+        solution = op.bind([*fixed, *sides])[: len(sides)]
+        return jax.core.eval_jaxpr(matvec.jaxpr, matvec.consts, *fixed[: lengths.matvec], *solution)
+
+    function = jax.custom_jvp(there_and_back)
+    function.defjvp(lambda primals, tangents: (there_and_back(*primals), *tangents))
+    return function(sides)
 
 
 def _can_move(x: Any) -> bool:

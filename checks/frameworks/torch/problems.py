@@ -34,13 +34,13 @@ def inputs(make: Callable[[], Sequence[Any]], device: str, seed: int) -> list[An
     return list(_made(make, device, seed))
 
 
-def _running_statistics(model: Any) -> list[torch.Tensor]:
+def running_statistics(model: Any) -> list[torch.Tensor]:
     buffers = model.named_buffers() if isinstance(model, torch.nn.Module) else []
     return [x for name, x in buffers if name.rpartition(".")[2].startswith("running_")]
 
 
-def has_running_statistics(model: Any) -> bool:
-    return bool(_running_statistics(model))
+def parameters(model: Any) -> list[torch.Tensor]:
+    return list(model.parameters()) if isinstance(model, torch.nn.Module) else []
 
 
 @torch.no_grad()
@@ -49,7 +49,7 @@ def move_from_the_start(model: Any, solution: Any) -> None:
 
     Each new number follows from the old one alone, so the two stay alike however each names and lays out its arrays.
     """
-    statistics = [x.clone() for x in _running_statistics(model)]
+    statistics = [x.clone() for x in running_statistics(model)]
     moved: dict[int, torch.Tensor] = {}
     for module in (one for one in (model, solution) if isinstance(one, torch.nn.Module)):
         alike = [x for x in module.buffers() if any(torch.equal(x.flatten().to(y), y.flatten()) for y in statistics)]

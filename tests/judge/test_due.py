@@ -1,0 +1,194 @@
+"""What is due is judged, or the run is not OK. An allowance covers only what its reason reaches."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import hijax
+from jax.sharding import Mesh, PartitionSpec
+
+import checks
+from tests.helpers import is_close, normal, with_gradient
+from tests.quality.both import in_both, is_ok
+
+X = jnp.linspace(0.1, 2, 8)
+
+
+def sine(factor):
+    return with_gradient(jnp.sin, lambda x, g: (factor * g * jnp.cos(x),))
+
+
+@in_both
+@pytest.mark.parametrize("rows", [8, 20_000])
+def test_a_nan_excuses_only_what_it_could_leak_into(own, rows):
+    xp, values = own.xp, normal(rows, 64)
+    leaky = lambda x: xp.where(x > 0, x, 0.1 * x)
+    values[0, 0] = np.nan
+    x = own.array(values, "float32")
+    assert is_close(leaky(x), leaky, x) and not is_close(x * xp.nan, leaky, x)
+    total = lambda x, kept: xp.where(kept, x, 0).sum(-1)
+    kept = ~xp.isnan(x)
+    assert is_close(total(x, kept), total, x, kept) and not is_close(
+        (x * own.cast(kept, "float32")).sum(-1), total, x, kept
+    )
+
+
+@in_both
+def test_a_nan_that_the_function_is_there_to_remove(own):
+    clean, x = lambda x: own.xp.where(own.xp.isnan(x), 0, x), own.array(normal(8, 64), "float32")
+    assert checks.verify(clean, clean, x, cases=["nan"]).ok
+    assert not checks.verify(lambda x: x * 1, clean, x, cases=["nan"]).ok
+
+
+def test_a_gradient_that_zeros_would_pass_for_is_not_judged(torch):
+    torch.manual_seed(0)
+    x, w = ((0.5 + torch.rand(rows, 2**14)).bfloat16() for rows in (1, 16))
+    loss = lambda x, w: torch.nn.functional.cross_entropy(x @ w.T, torch.tensor([9]))
+    report = checks.verify(lambda x, w: loss(x, w.detach() + 0 * w), loss, x, w, cases=["example"])
+    assert not report.ok and not report.failures and "The gradient of w could not be judged" in str(report)
+
+
+def test_a_gradient_whose_truth_is_zero_is_judged():
+    shifted = lambda x, shift: jax.nn.softmax(x + shift[:, None])
+    assert checks.verify(shifted, shifted, normal(32, 64), normal(32), cases=["example"], framework="jax").ok
+
+
+def test_a_crash_that_is_raised_again_is_no_refusal():
+    def wrapped(x):
+        try:
+            return np.tanh(x.reshape(len(x), 64))
+        except ValueError as error:
+            raise RuntimeError("the kernel failed") from error
+
+    def looked_up(x):
+        try:
+            return {64: np.tanh}[x.shape[1]](x)
+        except KeyError:
+            raise ValueError("only rows of 64") from None
+
+    options = {"cases": ["example", "ragged"], "framework": "numpy"}
+    assert not checks.verify(wrapped, lambda x: jnp.tanh(x), normal(8, 64), **options).ok
+    assert checks.verify(looked_up, lambda x: jnp.tanh(x), normal(8, 64), **options).ok
+
+
+def test_ignored_strides_are_not_folded_into_a_small_error(torch):
+    def kernel(x):
+        return torch.tanh(x.as_strided(x.shape, (x.shape[1], 1), 0) if x.T.is_contiguous() else x) * 1.001
+
+    report = checks.verify(kernel, torch.tanh, torch.randn(8, 64), cases=["random", "strided", "large"], order=0)
+    assert sorted(one.case.partition(".")[0] for one in report.failures) == ["random", "strided"]
+
+
+def test_a_limit_of_size_is_not_folded_into_a_fault_at_ties():
+    def kernel(x):
+        has_ties = len(np.unique(x)) < x.size / 2
+        return np.tanh(x) * np.float32(1.2 if has_ties or x.shape[1] > 1000 else 1)
+
+    cases = ["random", "ties", "long"]
+    report = checks.verify(kernel, lambda x: jnp.tanh(x), normal(8, 64), cases=cases, framework="numpy")
+    assert len(report.failures) == 2
+
+
+def test_compare_counts_outputs_gradients_and_buffers(torch):
+    class Stale(torch.nn.BatchNorm1d):
+        def forward(self, x):
+            return torch.nn.functional.batch_norm(x, None, None, self.weight, self.bias, True)
+
+    x, nn = torch.randn(8, 64), torch.nn
+    both = lambda x: {"logits": x.tanh(), "loss": x.square().mean()}
+    frozen = nn.LayerNorm(64)
+    frozen.weight.requires_grad_(False)
+    assert "the output loss" in str(checks.compare(lambda x: {"logits": x.tanh()}, both, x)).lower()
+    assert not checks.compare(lambda x: {"logits": x.tanh()}, both, x).ok
+    assert checks.compare(nn.Sequential(nn.BatchNorm1d(64)), nn.Sequential(nn.BatchNorm1d(64)), x).ok
+    for wrong, right in (
+        (frozen, nn.LayerNorm),
+        (Stale(64), nn.BatchNorm1d),
+        (nn.BatchNorm1d(64, 1e-5, 0.9), nn.BatchNorm1d),
+    ):
+        assert not checks.compare(nn.Sequential(wrong), nn.Sequential(right(64)), x).ok
+
+
+def test_a_bias_before_a_batch_norm_has_a_gradient_of_zero(torch):
+    def model(dtype):
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.BatchNorm1d(32)).to(dtype)
+
+    for dtype in (torch.float32, torch.bfloat16):
+        assert checks.compare(model(dtype), model(torch.float32), torch.randn(256, 16)).ok
+
+
+def in_shards(factor):
+    mesh, spec = Mesh(np.array(jax.devices("cpu")), ("i",)), PartitionSpec("i")
+    return jax.shard_map(sine(factor), mesh=mesh, in_specs=spec, out_specs=spec)
+
+
+def in_a_solve(factor):
+    matrix = jnp.eye(8) * 4 + normal(8, 8)
+    solve, back = (lambda _, v: jnp.linalg.solve(matrix, v)), (lambda _, v: factor * jnp.linalg.solve(matrix.T, v))
+    return lambda b: jax.lax.custom_linear_solve(lambda v: matrix @ v, b, solve, back)
+
+
+def in_the_matrix_of_a_solve(factor):
+    matrix = jnp.eye(8) * 4 + normal(8, 8)
+    solve, back = (lambda _, v: jnp.linalg.solve(matrix, v)), (lambda _, v: jnp.linalg.solve(matrix.T, v))
+    return lambda b: jax.lax.custom_linear_solve(lambda v: factor * matrix @ v, b, solve, back)
+
+
+def as_a_hijax_primitive(factor):
+    class Sine(getattr(hijax, "VJPHiPrimitive", None) or hijax.HiPrim):
+        def __init__(self, like):
+            self.in_avals, self.out_aval, self.params = (like,), like, {}
+            super().__init__()
+
+        def expand(self, x):
+            return jnp.sin(x)
+
+        def vjp_fwd(self, nonzeros, x):
+            return self(x), x
+
+        def vjp_bwd_retval(self, x, g):
+            return (factor * g * jnp.cos(x),)
+
+    return lambda x: Sine(jax.typeof(x))(x)
+
+
+def inside_a_gradient(factor):
+    return jax.grad(lambda x: sine(factor)(x).sum())
+
+
+@pytest.mark.parametrize(
+    "place", [in_shards, in_a_solve, in_the_matrix_of_a_solve, as_a_hijax_primitive, inside_a_gradient]
+)
+def test_audit_counts_every_rule(place):
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert checks.audit(place(1), np.asarray(X)).ok
+        assert checks.audit(place(2), np.asarray(X)).failures
+
+
+def test_a_rule_that_has_no_reverse_mode_is_not_ok():
+    function = jax.custom_jvp(lambda x: jnp.sin(x))
+    once = lambda t, x: jax.lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, s[1] * jnp.cos(x)), (0, t))[1]
+    function.defjvp(lambda xs, ts: (function(*xs), once(*ts, *xs)))
+    with pytest.raises(AssertionError, match="could not be checked"):
+        checks.assert_gradients(function, X)
+
+
+@pytest.mark.parametrize("factor", [1, 1.3])
+def test_another_gradient_in_a_half_type_alone(torch, factor):
+    function = lambda x: (x * factor + (x * (1 - factor)).detach() if x.dtype == torch.bfloat16 else x).tanh()
+    assert is_ok(checks.assert_gradients, function, torch.tensor(normal(8, 64)).bfloat16()) == (factor == 1)
+
+
+def test_a_result_names_the_allowances_that_it_needed():
+    kernel = with_gradient(jax.nn.relu, lambda x, g: (g * (x >= 0),))
+    report = checks.verify(kernel, lambda x: jax.nn.relu(x), jnp.zeros((4, 8)).at[0].set(1), cases=["example"])
+    assert {one.quantity: one.allowances for one in report.results if one.case} == {
+        "value": (),
+        "grad": ("subgradient",),
+    }
+
+
+def test_a_solver_of_the_librarys_is_no_hand_written_rule():
+    matrix = jnp.eye(8) * 4 + 0.1
+    assert checks.audit(lambda b: jax.scipy.sparse.linalg.cg(lambda v: matrix @ v, b)[0], X).ok
