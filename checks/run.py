@@ -90,7 +90,7 @@ def _check(options: Options, outputs: Outputs) -> int:
         return 2
     if report.failures:
         return 1
-    return 0 if report.complete else 2
+    return 0 if report.ok else 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:

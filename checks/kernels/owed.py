@@ -2,9 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from checks.cases.plan import Entry
 from checks.core.call import Role
 from checks.core.case import EXAMPLE, PLAIN
 from checks.core.formats import is_floating
@@ -18,19 +17,19 @@ _NOT_FINITE = {"nan", "inf", "masked"}  # their NaN is no sign that a result is 
 
 
 class Owed:
-    """`entries` are the cases that are to run."""
+    """`cases` are the names of those that are to run."""
 
-    def __init__(self, job: Job, entries: Sequence[Entry]) -> None:
-        self._names = {entry.name for entry in entries}
+    def __init__(self, job: Job, cases: Collection[str], devices: Sequence[str]) -> None:
+        self._names = set(cases)
         arrays = job.suite.abstract(job.suite.spec.shapes())
         outputs, names = job.suite.outputs(arrays), list(job.suite.spec.args)
-        has_gradients = job.order > 0 and any(map(is_floating, outputs))
+        has_gradients = job.order > 0 and any(map(is_floating, outputs)) and not job.suite.spec.outputs.quantised
         moved = [i for i, x in enumerate(arrays) if is_floating(x) and job.call.arrays[i].role is not Role.FIXED]
-        self._outputs = {device: due.outputs(len(outputs), device) for device in job.devices}
+        self._outputs = {device: due.outputs(len(outputs), device) for device in devices}
         self._gradients = {
-            device: {i: due.gradient_of(names[i], device) for i in moved if has_gradients} for device in job.devices
+            device: {i: due.gradient_of(names[i], device) for i in moved if has_gradients} for device in devices
         }
-        self._due = due.Due(item for device in job.devices for item in self._of(device))
+        self._due = due.Due(item for device in devices for item in self._of(device))
 
     def _of(self, device: str) -> list[due.Item]:
         return [*self._outputs.get(device, ()), *self._gradients.get(device, {}).values()]

@@ -63,7 +63,7 @@ class Runner:
                 yield reported(job, "", Quantity.VALUE, first, Observation.unsupported(f"{error}."))
                 return
             entries = [entry for entry in self.suite.entries(job.only, job.skip) if entry.name not in done]
-            self._owed = Owed(job, entries) if entries and not done else None
+            self._owed = Owed(job, [entry.name for entry in entries], job.devices) if entries and not done else None
             has_small_cases = any(self._backend_for(entry) is HOST for entry in entries)
             if has_small_cases and (gap := self._invite_cpu(stack)):
                 yield reported(job, "", Quantity.VALUE, between("cpu", first), gap)
@@ -80,8 +80,11 @@ class Runner:
             if entries:
                 for remark in adviser.remarks():
                     yield reported(job, "", Quantity.VALUE, first, Observation.remark(remark))
+        yield from self.left_unjudged()
+
+    def left_unjudged(self) -> Iterator[Result]:
         for item, seen in self._owed.left() if self._owed else ():
-            yield reported(job, PLAIN if seen.verdict.is_fault else "", item.quantity, item.device, seen)
+            yield reported(self.job, PLAIN if seen.verdict.is_fault else "", item.quantity, item.device, seen)
 
     def _check_entry(self, entry: Entry) -> Iterator[Result]:
         try:

@@ -36,9 +36,10 @@ def dumps(report: Report) -> str:
         groups.setdefault((r.subject, r._call, r.dtype, r.device, r.quantity), []).append(r)
     suite = ElementTree.Element("testsuite", name="refops")
     suite.extend(_test(report, results) for results in groups.values())
-    if not report.complete or not report._executed:
+    if not report.complete or not report._executed or report._unjudged:
         whole = ElementTree.SubElement(suite, "testcase", classname="refops", name="the run")
-        ElementTree.SubElement(whole, "error", message=report._headline())
+        error = ElementTree.SubElement(whole, "error", message=report._headline())
+        error.text = printable("\n".join(f"{r.op}: {r.message}" for r in report._unjudged))
     suite.set("tests", str(len(suite)))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))

@@ -183,7 +183,7 @@ def test_another_gradient_in_a_half_type_alone(torch, factor):
 def test_a_result_names_the_allowances_that_it_needed():
     kernel = with_gradient(jax.nn.relu, lambda x, g: (g * (x >= 0),))
     report = checks.verify(kernel, lambda x: jax.nn.relu(x), jnp.zeros((4, 8)).at[0].set(1), cases=["example"])
-    assert {one.quantity: one.allowances for one in report.results if one.case} == {
+    assert {one.quantity: one.allowances for one in report.results if one.case and " vs " not in one.device} == {
         "value": (),
         "grad": ("subgradient",),
     }

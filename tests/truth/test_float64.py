@@ -158,3 +158,7 @@ def test_the_formula_of_fused_attention(torch):
     formula, args = attention.as_formula(flash, (q, k, k, 0.0, True), {})
     assert torch.allclose(formula(*args)[0], attend(q, k, k, causal_lower_right(3, 7)), atol=1e-5)
     assert checks.audit(lambda k: attend(k, k, k, scale=0.0), k).ok
+    lower_right = lambda q, k: attend(q, k, k, causal_lower_right(3, 7))
+    assert checks.audit(lower_right, q, k).ok and checks.compare(lower_right, lower_right, q, k).ok
+    assert passes_against_itself(lower_right, q, k)
+    assert lower_right(q, k).shape == q.shape

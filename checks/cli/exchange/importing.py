@@ -14,6 +14,8 @@ from checks.core.result import Observation, Result
 from checks.core.words import Kind, Mode, Quantity, Verdict
 from checks.frameworks.function import Outcome
 from checks.frameworks.numpy.function import NumpyFunction
+from checks.kernels.job import Job
+from checks.kernels.owed import Owed
 from checks.kernels.runner import Runner
 from checks.kernels.subject import Subject
 from checks.truth.expected import Expected
@@ -47,6 +49,10 @@ class _Folder(Subject):
 
 
 class _StoredRunner(Runner):
+    def __init__(self, job: Job, folders: Sequence[str]) -> None:
+        super().__init__(job)
+        self._owed = Owed(job, (), folders)
+
     def derivatives(self, value: Expected) -> Sequence[Quantity]:
         return (Quantity.GRAD,) if value.case.cotangents else ()
 
@@ -94,13 +100,13 @@ def judge_outputs(options: Options) -> list[Result]:
         cases.add(case.name)
         key = job.truth.name, repr(job.params), tuple(x.dtype for x in case.arrays)
         if key not in runners:
-            runners[key] = _StoredRunner(job)
+            runners[key] = _StoredRunner(job, outputs)
         runners[key].subjects = {label: _Folder(entry, label) for label in outputs}
         for result in runners[key].check(case):
             command = _command(path, outputs, entry, result.verdict == Verdict.NOTE)
             results.append(dataclasses.replace(result, reproduce=command) if result.reproduce else result)
     _require_exported(options, judged, cases)
-    return results
+    return [*results, *(result for runner in runners.values() for result in runner.left_unjudged())]
 
 
 def _command(path: str, outputs: Sequence[str], entry: Entry, strict: bool) -> str:

@@ -6,6 +6,7 @@ would turn a fault into an OK, so each is tried on a *canary* before its first u
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -135,7 +136,19 @@ def plain_higher_order_ops() -> Iterator[None]:
         return (if_true if predicate else if_false)(*operands)
 
     with intercepted(type(torch.ops.higher_order.cond), "__call__", branch), private.unfused_flex_attention():
-        yield
+        with _causal_biases_unwatched():
+            yield
+
+
+def _causal_biases_unwatched() -> Hook:
+    """PyTorch cannot make one under a dispatch mode. It holds no numbers, so nothing is missed."""
+
+    def make(new: Any, *args: Any, **kwargs: Any) -> Any:
+        with private.no_dispatch_modes():
+            return new(*args, **kwargs)
+
+    module = sys.modules.get("torch.nn.attention.bias")  # importing it takes seconds
+    return intercepted(module.CausalBias, "__new__", make) if module else contextlib.nullcontext()
 
 
 def autocast_format() -> Format | None:

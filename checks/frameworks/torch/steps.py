@@ -10,7 +10,7 @@ import torch
 from checks.core.errors import NoFloat64, is_out_of_memory, mentions
 from checks.frameworks.torch import ops, private
 from checks.frameworks.torch.tensors import is_floating_tensor, is_plain, mapped, tensors_in, wide_dtype
-from checks.frameworks.torch.wide_forms import WIDE_FORMS, quickest_convolution
+from checks.frameworks.torch.wide_forms import SCALED_PRODUCTS, WIDE_FORMS, quickest_convolution
 from checks.program.step import Stack, StepKind, aligned, depth_of, draw
 
 _NO_FLOAT64 = ("not implemented for", "unsupported dtype", "unsupported data type", "got double", "not supported")
@@ -62,8 +62,16 @@ def operands_of(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     return tensors_in([x for key, x in (*enumerate(args), *kwargs.items()) if key not in unread])
 
 
+def _as_its_wide_form(func: Any, args: Any, kwargs: Any) -> torch.Tensor:
+    own = ops.named_arguments(func, args, kwargs)
+    wide = ops.named_arguments(func, *mapped(args, kwargs, _widener(args[0].device)))
+    return WIDE_FORMS[ops.plain_name(func)](wide, own).to(own["out_dtype"] or args[0].dtype)
+
+
 def run_anywhere(func: Any, args: Any, kwargs: Any) -> Any:
-    """The CPU has some ops only for float32 and wider, which a GPU has for the half types too."""
+    """The CPU has some ops only for float32 and wider, and lacks some products of float8 that a GPU has."""
+    if ops.plain_name(func) in SCALED_PRODUCTS and not args[0].is_cuda:
+        return _as_its_wide_form(func, args, kwargs)
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:

@@ -119,6 +119,7 @@ WIDE_FORMS: dict[str, Callable[[Given, Given], Tensor]] = {
     "_scaled_grouped_mm_v2": _scaled_grouped_mm,
     "linalg_pinv": _pinv,
 }
+SCALED_PRODUCTS = {name for name in WIDE_FORMS if name.startswith("_scaled")}
 ops.require_known(WIDE_FORMS)
 
 
