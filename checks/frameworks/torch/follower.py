@@ -130,8 +130,8 @@ class Follower(ModelRecorder[Tagged]):
         self._forward.setdefault(private.next_node_number() - 1, place)
         return place
 
-    def _first_met(self, whole: torch.Tensor) -> Tagged:
+    def first_met(self, whole: torch.Tensor) -> Tagged:
         return Tagged(like_of(whole), name=self._names.get(private.storage_address(whole), ""))
 
-    def _never_written(self, whole: torch.Tensor) -> Tagged:
+    def never_written(self, whole: torch.Tensor) -> Tagged:
         return Tagged(like_of(whole))

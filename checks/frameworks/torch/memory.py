@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Generic
+from collections.abc import Sequence
+from typing import Any, Generic, Protocol
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -57,22 +57,23 @@ class View:
         return -x if self.negated else x
 
 
+class Owner(Protocol):
+    """What a Memory asks of its recorder."""
+
+    def first_met(self, whole: torch.Tensor) -> Any:
+        """The value of a whole storage that no op has made."""
+
+    def never_written(self, whole: torch.Tensor) -> Any:
+        """The value of one that was only allocated."""
+
+    def place_of_a_view(self) -> Place: ...
+
+
 class Memory(Generic[Value]):
-    """The interpreter's value for what was written through each view of each storage. Reading another is a step.
+    """The interpreter's value for what was written through each view of each storage. Reading another is a step."""
 
-    `first_met` gives the value of a whole storage that no op has made, and `never_written` of one that was only
-    allocated. `place` says where a view is read.
-    """
-
-    def __init__(
-        self,
-        interpreter: Interpreter[Value],
-        first_met: Callable[[torch.Tensor], Value],
-        never_written: Callable[[torch.Tensor], Value],
-        place: Callable[[], Place],
-    ) -> None:
-        self._interpreter, self._first_met, self._never_written = interpreter, first_met, never_written
-        self._place = place
+    def __init__(self, interpreter: Interpreter[Value], owner: Owner) -> None:
+        self._interpreter, self._owner = interpreter, owner
         self._storages: Any = WeakIdKeyDictionary()  # for each dtype, a list of views with their values
         self._overwritten: Any = WeakIdKeyDictionary()
 
@@ -106,7 +107,7 @@ class Memory(Generic[Value]):
         by_dtype = self._storages.setdefault(x.untyped_storage(), {})
         if x.dtype not in by_dtype:
             whole = whole_storage(x)
-            by_dtype[x.dtype] = [(View.of(whole), self._first_met(whole))]
+            by_dtype[x.dtype] = [(View.of(whole), self._owner.first_met(whole))]
         return by_dtype[x.dtype]
 
     def value_of(self, x: torch.Tensor) -> Value:
@@ -115,7 +116,7 @@ class Memory(Generic[Value]):
         writes, view, length = self._writes_to(x), View.of(x), storage_length(x)
         flat = View((length,), (1,), 0, False, False)
         if not writes:
-            writes.append((flat, self._never_written(whole_storage(x))))
+            writes.append((flat, self._owner.never_written(whole_storage(x))))
         if writes[-1][0] == view:
             return writes[-1][1]
         if len(writes) > 1 or writes[0][0] != flat:
@@ -126,7 +127,7 @@ class Memory(Generic[Value]):
         return self._step(functools.partial(_viewed, view), like_of(x), tags, [writes[0][1]])
 
     def _step(self, run_wide: Any, like: Like, tags: frozenset[Tag], inputs: Sequence[Value]) -> Value:
-        step = Step("view", StepKind.EXACT, run_wide, [like], None, tags, self._place())
+        step = Step("view", StepKind.EXACT, run_wide, [like], None, tags, self._owner.place_of_a_view())
         return self._interpreter.step(step, list(inputs))[0]
 
 

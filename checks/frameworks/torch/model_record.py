@@ -48,7 +48,7 @@ class ModelRecorder(Recorder[Value]):
         for x in tensors:
             if self.memory.knows(x) and not self._is_unchanged(x):
                 whole = whole_storage(x)
-                self.give(whole, self._never_written(whole))
+                self.give(whole, self.never_written(whole))
 
     def _is_unchanged(self, x: torch.Tensor) -> bool:
         view, contents = self._contents.get(x.untyped_storage(), (None, None))
@@ -70,12 +70,12 @@ class ModelRecorder(Recorder[Value]):
         """A parameter needs no copy: whatever the run writes to it is put back before the program is used."""
         return x if self._names.get(storage_address(x), "").startswith("parameter") else x.clone()
 
-    def _first_met(self, whole: torch.Tensor) -> Value:
+    def first_met(self, whole: torch.Tensor) -> Value:
         contents = self._kept(whole)
         self._contents[whole.untyped_storage()] = View.of(whole), contents
         return self.interpreter.argument(contents)
 
-    def _never_written(self, whole: torch.Tensor) -> Value:
+    def never_written(self, whole: torch.Tensor) -> Value:
         return unseen(self.interpreter, whole.clone())
 
     def _note_a_sparse_result(self, func: Any) -> None:

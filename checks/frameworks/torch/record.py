@@ -8,6 +8,7 @@ import contextlib
 import functools
 import math
 import sys
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Generic
 
@@ -39,7 +40,8 @@ class Recorder(Generic[Value]):
 
     def __init__(self, interpreter: Interpreter[Value], on_a_gpu: bool = False) -> None:
         self.interpreter, self._on_a_gpu = interpreter, on_a_gpu
-        self.memory = Memory(interpreter, self._first_met, self._never_written, self._place_of_a_view)
+        # A cycle would keep every array until Python's collector runs, and a GPU fills before that.
+        self.memory: Memory[Value] = Memory(interpreter, weakref.proxy(self))
         self.random = ""  # an op that has drawn from the global generator
         self._before_relu: Any = WeakIdKeyDictionary()  # its result no longer says how near the kink was
         self._varying: Any = WeakIdKeyDictionary()  # the storages that depend on a floating argument
@@ -206,18 +208,18 @@ class Recorder(Generic[Value]):
     def _place(self) -> Place:
         return At(backward=private.running_node() is not None, site=_site() if self.finds_loops else None)
 
-    def _place_of_a_view(self) -> Place:
+    def place_of_a_view(self) -> Place:
         return self._place() if self.finds_loops else At()
 
     def _kept(self, x: torch.Tensor) -> torch.Tensor:
         """Its numbers as they are now, if they are to be computed with."""
         return x.clone() if self.interpreter.decides else x
 
-    def _first_met(self, whole: torch.Tensor) -> Value:
+    def first_met(self, whole: torch.Tensor) -> Value:
         """A tensor that a reference closes over is a constant."""
         return self.interpreter.constant(self._kept(whole))
 
-    def _never_written(self, whole: torch.Tensor) -> Value:
+    def never_written(self, whole: torch.Tensor) -> Value:
         if not self.interpreter.decides:  # it is only surveyed
             return self.interpreter.constant(whole)
         raise NoFloat64("a Triton or CUDA kernel, or whatever else was to fill memory that no PyTorch op has written")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from checks.core.errors import NoFloat64, is_out_of_memory, mentions
 from checks.frameworks.torch import ops, private
-from checks.frameworks.torch.tensors import is_floating_tensor, is_plain, mapped, tensors_in, wide_dtype
+from checks.frameworks.torch.tensors import each_changed, is_floating_tensor, is_plain, mapped, tensors_in, wide_dtype
 from checks.frameworks.torch.wide_forms import SCALED_PRODUCTS, WIDE_FORMS, quickest_convolution
 from checks.program.step import Stack, StepKind, aligned, depth_of, draw
 
@@ -101,8 +102,6 @@ class AtenOp:
         self._updated = [_position(x, outputs) for x in written]
 
         def form_of(key: int | str, x: Any) -> Any:
-            if isinstance(x, list | tuple):
-                return [form_of(key, part) for part in x]
             if not is_plain(x):
                 return x
             is_written, is_shaping = any(x is y for y in written), any(x is y for y in shaping)
@@ -112,8 +111,8 @@ class AtenOp:
             return form
 
         args, kwargs = ops.as_in_its_own_dtype(func, args, kwargs)
-        self.args = [form_of(*pair) for pair in enumerate(args)]
-        self.kwargs = {name: form_of(name, x) for name, x in kwargs.items()}
+        self.args = [each_changed(x, functools.partial(form_of, i)) for i, x in enumerate(args)]
+        self.kwargs = {name: each_changed(x, functools.partial(form_of, name)) for name, x in kwargs.items()}
 
     def filled(
         self, arrays: Sequence[Any], unread: Callable[[Form], Any], setting: Callable[[Any], Any] = lambda x: x

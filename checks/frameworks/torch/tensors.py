@@ -39,13 +39,13 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [tree] if is_plain(tree) else []
 
 
+def each_changed(x: Any, change: Callable[[Any], Any]) -> Any:
+    """One argument of an op, in which lists are the only containers."""
+    return [each_changed(part, change) for part in x] if isinstance(x, list | tuple) else change(x)
+
+
 def mapped(args: Any, kwargs: Any, change: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments of an op, in which lists are the only containers."""
-
-    def changed(x: Any) -> Any:
-        return list(map(changed, x)) if isinstance(x, list | tuple) else change(x)
-
-    return changed(args), {name: changed(x) for name, x in kwargs.items()}
+    return each_changed(args, change), {name: each_changed(x, change) for name, x in kwargs.items()}
 
 
 def require_unsharded(kinds: Iterable[type]) -> None:
