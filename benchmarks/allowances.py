@@ -46,7 +46,8 @@ def needed_by_a_twin(index):
     warnings.simplefilter("ignore")
     needed, entry = set(), ENTRIES[index]
     with watching(needed.add):
-        entry.check(entry.sound)
+        if not entry.check(entry.sound).ok:
+            print(f"FALSE ALARM {entry.name}", flush=True)
     return [(name, entry.name) for name in needed]
 
 

@@ -102,8 +102,8 @@ def to_numpy(x: Any) -> np.ndarray:
         name = str(x.dtype).removeprefix("torch.")
         if name == "complex32":
             raise ValueError("NumPy has no complex32, so refops cannot judge it. Cast the tensor to complex64.")
-        if name == "bfloat16" or name.startswith("float8"):  # PyTorch cannot hand these to NumPy
-            return x.float().numpy(force=True).astype(name)
+        if name == "bfloat16" or name.startswith("float8"):  # PyTorch can hand NumPy only the bits of these
+            return x.view(getattr(sys.modules["torch"], f"int{8 * x.itemsize}")).numpy(force=True).view(name).copy()
         return x.numpy(force=True)
     if hasattr(x, "__cuda_array_interface__") and hasattr(x, "get"):
         return x.get()

@@ -1,6 +1,6 @@
-"""The manual's examples, the notebooks, and the generated table of ops.
+"""The manual's examples, the notebooks, and the generated pages.
 
-python -m tests.test_docs   writes the table anew.
+python -m tests.test_docs   writes those pages anew.
 """
 
 import collections
@@ -14,9 +14,10 @@ import pytest
 import checks
 import refops
 from checks.cli import options
+from checks.judge.allowances import ALLOWANCES
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # The examples of these pages are run by tests that also check what they print.
 RUN_ELSEWHERE = {
     "docs/findings.md",  # tests/test_findings.py
@@ -48,8 +49,30 @@ def op_table():
     return "\n".join(lines) + "\n"
 
 
-def test_the_table_of_ops_is_current():
-    assert (ROOT / "docs/ops.md").read_text(encoding="utf-8") == op_table(), "run python -m tests.test_docs"
+def allowance_table():
+    lines = [
+        "# Allowances",
+        "",
+        "Generated from `checks/judge/allowances.py` by `python -m tests.test_docs`.",
+        "",
+        "An *allowance* is a reason for which a result that misses its [tolerance](verdicts.md) is still no fault.",
+        "What it covers becomes a note, or is counted as not judged. Allowances are tried only after a miss, in the",
+        "order below, and `report.results[i].allowances` names those that a check needed.",
+        "[Verdicts](verdicts.md#misses-that-become-notes) gives their limits in full.",
+        "",
+        "| Name | What it covers | Why |",
+        "|---|---|---|",
+        *(f"| `{one.name}` | {one.covers} | {one.reason} |" for one in ALLOWANCES),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+GENERATED = {"docs/ops.md": op_table, "docs/allowances.md": allowance_table}
+
+
+@pytest.mark.parametrize("page", GENERATED)
+def test_a_generated_page_is_current(page):
+    assert (ROOT / page).read_text(encoding="utf-8") == GENERATED[page](), "run python -m tests.test_docs"
 
 
 def blocks(page, language):
@@ -134,4 +157,5 @@ def test_notebooks_run(path, monkeypatch):
 
 
 if __name__ == "__main__":
-    (ROOT / "docs/ops.md").write_text(op_table(), encoding="utf-8")
+    for page, text in GENERATED.items():
+        (ROOT / page).write_text(text(), encoding="utf-8")

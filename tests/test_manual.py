@@ -55,7 +55,7 @@ def test_the_tutorials_mended_kernel(folder, capsys):
     mend(folder / "swiglu.py")
     report = runpy.run_path(str(folder / "check.py"))["report"]
     assert steady(capsys.readouterr().out) == steady(blocks(TUTORIAL, "text")[-1])
-    assert not any(r.unjudged for r in report.results), "a frozen argument has no gradient to judge"
+    assert not any(r.unjudged for r in report.results if "frozen" in r.case), "its gradient is not due"
 
 
 def test_the_tutorials_test_passes(folder):

@@ -42,6 +42,7 @@ ALLOWANCES = [
         "a cotangent to.",
         "There is no derivative there. Whether 0 times NaN appears depends on the order of the steps.",
         not_finite.beside_a_nan,
+        not_finite.without_rows_beside_a_nan,
     ),
     Allowance(
         "structural zero",

@@ -10,6 +10,8 @@ from checks.core.formats import is_floating
 from checks.core.words import Quantity
 from checks.judge import rules
 from checks.judge.held import Holding
+from checks.judge.judgement import Judgement
+from checks.judge.marking import mark_all
 from checks.judge.marks import Mark, Marked
 from checks.program.step import Tag
 from checks.truth.expected import Expected
@@ -74,16 +76,31 @@ def unread_nan(marked: Sequence[Marked], expected: Expected) -> None:
         m.remark(m.having(Mark.NAN_DROPPED) & is_unread, Mark.NOT_HELD)
 
 
-def beside_a_nan(marked: Sequence[Marked], expected: Expected) -> None:
+def _rows_beside_a_nan(expected: Expected) -> list[Any]:
+    """For each derivative, those that have a NaN or an infinity among their arguments. Empty if there are none."""
     if expected.quantity is Quantity.VALUE or expected.elementwise:
-        return
+        return []
     xp, maskable = expected.backend.xp, Holding.of(expected).maskable
     sources = [rules.spoils_derivatives(xp, [x], maskable)[0] if is_floating(x) else None for x in expected.wide.arrays]
-    if _is_any(sources):
-        for m, where in zip(marked, in_the_rows_of(expected, sources), strict=True):
-            _set_aside(m, where)
-    if expected.quantity.takes_cotangents and any(m.failing.any() for m in marked):
+    return in_the_rows_of(expected, sources) if _is_any(sources) else []
+
+
+def beside_a_nan(marked: Sequence[Marked], expected: Expected) -> None:
+    for m, where in zip(marked, _rows_beside_a_nan(expected), strict=False):
+        _set_aside(m, where)
+    if expected.quantity.takes_cotangents and not expected.elementwise and any(m.failing.any() for m in marked):
         _behind_spoiled_values(marked, expected)
+
+
+def without_rows_beside_a_nan(found: Judgement) -> Judgement:
+    """The draws lose their way at a NaN, so they set no limit to the statistics of such a row."""
+    rows = _rows_beside_a_nan(found.expected) if found.only_a_pattern else []
+    if not rows:
+        return found
+    marked = found.marked or mark_all(found.actual, found.expected)
+    for m, where in zip(marked, rows, strict=True):
+        m.remark(where & (m.marks <= int(Mark.LOOSE)), Mark.NOT_HELD)
+    return Judgement.of(found.expected, marked)
 
 
 def _behind_spoiled_values(marked: Sequence[Marked], expected: Expected) -> None:

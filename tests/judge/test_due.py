@@ -192,3 +192,15 @@ def test_a_result_names_the_allowances_that_it_needed():
 def test_a_solver_of_the_librarys_is_no_hand_written_rule():
     matrix = jnp.eye(8) * 4 + 0.1
     assert checks.audit(lambda b: jax.scipy.sparse.linalg.cg(lambda v: matrix @ v, b)[0], X).ok
+
+
+@in_both
+@pytest.mark.parametrize("rows", [64, 4100])
+def test_a_nan_in_one_row_hides_no_wrong_gradient_in_the_others(own, rows):
+    values = normal(rows, 256)
+    values[0, 0] = np.nan
+    centred, x = lambda x: x - x.mean(-1)[:, None], own.array(values, "bfloat16")
+    for factor in (1, 1.02):
+        backward = lambda x, g, factor=factor: (own.cast(centred(own.cast(g, "float32")) * factor, g.dtype),)
+        report = checks.verify(own.with_rule(centred, backward), centred, x, cases=["example"])
+        assert report.ok == (factor == 1), report
