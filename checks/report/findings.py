@@ -66,11 +66,16 @@ class _Roots:
         values = [r for r in faults if _is_value(r)]
         self._plain = {(_where(r), _is_value(r)): r for r in reversed(faults) if r.case == PLAIN}
         self._by_case = {(_where(r), r.case): r for r in values}
+        at_the_usual_shape = [r for r in faults if _trigger(r) == "values"]
+        self._by_values = {(_where(r), _is_value(r), one): r for r in at_the_usual_shape for one in families_of(r.case)}
         self._by_cause = {(r.subject, r.op, r.cause): r for r in values if r.cause}
 
     def of(self, result: Result) -> Result:
         root = self._by_case.get((_where(result), result.case))
         root = root or self._by_cause.get((result.subject, result.op, result.cause), result)
+        if _trigger(root) != "values":  # the same hard values may fail without this size or layout
+            keys = [(_where(root), _is_value(root), one) for one in sorted(families_of(root.case))]
+            root = next((self._by_values[key] for key in keys if key in self._by_values), root)
         plain = self._plain.get((_where(root), True)) or self._plain.get((_where(root), _is_value(root)))
         return plain if plain and not _is_far_worse(root, plain) else root
 

@@ -204,3 +204,15 @@ def test_a_nan_in_one_row_hides_no_wrong_gradient_in_the_others(own, rows):
         backward = lambda x, g, factor=factor: (own.cast(centred(own.cast(g, "float32")) * factor, g.dtype),)
         report = checks.verify(own.with_rule(centred, backward), centred, x, cases=["example"])
         assert report.ok == (factor == 1), report
+
+
+@pytest.mark.parametrize("rows", [4, 512])
+def test_no_second_derivative_is_due_where_the_first_one_jumps(rows):
+    def bent(is_positive, curve=1):
+        return lambda x: jnp.where(is_positive(x, 0), x + curve * x * x, 0)
+
+    x, options = jnp.asarray(normal(rows, 8)).at[:, 0].set(0), {"order": 2, "cases": ["example"]}
+    report = checks.assert_matches(bent(jnp.greater_equal), bent(jnp.greater), x, **options)
+    assert any("no second derivative" in one.allowances for one in report.results)
+    wrong = checks.verify(bent(jnp.greater_equal, 1.01), bent(jnp.greater), x, **options)
+    assert "grad2" in {one.quantity for one in wrong.results if one.verdict == "fail"}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import checks
+from tests.helpers import normal
 
 
 @pytest.mark.parametrize("rows", [64, 4096])
@@ -143,3 +144,25 @@ def test_an_argument_that_rounds_over_a_jump_is_no_fault_and_hides_none(torch, s
     x = 4 * torch.randn(size)
     assert checks.compare(lambda x: x.bfloat16().floor(), torch.floor, x, order=0).ok
     assert not checks.compare(lambda x: (x + 0.1).bfloat16().floor(), torch.floor, x, order=0).ok
+
+
+@pytest.mark.parametrize("rows", [512, 4096])
+def test_two_models_may_share_a_librarys_narrow_sum(torch, rows):
+    x = torch.randn(rows, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    total = lambda x: x.new_zeros(1, 256).index_put((torch.zeros(rows, dtype=torch.long),), x, accumulate=True)
+    found = checks.compare(lambda x: total(x.flip(0)), total, x, order=0)
+    assert found.ok and "the reference itself is as far" in found.layers[0].message
+    assert not checks.compare(lambda x: 1.2 * total(x.flip(0)), total, x, order=0).ok
+
+
+@pytest.mark.parametrize("rows", [64, 4096])
+def test_a_kernel_that_cannot_be_seen_into_may_round_several_times(torch, rows):
+    def in_numpy(x):
+        y = torch.empty(x.shape)
+        y.numpy()[:] = np.tanh(x.float().numpy()) * (1 + 2.5 * 2.0**-7 * normal(rows, 512, seed=1))
+        return y.bfloat16()
+
+    x = torch.tensor(normal(rows, 512)).bfloat16()
+    found = checks.compare(torch.tanh, in_numpy, x, order=0)
+    assert found.ok and "cannot be seen into" in found.layers[0].message
+    assert not checks.compare(lambda x: 1.02 * x.tanh(), in_numpy, x, order=0).ok
