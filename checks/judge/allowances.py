@@ -90,7 +90,7 @@ ALLOWANCES = [
     ),
     Allowance(
         "no second derivative",
-        "A second derivative where the first one jumps.",
+        "A second derivative in a row where the first one jumps.",
         "None exists there.",
         kinks.no_second_derivative,
     ),

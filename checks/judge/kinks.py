@@ -18,6 +18,7 @@ from checks.judge.marks import Mark, Marked
 from checks.judge.subgradients import Arrays, Direction, Neighbourhood
 from checks.truth.expected import Expected
 from checks.truth.noise import DRAWS, noise_for
+from checks.truth.rows import in_the_rows_of
 
 _EXACT_STEP = 2.0**-40  # of a probe where kernels compare exact numbers: far below any format's gap but float64's
 _STEP_FROM_ZERO = 2.0**-30  # times the smallest magnitude in the arguments
@@ -55,12 +56,17 @@ def _like(direction: np.ndarray | None, x: np.ndarray) -> np.ndarray | None:
     return None if direction is None else np.zeros_like(x)
 
 
-def _jumps(gradient: Expected) -> np.ndarray | bool:
-    """Where the gradient jumps, so that there is no second derivative."""
+def _jumps(gradient: Expected) -> list[Any]:
+    """For each argument, the rows in which a gradient jumps, so that there is no second derivative."""
     near = _neighbourhood(gradient)
     near.probe_all_round()
     found = near.jumps([gradient.precision.limit * gradient.units(i).loose for i in range(len(gradient.like))])
-    return np.any(found, 0) if gradient.elementwise else any(own.any() for own in found)
+    if gradient.elementwise:
+        return [np.any(found, 0)] * len(found)
+    if not any(own.any() for own in found):
+        return [False] * len(found)
+    by_position = dict(zip(gradient.positions, found, strict=True))
+    return in_the_rows_of(gradient, [by_position.get(i) for i in range(len(gradient.case.arrays))])
 
 
 def _where_they_are(expected: Expected, directions: int = _FEW_DIRECTIONS) -> list[Any]:
@@ -84,8 +90,7 @@ def _may_be_there(expected: Expected) -> bool:
 
 def no_second_derivative(marked: Sequence[Marked], expected: Expected) -> None:
     if expected.quantity is Quantity.GRAD2 and expected.backend is HOST:
-        is_missing = _jumps(expected.of(Quantity.GRAD))
-        for m in marked:
+        for m, is_missing in zip(marked, _jumps(expected.of(Quantity.GRAD)), strict=True):
             m.remark(m.failing & is_missing, Mark.NOT_HELD)
 
 

@@ -8,6 +8,7 @@ from jax.experimental import hijax
 from jax.sharding import Mesh, PartitionSpec
 
 import checks
+import refops
 from tests.helpers import is_close, normal, with_gradient
 from tests.quality.both import in_both, is_ok
 
@@ -211,8 +212,30 @@ def test_no_second_derivative_is_due_where_the_first_one_jumps(rows):
     def bent(is_positive, curve=1):
         return lambda x: jnp.where(is_positive(x, 0), x + curve * x * x, 0)
 
-    x, options = jnp.asarray(normal(rows, 8)).at[:, 0].set(0), {"order": 2, "cases": ["example"]}
+    x, options = jnp.asarray(normal(rows, 8)).at[0, 0].set(0), {"order": 2, "cases": ["example"]}
     report = checks.assert_matches(bent(jnp.greater_equal), bent(jnp.greater), x, **options)
     assert any("no second derivative" in one.allowances for one in report.results)
     wrong = checks.verify(bent(jnp.greater_equal, 1.01), bent(jnp.greater), x, **options)
     assert "grad2" in {one.quantity for one in wrong.results if one.verdict == "fail"}
+
+
+@pytest.mark.parametrize("size", [4, 2**20 + 1])
+def test_a_flushed_argument_excuses_only_what_zero_would_give(size):
+    x = np.full(size, 2, "float32")
+    x[0] = 1e-40
+    y = np.log(x)
+    y[0] = -np.inf
+    assert checks.assert_close(y, refops.log, x).results[0].allowances == ("flushed argument",)
+    y[0] = -80
+    assert not is_close(y, refops.log, x)
+
+
+@pytest.mark.parametrize("size", [4, 4099])
+def test_a_steep_derivative_excuses_only_its_own_element(size):
+    x = jnp.ones(size).at[0].set(0)
+    for factor in (1, 1.001):
+        kernel = with_gradient(
+            jnp.sqrt, lambda x, g, factor=factor: (jnp.where(x > 0, factor * g / (2 * jnp.sqrt(x)), 0),)
+        )
+        report = checks.verify(kernel, refops.sqrt, x, cases=["example"])
+        assert report.ok == (factor == 1) and any("steep" in one.allowances for one in report.results)
