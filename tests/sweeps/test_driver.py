@@ -108,7 +108,7 @@ def test_a_crowded_device_gets_smaller_chunks():
 
 
 def test_a_declared_precision_holds_in_a_sweep():
-    kernel = lambda x: np.float16(np.tanh(np.float32(x)) * 1.012)
+    kernel = lambda x: np.float16(np.tanh(np.float32(x)).astype("bfloat16").astype("float32"))
     options = {"dtype": "float16", "framework": "numpy"}
     assert checks.sweep(kernel, refops.tanh, precision="bfloat16", **options).ok
     assert not checks.sweep(kernel, refops.tanh, **options).ok
