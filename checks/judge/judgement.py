@@ -64,6 +64,8 @@ class Judgement:
 
     def _pattern_of(self, index: int) -> Pattern | None:
         own, expected = self.summaries[index], self.expected
+        if own.pattern:
+            return own.pattern
         if own.gain:
             return statistics.pattern_of_a_gain(
                 own.gain, expected.computation.tolerance(expected.like[self.first_output + index], False)

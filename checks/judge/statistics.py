@@ -31,6 +31,7 @@ _FEWEST_VALUES = 8  # distinct ones, whose errors have an rms
 _SLOPE_MARGIN = 7  # standard deviations, of which eight draws give only a rough estimate
 # In eps. A store that truncates has a slope of 0.36, and 1% in bfloat16 is 1.28.
 _SLOPE_OF_A_NOTE, _SLOPE_OF_A_FAULT = 0.15, 0.5
+_TEMPERATURE_OF_A_FAULT = 1  # in eps. A kernel may round both its scale and log2(e), each by half of that.
 # A store that truncates gives the cut-off truth nearly always, and a quarter of these are clearly not the nearest.
 _CUT_OFF_SHARE, _MISROUNDED_SHARE, _FEWEST_MISROUNDED = 0.95, 1 / 8, 16
 
@@ -149,9 +150,17 @@ def _groups(xp: Any) -> list[slice]:
 
 
 def sums_of(
-    xp: Any, tolerance: Tolerance, actual: Any, truth: Any, departures: Any, floor: Any, usable: Any, swamped: Any
+    xp: Any,
+    tolerance: Tolerance,
+    actual: Any,
+    truth: Any,
+    departures: Any,
+    floor: Any,
+    usable: Any,
+    swamped: Any,
+    along: Any = None,
 ) -> Sums:
-    """Of the `usable` elements. Those that are `swamped` count for the slope alone."""
+    """Of the `usable` elements. Those that are `swamped` count only for the slope, which is on `along` or the truth."""
     format: Format = tolerance.format  # type: ignore[assignment]
     if truth.dtype.kind == "c":  # each number counts with its part in the truth's direction
         turn = xp.exp(-1j * xp.angle(truth))
@@ -171,7 +180,7 @@ def sums_of(
         variance = variance + variance.mean(-1, keepdims=True)
     error, truth = xp.where(usable, actual - truth, 0), xp.where(usable, truth, 0)
     scale, stable = 1 / xp.sqrt(xp.where(usable, variance, 1)), usable & ~swamped
-    signal, steady = truth * scale, stable
+    signal, steady = scale * (truth if along is None else xp.where(usable, along.reshape(shape), 0)), stable
     if has_rows:  # a row that drowns in its own noise, as a tiny softmax weight can, has no typical error
         steady = stable & ((signal**2).sum(-1, keepdims=True) > _LEAST_SIGNAL**2 * usable.sum(-1, keepdims=True))
 
@@ -233,6 +242,22 @@ def _bias(sums: Sums, eps: float) -> Pattern | None:
         message = f"On average slightly too {direction}, by less than a rounding."
         return Pattern(False, abs(slope) / limit, message, detail)
     return Pattern(True, abs(slope) / limit, f"On average {percent(abs(slope))} too {direction}.", detail, slope)
+
+
+def is_noisier_than_its_draws(sums: Sums) -> bool:
+    return _is_a_small_disturbance(sums) and bool(sums.squares[0] > sums.squares[1 : 1 + DRAWS].mean())
+
+
+def pattern_of_a_temperature(sums: Sums, eps: float) -> Pattern | None:
+    """The slope of these sums is on the change that a factor on an exponential's argument makes."""
+    if not sums.weight:
+        return None
+    slope, limit = float(sums.products[0] / sums.weight), _slope_of_rounding(sums) + _TEMPERATURE_OF_A_FAULT * eps
+    if not abs(slope) > limit:
+        return None
+    direction = "large" if slope > 0 else "small"
+    message = f"Off as if the argument of a softmax or an exponential were {percent(abs(slope))} too {direction}."
+    return Pattern(True, abs(slope) / limit, message, f"Rounding explains {percent(limit)}.")
 
 
 def _truncation(sums: Sums) -> Pattern | None:

@@ -10,7 +10,7 @@ from checks.core.formats import is_floating
 from checks.frameworks.backend import Backend
 from checks.judge import statistics
 from checks.judge.marks import Mark, Marked
-from checks.judge.statistics import Gain, Sums
+from checks.judge.statistics import Gain, Pattern, Sums
 from checks.truth.draws import finite_part
 from checks.truth.noise import DRAWS
 from checks.truth.tolerance import Tolerance
@@ -102,6 +102,7 @@ class Summary:
     sums: Sums | None = None
     gain: Gain | None = None
     is_erratic: bool = False
+    pattern: Pattern | None = None  # a fault that these sums do not show
     waiver: str = ""  # why it is no fault that it is inaccurate
 
     @classmethod
@@ -139,6 +140,7 @@ class Summary:
             is_erratic=self.is_erratic or other.is_erratic,
             reach=max(self.reach, other.reach),
             sums=sums,
+            pattern=self.pattern or other.pattern,
             gain=self.gain + other.gain if self.gain and other.gain else self.gain or other.gain,
         )
 
@@ -152,7 +154,7 @@ class Summary:
         """With its inaccurate elements as loose ones, and without its statistics."""
         counts = self.counts.copy()
         counts[Mark.LOOSE], counts[Mark.INACCURATE] = max(counts[Mark.LOOSE] + counts[Mark.INACCURATE], 1), 0
-        return dataclasses.replace(self, counts=counts, sums=None, gain=None, waiver=why)
+        return dataclasses.replace(self, counts=counts, sums=None, gain=None, pattern=None, waiver=why)
 
     def at_the_place_of(self, part: "Summary") -> "Summary":
         """With the evidence of one of its parts."""

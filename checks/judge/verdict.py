@@ -9,7 +9,7 @@ from checks.core.formats import Format, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.backend import HOST
-from checks.judge import allowances, assertions, choices, evidence, slices
+from checks.judge import allowances, assertions, choices, evidence, slices, temperature
 from checks.judge.judgement import Judgement
 from checks.judge.marking import mark_all, summarise, tally_all
 from checks.judge.marks import Mark
@@ -39,10 +39,14 @@ def judge(actual: Sequence[Any | None], expected: Expected, values: Sequence[Any
     return dataclasses.replace(found, faults=faults, actual=actual)
 
 
+def _as_a_whole(found: Judgement) -> Judgement:
+    return allowances.grant_to_arrays(temperature.tested(found))
+
+
 def _on_the_host(actual: Sequence[Any | None], expected: Expected) -> Judgement:
     marked = mark_all(actual, expected)
     needed = allowances.grant_to_elements(marked, expected)
-    return allowances.grant_to_arrays(Judgement.of(expected, marked, actual=actual).needing(needed))
+    return _as_a_whole(Judgement.of(expected, marked, actual=actual).needing(needed))
 
 
 def _on_a_device(actual: Sequence[Any | None], expected: Expected) -> Judgement:
@@ -52,7 +56,7 @@ def _on_a_device(actual: Sequence[Any | None], expected: Expected) -> Judgement:
         for found, y in zip(expected.backend.fetch(tally_all(actual, expected)), expected.like, strict=True)
     ]
     if not any(summary.counts[Mark.INACCURATE :].any() for summary in summaries):
-        return allowances.grant_to_arrays(Judgement(expected, summaries, actual=actual))
+        return _as_a_whole(Judgement(expected, summaries, actual=actual))
     marked = mark_all(actual, expected)
     before = [m.marks for m in marked]
     needed = allowances.grant_to_elements(marked, expected)
@@ -62,7 +66,7 @@ def _on_a_device(actual: Sequence[Any | None], expected: Expected) -> Judgement:
     for index, m in enumerate(marked):
         if m.marks is not before[index]:
             summaries[index] = summarise(m, expected, index)
-    return allowances.grant_to_arrays(Judgement(expected, summaries, marked, actual=actual).needing(needed))
+    return _as_a_whole(Judgement(expected, summaries, marked, actual=actual).needing(needed))
 
 
 def _faults_of_form(actual: Sequence[Any | None], expected: Expected) -> list[Observation]:

@@ -5,7 +5,7 @@ truth is computed again to see whether a kernel has taken them.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -161,6 +161,13 @@ def unsaturated(backend: Backend, step: Step, stacks: list[Stack]) -> list[Stack
         return results
     beyond = np.inf if format.has_infinity else np.nan
     return [xp.where(format.overflows(xp, y), y * beyond, y) if is_floating(y) else y for y in results]
+
+
+def with_larger_exponents(factors: Iterator[float], backend: Backend, step: Step, stacks: list[Stack]) -> list[Stack]:
+    """The argument of each exponential, or the scores of each softmax, times the next of the factors."""
+    if Tag.EXPONENTIAL in step.tags:
+        stacks = [stacks[0] * next(factors), *stacks[1:]]
+    return step.run_wide(stacks, backend.xp)
 
 
 def equal_terms(eps: float, backend: Backend, step: Step, stacks: list[Stack]) -> list[Stack]:

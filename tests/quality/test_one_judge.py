@@ -23,6 +23,11 @@ def scaled_norm(own, factor):
     return in_float32(own, lambda x: norm(x) * factor), norm
 
 
+def scaled_scores(own, factor):
+    reference = lambda x: own.softmax((x - x.mean(0)) * 0.6)
+    return lambda x: own.softmax(own.cast(own.cast(x - x.mean(0), "float32") * 0.6 * factor, x.dtype)), reference
+
+
 def accumulator(own, dtype):
     return lambda x: own.cast(own.added_in_a_loop(own.cast(x, dtype)), x.dtype), in_float32(own, own.added_in_a_loop)
 
@@ -57,6 +62,8 @@ VALUES = {
     "1.8% in bfloat16": (scaled_tanh, 1, 1.018, "bfloat16", SMALL),
     "1.8% in bfloat16, large": (scaled_tanh, 1, 1.018, "bfloat16", LARGE),
     "0.3% in float16": (scaled_tanh, 1, 1.003, "float16", SMALL),
+    "scores 2% off in bfloat16": (scaled_scores, 1, 1.02, "bfloat16", SMALL),
+    "scores 2% off in bfloat16, large": (scaled_scores, 1, 1.02, "bfloat16", LARGE),
     "a norm 20 eps off": (scaled_norm, 1, 1 + 20 * 2.0**-23, "float32", SMALL),
     "a bfloat16 accumulator": (accumulator, "float32", "bfloat16", "bfloat16", (256, 128)),
     "another mask": (mask, -1e9, -1e4, "float32", SMALL),
