@@ -17,6 +17,7 @@ from checks.truth.draws import finite_part
 from checks.truth.expected import Expected
 
 # This near the end of the range, it matters whether the cotangent (up to 1.5) is applied first or last.
+_ROUNDING_OF_FLOAT64 = 2.0**-45  # of the largest element
 _NEAR_THE_END = 1 / 4
 # Autodiff through a shift or scale, as in x - max(x), adds the rounding of a whole row to one element's gradient.
 _SHIFTS_IN_A_ROW = 2
@@ -35,12 +36,19 @@ def float32_setting(marked: Sequence[Marked], expected: Expected) -> None:
             m.remark(m.having(Mark.INACCURATE) & (abs(m.actual - truth) <= m.allowed + abs(moved - truth)), Mark.LOOSE)
 
 
+def _is_zero(expected: Expected, index: int) -> Any:
+    """Inside a fused op, float64 may leave its own rounding in place of a zero. Each draw then leaves another."""
+    size = finite_part(expected.backend.xp, abs(expected.truth[index]))
+    is_noise = (size < _ROUNDING_OF_FLOAT64 * size.max(initial=0)) & (size <= expected.wobble[index])
+    return (expected.truth[index] == 0) | (is_noise & (size > 0))
+
+
 def structural_zero(marked: Sequence[Marked], expected: Expected) -> None:
     """A position that is masked stays exact. It is told apart by giving 0 even for a cotangent or tangent of NaN."""
     if expected.quantity is Quantity.VALUE or expected.elementwise or expected.is_assembled:
         return
     xp, truths = expected.backend.xp, expected.truth
-    suspects = [m.having(Mark.INACCURATE) & (truth == 0) for m, truth in zip(marked, truths, strict=True)]
+    suspects = [m.having(Mark.INACCURATE) & _is_zero(expected, i) for i, m in enumerate(marked)]
     if not any(own.any() for own in suspects):
         return
     arrays, cotangents, tangents = expected.wide

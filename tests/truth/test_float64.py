@@ -162,3 +162,11 @@ def test_the_formula_of_fused_attention(torch):
     assert checks.audit(lower_right, q, k).ok and checks.compare(lower_right, lower_right, q, k).ok
     assert passes_against_itself(lower_right, q, k)
     assert lower_right(q, k).shape == q.shape
+
+
+@pytest.mark.parametrize("gain", [1, 1.001])
+def test_a_zero_that_a_fused_op_gets_as_a_difference(torch, gain):
+    image, grid = torch.tensor(normal(2, 3, 5, 20)), torch.tensor(2 * normal(2, 13, 10, 2, seed=1))
+    sample = lambda x, grid: torch.nn.functional.grid_sample(x, grid, "bicubic", "border", False)
+    kernel = lambda x, grid: sample(x, grid * gain + (grid * (1 - gain)).detach()) if gain != 1 else sample(x, grid)
+    assert checks.verify(kernel, sample, image, grid, cases=["example"]).ok == (gain == 1)

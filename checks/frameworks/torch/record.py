@@ -126,6 +126,8 @@ class Recorder(Generic[Value]):
             if varies:
                 self._varying[y.untyped_storage()] = True
             if self.interpreter.decides and not is_floating_tensor(y) and y.numel() and not ops.retypes(func):
+                if self.interpreter.read(value).shape != y.shape:
+                    raise NoFloat64(f"{ops.shown_name(func)}, whose result has another shape there")
                 y.copy_(self.interpreter.read(value))
         if self.models_rounding and ops.is_relu(func) and View.of(result).is_whole(storage_length(result)):
             self._before_relu[result.untyped_storage()] = inputs[0]
