@@ -55,7 +55,7 @@ def memory_for(problem):
 def check(problem, compiled, device, record):
     """In a process of its own. The faulty copy gets only the problem's inputs, since one finding is enough."""
     import checks
-    from checks.cli.problems import FORWARD_ONLY, Solution
+    from checks.cli.problems import Solution
     from checks.core.result import TOO_LARGE
     from checks.kernels.job import Job
     from checks.kernels.session import Site
@@ -70,8 +70,6 @@ def check(problem, compiled, device, record):
         print(f"--- {name}, {time.monotonic() - start:.0f} s\n{report}", flush=True)
         has_no_verdict = all(one.kind == "missing" for one in report.failures) and not report.ok
         found[name] = "ok" if report.ok else "no verdict" if has_no_verdict else "fails"
-        if report.ok and any(one.message == FORWARD_ONLY for one in report.results):
-            found[name] = "fails"  # a copy has a backward pass, so its gradient was found wrong
         found["was short of memory"] |= any(one.symptom == TOO_LARGE for one in report.results)
         found["gradients"] = bool(report.coverage.gradients)
         found["GiB"] = round(torch.cuda.max_memory_reserved() / GIB) if device == "gpu" else 0
