@@ -245,7 +245,9 @@ def _bias(sums: Sums, eps: float) -> Pattern | None:
 
 
 def is_noisier_than_its_draws(sums: Sums) -> bool:
-    return _is_a_small_disturbance(sums) and bool(sums.squares[0] > sums.squares[1 : 1 + DRAWS].mean())
+    """In a few elements, any error is a multiple of any other, so these do not count."""
+    has_enough = sums.stable >= _FEWEST_FOR_A_GAIN and _is_a_small_disturbance(sums)
+    return has_enough and bool(sums.squares[0] > sums.squares[1 : 1 + DRAWS].mean())
 
 
 def pattern_of_a_temperature(sums: Sums, eps: float) -> Pattern | None:
