@@ -66,12 +66,17 @@ def usual_recipe(entry, kernel, seed):
     return True
 
 
-def measure(index, seeds, cache):
+def prepare_a_worker(cache):
+    """One thread on the CPU, and compiled programs that all workers share."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def measure(index, seeds, cache):
+    prepare_a_worker(cache)
     entry, rows = ENTRIES[index], []
     for seed in range(seeds):
         faulty, sound = (entry.check(kernel, seed=seed) for kernel in (entry.faulty, entry.sound))

@@ -15,13 +15,11 @@ import os
 import pathlib
 import sys
 import tempfile
-import warnings
 
-import jax
 import pytest
-import torch
 
 import checks
+from benchmarks.catch_rate import prepare_a_worker
 from checks.cli.running import usable_cores
 from corpus import ENTRIES
 
@@ -48,11 +46,7 @@ def checks_of(outcome):
 
 
 def record_entry(index, folder, cache):
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_compilation_cache_dir", cache)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    prepare_a_worker(cache)
     entry = ENTRIES[index]
     faulty, sound = entry.check(entry.faulty), entry.check(entry.sound)
     runs = {f"{entry.name} faulty": checks_of(faulty), f"{entry.name} sound": checks_of(sound)}

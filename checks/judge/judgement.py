@@ -11,7 +11,7 @@ import numpy as np
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.judge import conventions, evidence, statistics
-from checks.judge.marking import summarise
+from checks.judge.marking import mark_all, summarise
 from checks.judge.marks import MESSAGES, Mark, Marked
 from checks.judge.statistics import Pattern, percent
 from checks.judge.summary import Summary
@@ -56,6 +56,13 @@ class Judgement:
         """One output is a note, and no longer inaccurate."""
         summaries = [own.waived(why) if i == index else own for i, own in enumerate(self.summaries)]
         return dataclasses.replace(self, summaries=summaries)
+
+    def without(self, places: Sequence[Any]) -> "Judgement":
+        """These elements of each output no longer count for its statistics, unless they miss by themselves."""
+        marked = self.marked or mark_all(self.actual, self.expected)
+        for m, where in zip(marked, places, strict=True):
+            m.remark(where & (m.marks <= int(Mark.LOOSE)), Mark.NOT_HELD)
+        return Judgement.of(self.expected, marked)
 
     def of_output(self, index: int) -> "Judgement":
         own = slice(index, index + 1)

@@ -13,7 +13,6 @@ from checks.core.words import Quantity
 from checks.frameworks.backend import HOST
 from checks.judge import subgradients
 from checks.judge.judgement import Judgement
-from checks.judge.marking import mark_all
 from checks.judge.marks import Mark, Marked
 from checks.judge.subgradients import Arrays, Direction, Neighbourhood
 from checks.truth.expected import Expected
@@ -100,12 +99,7 @@ def without_kinks(found: Judgement) -> Judgement:
     if not found.only_a_pattern or not _may_be_there(expected):
         return found
     kinked = _where_they_are(expected)
-    if not any(where.any() for where in kinked):
-        return found
-    marked = found.marked or mark_all(found.actual, expected)
-    for m, where in zip(marked, kinked, strict=True):
-        m.remark(where & (m.marks <= int(Mark.LOOSE)), Mark.NOT_HELD)
-    return Judgement.of(expected, marked)
+    return found.without(kinked) if any(where.any() for where in kinked) else found
 
 
 def subgradient(marked: Sequence[Marked], expected: Expected) -> None:

@@ -11,7 +11,6 @@ from checks.core.words import Quantity
 from checks.judge import rules
 from checks.judge.held import Holding
 from checks.judge.judgement import Judgement
-from checks.judge.marking import mark_all
 from checks.judge.marks import Mark, Marked
 from checks.program.step import Tag
 from checks.truth.expected import Expected
@@ -95,12 +94,7 @@ def beside_a_nan(marked: Sequence[Marked], expected: Expected) -> None:
 def without_rows_beside_a_nan(found: Judgement) -> Judgement:
     """The draws lose their way at a NaN, so they set no limit to the statistics of such a row."""
     rows = _rows_beside_a_nan(found.expected) if found.only_a_pattern else []
-    if not rows:
-        return found
-    marked = found.marked or mark_all(found.actual, found.expected)
-    for m, where in zip(marked, rows, strict=True):
-        m.remark(where & (m.marks <= int(Mark.LOOSE)), Mark.NOT_HELD)
-    return Judgement.of(found.expected, marked)
+    return found.without(rows) if rows else found
 
 
 def _behind_spoiled_values(marked: Sequence[Marked], expected: Expected) -> None:

@@ -17,12 +17,11 @@ from checks.judge.marking import mark
 from checks.judge.marks import Mark
 from checks.program.step import Tag
 from checks.truth.draws import finite_part
-from checks.truth.expected import Expected
+from checks.truth.expected import MOST_FETCHED, Expected
 from checks.truth.variants import with_larger_exponents
 
 _STEP = 2.0**-20  # of the factor: small enough to be linear, and far above the rounding of float64
 _GROUPS = 4  # each costs a run of the reference. Where it has more exponentials than this, several share one.
-_MOST_FETCHED = 2**23  # elements of a case that the host takes over from a device
 
 
 def _directions(expected: Expected) -> Iterator[list[Any]]:
@@ -42,7 +41,7 @@ def tested(found: Judgement) -> Judgement:
     suspects = [i for i, own in enumerate(summaries) if own.sums and statistics.is_noisier_than_its_draws(own.sums)]
     if not suspects or expected.quantity is not Quantity.VALUE or found.verdict is Verdict.FAIL:
         return found
-    if expected.elementwise or expected.is_assembled or expected.largest > _MOST_FETCHED:
+    if expected.elementwise or expected.is_assembled or expected.largest > MOST_FETCHED:
         return found
     if Tag.EXPONENTIAL not in expected.survey.tags:
         return found

@@ -103,16 +103,10 @@ def results_of(outcome: Outcome, topic: Topic, device: str) -> Iterator[tuple[Fi
                 message=f"Not judged: {finding.visit.path or 'the top level'}. {seen.message}", symptom=UNJUDGED
             )
         yield finding, topic.result(GIVEN, quantity, device, seen)
-    if (
-        not any(one.crossing.is_a_result and one.measured.seen.elements for one in outcome.findings)
-        and not outcome.origin
-    ):
-        yield (
-            None,
-            topic.result(
-                GIVEN, Quantity.VALUE, device, Observation.unsupported(_NOTHING_IN_COMMON).but(symptom=UNJUDGED)
-            ),
-        )
+    has_a_result = any(one.crossing.is_a_result and one.measured.seen.elements for one in outcome.findings)
+    if not has_a_result and not outcome.origin:
+        seen = Observation.unsupported(_NOTHING_IN_COMMON).but(symptom=UNJUDGED)
+        yield None, topic.result(GIVEN, Quantity.VALUE, device, seen)
     for gap in outcome.gaps:
         yield None, topic.result(GIVEN, Quantity.GRAD, device, Observation.unsupported(gap).but(symptom=UNJUDGED))
     for item, seen in left_unjudged(outcome):
