@@ -229,7 +229,9 @@ def _with_its_own_gradients(job: Job) -> Job:
     with job.function(job.devices[0]) as function:
         try:
             given = function.gradients_given(list(map(function.adopt, job.examples)))
-        except Exception:  # it cannot even be called with gradients wanted
+        except Exception as error:  # it cannot even be called with gradients wanted
+            if is_out_of_memory(error):  # which says nothing of them, so they stay due
+                return job
             given = {}
     if not any(given.values()):
         return dataclasses.replace(job, order=0, remarks=(*job.remarks, FORWARD_ONLY))

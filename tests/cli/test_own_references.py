@@ -185,3 +185,11 @@ def test_a_gradient_that_a_solution_has_must_be_right():
 def test_a_solution_may_have_only_some_gradients():
     report = solved("self.linear(x.tanh())", "self.linear(x.detach().tanh())", LINEAR, only=("example",))
     assert report.ok and report.coverage.gradients == ("linear.weight", "linear.bias") and "for x" in str(report)
+
+
+def test_a_solution_that_was_short_of_memory_still_owes_its_gradients(monkeypatch):
+    def full(*given):
+        raise MemoryError("out of memory")
+
+    monkeypatch.setattr("checks.frameworks.torch.function.TorchFunction.gradients_given", full)
+    assert not solved("x.softmax(1)", "x.exp() / x.exp().sum(1, True).detach()", only=("example",)).ok
