@@ -31,6 +31,7 @@ _FEWEST_VALUES = 8  # distinct ones, whose errors have an rms
 _SLOPE_MARGIN = 7  # standard deviations, of which eight draws give only a rough estimate
 # In eps. A store that truncates has a slope of 0.36, and 1% in bfloat16 is 1.28.
 _SLOPE_OF_A_NOTE, _SLOPE_OF_A_FAULT = 0.15, 0.5
+_NOISY = 1 / 2  # of a draw's Σ z². The draws round after every step, so a wrong result can be quieter than they are.
 _TEMPERATURE_OF_A_FAULT = 1  # in eps. A kernel may round both its scale and log2(e), each by half of that.
 # A store that truncates gives the cut-off truth nearly always, and a quarter of these are clearly not the nearest.
 _CUT_OFF_SHARE, _MISROUNDED_SHARE, _FEWEST_MISROUNDED = 0.95, 1 / 8, 16
@@ -180,7 +181,10 @@ def sums_of(
         variance = variance + variance.mean(-1, keepdims=True)
     error, truth = xp.where(usable, actual - truth, 0), xp.where(usable, truth, 0)
     scale, stable = 1 / xp.sqrt(xp.where(usable, variance, 1)), usable & ~swamped
-    signal, steady = scale * (truth if along is None else xp.where(usable, along.reshape(shape), 0)), stable
+    signal, steady = truth * scale, stable
+    if along is not None:  # without its part along the truth, which a store that truncates would show too
+        along = scale * xp.where(usable, along.reshape(shape), 0)
+        signal = along - signal * (along * signal).sum() / (signal**2).sum()
     if has_rows:  # a row that drowns in its own noise, as a tiny softmax weight can, has no typical error
         steady = stable & ((signal**2).sum(-1, keepdims=True) > _LEAST_SIGNAL**2 * usable.sum(-1, keepdims=True))
 
@@ -244,15 +248,15 @@ def _bias(sums: Sums, eps: float) -> Pattern | None:
     return Pattern(True, abs(slope) / limit, f"On average {percent(abs(slope))} too {direction}.", detail, slope)
 
 
-def is_noisier_than_its_draws(sums: Sums) -> bool:
+def is_noisy(sums: Sums) -> bool:
     """In a few elements, any error is a multiple of any other, so these do not count."""
     has_enough = sums.stable >= _FEWEST_FOR_A_GAIN and _is_a_small_disturbance(sums)
-    return has_enough and bool(sums.squares[0] > sums.squares[1 : 1 + DRAWS].mean())
+    return has_enough and bool(sums.squares[0] > _NOISY * sums.squares[1 : 1 + DRAWS].mean())
 
 
 def pattern_of_a_temperature(sums: Sums, eps: float) -> Pattern | None:
     """The slope of these sums is on the change that a factor on an exponential's argument makes."""
-    if not sums.weight:
+    if not sums.weight > 0:
         return None
     slope, limit = float(sums.products[0] / sums.weight), _slope_of_rounding(sums) + _TEMPERATURE_OF_A_FAULT * eps
     if not abs(slope) > limit:

@@ -36,9 +36,9 @@ def _directions(expected: Expected) -> Iterator[list[Any]]:
 
 
 def tested(found: Judgement) -> Judgement:
-    """Only a value that is noisier than its draws is looked into, which spares sound kernels the cost."""
+    """Only a value that is nearly as noisy as its draws is looked into, which spares most sound kernels the cost."""
     expected, summaries = found.expected, list(found.summaries)
-    suspects = [i for i, own in enumerate(summaries) if own.sums and statistics.is_noisier_than_its_draws(own.sums)]
+    suspects = [i for i, own in enumerate(summaries) if own.sums and statistics.is_noisy(own.sums)]
     if not suspects or expected.quantity is not Quantity.VALUE or found.verdict is Verdict.FAIL:
         return found
     if expected.elementwise or expected.is_assembled or expected.largest > MOST_FETCHED:

@@ -10,7 +10,7 @@ import checks
 from tests.helpers import normal
 from tests.quality.both import in_both, is_ok
 
-SEEDS = range(int(os.environ.get("REFOPS_PROGRAMS", "6")))
+SEEDS = sorted({*range(int(os.environ.get("REFOPS_PROGRAMS", "6"))), 34})  # 34 has three softmaxes in a row
 ROWS, WIDTH, STEPS = 64, 128, 5
 FACTOR = 1.02
 # A fault counts where it has moved the result this far. Later steps may hide it, as a norm hides a factor.
