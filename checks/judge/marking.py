@@ -28,7 +28,7 @@ def _tolerance(actual: Any, expected: Expected, index: int) -> Tolerance:
     return tolerance
 
 
-def _mark(
+def mark_with(
     backend: Backend, settings: Settings, actual: Any, truth: Any, where: Any, operands: Operands, departures: Any
 ) -> Marked:
     """Without `departures`, only the rules that need no wobble are tried."""
@@ -54,14 +54,14 @@ def mark(actual: Any, expected: Expected, index: int, where: Any = True) -> Mark
     is_a_large_sample = expected.precision.has_statistics and expected.case.families & _LARGE_SAMPLES
     if backend is HOST and expected.case.name not in _MEASURED and not is_a_large_sample:
         with backend.scope():
-            marked = _mark(backend, *given, None)
+            marked = mark_with(backend, *given, None)
             is_open = marked.failing.any()
             if statistics.applies(tolerance, truth):
                 is_open |= not statistics.is_nearest(tolerance, abs(marked.actual - truth), truth).all()
             is_open |= statistics.may_have_a_gain(tolerance, marked.actual, truth)
         if not is_open:
             return marked
-    return backend.run(_mark, *given, _departures(expected, index))
+    return backend.run(mark_with, *given, _departures(expected, index))
 
 
 def mark_all(actual: Sequence[Any | None], expected: Expected) -> list[Marked]:
@@ -95,7 +95,7 @@ def _tally_all(
             found.append(None)
             continue
         own = computation, tolerances[index]
-        marked = _mark(backend, own, actual[index], truth[index], where, operands, departures[index])
+        marked = mark_with(backend, own, actual[index], truth[index], where, operands, departures[index])
         found.append(tally(backend, tolerances[index], marked, truth[index]))
     return found
 

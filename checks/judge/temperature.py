@@ -5,55 +5,53 @@ But the error is then a multiple of what a small change of that factor does to t
 """
 
 import dataclasses
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
+from checks.core.case import Operands
 from checks.core.words import Quantity, Verdict
-from checks.frameworks.backend import HOST
+from checks.frameworks.backend import Backend
 from checks.judge import statistics
 from checks.judge.judgement import Judgement
-from checks.judge.marking import mark
+from checks.judge.marking import Settings, mark_with
 from checks.judge.marks import Mark
+from checks.judge.statistics import Sums
 from checks.program.step import Tag
 from checks.truth.draws import finite_part
-from checks.truth.expected import MOST_FETCHED, Expected
-from checks.truth.variants import with_larger_exponents
+from checks.truth.variants import LargerExponents
 
 _STEP = 2.0**-20  # of the factor: small enough to be linear, and far above the rounding of float64
 _GROUPS = 4  # each costs a run of the reference. Where it has more exponentials than this, several share one.
 
 
-def _directions(expected: Expected) -> Iterator[list[Any]]:
-    """For each group of exponentials, the derivative of every output by a factor on their arguments."""
-    for group in range(_GROUPS):
-        factors = itertools.cycle([1 + _STEP * (i == group) for i in range(_GROUPS)])
-        pairs = zip(expected.as_variant(with_larger_exponents, factors), expected.truth, strict=True)
-        found = [finite_part(HOST.xp, (other * 1.0 - truth) / _STEP) for other, truth in pairs]
-        if not any(direction.any() for direction in found):
-            return
-        yield found
+def _sums(
+    backend: Backend, settings: Settings, actual: Any, truth: Any, moved: Any, operands: Operands, departures: Any
+) -> Sums:
+    """The statistics of one output, with the slope taken on the way from the `truth` to the `moved` one."""
+    m = mark_with(backend, settings, actual, truth, True, operands, departures)
+    assert m.drawn
+    units, direction = m.drawn.units, finite_part(backend.xp, (moved - truth) / _STEP)
+    usable = (m.having(Mark.PASS) | m.having(Mark.LOOSE)) & ~units.swamped
+    arrays = m.actual, truth, departures, m.drawn.floor, usable, units.swamped, direction
+    return statistics.sums_of(backend.xp, settings[1], *arrays)
 
 
 def tested(found: Judgement) -> Judgement:
     """Only a value that is nearly as noisy as its draws is looked into, which spares most sound kernels the cost."""
-    expected, summaries = found.expected, list(found.summaries)
-    suspects = [i for i, own in enumerate(summaries) if own.sums and statistics.is_noisy(own.sums)]
-    if not suspects or expected.quantity is not Quantity.VALUE or found.verdict is Verdict.FAIL:
+    expected, summaries, backend = found.expected, list(found.summaries), found.expected.backend
+    if expected.quantity is not Quantity.VALUE or found.verdict is Verdict.FAIL:
         return found
-    if expected.elementwise or expected.is_assembled or expected.largest > MOST_FETCHED:
+    if expected.elementwise or expected.is_assembled or Tag.EXPONENTIAL not in expected.survey.tags:
         return found
-    if Tag.EXPONENTIAL not in expected.survey.tags:
-        return found
-    with HOST.scope():
-        own = expected if expected.backend is HOST else expected.on_the_host()
-        marked = {i: mark(HOST.put(found.actual[i]), own, i) for i in suspects if own.truth[i].dtype.kind == "f"}
-        for directions, (i, m) in itertools.product(_directions(own), marked.items()):
-            if m.drawn:
-                units, departures, floor = m.drawn
-                usable = (m.having(Mark.PASS) | m.having(Mark.LOOSE)) & ~units.swamped
-                arrays = m.actual, own.truth[i], departures, floor, usable, units.swamped, directions[i]
-                sums = statistics.sums_of(HOST.xp, own.tolerances[i], *arrays)
-                if pattern := statistics.pattern_of_a_temperature(sums, own.precision.eps):
-                    summaries[i] = dataclasses.replace(summaries[i], pattern=pattern)
+    noisy = [i for i, own in enumerate(summaries) if own.sums and statistics.is_noisy(own.sums)]
+    suspects = [i for i in noisy if expected.truth[i].dtype.kind == "f"]
+    for group in range(_GROUPS if suspects else 0):
+        moved = expected.as_variant(LargerExponents(1 + _STEP, group, _GROUPS))
+        with backend.scope():
+            if all(backend.xp.array_equal(*pair, equal_nan=True) for pair in zip(moved, expected.truth, strict=True)):
+                break
+        for i in suspects:
+            arrays = found.actual[i], expected.truth[i], moved[i], expected.operands, expected.departures[i]
+            sums = backend.fetch(backend.run(_sums, (expected.computation, expected.tolerances[i]), *arrays))
+            if pattern := statistics.pattern_of_a_temperature(sums, expected.precision.eps):
+                summaries[i] = dataclasses.replace(summaries[i], pattern=pattern)
     return dataclasses.replace(found, summaries=summaries)

@@ -27,6 +27,7 @@ class Outcome:
     alignment: Alignment
     whole: dict[str, float]  # each result's relative difference, from end to end
     compiled: list[Finding] = dataclasses.field(default_factory=list)  # of the code as it is run
+    drowned: list[Finding] = dataclasses.field(default_factory=list)  # all zeros would have passed for these
     origin: Origin | None = None
     gaps: list[str] = dataclasses.field(default_factory=list)  # what was asked for, and did not run
     remarks: list[str] = dataclasses.field(default_factory=list)
@@ -65,6 +66,8 @@ def _at_order(pair: Pair, order: int) -> tuple[Outcome, dict[Crossing, Any]]:
     found.note_failure("reference", forced)
     recording = _without_refolded_layers(pair, found, recording)
     found.findings += masks
+    if not faults_in(found.findings):
+        found.drowned = pair.drowned(recording, found.findings)
     if faults := faults_in(found.findings):
         found.origin = blame.origin_in_a_layer(faults[0], pair, recording)
     elif alignment.candidate.visits.outermost_compiled():

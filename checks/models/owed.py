@@ -13,8 +13,6 @@ from checks.models.comparing import Outcome
 from checks.models.forcing import Finding
 
 _NOTHING_IN_COMMON = "The two return no array in common, so their results were not compared."
-_GROSS = 1 / 2  # of an array's norm. If rounding explains a difference this large, all zeros would pass as well.
-_ONLY_NOISE = 1e6  # an array whose rounding is this many times its size is a zero
 
 
 def _items(outcome: Outcome) -> dict[Port, Item]:
@@ -67,21 +65,14 @@ def _settle_a_gradient(due: Due, item: Item, port: Port, outcome: Outcome) -> No
         due.not_judged(item, "no gradient reached both sides. If none is wanted, pass order=0.")
 
 
-def _is_blunt(finding: Finding) -> bool:
-    measured = finding.measured
-    return finding.verdict is not Verdict.FAIL and measured.error >= _GROSS and 1 <= measured.explained < _ONLY_NOISE
-
-
 def left_unjudged(outcome: Outcome) -> list[tuple[Item, Observation]]:
     items, alignment = _items(outcome), outcome.alignment
     due, findings = Due(items.values()), [*outcome.findings, *outcome.compiled]
-    # An earlier layer's rounded result turns a truth of zeros into noise, which is still held to zero.
-    has_exact_inputs = len(alignment.visits) == 1
     for port, item in items.items():
         partners = alignment.partners_of(port) if port in alignment.ports else [port]
         is_a_gradient = port.side is Side.LEAF
         own = [one for one in findings if one.crossing.port in partners and bool(one.crossing.passes) == is_a_gradient]
-        if has_exact_inputs and any(map(_is_blunt, own)):
+        if any(one in outcome.drowned for one in own):
             due.not_judged(item, NO_POWER)
         elif own:
             due.judged(item)

@@ -112,6 +112,9 @@ class Pair:
     def force(self, recording: CandidateRun) -> tuple[list[Finding], Run]:
         return Forcing(self.reference, recording, self.declared, self.is_mutual).findings()
 
+    def drowned(self, recording: CandidateRun, findings: list[Finding]) -> list[Finding]:
+        return Forcing(self.reference, recording, self.declared, self.is_mutual).drowned(findings)
+
     def watch(self, recording: CandidateRun, passes: int, ours: Observer, theirs: Observer) -> None:
         """Runs both as they were run for this recording, to see their steps."""
         seeds = _seeds(recording.alignment, self.loss_scale) if passes else {}

@@ -4,7 +4,9 @@ Sound kernels take the first two, so the draws include them. The others are rewr
 truth is computed again to see whether a kernel has taken them.
 """
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -163,11 +165,22 @@ def unsaturated(backend: Backend, step: Step, stacks: list[Stack]) -> list[Stack
     return [xp.where(format.overflows(xp, y), y * beyond, y) if is_floating(y) else y for y in results]
 
 
-def with_larger_exponents(factors: Iterator[float], backend: Backend, step: Step, stacks: list[Stack]) -> list[Stack]:
-    """The argument of each exponential, or the scores of each softmax, times the next of the factors."""
-    if Tag.EXPONENTIAL in step.tags:
-        stacks = [stacks[0] * next(factors), *stacks[1:]]
-    return step.run_wide(stacks, backend.xp)
+@dataclasses.dataclass(frozen=True)
+class LargerExponents:
+    """The argument of some exponentials, or the scores of some softmaxes, times a factor. It serves one walk.
+
+    They are dealt out to `groups` groups in turn, and only those of `group` are changed.
+    """
+
+    factor: float
+    group: int
+    groups: int
+    _met: Iterator[int] = dataclasses.field(default_factory=itertools.count, compare=False)
+
+    def __call__(self, backend: Backend, step: Step, stacks: list[Stack]) -> list[Stack]:
+        if Tag.EXPONENTIAL in step.tags and next(self._met) % self.groups == self.group:
+            stacks = [stacks[0] * self.factor, *stacks[1:]]
+        return step.run_wide(stacks, backend.xp)
 
 
 def equal_terms(eps: float, backend: Backend, step: Step, stacks: list[Stack]) -> list[Stack]:

@@ -239,3 +239,18 @@ def test_a_steep_derivative_excuses_only_its_own_element(size):
         )
         report = checks.verify(kernel, refops.sqrt, x, cases=["example"])
         assert report.ok == (factor == 1) and any("steep" in one.allowances for one in report.results)
+
+
+@pytest.mark.parametrize("has_layers", [False, True])
+def test_an_output_that_drowns_in_rounding_is_not_judged_by_compare(torch, has_layers):
+    torch.manual_seed(0)
+    layer = torch.nn.Softplus() if has_layers else torch.nn.functional.softplus
+    x = 100 + torch.randn(8, 64)
+
+    def variance(x):
+        y = layer(x)
+        return (y * y).mean(-1) - y.mean(-1) ** 2
+
+    assert checks.compare(lambda x: variance(x.double()).float(), variance, x, order=0).ok
+    found = checks.compare(lambda x: 0 * variance(x.bfloat16()), variance, x, order=0)
+    assert not found.ok and "all zeros would have passed" in str(found)

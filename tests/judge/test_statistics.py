@@ -186,3 +186,17 @@ def test_a_truncated_gradient_is_seen_in_few_long_rows():
     kernel = with_gradient(refops.layer_norm, gradients)
     report = checks.verify(lambda x: kernel(x), refops.layer_norm, half(64, 4096), cases=["example"])
     assert report.ok and [(note.quantity, note.kind) for note in report.notes] == [("grad", "biased")]
+
+
+@pytest.mark.parametrize(("device", "rows"), [("cpu", 2**13), pytest.param("gpu", 2**18, marks=pytest.mark.gpu)])
+def test_a_wrong_factor_before_a_softmax_shows_in_a_result_that_stays_on_its_device(device, rows):
+    x = jax.device_put(half(rows, 256), jax.devices(device)[0])
+    reference = lambda x: jax.nn.softmax((x - x.mean(-1, keepdims=True)) * 0.3)
+
+    def kernel(factor):
+        scores = (x - x.mean(-1, keepdims=True)).astype("float32") * 0.3 * factor
+        return jax.nn.softmax(scores.astype(BF16))
+
+    assert is_close(kernel(1), reference, x)
+    with pytest.raises(AssertionError, match="as if the argument of a softmax"):
+        checks.assert_close(kernel(1.02), reference, x)
