@@ -21,7 +21,7 @@ from checks.core.spec import Shapes
 from checks.core.words import Effort, Kind, Quantity, Verdict
 from checks.frameworks import registry
 from checks.frameworks.backend import HOST
-from checks.frameworks.modules import ParametersDiffer
+from checks.frameworks.matching import ParametersDiffer
 from checks.kernels.backends import backend_for
 from checks.kernels.binding import Given
 from checks.kernels.job import Job
@@ -175,7 +175,7 @@ class Solution(Work):
 
     def _in_stages(self, free: Job, site: Site) -> Iterator[Result]:
         """The problem's own inputs, generated ones of the same shapes, and another shape."""
-        stored = free.binding.call.slots if free.binding else ()
+        stored = free.binding.call.slots if free.binding else {}
         shapes = tuple(x.shape for x in free.examples[: len(free.examples) - len(stored)])
         job = dataclasses.replace(free, shapes=list(shapes), skip=(*free.skip, *_NOT_DUE))
         job = _with_its_own_gradients(job) if job.order else job

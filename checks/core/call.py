@@ -5,7 +5,7 @@ import enum
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,21 +24,21 @@ class Role(enum.Enum):
     SETTING = enum.auto()  # anything that is passed on as it was given
 
 
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """The place of an array that is no argument, such as a module's parameter or buffer."""
+
+    name: str  # as the function's `Bound` calls it
+    axes: tuple[int, ...] | None = None  # how the array is transposed for it
+    is_compared: bool = True  # if the reference writes to it. A JAX module's new state cannot be seen.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Leaf:
     name: str
     role: Role
     value: Any = None  # None for an array that each case brings
-
-
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """A parameter or buffer of a module, which is replaced by one of the call's arrays."""
-
-    name: str  # in the module
-    position: int  # among the arrays
-    axes: tuple[int, ...] | None = None  # how the array is transposed for it
-    is_compared: bool = True  # if the reference writes to it. A JAX module's new state cannot be seen.
+    slot: Slot | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,6 @@ class Call:
     leaves: tuple[Leaf, ...]
     tree: Any
     keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # further ones, passed on as they are
-    slots: tuple[Slot, ...] = ()
     written: tuple[int, ...] = ()  # by the reference, which makes them further outputs
     returns: int | None = None  # how many arrays the reference returns besides, where that is known
     writable: tuple[int, ...] = ()  # by the kernel. If it returns nothing, they are its outputs.
@@ -79,7 +78,12 @@ class Call:
         return cls(tuple(Leaf(name, role) for name, role in roles.items()), tree)
 
     def with_parameters(self, named: Iterable[tuple[str, Any]]) -> "Call":
-        return self.but(leaves=(*self.leaves, *(Leaf(name, Role.PARAMETER, value) for name, value in named)))
+        return self.but(leaves=(*self.leaves, *(Leaf(name, Role.PARAMETER, x, Slot(name)) for name, x in named)))
+
+    def with_role(self, role: Role, positions: Collection[int]) -> "Call":
+        chosen = {self.arrays[i] for i in positions}
+        leaves = [dataclasses.replace(leaf, role=role) if leaf in chosen else leaf for leaf in self.leaves]
+        return self.but(leaves=tuple(leaves))
 
     def with_keywords(self, keywords: Mapping[str, Any]) -> "Call":
         return self.but(keywords={**self.keywords, **keywords})
@@ -110,13 +114,26 @@ class Call:
         """The cotangents come after the arrays."""
         if position >= len(self.arrays):
             return self.writes_cotangent
-        is_a_buffer = bool(self.slots) and self.arrays[position].role is Role.FIXED
+        is_a_buffer = position in self.slots and self.arrays[position].role is Role.FIXED
         return is_a_buffer or position in self.writable or position in self.written
 
     @functools.cached_property
     def arrays(self) -> list[Leaf]:
         """The leaves that a Function takes as its operands."""
         return [leaf for leaf in self.leaves if leaf.role is not Role.SETTING]
+
+    @functools.cached_property
+    def slots(self) -> dict[int, Slot]:
+        """By the positions of their arrays."""
+        return {i: leaf.slot for i, leaf in enumerate(self.arrays) if leaf.slot}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments that are passed on as they were given."""
+        return {leaf.name: leaf.value for leaf in self.leaves if leaf.role is Role.SETTING and not leaf.slot}
+
+    def in_slots(self, arrays: Sequence[Any]) -> list[tuple[Slot, Any]]:
+        return [(slot, arrays[i]) for i, slot in self.slots.items()]
 
     def rebuild(
         self, arrays: Sequence[Any], setting: Callable[[Any], Any] = lambda value: value

@@ -2,28 +2,29 @@
 
 import abc
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
 import random
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from checks.core.call import Call, name_of
-from checks.core.case import GIVEN, Case, Operands
+from checks.core.case import GIVEN, Case, Like, Operands
 from checks.core.errors import Unsupported
 from checks.core.formats import coarsest, formats_of, is_floating, narrow
 from checks.core.layouts import Layout
 from checks.core.words import Quantity
 from checks.frameworks.arrays import Arrays
 from checks.frameworks.backend import Backend
+from checks.frameworks.bound import Bound
 from checks.frameworks.jax import devices
-from checks.frameworks.modules import Stored
 from checks.program.step import Interpreter, Stack, Step, StepKind, Value, depth_of, draw
 from checks.program.survey import Survey
 from refops.toolkit import to_numpy, widen
@@ -68,6 +69,14 @@ class Outcome:
         return self.values if quantity is Quantity.VALUE else self.derivatives
 
 
+class Probed(NamedTuple):
+    """What one run has shown of a function that is not traced."""
+
+    outputs: Sequence[Like]
+    survey: Survey
+    written: Collection[int]  # the arguments that it writes to
+
+
 # Runs a backward pass with these cotangents, laid out so.
 Pullback = Callable[[Sequence[np.ndarray], Layout], Sequence[Any]]
 
@@ -79,6 +88,7 @@ class Function(Arrays):
     """
 
     library: ClassVar[str]  # its name in a sentence
+    bound_class: ClassVar[type[Bound]] = Bound
     differentiable: ClassVar[bool] = True
     has_inference_mode: ClassVar[bool] = False  # whether a function can tell that gradients are switched off
     compiles: ClassVar[bool] = False  # whether each new shape costs a compilation
@@ -88,16 +98,22 @@ class Function(Arrays):
     def __init__(self, fn: Callable[..., Any], call: Call, device: str) -> None:
         super().__init__(device)
         self.fn, self.call, self.name = fn, call, name_of(fn)
-        self._cleanup = contextlib.ExitStack()
+        self.bound, self._cleanup = self.bound_class(fn, call.settings), contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         with ONE_AT_A_TIME:
             self._cleanup.enter_context(host_random_state_kept())
+            self._cleanup.enter_context(self.bound.kept())
         return self
 
     def __exit__(self, *details: object) -> None:
         with ONE_AT_A_TIME:
             self._cleanup.close()
+
+    def _variant(self, **changes: Any) -> Self:
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
 
     @staticmethod
     def signature(fn: Callable[..., Any]) -> inspect.Signature:
@@ -113,29 +129,18 @@ class Function(Arrays):
         """Whether a result of a call that is differentiated says that it has no gradient."""
         return False
 
-    @staticmethod
-    def stored_in(fn: Any, call: Call) -> list[Stored]:
-        """The parameters and buffers of a module."""
-        return []
-
-    @staticmethod
-    def attributes_kept(fn: Any) -> contextlib.AbstractContextManager[None]:
-        """Puts back what a module has cached in itself."""
-        return contextlib.nullcontext()
-
-    def _holding(self, arrays: Sequence[Any]) -> Callable[..., Any]:
-        """The function, with these arrays in the slots of its modules."""
-        return self.fn
+    def _result(self, arrays: Sequence[Any]) -> Any:
+        return self.bound.run(self.call, arrays)
 
     def _as_it_is_now(self, position: int, given: Any) -> Any:
-        return given
+        slot = self.call.slots.get(position)
+        return self.bound.now_in(slot.name) if slot and not slot.axes else given
 
     def _results(self, arrays: Sequence[Any], arrays_of: Callable[[Any], list[Any]]) -> list[Any]:
         """Calls it. These are the arrays that it returns, and then the arguments that are outputs."""
         call = self.call
         given = [call.projected[i].project(self.xp, x) if i in call.projected else x for i, x in enumerate(arrays)]
-        args, kwargs = call.rebuild(given)
-        result = self._holding(given)(*args, **kwargs)
+        result = self._result(given)
         if result is None and call.returns != 0 and (call.writable or call.written):
             outputs = tuple(given[i] for i in call.writable or call.written)
             result = outputs[0] if len(outputs) == 1 else outputs

@@ -1,23 +1,17 @@
-"""Functions that can be taken apart: a model, which needs no reference, and a reference that is not traced."""
+"""A function that is checked against itself, at the user's own arguments, and so needs no reference."""
 
 import abc
-import copy
 import dataclasses
 import inspect
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from checks.core.call import Call, Role
-from checks.core.case import Like, Operands
+from checks.core.call import Role
 from checks.core.errors import UsageError
-from checks.core.words import Quantity
-from checks.frameworks.backend import Backend
 from checks.frameworks.function import Function
-from checks.program.step import Frame, Interpreter, Value
-from checks.program.survey import Survey
+from checks.program.step import Frame
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,17 +52,10 @@ class Model(Function):
         With `closed_over`, so are the parameters that the function only refers to.
         """
 
-    def _variant(self, **changes: Any) -> Self:
-        other = copy.copy(self)
-        vars(other).update(changes)
-        return other
-
     def without(self, names: Collection[str]) -> Self:
         """These of its arrays keep the values that they were given, and are no longer among its arrays."""
-        leaves = [
-            dataclasses.replace(leaf, role=Role.SETTING) if leaf.name in names else leaf for leaf in self.call.leaves
-        ]
-        return self._variant(call=self.call.but(leaves=tuple(leaves)))
+        positions = [i for i, name in enumerate(self.call.names) if name in names]
+        return self._variant(call=self.call.with_role(Role.SETTING, positions))
 
     @abc.abstractmethod
     def left_out(self) -> LeftOut:
@@ -118,44 +105,3 @@ class Model(Function):
     def definition(self) -> Frame:
         code = getattr(inspect.unwrap(getattr(self.fn, "forward", self.fn)), "__code__", None)
         return (code.co_filename, code.co_firstlineno) if code else ("", 0)
-
-
-@dataclasses.dataclass(frozen=True)
-class Probed:
-    outputs: Sequence[Like]
-    survey: Survey
-    written: Collection[int]  # the arguments that it writes to
-
-
-class EagerFunction(Function):
-    """It runs anew for each walk, in the arrays of a backend of its own. So it may loop, and branch on values."""
-
-    def with_call(self, call: Call) -> Self:
-        """For a call that differs in its plain values."""
-        other = copy.copy(self)
-        other.call = call.with_keywords(self.call.keywords)
-        return other
-
-    @abc.abstractmethod
-    def backend_on(self, device: str, judge: Backend) -> Backend:
-        """One that takes the arrays of `judge`, and hands its results back to it."""
-
-    @abc.abstractmethod
-    def probe(self, arrays: Sequence[Any], backend: Backend, patience: float = math.inf) -> Probed | None:
-        """None if it reads the values of an array that is only a Like. After `patience` steps it raises TooLarge."""
-
-    @abc.abstractmethod
-    def walk_on(
-        self,
-        backend: Backend,
-        interpreter: Interpreter[Value],
-        quantity: Quantity,
-        operands: Operands,
-        values: Sequence[Value],
-    ) -> list[Value]: ...
-
-    @abc.abstractmethod
-    def whole_result(
-        self, backend: Backend, interpreter: Interpreter[Value], arrays: Sequence[Any], values: Sequence[Value]
-    ) -> Any:
-        """The truth, in the containers in which the function returns its result."""

@@ -8,12 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from checks.core.call import Call
 from checks.core.closures import reachable
 from checks.core.errors import UsageError, describe, unknown
 from checks.frameworks.function import Function
 from checks.frameworks.jax.devices import start_jax_frugally
-from checks.frameworks.model import EagerFunction, Model
+from checks.frameworks.model import Model
 
 # name: (package, adapter class)
 FRAMEWORKS = {
@@ -66,10 +65,6 @@ def place_of(array: Any) -> str | None:
     """The device that an array of any framework is on."""
     framework = framework_of(array)
     return adapter(framework).place_of(array) if framework else None
-
-
-def as_reference(fn: Callable[..., Any], call: Call, home: str) -> EagerFunction:
-    return part_of("torch", "reference").TorchAsReference(fn, call, home)
 
 
 def checked_kwargs(kwargs: Any) -> dict[str, Any]:

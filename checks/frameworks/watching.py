@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 from checks.frameworks.backend import Backend
+from checks.frameworks.bound import Stored
 from checks.frameworks.layers import Crossing, Key, Port, Side, Visits, trained_on
 from checks.frameworks.model import Rule, Unseen
-from checks.frameworks.modules import Stored
 from checks.frameworks.numbers import Numbers
 from checks.program.step import Step
 

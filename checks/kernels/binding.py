@@ -16,10 +16,11 @@ from checks.core.errors import UsageError
 from checks.core.formats import is_floating, only_stores
 from checks.core.layouts import AnyLayout, Layout, Strides
 from checks.core.markers import Described
+from checks.frameworks.bound import Stored
 from checks.frameworks.jax.backend import Device
 from checks.frameworks.jax.devices import judging_device
-from checks.frameworks.modules import Stored, matched
-from checks.frameworks.registry import adapter, framework_of, part_of, place_of
+from checks.frameworks.matching import matched
+from checks.frameworks.registry import adapter, framework_of, place_of
 from checks.truth.reading import holds_torch_modules, reading_of
 from checks.truth.reference import JaxReference, Reference, op_of, reference_for
 from refops.toolkit import declaration_of, is_array, is_key, to_numpy
@@ -49,6 +50,7 @@ class Binding:
     dims: Mapping[int, Sequence[str]] = dataclasses.field(default_factory=dict)
     domains: Mapping[int, Domain] = dataclasses.field(default_factory=dict)
     wanted: tuple[int, ...] = ()  # the arguments that ask for a gradient
+    constants: tuple[str, ...] = ()  # the names of those by which the reference refuses to be differentiated
     is_plain: bool = True  # it is made of positional arrays and nothing else
 
 
@@ -108,11 +110,15 @@ def binding_of(kernel: Any, reference: Any, given: Given, framework: str, device
         call, own_call, stored = _with_modules(kernel, reference, call, framework)
     examples = as_arrays(_kept(x, device) if is_array(x) else x for x in (*arrays, *(own.value for own, _ in stored)))
     examples = _in_the_kernels_dtypes(examples, stored)
+    wanted, constants = tuple(i for i, x in enumerate(arrays) if adapter(framework).wants_gradient(x)), list[int]()
     if op:
         found = _op_for(kernel, reference, op, given, call, projected)
     elif examples:
-        prefers_torch = any(framework_of(x) == "torch" for x in arrays)
-        found = reading_of(reference, given.params, own_call.but(projected=projected), examples, device, prefers_torch)
+        own_call, prefers_torch = own_call.but(projected=projected), any(framework_of(x) == "torch" for x in arrays)
+        found = reading_of(reference, given.params, own_call, examples, device, prefers_torch)
+        if kernel is not None and (constants := [i for i in found.constants(examples) if i not in wanted]):
+            call, own_call = (one.with_role(Role.FIXED, constants) for one in (call, own_call))
+            found = reading_of(reference, given.params, own_call, examples, device, prefers_torch)
     else:
         raise UsageError(
             f"The reference {name_of(reference)} is not a refops op, so its arguments are unknown. "
@@ -125,7 +131,8 @@ def binding_of(kernel: Any, reference: Any, given: Given, framework: str, device
         layouts=layouts + (Layout.DENSE,) * len(stored) if set(layouts) - {Layout.DENSE} else (),
         dims={i: mark.dims for i, mark in marks.items() if mark.dims is not None},
         domains=domains,
-        wanted=tuple(i for i, x in enumerate(arrays) if adapter(framework).wants_gradient(x)),
+        wanted=wanted,
+        constants=tuple(call.names[i] for i in constants),
         is_plain=not (marks or stored) and len(arrays) == len(given.args) and all(map(_is_flat, given.args)),
     )
 
@@ -145,9 +152,8 @@ def _without_its_array(leaf: Leaf) -> Leaf:
 
 def names_of(function: Any, count: int) -> list[str]:
     """A module's are those of its `forward`."""
-    if framework_of(function) == "torch":
-        function = part_of("torch", "modules").uncompiled(function)
-    return argument_names(getattr(function, "forward", function), count, "arg{}")
+    kind = adapter(framework_of(function) or "jax").bound_class
+    return argument_names(kind.forward_of(function), count, "arg{}")
 
 
 def _flattened(reference: Any, op: refops.Op | None, given: Given) -> Call:
@@ -169,19 +175,18 @@ def _with_modules(
     kernel: Any, reference: Any, call: Call, framework: str
 ) -> tuple[Call, Call, list[tuple[Stored, Stored]]]:
     """The kernel's call and the reference's, if both have parameters. A module beside a function keeps its own."""
-    theirs = adapter("torch" if holds_torch_modules(reference, call) else "jax").stored_in(reference, call)
-    own = adapter(framework).stored_in(kernel, call)
+    of_reference = adapter("torch" if holds_torch_modules(reference, call) else "jax")
+    theirs = of_reference.bound_class(reference, call.settings).stored()
+    own = adapter(framework).bound_class(kernel, call.settings).stored()
     if not own or not theirs:
         return call, call, []
-    pairs, first = matched(theirs, own), len(call.arrays)
-    leaves = [Leaf(a.name, Role.PARAMETER if a.is_trained and b.is_trained else Role.FIXED) for a, b in pairs]
-    call = call.but(leaves=(*call.leaves, *leaves))
-    kernel_slots = tuple(Slot(b.name, first + i, b.axes_from(a)) for i, (a, b) in enumerate(pairs))
-    reference_slots = tuple(
-        Slot(a.name, first + i, is_compared=is_floating(a.value) and adapter(framework).keeps_state)
-        for i, (a, _) in enumerate(pairs)
-    )
-    return call.but(slots=kernel_slots), call.but(slots=reference_slots), pairs
+    pairs, for_kernel, for_reference = matched(theirs, own), list(call.leaves), list(call.leaves)
+    for a, b in pairs:
+        role = Role.PARAMETER if a.is_trained and b.is_trained else Role.FIXED
+        is_compared = is_floating(a.value) and adapter(framework).keeps_state
+        for_kernel.append(Leaf(a.name, role, slot=Slot(b.name, b.axes_from(a))))
+        for_reference.append(Leaf(a.name, role, slot=Slot(a.name, is_compared=is_compared)))
+    return call.but(leaves=tuple(for_kernel)), call.but(leaves=tuple(for_reference)), pairs
 
 
 def _in_the_kernels_dtypes(examples: Sequence[Any], stored: Sequence[tuple[Stored, Stored]]) -> tuple[Any, ...]:

@@ -263,4 +263,4 @@ class Job:
 
 
 def _in_its_role(leaf: Leaf, name: str, role: Role) -> Leaf:
-    return Leaf(name, role if leaf.role is Role.DATA or role is Role.FIXED else leaf.role)
+    return Leaf(name, role if leaf.role is Role.DATA or role is Role.FIXED else leaf.role, slot=leaf.slot)

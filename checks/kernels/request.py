@@ -41,7 +41,7 @@ class Request(Work):
         return found
 
     def results(self, site: Site) -> Iterator[Result]:
-        with self.job.adapter.attributes_kept(self.job.kernel), np.errstate(all="ignore"):
+        with self.job.adapter.bound_class(self.job.kernel, {}).attributes_kept(), np.errstate(all="ignore"):
             jobs = self.jobs()
             gaps = [gap for job in jobs for gap in selection.gaps(job)]
             for job in jobs:
@@ -50,6 +50,7 @@ class Request(Work):
 
     def _bound(self, given: Given) -> Job:
         binding = binding_of(self.job.callable(), self.job.reference, given, self.job.framework, self.job.devices[0])
+        gaps = [f"Not checked: the gradient of {name}. The reference has none." for name in binding.constants]
         return dataclasses.replace(
             self.job,
             binding=binding,
@@ -57,6 +58,7 @@ class Request(Work):
             wanted=() if self.job.is_a_solution else binding.wanted,
             dtype=None if binding.examples else "float32",
             kwargs=given.kwargs,
+            remarks=(*self.job.remarks, *(gaps if self.job.order else ())),
         )
 
 

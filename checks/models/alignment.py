@@ -9,10 +9,10 @@ from typing import Any
 from checks.core.case import Like
 from checks.core.errors import unknown
 from checks.core.formats import is_floating
+from checks.frameworks.bound import Stored
 from checks.frameworks.layers import WHOLE, Key, Port, Side, Visit, is_within
-from checks.frameworks.modules import Stored
 from checks.frameworks.watching import Run
-from checks.models.parameters import Part, Weights, paired
+from checks.models.parameters import Part, Weights, pairs_of
 from checks.models.stacks import stacked
 
 
@@ -167,9 +167,9 @@ class _Aligner:
         """Those that either side writes, by their names within aligned layers."""
         candidate, reference = self.found.candidate, self.found.reference
         paths = {key[0]: other[0] for key, other in self.found.visits.items()}
-        theirs = {(other.module, other.usual_name.rpartition(".")[2]): other for other in reference.buffers}
+        theirs = {(other.module, other.last_name): other for other in reference.buffers}
         for own in candidate.buffers:
-            other = theirs.get((paths.get(own.module, self._rename(own.module)), own.usual_name.rpartition(".")[2]))
+            other = theirs.get((paths.get(own.module, self._rename(own.module)), own.last_name))
             is_alike = other is not None and tuple(other.value.shape) == tuple(own.value.shape)
             if other and is_alike and (own.name in candidate.written or other.name in reference.written):
                 self.found.ports[Port(WHOLE, Side.BUFFER, other.name)] = Port(WHOLE, Side.BUFFER, own.name)
@@ -178,7 +178,7 @@ class _Aligner:
         candidate, reference = self.found.candidate, self.found.reference
         paths = {key[0]: other[0] for key, other in self.found.visits.items()}
         ours, theirs = ({leaf.name: leaf for leaf in run.leaves} for run in (candidate, reference))
-        pairs = list(paired(candidate, reference, self._rename, paths, self._weights))
+        pairs = pairs_of(candidate, reference, self._rename, paths, self._weights)
         for own, other, _ in pairs:  # a fused layer may leave the old ones in place. Then its stack comes first.
             we_call, they_call = _is_called(own, candidate), _is_called(other, reference)
             if they_call or not we_call:

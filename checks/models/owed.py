@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from checks.core.case import GIVEN
 from checks.core.result import UNJUDGED, Observation, Result, Topic
 from checks.core.words import Quantity, Verdict
+from checks.frameworks.bound import Stored
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side, is_within
-from checks.frameworks.modules import Stored
 from checks.judge.due import NO_POWER, Due, Item, gradient_of
 from checks.models.alignment import Alignment
 from checks.models.comparing import Outcome

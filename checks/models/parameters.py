@@ -1,13 +1,14 @@
 """Which parameter of the reference each of the candidate's stands for, and how it is laid out there."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from checks.frameworks.bound import Stored
 from checks.frameworks.layers import WHOLE, Port, Side, is_within, joined
-from checks.frameworks.modules import Stored
+from checks.frameworks.matching import paired
 from checks.frameworks.numbers import Numbers
 from checks.frameworks.watching import Run
 from refops.toolkit import widen
@@ -97,32 +98,41 @@ def _some(x: Any, numbers: Numbers) -> np.ndarray:
     return np.nan_to_num(widen(numbers.on_the_host(flat[:: len(flat) // _LOOKED_AT | 1])), posinf=0, neginf=0)
 
 
-def paired(
+def pairs_of(
     candidate: Run, reference: Run, rename: Callable[[str], str], paths: Mapping[str, str], weights: Weights
-) -> Iterator[tuple[Stored, Stored, Layout]]:
+) -> list[tuple[Stored, Stored, Layout]]:
     """By name, then by name within aligned layers (`paths`), and then by value within those."""
-    free, left = {leaf.name: leaf for leaf in reference.leaves}, []
-    for own in candidate.leaves:
-        other = free.get(rename(own.name))
+    layouts: dict[Stored, Layout] = {}
+
+    def by_name(own: Stored, free: Iterable[Stored]) -> Iterator[Stored]:
+        name, shape = rename(own.name), tuple(own.value.shape)
         is_numbered = any(map(str.isdigit, own.name.split(".")))
-        is_moved = is_numbered and paths.get(own.module, "") != rename(own.name).rpartition(".")[0]
-        shape = tuple(own.value.shape)
-        if other and tuple(other.value.shape) == shape and not (is_moved and not weights.layout(own, other)):
-            yield own, free.pop(other.name), Layout(shape, tuple(range(len(shape))), shape)
-        else:
-            left.append(own)
-    for is_by_name in (True, False):
-        for own in list(left):
-            path = max((path for path in paths if is_within(own.name, path)), key=len)
-            due = joined(paths[path], own.usual_name.removeprefix(path).lstrip("."))
-            for other in free.values():
-                is_near = other.usual_name == due if is_by_name else is_within(other.name, paths[path])
-                if _is_reparametrised(own) != _is_reparametrised(other):
-                    continue
-                if is_near and (is_by_name or _is_telling(own, weights)) and (layout := weights.layout(own, other)):
-                    left.remove(own)
-                    yield own, free.pop(other.name), layout
-                    break
+        is_moved = is_numbered and paths.get(own.module, "") != name.rpartition(".")[0]
+        for other in free:
+            if (other.name, tuple(other.value.shape)) == (name, shape) and (not is_moved or weights.layout(own, other)):
+                layouts[own] = Layout(shape, tuple(range(len(shape))), shape)
+                yield other
+
+    def with_its_values(own: Stored, others: Iterable[Stored]) -> Iterator[Stored]:
+        for other in others:
+            if _is_reparametrised(own) == _is_reparametrised(other) and (layout := weights.layout(own, other)):
+                layouts[own] = layout
+                yield other
+
+    def layer_of(own: Stored) -> str:
+        return max((path for path in paths if is_within(own.name, path)), key=len)
+
+    def by_name_in_its_layer(own: Stored, free: Iterable[Stored]) -> Iterator[Stored]:
+        due = joined(paths[layer_of(own)], own.usual_name.removeprefix(layer_of(own)).lstrip("."))
+        return with_its_values(own, (other for other in free if other.usual_name == due))
+
+    def by_value_in_its_layer(own: Stored, free: Iterable[Stored]) -> Iterator[Stored]:
+        path = paths[layer_of(own)]
+        near = [other for other in free if is_within(other.name, path)]
+        return with_its_values(own, near if near and _is_telling(own, weights) else ())
+
+    partners = paired(candidate.leaves, reference.leaves, [by_name, by_name_in_its_layer, by_value_in_its_layer])
+    return [(own, other, layouts[own]) for own, other in partners.items()]
 
 
 def _is_reparametrised(leaf: Stored) -> bool:
@@ -136,9 +146,9 @@ def _is_telling(leaf: Stored, weights: Weights) -> bool:
 
 def cause_in(ours: Sequence[Stored], theirs: Sequence[Stored], weights: Weights) -> str:
     """What sets the parameters of two layers apart, if they have the same names."""
-    others = {leaf.usual_name.rpartition(".")[2]: leaf for leaf in theirs}
+    others = {leaf.last_name: leaf for leaf in theirs}
     for own in ours:
-        other = others.get(own.usual_name.rpartition(".")[2])
+        other = others.get(own.last_name)
         if other and own.name.rpartition(".")[2] == other.name.rpartition(".")[2]:
             layout = weights.layout(own, other)
             if tuple(own.value.shape) == tuple(other.value.shape) and layout and layout.axes == (1, 0):

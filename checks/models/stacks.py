@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from checks.frameworks.bound import Stored
 from checks.frameworks.layers import is_within
-from checks.frameworks.modules import Stored
 from checks.models.parameters import Layout, Part, Weights
 
 Match = Callable[[Stored, Stored], Layout | None]  # of a slice of a stack, and a parameter of the other side

@@ -6,9 +6,9 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from checks.core.call import Call, Role, argument_names, name_of
+from checks.core.call import Call, Role, name_of
 from checks.core.case import Like, Operands
 from checks.core.devices import is_gpu
 from checks.core.errors import OutsideDomain, TooLarge, Unsupported, UsageError, describe, first_line, is_out_of_memory
@@ -17,12 +17,15 @@ from checks.core.spec import Cost, Shapes, Spec
 from checks.core.words import Quantity
 from checks.frameworks import registry
 from checks.frameworks.backend import HOST, Backend
-from checks.frameworks.model import EagerFunction, Probed
+from checks.frameworks.function import Probed
 from checks.program.survey import Survey
 from checks.truth.draws import Draws
 from checks.truth.reference import Reference, cost_of
 from checks.truth.rounding import InFloat64
 from refops.toolkit import is_array
+
+if TYPE_CHECKING:
+    from checks.frameworks.torch.reference import TorchAsReference
 
 _PATIENCE = 2**14  # steps of a probe for a generated shape. One that takes more is too costly to be a case.
 TOO_COSTLY = Cost(work=2**32, largest=2**28, turns=2**17)  # beyond any budget
@@ -45,7 +48,7 @@ class EagerReference(Reference):
     ) -> None:
         self.source, self.name, self.params, self.call = source, name_of(source), dict(params), call
         self.settings, self.spec, self._home = self.params, Spec(elementwise=elementwise), home
-        self._functions: dict[int, EagerFunction] = {}
+        self._functions: dict[int, TorchAsReference] = {}
         self._reads = _NONE
         self._scans: bool | None = None
         self._stays_home = False  # it cannot be run on the CPU
@@ -54,19 +57,17 @@ class EagerReference(Reference):
         if call:  # now, while its modules hold their own tensors
             self.function(len(call.arrays))
 
-    def function(self, count: int) -> EagerFunction:
+    def function(self, count: int) -> "TorchAsReference":
         if count not in self._functions:
             call = self.call or Call.of_arrays({str(i): Role.DATA for i in range(count)})
-            self._functions[count] = registry.as_reference(self.source, call.with_keywords(self.params), self._home)
+            kind = registry.part_of("torch", "reference").TorchAsReference
+            self._functions[count] = kind(self.source, call.with_keywords(self.params), self._home)
         return self._functions[count]
 
     def _with_call(self, call: Call) -> Reference:
         other = copy.copy(self)
         other.call, other._functions = call, {n: own.with_call(call) for n, own in self._functions.items()}
         return other
-
-    def argument_names(self, count: int) -> list[str]:
-        return self.call.names if self.call else argument_names(self.source, count, "arg{}")
 
     def probed(self, arrays: Sequence[Any], patience: float = math.inf) -> Probed:
         form = tuple((tuple(x.shape), x.dtype) for x in arrays)
@@ -96,13 +97,10 @@ class EagerReference(Reference):
         return found
 
     def _probe(self, arrays: Sequence[Any], patience: float) -> Probed:
-        function, shapes = self.function(len(arrays)), tuple(tuple(x.shape) for x in arrays)
-        is_large = max(map(math.prod, shapes), default=0) > _LARGEST_ON_THE_CPU
-        backend = function.backend_on(self._home if is_large or self._stays_home else "cpu", HOST)
         for reads in range(self._reads, _ALL + 1):
-            given = [self._as_needed(x, i, shapes, reads) for i, x in enumerate(arrays)]
+            given, backend = self._for_a_probe(arrays, reads)
             try:
-                found = function.probe(given, backend, patience)
+                found = self.function(len(arrays)).probe(given, backend, patience)
             except UsageError:
                 raise
             except Exception as error:
@@ -113,6 +111,15 @@ class EagerReference(Reference):
                 self._reads = reads
                 return found
         raise TooLarge("The reference reads values, and these arrays are too large to make up.")
+
+    def _for_a_probe(self, arrays: Sequence[Any], reads: int) -> tuple[list[Any], Backend]:
+        shapes = tuple(tuple(x.shape) for x in arrays)
+        is_large = max(map(math.prod, shapes), default=0) > _LARGEST_ON_THE_CPU
+        backend = self.function(len(arrays)).backend_on(self._home if is_large or self._stays_home else "cpu", HOST)
+        return [self._as_needed(x, i, shapes, reads) for i, x in enumerate(arrays)], backend
+
+    def constants(self, arrays: Sequence[Any]) -> list[int]:
+        return self.function(len(arrays)).constants(*self._for_a_probe(arrays, self._reads))
 
     def _only_runs_at_home(self, arrays: Sequence[Any]) -> bool:
         """Whether it takes its examples on its own GPU, where it has just refused them on the CPU."""

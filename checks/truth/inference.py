@@ -40,7 +40,7 @@ def inferred(
     """`dims` and `domains` are what the user has said of some arguments. The `targets` want no gradient."""
     call, survey = reference.call, reference.survey(examples)
     names, shapes = reference.argument_names(len(examples)), tuple(tuple(x.shape) for x in examples)
-    stored = tuple(sorted({slot.position for slot in call.slots})) if call else ()
+    stored = tuple(call.slots) if call else ()
     plain = [leaf.value for leaf in call.leaves if leaf.role is Role.SETTING] if call else []
     integers = meanings(examples, domains, stored, plain, Tag.SCATTERS in survey.tags)
     found = _dimensions(reference, examples, dims, domains, stored, integers)

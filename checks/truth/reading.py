@@ -99,7 +99,7 @@ def _eager(
     found = EagerReference(function, params, call.but(projected={}), home, each)
     found.stand_in = stand_in
     seen = found.probed(examples)
-    written = tuple(sorted(set(seen.written) - {slot.position for slot in call.slots if not slot.is_compared}))
+    written = tuple(sorted(set(seen.written) - {i for i, slot in call.slots.items() if not slot.is_compared}))
     if not seen.outputs and not written:
         raise UsageError(f"The reference {found.name} returns no array, and writes to none of its arguments.")
     if written or call.projected:

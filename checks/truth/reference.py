@@ -43,8 +43,12 @@ class Reference(abc.ABC):
     is_traced = True  # if so, a device can compile its walks
     is_a_model = False  # see Rules.as_a_model
 
-    @abc.abstractmethod
-    def argument_names(self, count: int) -> list[str]: ...
+    def argument_names(self, count: int) -> list[str]:
+        return self.call.names if self.call else argument_names(self.source, count, "arg{}")
+
+    def constants(self, arrays: Sequence[Any]) -> list[int]:
+        """The floating arguments by which it refuses to be differentiated."""
+        return []
 
     @abc.abstractmethod
     def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
@@ -172,9 +176,6 @@ class JaxReference(Reference):
 
     def __call__(self, *arrays: Any) -> Any:
         return self.source(*arrays, **self.params)
-
-    def argument_names(self, count: int) -> list[str]:
-        return self.call.names if self.call else argument_names(self.source, count, "arg{}")
 
     def _own_and_wide(self, count: int) -> tuple[TracedFunction, TracedFunction]:
         """For `count` arrays: the function as it is in their own dtypes, and as it is in float64."""

@@ -141,7 +141,7 @@ def _found(
 ) -> Iterator[Rows]:
     if reference.survey(arrays).reads_values:
         return
-    stored = {slot.position for slot in reference.call.slots} if reference.call else set()
+    stored = set(reference.call.slots) if reference.call else set()
     longest_first = sorted(_candidates(arrays, stored), key=lambda candidate: -candidate[0])
     for count, axes in dict.fromkeys([*longest_first, *_channels(arrays)]):
         with contextlib.suppress(UsageError):  # the reference refuses these shapes

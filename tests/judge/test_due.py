@@ -10,7 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 import checks
 import refops
 from tests.helpers import is_close, normal, with_gradient
-from tests.quality.both import in_both, is_ok
+from tests.quality.both import InTorch, in_both, is_ok
 
 X = jnp.linspace(0.1, 2, 8)
 
@@ -254,3 +254,16 @@ def test_an_output_that_drowns_in_rounding_is_not_judged_by_compare(torch, has_l
     assert checks.compare(lambda x: variance(x.double()).float(), variance, x, order=0).ok
     found = checks.compare(lambda x: 0 * variance(x.bfloat16()), variance, x, order=0)
     assert not found.ok and "all zeros would have passed" in str(found)
+
+
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_an_argument_without_a_derivative_keeps_no_other_gradient_from_being_judged(torch, factor):
+    torch.manual_seed(0)
+    given = torch.randn(8, 5), torch.randn(5), torch.rand(5) + 0.5
+    steeper = InTorch().with_rule(torch.clone, lambda x, g: (factor * g,))
+    reference = lambda x, mean, variance: torch.nn.functional.batch_norm(x, mean, variance)
+    by_hand = lambda x, mean, variance: (steeper(x) - mean) * (variance + 1e-5).rsqrt()
+    report = checks.verify(by_hand, reference, *given, cases=["example"])
+    assert report.ok == (factor == 1) and "Not checked: the gradient of mean" in str(report)
+    assert is_ok(checks.assert_gradients, lambda x, *others: reference(steeper(x), *others), *given) == (factor == 1)
+    assert not checks.verify(by_hand, reference, *(x.requires_grad_() for x in given), cases=["example"]).ok

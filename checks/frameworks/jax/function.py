@@ -15,7 +15,8 @@ from checks.core.errors import no_rule_if
 from checks.core.layouts import AnyLayout, Layout
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Function, Pullback
-from checks.frameworks.jax import devices, modules
+from checks.frameworks.jax import devices
+from checks.frameworks.jax.bound import JaxBound
 from checks.frameworks.jax.derivatives import measure
 
 NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)  # what a function that cannot be traced raises
@@ -55,7 +56,8 @@ class JaxFunction(Function):
     keeps_state = False
     xp = jnp
     find_device = staticmethod(devices.jax_device)
-    stored_in = staticmethod(modules.stored_in)
+    bound_class = JaxBound
+    bound: JaxBound
 
     def __init__(self, fn: Callable[..., Any], call: Call, device: str) -> None:
         super().__init__(fn, call, device)
@@ -112,9 +114,6 @@ class JaxFunction(Function):
         if not outputs:
             raise TypeError("the function returned no array")
         return [y if hasattr(y, "dtype") else jnp.asarray(y) for y in outputs]
-
-    def _holding(self, arrays: Sequence[Any]) -> Callable[..., Any]:
-        return modules.holding(self.fn, self.call.slots, arrays) if self.call.slots else self.fn
 
     def _compile(self, function: Callable[..., Evaluation]) -> Callable[..., Evaluation]:
         return jax.jit(function)

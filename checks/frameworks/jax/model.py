@@ -16,10 +16,10 @@ from checks.core.errors import UsageError, describe
 from checks.core.formats import FLOAT64, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Function
+from checks.frameworks.jax.bound import JaxBound
 from checks.frameworks.jax.derivatives import measure
 from checks.frameworks.jax.devices import place_of
 from checks.frameworks.jax.function import NEEDS_VALUES, no_rule_for
-from checks.frameworks.jax.held import Held
 from checks.frameworks.jax.modules import state_in
 from checks.frameworks.jax.rules import rules_in
 from checks.frameworks.jax.traced import TracedFunction
@@ -38,7 +38,6 @@ class JaxModel(TracedFunction, Model):
 
     framework = "jax"
     _untraceable: Exception | None = None
-    _held: Held | None = None
 
     @classmethod
     def of_call(cls, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], closed_over: bool) -> Self:
@@ -53,14 +52,13 @@ class JaxModel(TracedFunction, Model):
         call = Call.of(argument_names(fn, len(args), "args[{}]"), args, kwargs, role_of)
         state = zip(call.leaves, state_in((args, kwargs)), strict=True)
         call = call.but(leaves=tuple(Leaf(x.name, Role.SETTING if fixed else x.role, x.value) for x, fixed in state))
-        others = {leaf.name: leaf.value for leaf in call.leaves if not is_array(leaf.value)}
-        held = Held({"": fn, **others}, closed_over)
-        if held.arrays and not has_arrays:
-            call = call.but(leaves=tuple(Leaf(x.name, Role.SETTING, x.value) for x in call.leaves))
-        call = call.with_parameters(held.arrays)
+        bound = JaxBound(fn, call.settings, closed_over)
+        if bound.movable() and not has_arrays:
+            call = call.with_role(Role.SETTING, range(len(call.arrays)))
+        call = call.with_parameters((one.name, one.value) for one in bound.movable())
         on_a_device = next((x.value for x in call.leaves if isinstance(x.value, jax.Array)), jnp.zeros(()))
         model = cls(fn, call, place_of(on_a_device).partition(" and ")[0], jax.enable_x64.value)
-        model._held = held
+        model.bound = bound
         try:
             model.outputs(model.given_arrays())
         except NEEDS_VALUES as error:
@@ -76,12 +74,7 @@ class JaxModel(TracedFunction, Model):
 
     def _result(self, arrays: Sequence[Any]) -> list[Any]:
         """Its leaves, through other mappings and dataclasses too."""
-        if self._held is None:
-            return jax.tree.leaves(self.fn(*arrays))
-        given = {leaf.name: self._as_setting(leaf.value) for leaf in self.call.leaves if leaf.role is Role.SETTING}
-        own = self._held.filled(given | dict(zip(self.call.names, arrays, strict=True)))
-        args, kwargs = self.call.rebuild(arrays, lambda x: own(self._as_setting(x)))
-        leaves = jax.tree.leaves(own(self.fn)(*args, **kwargs))
+        leaves = jax.tree.leaves(self.bound.run(self.call, arrays, self._as_setting))
         return jax.tree.leaves([part for leaf in leaves for _, part in trees.leaves(leaf)])
 
     def _as_setting(self, x: Any) -> Any:
@@ -91,9 +84,7 @@ class JaxModel(TracedFunction, Model):
         return jnp.asarray(x) if isinstance(x, np.ndarray) and x.dtype.kind in "iub" else x
 
     def left_out(self) -> LeftOut:
-        assert self._held
-        plain, out_of_reach = self._held.others([leaf.value for leaf in self.call.leaves])
-        return LeftOut(plain, out_of_reach)
+        return LeftOut(*self.bound.out_of_reach([leaf.value for leaf in self.call.leaves]))
 
     def flat(self, *arrays: Any) -> list[Any]:
         numbers = [jnp.asarray(y) for y in self._result(arrays) if is_array(y) or isinstance(y, float)]
@@ -113,7 +104,7 @@ class JaxModel(TracedFunction, Model):
                 return measure(self.flat, Quantity.GRAD, operands).derivatives
 
         call = Call.of_arrays({leaf.name: Role.DATA for leaf in self.call.arrays})
-        return self._variant(fn=gradients, call=call, _held=None)
+        return self._variant(fn=gradients, call=call, bound=JaxBound(gradients, {}))
 
     def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
         return Function.outputs(self, arrays) if self._untraceable else super().outputs(arrays)

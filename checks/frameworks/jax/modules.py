@@ -1,15 +1,12 @@
 """The arrays inside Equinox and Flax modules. Neither library is imported: their modules are pytrees."""
 
-import functools
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from checks.core.call import Call, Slot
-from checks.frameworks.modules import Stored
+from checks.frameworks.bound import Stored
 from refops.toolkit import is_key
 
 
@@ -17,14 +14,9 @@ def _is_bound_linen(thing: Any) -> bool:
     return hasattr(thing, "unbind") and getattr(thing, "scope", None) is not None
 
 
-def _apart(fn: Any) -> tuple[Any, Callable[[Any], Callable[..., Any]]]:
-    """A pytree that holds the function's arrays, and how to make the function from another such tree."""
-    owner: Any
-    owner, method = (fn.__self__, fn.__name__) if inspect.ismethod(fn) else (fn, "__call__")
-    if _is_bound_linen(owner):
-        module, variables = owner.unbind()
-        return variables, lambda tree: functools.partial(module.apply, tree, method=method)
-    return owner, lambda tree: getattr(tree, method)
+def _tree_of(module: Any) -> Any:
+    """The pytree that holds its arrays."""
+    return module.unbind()[1] if _is_bound_linen(module) else module
 
 
 def _is_variable(node: Any) -> bool:
@@ -36,11 +28,11 @@ def _is_parameter(variable: Any) -> bool:
     return any(kind.__name__ == "Param" for kind in type(variable).__mro__)
 
 
-def _named_leaves(fn: Any, tree: Any) -> list[Stored]:
+def leaves_of(module: Any) -> list[Stored]:
     """One for each leaf, array or not."""
-    is_linen = _is_bound_linen(getattr(fn, "__self__", fn))
+    is_linen = _is_bound_linen(module)
     found = []
-    for path, node in jax.tree_util.tree_flatten_with_path(tree, is_leaf=_is_variable)[0]:
+    for path, node in jax.tree_util.tree_flatten_with_path(_tree_of(module), is_leaf=_is_variable)[0]:
         names = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
         is_parameter = names.pop(0) == "params" if is_linen else True
         if _is_variable(node):
@@ -49,27 +41,13 @@ def _named_leaves(fn: Any, tree: Any) -> list[Stored]:
             rank, axes = getattr(x, "ndim", 0), None
             if names[-1:] == ["kernel"] and rank > 1 and (is_linen or _is_variable(node)):
                 axes = (rank - 1, rank - 2, *range(rank - 2))  # Flax has the outputs last, and the inputs before them
-            is_trained = is_parameter and _is_numbers(x) and jax.dtypes.issubdtype(x.dtype, np.inexact)
+            is_trained = is_parameter and is_numbers(x) and jax.dtypes.issubdtype(x.dtype, np.inexact)
             found.append(Stored(".".join(names), x, is_trained, is_trained, axes))
     return found
 
 
-def _is_numbers(x: Any) -> bool:
+def is_numbers(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray) and not is_key(x)
-
-
-def stored_in(fn: Any, call: Call) -> list[Stored]:
-    return [stored for stored in _named_leaves(fn, _apart(fn)[0]) if _is_numbers(stored.value)]
-
-
-def holding(fn: Any, slots: Sequence[Slot], arrays: Sequence[Any]) -> Callable[..., Any]:
-    """A copy of the module, with these arrays in it."""
-    tree, make = _apart(fn)
-    given = {
-        slot.name: arrays[slot.position].transpose(slot.axes) if slot.axes else arrays[slot.position] for slot in slots
-    }
-    leaves = [given.get(stored.name, stored.value) for stored in _named_leaves(fn, tree)]
-    return make(jax.tree.unflatten(jax.tree.structure(tree), leaves))
 
 
 def is_module(thing: Any) -> bool:
@@ -84,16 +62,9 @@ def is_module(thing: Any) -> bool:
     return jax.tree_util.is_tree_node(type(thing)) and any(hasattr(x, "dtype") for x in jax.tree.leaves(thing))
 
 
-def leaves_of(module: Any) -> list[Stored]:
-    """One for each leaf, array or not."""
-    return _named_leaves(module, _apart(module)[0])
-
-
-def with_leaves(module: Any, trained: Sequence[Any]) -> Any:
-    """A copy, with these arrays in the places of those that are trained."""
-    tree, given = _apart(module)[0], iter(trained)
-    leaves = [next(given) if one.is_trained else one.value for one in _named_leaves(module, tree)]
-    tree = jax.tree.unflatten(jax.tree.structure(tree), leaves)
+def with_leaves(module: Any, leaves: Sequence[Any]) -> Any:
+    """A copy, with these in the places of its own."""
+    tree = jax.tree.unflatten(jax.tree.structure(_tree_of(module)), leaves)
     if not _is_bound_linen(module):
         return tree
     streams = {name: stream.as_jax_rng() for name, stream in module.scope.rngs.items()}

@@ -15,13 +15,13 @@ from checks.core.errors import UsageError, describe, is_out_of_memory
 from checks.core.formats import is_floating
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import ONE_AT_A_TIME, host_random_state_kept
-from checks.frameworks.jax.call import JaxCall
 from checks.frameworks.jax.devices import jax_device, place_of
 from checks.frameworks.jax.function import NEEDS_VALUES
 from checks.frameworks.jax.record import JaxOp, mark_backward
 from checks.frameworks.jax.rules import is_differentiated, rules_called_by, rules_in
 from checks.frameworks.jax.stepping import ModelRecorder, Stepping
 from checks.frameworks.jax.tracing import Tracing, arrays_in, evaluate
+from checks.frameworks.jax.watched import WatchedJax
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side
 from checks.frameworks.numbers import NUMPY
 from checks.frameworks.watching import Plan, Run, Subject, Tagged, commonest_dtype
@@ -36,7 +36,7 @@ class JaxSubject(Subject):
     framework, numbers = "jax", NUMPY
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._call, self.name = JaxCall(fn, args, kwargs), name_of(fn)
+        self._call, self.name = WatchedJax.of_call(fn, args, kwargs), name_of(fn)
         arrays = [leaf.value for leaf in self._call.leaves] or [jax.numpy.zeros(())]
         self.device = place_of(arrays[0]).partition(" and ")[0]
         self._is_moved = False

@@ -1,7 +1,6 @@
 """A JAX function that is traced, so that it can be walked. References and models are of this kind."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -32,9 +31,7 @@ class TracedFunction(JaxFunction):
         self._known: dict[Any, Any] = {}
 
     def _variant(self, **changes: Any) -> Self:
-        other = copy.copy(self)
-        vars(other).update(changes, _compiled={}, _known={}, _cleanup=contextlib.ExitStack())
-        return other
+        return super()._variant(**changes, _compiled={}, _known={}, _cleanup=contextlib.ExitStack())
 
     def widened(self) -> Self:
         """It is traced for float64 arrays, whatever the dtypes of the operands."""

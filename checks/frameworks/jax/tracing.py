@@ -16,10 +16,10 @@ from checks.core.call import argument_names, name_of
 from checks.core.case import Like
 from checks.core.formats import Format, is_floating
 from checks.core.patching import intercepted
-from checks.frameworks.jax.call import JaxCall, is_a_layer, module_classes
+from checks.frameworks.bound import Stored
 from checks.frameworks.jax.record import LAYER_SCOPE, JaxOp
+from checks.frameworks.jax.watched import WatchedJax, is_a_layer, module_classes
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side, Visit, Visits, code_of
-from checks.frameworks.modules import Stored
 from checks.frameworks.numbers import NUMPY
 from checks.frameworks.watching import Run
 from refops.toolkit import FlatJaxpr, is_key
@@ -56,7 +56,7 @@ def _computing_format(module: Any) -> Format | None:
 class Tracing:
     """`closed` takes no arguments. Its results are the latest pass's, at `ports`, and then all earlier ones."""
 
-    def __init__(self, call: JaxCall, marks_layers: bool) -> None:
+    def __init__(self, call: WatchedJax, marks_layers: bool) -> None:
         self._call, self._marks_layers = call, marks_layers
         self.run = Run(Visits(call.fn, name_of(call.fn)))
         self.run.visits.whole.compiler = jax.jit

@@ -1,8 +1,8 @@
 """The quantities that are checked, through PyTorch's autograd and in its complex convention."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
@@ -14,6 +14,7 @@ from checks.frameworks.torch import private
 from checks.frameworks.torch.tensors import is_floating_tensor
 
 Flat = Callable[..., list[torch.Tensor]]
+Key = TypeVar("Key")
 
 # PyTorch's ways of saying that a mode is lacking. Each counts only in the pass that it is about.
 _LEAVES_AUTOGRAD = (
@@ -26,10 +27,11 @@ _NO_BACKWARD = ("you must implement", "no autograd formula", "derivative for")
 _NO_DOUBLE_BACKWARD = (*_NO_BACKWARD, *_LEAVES_AUTOGRAD, "once_differentiable", "double backward", "donated buffers")
 _NO_FORWARD_MODE = (*_NO_DOUBLE_BACKWARD, "forward ad", "forward-mode ad", "has no attribute 'jvp'")
 _BROKEN_RULE = ("not implemented for '",)  # the rule exists, but gives an op a dtype that the op does not take
+_OF_A_CONSTANT = ("is not differentiable with respect to argument",)  # as a loss says of its class weights
 _NEEDS_BACKWARD = ("use_reentrant=true",)
 
 
-class _Intermediate(torch.autograd.Function):
+class Intermediate(torch.autograd.Function):
     """The same memory as the result of an op. A kernel may write to that, where autograd refuses it for a leaf."""
 
     @staticmethod
@@ -39,6 +41,27 @@ class _Intermediate(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, cotangent: torch.Tensor) -> torch.Tensor:
         return cotangent
+
+
+def refuses_a_constant(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and mentions(error, _OF_A_CONSTANT)
+
+
+def constants_among(arguments: Sequence[Key], forward: Callable[[Sequence[Key]], object]) -> list[Key]:
+    """Those by which an op refuses to be differentiated. `forward` runs a function with some of them as leaves."""
+
+    def is_refused(chosen: Sequence[Key]) -> bool:
+        try:
+            forward(chosen)
+        except Exception as error:  # a real run will raise any other again
+            return refuses_a_constant(error)
+        return False
+
+    return [one for one in arguments if is_refused([one])] if arguments and is_refused(arguments) else []
+
+
+def as_intermediates(arrays: Sequence[torch.Tensor], chosen: Collection[int]) -> list[torch.Tensor]:
+    return [Intermediate.apply(x.detach().requires_grad_()) if i in chosen else x for i, x in enumerate(arrays)]
 
 
 def nodes_behind(outputs: Sequence[Any]) -> Iterator[Any]:
@@ -54,7 +77,7 @@ def nodes_behind(outputs: Sequence[Any]) -> Iterator[Any]:
 def has_own_rule(outputs: Sequence[Any]) -> bool:
     """Whether a backward pass from these would run a rule that is not PyTorch's."""
     rules = [(private.function_of(node), node.name()) for node in nodes_behind(outputs)]
-    return any((rule and rule is not _Intermediate) or "CppNode" in name for rule, name in rules)
+    return any((rule and rule is not Intermediate) or "CppNode" in name for rule, name in rules)
 
 
 def is_reentrant_checkpoint(node: Any) -> bool:
@@ -92,7 +115,7 @@ def reverse(function: Flat, arrays: Sequence[Any], chosen: Sequence[int], cotang
 
     def forward() -> tuple[list[Any], list[Any]]:
         with no_rule_if(_LEAVES_AUTOGRAD, _BROKEN_RULE):
-            values = function(*(_Intermediate.apply(x) if x.requires_grad else x for x in leaves))
+            values = function(*(Intermediate.apply(x) if x.requires_grad else x for x in leaves))
         return values, list(filter(is_floating_tensor, values))
 
     with no_rule_if(_NO_BACKWARD, _BROKEN_RULE):
@@ -112,7 +135,7 @@ def begin(function: Flat, arrays: Sequence[Any], chosen: Sequence[int]) -> tuple
     """The values, and a function from cotangents to gradients that can be called more than once."""
     leaves = [x.detach().requires_grad_(i in chosen) for i, x in enumerate(arrays)]
     with no_rule_if(_LEAVES_AUTOGRAD, _BROKEN_RULE):
-        values = function(*(_Intermediate.apply(x) if x.requires_grad else x for x in leaves))
+        values = function(*(Intermediate.apply(x) if x.requires_grad else x for x in leaves))
 
     def backward(cotangents: Sequence[Any]) -> list[Any]:
         ys, gs = _connected(list(filter(is_floating_tensor, values)), cotangents)

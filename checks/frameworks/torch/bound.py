@@ -1,91 +1,30 @@
-"""A user's PyTorch function with all that it refers to, and how that is put back after a run.
+"""A user's PyTorch function with its modules and tensors, their names, and runs on stand-ins for them.
 
-Tensors are exchanged in a module itself. A copy of it would lose compiled code and hooks, and many cannot be copied.
+In a module, tensors are exchanged in place, and `kept` puts the user's own back. Any other holder is copied.
 """
 
-import collections
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from checks.core.closures import reachable
+from checks.core.call import Call
+from checks.core.closures import leaves_in, reachable, rebound
+from checks.core.errors import UsageError
+from checks.frameworks.bound import Bound, Change, Stored, unchanged, with_distinct_names
 from checks.frameworks.layers import joined
-from checks.frameworks.torch import private
-from checks.frameworks.torch.tensors import tensors_in
+from checks.frameworks.torch import private, state
+from checks.frameworks.torch.tensors import is_floating_tensor, is_plain
 
-_CONTAINERS = (list, set, dict, collections.OrderedDict)
-_MOST_KEPT = 2**24  # elements; a larger tensor that a function refers to is its data, which is not worth a copy
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
-class Bound:
-    """`arguments` are by name. `modules` are those that are no part of another, each under its variable's name."""
-
-    def __init__(self, fn: Any, arguments: Mapping[str, Any] | None = None) -> None:
-        self.referred_to = reachable({"": fn, **(arguments or {})})
-        found = self.of_kind(torch.nn.Module)
-        inner = {id(part) for _, module in found for part in module.modules() if part is not module}
-        self.modules: dict[str, torch.nn.Module] = {}
-        for name, module in found:
-            if id(module) not in inner:
-                self.modules[f"{name}{len(self.modules)}" if name in self.modules else name] = module
-
-    def of_kind(self, kind: type) -> list[tuple[str, Any]]:
-        """What it refers to outside its modules."""
-        return [(name, thing) for name, thing in self.referred_to if isinstance(thing, kind)]
-
-    @contextlib.contextmanager
-    def attributes_kept(self, others: Iterable[Any] = ()) -> Iterator[None]:
-        """Puts back the attributes of its modules, what their lists and dicts hold, and its random generators.
-
-        A module that adds a hook once, and sets a flag to say so, loses both. A lazy module stays as its first call
-        has made it. `others` are further lists and dicts. No tensor is copied, so this is cheap enough for every call.
-        """
-        containers = list(others)
-        for part in parts_of(self.modules.values()):
-            tables = private.tensor_tables(part)
-            if not any(torch.nn.parameter.is_lazy(x) for table in tables for x in table.values()):
-                containers += [vars(part), *(x for x in vars(part).values() if type(x) in _CONTAINERS)]
-                containers += [table for table in tables if type(table) not in _CONTAINERS]
-        before = [one.copy() if type(one) in _CONTAINERS else dict(one.items()) for one in containers]
-        generators = [(one, one.get_state()) for _, one in self.of_kind(torch.Generator)]
-        try:
-            yield
-        finally:
-            for container, old in zip(containers, before, strict=True):
-                _refill(container, old)
-            for generator, state in generators:
-                generator.set_state(state)
-
-    @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
-        """Also puts back the numbers in its buffers, its gradients, and what its optimisers hold and train."""
-        with self.attributes_kept(), contextlib.ExitStack() as stack:
-            tensors = [x for _, x in tensors_of(self.modules)]
-            parameters = [x for x in tensors if isinstance(x, torch.nn.Parameter)]
-            written = [x for x in tensors if not isinstance(x, torch.nn.Parameter)]
-            for _, optimiser in self.of_kind(torch.optim.Optimizer):
-                stack.callback(optimiser.load_state_dict, copy.deepcopy(optimiser.state_dict()))
-                trained = [x for group in optimiser.param_groups for x in group["params"]]
-                parameters, written = parameters + trained, written + trained
-            for x in tensors_in([x for x in written if not torch.nn.parameter.is_lazy(x)]):
-                stack.enter_context(_contents_kept(x))
-            for x in parameters:
-                if x.is_leaf and not torch.nn.parameter.is_lazy(x):
-                    stack.callback(setattr, x, "grad", x.grad)
-                    x.grad = None
-            yield
-
-    @contextlib.contextmanager
-    def small_tensors_kept(self) -> Iterator[None]:
-        """Puts back the numbers in the tensors that no module holds, such as running statistics in a variable."""
-        with contextlib.ExitStack() as stack:
-            for x in tensors_in([x for _, x in self.of_kind(torch.Tensor)]):
-                if type(x) is torch.Tensor and not x.is_inference() and x.numel() <= _MOST_KEPT and x.is_contiguous():
-                    stack.enter_context(_contents_kept(x))
-            yield
+def uncompiled(fn: Any) -> Any:
+    return getattr(fn, private.COMPILED_PART, fn) if isinstance(fn, torch.nn.Module) else fn
 
 
 def plain_path(path: str) -> str:
@@ -93,46 +32,161 @@ def plain_path(path: str) -> str:
     return joined(*(part for part in path.split(".") if part != private.COMPILED_PART))
 
 
-def parts_of(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
-    """These modules and all inside them, each once."""
-    return list({id(part): part for module in modules for part in module.modules()}.values())
+def can_be_moved(x: Any) -> bool:
+    return is_floating_tensor(x) and is_plain(x)
 
 
-def tensors_of(modules: Mapping[str, torch.nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
-    """The parameters and buffers of these modules. Each module's key opens the names of its own."""
+def _is_leaf(thing: Any) -> bool:
+    """A copy of a compiled function would run the programs that were compiled for the original's variables."""
+    return private.is_compiled(thing) or isinstance(thing, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
+
+
+def _tensors_in(things: Mapping[str, Any]) -> list[tuple[str, torch.Tensor]]:
+    """Those that a copy of these things could do without."""
+    found = (pair for name, thing in things.items() for pair in leaves_in(name, thing, _is_leaf))
+    return [(name, x) for name, x in found if torch.is_tensor(x)]
+
+
+def _is_state(name: str, value: Any) -> bool:
+    """Whether a forward pass could change this attribute of a module in place."""
+    if name in _OF_EVERY_MODULE or callable(value):
+        return False
+    return type(value) in (list, dict, set) or bool(_tensors_in({name: value}))
+
+
+def _outermost_modules(things: Iterable[tuple[str, Any]]) -> dict[str, torch.nn.Module]:
+    found = [(name, thing) for name, thing in things if isinstance(thing, torch.nn.Module)]
+    inner = {id(part) for _, module in found for part in module.modules() if part is not module}
+    modules: dict[str, torch.nn.Module] = {}
+    for name, module in found:
+        if id(module) not in inner:
+            modules[f"{name}{len(modules)}" if name in modules else name] = module
+    return modules
+
+
+def stored_in(modules: Mapping[str, torch.nn.Module]) -> list[Stored]:
+    """Each tensor once. A module's key opens the names of its own."""
+    found: dict[int, Stored] = {}
     for prefix, module in modules.items():
         for name, x in (*module.named_parameters(), *module.named_buffers()):
-            yield joined(prefix, plain_path(name)), x
+            one = Stored(joined(prefix, plain_path(name)), x, isinstance(x, torch.nn.Parameter), x.requires_grad)
+            found.setdefault(id(x), one)
+    return list(found.values())
 
 
-def places_in(modules: Iterable[torch.nn.Module]) -> list[tuple[Any, str, Any]]:
-    """The table, the key and the present contents of each place for a tensor. Tied weights have several."""
-    return [
-        (table, key, x)
-        for part in parts_of(modules)
-        for table in private.tensor_tables(part)
-        for key, x in table.items()
-    ]
+class TorchBound(Bound):
+    """Make it while its modules hold their own tensors."""
 
+    def __init__(self, fn: Any, arguments: Mapping[str, Any], closed_over: bool = False) -> None:
+        super().__init__(fn, arguments, closed_over)
+        self.things = [thing for _, thing in self.referred_to]
+        given = [*self.arguments.items(), ("", getattr(fn, "__self__", fn))]
+        self.modules = _outermost_modules(self.referred_to if closed_over else given)
+        self._stored, self._places = stored_in(self.modules), state.places_in(self.modules.values())
 
-def _refill(container: Any, old: Any) -> None:
-    if isinstance(container, list):
-        container[:] = old
-    elif type(container) in _CONTAINERS:
-        container.clear()
-        container.update(old)
-    else:  # the table of a scripted module, whose keys are fixed
-        for key, x in old.items():
-            container[key] = x
+    @staticmethod
+    def forward_of(fn: Any) -> Any:
+        return Bound.forward_of(uncompiled(fn))
 
+    def stored(self) -> list[Stored]:
+        for one in self._stored:
+            if torch.nn.parameter.is_lazy(one.value):
+                raise UsageError(f"{one.name} has no shape yet, as its module is lazy. Call the module once first.")
+        return self._stored
 
-@contextlib.contextmanager
-def _contents_kept(x: torch.Tensor) -> Iterator[None]:
-    before = x.detach().clone()
-    try:
-        yield
-    finally:
-        if x.shape != before.shape:
-            x.data = before
-        elif not torch.equal(x, before):
-            x.data.copy_(before)  # through `data`, which spoils no pending backward pass
+    def kept(self) -> contextlib.AbstractContextManager[None]:
+        return state.kept(self.things)
+
+    def attributes_kept(self) -> contextlib.AbstractContextManager[None]:
+        return state.attributes_kept(self.things)
+
+    def now_in(self, name: str) -> Any:
+        """A forward pass may assign a new buffer."""
+        original = next(one.value for one in self._stored if one.name == name)
+        return next(table[key] for table, key, x in self._places if x is original)
+
+    def _fill(self, held: Sequence[Stored], call: Call, arrays: Sequence[Any], other: Change) -> Change:
+        """Puts the stand-ins into its modules, and returns a function that gives the one for any tensor or optimiser.
+
+        They stay until the next run, since a backward pass may run the forward pass again.
+        """
+        originals = {one.name: one.value for one in held}
+        made = {
+            id(originals[slot.name]): x.permute(slot.axes).contiguous() if slot.axes else x
+            for slot, x in call.in_slots(arrays)
+        }
+
+        def stand_in(x: Any) -> Any:
+            if isinstance(x, torch.optim.Optimizer):
+                return copy.deepcopy(x, made)
+            if torch.is_tensor(x) and id(x) not in made:
+                made[id(x)] = other(x)
+            return made.get(id(x), x)
+
+        for table, key, x in self._places:
+            table[key] = stand_in(x)
+        return stand_in
+
+    def run(self, call: Call, arrays: Sequence[Any], other: Change = unchanged) -> Any:
+        """Without slots, its modules keep their own tensors. What they cache is there for the next run."""
+        if call.slots:
+            self._fill(self._stored, call, arrays, other)
+        return super().run(call, arrays)
+
+    # A run that leaves nothing for the next one, and in which every tensor has a stand-in.
+
+    @functools.cached_property
+    def _containers(self) -> dict[str, Any]:
+        """The arguments that are no pytrees, such as a dataclass or a processor's output."""
+        return {name: x for name, x in self.arguments.items() if not callable(x) and not _is_leaf(x)}
+
+    @functools.cached_property
+    def _loose(self) -> list[tuple[str, torch.Tensor]]:
+        """The parameters that it refers to outside any module."""
+        functions = {name: x for name, x in {"": self.fn, **self.arguments}.items() if callable(x)}
+        found = _tensors_in(functions) if self.closed_over else []
+        return [(name, x) for name, x in found if x.requires_grad and x.is_leaf]
+
+    @functools.cached_property
+    def _state(self) -> list[tuple[torch.nn.Module, str, Any]]:
+        parts = state.parts_of(self.modules.values())
+        return [(part, name, x) for part in parts for name, x in vars(part).items() if _is_state(name, x)]
+
+    @functools.cached_property
+    def _empty(self) -> list[Any]:
+        """A container without a tensor is not copied, but may be filled, as an empty cache of keys and values is."""
+        empty = {name: x for name, x in self._containers.items() if not leaves_in(name, x, _is_leaf)}
+        inside = [x for _, x in reachable(empty) if not callable(x) and not inspect.ismodule(x)]
+        return [*(x for x in inside if type(x) is list), *(vars(x) for x in inside if hasattr(x, "__dict__"))]
+
+    @functools.cached_property
+    def _movable(self) -> list[Stored]:
+        parameters = {id(one.value): one for one in self.stored() if one.is_parameter}
+        for name, x in self._loose:
+            parameters.setdefault(id(x), Stored(name, x, True, True))
+        inside = [(name, x) for name, x in _tensors_in(self._containers) if can_be_moved(x) and id(x) not in parameters]
+        return with_distinct_names([*(Stored(name, x, False, True) for name, x in inside), *parameters.values()])
+
+    def movable(self, given: Sequence[Any]) -> list[Stored]:
+        """What a slot can be made for, beside the `given` arguments: the tensors in containers, and each parameter."""
+        twice = {id(x) for _, x in self._loose} & set(map(id, given))
+        return [one for one in self._movable if id(one.value) not in twice]
+
+    def around_a_run_apart(self) -> contextlib.AbstractContextManager[None]:
+        return state.attributes_kept(self.things, self._empty)
+
+    def run_apart(self, call: Call, arrays: Sequence[Any], other: Change) -> Any:
+        attributes, loose = self._state, {id(x) for _, x in self._loose}
+        stand_in = self._fill(self._movable, call, arrays, other)
+
+        def own(thing: Any) -> Any:
+            if not callable(thing):
+                return rebound("", thing, _is_leaf, lambda name, x: stand_in(x))
+            if not loose:
+                return thing
+            return rebound("", thing, _is_leaf, lambda name, x: stand_in(x) if id(x) in loose else x)
+
+        for part, name, value in attributes:
+            vars(part)[name] = copy.copy(own(value)) if type(value) in (list, dict, set) else own(value)
+        args, kwargs = call.rebuild(arrays, own)
+        return own(self.fn)(*args, **kwargs)

@@ -16,11 +16,11 @@ from checks.core.errors import Unsupported, mentions
 from checks.core.layouts import Layout
 from checks.core.words import Quantity
 from checks.frameworks.backend import Backend
-from checks.frameworks.function import ONE_AT_A_TIME, Evaluation, Function, Outcome, Pullback, flatten
-from checks.frameworks.torch import autograd, dynamo, modules, private, tensors
+from checks.frameworks.function import Evaluation, Function, Outcome, Pullback, flatten
+from checks.frameworks.torch import autograd, dynamo, private, tensors
 from checks.frameworks.torch.arrays import TorchArrays
 from checks.frameworks.torch.backend import TorchBackend
-from checks.frameworks.torch.bound import Bound
+from checks.frameworks.torch.bound import TorchBound
 from checks.frameworks.torch.guard import Guard
 from checks.frameworks.torch.model_record import ModelRecorder
 from checks.frameworks.torch.poison import Poison
@@ -67,25 +67,19 @@ def _continuing(states: list[torch.Tensor], device: torch.device) -> Iterator[No
 class TorchFunction(TorchArrays, Function):
     library = "PyTorch"
     has_inference_mode = True
-    stored_in = staticmethod(modules.stored_in)
+    bound_class = TorchBound
+    bound: TorchBound
 
     def __init__(self, fn: Any, call: Call, device: str) -> None:
         super().__init__(callable_of(fn), call, device)
-        settings = {leaf.name: leaf.value for leaf in call.leaves if leaf.role is Role.SETTING}
-        self._bound, self._compilations = Bound(fn, settings), dynamo.Compilations()
+        self._compilations = dynamo.Compilations()
         self._poison: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self._is_held, self._random_state = False, list[torch.Tensor]()
-        self._slots = modules.Slots(fn, call)
 
     def __enter__(self) -> Self:
-        with ONE_AT_A_TIME:
-            self._cleanup.enter_context(self._bound.kept())
-            self._cleanup.callback(self._compilations.forget)
-        return super().__enter__()
-
-    @staticmethod
-    def attributes_kept(fn: Any) -> contextlib.AbstractContextManager[None]:
-        return Bound(fn).attributes_kept()
+        super().__enter__()
+        self._cleanup.callback(self._compilations.forget)
+        return self
 
     def unlike(self, first: Evaluation, others: Sequence[Evaluation]) -> list[Evaluation]:
         """With one wait for the device in all."""
@@ -198,13 +192,9 @@ class TorchFunction(TorchArrays, Function):
         # An argument that was written behind autograd's back has no derivative.
         return [y.detach() if id(y) in histories and histories[id(y)] is y.grad_fn else y for y in found]
 
-    def _holding(self, arrays: Sequence[Any]) -> Callable[..., Any]:
-        """They stay until the next call, since a backward pass may run the forward pass again."""
-        self._slots.fill(arrays, self._device)
-        return self.fn
-
-    def _as_it_is_now(self, position: int, given: Any) -> Any:
-        return self._slots.current(position, given)
+    def _result(self, arrays: Sequence[Any]) -> Any:
+        """A buffer that has no slot gets a fresh copy of its own value."""
+        return self.bound.run(self.call, arrays, lambda x: x.detach().to(self._device, copy=True))
 
     def gradients_given(self, arrays: Sequence[Any]) -> dict[int, bool]:
         chosen = [i for i, x in enumerate(arrays) if self._is_differentiated(i, x)]
@@ -345,7 +335,7 @@ class CompiledTorchFunction(TorchFunction):
 
     def __init__(self, fn: Callable[..., Any], call: Call, device: str) -> None:
         super().__init__(fn, call, device)
-        self.fn = dynamo.compiled(self.fn)
+        self.bound.fn = dynamo.compiled(self.fn)
 
     def _measure(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
         if quantity is Quantity.JVP:

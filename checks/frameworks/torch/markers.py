@@ -16,12 +16,12 @@ from checks.core.case import Like
 from checks.core.closures import reachable
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side, Visit
 from checks.frameworks.torch import private
-from checks.frameworks.torch.call import holds_tensors
 from checks.frameworks.torch.guard import Guard
 from checks.frameworks.torch.memory import View, storage_length
 from checks.frameworks.torch.model_record import ModelRecorder
 from checks.frameworks.torch.numbers import TORCH
 from checks.frameworks.torch.tensors import numpy_dtype, tensors_in
+from checks.frameworks.torch.watched import holds_tensors
 from checks.frameworks.watching import Plan, Run
 
 

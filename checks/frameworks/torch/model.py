@@ -16,12 +16,12 @@ from checks.core.layouts import AnyLayout, Layout
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Outcome, host_random_state_kept
 from checks.frameworks.model import LeftOut, Model, Rule
-from checks.frameworks.torch import autograd, dynamo, hooks, private
+from checks.frameworks.torch import autograd, dynamo, hooks, private, state
+from checks.frameworks.torch.bound import TorchBound, can_be_moved
 from checks.frameworks.torch.embeddings import TrueSlopes
 from checks.frameworks.torch.function import TorchFunction, callable_of
 from checks.frameworks.torch.private import pytree
 from checks.frameworks.torch.rules import is_written_by_hand, rule_of
-from checks.frameworks.torch.stand_ins import StandIns, can_be_moved
 from checks.frameworks.torch.tensors import is_floating_tensor, place_of
 from checks.frameworks.torch.widening import WideConstants, doubled, wide_casts
 from refops.toolkit import to_numpy
@@ -44,19 +44,31 @@ class TorchModel(TorchFunction, Model):
     framework = "torch"
     _wide = _through_casts = _eager = _true_slopes = _borrows = False
     _is_a_gradient = False  # of another model, which puts the stand-ins in their places
-    _stand_ins: StandIns
+    _fixed: Sequence[str] = ()  # the names of what it holds, and cannot differentiate
 
     @classmethod
     def of_call(cls, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], closed_over: bool) -> Self:
-        names = argument_names(getattr(fn, "forward", fn), len(args), "args[{}]")
+        names = argument_names(TorchBound.forward_of(fn), len(args), "args[{}]")
         call = Call.of(names, args, kwargs, lambda x: Role.DATA if can_be_moved(x) else Role.SETTING)
-        stand_ins = StandIns(callable_of(fn), call, closed_over)
-        trained = [(name, x) for name, x in stand_ins.parameters() if x.requires_grad and can_be_moved(x)]
-        call = call.with_parameters([*stand_ins.inside_arguments(), *trained])
+        bound = TorchBound(callable_of(fn), call.settings, closed_over)
+        held = bound.movable([leaf.value for leaf in call.arrays])
+        call = call.with_parameters((one.name, one.value) for one in held if one.is_trained and can_be_moved(one.value))
         tensors = [leaf.value for leaf in call.leaves if torch.is_tensor(leaf.value)]
         model = cls(fn, call, max(map(place_of, tensors), default="cpu"))
-        model._stand_ins = stand_ins
-        return model
+        model.bound, model._fixed = bound, [one.name for one in held if one.name not in call.names]
+        return model._without_constants()
+
+    def _without_constants(self) -> Self:
+        """An argument that asks for no gradient, and by which an op refuses to be differentiated, is left as it is."""
+
+        def forward(chosen: Sequence[int]) -> None:
+            with self, self.scope(), self._settings(), dynamo.in_plain_ops():
+                copies = [leaf.value.detach().to(self._device, copy=True) for leaf in self.call.arrays]
+                self.flat(*autograd.as_intermediates(copies, chosen))
+
+        idle = [i for i, leaf in enumerate(self.call.arrays) if not leaf.value.requires_grad]
+        names = [self.call.names[i] for i in autograd.constants_among(idle, forward)]
+        return self.without(names)._variant(_fixed=[*self._fixed, *names])
 
     def given_arrays(self) -> tuple[np.ndarray, ...]:
         return tuple(to_numpy(leaf.value).copy() for leaf in self.call.arrays)
@@ -91,7 +103,7 @@ class TorchModel(TorchFunction, Model):
 
     def __enter__(self) -> Self:
         super().__enter__()
-        self._cleanup.enter_context(self._bound.small_tensors_kept())
+        self._cleanup.enter_context(state.small_tensors_kept(self.bound.things))
         return self
 
     @contextlib.contextmanager
@@ -100,7 +112,7 @@ class TorchModel(TorchFunction, Model):
 
         A backward pass may run the forward pass again, so the stand-ins stay until that is over.
         """
-        with super()._settings(), self._bound.attributes_kept(self._stand_ins.empty), host_random_state_kept():
+        with super()._settings(), self.bound.around_a_run_apart(), host_random_state_kept():
             yield
 
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
@@ -115,7 +127,7 @@ class TorchModel(TorchFunction, Model):
 
         with WideConstants() if self._wide else contextlib.nullcontext():
             with TrueSlopes() if self._true_slopes else contextlib.nullcontext():
-                return self._stand_ins.call_with_stand_ins(self.call, arrays, copy_of)
+                return self.bound.run_apart(self.call, arrays, copy_of)
 
     def flat(self, *arrays: torch.Tensor) -> list[torch.Tensor]:
         if self._is_a_gradient:
@@ -137,11 +149,10 @@ class TorchModel(TorchFunction, Model):
         if strangers:  # those that the function makes itself are new at each call
             again = autograd.leaves_behind(self._watched()[0])
             strangers = [x for x in strangers if any(x is y for y in again)]
-        names, parameters = {id(x): name for name, x in self._bound.referred_to}, self._stand_ins.parameters()
-        tensors = [*parameters, *((leaf.name, leaf.value) for leaf in self.call.leaves)]
-        sparse = [name for name, x in tensors if is_floating_tensor(x) and not can_be_moved(x)]
+        names = {id(x): name for name, x in self.bound.referred_to}
+        sparse = [name for name, x in self.call.settings.items() if is_floating_tensor(x) and not can_be_moved(x)]
         return LeftOut(
-            fixed=[*(name for name, x in parameters if not x.requires_grad), *sparse],
+            fixed=[*self._fixed, *sparse],
             out_of_reach=[names.get(id(x), f"a tensor of shape {list(x.shape)}") for x in strangers],
             results=[type(part).__name__ for part in parts if _hides_tensors(part)],
             conventions=conventions,

@@ -3,21 +3,21 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, Self
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from checks.core.call import Call
+from checks.core.call import Call, Role
 from checks.core.case import Like, Operands
 from checks.core.devices import is_gpu
 from checks.core.errors import UsageError
+from checks.core.formats import is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import Backend
-from checks.frameworks.function import Evaluation
-from checks.frameworks.model import EagerFunction, Probed
-from checks.frameworks.torch import dynamo, private
+from checks.frameworks.function import Evaluation, Probed
+from checks.frameworks.torch import autograd, dynamo, private
 from checks.frameworks.torch.backend import TorchBackend
 from checks.frameworks.torch.function import TorchFunction
 from checks.frameworks.torch.hollow import Hollows, NeedsValues
@@ -69,14 +69,22 @@ class _AsAReference(TorchFunctionMode):
                 return func(*args, **kwargs)
 
 
-class TorchAsReference(TorchFunction, EagerFunction):
-    """`home` is the device on which its user would run it."""
+class TorchAsReference(TorchFunction):
+    """It runs anew for each walk, on the device of a backend. So it may loop, and branch on values.
+
+    `home` is the device on which its user would run it.
+    """
 
     def __init__(self, fn: Callable[..., Any], call: Call, home: str) -> None:
         super().__init__(fn, call, "cpu")
         self._home = home
 
+    def with_call(self, call: Call) -> Self:
+        """For a call that differs in its plain values."""
+        return self._variant(call=call.with_keywords(self.call.keywords))
+
     def backend_on(self, device: str, judge: Backend) -> Backend:
+        """One that takes the arrays of `judge`, and hands its results back to it."""
         try:
             return TorchBackend(self.find_device(device), judge)
         except UsageError:  # a build of PyTorch without CUDA, beside a JAX that has it
@@ -88,7 +96,7 @@ class TorchAsReference(TorchFunction, EagerFunction):
         with self.scope(), contextlib.ExitStack() as stack:
             self._device = device
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            stack.enter_context(self._bound.kept())
+            stack.enter_context(self.bound.kept())
             stack.enter_context(torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH))
             stack.enter_context(dynamo.in_plain_ops())
             yield
@@ -98,7 +106,18 @@ class TorchAsReference(TorchFunction, EagerFunction):
         with recorder.recording(), _AsAReference(recorder, is_gpu(self._home)):
             yield
 
-    def probe(self, arrays: Sequence[Any], backend: Backend, patience: float = math.inf) -> Probed | None:
+    def constants(self, arrays: Sequence[Any], backend: Backend) -> list[int]:
+        """The arrays by which one of its ops refuses to be differentiated."""
+        moved = [i for i, x in enumerate(arrays) if is_floating(x) and self.call.arrays[i].role is not Role.FIXED]
+        return autograd.constants_among(moved, functools.partial(self.probe, arrays, backend, math.inf))
+
+    def probe(
+        self, arrays: Sequence[Any], backend: Backend, patience: float = math.inf, leaves: Collection[int] = ()
+    ) -> Probed | None:
+        """None if it reads the values of an array that is only a Like. After `patience` steps it raises TooLarge.
+
+        The arrays at the positions `leaves` ask for a gradient.
+        """
         assert isinstance(backend, TorchBackend)
         device = _CPU if any(isinstance(x, Like) for x in arrays) else backend.device
         recording, hollows = Recording(), Hollows()
@@ -117,7 +136,7 @@ class TorchAsReference(TorchFunction, EagerFunction):
                 recorder.give(x, source)
             try:
                 with self._watched_by(recorder), torch.enable_grad():
-                    outputs = self.flat(*own)
+                    outputs = self.flat(*autograd.as_intermediates(own, leaves))
             except NeedsValues:
                 return None
             if recorder.random and torch.initial_seed() == _UNSEEDED:
@@ -158,6 +177,7 @@ class TorchAsReference(TorchFunction, EagerFunction):
     def whole_result(
         self, backend: Backend, interpreter: Interpreter[Value], arrays: Sequence[Any], values: Sequence[Value]
     ) -> Any:
+        """The truth, in the containers in which the function returns its result."""
         with self._interpreted(interpreter, backend, Operands(arrays), values) as (recorder, own), self._settings():
             args, kwargs = self.call.rebuild(own.arrays)
             with self._watched_by(recorder):

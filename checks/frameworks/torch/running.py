@@ -11,22 +11,22 @@ from checks.core import trees
 from checks.core.call import name_of
 from checks.core.closures import reachable
 from checks.core.errors import is_out_of_memory
+from checks.frameworks.bound import Stored
 from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, Visit, Visits, code_of
-from checks.frameworks.modules import Stored
 from checks.frameworks.torch import autograd, dynamo, hooks, private, rules
-from checks.frameworks.torch.call import TorchCall
+from checks.frameworks.torch.bound import uncompiled
 from checks.frameworks.torch.follower import Follower, module_running_at
 from checks.frameworks.torch.guard import Guard
 from checks.frameworks.torch.markers import Markers
 from checks.frameworks.torch.model_record import ModelRecorder
-from checks.frameworks.torch.modules import uncompiled
 from checks.frameworks.torch.numbers import TORCH
 from checks.frameworks.torch.tensors import tensors_in
+from checks.frameworks.torch.watched import WatchedTorch
 from checks.frameworks.watching import Plan, Run, Tagged
 from checks.program.program import Recording
 
 
-def _recorder_for(plan: Plan, call: TorchCall, visits: Visits) -> ModelRecorder[Any] | None:
+def _recorder_for(plan: Plan, call: WatchedTorch, visits: Visits) -> ModelRecorder[Any] | None:
     on_a_gpu = any(x.is_cuda for _, x in call.tensors)
     if plan.recorded:
         return ModelRecorder(Recording(), call.tensors, on_a_gpu)
@@ -38,7 +38,7 @@ def _recorder_for(plan: Plan, call: TorchCall, visits: Visits) -> ModelRecorder[
 class Running:
     """`compilers` has, for each visit of an earlier run, the compiler inside whose code it is."""
 
-    def __init__(self, call: TorchCall, plan: Plan, compilers: Mapping[Key, Any]) -> None:
+    def __init__(self, call: WatchedTorch, plan: Plan, compilers: Mapping[Key, Any]) -> None:
         self._call, self._plan, self._compilers = call, plan, compilers
         self._visits = Visits(uncompiled(call.fn), name_of(uncompiled(call.fn)))
         self._recorder = _recorder_for(plan, call, self._visits)
@@ -50,7 +50,7 @@ class Running:
         plan = self._plan
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.guard.restoring())
-            stack.enter_context(self._call.kept(plan.trained))
+            stack.enter_context(self._call.around_a_run(plan.trained))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(plan.order > 0))
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))

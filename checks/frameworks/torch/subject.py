@@ -13,30 +13,28 @@ from checks.core.call import name_of
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import ONE_AT_A_TIME
 from checks.frameworks.layers import Key
-from checks.frameworks.torch import dynamo, ops
+from checks.frameworks.torch import autograd, dynamo, ops
 from checks.frameworks.torch.arrays import TorchArrays
 from checks.frameworks.torch.backend import TorchBackend
-from checks.frameworks.torch.call import TorchCall
+from checks.frameworks.torch.bound import uncompiled
 from checks.frameworks.torch.memory import View
 from checks.frameworks.torch.model_record import ModelRecorder
-from checks.frameworks.torch.modules import uncompiled
 from checks.frameworks.torch.numbers import TORCH
 from checks.frameworks.torch.running import Running
 from checks.frameworks.torch.steps import AtenOp
 from checks.frameworks.torch.tensors import numpy_dtype, place_of, to_torch
+from checks.frameworks.torch.watched import WatchedTorch
 from checks.frameworks.watching import Plan, Run, Subject, commonest_dtype
 from checks.program.program import Recording
 from checks.program.step import Step
 from refops.toolkit import to_numpy
-
-_NOT_DIFFERENTIABLE = "is not differentiable with respect to argument"  # as a loss says of its target or weights
 
 
 class TorchSubject(Subject):
     framework, numbers, can_compile_parts = "torch", TORCH, True
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._call, self.name = TorchCall(fn, args, kwargs), name_of(uncompiled(fn))
+        self._call, self.name = WatchedTorch.of_call(fn, args, kwargs), name_of(uncompiled(fn))
         self._overwritten: list[torch.Tensor] = []
         self._compilers: dict[Key, Any] = {}  # for each visit, the one inside whose code it is
         self._compilations = dynamo.Compilations()
@@ -58,17 +56,13 @@ class TorchSubject(Subject):
         try:
             return self._run(plan)
         except RuntimeError as error:
-            if _NOT_DIFFERENTIABLE not in str(error) or self.wants_gradients():
+            if not autograd.refuses_a_constant(error) or self.wants_gradients():
                 raise
-        self._call.constants = {name for name, _ in self._call.tensor_arguments() if self._refuses_a_gradient(name)}
+        self._call.constants = autograd.constants_among(
+            [name for name, _ in self._call.tensor_arguments()],
+            lambda chosen: self._run(Plan(1, trained=chosen, seeds=lambda run: {})),
+        )
         return self._run(plan)
-
-    def _refuses_a_gradient(self, name: str) -> bool:
-        try:
-            self._run(Plan(1, trained={name}, seeds=lambda run: {}))
-        except RuntimeError:
-            return True
-        return False
 
     def _run(self, plan: Plan) -> Run:
         running = Running(self._call, plan, self._compilers)
@@ -124,11 +118,13 @@ class TorchSubject(Subject):
         return other
 
     def parameter_dtype(self) -> str | None:
-        parameters = [x for x in self._call.parameters() if x.is_floating_point()]
-        return commonest_dtype((numpy_dtype(x.dtype).name, x.numel()) for x in parameters)
+        return commonest_dtype((numpy_dtype(x.dtype).name, x.numel()) for x in self._parameters())
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [one.value for one in self._call.stored() if one.is_parameter and one.value.is_floating_point()]
 
     def _parameter_device(self) -> torch.device | None:
-        return next((x.device for x in self._call.parameters() if x.is_floating_point()), None)
+        return next((x.device for x in self._parameters()), None)
 
     def adapt_to(self, other: Subject) -> None:
         dtype, foreign_dtype = (getattr(torch, one.parameter_dtype() or "", None) for one in (self, other))

@@ -1,8 +1,8 @@
-"""A user's JAX function with its arguments: the modules and arrays that it involves, and their names."""
+"""What a watched run needs of a JAX function: the paths of its layers, and the names of all its arrays."""
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from checks.core import trees
-from checks.core.call import argument_names
 from checks.core.closures import reachable, rebound
 from checks.core.formats import is_floating
+from checks.frameworks.bound import Bound, Stored
 from checks.frameworks.jax import modules
 from checks.frameworks.layers import joined
-from checks.frameworks.modules import Stored
 from refops.toolkit import is_key
 
 _COLLECTION = "params"  # under which Flax keeps what is trained. It is no part of a module's path.
@@ -75,20 +74,18 @@ def _as_array(x: Any) -> Any:
     return jnp.asarray(x) if isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSU" else x
 
 
-class JaxCall:
+class WatchedJax(Bound):
     """Its arrays are known by their identity, so they are found again among the constants of a trace."""
 
-    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.fn, self._positional = fn, argument_names(fn, len(args), "args[{}]")
-        given = dict(zip(self._positional, args, strict=True)) | dict(kwargs)
-        leaves = jax.tree.leaves(list(given.values()))
+    def __init__(self, fn: Any, arguments: Mapping[str, Any], closed_over: bool = False) -> None:
+        leaves = jax.tree.leaves(list(arguments.values()))
         has_arrays = any(hasattr(x, "dtype") and is_floating(x) for x in leaves)
 
         def converted(x: Any) -> Any:
             """Python floats beside arrays are settings, such as an eps."""
             return jnp.asarray(x) if isinstance(x, float | complex) and not has_arrays else _as_array(x)
 
-        self.arguments = {name: jax.tree.map(converted, x) for name, x in given.items()}
+        super().__init__(fn, {name: jax.tree.map(converted, x) for name, x in arguments.items()}, closed_over)
         self.names: dict[int, str] = {}  # what a message calls each array
         self.leaves: list[Stored] = []
         self.parameters: list[Any] = []  # those of its modules
@@ -104,8 +101,7 @@ class JaxCall:
                 self.leaves.append(Stored(f"{leaf}#{len(self.leaves)}" if is_taken else leaf, x, is_parameter, True))
 
     def _find_arrays(self) -> None:
-        things = reachable({"": self.fn, **self.arguments})
-        wrapped = {name: x.__wrapped__ for name, x in things if _is_a_wrapper(x)}
+        wrapped = {name: x.__wrapped__ for name, x in self.referred_to if _is_a_wrapper(x)}
         things = reachable({"": self.fn, **self.arguments, **{f"{name} ": x for name, x in wrapped.items()}})
         things = [(name.strip(), x) for name, x in things]
         found = [(name, x) for name, x in things if is_a_layer(type(x)) or _is_of_linen(x)]
@@ -154,12 +150,12 @@ class JaxCall:
             return self._paths[_identity(module)]
         return joined(callers[-1][0], type(module).__name__) if callers else ""
 
-    def with_arguments_cast(self, old: str, new: str) -> "JaxCall":
+    def with_arguments_cast(self, old: str, new: str) -> "WatchedJax":
         """An array that is passed twice stays one."""
         arrays = [x for x in jax.tree.leaves(list(self.arguments.values())) if _is_numbers(x) and x.dtype == old]
         cast = {id(x): x.astype(new) for x in arrays}
         given = {name: jax.tree.map(lambda x: cast.get(id(x), x), tree) for name, tree in self.arguments.items()}
-        return JaxCall(self.fn, [given.pop(name) for name in self._positional], given)
+        return self.of_call(self.fn, *self.split(given))
 
     def is_given(self, x: Any) -> bool:
         return any(x is other for other in jax.tree.leaves([self.fn, list(self.arguments.values())]))
@@ -181,8 +177,8 @@ class JaxCall:
             fn = getattr(copied(owner), fn.__name__) if inspect.ismethod(fn) else copied(owner)
         else:
             fn = rebound("", fn, _is_of_nnx, lambda name, thing: copied(thing))
-        args = [arguments.pop(name) for name in self._positional]
-        result = fn(*args, **arguments)
+        args, kwargs = self.split(arguments)
+        result = fn(*args, **kwargs)
         for tree, copy in copies if state is not None else ():
             pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(copy), strict=False)
             state += [(self._buffers[id(old)], new) for old, new in pairs if id(old) in self._buffers]  # type: ignore[operator]

@@ -1,96 +1,77 @@
-"""A user's PyTorch function with its arguments: the modules and tensors that it involves, and their names."""
+"""What a watched run needs of a PyTorch function: the paths of its layers, and arguments that can get gradients."""
 
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from checks.core import trees
-from checks.core.call import argument_names
 from checks.core.closures import reachable
+from checks.frameworks.bound import Stored
 from checks.frameworks.function import host_random_state_kept
-from checks.frameworks.layers import code_of, joined
-from checks.frameworks.modules import Stored
-from checks.frameworks.torch import private
-from checks.frameworks.torch.bound import Bound, plain_path, tensors_of
-from checks.frameworks.torch.modules import uncompiled
+from checks.frameworks.layers import joined
+from checks.frameworks.torch import autograd, private, state
+from checks.frameworks.torch.bound import TorchBound, plain_path, stored_in
 from checks.frameworks.torch.tensors import is_floating_tensor, is_plain, require_unsharded
 
 _SHARED = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor)  # kept as they are, and put back afterwards
 
 
-class _Computed(torch.autograd.Function):
-    """The same memory as the result of an op, which may be overwritten where a leaf may not."""
+class WatchedTorch(TorchBound):
+    """A layer that nothing refers to joins its modules when it is first called."""
 
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
-        return x.data
-
-    @staticmethod
-    def backward(context: Any, cotangent: torch.Tensor) -> torch.Tensor:
-        return cotangent
-
-
-class TorchCall:
-    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.fn = fn
-        names = argument_names(code_of(uncompiled(fn)), len(args), "args[{}]")
-        self.arguments, self._positional = dict(zip(names, args, strict=True)) | dict(kwargs), names
-        self.constants: set[str] = set()  # the arguments that must get no gradient
-        self._paths: dict[int, str] = {}
-        self._roots: dict[str, torch.nn.Module] = {}  # by prefix
+    def __init__(self, fn: Any, arguments: Mapping[str, Any], closed_over: bool = False) -> None:
+        super().__init__(fn, arguments, closed_over)
+        self.constants: Collection[str] = ()  # the arguments that must get no gradient
+        self._paths: dict[int, tuple[str, str]] = {}  # of each layer, with the key of the module that it is in
         self._used: set[str] = set()
-        self._prefixes: dict[int, str] = {}
-        self._bound = Bound(fn, self.arguments)
-        for name, module in self._bound.modules.items():
-            self._add(name if len(self._bound.modules) > 1 else "", module)
+        modules, self.modules = self.modules, {}
+        for name, module in modules.items():
+            self._add(name if len(modules) > 1 else "", module)
         given = {id(x) for _, x in self.tensor_arguments()}
-        self._closed_over = [(name, x) for name, x in self._bound.of_kind(torch.Tensor) if id(x) not in given]
+        self._others = [(name, x) for name, x in self.referred_to if torch.is_tensor(x) and id(x) not in given]
 
     def _add(self, prefix: str, root: torch.nn.Module) -> None:
-        self._roots[prefix] = root
+        self.modules[prefix] = root
         vars(self).pop("tensors", None)
         for name, module in root.named_modules():
-            self._paths.setdefault(id(module), joined(prefix, plain_path(name)))
-            self._prefixes.setdefault(id(module), prefix)
+            self._paths.setdefault(id(module), (joined(prefix, plain_path(name)), prefix))
 
     def path_of(self, module: torch.nn.Module, caller: str) -> str:
         """Of a module that is being called. One that nothing holds is called after its class."""
         if id(module) not in self._paths:
-            self._add(joined(caller, type(module).__name__) if self._roots else "", module)
-        self._used.add(self._prefixes[id(module)])
-        return self._paths[id(module)]
+            self._add(joined(caller, type(module).__name__) if self.modules else "", module)
+        path, prefix = self._paths[id(module)]
+        self._used.add(prefix)
+        return path
 
     def tensor_arguments(self) -> list[tuple[str, torch.Tensor]]:
         return [(trees.name_of_path(path), x) for path, x in trees.leaves(self.arguments) if torch.is_tensor(x)]
 
-    def _in_modules(self, prefixes: Collection[str]) -> list[tuple[str, torch.Tensor]]:
-        found = tensors_of({prefix: self._roots[prefix] for prefix in prefixes})
-        return [(name, x) for name, x in found if not torch.nn.parameter.is_lazy(x)]
+    def stored(self, prefixes: Collection[str] | None = None) -> list[Stored]:
+        """As they are now, in the modules with these keys. A lazy module has none before its first call."""
+        modules = {prefix: x for prefix, x in self.modules.items() if prefixes is None or prefix in prefixes}
+        return [one for one in stored_in(modules) if not torch.nn.parameter.is_lazy(one.value)]
 
     def buffers(self) -> dict[str, torch.Tensor]:
         """The floating state of its modules, as it is now."""
         found = {}
-        for prefix, root in self._roots.items():
+        for prefix, root in self.modules.items():
             for path, module in root.named_modules():
                 for name, x in module.named_buffers(recurse=False):
                     if is_floating_tensor(x) and private.is_saved(module, name) and not torch.nn.parameter.is_lazy(x):
                         found[joined(prefix, plain_path(path), name)] = x
         return {name: x for name, x in found.items() if is_plain(x)}
 
-    def parameters(self) -> list[torch.Tensor]:
-        return [x for _, x in self._in_modules(self._roots) if isinstance(x, torch.nn.Parameter)]
-
     @functools.cached_property
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         """All that are the user's, each with what a message calls it."""
         found = [(f"argument {name}", x) for name, x in self.tensor_arguments()]
-        for name, x in self._in_modules(self._roots):
-            found.append((f"parameter {name}" if isinstance(x, torch.nn.Parameter) else f"buffer {name}", x))
-        found += [(f"tensor {name}", x) for name, x in self._closed_over]
+        found += [(f"{'parameter' if one.is_parameter else 'buffer'} {one.name}", one.value) for one in self.stored()]
+        found += [(f"tensor {name}", x) for name, x in self._others]
         require_unsharded(type(x) for _, x in found)
         return [(name, x) for name, x in found if is_plain(x)]
 
@@ -99,9 +80,9 @@ class TorchCall:
 
     def leaves(self, arguments: Mapping[str, torch.Tensor]) -> list[Stored]:
         """After a run. Modules that it only refers to are left out, unless it calls none."""
-        used = [prefix for prefix in self._roots if prefix in self._used or not self._used or not prefix]
-        parameters = [(name, x) for name, x in self._in_modules(used) if isinstance(x, torch.nn.Parameter)]
-        parameters += [(name, x) for name, x in self._closed_over if x.requires_grad]
+        used = [prefix for prefix in self.modules if prefix in self._used or not self._used or not prefix]
+        parameters = [(one.name, one.value) for one in self.stored(used) if one.is_parameter]
+        parameters += [(name, x) for name, x in self._others if x.requires_grad]
         found: dict[int, Stored] = {}
         for name, x in (*parameters, *arguments.items()):
             if is_floating_tensor(x) and (x.requires_grad or not private.is_a_wrapper(type(x))):
@@ -125,33 +106,31 @@ class TorchCall:
                 is_wanted = is_for_all or x.requires_grad or name in (trained or ())
                 if is_wanted and name not in self.constants and not (x.requires_grad and x.is_leaf):
                     leaves[name] = x.data.requires_grad_()
-                    passed[id(x)] = _Computed.apply(leaves[name])
+                    passed[id(x)] = autograd.Intermediate.apply(leaves[name])
             return passed[id(x)]
 
-        own = dict(trees.mapped(self.arguments, prepare))
-        return [own.pop(name) for name in self._positional], own, leaves
+        return *self.split(trees.mapped(self.arguments, prepare)), leaves
 
-    def changed(self, change: Callable[[Any], Any], fn: Any) -> "TorchCall":
+    def changed(self, change: Callable[[Any], Any], fn: Any) -> "WatchedTorch":
         """Another function, with each leaf of the arguments passed through `change`."""
-        own = dict(trees.mapped(self.arguments, lambda path, x: _copied(x, change) if holds_tensors(x) else change(x)))
-        return TorchCall(fn, [own.pop(name) for name in self._positional], own)
+        own = trees.mapped(self.arguments, lambda path, x: _copied(x, change) if holds_tensors(x) else change(x))
+        return self.of_call(fn, *self.split(own))
 
     @contextlib.contextmanager
-    def kept(self, trained: Collection[str] | None) -> Iterator[None]:
-        """Around a run. The parameters in `trained` need a gradient for it, even if they are frozen."""
+    def around_a_run(self, trained: Collection[str] | None) -> Iterator[None]:
+        """The parameters in `trained` need a gradient for it, even if they are frozen."""
         tensors = [x for _, x in self.tensors]
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(list({x.device for x in tensors if x.is_cuda})))
             stack.enter_context(host_random_state_kept())
-            stack.enter_context(self._bound.kept())
-            for _, x in (*self.tensor_arguments(), *self._closed_over):
-                if x.is_leaf and x.requires_grad:
-                    stack.callback(setattr, x, "grad", x.grad)
-                    x.grad = None
-            for name, x in self._in_modules(self._roots):
-                if trained and name in trained and not x.requires_grad:
-                    stack.callback(x.requires_grad_, False)
-                    x.requires_grad_()
+            stack.enter_context(self.kept())
+            stack.enter_context(
+                state.gradients_kept(x for _, x in (*self.tensor_arguments(), *self._others) if x.requires_grad)
+            )
+            for one in self.stored():
+                if trained and one.name in trained and not one.is_trained:
+                    stack.callback(one.value.requires_grad_, False)
+                    one.value.requires_grad_()
             yield
 
 
