@@ -39,7 +39,7 @@ def measure(
     segment = Segment(Program([sources[i] for i in positions]), subject.backend_beside(outputs[0]))
     precision = precision_of([*formats, declared if step.kind.adds_up else None])
     suspects = [Suspect(outputs[i], is_value=not step.place.backward) for i in positions]
-    measured = SegmentJudge(segment, precision, subject.numbers).judge(suspects)
+    measured = SegmentJudge(segment, precision).judge(suspects)
     if segment.narrow_steps:
         return [Measured.unsupported(_NO_FLOAT64)]
     return (

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from checks.core.formats import Format, join
+from checks.frameworks.numbers import Numbers
 from refops.toolkit import widen
 
 
-class Backend:
+class Backend(Numbers):
     """The host. `jax.backend.Device` is a device, and `torch.backend.TorchBackend` serves a PyTorch reference."""
 
-    xp: Any = np  # the array functions
     fuses = False  # whether a chain of elementwise steps stores none of its intermediate results
     traces = False  # whether its programs are traced, and so see no values
 
@@ -76,7 +76,7 @@ class Backend:
         """The host runs loops in Python instead."""
         raise NotImplementedError
 
-    def count(self, x: Any, length: int) -> Any:
+    def occurrences(self, x: Any, length: int) -> Any:
         """How often each of the whole numbers below `length` occurs."""
         return np.bincount(x.ravel(), minlength=length)
 

@@ -1,4 +1,4 @@
-"""The few things that are done to a model's arrays where they lie. This class does them in NumPy."""
+"""What is done to arrays where they lie, in their own dtypes. It is the half of a backend that needs no device."""
 
 from typing import Any
 
@@ -11,7 +11,9 @@ _AT_ONCE = 2**17  # elements: a megabyte in float64, which fits into a processor
 
 
 class Numbers:
-    xp: Any = np
+    """In NumPy."""
+
+    xp: Any = np  # the array functions
 
     def adopt(self, x: Any, beside: Any) -> Any:
         """Any framework's array as one of these, on the device of another."""

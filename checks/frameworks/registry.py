@@ -1,18 +1,10 @@
 """Finds the adapter and the op table of a framework, by its name or by one of its arrays."""
 
 import importlib
-import sys
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-
-from checks.core.closures import reachable
 from checks.core.errors import UsageError, describe, unknown
 from checks.frameworks.function import Function
-from checks.frameworks.jax.devices import start_jax_frugally
-from checks.frameworks.model import Model
 
 # name: (package, adapter class)
 FRAMEWORKS = {
@@ -65,36 +57,3 @@ def place_of(array: Any) -> str | None:
     """The device that an array of any framework is on."""
     framework = framework_of(array)
     return adapter(framework).place_of(array) if framework else None
-
-
-def checked_kwargs(kwargs: Any) -> dict[str, Any]:
-    if not isinstance(kwargs, Mapping | None):
-        raise UsageError(f"`kwargs` must be a mapping from names to arguments, not {type(kwargs).__name__}.")
-    return dict(kwargs or {})
-
-
-def model_of(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, closed_over: bool = False
-) -> Model:
-    """A JAX or PyTorch function over pytrees, bound to the user's own arguments.
-
-    With `closed_over`, the parameters that it only refers to are among its arrays too.
-    """
-    if not callable(fn):
-        raise UsageError(f"The first argument must be a function, not {type(fn).__name__}.")
-    kwargs = checked_kwargs(kwargs)
-    start_jax_frugally()
-    if _runs_in_torch(fn, jax.tree.leaves((args, kwargs))):
-        return part_of("torch", "model").TorchModel.of_call(fn, args, kwargs, closed_over)
-    return part_of("jax", "model").JaxModel.of_call(fn, args, kwargs, closed_over)
-
-
-def _runs_in_torch(fn: Callable[..., Any], arguments: Sequence[Any]) -> bool:
-    """The arguments decide. If none of them is an array, then what they and the function refer to does."""
-    torch = sys.modules.get("torch")
-    if not torch:
-        return False
-    things = [fn, getattr(fn, "__self__", None), *arguments]
-    if not any(isinstance(x, jax.Array | np.ndarray) for x in arguments):
-        things += [x for _, x in reachable({"": fn, **{str(i): x for i, x in enumerate(arguments)}})]
-    return any(isinstance(x, torch.Tensor | torch.nn.Module) for x in things)

@@ -1,20 +1,24 @@
-"""Finds out whose code a model is, and makes it a subject."""
+"""Finds out whose code a function is, and binds it to its user's arguments: as a model, or as a subject to watch."""
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from checks.core import trees
 from checks.core.closures import reachable
 from checks.core.errors import UsageError
 from checks.frameworks.jax.devices import start_jax_frugally
-from checks.frameworks.registry import checked_kwargs, framework_of, part_of
+from checks.frameworks.model import Model
+from checks.frameworks.registry import framework_of, part_of
 from checks.frameworks.watching import Subject
 from refops.toolkit import is_array
 
 _PACKAGES = {"torch": "torch", **dict.fromkeys(("jax", "jaxlib", "flax", "equinox", "refops"), "jax")}
-_CLASSES = {"torch": "TorchSubject", "jax": "JaxSubject"}
+_MODELS = {"torch": "TorchModel", "jax": "JaxModel"}
+_SUBJECTS = {"torch": "TorchSubject", "jax": "JaxSubject"}
 
 
 def _framework_in(thing: Any) -> str | None:
@@ -37,24 +41,44 @@ def _written_in(fn: Any) -> str | None:
     return used.pop() if len(used) == 1 else next(filter(None, map(_framework_in, layers)), None)
 
 
-def subjects_of(
-    functions: Mapping[str, Callable[..., Any]], args: Sequence[Any], kwargs: Mapping[str, Any] | None
-) -> list[Subject]:
-    """`functions` are under the names that a message gives them. Each gets the arrays in its own framework."""
+def _checked(functions: Mapping[str, Any], kwargs: Any) -> dict[str, Any]:
+    """The keywords. `functions` are under the names that a message gives them."""
     for name, fn in functions.items():
         if not callable(fn):
             raise UsageError(f"{name} must be a function or a module, not {type(fn).__name__}.")
-    arguments = tuple(args), checked_kwargs(kwargs)
+    if not isinstance(kwargs, Mapping | None):
+        raise UsageError(f"`kwargs` must be a mapping from names to arguments, not {type(kwargs).__name__}.")
     start_jax_frugally()
-    given = [framework_of(x) for _, x in trees.leaves(arguments)]
-    of_arguments = next((one for one in given if one in _CLASSES), None)
-    own = [_written_in(fn) for fn in functions.values()]
+    return dict(kwargs or {})
+
+
+def _given_in(arguments: Any) -> str | None:
+    """The framework of the first array or module among them."""
+    leaves = (leaf for _, x in trees.leaves(arguments) for leaf in jax.tree.leaves(x))
+    return next((one for one in map(framework_of, leaves) if one in _SUBJECTS), None)
+
+
+def model_of(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, closed_over: bool = False
+) -> Model:
+    """With `closed_over`, the parameters that the function only refers to are among its arrays too."""
+    kwargs = _checked({"The first argument": fn}, kwargs)
+    framework = _given_in((tuple(args), kwargs)) or _written_in(fn) or "jax"
+    return getattr(part_of(framework, "model"), _MODELS[framework]).of_call(fn, args, kwargs, closed_over)
+
+
+def subjects_of(
+    functions: Mapping[str, Callable[..., Any]], args: Sequence[Any], kwargs: Mapping[str, Any] | None
+) -> list[Subject]:
+    """Each gets the arrays in its own framework."""
+    arguments = tuple(args), _checked(functions, kwargs)
+    of_arguments, own = _given_in(arguments), [_written_in(fn) for fn in functions.values()]
     if len(own) == 1 and of_arguments:  # its code may well use both
         own = [of_arguments]
     frameworks = [one or of_arguments or next(filter(None, own), "jax") for one in own]
     found = []
     for fn, framework in zip(functions.values(), frameworks, strict=True):
-        kind = getattr(part_of(framework, "subject"), _CLASSES[framework])
+        kind = getattr(part_of(framework, "subject"), _SUBJECTS[framework])
         takes_numpy = len(set(frameworks)) == 1 and of_arguments == framework
 
         def converted(path: Any, x: Any, kind: Any = kind, takes_numpy: bool = takes_numpy) -> Any:

@@ -15,7 +15,7 @@ from checks.core.formats import narrow
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.model import Model
-from checks.frameworks.registry import model_of
+from checks.frameworks.subjects import model_of
 from checks.gradients import scope
 from checks.gradients.culprit import guilty_rule, origin_of_nan, rules_of, wrong_in_a_half_type
 from checks.gradients.orders import Checked, Maps

@@ -10,8 +10,7 @@ from checks.core.errors import UsageError, describe
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.model import Rule
-from checks.frameworks.registry import model_of
-from checks.frameworks.subjects import subjects_of
+from checks.frameworks.subjects import model_of, subjects_of
 from checks.gradients import rules
 from checks.gradients.orders import Maps
 from checks.gradients.own_dtype import is_half

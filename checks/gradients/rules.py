@@ -12,7 +12,7 @@ from checks.core.formats import FLOAT32, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.model import Model, Rule
-from checks.frameworks.registry import model_of
+from checks.frameworks.subjects import model_of
 from checks.gradients.orders import Checked, Maps
 from checks.gradients.own_dtype import allowed_departure, is_half
 from checks.gradients.real_map import are_alike

@@ -72,8 +72,9 @@ def as_the_library(found: Judgement) -> Judgement:
     expected, control, precision = found.expected, found.expected.control, found.expected.precision
     if control is None or not control.is_of_gradients or not precision.has_statistics:
         return found
+    backend = expected.reference.backend_for(expected.backend, expected.case.arrays)
     try:
-        others = expected.as_variant(library_sums, lambda x: control.cast(x, precision.compute.name))
+        others = expected.as_variant(library_sums, lambda x: backend.cast(x, precision.compute.name))
     except (RuntimeError, TypeError):  # it has none for that dtype
         return found
     reason = f"as the library's own kernel is, which adds it up in {precision.compute.name}"

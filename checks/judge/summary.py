@@ -41,7 +41,7 @@ class Tally(NamedTuple):
 
 def tally(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any) -> Tally:
     xp, marks = backend.xp, m.marks
-    counts = backend.count(marks, len(Mark))
+    counts = backend.occurrences(marks, len(Mark))
     if not truth.size:
         return Tally(counts, 0.0, 0.0, 0, 0.0, 0.0, False, False, False, 0.0, None)
     units = xp.minimum(m.units, _LARGEST_UNITS)

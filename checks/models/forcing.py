@@ -236,7 +236,7 @@ class Forcing:
         segment = Segment(program, self._reference.backend_beside(suspects[0].own))
         given = [Format.of(self._numbers.dtype_of(one.actual)) for one in suspects if is_floating(one.actual)]
         precision = self._precision(visit, *program.formats, *given)
-        found = SegmentJudge(segment, precision, self._numbers, self._is_mutual).judge(suspects)
+        found = SegmentJudge(segment, precision, self._is_mutual).judge(suspects)
         for match, measured in zip(matches, found, strict=True):
             if measured.seen.verdict is Verdict.FAIL and Tag.RANDOM in program.tags:
                 measured = dataclasses.replace(measured, seen=Observation.unsupported(_OTHER_RANDOM_NUMBERS))

@@ -15,7 +15,6 @@ from checks.core.errors import describe, is_out_of_memory
 from checks.core.formats import FLOAT32, TF32, Precision
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
-from checks.frameworks.numbers import Numbers
 from checks.judge import evidence
 from checks.judge.allowances import MASK
 from checks.judge.judgement import Judgement
@@ -46,7 +45,6 @@ class SegmentJudge:
 
     segment: Segment
     precision: Precision
-    numbers: Numbers
     is_mutual: bool = False
 
     def judge(self, suspects: Sequence[Suspect]) -> list[Measured]:
@@ -67,7 +65,7 @@ class SegmentJudge:
             near = self._closeness(suspects, with_a_draw=True)
         found = [Measured.cleared(one, suspect.actual) for one, suspect in zip(near, suspects, strict=True)]
         samples = {
-            index: Sample(suspect, near[index], self.numbers)
+            index: Sample(suspect, near[index], self.segment.backend)
             for index, suspect in enumerate(suspects)
             if self.is_mutual or not near[index].is_close or suspect.must_be_exact(self.segment.program)
         }
@@ -92,9 +90,9 @@ class SegmentJudge:
         if noise and self.segment.program.largest > _VAST:
             drawn, noise = dict(self._walk(Noise(noise.u[1:], noise.rounds_constants[1:]))), None
         for index, stack in self._walk(noise):
-            actual, place = self.numbers.adopt(suspects[index].actual, stack), suspects[index].place
+            actual, place = backend.adopt(suspects[index].actual, stack), suspects[index].place
             layers = (x[place] for x in (stack[0], *drawn.pop(index, stack[1:])))
-            found[index] = closeness(self.numbers, self.precision, actual, *layers)
+            found[index] = closeness(backend, self.precision, actual, *layers)
         return [found[index] for index in range(len(suspects))]
 
     def _judge_samples(self, samples: Mapping[int, Sample]) -> list[Measured]:
@@ -104,7 +102,7 @@ class SegmentJudge:
             self._hold_to_each_other(expected, own)
         elif any(x is not None for x in own):
             are_gradients = not any(sample.suspect.is_value for sample in samples.values())
-            expected.control = Control(own, are_gradients, self.segment.has_unseen_steps, self.numbers.cast)
+            expected.control = Control(own, are_gradients, self.segment.has_unseen_steps)
         judgement, found = judge([sample.actual for sample in samples.values()], expected), []
         in_tf32 = functools.cache(functools.partial(expected.as_variant, reduced_products, TF32))  # one walk serves all
         for position, sample in enumerate(samples.values()):

@@ -77,7 +77,6 @@ class Control(NamedTuple):
     results: Sequence[Any]  # for each output; None for one of integers
     is_of_gradients: bool
     has_unseen_steps: bool
-    cast: Callable[[Any, str], Any]  # gives an array of the reference's backend another dtype
 
 
 class Expected:

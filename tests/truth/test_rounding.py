@@ -11,7 +11,7 @@ from checks.core.case import Case
 from checks.core.formats import Precision
 from checks.frameworks.backend import HOST
 from checks.frameworks.jax.backend import Device
-from checks.frameworks.registry import model_of
+from checks.frameworks.subjects import model_of
 from checks.truth.expected import Expected
 from checks.truth.noise import PERIOD, noise_for
 from checks.truth.reference import JaxReference, OwnReference

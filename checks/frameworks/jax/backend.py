@@ -91,7 +91,7 @@ class Device(Backend):
     def scan(self, body: Callable[..., Any], state: Any, scanned: Any, reverse: bool) -> Any:
         return lax.scan(body, state, scanned, reverse=reverse)
 
-    def count(self, x: Any, length: int) -> Any:
+    def occurrences(self, x: Any, length: int) -> Any:
         return (x.ravel() == jnp.arange(length, dtype=x.dtype)[:, None]).sum(1, "int32" if x.size < 2**31 else int)
 
     def concatenated(

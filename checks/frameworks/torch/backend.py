@@ -9,6 +9,7 @@ import torch
 
 from checks.core.formats import Format
 from checks.frameworks.backend import HOST, Backend
+from checks.frameworks.torch.numbers import TorchNumbers
 from checks.frameworks.torch.tensors import from_jax, to_jax, to_torch, wide_dtype
 
 
@@ -41,7 +42,7 @@ class _AsInNumpy:
         return x
 
 
-class TorchBackend(Backend):
+class TorchBackend(TorchNumbers, Backend):
     """It takes the arrays of the backend `judge`, and hands its results over to that one."""
 
     def __init__(self, device: torch.device, judge: Backend) -> None:
