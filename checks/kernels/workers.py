@@ -66,6 +66,7 @@ def _release_memory() -> None:
 def _serve(pipe: Any) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    gc.freeze()  # what has been imported stays, and the collector would go through it again and again
     topic = None
     try:
         while True:

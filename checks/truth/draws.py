@@ -80,8 +80,8 @@ class Nudges:
         precision, count = self.rules.precision, math.prod(stack.shape[1:])
         is_plain = size is None and not self.backend.traces
         if precision.is_half and eps >= precision.eps:
-            if is_plain and count > _AT_ONCE:
-                return self._in_parts(stack, eps)
+            if is_plain and count > PERIOD:
+                return self._scaled_by_value(stack, eps)
             offset, apart = self._offsets.randrange(PERIOD), not self.rules.elementwise
             u = self.noise.by_value(self.backend, offset, stack[0], precision.compute, apart)
         elif self.rules.elementwise:
@@ -92,16 +92,26 @@ class Nudges:
             u = self.by_position(stack.shape[1:])
         return self.backend.moved(stack, u, eps, size)
 
-    def _in_parts(self, stack: Stack, eps: float) -> Stack:
-        """The same by value, for a long array. Its keys would take several times its own memory."""
+    def _scaled_by_value(self, stack: Stack, eps: float) -> Stack:
+        """For a long array, the factors themselves are looked up, and then become the result.
+
+        A very long one goes in parts, since its keys would take several times its own memory.
+        """
         offset, apart = self._offsets.randrange(PERIOD), not self.rules.elementwise
-        flat = stack.reshape(len(stack), -1)
+        factors, flat = self.noise._replace(u=eps * self.noise.u + 1), stack.reshape(len(stack), -1)
+
+        def scaled(first: int) -> Stack:
+            part = flat[:, first : first + _AT_ONCE]
+            found = factors.by_value(self.backend, offset, part[0], self.rules.precision.compute, apart, first)
+            found *= part
+            return found
+
+        if flat.shape[1] <= _AT_ONCE:
+            return scaled(0).reshape(-1, *stack.shape[1:])
         found = self.xp.empty((len(self.noise.u), flat.shape[1]), dtype=flat.dtype, device=flat.device)
         for first in range(0, flat.shape[1], _AT_ONCE):
-            part = flat[:, first : first + _AT_ONCE]
-            u = self.noise.by_value(self.backend, offset, part[0], self.rules.precision.compute, apart, first)
-            found[:, first : first + _AT_ONCE] = self.backend.moved(part, u, eps, None)
-        return found.reshape(len(found), *stack.shape[1:])
+            found[:, first : first + _AT_ONCE] = scaled(first)
+        return found.reshape(-1, *stack.shape[1:])
 
 
 def finite_part(xp: Any, stack: Stack) -> Stack:
