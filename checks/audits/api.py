@@ -14,7 +14,7 @@ from checks.core.result import Observation, Result
 from checks.core.words import Kind, Verdict
 from checks.frameworks.layers import definition_of
 from checks.frameworks.subjects import subjects_of
-from checks.frameworks.watching import Plan, Subject, Tagged
+from checks.frameworks.watching import Plan, Tagged, Watchable
 from checks.models.births import Birth, Lineage
 from checks.models.origin import Origin, origin_in, origin_of
 from checks.program.step import Frame, Step
@@ -25,7 +25,7 @@ _COMPILED = "Its compiled code was run as plain ops. `compare` judges it as it i
 
 
 class _Auditor(Lineage):
-    def __init__(self, subject: Subject, definition: Frame, declared: Format | None) -> None:
+    def __init__(self, subject: Watchable, definition: Frame, declared: Format | None) -> None:
         super().__init__(subject.numbers, definition)
         self._subject, self._precision = subject, declared
         self._swallowed: set[Birth] = set()
@@ -104,7 +104,7 @@ def audit(
     return Report([*found, *(result_at(subject, whole, "", Observation.remark(text), None) for text in remarks)])
 
 
-def _raised(subject: Subject, auditor: _Auditor, error: Exception, definition: Frame, backward: bool) -> Result:
+def _raised(subject: Watchable, auditor: _Auditor, error: Exception, definition: Frame, backward: bool) -> Result:
     origin = auditor.before_an_exception(type(error).__name__)
     seen = Observation(Verdict.ERROR, Kind.RAISED, describe(error), evidence=(origin.message,) if origin else ())
     return result_at(subject, origin or origin_in(subject.name, (), backward, "", definition), "", seen, None)

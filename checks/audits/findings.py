@@ -15,7 +15,7 @@ from checks.core.errors import UsageError
 from checks.core.formats import coarsest, formats_of, is_floating
 from checks.core.result import Observation, Result
 from checks.core.words import Quantity
-from checks.frameworks.watching import Subject
+from checks.frameworks.watching import Watchable
 from checks.models.origin import Origin
 from checks.report import files
 
@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
     arrays: Sequence[np.ndarray]
 
     @classmethod
-    def of(cls, subject: Subject, call: str, arrays: Sequence[Any]) -> "Inputs | None":
+    def of(cls, subject: Watchable, call: str, arrays: Sequence[Any]) -> "Inputs | None":
         if sum(x.nbytes for x in arrays) > _MOST_KEPT:
             return None
         return cls(call, [subject.numbers.on_the_host(x).copy() for x in arrays])
@@ -66,7 +66,7 @@ def _storable(x: np.ndarray) -> np.ndarray:
     return x.astype("float32") if is_floating(x) and x.dtype.name.startswith(("bfloat", "float8")) else x
 
 
-def result_at(subject: Subject, origin: Origin, dtype: str, seen: Observation, inputs: Inputs | None) -> Result:
+def result_at(subject: Watchable, origin: Origin, dtype: str, seen: Observation, inputs: Inputs | None) -> Result:
     """A finding also says where its op is called."""
     where = (f"It is called at {origin.file}:{origin.line}.",) if seen.message and origin.file else ()
     return AuditResult(

@@ -8,7 +8,7 @@ from typing import Any
 from checks.core.formats import Format, formats_of
 from checks.core.result import Observation
 from checks.core.words import Verdict
-from checks.frameworks.watching import Subject
+from checks.frameworks.watching import Watchable
 from checks.models.measured import Measured, Suspect, precision_of
 from checks.models.sample import Segment
 from checks.models.segments import SegmentJudge
@@ -22,7 +22,7 @@ _UNORDERED = "The eigenvalues of a general matrix come in no fixed order, so no 
 
 
 def measure(
-    subject: Subject, step: Step, inputs: Sequence[Any], outputs: Sequence[Any], declared: Format | None
+    subject: Watchable, step: Step, inputs: Sequence[Any], outputs: Sequence[Any], declared: Format | None
 ) -> list[Measured]:
     """One for each output that can be judged. An op on integers alone has none, and nor has a random one."""
     formats = formats_of([*inputs, *outputs])
@@ -59,7 +59,7 @@ def observation(measured: Measured) -> Observation:
 
 
 def shrunk(
-    subject: Subject, step: Step, inputs: Sequence[Any], wrong: Measured, declared: Format | None
+    subject: Watchable, step: Step, inputs: Sequence[Any], wrong: Measured, declared: Format | None
 ) -> Sequence[Any]:
     """The inputs of a wrong op, cut down along each axis of its result to the worst element, while it stays wrong."""
     shape = wrong.shape
@@ -76,7 +76,7 @@ def shrunk(
     return inputs
 
 
-def _is_wrong(subject: Subject, step: Step, inputs: Sequence[Any], declared: Format | None) -> bool:
+def _is_wrong(subject: Watchable, step: Step, inputs: Sequence[Any], declared: Format | None) -> bool:
     with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):  # the shapes no longer fit
         step, outputs = subject.again(step, inputs)
         found = measure(subject, step, inputs, outputs, declared)

@@ -9,7 +9,7 @@ from checks.core.errors import first_line, is_out_of_memory
 from checks.core.result import Observation, Result
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.model import Rule
-from checks.frameworks.watching import Run, Subject
+from checks.frameworks.watching import Run, Watchable
 from checks.gradients import rules
 from checks.judge.due import Due, Item
 from checks.models.origin import origin_in
@@ -55,7 +55,7 @@ def _checked(rule: Rule, due: Due) -> list[Observation]:
     return faults or [Observation(Verdict.PASS, elements=reverse.elements)]
 
 
-def results_of(subject: Subject, run: Run, definition: Frame) -> Iterator[Result]:
+def results_of(subject: Watchable, run: Run, definition: Frame) -> Iterator[Result]:
     due = Due([*(_item(rule.name, rule.written) for rule in run.rules), *(_item(*key) for key in run.unseen_rules)])
     for key, reason in run.unseen_rules.items():
         due.not_judged(_item(*key), reason)

@@ -10,7 +10,7 @@ import numpy as np
 from checks.cases.domains import imposed, offsets
 from checks.cases.numbers import into_domain, ordinary
 from checks.cases.pointwise import Pointwise
-from checks.cases.rowwise import RECIPES, Rows, hidden, near_one
+from checks.cases.rowwise import RECIPES, RowMaker, hidden, near_one
 from checks.core.case import PLAIN, STALE
 from checks.core.domains import Domain
 from checks.core.formats import Format, join, narrow
@@ -159,7 +159,7 @@ class Maker:
                 is_redrawn = recipe == PARAMETERS and i in self.trained
                 arrays.append(self._parameter(i, shapes[i], rng) if is_redrawn else self.examples[i])
             elif arg.floating and arg.additive:
-                rows = Rows(rng, shapes[i], (len(shapes[i]) - 1,), self.dtypes[i])
+                rows = RowMaker(rng, shapes[i], (len(shapes[i]) - 1,), self.dtypes[i])
                 arrays.append(rows.with_value(-np.inf, ~_mask(rows, recipe) & recipe.startswith("masked")))
             elif arg.floating:
                 arrays.append(self._floating(i, recipe if i in chosen or reaches_all else "random", shapes[i], rng))
@@ -177,7 +177,7 @@ class Maker:
 
     def _floating(self, i: int, recipe: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         arg, dtype = self.spec.arg_list[i], self.dtypes[i]
-        rows = Rows(rng, shape, self.spec.axes_of_a_row(len(shape)), dtype)
+        rows = RowMaker(rng, shape, self.spec.axes_of_a_row(len(shape)), dtype)
         parts = [RECIPES[recipe](rows) for _ in range(2 if dtype.kind == "c" else 1)]
         if not recipe.startswith(EXTREME):
             parts = [ordinary(x if recipe.startswith("masked") else into_domain(x, arg), dtype) for x in parts]
@@ -189,12 +189,12 @@ class Maker:
             total = (self.spec.sizes_of(shapes) or self.spec.sizes)[self.spec.partitions[i]]
             return offsets(self.examples[i], shape[0], total, rng)
         if recipe == PADDED and self._is_a_mask_of_scores(i) and shape[-1:] > (1,):
-            return _leading_either_way(Rows(rng, shape, (len(shape) - 1,), self.dtypes[i]))
+            return _leading_either_way(RowMaker(rng, shape, (len(shape) - 1,), self.dtypes[i]))
         if not self.spec.declared:  # nothing says what its values mean, so they are repeated
             found = cut_or_repeated(np.asarray(self.examples[i]), shape)
             return _with_ignored(within_bounds(self.spec, i, found, shapes), recipe, self.spec.marks.get(i))
         if arg.role == "mask":
-            return _mask(Rows(rng, shape, (len(shape) - 1,), self.dtypes[i]), recipe)
+            return _mask(RowMaker(rng, shape, (len(shape) - 1,), self.dtypes[i]), recipe)
         if arg.bound is None:  # its domain, or the op, says what it holds
             return np.zeros(shape, int)
         bound = self.spec.bound_of(arg, shapes)
@@ -242,12 +242,12 @@ def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
     return join(*parts) if len(parts) == 2 else parts[0]
 
 
-def _leading_either_way(rows: Rows) -> np.ndarray:
+def _leading_either_way(rows: RowMaker) -> np.ndarray:
     """Whether True keeps or hides, some rows lose their start, the others their end, and none everything."""
     return rows.chosen_rows() ^ rows.leading()
 
 
-def _mask(rows: Rows, recipe: str) -> np.ndarray:
+def _mask(rows: RowMaker, recipe: str) -> np.ndarray:
     """True keeps."""
     if recipe == "masked+nan":
         return rows.place() > 0

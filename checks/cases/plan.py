@@ -66,7 +66,7 @@ def _name(*labels: str) -> str:
     return ".".join(["+".join(families), *(variant for _, _, variant in split if variant)])
 
 
-class Plan:
+class CasePlan:
     def __init__(self, maker: Maker, scope: Scope, cost: Callable[[Shapes], Cost | None]) -> None:
         self._maker, self._scope, self._cost = maker, scope, functools.cache(cost)
         self._example = tuple(x.shape for x in maker.examples)

@@ -13,7 +13,7 @@ _MANY = 0.4  # the share of the elements that a random mask hides, or that are z
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class RowMaker:
     rng: np.random.Generator
     shape: tuple[int, ...]
     axes: tuple[int, ...]
@@ -59,7 +59,7 @@ class Rows:
         )
 
 
-def hidden(r: Rows, pattern: str) -> np.ndarray:
+def hidden(r: RowMaker, pattern: str) -> np.ndarray:
     """The positions that a mask removes. Only `all` leaves a row with nothing."""
     if pattern == "leading":
         return r.chosen_rows() & r.leading()
@@ -68,7 +68,7 @@ def hidden(r: Rows, pattern: str) -> np.ndarray:
     return (r.rng.random(r.shape) < _MANY) & ~r.somewhere()
 
 
-RECIPES: dict[str, Callable[[Rows], np.ndarray]] = {
+RECIPES: dict[str, Callable[[RowMaker], np.ndarray]] = {
     "random": lambda r: r.normal(),
     "random.rising": lambda r: r.normal() + 12 * r.place() / max(r.length, 1) - 6,  # later blocks raise a running max
     "small.1e-3": lambda r: 1e-3 * r.normal(),  # where an eps matters

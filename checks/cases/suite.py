@@ -11,7 +11,7 @@ import numpy as np
 from checks.cases.arrays import EXTREME, Maker
 from checks.cases.blocks import argument_blocks, direction_block, repeated
 from checks.cases.numbers import direction
-from checks.cases.plan import Entry, Plan, Scope
+from checks.cases.plan import CasePlan, Entry, Scope
 from checks.core.case import EXAMPLE, PLAIN, Case, Like, families_of, matches
 from checks.core.domains import Domain
 from checks.core.errors import UsageError
@@ -38,8 +38,8 @@ class Suite:
         return self.scope.pinned
 
     @functools.cached_property
-    def plan(self) -> Plan:
-        return Plan(self.maker, self.scope, self.cost)
+    def plan(self) -> CasePlan:
+        return CasePlan(self.maker, self.scope, self.cost)
 
     def abstract(self, shapes: Shapes) -> list[Like]:
         return list(map(Like, shapes, self.maker.dtypes))

@@ -9,12 +9,12 @@ from checks.report import baseline, known, terminal
 from checks.report.report import Report
 
 
-def show_stale(entries: Sequence[known.Entry]) -> None:
+def show_stale(entries: Sequence[known.KnownFinding]) -> None:
     for entry in entries:
         terminal.say(f"STALE {entry.where}: this run did not find it. If it is fixed, remove the entry.", "yellow")
 
 
-def warn_of_unknown_subjects(entries: Sequence[known.Entry], report: Report) -> None:
+def warn_of_unknown_subjects(entries: Sequence[known.KnownFinding], report: Report) -> None:
     """One file may serve runs of several subjects, so only a name that none can have is suspect."""
     possible = {*FRAMEWORKS, OWN, *(r.subject.lower() for r in report.results)}
     for entry in entries:

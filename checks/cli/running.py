@@ -128,7 +128,7 @@ def run(options: Options) -> Report:
             framework, devices, found = survey(pool, options)
             works = plan.works(options, framework, devices, size)
             if flags.problem is None:
-                _gather(pool, works, results)
+                _gather(pool, sorted(works, key=lambda work: work.is_short), results)
             else:
                 pool.size = flags.workers or (min(size, _PROBLEMS_ON_A_GPU) if is_gpu(devices[0]) else size)
                 _run_problems(pool, works, results)

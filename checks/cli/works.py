@@ -27,6 +27,10 @@ class OnAnOp(Work):
     def topic(self) -> Topic:
         return self.job.topic
 
+    @property
+    def is_short(self) -> bool:
+        return self.job.truth.spec.elementwise
+
     def lost(self, seen: Observation) -> Result:
         return reported(self.job, "", Quantity.VALUE, self.job.devices[0], seen)
 

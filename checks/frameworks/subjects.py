@@ -13,7 +13,7 @@ from checks.core.errors import UsageError
 from checks.frameworks.jax.devices import start_jax_frugally
 from checks.frameworks.model import Model
 from checks.frameworks.registry import framework_of, part_of
-from checks.frameworks.watching import Subject
+from checks.frameworks.watching import Watchable
 from refops.toolkit import is_array
 
 _PACKAGES = {"torch": "torch", **dict.fromkeys(("jax", "jaxlib", "flax", "equinox", "refops"), "jax")}
@@ -69,7 +69,7 @@ def model_of(
 
 def subjects_of(
     functions: Mapping[str, Callable[..., Any]], args: Sequence[Any], kwargs: Mapping[str, Any] | None
-) -> list[Subject]:
+) -> list[Watchable]:
     """Each gets the arrays in its own framework."""
     arguments = tuple(args), _checked(functions, kwargs)
     of_arguments, own = _given_in(arguments), [_written_in(fn) for fn in functions.values()]

@@ -84,7 +84,7 @@ class Plan:
     finds_rules: bool = False
 
 
-class Subject(abc.ABC):
+class Watchable(abc.ABC):
     """A function or module with its arguments. Every run starts from the same state, and leaves it unchanged."""
 
     framework: ClassVar[str]
@@ -128,7 +128,7 @@ class Subject(abc.ABC):
         """That of most of the parameters in its modules."""
 
     @abc.abstractmethod
-    def adapt_to(self, other: "Subject") -> None:
+    def adapt_to(self, other: "Watchable") -> None:
         """Arguments that suit the other's parameters get the dtype and device of its own."""
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from checks.gradients import at_a_kink
 from checks.gradients.differences import ROUNDINGS, Slope, Vector, confirmed
 from checks.gradients.groups import FEW_ARRAYS, Groups
 from checks.gradients.point import BESIDE_IN_FLOAT64, Point
-from checks.gradients.search import NEGLIGIBLE, SMALL_SHARE, Comparison, Search, along, only
+from checks.gradients.search import NEGLIGIBLE, SMALL_SHARE, Search, Trial, along, only
 
 _RULES = {Quantity.GRAD: "reverse-mode rule", Quantity.JVP: "forward-mode rule"}
 # Differences that resolve less than this share of the gradient decide nothing.
@@ -119,7 +119,7 @@ class Checker:
         self._residue = point.floor
         # A saturated output does not move at all, though the rule counts its slope.
         unseen = FLOAT64.eps * float(np.abs(np.nan_to_num(point.cotangent * point.centre)).max())
-        wholes: list[Comparison] = []
+        wholes: list[Trial] = []
         for batch in batches:
             fresh = list(map(compare, batch))
             wholes += fresh
@@ -139,11 +139,11 @@ class Checker:
                 return self._against_differences(gradient, may_move, careful=True)
         return self._as_far_as_resolved(wholes, max(SMALL_SHARE * largest, _FLAT * length, FLOAT64.tiny))
 
-    def _proven(self, compare: Callable[[range], Comparison]) -> list[range]:
+    def _proven(self, compare: Callable[[range], Trial]) -> list[range]:
         smooth = [whole for whole in map(compare, filter(None, self.point.spans)) if whole.is_smooth(self.rtol)]
         return [whole.span for whole in smooth if not whole.exceeds(self.rtol / np.sqrt(len(whole.span)))]
 
-    def _as_far_as_resolved(self, wholes: Sequence[Comparison], least_size: float) -> Observation:
+    def _as_far_as_resolved(self, wholes: Sequence[Trial], least_size: float) -> Observation:
         """Nothing is wrong. That is a pass only if the differences could have shown it."""
         point = self.point
         resolution = max(
@@ -198,7 +198,7 @@ class Checker:
                 return self._wrong(found, line, _RULES[Quantity.JVP], _RULES[Quantity.GRAD])
         return Observation(Verdict.PASS, elements=len(reverse))
 
-    def _is_rounding(self, found: Comparison, line: Vector, modes: Sequence[Quantity]) -> bool:
+    def _is_rounding(self, found: Trial, line: Vector, modes: Sequence[Quantity]) -> bool:
         """Whether the rules scatter as widely as the gap among points that differ only in their last digits."""
         point, line = self.point, only(line, found.span)
         twins = point.x * (1 + _TWIN_DISTANCE * FLOAT64.eps * point.rng.uniform(-1, 1, (_TWINS, len(line))))
@@ -215,7 +215,7 @@ class Checker:
         name, element = self.point.element(index)
         return Observation(Verdict.FAIL, kind, message, argument=name, evidence=(f"{element}   {evidence}",))
 
-    def _wrong(self, found: Comparison, line: Vector, ours: str, theirs: str) -> Observation:
+    def _wrong(self, found: Trial, line: Vector, ours: str, theirs: str) -> Observation:
         first, cotangent, estimate = found.span.start, self.point.cotangent, found.estimate.value
         # For a single output the cotangent is divided out, which leaves the derivative itself.
         factor = (line[first] if len(found.span) == 1 else 1) * (cotangent[0] if len(cotangent) == 1 else 1)

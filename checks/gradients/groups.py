@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from checks.gradients.differences import Vector
-from checks.gradients.search import NEGLIGIBLE, SMALL_SHARE, Comparison, Search
+from checks.gradients.search import NEGLIGIBLE, SMALL_SHARE, Search, Trial
 
 FEW_ARRAYS = 8  # up to so many are each compared by itself
 _RESOLUTION = 1e-4  # of its smallest slope: a group whose estimate is less certain than this is not clearly right
@@ -46,6 +46,6 @@ class Groups:
             line[own] = weight * self._search.line[own]
             allowed = min(allowed, weight * self._rtol * max(size / np.sqrt(len(span)), NEGLIGIBLE * self.largest))
         claimed, size = self._search.claim(line)
-        joint = Comparison(range(len(line)), claimed, self._search.estimate(line), size)
+        joint = Trial(range(len(line)), claimed, self._search.estimate(line), size)
         error, kink = joint.estimate.error, joint.estimate.kink
         return max(error, kink) <= _RESOLUTION * smallest and joint.gap <= error + allowed

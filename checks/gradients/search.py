@@ -26,7 +26,7 @@ def only(line: Vector, span: range) -> Vector:
 
 
 @dataclasses.dataclass(frozen=True)
-class Comparison:
+class Trial:
     """Along the direction that is `line` on the elements `span` and zero elsewhere."""
 
     span: range
@@ -56,12 +56,12 @@ class Search:
     estimate: Callable[[Vector], Slope]
     line: Vector
 
-    def compare(self, span: range) -> Comparison:
+    def compare(self, span: range) -> Trial:
         direction = only(self.line, span)
         claimed, size = self.claim(direction)
-        return Comparison(span, claimed, self.estimate(direction), size)
+        return Trial(span, claimed, self.estimate(direction), size)
 
-    def culprit(self, whole: Comparison, rtol: float) -> Comparison | None:
+    def culprit(self, whole: Trial, rtol: float) -> Trial | None:
         """The smallest span that is clearly wrong, if there is one."""
         # One wrong element is small beside the whole, so the search starts on a far smaller gap than can convict.
         floor = _FAINTEST * rtol * max(whole.size, abs(whole.estimate.value)) / np.sqrt(len(whole.span))

@@ -80,6 +80,11 @@ class Work(abc.ABC):
     is_alone = False  # its worker does nothing else, before or after
 
     @property
+    def is_short(self) -> bool:
+        """Such pieces come last, so that all workers end at about the same time."""
+        return False
+
+    @property
     @abc.abstractmethod
     def topic(self) -> Topic:
         """As far as it is known without loading anything."""

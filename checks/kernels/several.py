@@ -12,7 +12,7 @@ from checks.kernels.attempt import Attempt
 from checks.kernels.backends import placed
 from checks.kernels.domain import require_inside
 from checks.kernels.placement import backend_of, prepared
-from checks.kernels.state import Step
+from checks.kernels.state import Stage
 from checks.kernels.subject import Subject
 
 FAMILIES = {*state.FAMILIES, "repeated", "pooled", "alone", "independent"}
@@ -48,7 +48,7 @@ def observe(subject: Subject, case: Case) -> Iterator[tuple[Quantity, Observatio
                 yield quantity, seen
 
 
-def _judged(subject: Subject, step: Step) -> Observation | None:
+def _judged(subject: Subject, step: Stage) -> Observation | None:
     """Faults of form are those of any call, and are reported there."""
     value = prepared(subject.job, step.case, backend_of(subject.job, step.case, subject.device))
     require_inside(value)
@@ -77,7 +77,7 @@ def _repeated(subject: Subject, case: Case, quantity: Quantity) -> Observation |
     if not launched.differing:
         how = "At every launch"
     found = [
-        _judged(subject, Step(how, case, own, launched.oddest)) for own in dict.fromkeys([quantity, Quantity.VALUE])
+        _judged(subject, Stage(how, case, own, launched.oddest)) for own in dict.fromkeys([quantity, Quantity.VALUE])
     ]
     seen = next((one for one in found if one and one.verdict.is_fault), found[0])
     return seen and seen.but(facts={"deterministic": not launched.differing, "launches": launched.launches})

@@ -15,7 +15,7 @@ from checks.kernels.placement import backend_of
 from checks.kernels.subject import Subject
 
 
-class Step(NamedTuple):
+class Stage(NamedTuple):
     """A result that has to be right, and how it came about."""
 
     how: str
@@ -56,19 +56,19 @@ class _Calls:
 
         return Evaluation(values), backward
 
-    def overlapped(self) -> Iterator[Step]:
+    def overlapped(self) -> Iterator[Stage]:
         fetch = self._fetch
         first, second = (self.function.value(self._put(case)) for case in (self.case, self.other))
-        yield Step("Read after a second call", self.case, Quantity.VALUE, fetch(first))
-        yield Step("In a second call", self.other, Quantity.VALUE, fetch(second))
+        yield Stage("Read after a second call", self.case, Quantity.VALUE, fetch(first))
+        yield Stage("In a second call", self.other, Quantity.VALUE, fetch(second))
         if self.has_gradient and self.function.keeps_state:
             (values, backward), (_, other_backward) = self._begin(self.case), self._begin(self.other)
             how = "With two calls in flight"
-            yield Step(how, self.case, Quantity.VALUE, fetch(values))
-            yield Step(how, self.case, Quantity.GRAD, backward(self.case))
-            yield Step(how, self.other, Quantity.GRAD, other_backward(self.other))
+            yield Stage(how, self.case, Quantity.VALUE, fetch(values))
+            yield Stage(how, self.case, Quantity.GRAD, backward(self.case))
+            yield Stage(how, self.other, Quantity.GRAD, other_backward(self.other))
 
-    def refilled(self) -> Iterator[Step]:
+    def refilled(self) -> Iterator[Stage]:
         if not self.function.keeps_state:
             return
         arrays = self._put(self.case)
@@ -76,14 +76,14 @@ class _Calls:
         for own, x in zip(arrays, self.other.arrays, strict=True):
             self.function.refill(own, x)
         outcome = self._fetch(self.function.value(arrays))
-        yield Step("With the same buffers, filled with other numbers", self.other, Quantity.VALUE, outcome)
+        yield Stage("With the same buffers, filled with other numbers", self.other, Quantity.VALUE, outcome)
 
-    def streams(self) -> Iterator[Step]:
+    def streams(self) -> Iterator[Stage]:
         if found := self.function.without_waiting(self._put(self.other), self._put(self.case)):
             how = "Read on the caller's stream, which the kernel must neither overtake nor leave behind"
-            yield Step(how, self.case, Quantity.VALUE, self._fetch(found))
+            yield Stage(how, self.case, Quantity.VALUE, self._fetch(found))
 
-    def twice(self) -> Iterator[Step]:
+    def twice(self) -> Iterator[Stage]:
         """A kernel that may overwrite its arguments has spent them in its first backward pass."""
         if not (self.has_gradient and self.function.keeps_state) or self.function.call.writable:
             return
@@ -96,16 +96,16 @@ class _Calls:
         later = later.with_operands(later.operands(Quantity.GRAD)._replace(arrays=self.case.arrays))
         backward = self._begin(self.case)[1]
         backward(self.case)
-        yield Step(how, later, Quantity.GRAD, backward(later))
+        yield Stage(how, later, Quantity.GRAD, backward(later))
 
-    def frozen(self) -> Iterator[Step]:
+    def frozen(self) -> Iterator[Stage]:
         position, leaves = int(self.case.name.rpartition("arg")[2]), self.function.call.arrays
         others = [i for i, x in enumerate(self.case.arrays) if is_floating(x) and i != position]
         if self.has_gradient and any(leaves[i].role not in (Role.TARGET, Role.FIXED) for i in others):
             outcome = self._begin(self.case, position)[1](self.case)
             how = f"When {leaves[position].name} needs no gradient"
-            yield Step(how, self.case, Quantity.VALUE, outcome)
-            yield Step(how, self.case, Quantity.GRAD, outcome, [position])
+            yield Stage(how, self.case, Quantity.VALUE, outcome)
+            yield Stage(how, self.case, Quantity.GRAD, outcome, [position])
 
 
 _SEQUENCES = {
@@ -118,7 +118,7 @@ _SEQUENCES = {
 FAMILIES = set(_SEQUENCES)
 
 
-def steps(subject: Subject, case: Case) -> list[Step]:
+def steps(subject: Subject, case: Case) -> list[Stage]:
     """Raises whatever the kernel does."""
     (family,) = case.families & FAMILIES
     calls = _Calls(subject, case)

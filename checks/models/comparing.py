@@ -21,7 +21,7 @@ from checks.models.pair import Pair, Raised
 
 
 @dataclasses.dataclass
-class Outcome:
+class Compared:
     order: int
     findings: list[Finding]
     alignment: Alignment
@@ -39,7 +39,7 @@ class Outcome:
             self.gaps.append(f"{topic} were not compared ({remedy}). The {role} raised {first_line(run.failure)}")
 
 
-def outcome_of(pair: Pair, order: int) -> Outcome:
+def outcome_of(pair: Pair, order: int) -> Compared:
     found, results = _at_order(pair, order)
     if order and not found.origin and _differs_without_gradients(pair, found, results):
         plain = _at_order(pair, 0)[0]
@@ -50,7 +50,7 @@ def outcome_of(pair: Pair, order: int) -> Outcome:
     return found
 
 
-def _at_order(pair: Pair, order: int) -> tuple[Outcome, dict[Crossing, Any]]:
+def _at_order(pair: Pair, order: int) -> tuple[Compared, dict[Crossing, Any]]:
     """With the candidate's results, as it is run."""
     outline, own_results = pair.results_of(pair.reference, order)
     recording = pair.record(order, outline)
@@ -58,7 +58,7 @@ def _at_order(pair: Pair, order: int) -> tuple[Outcome, dict[Crossing, Any]]:
     masks = _other_masks(pair, recording, own_results)
     del own_results
     findings, forced = pair.force(recording)
-    found = Outcome(order, [*_misshapen(alignment), *findings], alignment, whole)
+    found = Compared(order, [*_misshapen(alignment), *findings], alignment, whole)
     found.remarks += [*outline.remarks, *alignment.candidate.remarks]
     if _is_all_spoiled(pair, recording):
         found.gaps.append("The result has no finite number, so there is little to compare. `locate` finds out why.")
@@ -132,7 +132,7 @@ def _misshapen(alignment: Alignment) -> list[Finding]:
     return found
 
 
-def _without_refolded_layers(pair: Pair, found: Outcome, recording: CandidateRun) -> CandidateRun:
+def _without_refolded_layers(pair: Pair, found: Compared, recording: CandidateRun) -> CandidateRun:
     """If their callers then pass, that is what counts."""
     rescaled = refolding.with_a_folded_norm(found.findings, recording.alignment)
     visits = refolding.suspected(found.findings, recording.alignment, rescaled)
@@ -149,7 +149,7 @@ def _without_refolded_layers(pair: Pair, found: Outcome, recording: CandidateRun
     return other
 
 
-def _differs_without_gradients(pair: Pair, found: Outcome, results: dict[Crossing, Any]) -> bool:
+def _differs_without_gradients(pair: Pair, found: Compared, results: dict[Crossing, Any]) -> bool:
     """Code often takes another path for inference."""
     try:
         plain = pair.results_of(pair.candidate, 0, found.alignment.candidate.visits.outermost_compiled())[1]

@@ -14,7 +14,7 @@ from checks.frameworks.layers import Side
 from checks.judge.statistics import percent
 from checks.models import blame
 from checks.models.alignment import Alignment
-from checks.models.comparing import Outcome
+from checks.models.comparing import Compared
 from checks.models.forcing import Finding
 from checks.models.origin import Origin
 from checks.models.owed import results_of
@@ -151,7 +151,7 @@ def _gaps(report: Report) -> list[str]:
     return ["Nothing could be judged: rounding alone can move the results by as much as their size."]
 
 
-def comparison_of(outcome: Outcome, title: str) -> Comparison:
+def comparison_of(outcome: Compared, title: str) -> Comparison:
     report = Report([result for _, result in results_of(outcome, Topic(title, "", ""), "")])
     alignment, gaps = outcome.alignment, _gaps(report)
     layers = _layers(outcome.findings, alignment, False) + _layers(outcome.compiled, alignment, True)

@@ -15,28 +15,28 @@ from checks.core.result import Result, Topic, between
 from checks.core.words import Kind, Verdict
 from checks.frameworks.layers import WHOLE, Side
 from checks.frameworks.subjects import subjects_of
-from checks.frameworks.watching import Subject
+from checks.frameworks.watching import Watchable
 from checks.judge import agreement
-from checks.models.comparing import Outcome, outcome_of
+from checks.models.comparing import Compared, outcome_of
 from checks.models.owed import results_of
 from checks.models.pair import Pair, Raised
 from checks.report.report import Report, require_ok
 
 
-def on_each(subject: Subject, given: Any, counts: Sequence[int]) -> list[Subject]:
+def on_each(subject: Watchable, given: Any, counts: Sequence[int]) -> list[Watchable]:
     devices = sorted(set(map(parse_device, several(given, "devices"))))
     if len(devices) not in counts:
         raise UsageError(f'`devices` must name two different devices, such as ("cpu", "gpu"), not {given!r}.')
     return [subject.on(device) for device in devices]
 
 
-def compared(subjects: Sequence[Subject], order: int, declared: Format | None) -> Outcome:
+def compared(subjects: Sequence[Watchable], order: int, declared: Format | None) -> Compared:
     first, second = subjects
     with contextlib.closing(second), needing_room("The comparison"), np.errstate(all="ignore"):
         return outcome_of(Pair(second, first, declared, is_mutual=True), order)
 
 
-def _results(outcome: Outcome, subjects: Sequence[Subject]) -> Iterator[Result]:
+def _results(outcome: Compared, subjects: Sequence[Watchable]) -> Iterator[Result]:
     """One for each result and gradient, and for whatever else did not pass."""
     run, devices = outcome.alignment.reference, between(*(subject.device for subject in subjects))
     dtypes = [subjects[0].numbers.dtype_of(leaf.value).name for leaf in run.leaves if is_floating(leaf.value)]

@@ -13,7 +13,7 @@ from checks.core.formats import FLOAT64, Format, Precision, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
 from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, Visit
-from checks.frameworks.watching import Observer, Plan, Run, Subject
+from checks.frameworks.watching import Observer, Plan, Run, Watchable
 from checks.judge import evidence
 from checks.judge.statistics import explained_alone
 from checks.models.alignment import Alignment
@@ -88,7 +88,7 @@ class _Match(NamedTuple):
 
 
 class Forcing:
-    def __init__(self, reference: Subject, recording: CandidateRun, declared: Format | None, is_mutual: bool) -> None:
+    def __init__(self, reference: Watchable, recording: CandidateRun, declared: Format | None, is_mutual: bool) -> None:
         self._reference, self._recording, self._precision_declared = reference, recording, declared
         self._is_mutual, self._numbers, self._alignment = is_mutual, reference.numbers, recording.alignment
         self._found: dict[_Match, Finding | None] = {}  # None for a suspect

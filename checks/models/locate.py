@@ -12,7 +12,7 @@ from checks.core.formats import is_floating, parse_precision
 from checks.frameworks.layers import definition_of
 from checks.frameworks.numbers import Numbers
 from checks.frameworks.subjects import subjects_of
-from checks.frameworks.watching import Observer, Plan, Subject, Tagged
+from checks.frameworks.watching import Observer, Plan, Tagged, Watchable
 from checks.models import devices as two_devices
 from checks.models.births import Lineage, is_spoiled
 from checks.models.origin import Origin, fused, origin_in
@@ -57,7 +57,7 @@ def locate(
         return _birth_in(subjects[-1], order, definition_of(fn))
 
 
-def _birth_in(subject: Subject, order: int, definition: Frame) -> Origin | None:
+def _birth_in(subject: Watchable, order: int, definition: Frame) -> Origin | None:
     """Only if a plain run shows something is it run again, with every step watched."""
     plain = _ResultsOnly(subject.numbers)
     try:
@@ -83,7 +83,7 @@ def _birth_in(subject: Subject, order: int, definition: Frame) -> Origin | None:
     return None
 
 
-def watched(subject: Subject, order: int, definition: Frame) -> Origin | None:
+def watched(subject: Watchable, order: int, definition: Frame) -> Origin | None:
     """The birth that reaches its results, or that ends in an exception."""
     lineage = Lineage(subject.numbers, definition)
     try:

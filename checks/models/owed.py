@@ -9,13 +9,13 @@ from checks.frameworks.bound import Stored
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side, is_within
 from checks.judge.due import NO_POWER, Due, Item, gradient_of
 from checks.models.alignment import Alignment
-from checks.models.comparing import Outcome
+from checks.models.comparing import Compared
 from checks.models.forcing import Finding
 
 _NOTHING_IN_COMMON = "The two return no array in common, so their results were not compared."
 
 
-def _items(outcome: Outcome) -> dict[Port, Item]:
+def _items(outcome: Compared) -> dict[Port, Item]:
     """By the reference's ports."""
     reference, found = outcome.alignment.reference, {}
     for port in reference.visits.whole.ports:
@@ -28,7 +28,7 @@ def _items(outcome: Outcome) -> dict[Port, Item]:
     return found
 
 
-def _has_a_gradient(outcome: Outcome) -> bool:
+def _has_a_gradient(outcome: Compared) -> bool:
     runs = outcome.alignment.candidate, outcome.alignment.reference
     return any(Crossing(port) in run.differentiable for run in runs for port in run.visits.whole.ports)
 
@@ -44,7 +44,7 @@ def _is_held_otherwise(leaf: Stored, alignment: Alignment) -> bool:
     return not ours or bool(others) or is_rebuilt
 
 
-def _settle_a_gradient(due: Due, item: Item, port: Port, outcome: Outcome) -> None:
+def _settle_a_gradient(due: Due, item: Item, port: Port, outcome: Compared) -> None:
     """One that has no finding."""
     alignment = outcome.alignment
     ours = {leaf.name: leaf for leaf in alignment.candidate.leaves}
@@ -65,7 +65,7 @@ def _settle_a_gradient(due: Due, item: Item, port: Port, outcome: Outcome) -> No
         due.not_judged(item, "no gradient reached both sides. If none is wanted, pass order=0.")
 
 
-def left_unjudged(outcome: Outcome) -> list[tuple[Item, Observation]]:
+def left_unjudged(outcome: Compared) -> list[tuple[Item, Observation]]:
     items, alignment = _items(outcome), outcome.alignment
     due, findings = Due(items.values()), [*outcome.findings, *outcome.compiled]
     for port, item in items.items():
@@ -85,7 +85,7 @@ def left_unjudged(outcome: Outcome) -> list[tuple[Item, Observation]]:
     return list(due.left())
 
 
-def results_of(outcome: Outcome, topic: Topic, device: str) -> Iterator[tuple[Finding | None, Result]]:
+def results_of(outcome: Compared, topic: Topic, device: str) -> Iterator[tuple[Finding | None, Result]]:
     """Each finding as a result, and then one for all that was asked for and not judged."""
     for finding in (*outcome.findings, *outcome.compiled):
         seen, quantity = finding.measured.seen, Quantity.GRAD if finding.crossing.passes else Quantity.VALUE

@@ -7,7 +7,7 @@ from typing import Any
 from checks.core.errors import UsageError, describe, is_out_of_memory
 from checks.core.formats import FLOAT16, Format, formats_of
 from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, is_within, trained_on
-from checks.frameworks.watching import Observer, Plan, Run, Subject
+from checks.frameworks.watching import Observer, Plan, Run, Watchable
 from checks.models.alignment import Alignment, align
 from checks.models.forcing import CandidateRun, Finding, Forcing
 from checks.models.parameters import Weights
@@ -18,7 +18,7 @@ _LOSS_SCALE = 256  # as in float16 training. Without one, a mean over many token
 class Raised(UsageError):
     """One of the two did."""
 
-    def __init__(self, subject: Subject, role: str, error: Exception) -> None:
+    def __init__(self, subject: Watchable, role: str, error: Exception) -> None:
         super().__init__(f"The {role} {subject.name} raised {describe(error)}\nBoth must run on these arguments.")
         self.subject, self.error = subject, error
 
@@ -47,8 +47,8 @@ def _formats(run: Run) -> dict[Key, list[Format]]:
 class Pair:
     """`is_mutual` is for one function on two devices, of which neither is the reference, and which is jitted."""
 
-    candidate: Subject
-    reference: Subject
+    candidate: Watchable
+    reference: Watchable
     declared: Format | None = None
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     is_mutual: bool = False
@@ -65,7 +65,7 @@ class Pair:
             return f"on {self.candidate.device}", f"on {self.reference.device}"
         return "here", "in the reference"
 
-    def _run(self, subject: Subject, plan: Plan) -> Run:
+    def _run(self, subject: Watchable, plan: Plan) -> Run:
         try:
             return subject.run(plan)
         except Exception as error:
@@ -73,7 +73,7 @@ class Pair:
                 raise
             raise Raised(subject, "candidate" if subject is self.candidate else "reference", error) from error
 
-    def results_of(self, subject: Subject, order: int, compiled: Collection[Key] = ()) -> tuple[Run, dict[Port, Any]]:
+    def results_of(self, subject: Watchable, order: int, compiled: Collection[Key] = ()) -> tuple[Run, dict[Port, Any]]:
         """A forward pass by itself, as for training if `order` is not 0."""
         results = {}
 

@@ -19,7 +19,7 @@ _REPARAMETRISED = ("parametrizations.", "weight_v", "weight_orig")
 _LOOKED_AT = 4096  # elements of a parameter
 
 
-class Layout(NamedTuple):
+class Rearrangement(NamedTuple):
     """From the candidate's array to the reference's: it is given a shape, transposed, and given the last shape."""
 
     unfolded: tuple[int, ...]
@@ -36,7 +36,7 @@ class Part(NamedTuple):
     """What a leaf of the reference has from one of the candidate's. That is all of both, unless one is a stack."""
 
     name: str  # of the candidate's
-    layout: Layout
+    layout: Rearrangement
     taken: Any = ...  # an index into the candidate's
     place: Any = ...  # and one into the reference's
 
@@ -55,17 +55,17 @@ class Part(NamedTuple):
         return f"{self.name}[{':, ' * len(others)}{own.start}:{own.stop}]"
 
 
-def _layouts(own: tuple[int, ...], other: tuple[int, ...]) -> Iterator[Layout]:
+def _layouts(own: tuple[int, ...], other: tuple[int, ...]) -> Iterator[Rearrangement]:
     """As it is; as a transposed matrix; and as a filter with its channels at the other end."""
     rank = len(own)
     if math.prod(own) != math.prod(other):
         return
-    yield Layout(own, tuple(range(rank)), other)
+    yield Rearrangement(own, tuple(range(rank)), other)
     for split in range(1, rank):
-        yield Layout((math.prod(own[:split]), math.prod(own[split:])), (1, 0), other)
+        yield Rearrangement((math.prod(own[:split]), math.prod(own[split:])), (1, 0), other)
     if rank > 2:
-        yield Layout(own, (rank - 1, rank - 2, *range(rank - 2)), other)
-        yield Layout(own, (*range(2, rank), 1, 0), other)
+        yield Rearrangement(own, (rank - 1, rank - 2, *range(rank - 2)), other)
+        yield Rearrangement(own, (*range(2, rank), 1, 0), other)
 
 
 class Weights(NamedTuple):
@@ -83,7 +83,7 @@ class Weights(NamedTuple):
             squares.append(sum(float((abs(x) ** 2).sum()) for x in wide))
         return abs(sums[0] - sums[1]) <= _SAME_WEIGHTS * math.sqrt(max(squares))
 
-    def layout(self, own: Stored, other: Stored) -> Layout | None:
+    def layout(self, own: Stored, other: Stored) -> Rearrangement | None:
         """The one in which their values are the same."""
         due = _some(other.value, self.reference)
         for layout in _layouts(tuple(own.value.shape), tuple(other.value.shape)):
@@ -100,9 +100,9 @@ def _some(x: Any, numbers: Numbers) -> np.ndarray:
 
 def pairs_of(
     candidate: Run, reference: Run, rename: Callable[[str], str], paths: Mapping[str, str], weights: Weights
-) -> list[tuple[Stored, Stored, Layout]]:
+) -> list[tuple[Stored, Stored, Rearrangement]]:
     """By name, then by name within aligned layers (`paths`), and then by value within those."""
-    layouts: dict[Stored, Layout] = {}
+    layouts: dict[Stored, Rearrangement] = {}
 
     def by_name(own: Stored, free: Iterable[Stored]) -> Iterator[Stored]:
         name, shape = rename(own.name), tuple(own.value.shape)
@@ -110,7 +110,7 @@ def pairs_of(
         is_moved = is_numbered and paths.get(own.module, "") != name.rpartition(".")[0]
         for other in free:
             if (other.name, tuple(other.value.shape)) == (name, shape) and (not is_moved or weights.layout(own, other)):
-                layouts[own] = Layout(shape, tuple(range(len(shape))), shape)
+                layouts[own] = Rearrangement(shape, tuple(range(len(shape))), shape)
                 yield other
 
     def with_its_values(own: Stored, others: Iterable[Stored]) -> Iterator[Stored]:

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from checks.frameworks.bound import Stored
 from checks.frameworks.layers import is_within
-from checks.models.parameters import Layout, Part, Weights
+from checks.models.parameters import Part, Rearrangement, Weights
 
-Match = Callable[[Stored, Stored], Layout | None]  # of a slice of a stack, and a parameter of the other side
+Match = Callable[[Stored, Stored], Rearrangement | None]  # of a slice of a stack, and a parameter of the other side
 
 
 class _Piece(NamedTuple):
     leaf: Stored
     where: tuple[slice, ...]  # in the stack
-    layout: Layout
+    layout: Rearrangement
 
 
 def _pieces_at(stack: Stored, axis: int, start: int, leaves: Sequence[Stored], match: Match) -> Iterator[_Piece]:

@@ -49,7 +49,7 @@ _KEYS: dict[str, Callable[[str], str]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class KnownFinding:
     where: str
     reason: str
     wanted: Mapping[str, Sequence[str]]
@@ -64,7 +64,7 @@ class Entry:
         return self.covers(result) and result.kind in self.wanted.get("kind", KINDS)
 
 
-def load(path: str, names_ops: bool = True) -> list[Entry]:
+def load(path: str, names_ops: bool = True) -> list[KnownFinding]:
     """Unless it `names_ops`, `op` may also be the name of the user's own reference or problem."""
     text = read_text(path, _WHAT)
     keys = _KEYS if names_ops else _KEYS | {"op": _any_name}
@@ -93,7 +93,7 @@ def _lines_matching(pattern: str, lines: Sequence[str]) -> list[int]:
     return [number for number, line in enumerate(lines, 1) if re.match(pattern, line)]
 
 
-def _entry(table: Any, where: str, keys: Mapping[str, Callable[[str], str]]) -> Entry:
+def _entry(table: Any, where: str, keys: Mapping[str, Callable[[str], str]]) -> KnownFinding:
     try:
         if not isinstance(table, dict):
             raise UsageError("start each entry with [[finding]].")
@@ -111,10 +111,10 @@ def _entry(table: Any, where: str, keys: Mapping[str, Callable[[str], str]]) -> 
             raise UsageError('each entry needs op = "..." and reason = "...".')
     except UsageError as error:
         raise UsageError(f"{where}: {error}") from None
-    return Entry(where, reason.strip(), wanted)
+    return KnownFinding(where, reason.strip(), wanted)
 
 
-def apply(entries: Sequence[Entry], results: Sequence[Result]) -> tuple[list[Result], list[Entry]]:
+def apply(entries: Sequence[KnownFinding], results: Sequence[Result]) -> tuple[list[Result], list[KnownFinding]]:
     """The results with their reasons, and the stale entries: those whose checks ran and found no such thing."""
     used: set[int] = set()
     marked = []

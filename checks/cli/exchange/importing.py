@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from checks.cli.exchange.manifest import Entry, entries
+from checks.cli.exchange.manifest import ExportedCase, entries
 from checks.cli.options import Options
 from checks.core.case import Case, matches
 from checks.core.errors import UsageError
@@ -28,7 +28,7 @@ class _Folder(Subject):
 
     can_run_again = False
 
-    def __init__(self, entry: Entry, path: str) -> None:
+    def __init__(self, entry: ExportedCase, path: str) -> None:
         super().__init__(entry.job, NumpyFunction(print, entry.job.call, "cpu"), lambda *where: None)
         self.entry, self.device, self._path = entry, path, pathlib.Path(path)
 
@@ -57,11 +57,11 @@ class _StoredRunner(Runner):
         return (Quantity.GRAD,) if value.case.cotangents else ()
 
 
-def _dtypes(entry: Entry) -> set[str]:
+def _dtypes(entry: ExportedCase) -> set[str]:
     return {x.dtype.name for x in entry.case.arrays}
 
 
-def _is_wanted(entry: Entry, options: Options) -> bool:
+def _is_wanted(entry: ExportedCase, options: Options) -> bool:
     name = entry.case.name
     if entry.job.truth.op not in options.ops or (options.dtypes and not _dtypes(entry) & set(options.dtypes)):
         return False
@@ -109,7 +109,7 @@ def judge_outputs(options: Options) -> list[Result]:
     return [*results, *(result for runner in runners.values() for result in runner.left_unjudged())]
 
 
-def _command(path: str, outputs: Sequence[str], entry: Entry, strict: bool) -> str:
+def _command(path: str, outputs: Sequence[str], entry: ExportedCase, strict: bool) -> str:
     words = ["python", "-m", "checks.run", "--judge", path]
     for label in outputs:
         words += ["--outputs", label]

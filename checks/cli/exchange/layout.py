@@ -18,13 +18,13 @@ _MOST_AXES = 8  # more than any generated case has
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
+class ArrayFile:
     file: str
     dtype: str
     shape: tuple[int, ...]
 
     @classmethod
-    def parse(cls, entry: Any) -> "Stored":
+    def parse(cls, entry: Any) -> "ArrayFile":
         stored = cls(
             require("file", entry["file"], str),
             require("dtype", entry["dtype"], str),

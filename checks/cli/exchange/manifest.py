@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from checks.cli.exchange.layout import FORMAT, MANIFEST, VERSION, Stored
+from checks.cli.exchange.layout import FORMAT, MANIFEST, VERSION, ArrayFile
 from checks.core.arguments import find_op
 from checks.core.case import Case
 from checks.core.errors import UsageError
@@ -29,15 +29,15 @@ _TYPES: dict[str, tuple[Any, ...]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class ExportedCase:
     id: str
     job: Job
     case: Case
-    values: list[Stored]
-    gradients: list[Stored | None]  # for each floating input
+    values: list[ArrayFile]
+    gradients: list[ArrayFile | None]  # for each floating input
 
 
-def entries(folder: pathlib.Path, precision: Format | None) -> Iterator[Entry]:
+def entries(folder: pathlib.Path, precision: Format | None) -> Iterator[ExportedCase]:
     """Each one's arrays are read when it is reached."""
     path = folder / MANIFEST
     try:
@@ -72,11 +72,13 @@ def _params(found: dict[str, Any], defaults: Any) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if defaults.get(name, ...) != value}
 
 
-def _entry(found: Any, folder: pathlib.Path, precision: Format | None) -> Entry:
+def _entry(found: Any, folder: pathlib.Path, precision: Format | None) -> ExportedCase:
     for key, types in _TYPES.items():
         require(key, require("it", found, dict)[key], *types)
     op = find_op(found["op"])
-    arrays, cotangents = (tuple(Stored.parse(x).read(folder) for x in found[key]) for key in ("inputs", "cotangents"))
+    arrays, cotangents = (
+        tuple(ArrayFile.parse(x).read(folder) for x in found[key]) for key in ("inputs", "cotangents")
+    )
     job = Job(
         reference=op.name,
         framework="numpy",
@@ -86,18 +88,18 @@ def _entry(found: Any, folder: pathlib.Path, precision: Format | None) -> Entry:
         examples=arrays,
         precision=precision,
     )
-    outputs, values = job.truth.outputs(arrays), list(map(Stored.parse, found["values"]))
+    outputs, values = job.truth.outputs(arrays), list(map(ArrayFile.parse, found["values"]))
     if [y.shape for y in values] != [y.shape for y in outputs]:
         raise ValueError(f"the values should have the shapes {[y.shape for y in outputs]}")
     due = [y.shape for y in outputs if is_floating(y)]
     if (cotangents or found["gradients"]) and [g.shape for g in cotangents] != due:
         raise ValueError(f"the cotangents should have the shapes {due}")
-    names, by_name = job.truth.argument_names(len(arrays)), {x["name"]: Stored.parse(x) for x in found["gradients"]}
+    names, by_name = job.truth.argument_names(len(arrays)), {x["name"]: ArrayFile.parse(x) for x in found["gradients"]}
     roles = [arg.floating and arg.role != "target" for arg in job.truth.spec.arg_list]
     tangents = tuple(np.zeros_like(x) if moves else None for x, moves in zip(arrays, roles, strict=False))
     if not by_name.keys() <= set(names):
         raise ValueError(f"the gradients should be those of {', '.join(names)}")
     case = Case(found["name"], arrays, cotangents, tangents, found["extreme"])
     gradients = [by_name.get(name) for name, x in zip(names, arrays, strict=True) if is_floating(x)]
-    identifier = Stored.parse({"file": found["id"], "dtype": "bool", "shape": []}).file
-    return Entry(identifier, job, case, values, gradients)
+    identifier = ArrayFile.parse({"file": found["id"], "dtype": "bool", "shape": []}).file
+    return ExportedCase(identifier, job, case, values, gradients)

@@ -69,7 +69,7 @@ class Stepping(Interpreter[_Array]):
         return _Array(Tagged(narrow(given, x.tagged.array.dtype)), self._recording.argument(given))
 
 
-class ModelRecorder(JaxRecorder[_Array]):
+class SteppingRecorder(JaxRecorder[_Array]):
     """`names` are those of the user's arrays, by their identities."""
 
     def __init__(self, stepping: Stepping, device: Any, names: Mapping[int, str]) -> None:

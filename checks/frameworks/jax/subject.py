@@ -19,18 +19,18 @@ from checks.frameworks.jax.devices import jax_device, place_of
 from checks.frameworks.jax.function import NEEDS_VALUES
 from checks.frameworks.jax.record import JaxOp, mark_backward
 from checks.frameworks.jax.rules import is_differentiated, rules_called_by, rules_in
-from checks.frameworks.jax.stepping import ModelRecorder, Stepping
+from checks.frameworks.jax.stepping import Stepping, SteppingRecorder
 from checks.frameworks.jax.tracing import Tracing, arrays_in, evaluate
 from checks.frameworks.jax.watched import WatchedJax
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side
 from checks.frameworks.numbers import NUMPY
-from checks.frameworks.watching import Plan, Run, Subject, Tagged, commonest_dtype
+from checks.frameworks.watching import Plan, Run, Tagged, Watchable, commonest_dtype
 from checks.program.program import Recording, unseen
 from checks.program.step import Step
 from refops.toolkit import FlatJaxpr, is_key, to_numpy
 
 
-class JaxSubject(Subject):
+class JaxSubject(Watchable):
     """Its arrays are shown as NumPy's."""
 
     framework, numbers = "jax", NUMPY
@@ -55,7 +55,7 @@ class JaxSubject(Subject):
     def parameter_dtype(self) -> str | None:
         return commonest_dtype((x.dtype.name, x.size) for x in self._call.parameters)
 
-    def adapt_to(self, other: Subject) -> None:
+    def adapt_to(self, other: Watchable) -> None:
         dtype, foreign = self.parameter_dtype(), other.parameter_dtype()
         if dtype and foreign and dtype != foreign:
             self._call = self._call.with_arguments_cast(foreign, dtype)
@@ -136,7 +136,7 @@ class JaxSubject(Subject):
     def _run_in_steps(self, tracing: Tracing, plan: Plan) -> None:
         program = FlatJaxpr(tracing.closed, prune=False, equation=JaxOp)
         mark_backward(program)
-        walk = ModelRecorder(Stepping(plan, tracing.crossing_at), jax_device(self.device), self._call.names)
+        walk = SteppingRecorder(Stepping(plan, tracing.crossing_at), jax_device(self.device), self._call.names)
         results = program.run([], walk)
         if plan.observer:
             plan.observer.results([y.tagged for y in results], [])

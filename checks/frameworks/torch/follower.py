@@ -16,7 +16,7 @@ from checks.frameworks.watching import NO_TAG, Observer, Tagged
 from checks.program.step import UNSEEN_KERNEL, At, Frame, Interpreter, Step
 
 _ENGINE = torch.autograd.graph.__file__
-_CALLERS = ("_call_the_model", "call_with_stand_ins")  # the functions of refops that call the user's
+_CALLERS = ("_call_the_model", "run_apart")  # the functions of refops that call the user's
 _TORCH, _OWN_CODE = f"{torch.__path__[0]}/", __file__.rpartition("/frameworks/")[0] + "/"
 
 

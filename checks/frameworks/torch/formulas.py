@@ -24,7 +24,7 @@ _LONG_CHANNEL = 2**22  # elements
 ops.require_known(_ONE_WAY.split() + _BOTH_WAYS.split())
 
 
-class Plan(NamedTuple):
+class Decomposition(NamedTuple):
     """How an op is taken apart."""
 
     function: Callable[..., Any]  # of the op's own arguments
@@ -68,7 +68,7 @@ _OWN: dict[str, Callable[..., Any]] = {
 }
 
 
-def formula_of(func: Any, args: Any, kwargs: Any) -> Plan | None:
+def formula_of(func: Any, args: Any, kwargs: Any) -> Decomposition | None:
     """None for an op that is one step."""
     name = ops.plain_name(func)
     function: Callable[..., Any] | None
@@ -79,12 +79,12 @@ def formula_of(func: Any, args: Any, kwargs: Any) -> Plan | None:
     elif name == "scatter_reduce":
         function = _scatter_mean if args[4] == "mean" else None
     elif found := attention.as_formula(func, args, kwargs):
-        return Plan(functools.partial(_as_attention, func), True, attention.results_of(*found))
+        return Decomposition(functools.partial(_as_attention, func), True, attention.results_of(*found))
     else:
         function = _formula(func)
     if function is None or not all(x.numel() for x in tensors_in(args) if is_floating_tensor(x)):
         return None
-    return Plan(function, "batch_norm" in name and args[0].numel() >= _LONG_CHANNEL * max(args[0].shape[1], 1))
+    return Decomposition(function, "batch_norm" in name and args[0].numel() >= _LONG_CHANNEL * max(args[0].shape[1], 1))
 
 
 @functools.cache

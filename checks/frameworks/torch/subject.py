@@ -24,13 +24,13 @@ from checks.frameworks.torch.running import Running
 from checks.frameworks.torch.steps import AtenOp
 from checks.frameworks.torch.tensors import numpy_dtype, place_of, to_torch
 from checks.frameworks.torch.watched import WatchedTorch
-from checks.frameworks.watching import Plan, Run, Subject, commonest_dtype
+from checks.frameworks.watching import Plan, Run, Watchable, commonest_dtype
 from checks.program.program import Recording
 from checks.program.step import Step
 from refops.toolkit import to_numpy
 
 
-class TorchSubject(Subject):
+class TorchSubject(Watchable):
     framework, numbers, can_compile_parts = "torch", TORCH, True
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -126,7 +126,7 @@ class TorchSubject(Subject):
     def _parameter_device(self) -> torch.device | None:
         return next((x.device for x in self._parameters()), None)
 
-    def adapt_to(self, other: Subject) -> None:
+    def adapt_to(self, other: Watchable) -> None:
         dtype, foreign_dtype = (getattr(torch, one.parameter_dtype() or "", None) for one in (self, other))
         device = self._parameter_device()
         foreign_device = other._parameter_device() if isinstance(other, TorchSubject) else torch.device("cpu")
