@@ -1,6 +1,7 @@
 """The command's work on an op or on a reference of the user's, in the form in which it goes to a worker."""
 
 import dataclasses
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,10 @@ from checks.kernels.request import Request
 from checks.kernels.session import DeviceLost, Work, WorkerSite, loading
 from checks.kernels.workers import Send
 from checks.sweeps import driver
+
+# Tracing makes millions of small objects. At Python's usual pace, the collector would take a tenth of the time.
+# A user's kernel keeps that pace, since its cycles may hold large arrays.
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +45,8 @@ class OnAnOp(Work):
             keep_jax_off_the_gpu()
         if job.kernel is not None:
             loaded(site.send, str(job.kernel))
+        elif job.framework == OWN:
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
         if not job.sweep:
             yield from site.run(job)
         elif not site.done:
