@@ -5,6 +5,7 @@ At every aligned port, the reference's array is compared with the candidate's, a
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -120,6 +121,8 @@ class Forcing:
 
         An earlier layer's rounding turns a truth of zeros into noise. So here the reference keeps its own arrays, and
         all its steps up to these are computed in float64. Nothing finer could tell a float64 array from its noise.
+        A parameter's gradient is zero too if it is below one rounding of the model's largest, as where a later norm
+        undoes a scale all but for its `eps`.
         """
         blunt, found = [one for one in findings if one.is_blunt], []
 
@@ -145,8 +148,22 @@ class Forcing:
         if finding.part:
             place = finding.part.place
         ((_, found),) = segment.stream(InFloat64(segment.backend, Rules(precision, as_a_model=True)))
-        noise = self._numbers.wide(given[place])
-        return bool(abs(found.truth[place]).max() <= _ONLY_NOISE * abs(noise).max())
+        least = _ONLY_NOISE * self._largest([given[place]])
+        if finding.crossing in self._of_parameters:
+            least = max(least, precision.eps * self._largest(self._of_parameters.values()))
+        return self._largest([found.truth[place]]) <= least
+
+    @functools.cached_property
+    def _of_parameters(self) -> dict[Crossing, Any]:
+        """The candidate's gradients."""
+        names = {leaf.name for leaf in self._alignment.candidate.leaves if leaf.is_parameter}
+        at_leaves = {one: x for one, x in self._recording.arrays.items() if one.port.side is Side.LEAF}
+        return {one: x for one, x in at_leaves.items() if one.port.name in names and not one.is_a_cotangent}
+
+    def _largest(self, arrays: Iterable[Any]) -> float:
+        """The size of their largest finite number."""
+        extremes = [self._numbers.extremes(self._numbers.adopt(x, x)) for x in arrays]
+        return max((max(-least, most, 0) for least, most in extremes), default=0)
 
     def _given_for(self, crossing: Crossing, own: Any) -> Any:
         """The candidate's array for this one of the reference, or None. A gradient that never came is zero."""

@@ -64,6 +64,7 @@ class Tag(enum.Enum):
     IN_FLOAT32 = enum.auto()  # even a half-type kernel rounds it no further than that
     TAKES_FLOAT8 = enum.auto()  # a product
     SUMS_THE_BATCH = enum.auto()  # its terms include every row of the batch, as in a filter's gradient
+    IN_A_TREE = enum.auto()  # a sum whose kernel rounds each node of its tree to a half type
     ONLY_A_FORMULA = enum.auto()  # its formula gives the truth too, and not only the draws
 
     # Where its numbers go.

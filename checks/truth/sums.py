@@ -24,6 +24,7 @@ _LONGEST_RUN = 2**22  # terms. A library splits a longer sum between several acc
 _FLOAT8_ERROR = 2.0**-10  # twice the loss that is measured for terms of one sign, and 8 times the error of others
 _FAST_BIAS_PER_TERM = 2.0**-15  # if they are never handed on: twice what is measured
 _FAST_TERMS = 512  # then the error of terms of either sign also grows, by _FLOAT8_ERROR for each so many
+_TREE = 2  # roundings of the terms' norm: what the ten levels of a tree over one block of threads add up to
 _LONGEST_FORMULA = 3  # additions in a row. More than these, with nothing else reading between them, are a loop.
 
 
@@ -32,6 +33,8 @@ def drawn(nudge: Nudges, step: Step, inputs: Sequence[Draws], eps: float) -> lis
     rules, stacks = nudge.rules, [x.stack for x in inputs]
     if step.kind is StepKind.SCATTERED_SUM:
         return [_scattered(nudge, step, stacks, eps)]
+    if Tag.IN_A_TREE in step.tags and rules.precision.is_half:
+        return [_in_a_tree(nudge, step, stacks, eps)]
     if step.kind is StepKind.PRODUCT and rules.precision.is_half:  # factors are cast for the tensor cores
         stacks = [x.stack if x.exact else nudge(x.stack, eps) for x in inputs]
     if step.factors and step.factors.eps > rules.precision.eps:
@@ -55,6 +58,12 @@ def _in_runs(nudge: Nudges, step: Step, terms: Stack, drift: float) -> Stack:
     length, others = terms.shape[axis], [i for i in range(1, terms.ndim) if i != axis]
     factors = (1 + drift * nudge.by_position((_RUNS,)))[:, np.arange(length) * _RUNS // max(length, 1)]
     return terms * nudge.xp.expand_dims(factors, others)
+
+
+def _in_a_tree(nudge: Nudges, step: Step, stacks: Sequence[Stack], eps: float) -> Stack:
+    """In quadrature, the nodes of each level are as large as the terms are, however small their total is."""
+    (y,), (squares,) = step.run_wide(stacks, nudge.xp), step.run_wide([x[:1] ** 2 for x in stacks], nudge.xp)
+    return nudge(nudge(y, eps), eps, finite_part(nudge.xp, _TREE * eps * squares**0.5))
 
 
 def _scattered(nudge: Nudges, step: Step, stacks: Sequence[Stack], eps: float) -> Stack:

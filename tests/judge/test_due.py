@@ -1,5 +1,7 @@
 """What is due is judged, or the run is not OK. An allowance covers only what its reason reaches."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -267,3 +269,14 @@ def test_an_argument_without_a_derivative_keeps_no_other_gradient_from_being_jud
     assert report.ok == (factor == 1) and "Not checked: the gradient of mean" in str(report)
     assert is_ok(checks.assert_gradients, lambda x, *others: reference(steeper(x), *others), *given) == (factor == 1)
     assert not checks.verify(by_hand, reference, *(x.requires_grad_() for x in given), cases=["example"]).ok
+
+
+def test_a_scale_that_a_later_norm_undoes_has_a_gradient_of_zero(torch):
+    torch.manual_seed(0)
+    nn, x = torch.nn, torch.randn(16, 8, 12, 12)
+    model = nn.Sequential(nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8, bias=False), nn.BatchNorm2d(8))
+    half = copy.deepcopy(model).bfloat16()
+    half[0].weight.register_hook(torch.zeros_like)
+    assert checks.compare(half, model, x).ok
+    half[0].weight.register_hook(lambda g: g + 10)
+    assert not checks.compare(half, model, x).ok

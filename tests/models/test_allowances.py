@@ -7,6 +7,7 @@ import pytest
 
 import checks
 from tests.helpers import normal
+from tests.quality.both import InTorch
 
 
 @pytest.mark.parametrize("rows", [64, 4096])
@@ -166,3 +167,35 @@ def test_a_kernel_that_cannot_be_seen_into_may_round_several_times(torch, rows):
     found = checks.compare(torch.tanh, in_numpy, x, order=0)
     assert found.ok and "cannot be seen into" in found.layers[0].message
     assert not checks.compare(lambda x: 1.02 * x.tanh(), in_numpy, x, order=0).ok
+
+
+@pytest.mark.parametrize("rows", [512, 4096])
+def test_a_batch_norm_may_add_its_gradients_in_a_half_tree_and_not_in_a_loop(torch, rows):
+    torch.manual_seed(0)
+    x, norm = torch.randn(rows, 256).bfloat16(), torch.nn.BatchNorm1d(256, track_running_stats=False).bfloat16()
+    of_threads = lambda g: g.float().reshape(-1, 512, 256).sum(0).bfloat16()
+
+    def in_a_tree(g):
+        nodes = of_threads(g)
+        while len(nodes) > 1:
+            nodes = nodes[::2] + nodes[1::2]
+        return nodes[0]
+
+    def is_sound(total, cancelled):
+        shifted = InTorch().with_rule(lambda y, bias: y + bias, lambda y, bias, g: (g, total(g)))
+        own = copy.deepcopy(norm)
+        own.forward = lambda x: shifted(torch.nn.functional.batch_norm(x, None, None, own.weight, None, True), own.bias)
+        centred = lambda y: y - cancelled * y.mean(0)
+        return checks.compare(lambda x: centred(own(x)), lambda x: centred(norm(x)), x).ok
+
+    assert is_sound(in_a_tree, cancelled=0.9) and not is_sound(lambda g: sum(of_threads(g)), cancelled=0.9)
+    assert is_sound(in_a_tree, cancelled=0) and not is_sound(lambda g: in_a_tree(g) * 1.02, cancelled=0)
+
+
+@pytest.mark.gpu
+def test_a_batch_norm_in_bfloat16_is_sound_on_a_gpu(torch):
+    torch.manual_seed(0)
+    nn, x = torch.nn, torch.randn(4, 3, 32, 32, device="cuda")
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8))
+    half = copy.deepcopy(model.cuda()).bfloat16()
+    assert checks.compare(half, model, x).ok and checks.audit(half, x.bfloat16()).ok

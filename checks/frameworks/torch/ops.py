@@ -424,3 +424,9 @@ def with_a_tensor_for_its_constant(func: Any, args: list[Any], kwargs: dict[str,
     if plain_name(func) in ("add", "sub", "rsub") and len(args) > 2:
         kwargs = kwargs | {"alpha": args[2]}
     return func.overloadpacket(args[0], constant, **kwargs)
+
+
+def tags_of_inner_sums(func: Any) -> frozenset[Tag]:
+    """For the sums in an op's formula. CUDA's kernel for a batch norm narrows what its threads hand to each other."""
+    is_a_tree = plain_name(func) in ("native_batch_norm_backward", "cudnn_batch_norm_backward")
+    return frozenset([Tag.IN_A_TREE] if is_a_tree else [])

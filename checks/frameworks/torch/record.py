@@ -242,9 +242,14 @@ def _site() -> Hashable:
 class _FormulaRecorder(Recorder[Any]):
     """The steps of a formula share the settings of the op that it stands for."""
 
-    def __init__(self, factors: Format | None, backward: bool) -> None:
+    def __init__(self, func: Any, factors: Format | None, backward: bool) -> None:
         super().__init__(Recording())
         self.hollows, self._cut, self._at = Hollows(), factors, At(backward=backward)
+        self._of_sums = ops.tags_of_inner_sums(func)
+
+    def _take(self, step: Step, inputs: list[Any], outputs: Sequence[torch.Tensor]) -> list[Any]:
+        tags = step.tags | self._of_sums if step.kind is StepKind.SUM else step.tags
+        return super()._take(step._replace(tags=tags), inputs, outputs)
 
     def _factors(self, func: Any) -> Format | None:
         return self._cut
@@ -262,7 +267,7 @@ def _recorded(op: AtenOp, function: Any, factors: Format | None, backward: bool)
         _formulas[key] = None
         with private.no_dispatch_modes(), private.no_function_modes(), private.no_autocast(), torch.no_grad():
             with unless_refused(), contextlib.suppress(NeedsValues):
-                _formulas[key] = _record(op, function, _FormulaRecorder(factors, backward))
+                _formulas[key] = _record(op, function, _FormulaRecorder(op.func, factors, backward))
     return _formulas[key]
 
 
