@@ -50,7 +50,7 @@ class Finding:
     def is_blunt(self) -> bool:
         """Whether it is of a result, a buffer or a leaf's gradient, and passes though it is far from its truth."""
         is_at_the_top, measured = self.crossing.port.visit == WHOLE, self.measured
-        is_far = measured.error >= _GROSS and 1 <= measured.explained < 1 / _ONLY_NOISE
+        is_far = measured.error >= _GROSS and 0 < measured.explained < 1 / _ONLY_NOISE
         return is_at_the_top and is_far and self.verdict is not Verdict.FAIL
 
 
