@@ -11,7 +11,7 @@ from checks.core.words import Kind, Verdict
 from checks.frameworks.layers import Crossing, Port, Side
 from checks.frameworks.watching import Run
 from checks.judge import evidence
-from checks.models import blame, compiled, refolding
+from checks.models import blame, compiled, drowning, refolding
 from checks.models.alignment import Alignment
 from checks.models.closeness import both_mask, closeness, may_hold_a_mask
 from checks.models.forcing import CandidateRun, Finding, faults_in
@@ -67,7 +67,7 @@ def _at_order(pair: Pair, order: int) -> tuple[Compared, dict[Crossing, Any]]:
     recording = _without_refolded_layers(pair, found, recording)
     found.findings += masks
     if not faults_in(found.findings):
-        found.drowned = pair.drowned(recording, found.findings)
+        found.drowned = drowning.drowned(pair, recording, found.findings)
     if faults := faults_in(found.findings):
         found.origin = blame.origin_in_a_layer(faults[0], pair, recording)
     elif alignment.candidate.visits.outermost_compiled():

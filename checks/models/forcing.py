@@ -5,15 +5,14 @@ At every aligned port, the reference's array is compared with the candidate's, a
 
 import collections
 import dataclasses
-import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from checks.core.formats import FLOAT64, Format, Precision, is_floating
+from checks.core.formats import Format, Precision, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
-from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, Visit
+from checks.frameworks.layers import Crossing, Key, Port, Side, Visit
 from checks.frameworks.watching import Observer, Plan, Run, Watchable
 from checks.judge import evidence
 from checks.judge.statistics import explained_alone
@@ -25,12 +24,8 @@ from checks.models.sample import Segment
 from checks.models.segments import SegmentJudge
 from checks.program.program import Program
 from checks.program.step import Tag
-from checks.truth.draws import Rules
-from checks.truth.rounding import InFloat64
 
 _OTHER_RANDOM_NUMBERS = "It draws random numbers, and the two sides differ. Switch dropout off, as `model.eval()` does."
-_GROSS = 1 / 2  # of an array's norm. If rounding explains a difference this large, all zeros would pass as well.
-_ONLY_NOISE = 1e-6  # a truth below this share of what rounding makes of it is a zero
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +41,18 @@ class Finding:
     def verdict(self) -> Verdict:
         return self.measured.seen.verdict
 
+
+class Unforced(NamedTuple):
+    """The array of a finding, as the reference makes it from its own arguments on."""
+
+    finding: Finding
+    source: Any
+    given: Any  # the candidate's
+    own: Any
+
     @property
-    def is_blunt(self) -> bool:
-        """Whether it is of a result, a buffer or a leaf's gradient, and passes though it is far from its truth."""
-        is_at_the_top, measured = self.crossing.port.visit == WHOLE, self.measured
-        is_far = measured.error >= _GROSS and 0 < measured.explained < 1 / _ONLY_NOISE
-        return is_at_the_top and is_far and self.verdict is not Verdict.FAIL
+    def place(self) -> Any:
+        return self.finding.part.place if self.finding.part else ...
 
 
 @dataclasses.dataclass
@@ -116,54 +117,22 @@ class Forcing:
         found = [*filter(None, self._found.values()), *self._gradients_that_are_not_due(run)]
         return sorted(found, key=lambda finding: finding.crossing.order), run
 
-    def drowned(self, findings: Iterable[Finding]) -> list[Finding]:
-        """The blunt ones whose truth is not zero.
-
-        An earlier layer's rounding turns a truth of zeros into noise. So here the reference keeps its own arrays, and
-        all its steps up to these are computed in float64. Nothing finer could tell a float64 array from its noise.
-        A parameter's gradient is zero too if it is below one rounding of the model's largest, as where a later norm
-        undoes a scale all but for its `eps`.
-        """
-        blunt, found = [one for one in findings if one.is_blunt], []
+    def unforced(self, findings: Sequence[Finding]) -> list[Unforced]:
+        """A run in which the reference gets only the candidate's cotangents."""
+        found = []
 
         def cross(crossing: Crossing, own: Any, source: Any) -> Any:
             given = self._given_for(crossing, own)
             if given is None or crossing.is_a_cotangent:
                 return given
             for port, part in self._alignment.partners_of(crossing.port).items():
-                for one in blunt:
+                for one in findings:
                     if (one.crossing, one.part) == (Crossing(port, crossing.passes), part):
-                        found.append((one, source, self._reference.snapshot(given)))
+                        found.append(Unforced(one, source, given, self._reference.snapshot(own)))
             return None
 
-        if blunt:
-            self._reference.run(self._plan(self._alignment.candidate.passes, cross=cross, recorded=True))
-        return [one for one, source, given in found if not self._is_zero(one, source, given)]
-
-    def _is_zero(self, finding: Finding, source: Any, given: Any) -> bool:
-        precision = self._precision(finding.visit, Format.of(given.dtype))
-        if precision.compute == FLOAT64:
-            return True
-        segment, place = Segment(Program([source]), self._reference.backend_beside(given)), ...
-        if finding.part:
-            place = finding.part.place
-        ((_, found),) = segment.stream(InFloat64(segment.backend, Rules(precision, as_a_model=True)))
-        least = _ONLY_NOISE * self._largest([given[place]])
-        if finding.crossing in self._of_parameters:
-            least = max(least, precision.eps * self._largest(self._of_parameters.values()))
-        return self._largest([found.truth[place]]) <= least
-
-    @functools.cached_property
-    def _of_parameters(self) -> dict[Crossing, Any]:
-        """The candidate's gradients."""
-        names = {leaf.name for leaf in self._alignment.candidate.leaves if leaf.is_parameter}
-        at_leaves = {one: x for one, x in self._recording.arrays.items() if one.port.side is Side.LEAF}
-        return {one: x for one, x in at_leaves.items() if one.port.name in names and not one.is_a_cotangent}
-
-    def _largest(self, arrays: Iterable[Any]) -> float:
-        """The size of their largest finite number."""
-        extremes = [self._numbers.extremes(self._numbers.adopt(x, x)) for x in arrays]
-        return max((max(-least, most, 0) for least, most in extremes), default=0)
+        self._reference.run(self._plan(self._alignment.candidate.passes, cross=cross, recorded=True))
+        return found
 
     def _given_for(self, crossing: Crossing, own: Any) -> Any:
         """The candidate's array for this one of the reference, or None. A gradient that never came is zero."""

@@ -109,14 +109,14 @@ class Pair:
                 return self.record(order, outline, compiled)
         return recording
 
-    def force(self, recording: CandidateRun) -> tuple[list[Finding], Run]:
-        return Forcing(self.reference, recording, self.declared, self.is_mutual).findings()
+    def forcing(self, recording: CandidateRun) -> Forcing:
+        return Forcing(self.reference, recording, self.declared, self.is_mutual)
 
-    def drowned(self, recording: CandidateRun, findings: list[Finding]) -> list[Finding]:
-        return Forcing(self.reference, recording, self.declared, self.is_mutual).drowned(findings)
+    def force(self, recording: CandidateRun) -> tuple[list[Finding], Run]:
+        return self.forcing(recording).findings()
 
     def watch(self, recording: CandidateRun, passes: int, ours: Observer, theirs: Observer) -> None:
         """Runs both as they were run for this recording, to see their steps."""
         seeds = _seeds(recording.alignment, self.loss_scale) if passes else {}
         self._run(self.candidate, Plan(passes or min(recording.order, 1), seeds=lambda run: seeds, observer=ours))
-        Forcing(self.reference, recording, self.declared, self.is_mutual).watch(theirs, passes)
+        self.forcing(recording).watch(theirs, passes)

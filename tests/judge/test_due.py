@@ -280,3 +280,18 @@ def test_a_scale_that_a_later_norm_undoes_has_a_gradient_of_zero(torch):
     assert checks.compare(half, model, x).ok
     half[0].weight.register_hook(lambda g: g + 10)
     assert not checks.compare(half, model, x).ok
+
+
+def test_a_running_mean_of_centred_numbers_is_zero(torch):
+    torch.manual_seed(0)
+    nn, x = torch.nn, torch.randn(4096, 8)
+    model = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8, momentum=1e-3))
+    assert checks.compare(copy.deepcopy(model).half(), model, x, order=0).ok
+
+
+def test_a_jax_output_that_drowns_is_told_from_a_zero():
+    x = jnp.asarray(100 + normal(8, 64))
+    variance = lambda x: (x * x).mean(-1) - x.mean(-1) ** 2
+    centred = lambda x: (x - x.mean(-1, keepdims=True)).sum(-1)
+    is_ok_with_zeros = lambda f: checks.compare(lambda x: 0 * f(x.astype("bfloat16")), f, x, order=0).ok
+    assert is_ok_with_zeros(centred) and not is_ok_with_zeros(variance)
