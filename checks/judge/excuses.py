@@ -16,8 +16,8 @@ from checks.truth import variants
 from checks.truth.draws import finite_part
 from checks.truth.expected import Expected
 
+ROUNDING_OF_FLOAT64 = 2.0**-45  # of the largest element
 # This near the end of the range, it matters whether the cotangent (up to 1.5) is applied first or last.
-_ROUNDING_OF_FLOAT64 = 2.0**-45  # of the largest element
 _NEAR_THE_END = 1 / 4
 # Autodiff through a shift or scale, as in x - max(x), adds the rounding of a whole row to one element's gradient.
 _SHIFTS_IN_A_ROW = 2
@@ -39,7 +39,7 @@ def float32_setting(marked: Sequence[Marked], expected: Expected) -> None:
 def _is_zero(expected: Expected, index: int) -> Any:
     """Inside a fused op, float64 may leave its own rounding in place of a zero. Each draw then leaves another."""
     size = finite_part(expected.backend.xp, abs(expected.truth[index]))
-    is_noise = (size < _ROUNDING_OF_FLOAT64 * size.max(initial=0)) & (size <= expected.wobble[index])
+    is_noise = (size < ROUNDING_OF_FLOAT64 * size.max(initial=0)) & (size <= expected.wobble[index])
     return (expected.truth[index] == 0) | (is_noise & (size > 0))
 
 

@@ -15,7 +15,7 @@ from checks.truth.draws import finite_part
 from checks.truth.noise import DRAWS
 from checks.truth.tolerance import Tolerance
 
-_ONLY_NOISE = 1e-6  # a truth below this share of its tolerance is a zero, with the rounding of float64 on it
+ONLY_NOISE = 1e-6  # a truth below this share of its tolerance is a zero, with the rounding of float64 on it
 # Draws that only round differ by a small factor in their total error, once that is a sum over a few elements.
 _ERRATIC, _FEWEST_FOR_ERRATIC = 32, 16
 _LARGEST_UNITS = 1e12  # beyond these, float64 no longer tells which element is worst
@@ -64,7 +64,7 @@ def _with_power(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any, f
         return found._replace(has_signal=size.any(), has_power=size.any())
     units, departures, floor = m.drawn
     tight = tolerance.limit * units.tight
-    has_signal = (size > _ONLY_NOISE * xp.where(xp.isfinite(tight), tight, 0)).any()
+    has_signal = (size > ONLY_NOISE * xp.where(xp.isfinite(tight), tight, 0)).any()
     is_close = (error <= tolerance.limit * tolerance.rounding(xp, size)).all()
     has_power = (~units.swamped & (size > tight)).any() | is_close & size.any()
     least = tolerance.format.eps * size if tolerance.format else 0  # an exact result is still rounded to its format

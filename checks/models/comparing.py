@@ -73,6 +73,8 @@ def _at_order(pair: Pair, order: int) -> tuple[Compared, dict[Crossing, Any]]:
     elif alignment.candidate.visits.outermost_compiled():
         recording, found.compiled, fault = compiled.judge(pair, recording, outline)
         found.origin = blame.origin_in_compiled_code(fault, pair) if fault else None
+        if not fault:
+            found.drowned += drowning.drowned(pair, recording, found.compiled)
         if not found.compiled:
             found.remarks.append("As compiled, it gives the same bits as plain code.")
         if not found.gaps:

@@ -7,10 +7,12 @@ reference keeps its own arrays here, and all its steps up to them are computed i
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from checks.core.formats import FLOAT64, Format
+from checks.core.formats import Format
 from checks.core.words import Verdict
-from checks.frameworks.layers import WHOLE, Crossing, Side
+from checks.frameworks.layers import WHOLE, Side
 from checks.frameworks.numbers import Numbers
+from checks.judge.excuses import ROUNDING_OF_FLOAT64
+from checks.judge.summary import ONLY_NOISE
 from checks.models.forcing import CandidateRun, Finding, Unforced
 from checks.models.measured import precision_of
 from checks.models.pair import Pair
@@ -20,24 +22,17 @@ from checks.truth.draws import Rules
 from checks.truth.rounding import InFloat64
 
 _GROSS = 1 / 2  # of an array's norm. If a difference this large passes, all zeros would as well.
-_ONLY_NOISE = 1e-6  # a truth below this share of what rounding makes of it is a zero
 
 
 def _is_blunt(finding: Finding) -> bool:
     """Of a result, a buffer or a leaf's gradient."""
-    is_far = finding.measured.error >= _GROSS and 0 < finding.measured.explained < 1 / _ONLY_NOISE
+    is_far = finding.measured.error >= _GROSS and 0 < finding.measured.explained < 1 / ONLY_NOISE
     return finding.crossing.port.visit == WHOLE and is_far and finding.verdict is not Verdict.FAIL
 
 
 def _largest(numbers: Numbers, arrays: Iterable[Any]) -> float:
     """The size of their largest finite number."""
     return max((max(-least, most, 0) for least, most in map(numbers.extremes, arrays)), default=0)
-
-
-def _gradients_of_parameters(recording: CandidateRun) -> dict[Crossing, Any]:
-    names = {leaf.name for leaf in recording.alignment.candidate.leaves if leaf.is_parameter}
-    at_leaves = {one: x for one, x in recording.arrays.items() if one.port.side is Side.LEAF}
-    return {one: x for one, x in at_leaves.items() if one.port.name in names and not one.is_a_cotangent}
 
 
 def _true_sizes(pair: Pair, arrays: Sequence[Unforced]) -> dict[int, float]:
@@ -47,28 +42,35 @@ def _true_sizes(pair: Pair, arrays: Sequence[Unforced]) -> dict[int, float]:
     return {i: _largest(segment.backend, [y.truth[arrays[i].place]]) for i, y in truths}
 
 
-def drowned(pair: Pair, recording: CandidateRun, findings: Iterable[Finding]) -> list[Finding]:
-    """Nothing finer could tell a float64 array from its noise, so that counts as a zero.
+def _least_signal(pair: Pair, recording: CandidateRun, one: Unforced) -> float:
+    """A truth up to this size is a zero.
 
-    So does a parameter's gradient below one rounding of the model's largest, as where a later norm undoes its effect.
+    Float64 leaves its own rounding in a zero, which is measured by the largest array of the same kind. A parameter's
+    gradient is also zero below one rounding of the model's largest, as where a later norm undoes its effect.
     """
+    crossing, own, numbers = one.finding.crossing, Format.of(one.given.dtype), pair.candidate.numbers
+    noise = _largest(pair.reference.numbers, [one.given[one.place], one.own[one.place]])
+    kind = WHOLE, crossing.port.side, crossing.passes
+    alike = {
+        other: x for other, x in recording.arrays.items() if (other.port.visit, other.port.side, other.passes) == kind
+    }
+    least = max(ONLY_NOISE * noise, own.subnormal / 2, ROUNDING_OF_FLOAT64 * _largest(numbers, alike.values()))
+    parameters = {leaf.name for leaf in recording.alignment.candidate.leaves if leaf.is_parameter}
+    if crossing.port.side is not Side.LEAF or crossing.port.name not in parameters:
+        return least
+    eps = precision_of([pair.declared, own, *recording.formats[one.finding.visit.key]]).compute.eps
+    return max(least, eps * _largest(numbers, [x for other, x in alike.items() if other.port.name in parameters]))
+
+
+def drowned(pair: Pair, recording: CandidateRun, findings: Iterable[Finding]) -> list[Finding]:
+    """The blunt ones, unless their truth is shown to be zero."""
     blunt = list(filter(_is_blunt, findings))
-    arrays = pair.forcing(recording).unforced(blunt) if blunt else []
-    if not arrays:
+    if not blunt:
         return []
+    arrays = pair.forcing(recording).unforced(blunt)
     try:
         sizes = _true_sizes(pair, arrays)
-    except Exception:  # they may not fit into memory, and then nothing has shown any of them to be zero
+    except Exception:  # they may not fit into memory
         return blunt
-    gradients, found = _gradients_of_parameters(recording), []
-    largest_gradient = _largest(pair.candidate.numbers, gradients.values())
-    for i, one in enumerate(arrays):
-        own = Format.of(one.given.dtype)
-        format = precision_of([pair.declared, own, *recording.formats[one.finding.visit.key]]).compute
-        noise = _largest(pair.reference.numbers, [one.given[one.place], one.own[one.place]])
-        least = max(_ONLY_NOISE * noise, own.subnormal / 2)
-        if one.finding.crossing in gradients:
-            least = max(least, format.eps * largest_gradient)
-        if format != FLOAT64 and sizes[i] > least:
-            found.append(one.finding)
-    return found
+    zeros = [one.finding for i, one in enumerate(arrays) if sizes[i] <= _least_signal(pair, recording, one)]
+    return [one for one in blunt if one not in zeros]

@@ -295,3 +295,30 @@ def test_a_jax_output_that_drowns_is_told_from_a_zero():
     centred = lambda x: (x - x.mean(-1, keepdims=True)).sum(-1)
     is_ok_with_zeros = lambda f: checks.compare(lambda x: 0 * f(x.astype("bfloat16")), f, x, order=0).ok
     assert is_ok_with_zeros(centred) and not is_ok_with_zeros(variance)
+
+
+def test_an_output_that_drowns_in_float64_is_not_judged(torch):
+    torch.manual_seed(0)
+    x = 1e8 + torch.randn(64, 64).double()
+    variance = lambda x: (x * x).mean(-1) - x.mean(-1) ** 2
+    assert not is_ok(checks.assert_close, 0 * variance(x), variance, x)
+    assert not checks.compare(lambda x: (x, 0 * variance(x)), lambda x: (x, variance(x)), x, order=0).ok
+
+
+def test_the_zeros_of_a_float64_model_are_judged(torch):
+    torch.manual_seed(0)
+    nn, x = torch.nn, torch.randn(256, 8).double()
+    model = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8)).double()
+    other = copy.deepcopy(model)
+    other[0].bias.register_hook(torch.zeros_like)
+    other[2].register_forward_hook(lambda layer, *_: [None, layer.running_mean.data.zero_()][0])
+    assert checks.compare(other, model, x).ok
+
+
+def test_zeros_from_compiled_code_do_not_pass_for_a_result_that_drowns():
+    x = jnp.asarray(100 + normal(8, 64), "bfloat16")
+    variance = lambda x: (x * x).mean(-1) - x.mean(-1) ** 2
+    careful = lambda x: x.astype("float32").var(-1).astype(x.dtype)
+    zeros_if_compiled = lambda x: careful(x) * float(jax.config.jax_disable_jit)
+    assert checks.compare(jax.jit(careful), variance, x, order=0).ok
+    assert not checks.compare(jax.jit(zeros_if_compiled), variance, x, order=0).ok
