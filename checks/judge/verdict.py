@@ -14,7 +14,9 @@ from checks.judge.judgement import Judgement
 from checks.judge.marking import mark_all, summarise, tally_all
 from checks.judge.marks import Mark
 from checks.judge.summary import Summary
-from checks.truth.expected import MOST_FETCHED, Expected
+from checks.truth.expected import Expected
+
+_MOST_FETCHED = 2**23  # elements of a case that the host takes over from a device, to test subgradients
 
 
 def judge(actual: Sequence[Any | None], expected: Expected, values: Sequence[Any | None] = ()) -> Judgement:
@@ -58,7 +60,7 @@ def _on_a_device(actual: Sequence[Any | None], expected: Expected) -> Judgement:
     marked = mark_all(actual, expected)
     before = [m.marks for m in marked]
     needed = allowances.grant_to_elements(marked, expected)
-    if marked[0].at_kink and expected.largest <= MOST_FETCHED:
+    if marked[0].at_kink and expected.largest <= _MOST_FETCHED:
         with HOST.scope():
             return _on_the_host([None if x is None else HOST.put(x) for x in actual], expected.on_the_host())
     for index, m in enumerate(marked):

@@ -73,8 +73,8 @@ class Confirmer:
         rng = np.random.default_rng(0)
         numbers = span.start + rng.choice(len(span), min(len(span), _CANDIDATES), replace=False)
         arrays = patterns(numbers, screen.dtype, screen.arity)
-        sizes = abs(np.stack(list(map(widen, arrays))))
-        ordinary = is_ordinary(np, self.job.truth.spec, screen.format, list(map(widen, arrays)))
+        wide = list(map(widen, arrays))
+        sizes, ordinary = abs(np.stack(wide)), is_ordinary(np, self.job.truth.spec, screen.format, wide)
         for among in (np.isfinite(sizes), (sizes > _MODERATE[0]) & (sizes < _MODERATE[1])):
             chosen = np.flatnonzero(ordinary & among.all(0))[:_SAMPLE]
             if len(chosen) and self.seen.verdict is not Verdict.FAIL:

@@ -19,7 +19,6 @@ from checks.truth.reference import Reference
 from checks.truth.tolerance import Tolerance, Units
 from checks.truth.variants import Variant
 
-MOST_FETCHED = 2**23  # elements of a case that the host takes over from a device, for the tests that only it can make
 _STACK_BUDGET = 2**24  # elements in the draws of one array; larger arrays take their draws a few at a time
 _ON_A_DEVICE = 2  # times as many, for a reference that is not traced
 _FEW_DRAWS = 2

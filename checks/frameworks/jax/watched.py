@@ -12,7 +12,7 @@ import numpy as np
 from checks.core import trees
 from checks.core.closures import reachable, rebound
 from checks.core.formats import is_floating
-from checks.frameworks.bound import Bound, Stored
+from checks.frameworks.bound import Bound, Stored, with_distinct_names
 from checks.frameworks.jax import modules
 from checks.frameworks.layers import joined
 from refops.toolkit import is_key
@@ -92,13 +92,13 @@ class WatchedJax(Bound):
         self._buffers: dict[int, Stored] = {}
         self._paths: dict[tuple[type, int], str] = {}
         self._find_arrays()
+        self.leaves = with_distinct_names(self.leaves)
 
     def _note(self, x: Any, description: str, leaf: str | None, is_parameter: bool = True) -> None:
         if _is_numbers(x) and id(x) not in self.names:
             self.names[id(x)] = description
             if leaf is not None and is_floating(x):
-                is_taken = any(leaf == other.name for other in self.leaves)
-                self.leaves.append(Stored(f"{leaf}#{len(self.leaves)}" if is_taken else leaf, x, is_parameter, True))
+                self.leaves.append(Stored(leaf, x, is_parameter, True))
 
     def _find_arrays(self) -> None:
         wrapped = {name: x.__wrapped__ for name, x in self.referred_to if _is_a_wrapper(x)}
