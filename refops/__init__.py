@@ -56,7 +56,7 @@ from refops.special import entr, erf, erfc, erfinv, log_ndtr, logit, ndtr
 from refops.training import adam_step, dropout
 from refops.trigonometry import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinc, sinh, tan
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 __all__ = [
     "OPS",
     "Op",

@@ -1,20 +1,24 @@
 """Turns a recipe and shapes into the arguments of one call."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from checks.cases.domains import imposed, offsets
-from checks.cases.numbers import into_domain, ordinary
+from checks.cases import integers
+from checks.cases.domains import imposed
+from checks.cases.integers import PADDED
+from checks.cases.numbers import SMALLEST, into_domain, ordinary
 from checks.cases.pointwise import Pointwise
-from checks.cases.rowwise import RECIPES, RowMaker, hidden, near_one
-from checks.core.case import PLAIN, STALE
+from checks.cases.rowwise import CONFIDENT, RECIPES, RowMaker, confident, hidden, near_one
+from checks.cases.spread import Spread
+from checks.core.case import NOISE, PLAIN, STALE
 from checks.core.domains import Domain
-from checks.core.formats import Format, join, narrow
-from checks.core.spec import Shapes, Spec
+from checks.core.formats import Format, is_floating, join, narrow
+from checks.core.spec import Meaning, Shapes, Spec
 from checks.truth.reading import LARGEST_STAND_IN, cut_or_repeated
 from refops.toolkit import Arg, widen
 
@@ -22,10 +26,21 @@ EXTREME = ("inf", "range", "subnormal")
 _POINTWISE = ("random", "zeros", "ties", "kinks", "small", "large", "nan", "masked", *EXTREME)
 # These go into the first argument alone. Several huge operands at once would leave nothing to judge, and several NaNs
 # would hide each other.
-_ONE_ARGUMENT = ("nan", "inf", "masked", "large.1e4", "large+small", "large_mean.1e", "one_sign.far", "range")
+_ONE_ARGUMENT = (
+    "nan",
+    "inf",
+    "masked",
+    "large.1e4",
+    "large+small",
+    "large_mean.1e",
+    "one_sign.far",
+    "range",
+    CONFIDENT,
+)
 _SPECIAL = ("nan", "inf", "masked")
-_BOTH_MASKED, PADDED = "masked.both", "masked.padded"
-PARAMETERS = "parameters"
+_BOTH_MASKED, _SOME_IGNORED = "masked.both", "ignored.some"
+PARAMETERS, BUFFERS = "parameters", "buffers"
+LADDER = ("small.1e-2", "small.3e-2", "small.1e-1", "small.3e-1", "large.3", "large.10")
 _PLAIN_SPREAD = 1 / 4  # for a parameter whose elements are all equal, as a fresh norm's weight and bias are
 _SAMPLED = 64  # along each axis of a parameter, for its mean and spread
 _FEWEST_DRAWN = 256  # rows of a table of random numbers, so that a tiny array still has parts to come
@@ -41,7 +56,48 @@ class Maker:
 
     @property
     def _data(self) -> list[int]:
-        return [i for i, arg in enumerate(self.spec.arg_list) if arg.role in ("data", "factor")]
+        args = self.spec.arg_list
+        return [i for i, arg in enumerate(args) if arg.role in ("data", "factor") and not self._is_fixed(i)]
+
+    def _is_fixed(self, i: int) -> bool:
+        return self.spec.domains.get(i, Domain()).fixed
+
+    @functools.cached_property
+    def spreads(self) -> dict[int, Spread]:
+        """Of the examples that normal numbers are not like. An op says for itself which values it takes."""
+        varied = [i for i in range(len(self.examples)) if i not in self.spec.stored and not self._is_fixed(i)]
+        found = {} if self.spec.declared else {i: Spread.of(self.examples[i]) for i in varied}
+        return {i: spread for i, spread in found.items() if spread}
+
+    @functools.cached_property
+    def _fresh(self) -> list[int]:
+        """The buffers that hold one number throughout, as statistics do before training. Others may be tables."""
+        buffers = [i for i in self.spec.stored if i not in self.trained and is_floating(self.examples[i])]
+        return [i for i in buffers if self.examples[i].size > 1 and self.examples[i].min() == self.examples[i].max()]
+
+    def varied_by(self, recipe: str) -> set[int]:
+        """The arguments that a recipe gives other values than the examples'."""
+        found = set(self._redrawn_in(recipe))
+        for i, arg in enumerate(self.spec.arg_list):
+            meaning, domain = self.spec.meanings.get(i), self.spec.domains.get(i)
+            is_always_drawn = meaning is Meaning.IDS or i in self.spec.partitions or arg.floating or domain is not None
+            is_drawn_now = (meaning and recipe in integers.RECIPES_OF.get(meaning, ())) or (
+                "ignored" in recipe and i in self.spec.marks
+            )
+            if (self.spec.declared or is_always_drawn or is_drawn_now) and i not in self.spec.stored:
+                found.add(i)
+        return {i for i in found if not self._is_fixed(i)}
+
+    def _redrawn_in(self, recipe: str) -> Sequence[int]:
+        """Among a module's own arrays."""
+        return {PARAMETERS: self.trained, BUFFERS: self._fresh}.get(recipe, ())
+
+    def integer_recipes(self) -> list[str]:
+        """Those that give the integers and masks of a user's reference other values."""
+        meanings = [
+            own for i, own in self.spec.meanings.items() if not self._is_fixed(i) and i not in self.spec.written
+        ]
+        return list(dict.fromkeys(name for own in meanings for name in integers.RECIPES_OF.get(own, ())))
 
     @property
     def _has_mask(self) -> bool:
@@ -61,12 +117,16 @@ class Maker:
         maskable = [i for i in self._data if spec.maskable and spec.arg_list[i].maskable]
         takes_masks = self._has_mask or any(i in maskable for i in self._data[:1])
         names = [name for name in RECIPES if takes_masks or not name.startswith("masked")]
+        if not self.spreads:
+            names.remove(NOISE)
+        if not spec.maskable and spec.labels is None and not spec.marks:
+            names.remove(CONFIDENT)
         if not spec.declared and any(map(self._is_a_mask_of_scores, range(len(spec.args)))):
             names.append(PADDED)
         if spec.labels is not None:
             names += ["ignored", "ignored.all", "ignored+nan"]
         if spec.marks:
-            names += ["ignored", "ignored.all"]
+            names += ["ignored", _SOME_IGNORED, "ignored.all"]
         if not spec.declared and len(maskable) == len(self._data) == 2:
             names.append(_BOTH_MASKED)
         if self._has_mask:
@@ -78,16 +138,16 @@ class Maker:
         names += [name for name in spec.recipes if name not in names]
         if spec.has_slots:
             names.append(STALE)
-        if self.trained:
-            names.append(PARAMETERS)
         if not self._data:  # there is nothing to put hard values into
-            names = [name for name in names if name in (PLAIN, PARAMETERS)]
+            names = [name for name in names if name in (PLAIN, NOISE)]
+        names += [name for name in (PARAMETERS, BUFFERS) if self._redrawn_in(name)]
+        names += self.integer_recipes()
         return list(filter(self._is_admitted, names))
 
     def _is_admitted(self, recipe: str) -> bool:
         """NaN and infinities go into no argument whose values the user has bounded."""
         name, _, only = recipe.partition("@")
-        if not any(word in name for word in _SPECIAL):
+        if not any(word in name for word in _SPECIAL) or name in integers.RECIPES_OF[Meaning.MASK]:
             return True
         is_for_all = self.spec.pointwise or name == _BOTH_MASKED
         chosen = [int(only)] if only else self._data if is_for_all else self._data[:1]
@@ -101,7 +161,15 @@ class Maker:
             wide = self._rowwise(recipe, shapes, rng)
         if wide is None:
             return None
-        return self.spec.arranged(recipe, [self._finished(i, x, rng) for i, x in enumerate(wide)], rng)
+        arrays = self.spec.arranged(recipe, [self._finished(i, x, rng) for i, x in enumerate(wide)], rng)
+        return [self._kept(i, shapes) if self._is_fixed(i) else x for i, x in enumerate(arrays)]
+
+    def _kept(self, i: int, shapes: Shapes) -> np.ndarray:
+        """The example's own values, cut or repeated."""
+        found = cut_or_repeated(self.examples[i], shapes[i])
+        return narrow(
+            found if is_floating(found) else integers.within_bounds(self.spec, i, found, shapes), self.dtypes[i]
+        )
 
     def _finished(self, i: int, x: Any, rng: np.random.Generator) -> Any:
         dtype, domain = self.dtypes[i], self.spec.domains.get(i)
@@ -121,6 +189,8 @@ class Maker:
             return self.examples[i]
         if math.prod(shapes[i]) > LARGEST_STAND_IN:
             return None
+        if self._is_fixed(i):
+            return self._kept(i, shapes)
         rng = np.random.default_rng(0)
         if self.spec.arg_list[i].floating:
             return self._finished(i, self._floating(i, "random", shapes[i], rng), rng)
@@ -152,11 +222,11 @@ class Maker:
             chosen = [int(only)]
         else:
             chosen = self._data[:1] if recipe.startswith(_ONE_ARGUMENT) else self._data
-        reaches_all = recipe == "ties" or (recipe == "zeros.all" and not self.spec.declared)
+        reaches_all = recipe in ("ties", NOISE) or (recipe == "zeros.all" and not self.spec.declared)
         arrays = []
         for i, arg in enumerate(self.spec.arg_list):
             if i in self.spec.stored:
-                is_redrawn = recipe == PARAMETERS and i in self.trained
+                is_redrawn = i in self._redrawn_in(recipe)
                 arrays.append(self._parameter(i, shapes[i], rng) if is_redrawn else self.examples[i])
             elif arg.floating and arg.additive:
                 rows = RowMaker(rng, shapes[i], (len(shapes[i]) - 1,), self.dtypes[i])
@@ -178,6 +248,8 @@ class Maker:
     def _floating(self, i: int, recipe: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         arg, dtype = self.spec.arg_list[i], self.dtypes[i]
         rows = RowMaker(rng, shape, self.spec.axes_of_a_row(len(shape)), dtype)
+        if recipe == PLAIN and i in self.spreads:
+            return self.spreads[i].draw(shape, dtype, rng)
         parts = [RECIPES[recipe](rows) for _ in range(2 if dtype.kind == "c" else 1)]
         if not recipe.startswith(EXTREME):
             parts = [ordinary(x if recipe.startswith("masked") else into_domain(x, arg), dtype) for x in parts]
@@ -185,14 +257,11 @@ class Maker:
 
     def _discrete(self, i: int, recipe: str, shapes: Shapes, rng: np.random.Generator) -> np.ndarray:
         arg, shape = self.spec.arg_list[i], shapes[i]
-        if i in self.spec.partitions:
-            total = (self.spec.sizes_of(shapes) or self.spec.sizes)[self.spec.partitions[i]]
-            return offsets(self.examples[i], shape[0], total, rng)
-        if recipe == PADDED and self._is_a_mask_of_scores(i) and shape[-1:] > (1,):
-            return _leading_either_way(RowMaker(rng, shape, (len(shape) - 1,), self.dtypes[i]))
-        if not self.spec.declared:  # nothing says what its values mean, so they are repeated
-            found = cut_or_repeated(np.asarray(self.examples[i]), shape)
-            return _with_ignored(within_bounds(self.spec, i, found, shapes), recipe, self.spec.marks.get(i))
+        if not self.spec.declared:
+            if i in self.spec.written or (recipe == PADDED and not self._is_a_mask_of_scores(i)):
+                recipe = PLAIN
+            found = integers.drawn(self.spec, i, np.asarray(self.examples[i]), shapes, recipe, rng)
+            return _with_ignored(found, recipe, self.spec.marks.get(i), rng)
         if arg.role == "mask":
             return _mask(RowMaker(rng, shape, (len(shape) - 1,), self.dtypes[i]), recipe)
         if arg.bound is None:  # its domain, or the op, says what it holds
@@ -200,7 +269,7 @@ class Maker:
         bound = self.spec.bound_of(arg, shapes)
         indices = np.asarray(rng.integers(max(bound, 1), size=shape))
         indices.flat[: min(indices.size, 2)] = [bound - 1, 0][: indices.size]
-        return _with_ignored(indices, recipe, self.spec.ignored_label)
+        return _with_ignored(indices, recipe, self.spec.ignored_label, rng)
 
     def _relate(self, recipe: str, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
         """What a recipe needs of two arguments together."""
@@ -212,6 +281,8 @@ class Maker:
                 arrays[0][_IGNORED_ROWS] = np.nan
             elif recipe in ("masked", "masked.leading"):  # no label picks a masked score
                 arrays[labels] = np.asarray(np.argmax(np.isfinite(scores) * rng.uniform(1, 2, scores.shape), axis))
+        if recipe == CONFIDENT:
+            self._favour_the_labels(arrays, rng)
         if recipe == "masked+nan":  # the mask hides the first key
             for x in (x for x, arg in zip(arrays, args, strict=True) if arg.keyed):
                 x[..., 0, :] = np.nan
@@ -221,18 +292,40 @@ class Maker:
             if first.ndim == second.ndim > 1 and first.shape[1:] == second.shape[1:] and len(first):
                 second[:1] = first[:1]
 
+    def _favour_the_labels(self, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
+        """In the first argument, which holds the scores, or the rows that a table of classes turns into scores."""
+        args, first = self.spec.arg_list, self._data[0]
+        dims = args[first].dims.split()
+        for i, arg in enumerate(args):
+            classes = self._classes_of(i)
+            if classes is None or not arrays[i].size or arrays[first].dtype.kind == "c":
+                continue
+            tables = [x for x, own in zip(arrays, args, strict=True) if own.dims.split() == [classes, *dims[-1:]]]
+            if classes in dims and arg.dims.split() == [name for name in dims if name != classes]:
+                rows = RowMaker(rng, arrays[first].shape, (dims.index(classes),), self.dtypes[first])
+                arrays[first] = confident(rows, rows.place() == np.expand_dims(arrays[i], dims.index(classes)))
+            elif tables and arg.dims.split() == dims[:-1]:
+                table = widen(np.asarray(tables[0]))
+                rows = RowMaker(rng, (*arrays[i].shape, 1), (arrays[i].ndim,), self.dtypes[first])
+                lead, row = (
+                    math.log(len(table)) + confident(rows, np.asarray(True)),
+                    table[arrays[i].clip(0, len(table) - 1)],
+                )
+                arrays[first] = lead * row / (row**2).sum(-1, keepdims=True).clip(SMALLEST)
 
-def within_bounds(spec: Spec, position: int, x: np.ndarray, shapes: Shapes) -> np.ndarray:
-    """An integer argument, pointing inside every dimension that it may index. Negative numbers are marks, and stay."""
-    arg, sizes = spec.arg_list[position], spec.sizes_of(shapes) or {}
-    bounds = [sizes[name] for name in spec.pointers.get(position, ()) if name in sizes]
-    if arg.bound:
-        bounds = [spec.bound_of(arg, shapes)]
-    bound = max(min(bounds, default=0), 1)
-    return np.where(x < 0, x, x % bound) if bounds and bound <= x.max(initial=0) else x
+    def _classes_of(self, i: int) -> str | None:
+        """The dimension that this argument points into, if it holds labels."""
+        bound = self.spec.arg_list[i].bound
+        if bound and bound[1] is not None:
+            return self.spec.arg_list[bound[0]].dims.split()[bound[1]]
+        is_a_label = self.spec.meanings.get(i) is Meaning.IDS or i in self.spec.marks
+        return next(iter(self.spec.pointers.get(i, ())), None) if is_a_label else None
 
 
-def _with_ignored(labels: np.ndarray, recipe: str, mark: int | None) -> np.ndarray:
+def _with_ignored(labels: np.ndarray, recipe: str, mark: int | None, rng: np.random.Generator) -> np.ndarray:
+    if recipe == _SOME_IGNORED and mark is not None:  # rows then count unequally many, and each at least one
+        rows = RowMaker(rng, labels.shape, tuple(range(labels.ndim))[-1:], labels.dtype)
+        return np.where(hidden(rows, "random"), mark, labels)
     if recipe.startswith("ignored") and mark is not None:
         labels[slice(None) if recipe == "ignored.all" else _IGNORED_ROWS] = mark
     return labels
@@ -240,11 +333,6 @@ def _with_ignored(labels: np.ndarray, recipe: str, mark: int | None) -> np.ndarr
 
 def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
     return join(*parts) if len(parts) == 2 else parts[0]
-
-
-def _leading_either_way(rows: RowMaker) -> np.ndarray:
-    """Whether True keeps or hides, some rows lose their start, the others their end, and none everything."""
-    return rows.chosen_rows() ^ rows.leading()
 
 
 def _mask(rows: RowMaker, recipe: str) -> np.ndarray:

@@ -67,13 +67,6 @@ def _structured(x: np.ndarray, structure: Structure) -> np.ndarray:
     return beside + diagonal * np.where(x.real < 0, -1, 1) * (abs(x) + np.where(scale > 0, scale, 1)) * _LEAST_DIAGONAL
 
 
-def offsets(example: np.ndarray, count: int, total: int, rng: np.random.Generator) -> np.ndarray:
-    """So many that rise from 0 to `total`. A part is empty only if one of the example's is."""
-    may_be_empty = bool((np.diff(example) == 0).any()) or total < count - 1
-    places = np.arange(total + 1) if may_be_empty else np.arange(1, total)
-    return np.concatenate([[0], np.sort(rng.choice(places, count - 2, replace=may_be_empty)), [total]])
-
-
 def domains_of(example: Any) -> list[Domain]:
     """The usual domains that hold an example, from the widest to the narrowest."""
     if not is_floating(example) or not example.size:

@@ -1,4 +1,7 @@
-"""Which cases there are for a reference: recipes crossed with shapes, layouts and ways of calling."""
+"""All the cases that there are for a reference: recipes crossed with shapes, layouts and ways of calling.
+
+Each is awkward in one way, or in its size and its values. `default.py` chooses among them, and combines them.
+"""
 
 import dataclasses
 import functools
@@ -7,8 +10,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from checks.cases import sizes
-from checks.cases.arrays import PADDED, Maker
-from checks.cases.shapes import listed, many_rows, odd_batch, tall, variations, wide
+from checks.cases.arrays import Maker
+from checks.cases.integers import PADDED
+from checks.cases.shapes import drawn_rows, listed, odd_batch, tall, variations, wide
 from checks.cases.sizes import Sizer, Variation
 from checks.core.case import EXAMPLE, PLAIN, SIZE_FAMILIES, STALE, families_of
 from checks.core.domains import Domain
@@ -46,6 +50,8 @@ class Scope:
     brief: bool = False  # one shape of each of the small families
     only_small: bool = False  # no large size, and no case that is about more than one call
     example_layouts: tuple[AnyLayout, ...] = ()
+    loops_in_python: bool = False  # if the reference loops at all
+    has_a_gpu_to_itself: bool = False  # so a default run may fill it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,77 +63,98 @@ class Entry:
     layouts: tuple[AnyLayout, ...] = ()
     cotangent_layout: Layout = Layout.DENSE
     draw: int = 0  # any other number gives other values
+    parts: tuple["Entry", ...] = ()  # simpler cases, which tell why this one does not pass
 
 
-def _name(*labels: str) -> str:
+def case_name(*labels: str) -> str:
     """`long.8195` and `nan.last` make `long+nan.8195.last`."""
     split = [label.replace("@", ".arg").partition(".") for label in labels]
-    families = [family for family, _, _ in split if family != PLAIN] or [PLAIN]
+    families = list(dict.fromkeys(family for family, _, _ in split if family != PLAIN)) or [PLAIN]
     return ".".join(["+".join(families), *(variant for _, _, variant in split if variant)])
 
 
 class CasePlan:
     def __init__(self, maker: Maker, scope: Scope, cost: Callable[[Shapes], Cost | None]) -> None:
-        self._maker, self._scope, self._cost = maker, scope, functools.cache(cost)
+        self.maker, self.scope, self.cost = maker, scope, functools.cache(cost)
         self._example = tuple(x.shape for x in maker.examples)
         self.spec = maker.spec
         if maker.examples and not scope.pinned and not self._within(sizes.SMALL_EXAMPLES).holds({}):
-            usual = self._within(sizes.USUAL).fitted({})
+            usual = self._within(sizes.USUAL).near_the_examples()
             if not self.spec.declared:
                 usual = self._as_equal_as_the_examples(usual)
             self.spec = dataclasses.replace(maker.spec, sizes=maker.spec.all_sizes(usual))
-        self._bases = scope.pinned or [self.spec.shapes()]
+        self.bases = scope.pinned or [self.spec.shapes()]
 
     def _as_equal_as_the_examples(self, usual: Sizes) -> Sizes:
         """A kernel may need equal lengths where its reference does not. That should fail a few cases, and not all."""
         given = self.spec.sizes
         varying = {*self.spec.batch, *self.spec.along, *self.spec.others}
         equal = {name: min(usual[own] for own in varying if given[own] == given[name]) for name in varying}
-        return {**usual, **equal} if self._cost(self.spec.shapes({**usual, **equal})) else usual
+        return {**usual, **equal} if self.cost(self.spec.shapes({**usual, **equal})) else usual
 
     def _within(self, budget: Cost, on_a_gpu: bool = False) -> Sizer:
         spec = self.spec
         smallest = dict.fromkeys((*spec.batch, *spec.along, *spec.others), 1)
-        if spec.stored and (least := self._cost(spec.shapes(smallest))):
+        least = None if spec.declared else self.cost(spec.shapes(smallest))
+        if least and not spec.stored:  # no other dimension shortens a loop that has to keep its length
+            budget = budget._replace(turns=max(budget.turns, least.turns))
+        elif least:
             budget = Cost(*(most + int(_BEYOND_THE_PARAMETERS * own) for most, own in zip(budget, least, strict=True)))
-        return Sizer(spec, self._cost, budget, on_a_gpu)
+        return Sizer(spec, self.cost, budget, on_a_gpu)
 
-    def _sizer(self, times: int = 1) -> Sizer:
-        return self._within(Cost(*(times * most for most in sizes.ON_THE_HOST)), self._scope.on_a_gpu)
+    def sizer(self, times: int = 1) -> Sizer:
+        return self._within(Cost(*(times * most for most in sizes.ON_THE_HOST)), self.scope.on_a_gpu)
+
+    @functools.cached_property
+    def roomy(self) -> Sizer:
+        return self.sizer(_ROOM_FOR_USUAL_SHAPES)
+
+    def affordable(self, variation: Variation) -> Variation:
+        """An op's usual shapes are so already."""
+        return variation._replace(shapes=self.roomy.within_budget(variation.shapes)) if self._example else variation
 
     def entries(self, only: Sequence[str] = (), skip: Sequence[str] = ()) -> Iterator[Entry]:
         """Those that are likeliest to kill a device come last.
 
         Sizes take time to choose, so families of them that `only` and `skip` rule out are left out already.
         """
-        scope = self._scope
-        for number, base in enumerate(self._bases):
-            yield from _numbered([*self._by_value(base), *self._by_layout(base)], number)
-        if self._example:
-            yield Entry(EXAMPLE, EXAMPLE, self._example, layouts=scope.example_layouts)
+        scope = self.scope
+        yield from self.example()
+        for number, base in enumerate(self.bases):
+            yield from self.numbered([*self.by_value(base), *self.by_layout(base)], number)
         if not scope.pinned:
             yield from self._at_sizes(self._variations(_possible_sizes(only, skip)))
         if not scope.only_small:
-            yield from self._by_call(self._bases[0])
-            for number, base in enumerate(self._bases):
-                yield from _numbered(self._by_offset(base), number)
+            yield from self.by_call()
+            for number, base in enumerate(self.bases):
+                yield from self.numbered(self.by_offset(base), number)
         if not scope.pinned and ("giant" in only or scope.effort is Effort.THOROUGH):
-            yield from self._at_sizes(self._sizer().giant())
+            yield from self._at_sizes(self.sizer().giant())
+
+    def example(self) -> list[Entry]:
+        return [Entry(EXAMPLE, EXAMPLE, self._example, layouts=self.scope.example_layouts)] if self._example else []
+
+    def full(self) -> list[Variation]:
+        return [Variation("full", "", self._example)] if self._example else []
+
+    def giant_of_few_rows(self) -> Iterator[Variation]:
+        return self._within(sizes.ON_A_GPU, on_a_gpu=True).giant_of_few_rows()
+
+    @staticmethod
+    def numbered(entries: Iterable[Entry], number: int) -> Iterator[Entry]:
+        """For the pinned shapes of this number."""
+        for entry in entries:
+            parts = tuple(CasePlan.numbered(entry.parts, number))
+            yield dataclasses.replace(entry, name=f"{entry.name}.shape{number}", parts=parts) if number else entry
 
     def _variations(self, possible: set[str]) -> Iterator[Variation]:
-        scope, sizer = self._scope, self._sizer()
-        if self._example and not scope.only_small:
-            yield Variation("full", "", self._example)
-        if scope.effort is Effort.QUICK:
-            if possible:
-                yield from self._quick(sizer)
-            return
-        roomy = self._sizer(_ROOM_FOR_USUAL_SHAPES)
-        for family, variant, shapes in variations(self.spec, scope.brief):
-            if family in possible:
-                yield Variation(family, variant, roomy.within_budget(shapes) if self._example else shapes)
-        if not scope.only_small:
-            yield from self._large_variations(possible, sizer, roomy)
+        if not self.scope.only_small:
+            yield from self.full()
+        for variation in itertools.starmap(Variation, variations(self.spec, self.scope.brief)):
+            if variation.family in possible:
+                yield self.affordable(variation)
+        if not self.scope.only_small:
+            yield from self._large_variations(possible, self.sizer(), self.roomy)
 
     def _large_variations(self, possible: set[str], sizer: Sizer, roomy: Sizer) -> Iterator[Variation]:
         if "tall" in possible and self._example and self.spec.batch != self.spec.along:
@@ -143,34 +170,29 @@ class CasePlan:
             yield from sizer.tiled()
         if "huge" in possible:
             yield from sizer.huge()
-        if "huge" in possible and self._scope.effort is Effort.THOROUGH:
-            yield from self._sizer(sizes.THOROUGH).vast()
-
-    def _quick(self, sizer: Sizer) -> list[Variation]:
-        """With the usual shape and the examples', these make three. One is ragged, and one has powers of two."""
-        firsts: dict[str, Variation] = {}
-        for variation in (*sizer.tiled(), *itertools.starmap(Variation, variations(self.spec, brief=True))):
-            firsts.setdefault(variation.family, variation)
-        chosen = [firsts.get("tiled") or firsts["long"], *filter(None, [firsts.get("powers")])]
-        return chosen if self._example in ((), self._bases[0]) else chosen[:1]
+        if "huge" in possible and self.scope.effort is Effort.THOROUGH:
+            yield from self.sizer(sizes.THOROUGH).vast()
 
     def _at_sizes(self, found: Iterable[Variation]) -> Iterator[Entry]:
-        seen = set(self._bases)
+        seen = set(self.bases)
         for variation in found:
             if variation.shapes not in seen:
                 seen.add(variation.shapes)
-                for recipe in self._recipes_at(variation):
-                    yield Entry(_name(f"{variation.family}.{variation.variant}", recipe), recipe, variation.shapes)
+                yield from (self.at_size(variation, recipe) for recipe in self.recipes_at(variation))
 
-    def _by_value(self, shapes: Shapes) -> Iterator[Entry]:
+    @staticmethod
+    def at_size(variation: Variation, recipe: str) -> Entry:
+        return Entry(case_name(f"{variation.family}.{variation.variant}", recipe), recipe, variation.shapes)
+
+    def by_value(self, shapes: Shapes) -> Iterator[Entry]:
         size = max(1, *map(math.prod, shapes))
         parts = min(math.ceil(_SPECIAL_VALUES / size), _MOST_PARTS) if self.spec.pointwise else 1
-        for recipe in self._maker.recipes():
-            yield Entry(_name(recipe), recipe, shapes)
+        for recipe in self.maker.recipes():
+            yield Entry(case_name(recipe), recipe, shapes)
             for part in range(1, parts):
-                yield Entry(f"{_name(recipe)}.{part}", recipe, shapes, part)
+                yield Entry(f"{case_name(recipe)}.{part}", recipe, shapes, part)
 
-    def _recipes_at(self, variation: Variation) -> Sequence[str]:
+    def recipes_at(self, variation: Variation) -> Sequence[str]:
         family = variation.family
         wanted = _ALONG_A_HUGE_ROW if variation.is_along else _AT_SIZE.get(family, (PLAIN,))
         if variation.is_along and not self.spec.declared and self._has_a_half_type:
@@ -184,14 +206,14 @@ class CasePlan:
         is_very_long = max((n for shape in variation.shapes for n in shape), default=0) > _VERY_LONG
         if is_very_long and len(wanted) > 1 and family not in ("huge", "full"):
             wanted = wanted[1:2]
-        return [recipe for recipe in wanted if self.spec.pointwise or recipe in self._maker.recipes()]
+        return [recipe for recipe in wanted if self.spec.pointwise or recipe in self.maker.recipes()]
 
     @property
     def _has_a_half_type(self) -> bool:
-        return any(is_floating_dtype(dtype) and dtype.itemsize == 2 for dtype in self._maker.dtypes)
+        return any(is_floating_dtype(dtype) and dtype.itemsize == 2 for dtype in self.maker.dtypes)
 
-    def _by_layout(self, shapes: Shapes) -> Iterator[Entry]:
-        if not self._scope.strided:
+    def by_layout(self, shapes: Shapes) -> Iterator[Entry]:
+        if not self.scope.strided:
             return
         rank, layouts = self._rank(shapes), [Layout.STEPPED]
         if rank > 1:
@@ -205,7 +227,8 @@ class CasePlan:
                 layout = Layout.TRANSPOSED if len(shape) > 1 else Layout.STEPPED
                 yield Entry(f"strided.arg{i}", PLAIN, shapes, layouts=_only(shapes, i, layout))
         for i, arg in enumerate(self.spec.arg_list):
-            has_a_structure = self.spec.domains.get(i, Domain()).structure or (self.spec.arrange and self.spec.whole)
+            domain = self.spec.domains.get(i, Domain())
+            has_a_structure = domain.structure or domain.fixed or (self.spec.arrange and self.spec.whole)
             can_repeat = i in arguments and i not in self.spec.written and not has_a_structure
             if can_repeat and (self.spec.declared or arg.floating):
                 yield Entry(f"broadcast.arg{i}", PLAIN, shapes, layouts=_only(shapes, i, Layout.REPEATED_FIRST))
@@ -214,11 +237,11 @@ class CasePlan:
         if rank > 1:
             yield Entry("broadcast.last.cotangent", PLAIN, shapes, cotangent_layout=Layout.REPEATED_LAST)
 
-    def _by_offset(self, shapes: Shapes) -> Iterator[Entry]:
-        if not self._scope.strided:
+    def by_offset(self, shapes: Shapes) -> Iterator[Entry]:
+        if not self.scope.strided:
             return
         yield from self._both_ways("offset.aligned", shapes, Layout.SHIFTED)
-        if self._scope.effort is Effort.THOROUGH:
+        if self.scope.effort is Effort.THOROUGH:
             for i in (i for i, shape in self._arguments(shapes).items() if shape and shape[0] > 1):
                 yield Entry(f"strided+offset.far.arg{i}", PLAIN, shapes, layouts=_only(shapes, i, Layout.FAR))
         yield from self._both_ways("offset.odd", shapes, Layout.UNALIGNED)
@@ -237,23 +260,33 @@ class CasePlan:
         yield Entry(name, PLAIN, shapes, layouts=layouts)
         yield Entry(f"{name}.cotangent", PLAIN, shapes, cotangent_layout=layout)
 
-    def _by_call(self, shapes: Shapes) -> Iterator[Entry]:
-        """`kernels.state` knows what to do with each. Their many runs need a shape that the host can judge."""
-        shapes = self._sizer().within_budget(shapes) if not self._scope.pinned else shapes
-        names = ["overlapped", "refilled", "twice", "pooled", "alone", "repeated"]
-        if self._scope.strided:
+    def by_call(self, many_rows: Shapes | None = None) -> Iterator[Entry]:
+        """`kernels.state` knows what to do with each. Their many runs need a shape that the host can judge.
+
+        With `many_rows`, that shape serves those that need more than the usual one.
+        """
+        shapes = self.bases[0] if self.scope.pinned else self.sizer().within_budget(self.bases[0])
+        names = ["overlapped", "refilled", "twice", "pooled"]
+        if many_rows is None:
+            names += ["alone", "repeated"]
+        if self.scope.strided:
             names.append("twice+strided")
         differentiated = [i for i, arg in enumerate(self.spec.arg_list) if arg.floating]
         if len(differentiated) > 1:
-            frozen = [i for i in differentiated if i not in self.spec.stored] + list(self._maker.trained[:_MOST_FROZEN])
+            frozen = [i for i in differentiated if i not in self.spec.stored] + list(self.maker.trained[:_MOST_FROZEN])
             names += [f"frozen.arg{i}" for i in frozen]
-        if self._scope.on_a_gpu:
+        if self.scope.on_a_gpu:
             names.append("streams")
         yield from (Entry(name, PLAIN, shapes) for name in names)
         if self.spec.draws_a_mask(len(self.spec.args)):
-            yield Entry("independent", PLAIN, shapes if self._scope.pinned else many_rows(self.spec))
-        if self._scope.on_a_gpu and not self._scope.pinned and self._scope.effort is not Effort.QUICK:
-            yield Entry("repeated.wide", PLAIN, self._sizer().within_budget(wide(self.spec)))
+            yield Entry("independent", PLAIN, shapes if self.scope.pinned else drawn_rows(self.spec))
+        if many_rows is not None:
+            yield Entry("alone.ragged", PLAIN, many_rows)
+            yield (
+                Entry("repeated.ragged", PLAIN, many_rows) if self.scope.on_a_gpu else Entry("repeated", PLAIN, shapes)
+            )
+        elif self.scope.on_a_gpu and not self.scope.pinned:
+            yield Entry("repeated.wide", PLAIN, self.sizer().within_budget(wide(self.spec)))
 
 
 def _possible_sizes(only: Sequence[str], skip: Sequence[str]) -> set[str]:
@@ -262,11 +295,6 @@ def _possible_sizes(only: Sequence[str], skip: Sequence[str]) -> set[str]:
     if not only or any("." not in name and families_of(name) <= _VALUES_AT_SIZE for name in only):
         return possible
     return possible & set().union(*map(families_of, only))
-
-
-def _numbered(entries: Iterable[Entry], number: int) -> Iterator[Entry]:
-    """For the pinned shapes of this number."""
-    return (dataclasses.replace(entry, name=f"{entry.name}.shape{number}") if number else entry for entry in entries)
 
 
 def _only(shapes: Shapes, position: int, layout: Layout) -> tuple[Layout, ...]:

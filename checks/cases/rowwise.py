@@ -7,9 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from checks.cases.numbers import LARGEST, magnitudes, signs, smallest_ordinary
+from checks.core.case import NOISE
 from checks.core.formats import Format
 
 _MANY = 0.4  # the share of the elements that a random mask hides, or that are zeros
+_LEADS = (2.8, 7.4)  # of a confident score, beyond the logarithm of its row's length. The other scores add 0.5 to that.
+CONFIDENT = "confident"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,11 +71,25 @@ def hidden(r: RowMaker, pattern: str) -> np.ndarray:
     return (r.rng.random(r.shape) < _MANY) & ~r.somewhere()
 
 
+def confident(r: RowMaker, chosen: np.ndarray) -> np.ndarray:
+    """Scores whose softmax leaves from a tenth to a thousandth to all but the `chosen` one, as in a trained model."""
+    lead = math.log(max(r.length, 1)) + r.per_row(lambda shape: r.rng.uniform(*_LEADS, shape))
+    return np.where(chosen, lead, r.normal())
+
+
 RECIPES: dict[str, Callable[[RowMaker], np.ndarray]] = {
     "random": lambda r: r.normal(),
     "random.rising": lambda r: r.normal() + 12 * r.place() / max(r.length, 1) - 6,  # later blocks raise a running max
+    NOISE: lambda r: r.normal(),
     "small.1e-3": lambda r: 1e-3 * r.normal(),  # where an eps matters
     "small.1e-7": lambda r: 10 * smallest_ordinary(r.dtype) * r.normal(),
+    # With those around them, a ladder: code that picks a branch by the size of its whole input meets each branch.
+    "small.1e-2": lambda r: 1e-2 * r.normal(),
+    "small.3e-2": lambda r: 3e-2 * r.normal(),
+    "small.1e-1": lambda r: 1e-1 * r.normal(),
+    "small.3e-1": lambda r: 3e-1 * r.normal(),
+    "large.3": lambda r: 3 * r.normal(),
+    "large.10": lambda r: 10 * r.normal(),
     "large.30": lambda r: 30 * r.normal(),
     "large.300": lambda r: 300 * r.normal(),
     "large.1e4": lambda r: r.rng.uniform(-LARGEST, LARGEST, r.shape),
@@ -93,6 +110,7 @@ RECIPES: dict[str, Callable[[RowMaker], np.ndarray]] = {
     "one_sign.positive": lambda r: r.rng.uniform(0.5, 1.5, r.shape),
     "one_sign.negative": lambda r: -r.rng.uniform(2, 5, r.shape),
     "one_sign.far": lambda r: -r.rng.uniform(0.5, 1, r.shape) * LARGEST,  # below any finite stand-in for -inf
+    CONFIDENT: lambda r: confident(r, r.somewhere()),
     "nan": lambda r: r.with_value(np.nan, r.chosen_rows() & r.somewhere()),
     "nan.first": lambda r: r.with_value(np.nan, r.chosen_rows() & (r.place() == 0)),
     "nan.last": lambda r: r.with_value(np.nan, r.chosen_rows() & (r.place() == r.length - 1)),

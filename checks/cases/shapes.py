@@ -8,8 +8,8 @@ from typing import Any
 from checks.core.errors import UsageError
 from checks.core.spec import Shapes, Spec
 
-_TALL = 4099  # rows: a prime just above 2^12, where a half-type sum over the batch has long since stalled
-_LONG = 8195  # just above the largest usual block
+TALL = 4099  # rows: a prime just above 2^12, where a half-type sum over the batch has long since stalled
+LONG = 8195  # just above the largest usual block
 _RACING_ROWS = 64
 _DRAWN_ROWS, _DRAWN_COLUMNS = 128, 1024  # whole tiles, and more than 2^16 elements, after which a counter may wrap
 _ODD_ROWS = 43  # a prime, which leaves a remainder however a kernel divides its batch
@@ -51,10 +51,10 @@ def variations(spec: Spec, brief: bool) -> Iterator[tuple[str, str, Shapes]]:
         yield "single", "along", _shapes(spec, along=1)
     for length, count, other in _RAGGED[kept]:
         yield "ragged", str(length), _shapes(spec, along=length, batch=count, others=other)
-    for length in sorted({min(spec.longest, _LONG), spec.longest})[kept]:
+    for length in sorted({min(spec.longest, LONG), spec.longest})[kept]:
         yield "long", str(length), _shapes(spec, along=length, batch=2, others=2)
     if spec.batch != spec.along:
-        yield tall(spec, min(_TALL, spec.longest))
+        yield tall(spec, min(TALL, spec.longest))
 
 
 def listed(spec: Spec) -> Iterator[tuple[str, int]]:
@@ -69,7 +69,7 @@ def odd_batch(spec: Spec) -> Shapes:
     return spec.shapes(dict.fromkeys(spec.batch, _ODD_ROWS))
 
 
-def tall(spec: Spec, rows: int = _TALL) -> tuple[str, str, Shapes]:
+def tall(spec: Spec, rows: int = TALL) -> tuple[str, str, Shapes]:
     return "tall", str(rows), _shapes(spec, batch=rows, along=8, others=2)
 
 
@@ -80,7 +80,7 @@ def wide(spec: Spec) -> Shapes:
     return _shapes(spec, along=_RAGGED[-1][0], batch=_RACING_ROWS)
 
 
-def many_rows(spec: Spec) -> Shapes:
+def drawn_rows(spec: Spec) -> Shapes:
     if spec.batch == spec.along:
         is_a_vector = len(spec.arg_list[0].dims.split()) == 1
         return spec.shapes(dict.fromkeys(spec.along, _DRAWN_ROWS * _DRAWN_COLUMNS if is_a_vector else _DRAWN_ROWS))

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from checks.cases.arrays import within_bounds
 from checks.cases.blocks import Repeated
 from checks.cases.domains import with_structure
+from checks.cases.integers import within_bounds
 from checks.cases.suite import Suite
 from checks.core.case import Case
 from checks.core.formats import is_floating

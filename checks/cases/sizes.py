@@ -14,12 +14,14 @@ VAST = 2**20 + 7  # rows of a long accumulation, for a thorough run
 GIANT = 2**31 + 2**22  # elements, where 32-bit offsets wrap
 _GRID_LIMIT = 2**16
 _GIANT_ROW = 1024
-_STRETCH = 3  # times the budget, if all other dimensions have given way already
+_MOST_GIANT_ROWS = 2**12  # of a batch of sequences. Times the heads, they still fit on any axis of a grid.
+STRETCH = 3  # times the budget, if all other dimensions have given way already
 _STEP_DOWN = 4  # a size that costs too much is divided by this, to a power of two, which strict kernels take too
 _PAST_A_TILE = (264, 280, 296, 312)  # each ends in part of a tile, yet is aligned as most kernels insist
 _POWER, _LONG_POWER = 512, 4096
 _MANY_ROWS = 64  # enough to show an error of 1% in a path that only long rows take
 _SMALLEST_TILE = 16  # of a tensor core
+_USUAL_TILE = 64
 # Kernels may not compile below a tile, and among thousands of very short rows some are nearly constant by chance.
 _FLOORS = (_SMALLEST_TILE, _SMALLEST_TILE // 2, 1)
 _GROUPINGS = ((4, 2), (6, 2), (8, 2), (4, 1))  # a dimension, and the one that groups of it share
@@ -39,7 +41,7 @@ class Variation(NamedTuple):
     is_along: bool = False  # it is a row that is long
 
 
-def _in_a_case_name(dimension: str) -> str:
+def in_a_case_name(dimension: str) -> str:
     return re.sub(r"\W", "", dimension).lower()
 
 
@@ -64,9 +66,10 @@ class Sizer:
         """Which dimensions give way, and how far, in the order in which they do."""
         spec = self.spec
         yield spec.batch, _SMALLEST_TILE // 2
-        yield [*self._varying, *spec.widths], _SMALLEST_TILE
+        yield self._varying, _SMALLEST_TILE
         yield [*spec.batch, *spec.others], 2
         yield spec.batch, 1
+        yield spec.widths, _SMALLEST_TILE
         yield spec.along, 2
         yield spec.others, 1
         if not self.on_a_gpu:  # a GPU kernel is seldom compiled for a width below a tile
@@ -100,6 +103,22 @@ class Sizer:
         floor = self.floor if name not in self.spec.batch and self.spec.sizes[name] >= self.floor else 1
         return max(floor, self.spec.nearest_size(name, 1))
 
+    def near_the_examples(self) -> Sizes:
+        """Fitted, in powers of two. While anything else can give way, heads keep their size and lengths fill a tile."""
+        spec = self.spec
+        roomy = dataclasses.replace(self, budget=self.times(STRETCH).budget._replace(turns=self.budget.turns))
+        heads = [
+            name for arg in spec.arg_list for name in arg.dims.split()[-1:] if name in (*spec.widths, *spec.modest)
+        ]
+        for floor, kept in ((_USUAL_TILE, heads), (_SMALLEST_TILE, heads), (1, heads), (1, [])):
+            found = dict(dataclasses.replace(self, floor=floor).fitted({}, kept))
+            for name, n in found.items():
+                if n < spec.sizes[name]:  # two rows are the fewest that a kernel can mix up
+                    found[name] = max(1 << n.bit_length() - 1, 2)
+            if roomy.holds(found):
+                return found
+        return self.fitted({})
+
     def within_budget(self, shapes: Shapes) -> Shapes:
         sizes = self.spec.sizes_of(shapes)
         return shapes if sizes is None else self.spec.shapes(self.fitted(self._leading(sizes)))
@@ -107,7 +126,7 @@ class Sizer:
     def _leading(self, sizes: Sizes) -> Sizes:
         return {name: n for name, n in sizes.items() if name not in self.spec.shared}
 
-    def _times(self, factor: float) -> "Sizer":
+    def times(self, factor: float) -> "Sizer":
         return dataclasses.replace(self, budget=Cost(*(int(factor * most) for most in self.budget)))
 
     def holds(self, sizes: Sizes) -> bool:
@@ -125,7 +144,7 @@ class Sizer:
 
     def _longest(self, name: str, size: int) -> Shapes | None:
         """With this dimension as near to `size` as the work allows."""
-        limits = [self._times(_STRETCH)]
+        limits = [self.times(STRETCH)]
         if self.on_a_gpu:
             limits.append(dataclasses.replace(self, budget=ON_A_GPU))
         while size > max(self.spec.sizes[name], _PAST_A_TILE[0]):
@@ -134,13 +153,13 @@ class Sizer:
             size = 2 ** (size.bit_length() - 1) // _STEP_DOWN
         return None
 
-    def huge(self) -> Iterator[Variation]:
-        for name in self._varying:
+    def huge(self, names: Sequence[str] = ()) -> Iterator[Variation]:
+        for name in names or self._varying:
             is_along = name in self.spec.along
             if is_along and self.spec.longest > _GRID_LIMIT:
                 continue  # the family `long` goes that far already
             if shapes := self._longest(name, HUGE_ROW if is_along else HUGE):
-                yield Variation("huge", _in_a_case_name(name), shapes, is_along)
+                yield Variation("huge", in_a_case_name(name), shapes, is_along)
 
     def vast(self) -> Iterator[Variation]:
         for name in self.spec.batch:
@@ -151,14 +170,14 @@ class Sizer:
         """As many dimensions as the work allows. A batch, and then the usually short ones, are least likely tiled."""
         spec = self.spec
         names = sorted(self._varying, key=lambda name: (name in spec.batch, -spec.sizes[name]))
-        names = [name for name in names if self._excess({name: lengths[0]}) is not None]
+        names = [name for name in names if name not in spec.modest and self._excess({name: lengths[0]}) is not None]
         for count in range(min(len(names), len(lengths)), 0, -1):
-            if shapes := self._affordable(dict(zip(names[:count], lengths, strict=False)), [self._times(_STRETCH)]):
+            if shapes := self._affordable(dict(zip(names[:count], lengths, strict=False)), [self.times(STRETCH)]):
                 return shapes
         return None
 
     def tiled(self) -> Iterator[Variation]:
-        roomy = self._times(_STRETCH) if self.on_a_gpu else self
+        roomy = self.times(STRETCH) if self.on_a_gpu else self
         for number, tile in enumerate(self.spec.tiles):
             family = "powers" if all(n.bit_count() == 1 for n in tile.values()) else "tiled"
             yield Variation(family, str(number), self.spec.shapes(roomy.fitted(tile, tile)))
@@ -173,7 +192,7 @@ class Sizer:
             yield Variation("powers", "along", self.spec.shapes(sizes))
 
     def listed(self, name: str, size: int) -> Variation:
-        variant = f"{_in_a_case_name(name)}.{size}"
+        variant = f"{in_a_case_name(name)}.{size}"
         return Variation("listed", variant, self.spec.shapes(self.fitted({name: size}, [name])))
 
     def grouped(self) -> Iterator[Variation]:
@@ -182,11 +201,37 @@ class Sizer:
                 sizes = self.fitted({name: whole, shared: groups}, [name])
                 yield Variation("grouped", f"{whole}by{groups}", self.spec.shapes(sizes))
 
-    def giant(self) -> Iterator[Variation]:
+    def giant(self, start: Sizes | None = None) -> Iterator[Variation]:
+        """The batch grows, from the usual sizes or from these."""
         spec = self.spec
         for name in spec.batch[:1]:
-            sizes = {own: _GIANT_ROW for own in spec.along if len(spec.sizes) == 2 and self._excess({own: _GIANT_ROW})}
-            one, two = (list(map(math.prod, spec.shapes({**sizes, name: n}))) for n in (_POWER, 2 * _POWER))
-            row = max(b - a for a, b in zip(one, two, strict=True)) // _POWER
-            if row:
-                yield Variation("giant", "", spec.shapes({**sizes, name: math.ceil(GIANT / row)}))
+            rows = {own: _GIANT_ROW for own in spec.along if len(spec.sizes) == 2 and self._excess({own: _GIANT_ROW})}
+            sizes = {**rows, **(start or {})}
+            if count := self._giant_batch(sizes):
+                yield Variation("giant", "", spec.shapes({**sizes, name: count}))
+
+    def _giant_batch(self, sizes: Sizes) -> int:
+        """0 if no argument grows with it."""
+        name = self.spec.batch[0]
+        one, two = (list(map(math.prod, self.spec.shapes({**sizes, name: n}))) for n in (_POWER, 2 * _POWER))
+        row = max(b - a for a, b in zip(one, two, strict=True)) // _POWER
+        return math.ceil(GIANT / row) if row else 0
+
+    def giant_of_few_rows(self) -> Iterator[Variation]:
+        """Its lengths grow first, while one row holds the budget. A failed launch would hide an offset that wraps."""
+        spec = self.spec
+        if not spec.batch or len(spec.sizes) <= 2:
+            yield from self.giant()
+            return
+        sizes = {
+            name: spec.sizes[name] for name in (*spec.along, *spec.others) if name not in (*spec.modest, *spec.batch)
+        }
+        growing = list(sizes)
+        while growing and self._giant_batch(sizes) > _MOST_GIANT_ROWS:
+            name = min(growing, key=lambda name: (name not in spec.along and bool(spec.tiles), sizes[name]))
+            grown = {**sizes, name: spec.nearest_size(name, 2 * sizes[name])}
+            if grown != sizes and grown[name] <= _GIANT_ROW and self.holds({**grown, spec.batch[0]: 1}):
+                sizes = grown
+            else:
+                growing.remove(name)
+        yield from self.giant(sizes)

@@ -2,22 +2,25 @@
 
 import dataclasses
 import functools
+import itertools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from checks.cases.arrays import EXTREME, Maker
 from checks.cases.blocks import argument_blocks, direction_block, repeated
+from checks.cases.default import DefaultPlan
 from checks.cases.numbers import direction
 from checks.cases.plan import CasePlan, Entry, Scope
-from checks.core.case import EXAMPLE, PLAIN, Case, Like, families_of, matches
+from checks.core.case import EXAMPLE, PLAIN, SIZE_FAMILIES, Case, Like, families_of, matches
 from checks.core.domains import Domain
 from checks.core.errors import UsageError
 from checks.core.formats import is_floating, narrow
 from checks.core.layouts import Layout, fit_values
 from checks.core.spec import Cost, Shapes, Spec
+from checks.core.words import Effort
 from refops.toolkit import widen
 
 
@@ -63,7 +66,46 @@ class Suite:
         return [entry.name for entry in self.plan.entries(only)]
 
     def entries(self, only: Sequence[str] = (), skip: Sequence[str] = ()) -> Iterator[Entry]:
-        for entry in self.plan.entries(only, skip):
+        """All that there are, or those that are asked for. One of the default run's own is found by its full name."""
+        names = {name for name in only if "." in name}
+        for entry in self._possible(self.plan.entries(only, skip), only, skip):
+            names.discard(entry.name)
+            yield entry
+        for entry in _with_their_parts(DefaultPlan(self.plan).entries()) if names else ():
+            if entry.name in names:
+                names.remove(entry.name)
+                yield from self._possible([dataclasses.replace(entry, parts=())], (), skip)
+            if not names:
+                return
+
+    def planned(self, only: Sequence[str] = (), skip: Sequence[str] = ()) -> Iterator[Entry]:
+        """Those of a run, at its effort. A thorough one begins as a default one does."""
+        effort = self.scope.effort
+        if only or self.scope.only_small:
+            entries = self.entries(only, skip)
+            if effort is Effort.QUICK and only:
+                return self._at_a_quick_runs_shapes(entries, only)
+            return entries
+        entries = self.without(DefaultPlan(self.plan).entries(), skip)
+        return iter(_each_once(entries, self.entries(only, skip))) if effort is Effort.THOROUGH else entries
+
+    def _at_a_quick_runs_shapes(self, entries: Iterable[Entry], only: Sequence[str]) -> Iterator[Entry]:
+        """Or those that are asked for by their size."""
+        shapes = {entry.shapes for entry in self.planned()}
+        sized = [name for name in only if families_of(name) & SIZE_FAMILIES]
+        return (entry for entry in entries if entry.shapes in shapes or matches(entry.name, sized))
+
+    def without(self, entries: Iterable[Entry], skip: Sequence[str]) -> Iterator[Entry]:
+        """Where a case, or one of the ways that it combines, cannot be run or is to be skipped, its parts stand in."""
+        for entry in entries:
+            ways = [entry, *(part for part in entry.parts if part.shapes == entry.shapes)]
+            if len(list(self._possible(ways, (), skip))) == len(ways):
+                yield entry
+            else:
+                yield from self.without(entry.parts, skip)
+
+    def _possible(self, entries: Iterable[Entry], only: Sequence[str], skip: Sequence[str]) -> Iterator[Entry]:
+        for entry in entries:
             if (only and not matches(entry.name, only)) or matches(entry.name, skip):
                 continue
             is_allowed = entry.shapes in self.pinned or self.allows(entry.shapes)
@@ -108,8 +150,6 @@ class Suite:
             extreme -= {"range", "inf"}
         elif self.spec.c99 and len(dtypes) == 1:  # for a complex power the phase is noise long before the range ends
             extreme -= {"range"}
-        if self.spec.marks_are_extreme:
-            extreme.add("ignored")
         return bool(families_of(name) & extreme)
 
     def _along_the_structure(self, position: int, tangent: Any) -> Any:
@@ -135,3 +175,17 @@ class Suite:
         ]
         operands = tuple(arrays), tuple(cotangents), tuple(tangents)
         return Case(entry.name, *operands, self._is_extreme(entry.name), entry.layouts, entry.cotangent_layout)
+
+
+def _with_their_parts(entries: Iterable[Entry]) -> Iterator[Entry]:
+    for entry in entries:
+        yield entry
+        yield from _with_their_parts(entry.parts)
+
+
+def _each_once(first: Iterable[Entry], second: Iterable[Entry]) -> list[Entry]:
+    """Those that are likeliest to kill a device stay last."""
+    found = {entry.name: entry for entry in itertools.chain(first, second)}
+    return sorted(
+        found.values(), key=lambda entry: [bool(families_of(entry.name) & {own}) for own in ("giant", "offset")]
+    )

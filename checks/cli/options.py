@@ -8,7 +8,7 @@ from absl import flags
 
 import refops
 from checks.cli.values import read_params, read_shapes, read_shard, read_sizes, read_words, read_writes
-from checks.core.arguments import checked_order, checked_seed, find_op, parse_effort
+from checks.core.arguments import checked_order, checked_seed, deadline_after, find_op, parse_effort
 from checks.core.case import parse_cases
 from checks.core.devices import parse_device
 from checks.core.errors import UsageError
@@ -50,8 +50,8 @@ def _flags() -> flags.FlagValues:
         "framework": "The framework of your kernel. Default: the one that it imports.",
         "params": 'The parameters of the reference, such as "axis=-1, keepdims=True".',
         "shapes": 'The only shapes to use, such as "(4, 128)" or "[(4, 128), (128,)]".',
-        "precision": "tf32, float16, bfloat16 or fast_accum, if the subject is meant to lose precision so.",
-        "effort": "quick for three shapes; thorough for offsets and sizes above 2^31 too. Default: default.",
+        "precision": "tf32, float16, bfloat16, fast_accum or a relative error, if the subject is meant to have it.",
+        "effort": "quick for three shapes, default for about ten, thorough for every case by itself.",
         "known": "A TOML file of known findings, which do not count as failures.",
         "baseline": "An earlier JSON report. Only what is new, worse or no longer checked since then fails.",
         "shard": "i/n: run the i-th of n parts of the work, counting from 1.",
@@ -82,6 +82,8 @@ def _flags() -> flags.FlagValues:
     flags.DEFINE_integer("workers", None, "Processes to run at once. Default: one per core.", 1, flag_values=values)
     text = "Seconds until one call or import counts as hung. Default: 120; with --problem, 600 for each whole problem."
     flags.DEFINE_float("timeout", USUAL_TIMEOUT, text, 0.1, flag_values=values)
+    text = "Seconds after which each kernel gets no further case than its first."
+    flags.DEFINE_float("budget", None, text, 0, flag_values=values)
     values.set_gnu_getopt()
     return values
 
@@ -109,6 +111,7 @@ class Options:
     precision: Format | None
     seed: int
     effort: Effort
+    deadline: float
     shard: tuple[int, int]
     writes: tuple[str | int, ...]
     sizes: Any
@@ -198,6 +201,7 @@ def checked(values: flags.FlagValues) -> Options:
         precision=parse_precision(values.precision),
         seed=checked_seed(values.seed),
         effort=parse_effort(values.effort or Effort.DEFAULT),
+        deadline=deadline_after(values.budget),
         shard=read_shard(values.shard or "1/1"),
         writes=read_writes(values.writes),
         sizes=None if values.sizes is None else read_sizes(values.sizes),

@@ -61,6 +61,7 @@ def _job(options: Options, framework: str, dtype: str | None, **fields: Any) -> 
         precision=options.precision,
         seed=options.seed,
         effort=options.effort,
+        deadline=options.deadline,
         sweep=options.flags.sweep,
         brief=brief,
         writes=options.writes,

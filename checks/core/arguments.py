@@ -1,5 +1,8 @@
 """Checks on the arguments that several entry points share."""
 
+import math
+import numbers
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -58,3 +61,12 @@ def find_op(name: str) -> refops.Op:
     if key not in refops.OPS:
         raise unknown("op", name, refops.OPS, "`refops --list` shows them all")
     return refops.OPS[key]
+
+
+def deadline_after(budget: Any) -> float:
+    """By the system's clock, which worker processes share."""
+    if budget is None:
+        return math.inf
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not float(budget) >= 0:
+        raise UsageError(f"`budget` is a number of seconds, such as 20, not {budget!r}.")
+    return time.time() + float(budget)

@@ -28,7 +28,7 @@ class Role(enum.Enum):
 class Slot:
     """The place of an array that is no argument, such as a module's parameter or buffer."""
 
-    name: str  # as the function's `Bound` calls it
+    name: str  # as the function's `Bound` calls it. Empty if it has no such array, though its reference has.
     axes: tuple[int, ...] | None = None  # how the array is transposed for it
     is_compared: bool = True  # if the reference writes to it. A JAX module's new state cannot be seen.
 
@@ -133,7 +133,7 @@ class Call:
         return {leaf.name: leaf.value for leaf in self.leaves if leaf.role is Role.SETTING and not leaf.slot}
 
     def in_slots(self, arrays: Sequence[Any]) -> list[tuple[Slot, Any]]:
-        return [(slot, arrays[i]) for i, slot in self.slots.items()]
+        return [(slot, arrays[i]) for i, slot in self.slots.items() if slot.name]
 
     def rebuild(
         self, arrays: Sequence[Any], setting: Callable[[Any], Any] = lambda value: value
@@ -167,3 +167,8 @@ def argument_names(function: Any, count: int, unnamed: str) -> list[str]:
     except (TypeError, ValueError):  # built-in functions have no signature
         names = []
     return [names[i] if i < len(names) else unnamed.format(i) for i in range(count)]
+
+
+def the_reference(name: str) -> str:
+    """How a sentence begins that is about the reference of this name."""
+    return "The reference" if name in ("reference", "<lambda>") else f"The reference {name}"

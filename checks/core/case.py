@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from checks.core.errors import unknown
 from checks.core.layouts import AnyLayout, Layout
-from checks.core.words import Quantity
+from checks.core.words import Quantity, Reach
 
 FAMILIES = {
-    "random": "normally distributed values",
+    "random": "random values: normally distributed, or spread as the examples' are",
     "example": "the example arguments as given",
     "parameters": "other values in a module's parameters",
+    "buffers": "other values in a module's fresh buffers, such as running statistics",
     "small": "magnitudes down to 1e-8",
     "large": "magnitudes up to 1e4",
     "zeros": "zeros of either sign, zero rows, all zeros",
@@ -27,6 +28,10 @@ FAMILIES = {
     "constant": "constant rows",
     "masked": "-inf or False masks, whole leading blocks too",
     "ignored": "ignored labels",
+    "confident": "rows in which one score, the label's if there is one, is far above the others",
+    "shuffled": "positions, indices and tables in another order",
+    "shifted": "positions that start later",
+    "shortened": "lengths that are shorter than the examples'",
     "stale": "NaN in the slots of a cache that hold no token",
     "outlier": "one element that dwarfs its block",
     "decay": "a state that lasts long, or is soon forgotten",
@@ -57,16 +62,22 @@ FAMILIES = {
     "inf": "infinities (ordinary for the C99 functions, else extreme)",
     "range": "the whole normal range (ordinary for the C99 functions, else extreme)",
     "subnormal": "subnormal numbers (extreme)",
-    "giant": "more than 2^31 elements (GPU only; in a thorough run, or when asked for by name)",
+    "giant": "more than 2^31 elements (GPU only)",
 }
 _ALIASES = {"size_1": "single", "size1": "single", "zero": "zeros", "tie": "ties", "kink": "kinks", "mask": "masked"}
 PLAIN = "random"  # the case that every sound kernel passes, against which the others are read
+NOISE = "random.normal"  # normally distributed values, where the plain case follows the examples
 EXAMPLE = "example"
 STALE = "stale"
 GIVEN = "given"  # the name of a case that the user brought
 SIZE_FAMILIES = {"empty", "single", "ragged", "long", "tall", "tiled", "powers", "huge", "grouped", "full", "giant"}
 SIZE_FAMILIES |= {"listed"}
 SHAPE_FAMILIES = {*SIZE_FAMILIES, "strided", "broadcast", "offset"}
+LAST_ROWS = "giant.end"  # the giant case of which only the rows beyond the limit are judged
+LARGEST_ORDINARY = 65_535  # size of a dimension: grids and 16-bit counters end here
+_ALWAYS_EDGES = ("empty", "nan", "inf", "range", "subnormal", "giant")
+EDGE_FAMILIES = (*_ALWAYS_EDGES, "offset", "huge", "long")  # the last three have ordinary cases too
+_ODD_ADDRESSES = ("odd", "far")  # among the variants of the family "offset"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,6 +152,20 @@ def cotangents_for(outputs: Sequence[Any], cotangents: Sequence[Any]) -> Sequenc
 
 def families_of(name: str) -> set[str]:
     return set(name.partition(".")[0].split("+"))
+
+
+def reach_of(name: str, sizes: Iterable[int]) -> Reach:
+    """Of a fault in the case of this name. `sizes` are those of the dimensions that refops has chosen for it."""
+    families = families_of(name)
+    if families & {EXAMPLE, GIVEN}:
+        return Reach.EXAMPLE
+    if families.intersection(_ALWAYS_EDGES):
+        return Reach.EDGE
+    if "offset" in families and any(variant in _ODD_ADDRESSES for variant in name.split(".")):
+        return Reach.EDGE
+    if families & {"huge", "long"} and max(sizes, default=0) > LARGEST_ORDINARY:
+        return Reach.EDGE
+    return Reach.ORDINARY
 
 
 def parse_cases(given: str | Iterable[str] | None, *, extra: Iterable[str] = ()) -> tuple[str, ...]:

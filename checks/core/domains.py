@@ -55,6 +55,7 @@ class Domain:
     high: float = math.inf
     structure: Structure | None = None
     declared: bool = False  # by the user. One that was inferred still gets NaN and infinities.
+    fixed: bool = False  # it keeps the example's values
 
     @property
     def admits_specials(self) -> bool:
@@ -63,5 +64,7 @@ class Domain:
 
     def keywords(self) -> str:
         """As `arg` takes them."""
+        if self.fixed:
+            return "fixed=True"
         bounds = [f"{name}={x:.6g}" for name, x in (("low", self.low), ("high", self.high)) if math.isfinite(x)]
         return ", ".join([*bounds, f'structure="{self.structure}"'] if self.structure else bounds)

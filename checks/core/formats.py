@@ -1,5 +1,6 @@
 """Number formats, and the precision that a result is held to."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable
@@ -8,7 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from checks.core.errors import unknown
+from checks.core.errors import UsageError, unknown
 from refops.toolkit import widen
 
 _FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
@@ -20,6 +21,7 @@ _ALIASES = {
     **{"c64": "complex64", "cfloat": "complex64", "c128": "complex128", "cdouble": "complex128"},
     **{"fp8": "float8_e4m3fn", "float8": "float8_e4m3fn", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"},
 }
+_LARGEST_STATED = 0.5  # relative error. Beyond it, little would tell a result from zeros.
 _NARROWEST_ARITHMETIC = 16  # bits. Narrower formats only store numbers: kernels widen them before they compute.
 _UNITS_IN_HALF = 3  # half types are computed in float32, and rounded only a few times
 UNITS_IN_WIDER = 32  # float32 and float64 also carry the error of approximations such as exp
@@ -61,6 +63,9 @@ class Format:
     tiny: float  # the smallest normal number
     largest: float
     has_infinity: bool  # if not, overflow gives NaN
+    stated_error: float = (
+        0.0  # of one that a user declares as a number: the relative error that the code is meant to have
+    )
 
     @staticmethod
     @functools.cache
@@ -93,9 +98,13 @@ class Format:
     def is_subnormal(self, x: Any) -> Any:
         return (x != 0) & (abs(x) < self.tiny)
 
+    def gap(self, xp: Any, x: Any) -> Any:
+        """Between the two numbers of this format that x lies between."""
+        return xp.maximum(xp.ldexp(self.eps / 2, xp.frexp(x)[1]), self.subnormal)
+
     def distance(self, xp: Any, x: Any) -> Any:
         """From x to the nearest number with this format's digits."""
-        gap = xp.maximum(xp.ldexp(self.eps / 2, xp.frexp(x)[1]), self.subnormal)
+        gap = self.gap(xp, x)
         return abs(x - xp.round(x / gap) * gap)
 
     def round(self, x: np.ndarray) -> np.ndarray:
@@ -185,10 +194,16 @@ def parse_dtype(given: Any) -> str:
 
 
 def parse_precision(given: Any) -> Format | None:
-    """The format that a user declares a kernel to compute in."""
+    """The format that a user declares a kernel to compute in, or the relative error that it is meant to have."""
+    with contextlib.suppress(TypeError, ValueError):
+        given = float(given)
+    if isinstance(given, float):
+        if not 0 < given < _LARGEST_STATED:
+            raise UsageError(f"precision={given:g} is no relative error. Give one between 0 and {_LARGEST_STATED}.")
+        return dataclasses.replace(FLOAT64, name=repr(given), stated_error=given)
     name = _plain_name(given).replace("tensorfloat32", "tf32").removeprefix("use_")
     if name in ("none", "highest"):
         return None
     if name not in _DECLARABLE:
-        raise unknown("precision", given, _DECLARABLE)
+        raise unknown("precision", given, _DECLARABLE, f"Choose from {', '.join(_DECLARABLE)}, or give a number")
     return _DECLARABLE[name]

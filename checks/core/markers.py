@@ -30,6 +30,7 @@ def arg(
     low: float | None = None,
     high: float | None = None,
     structure: str | None = None,
+    fixed: bool = False,
 ) -> Any:
     """An example array for `verify`, with names for its dimensions and bounds on its values.
 
@@ -39,6 +40,7 @@ def arg(
       low, high: no generated value lies outside these, and none is NaN.
       structure: symmetric, positive_definite, lower or upper (of the last two axes), unit_rows or probabilities (of
         the last axis), or offsets (integers that rise from 0 to the size of a dimension).
+      fixed: keep the example's values, as for a table of cosines. They are cut or repeated for other sizes.
     """
     if not is_array(example):
         raise UsageError(f"`arg` describes an array, not {type(example).__name__}. For a plain value, use `one_of`.")
@@ -46,7 +48,9 @@ def arg(
     if names is not None and len(names) != len(example.shape):
         raise UsageError(f"The example has shape {tuple(example.shape)}, but {dims!r} names {len(names)} dimension(s).")
     if low is None and high is None and structure is None:
-        return Described(example, names, None)
+        return Described(example, names, Domain(declared=True, fixed=True) if fixed else None)
+    if fixed:
+        raise UsageError("With fixed=True no values are generated, so leave out `low`, `high` and `structure`.")
     domain = Domain(_bound(low, -math.inf), _bound(high, math.inf), _structure(structure, example), declared=True)
     if not domain.low <= domain.high:
         raise UsageError(f"No number lies between low={low} and high={high}. Exchange them.")

@@ -5,8 +5,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from checks.core.case import reach_of
 from checks.core.text import printable
-from checks.core.words import Kind, Mode, Quantity, Verdict
+from checks.core.words import Kind, Mode, Quantity, Reach, Verdict
 
 EXTREME = "On an extreme input"
 REFUSED = "refused"  # the symptom of a case that the kernel turned down
@@ -60,9 +61,16 @@ class Result:
     module: str = ""  # of an audit: the path of the layer that the op is in
     error: float = 0.0  # of a failure, where `units` says little: in a half type as a whole, and in an exact op
     allowances: tuple[str, ...] = ()  # the names of those that this check needed
+    reach: str = ""  # of a fault or a note: example, ordinary or edge
+    kernel: str = ""  # its own name, if it is the user's
+    accuracy: Mapping[str, float] = dataclasses.field(default_factory=dict)  # this check's share of `Report.accuracy`
+    fixed: tuple[str, ...] = ()  # of a remark: the arguments whose values never varied
+    skipped: tuple[str, ...] = ()  # of a remark: the cases that the user has left out
 
     def __post_init__(self) -> None:
-        for name, words in (("verdict", Verdict), ("kind", Kind), ("quantity", Quantity)):
+        if not self.reach and (self._is_fault or self.verdict == Verdict.NOTE):
+            object.__setattr__(self, "reach", reach_of(self.case, self.sizes.values()))
+        for name, words in (("verdict", Verdict), ("kind", Kind), ("quantity", Quantity), ("reach", Reach)):
             with contextlib.suppress(ValueError):  # a user's own word stays as it is
                 object.__setattr__(self, name, words(getattr(self, name)))
 
@@ -77,7 +85,8 @@ class Result:
     @property
     def _call(self) -> str:
         params = ", ".join(f"{name}={value!r}" for name, value in self.params.items())
-        return f"{self.op}({params})" if params else self.op
+        name = self.kernel or self.op
+        return f"{name}({params})" if params else name
 
     @property
     def _title(self) -> str:
@@ -124,6 +133,10 @@ class Observation:
     facts: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     error: float = 0.0
     allowances: tuple[str, ...] = ()
+    reach: str = ""
+    accuracy: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
+    fixed: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
 
     @classmethod
     def unsupported(cls, message: str) -> "Observation":
@@ -145,8 +158,9 @@ class Observation:
     def beside_a_gpu(self) -> "Observation":
         """The CPU that refops adds runs another kernel than the one that was asked about, so its fault is a note."""
         if not self.verdict.is_fault:
-            return self
-        return self.but(verdict=Verdict.NOTE, message=f"On the CPU, which was not asked for: {self.message}")
+            return self.but(accuracy={})
+        message = f"On the CPU, which was not asked for: {self.message}"
+        return self.but(verdict=Verdict.NOTE, message=message, accuracy={})
 
     def in_mode(self, mode: Mode) -> "Observation":
         symptom = self.symptom if self.symptom in (REFUSED, FATAL) else mode.value
@@ -161,6 +175,7 @@ class Topic:
     subject: str
     dtype: str
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    kernel: str = ""
 
     def result(self, case: str, quantity: Quantity, device: str, seen: Observation, reproduce: str = "") -> Result:
         return Result(**vars(self), case=case, quantity=quantity, device=device, **vars(seen), reproduce=reproduce)

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -30,6 +31,19 @@ class Convention:
     accepts: Callable[..., Any]
 
 
+class Meaning(enum.Enum):
+    """What an integer or boolean argument of a user's reference is for. That decides which other values it gets."""
+
+    MASK = enum.auto()  # booleans, or zeros and ones
+    IDS = enum.auto()  # they pick from a table, as labels do
+    POSITIONS = enum.auto()  # each row counts up by one
+    ORDER = enum.auto()  # distinct numbers that may stand in any order, as in a page table
+    LENGTHS = enum.auto()  # each says how much of its row counts
+    OFFSETS = enum.auto()  # they rise from 0 to the size of a dimension
+    GROUP_SIZES = enum.auto()  # they add up to the size of a dimension
+    NUMBERS = enum.auto()  # they are computed with, as quantised weights are
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Spec:
     """The reference's parameters are already applied, so cases and judge need to know none of them.
@@ -55,12 +69,14 @@ class Spec:
     longest: int = 1031  # a prime above the usual largest block, and short enough for a quadratic reference
     fit: Callable[[dict[str, int]], dict[str, int]] | None = None  # sizes that must follow the others
     allowed: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)  # the only sizes, in rising order
+    modest: tuple[str, ...] = ()  # a filter's width, a state or a head: `allowed` keeps these near the examples'
     listed: tuple[str, ...] = ()  # the user has said what is allowed for these
     partitions: Mapping[int, str] = dataclasses.field(default_factory=dict)  # what an argument of offsets divides
     row_axes: tuple[int, ...] | None = (-1,)  # the axes of one row; None for all of them
 
     # Their values.
     domains: Mapping[int, Domain] = dataclasses.field(default_factory=dict)  # by position, beyond those of an op
+    meanings: Mapping[int, Meaning] = dataclasses.field(default_factory=dict)  # other integers keep their values
     stored: tuple[int, ...] = ()  # parameters and buffers, which keep their shapes and values
     written: tuple[int, ...] = ()  # may be written to, so no two of their elements may share an address
     pointwise: bool = False  # the arguments meet element by element, though the results may then be reduced
@@ -70,7 +86,6 @@ class Spec:
     landmarks: tuple[float, ...] = ()  # numbers at which it may have a kink
     ignored_label: int | None = None  # rows with this label are left out
     marks: Mapping[int, int] = dataclasses.field(default_factory=dict)  # the same, inferred: by the labels' position
-    marks_are_extreme: bool = False  # neither the reference's own code nor an example has them
     recurrent: bool = False  # it carries a state along a sequence
     implicit_mask: bool = False  # it hides positions even without a mask argument
     has_slots: bool = False  # it reads a cache, of which some slots hold no token

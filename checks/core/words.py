@@ -103,7 +103,15 @@ class Mode(Word):
     POISONED = "with NaN in newly allocated memory, and a guard after it"
 
 
+class Reach(Word):
+    """Who meets a fault. Findings come in this order."""
+
+    EXAMPLE = enum.auto()  # it shows on the user's own arguments
+    ORDINARY = enum.auto()  # on other values, layouts or sizes that training meets
+    EDGE = enum.auto()  # on an empty batch, NaN, a dimension past 65,535 or an odd address
+
+
 class Effort(Word):
     QUICK = enum.auto()  # three shapes, for kernels that compile or tune at each
-    DEFAULT = enum.auto()
-    THOROUGH = enum.auto()  # also offsets and sizes above 2^31
+    DEFAULT = enum.auto()  # about ten
+    THOROUGH = enum.auto()  # every case by itself, and offsets and sizes above 2^31

@@ -134,7 +134,7 @@ class Function(Arrays):
 
     def _as_it_is_now(self, position: int, given: Any) -> Any:
         slot = self.call.slots.get(position)
-        return self.bound.now_in(slot.name) if slot and not slot.axes else given
+        return self.bound.now_in(slot.name) if slot and slot.name and not slot.axes else given
 
     def _results(self, arrays: Sequence[Any], arrays_of: Callable[[Any], list[Any]]) -> list[Any]:
         """Calls it. These are the arrays that it returns, and then the arguments that are outputs."""
@@ -153,6 +153,10 @@ class Function(Arrays):
     def gradients_given(self, arrays: Sequence[Any]) -> dict[int, bool]:
         """For each array that is differentiated, whether it gets a gradient, or a rule written by hand owes it one."""
         return {i: True for i, x in enumerate(arrays) if is_floating(x)}
+
+    def has_only_a_forward_pass(self, arrays: Sequence[Any]) -> bool:
+        """Whether its framework returns derivatives all the same, which pass over the kernel that it calls."""
+        return False
 
     def without_waiting(self, stale: Sequence[Any], arrays: Sequence[Any]) -> Evaluation | None:
         """Its value as the caller's next kernel would read it. None where there are no streams."""
@@ -232,7 +236,7 @@ class Function(Arrays):
 
         with devices.plain_settings(device):
             values, derivatives = ([None if y is None else moved(y) for y in group] for group in found)
-        return Outcome(values, derivatives)
+        return Outcome(*jax.block_until_ready((values, derivatives)))  # an error in it is then still the function's
 
     def _places(self, results: Sequence[Any]) -> list[str]:
         return [self.place_of(y) for y in results]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from checks.core.errors import UsageError
+from checks.core.formats import is_floating
 from checks.frameworks.bound import Stored
 
 _MOST_LISTED = 4  # parameters in a message
@@ -53,6 +54,15 @@ def matched(references: Sequence[Stored], kernels: Sequence[Stored]) -> list[tup
             "module's own and check no gradient of them, pass `lambda *args: module(*args)`."
         )
     return list(partners.items())
+
+
+def without_a_partner(
+    references: Sequence[Stored], kernels: Sequence[Stored], pairs: Sequence[tuple[Stored, Stored]]
+) -> list[Stored]:
+    """The reference's floating buffers for which the kernel has none, not even under another name."""
+    taken = {one for pair in pairs for one in pair}
+    free = [one for one in kernels if one not in taken]
+    return [one for one in references if one not in taken and is_floating(one.value) and not any(_alike(one, free))]
 
 
 def _listed(found: Sequence[Stored]) -> str:

@@ -8,8 +8,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from checks.judge import controls, conventions, excuses, jumps, kinks, not_finite
-from checks.judge.judgement import Judgement
+from checks.judge import accuracy, controls, conventions, excuses, jumps, kinks, not_finite
+from checks.judge.judgement import AS_THE_REFERENCE, Judgement
 from checks.judge.marks import Marked
 from checks.truth.expected import Expected
 
@@ -102,8 +102,10 @@ ALLOWANCES = [
         kinks.without_kinks,
     ),
     Allowance(
-        "as the reference",
-        "In `compare`, an element where the reference itself misses the truth and the candidate does as it does. Also "
+        AS_THE_REFERENCE,
+        "In `verify`, a generated case that your own reference, run as it is written, fails in the same way and about "
+        "as far. In `compare`, an element "
+        "where the reference itself misses the truth and the candidate does as it does. Also "
         "an array that is no further from the truth than the reference's own.",
         "Two models that err alike do not differ.",
         controls.does_as_the_reference,
@@ -127,6 +129,14 @@ ALLOWANCES = [
         "An element that stronger draws move abruptly, and by as much as it is off. Also an integer that they change.",
         "Eight draws can miss a jump, such as two sharp scores changing places.",
         jumps.near,
+    ),
+    Allowance(
+        "stated precision",
+        "With a number as `precision`, an array whose relative error as a whole is within it, and none of whose "
+        "elements is off by 8 times as much. Where the input magnifies rounding more than fourfold, the limit "
+        "grows alike.",
+        "The code is meant to be approximate, as a solver or an int8 attention is.",
+        of_arrays=accuracy.within_the_stated_error,
     ),
     Allowance(
         "equal terms",

@@ -93,3 +93,29 @@ def unseen_kernel(found: Judgement) -> Judgement:
 
     reason = "which may be the rounding inside a kernel of the reference that cannot be seen into"
     return _waived_where(found, reason, holds)
+
+
+def misses_as_far(control: Judgement, found: Judgement) -> bool:
+    """Whether a control fails each output that a kernel fails, in the same way and about as far."""
+    if control.is_misshapen or len(control.summaries) != len(found.summaries):
+        return False
+    pairs = [(control.of_output(index), found.of_output(index)) for index in range(len(found.summaries))]
+    return all(own.worst < Mark.INACCURATE or _output_misses_as_far(other, own) for other, own in pairs)
+
+
+def _output_misses_as_far(control: Judgement, found: Judgement) -> bool:
+    (its,), (own,) = control.summaries, found.summaries
+    if control.worst < Mark.INACCURATE:
+        return False
+    for worse in (one for one in Mark if one > Mark.INACCURATE and own.counts[one]):
+        if own.counts[worse] > its.counts[worse]:
+            return False
+        if found.marked and control.marked and (found.marked[0].having(worse) & ~control.marked[0].failing).any():
+            return False
+    excess, its_excess = (
+        one.pattern[1].excess if one.pattern and one.pattern[1].is_fault else 0 for one in (found, control)
+    )
+    if excess > _AS_FAR * its_excess:
+        return False
+    count, its_count = own.counts[Mark.INACCURATE], its.counts[Mark.INACCURATE :].sum()
+    return not count or (own.units <= _AS_FAR * its.units and count <= _AS_FAR * its_count + _BY_CHANCE)

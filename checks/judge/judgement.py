@@ -18,6 +18,7 @@ from checks.judge.summary import Summary
 from checks.truth.expected import Expected
 
 LARGEST_STORED = 1e300  # JSON has no infinity
+AS_THE_REFERENCE = "as the reference"  # the name of the allowance that rests on a control
 _FAR_OFF = 10  # times the truth; from here on, a percentage says less than the numbers themselves
 
 
@@ -30,6 +31,7 @@ class Judgement:
     first_output: int = 0  # which output `summaries` begins with
     actual: Sequence[Any] = ()  # what was judged
     allowances: tuple[str, ...] = ()  # the names of those that it needed
+    is_as_the_reference: bool = False  # it fails, but so does the control
 
     @classmethod
     def of(cls, expected: Expected, marked: Sequence[Marked], first_output: int = 0, **more: Any) -> "Judgement":
@@ -130,6 +132,8 @@ class Judgement:
     @property
     def verdict(self) -> Verdict | None:
         """Of the numbers. With no truth at all, there is no check."""
+        if self.is_as_the_reference:
+            return Verdict.NOTE
         if self.worst > Mark.SWAMPED:
             return self.worst.verdict
         if self.counts[Mark.PASS] or self.counts[Mark.SWAMPED]:
@@ -155,6 +159,7 @@ class Judgement:
         """Of its least closely held output, or 0 if that is not known."""
         eps = self.expected.precision.eps
         found = max((own.sensitivity(eps) for own in self.summaries if own.has_signal), default=math.inf)
+        found += self.expected.stated_error
         return float(f"{found:.2g}") if found < 1 and not self.expected.case.extreme else 0.0
 
     def _gradients(self, names: Sequence[str]) -> tuple[str, ...]:
@@ -163,6 +168,16 @@ class Judgement:
             return ()
         pairs = zip(self.expected.positions[self.first_output :], self.summaries, strict=False)
         return tuple(names[i] for i, own in pairs if self._has_power(own) or own.counts[Mark.INACCURATE :].any())
+
+    def _accuracy(self, names: Sequence[str]) -> dict[str, float]:
+        """The rms error of each output or gradient, over that of one final rounding. None can be better than 1."""
+        expected, found = self.expected, {}
+        for index, (errors, best) in enumerate(own.squares for own in self.summaries):
+            name = "value" if len(self.summaries) == 1 else f"value[{index}]"
+            if best and expected.quantity in (Quantity.VALUE, Quantity.GRAD):
+                ratio = float(f"{min(math.sqrt(errors / best), LARGEST_STORED):.3g}")
+                found[names[expected.positions[index]] if expected.positions else name] = max(ratio, 1.0)
+        return found
 
     def observation(self, returned: Mapping[str, Sequence[Any]]) -> Observation | None:
         """Of the numbers. `returned` holds what each device gave, for the evidence."""
@@ -180,7 +195,8 @@ class Judgement:
             units=float(f"{min(self.units, LARGEST_STORED):.3g}"),
             sensitivity=self._sensitivity(),
             gradients=self._gradients(names),
-            allowances=self.allowances,
+            allowances=(*self.allowances, AS_THE_REFERENCE) if self.is_as_the_reference else self.allowances,
+            accuracy=self._accuracy(names),
         )
         if verdict is Verdict.PASS:
             return seen
@@ -189,6 +205,8 @@ class Judgement:
         message, *details = self._message(own)
         if expected.spec.output_names:
             message = f"In {expected.spec.output_names[index]}: {message}"
+        if self.is_as_the_reference:
+            message = f"{message} The reference itself does the same, when it is run as it is written."
         seen = seen.but(
             kind=worst.kind,
             message=message,

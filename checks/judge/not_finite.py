@@ -12,7 +12,7 @@ from checks.judge import rules
 from checks.judge.held import Holding
 from checks.judge.judgement import Judgement
 from checks.judge.marks import Mark, Marked
-from checks.program.step import Tag
+from checks.program.step import StepKind, Tag
 from checks.truth.expected import Expected
 from checks.truth.rows import in_the_rows_of
 
@@ -68,7 +68,8 @@ def leak(marked: Sequence[Marked], expected: Expected) -> None:
 def unread_nan(marked: Sequence[Marked], expected: Expected) -> None:
     if expected.quantity is not Quantity.VALUE or expected.spec.declared or expected.is_assembled:
         return
-    if not _has_masks(expected) or not any(m.having(Mark.NAN_DROPPED).any() for m in marked):
+    multiplies_by_zero = _has_masks(expected) or StepKind.PRODUCT in expected.survey.kinds  # as by a sparse matrix
+    if not multiplies_by_zero or not any(m.having(Mark.NAN_DROPPED).any() for m in marked):
         return
     for m, (first, *others) in zip(marked, _with_stand_ins(expected), strict=True):
         is_unread = expected.backend.xp.stack([first == other for other in others]).all(0)

@@ -1,5 +1,6 @@
 """Judges a case that is too large for a device in slices of its rows. What all rows add to is judged at the end."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from checks.core.case import Case, Operands
+from checks.core.case import LAST_ROWS, Case, Operands
 from checks.core.errors import TooLarge
 from checks.core.formats import is_floating
 from checks.frameworks.backend import Backend
@@ -80,6 +81,8 @@ class _Slicer:
     def shares(self) -> dict[int, float]:
         """Of each slice in a mean, by its start."""
         expected, spans = self.expected, self.spans()
+        if expected.case.name == LAST_ROWS:  # it repeats one short block, so its slices weigh alike
+            return collections.defaultdict(lambda: spans[0][1] / self.rows.count)
         parts = [self.cut(expected.case.arrays, self.rows.arguments, *span) for span in spans]
         found = shares_of(expected.reference, parts, self.rows, expected.backend)
         if not np.isfinite(found).all():
@@ -125,7 +128,10 @@ def judge(actual: Sequence[Any | None], expected: Expected, judge_whole: Judge) 
     summaries = [Summary.all_marked(Mark.PASS, 0)] * len(actual)
     needed: list[str] = []
     total: list[Any] = []  # the truth of each summed output, and then its departures
-    for start, length in slicer.spans():
+    spans, is_whole = slicer.spans(), expected.case.name != LAST_ROWS
+    if not is_whole:  # the last rows lie beyond every limit. What all rows add to is then not judged.
+        spans = [(rows.count - spans[0][1], spans[0][1])]
+    for start, length in spans:
         part = slicer.part(start, length)
         own = [None if i in summed else x for i, x in enumerate(slicer.cut(actual, slicer.outputs, start, length))]
         if len(summed) < len(actual):
@@ -133,10 +139,10 @@ def judge(actual: Sequence[Any | None], expected: Expected, judge_whole: Judge) 
             needed += found.allowances
             for index, summary in enumerate(found.summaries):
                 summaries[index] += _moved(summary, slicer.outputs[index], start)
-        if summed:
+        if summed and is_whole:
             terms = [group[i] for group in (part.truth, part.departures) for i in summed]
             total = backend.run(_added, None, total, terms) if total else terms
-    if summed:
+    if summed and is_whole:
         whole = _assembled(part, summed, total)
         found = judge_whole([x if i in summed else None for i, x in enumerate(actual)], whole)
         needed += found.allowances

@@ -104,6 +104,7 @@ class Summary:
     is_erratic: bool = False
     pattern: Pattern | None = None  # a fault that these sums do not show
     waiver: str = ""  # why it is no fault that it is inaccurate
+    squares: tuple[float, ...] = (0.0, 0.0)  # Σ error², and the same of one final rounding, where that is measured
 
     @classmethod
     def of(cls, found: Tally, shape: tuple[int, ...]) -> "Summary":
@@ -140,6 +141,7 @@ class Summary:
             is_erratic=self.is_erratic or other.is_erratic,
             reach=max(self.reach, other.reach),
             sums=sums,
+            squares=tuple(a + b for a, b in zip(self.squares, other.squares, strict=True)),
             pattern=self.pattern or other.pattern,
             gain=self.gain + other.gain if self.gain and other.gain else self.gain or other.gain,
         )
@@ -155,6 +157,13 @@ class Summary:
         counts = self.counts.copy()
         counts[Mark.LOOSE], counts[Mark.INACCURATE] = max(counts[Mark.LOOSE] + counts[Mark.INACCURATE], 1), 0
         return dataclasses.replace(self, counts=counts, sums=None, gain=None, pattern=None, waiver=why)
+
+    def accepted(self) -> "Summary":
+        """With every element that is only too far off as one that passes."""
+        counts, missing = self.counts.copy(), [Mark.LOOSE, Mark.INACCURATE]
+        counts[Mark.PASS] += counts[missing].sum()
+        counts[missing] = 0
+        return dataclasses.replace(self, counts=counts, sums=None, gain=None, pattern=None, has_power=True)
 
     def at_the_place_of(self, part: "Summary") -> "Summary":
         """With the evidence of one of its parts."""

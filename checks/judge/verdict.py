@@ -9,7 +9,7 @@ from checks.core.formats import Format, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.backend import HOST
-from checks.judge import allowances, assertions, choices, evidence, slices, temperature
+from checks.judge import accuracy, allowances, assertions, choices, evidence, slices, temperature
 from checks.judge.judgement import Judgement
 from checks.judge.marking import mark_all, summarise, tally_all
 from checks.judge.marks import Mark
@@ -40,7 +40,7 @@ def judge(actual: Sequence[Any | None], expected: Expected, values: Sequence[Any
 
 
 def _as_a_whole(found: Judgement) -> Judgement:
-    return allowances.grant_to_arrays(temperature.tested(found))
+    return accuracy.measured(allowances.grant_to_arrays(temperature.tested(found)))
 
 
 def _on_the_host(actual: Sequence[Any | None], expected: Expected) -> Judgement:

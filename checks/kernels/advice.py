@@ -1,22 +1,24 @@
-"""Watches a run for what its user should be told besides the findings, and for the `arg` or `effort` to paste."""
+"""Watches a run for what its user should be told besides the findings, and for the `arg` to paste."""
 
-from collections.abc import Iterator
+import collections
+import dataclasses
+from collections.abc import Collection, Iterator
 
 from checks.cases.plan import Entry
 from checks.cases.suite import Suite
-from checks.core.case import EXAMPLE, SHAPE_FAMILIES, SIZE_FAMILIES, families_of
-from checks.core.result import Result
-from checks.core.spec import Shapes
-from checks.core.words import Effort, Kind, Quantity, Verdict
-from checks.kernels.domain import widest_that_works
+from checks.core.case import EXAMPLE, NOISE, PLAIN, SHAPE_FAMILIES, families_of
+from checks.core.domains import Domain
+from checks.core.result import Observation, Result
+from checks.core.words import Kind, Quantity, Verdict
+from checks.judge.statistics import percent
+from checks.kernels.domain import Domains, widest_that_works
 from checks.kernels.explain import attempt_at
 from checks.kernels.subject import Subject
 from checks.report.advice import TO_PASTE
+from checks.report.findings import OF_THE_NUMBERS
 
-_SLOW_IN_ALL, _SLOW_FOR_EACH = 90, 8  # seconds in first calls at new shapes, from which on a kernel is spared the rest
-_FEWEST_TIMED = 3  # shapes; the first call alone may only be loading a library
-_TRIED_ONCE = {"full", "tiled", "powers"}  # even a slow kernel gets one shape of each of these families
-_NOT_ABOUT_VALUES = {*SHAPE_FAMILIES, "nan", "masked", "parameters"}
+_NOT_ABOUT_VALUES = {*SHAPE_FAMILIES, "nan", "masked", "parameters", "buffers", "shuffled", "shifted", "shortened"}
+_FIXED = Domain(declared=True, fixed=True)
 _CUT_FACTORS = (
     "PyTorch's settings let the reference's own float32 products run in TF32 on this GPU, so the kernel's may too. "
     "To hold them to float32, set torch.backends.cudnn.allow_tf32 and torch.backends.cuda.matmul.allow_tf32 to False."
@@ -26,60 +28,75 @@ _CUT_FACTORS = (
 class Adviser:
     def __init__(self, subject: Subject) -> None:
         self._subject, self._job = subject, subject.job
-        self._spared: set[Shapes] = set()
-        self._untried = set(_TRIED_ONCE)
         self._first_fault: Result | None = None  # of the numbers, at the usual shape
         self._example_passes: bool | None = None
+        self._recipes: set[str] = set()  # of the cases that were judged
+        self._sizes: dict[str, set[int]] = collections.defaultdict(set)
 
-    def spares(self, entry: Entry) -> bool:
-        """Whether to leave out a new shape, for a kernel that has turned out to compile or tune at each."""
-        job, waits, families = self._job, self._subject.waits, families_of(entry.name)
-        if job.effort is not Effort.DEFAULT or job.only or not families & SIZE_FAMILIES:
-            return False
-        if untried := families & self._untried:
-            self._untried -= untried
-            return False
-        shapes, seconds = {own for own, _ in waits}, sum(waits.values())
-        is_slow = len(shapes) >= _FEWEST_TIMED and seconds > max(_SLOW_IN_ALL, _SLOW_FOR_EACH * len(shapes))
-        if is_slow and entry.shapes not in shapes:
-            self._spared.add(entry.shapes)
-        return entry.shapes in self._spared
-
-    def noted(self, result: Result) -> Result:
-        is_wrong = result._is_fault and result.kind not in (Kind.OVERWRITTEN, Kind.DTYPE, Kind.SHAPE)
+    def note(self, entry: Entry, result: Result) -> None:
+        is_wrong = result._is_fault and result.kind in (*OF_THE_NUMBERS, Kind.RAISED)
         if result.case == EXAMPLE:
             self._example_passes = self._example_passes is not False and not is_wrong
         elif is_wrong and not self._first_fault and not families_of(result.case) & _NOT_ABOUT_VALUES:
             self._first_fault = result
-        return result
+        if result.verdict not in (Verdict.UNSUPPORTED, Verdict.ERROR):
+            self._recipes.add(entry.recipe)
+            for name, size in result.sizes.items():
+                self._sizes[name].add(size)
+
+    def scope(self) -> Iterator[Observation]:
+        """What never varied, and what the user has left out. Only for a user's own kernel."""
+        job = self._job
+        if job.kernel is None or job.is_a_solution or not self._recipes:
+            return
+        varied = set[int]().union(*map(job.suite.maker.varied_by, self._recipes - {EXAMPLE}))
+        arguments = [name for i, name in enumerate(job.call.names) if i not in varied]
+        dimensions = [name for name, sizes in self._sizes.items() if len(sizes) == 1]
+        if arguments or dimensions or job.skip:
+            yield Observation.remark("").but(fixed=(*arguments, *dimensions), skipped=job.skip)
 
     def remarks(self) -> Iterator[str]:
         job, fault = self._job, self._first_fault
         yield from job.remarks
         if job.examples and not job.precision and job.truth.survey(job.examples).cuts_factors:
             yield _CUT_FACTORS
-        if self._spared:
-            seconds = sum(self._subject.waits.values())
-            yield f"Not checked: {len(self._spared)} further shapes, since first calls had taken {seconds:.0f} s."
-            yield f'{TO_PASTE}, for a kernel that compiles or tunes at each shape: effort="quick"'
-        if fault and self._example_passes and "ignored" in families_of(fault.case) and job.suite.spec.marks:
+        if job.precision and job.precision.stated_error:
+            yield f"Held only to the relative error that `precision` states: {percent(job.precision.stated_error)}."
+        if not fault or not self._example_passes or job.is_a_solution:
+            return
+        if "ignored" in families_of(fault.case) and job.suite.spec.marks:
             lines = ", ".join(f"checks.arg({job.call.names[i]}, low=0)" for i in job.suite.spec.marks)
             yield f"{TO_PASTE}, if the kernel is not meant to ignore labels as its reference does: {lines}"
-        elif fault and self._example_passes and not job.is_a_solution:
-            yield from filter(None, [_about_values(self._subject, fault.case, Quantity(fault.quantity))])
+        elif found := self._domains_that_mend(fault):
+            lines = ", ".join(f"checks.arg({job.call.names[i]}, {own.keywords()})" for i, own in sorted(found.items()))
+            yield f"{TO_PASTE}, if the kernel is meant only for such values as the examples have: {lines}"
 
+    def _domains_that_mend(self, fault: Result) -> Domains | None:
+        def passes(suite: Suite) -> bool:
+            entry = next(suite.entries([fault.case]), None)
+            case = suite.case(self._subject.fitter.fitted(entry)) if entry else None
+            attempt = attempt_at(self._subject, case, Quantity(fault.quantity)) if case else None
+            return bool(attempt and attempt.judgement.has_power and attempt.judgement.verdict is not Verdict.FAIL)
 
-def _about_values(subject: Subject, name: str, quantity: Quantity) -> str:
-    """For the case of this name, which has failed. Empty if no usual domain that holds the examples mends it."""
-    job = subject.job
+        found = widest_that_works(self._job.suite, passes, or_the_span=False)
+        if found or fault.case not in (PLAIN, NOISE):  # on hard values, keeping an argument would only avoid them
+            return found
+        kept = self._may_be_kept()
+        if not kept or not passes(self._keeping(kept)):
+            return None
+        for position in list(kept):
+            if len(kept) > 1 and passes(self._keeping(kept - {position})):
+                kept.remove(position)
+        return dict.fromkeys(kept, _FIXED)
 
-    def passes(suite: Suite) -> bool:
-        case = next(suite.cases([name]), None)
-        attempt = attempt_at(subject, case, quantity) if case else None
-        return bool(attempt and attempt.judgement.has_power and attempt.judgement.verdict is not Verdict.FAIL)
+    def _may_be_kept(self) -> set[int]:
+        """Not the first argument, and none that is trained."""
+        job, spec = self._job, self._job.suite.spec
+        return {i for i in range(1, len(job.examples)) if i not in (*spec.stored, *spec.domains, *job.wanted)}
 
-    found = widest_that_works(job.suite, passes, or_the_span=False)
-    if not found:
-        return ""
-    lines = ", ".join(f"checks.arg({job.call.names[i]}, {domain.keywords()})" for i, domain in sorted(found.items()))
-    return f"{TO_PASTE}, if the kernel is meant only for such values as the examples have: {lines}"
+    def _keeping(self, positions: Collection[int]) -> Suite:
+        """The cases that the line would give, whose dimensions may be other ones."""
+        job, binding = self._job, self._job.binding
+        assert binding
+        domains = {**binding.domains, **dict.fromkeys(positions, _FIXED)}
+        return dataclasses.replace(job, binding=dataclasses.replace(binding, domains=domains)).suite

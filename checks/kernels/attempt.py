@@ -31,7 +31,7 @@ class Attempt:
             due = choices.with_cotangents_times(due, dict.fromkeys(left_out, 0))
             due = choices.with_cotangents_as(due, values)
         arrays = values if expected.quantity is Quantity.VALUE else outcomes.derivatives_of(subject, outcome, expected)
-        judgement = judge(arrays, due, values)
+        judgement = subject.control.applied(judge(arrays, due, values))
         faults = [*outcomes.side_effects(subject, outcome, expected), *judgement.faults]
         return cls(outcome, expected, judgement, faults)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import refops
 from checks.core.arguments import as_arrays
-from checks.core.call import Call, Leaf, Role, Slot, argument_names, name_of
+from checks.core.call import Call, Leaf, Role, Slot, argument_names, name_of, the_reference
 from checks.core.domains import Domain
 from checks.core.errors import UsageError
 from checks.core.formats import is_floating, only_stores
@@ -19,12 +19,13 @@ from checks.core.markers import Described
 from checks.frameworks.bound import Stored
 from checks.frameworks.jax.backend import Device
 from checks.frameworks.jax.devices import judging_device
-from checks.frameworks.matching import matched
+from checks.frameworks.matching import matched, without_a_partner
 from checks.frameworks.registry import adapter, framework_of, place_of
 from checks.truth.reading import holds_torch_modules, reading_of
 from checks.truth.reference import JaxReference, Reference, op_of, reference_for
 from refops.toolkit import declaration_of, is_array, is_key, to_numpy
 
+Pair = tuple[Stored, Stored]  # the reference's, and the kernel's
 HOST_LIMIT = 2**20  # up to this many elements, a copy to the host is quicker than compiling
 
 
@@ -51,6 +52,7 @@ class Binding:
     domains: Mapping[int, Domain] = dataclasses.field(default_factory=dict)
     wanted: tuple[int, ...] = ()  # the arguments that ask for a gradient
     constants: tuple[str, ...] = ()  # the names of those by which the reference refuses to be differentiated
+    frozen: tuple[str, ...] = ()  # parameters that the reference trains and the kernel does not
     is_plain: bool = True  # it is made of positional arrays and nothing else
 
 
@@ -105,9 +107,9 @@ def binding_of(kernel: Any, reference: Any, given: Given, framework: str, device
         canonical=given.canonical,
         column_major=tuple(i for i, x in enumerate(arrays) if _is_for_tensor_cores(x, layouts[i])),
     )
-    own_call, stored = call, list[tuple[Stored, Stored]]()
+    own_call, stored = call, list[Pair]()
     if kernel is not None and not op and given.shares_parameters:
-        call, own_call, stored = _with_modules(kernel, reference, call, framework)
+        call, own_call, stored = _with_modules(kernel, reference, call, framework, arrays, given, device)
     examples = as_arrays(_kept(x, device) if is_array(x) else x for x in (*arrays, *(own.value for own, _ in stored)))
     examples = _in_the_kernels_dtypes(examples, stored)
     wanted, constants = tuple(i for i, x in enumerate(arrays) if adapter(framework).wants_gradient(x)), list[int]()
@@ -121,7 +123,7 @@ def binding_of(kernel: Any, reference: Any, given: Given, framework: str, device
             found = reading_of(reference, given.params, own_call, examples, device, prefers_torch)
     else:
         raise UsageError(
-            f"The reference {name_of(reference)} is not a refops op, so its arguments are unknown. "
+            f"{the_reference(name_of(reference))} is not a refops op, so its arguments are unknown. "
             "Pass example arrays after it."
         )
     return Binding(
@@ -133,6 +135,7 @@ def binding_of(kernel: Any, reference: Any, given: Given, framework: str, device
         domains=domains,
         wanted=wanted,
         constants=tuple(call.names[i] for i in constants),
+        frozen=tuple(a.name for a, b in stored if a.is_parameter and a.is_trained and not b.is_trained),
         is_plain=not (marks or stored) and len(arrays) == len(given.args) and all(map(_is_flat, given.args)),
     )
 
@@ -172,24 +175,37 @@ def _flattened(reference: Any, op: refops.Op | None, given: Given) -> Call:
 
 
 def _with_modules(
-    kernel: Any, reference: Any, call: Call, framework: str
-) -> tuple[Call, Call, list[tuple[Stored, Stored]]]:
+    kernel: Any, reference: Any, call: Call, framework: str, arrays: Sequence[Any], given: Given, device: str
+) -> tuple[Call, Call, list[Pair]]:
     """The kernel's call and the reference's, if both have parameters. A module beside a function keeps its own."""
     of_reference = adapter("torch" if holds_torch_modules(reference, call) else "jax")
     theirs = of_reference.bound_class(reference, call.settings).stored()
     own = adapter(framework).bound_class(kernel, call.settings).stored()
     if not own or not theirs:
         return call, call, []
-    pairs, for_kernel, for_reference = matched(theirs, own), list(call.leaves), list(call.leaves)
+    pairs = matched(theirs, own)
+    lacking = [(a, dataclasses.replace(a, name="")) for a in without_a_partner(theirs, own, pairs)]
+    if lacking and adapter(framework).keeps_state:  # those that the reference updates are results, which are due
+        examples = as_arrays(
+            _kept(x, device) if is_array(x) else x for x in (*arrays, *(a.value for a, _ in (*pairs, *lacking)))
+        )
+        own_call = _with_slots(call, [*pairs, *lacking], framework)[1]
+        found = reading_of(reference, given.params, own_call, examples, device, prefers_torch=True).call
+        pairs += [pair for i, pair in enumerate(lacking, len(arrays) + len(pairs)) if found and i in found.written]
+    return *_with_slots(call, pairs, framework), pairs
+
+
+def _with_slots(call: Call, pairs: Sequence[Pair], framework: str) -> tuple[Call, Call]:
+    for_kernel, for_reference = list(call.leaves), list(call.leaves)
     for a, b in pairs:
         role = Role.PARAMETER if a.is_trained and b.is_trained else Role.FIXED
         is_compared = is_floating(a.value) and adapter(framework).keeps_state
         for_kernel.append(Leaf(a.name, role, slot=Slot(b.name, b.axes_from(a))))
         for_reference.append(Leaf(a.name, role, slot=Slot(a.name, is_compared=is_compared)))
-    return call.but(leaves=tuple(for_kernel)), call.but(leaves=tuple(for_reference)), pairs
+    return call.but(leaves=tuple(for_kernel)), call.but(leaves=tuple(for_reference))
 
 
-def _in_the_kernels_dtypes(examples: Sequence[Any], stored: Sequence[tuple[Stored, Stored]]) -> tuple[Any, ...]:
+def _in_the_kernels_dtypes(examples: Sequence[Any], stored: Sequence[Pair]) -> tuple[Any, ...]:
     found = list(examples)
     for i, (_, own) in enumerate(stored, len(examples) - len(stored)):
         dtype = np.dtype(str(own.value.dtype).rpartition(".")[2])

@@ -32,7 +32,7 @@ def assert_close(
     *args: Any,
     params: Mapping[str, Any] | None = None,
     strict: bool = False,
-    precision: str | None = None,
+    precision: str | float | None = None,
     kwargs: Mapping[str, Any] | None = None,
     canonical: Callable[[Any], Any] | None = None,
 ) -> Report:

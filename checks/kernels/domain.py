@@ -1,6 +1,7 @@
 """The reference, and not the examples, decides which inputs count."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,14 +9,19 @@ import numpy as np
 
 from checks.cases.domains import domains_of, has_structure, span_of
 from checks.cases.suite import Suite
+from checks.core.call import the_reference
+from checks.core.case import EXAMPLE
 from checks.core.domains import Domain, Structure
 from checks.core.errors import OutsideDomain, UsageError
-from checks.core.formats import is_floating
+from checks.core.formats import FLOAT32, Format, is_floating
 from checks.core.spec import Spec
 from checks.frameworks.backend import HOST, Backend
 from checks.judge import slices
+from checks.judge.judgement import Judgement
+from checks.judge.marks import Mark
 from checks.truth.expected import Expected
 
+_LEAST_STAND_IN = 1e9  # for an infinity. It is a power of ten, or the largest number of its format.
 Domains = Mapping[int, Domain]
 
 
@@ -32,7 +38,25 @@ def require_inside(value: Expected) -> None:
         return
     part = value if value.backend is HOST else slices.first(value, even_of_a_mean=True)
     if part.backend.run(_makes_nan, None, part.case.arrays, part.truth):
-        raise OutsideDomain(f"The reference {value.reference.name} gives NaN for finite inputs.")
+        raise OutsideDomain(f"{the_reference(value.reference.name)} gives NaN for finite inputs.")
+
+
+def require_no_stand_in(found: Judgement) -> None:
+    """Raises OutsideDomain where a kernel gives an infinity, and the reference a number such as -1e30 in its place."""
+    if found.worst is not Mark.INFINITY or found.expected.spec.declared or found.expected.case.name == EXAMPLE:
+        return
+    index, place = found.worst_place()
+    truth, like = found.summaries[index].truth, found.expected.like[index]
+    size = float(abs(truth))
+    if not _LEAST_STAND_IN <= size < math.inf or float(found.actual[index][place].real) != math.copysign(
+        math.inf, truth.real
+    ):
+        return
+    if size == Format.of(like.dtype).largest or math.isclose(
+        size, 10.0 ** round(math.log10(size)), rel_tol=FLOAT32.eps
+    ):
+        name = the_reference(found.expected.reference.name)
+        raise OutsideDomain(f"{name} gives {truth:.3g}, which stands for the kernel's infinity.")
 
 
 def require_structures(spec: Spec, examples: Sequence[Any]) -> None:

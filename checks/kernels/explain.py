@@ -9,6 +9,7 @@ import numpy as np
 
 from checks.cases.shrink import in_whole_blocks, shrink
 from checks.core.case import Case
+from checks.core.devices import is_gpu
 from checks.core.errors import OutsideDomain, Unsupported
 from checks.core.result import Observation
 from checks.core.words import Quantity, Verdict
@@ -19,10 +20,11 @@ from checks.kernels.attempt import Attempt
 from checks.kernels.domain import require_inside
 from checks.kernels.placement import backend_of, prepared
 from checks.kernels.subject import Subject
+from checks.report.findings import trigger_of
 
 _SHRINKING_TRIALS, _TRIALS_IF_EACH_COMPILES = 40, 8  # further runs of the kernel, for one smaller input
 _MENDED = 1 / 4  # of the error may be left when its cause has been taken away
-_MOST_TESTED = 6  # failures of one kind whose cause is tested by further runs
+_MOST_TESTED = 3  # failures of one kind for which a cause is looked for, until one has been found
 
 
 def attempt_at(subject: Subject, case: Case, quantity: Quantity) -> Attempt | None:
@@ -77,22 +79,29 @@ class _Kind(NamedTuple):
 
     is_of_a_value: bool
     worst: Mark
+    trigger: str = ""
 
 
 class Explainer:
     def __init__(self) -> None:
         self._shrunk: set[_Kind] = set()
         self._tested: list[_Kind] = []
+        self._explained: set[_Kind] = set()
 
     def explained(self, subject: Subject, attempt: Attempt, seen: Observation) -> Observation:
+        """A kind of failure that has been explained is left as it is."""
         expected = attempt.judgement.expected
+        kind = _Kind(expected.quantity is Quantity.VALUE, attempt.judgement.worst, trigger_of(expected.case.name))
+        if kind in self._explained or self._tested.count(kind) >= _MOST_TESTED:
+            return seen
+        self._tested.append(kind)
         units = attempt.judgement.units if attempt.judgement.worst is Mark.INACCURATE else math.inf
         trials = _Trials(subject, attempt.asked.case, expected.quantity, units)
-        kind = _Kind(expected.quantity is Quantity.VALUE, attempt.judgement.worst)
-        self._tested.append(kind)
-        is_tested = subject.can_run_again and self._tested.count(kind) <= _MOST_TESTED
-        cause = likely_cause(attempt.judgement, trials if is_tested else None)
-        return seen.but(cause=cause, evidence=self._smallest(trials, attempt, kind) or seen.evidence)
+        if cause := likely_cause(attempt.judgement, trials if subject.can_run_again else None):
+            self._explained.add(kind)
+        return seen.but(
+            cause=cause, evidence=self._smallest(trials, attempt, kind._replace(trigger="")) or seen.evidence
+        )
 
     def _smallest(self, trials: _Trials, attempt: Attempt, kind: _Kind) -> tuple[str, ...]:
         """Evidence from a smaller input that fails in the same way. Only the first failure of each kind is shrunk."""
@@ -116,7 +125,7 @@ class Explainer:
         def is_small(like: Case) -> bool:
             return backend_of(subject.job, like, subject.device) is HOST
 
-        count = _TRIALS_IF_EACH_COMPILES if subject.function.compiles else _SHRINKING_TRIALS
+        count = _TRIALS_IF_EACH_COMPILES if subject.function.compiles or is_gpu(subject.device) else _SHRINKING_TRIALS
         places = dict(zip(expected.like[index].shape, place, strict=True))
         with contextlib.suppress(OutsideDomain):
             shrink(subject.job.suite, trials.case, fails, is_small, places, count)

@@ -4,7 +4,7 @@ import dataclasses
 import io
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import cloudpickle
@@ -48,7 +48,7 @@ class _Sealed(session.Work):
         return request.results(site)
 
 
-def isolated(request: Request, seconds: float | None) -> list[Result]:
+def isolated(request: Request, seconds: float | None) -> Generator[Result, None, None]:
     """`seconds` is how long one call may take."""
     sealed = io.BytesIO()
     try:
@@ -56,4 +56,4 @@ def isolated(request: Request, seconds: float | None) -> list[Result]:
     except Exception as error:
         raise UsageError(f"The call cannot be sent to another process: {describe(error)}\n{_REMEDY}") from error
     with Pool(1, seconds or USUAL_TIMEOUT) as pool:
-        return list(filter(None, session.run(pool, [_Sealed(sealed.getvalue(), request.topic)])))
+        yield from filter(None, session.run(pool, [_Sealed(sealed.getvalue(), request.topic)]))

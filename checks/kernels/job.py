@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from checks.cases.arrays import Maker
 from checks.cases.plan import Entry, Scope
 from checks.cases.shapes import pinned_candidates
 from checks.cases.suite import Suite
-from checks.core.call import COTANGENT, Call, Leaf, Role
-from checks.core.case import PLAIN
+from checks.core.call import COTANGENT, Call, Leaf, Role, name_of, the_reference
+from checks.core.case import NOISE, PLAIN
 from checks.core.devices import is_gpu
 from checks.core.errors import OutsideDomain, Unsupported, UsageError
 from checks.core.formats import Format, is_floating, is_floating_dtype, only_stores
@@ -59,9 +60,10 @@ class Job:
     precision: Format | None = None
     seed: int = 0
     effort: Effort = Effort.DEFAULT
+    deadline: float = math.inf  # by the system's clock, at which the user's budget is spent
     brief: bool = False
     sweep: bool = False
-    sharers: int = 1  # processes that sweep on the same devices at once
+    sharers: int = 1  # processes that work on the same devices at once
     binding: Binding | None = None  # None if the kernel takes positional arrays and nothing else
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     chosen: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the value of each `one_of`
@@ -86,7 +88,15 @@ class Job:
         dtype = self.dtype or next(x.dtype.name for x in self.examples if is_floating(x))
         subject = self.kernel if isinstance(self.kernel, str) else self.framework
         names = self.title or Topic(self.truth.name, subject, dtype)
-        return Topic(names.op, names.subject, dtype, {**self.truth.params, **self.chosen})
+        return Topic(names.op, names.subject, dtype, {**self.truth.params, **self.chosen}, self._kernels_name())
+
+    def _kernels_name(self) -> str:
+        """Empty where the op's name, or the command's title, says more."""
+        if self.title or not self.examples or not callable(self.kernel):
+            return ""
+        owner = getattr(self.kernel, "__self__", None)
+        name = name_of(owner if name_of(self.kernel) in ("apply", "forward") and owner is not None else self.kernel)
+        return "kernel" if name == "<lambda>" else name
 
     @property
     def adapter(self) -> type[Function]:
@@ -167,6 +177,8 @@ class Job:
         only_small = self.framework == OWN
         on_a_gpu = not only_small and all(map(self.is_judged_on_a_gpu, self.devices))
         scope = Scope((), self.effort, on_a_gpu, self.adapter.strided, self.brief, only_small)
+        is_alone = on_a_gpu and self.kernel is not None and self.sharers == 1
+        scope = dataclasses.replace(scope, loops_in_python=not self.truth.is_traced, has_a_gpu_to_itself=is_alone)
         if self.binding and self.adapter.strided:
             scope = dataclasses.replace(scope, example_layouts=self.binding.layouts)
         suite = Suite(maker, self.truth.outputs, self.truth.cost, scope, self.seed)
@@ -188,7 +200,7 @@ class Job:
         """Whether the reference takes plain values, of either sign unless the suite has other domains."""
         device = self.devices[0]
         try:
-            case = suite.case(Entry(PLAIN, PLAIN, suite.plan.spec.shapes()))
+            case = suite.case(Entry(NOISE, NOISE if suite.maker.spreads else PLAIN, suite.plan.spec.shapes()))
             assert case
             backend = backend_for(self.truth, case.arrays, device, self.is_judged_on_a_gpu(device))
             require_inside(Expected(self.truth, placed(case, backend, with_tangents=False), backend=backend))
@@ -226,7 +238,7 @@ class Job:
         truth, examples = self.truth, self.examples
         if not examples:
             raise UsageError(
-                f"The reference {truth.name} is not a refops op, so its arguments are unknown. "
+                f"{the_reference(truth.name)} is not a refops op, so its arguments are unknown. "
                 "Pass example arrays after it."
             )
         truth.outputs(examples)  # says why, if the reference refuses them

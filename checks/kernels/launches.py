@@ -124,7 +124,7 @@ def is_batch_invariant(subject: Subject, case: Case) -> bool | None:
     job, suite = subject.job, subject.job.suite
     if suite.pinned or job.is_quick:
         return None
-    batch = next(suite.cases(["tall"], job.skip), case)
+    batch = next(suite.cases(["tall"], job.skip), case) if case.name == "alone" else case
     rows = independent_rows(job.truth, batch.arrays, only_first=True)
     if rows is None or None in rows.values:
         return None

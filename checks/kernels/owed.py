@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from checks.core.call import Role
 from checks.core.case import EXAMPLE, PLAIN
@@ -17,10 +17,8 @@ _NOT_FINITE = {"nan", "inf", "masked"}  # their NaN is no sign that a result is 
 
 
 class Owed:
-    """`cases` are the names of those that are to run."""
-
-    def __init__(self, job: Job, cases: Collection[str], devices: Sequence[str]) -> None:
-        self._names = set(cases)
+    def __init__(self, job: Job, devices: Sequence[str]) -> None:
+        self.cases: set[str] = set()  # the names of those that have been run
         arrays = job.suite.abstract(job.suite.spec.shapes())
         outputs, names = job.suite.outputs(arrays), list(job.suite.spec.args)
         has_gradients = job.order > 0 and any(map(is_floating, outputs)) and not job.suite.spec.outputs.quantised
@@ -29,6 +27,11 @@ class Owed:
         self._gradients = {
             device: {i: due.gradient_of(names[i], device) for i in moved if has_gradients} for device in devices
         }
+        self._frozen = (
+            job.binding.frozen
+            if job.binding and not job.is_a_solution and has_gradients and job.suite.maker.trained
+            else ()
+        )
         self._due = due.Due(item for device in devices for item in self._of(device))
 
     def _of(self, device: str) -> list[due.Item]:
@@ -69,8 +72,12 @@ class Owed:
 
     def left(self) -> Iterator[tuple[due.Item, Observation]]:
         """With the plain case among them, having no power anywhere is a finding."""
-        if not self._names & {PLAIN, EXAMPLE}:
+        for name in self._frozen:  # beside others that it trains, so it is no kernel for inference alone
+            message = f"The reference trains {name}, but the kernel has frozen it. Freeze it in both, or in neither."
+            item = due.gradient_of(name, next(iter(self._outputs)))
+            yield item, Observation(Verdict.FAIL, Kind.MISSING, message, argument=name, symptom=name)
+        if not self.cases & {PLAIN, EXAMPLE}:
             self._due.forget_unreached()
         for item, seen in self._due.left():
-            is_a_finding = PLAIN in self._names and seen.message.endswith(due.NO_POWER)
+            is_a_finding = PLAIN in self.cases and seen.message.endswith(due.NO_POWER)
             yield item, seen.but(verdict=Verdict.FAIL, kind=Kind.SWAMPED) if is_a_finding else seen

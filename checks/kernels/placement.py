@@ -8,24 +8,42 @@ from typing import Any
 import jax
 import numpy as np
 
-from checks.core.case import STALE, Case
+from checks.core.case import PLAIN, STALE, Case
+from checks.core.devices import GIB
 from checks.core.errors import Unsupported
 from checks.core.formats import is_floating
+from checks.core.spec import Shapes
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.jax.backend import Device, Rehearsal
 from checks.judge import slices
 from checks.judge.marking import tally_all
-from checks.kernels.backends import backend_for, placed
+from checks.kernels.backends import backend_for, needs_the_host, placed
 from checks.kernels.job import Job
 from checks.program.step import StepKind
 from checks.truth.expected import Expected
 from checks.truth.noise import noise_for
+from checks.truth.rows import independent_rows
 from refops.toolkit import widen
+
+# Of its arguments and outputs: the case's own, the kernel's, their gradients, and those of a second way of calling it.
+_COPIES_OF_A_GIANT = 5
 
 
 def backend_of(job: Job, case: Case, device: str) -> Backend:
     return backend_for(job.truth, case.arrays, device, job.is_judged_on_a_gpu(device))
+
+
+def why_not_giant(job: Job, shapes: Shapes, device: str) -> str:
+    """Empty if a default run can afford the case of these shapes."""
+    arrays = job.suite.abstract(shapes)
+    needed = _COPIES_OF_A_GIANT * sum(x.size * x.dtype.itemsize for x in (*arrays, *job.suite.outputs(arrays)))
+    if needed > Device(device).free_memory():
+        return f"That takes about {needed / GIB:.0f} GiB of free memory on the GPU."
+    usual = next(job.suite.cases([PLAIN])).arrays
+    if needs_the_host(job.truth, arrays, on_a_gpu=True) or not independent_rows(job.truth, usual, only_first=True):
+        return "The reference's rows cannot be judged apart."
+    return ""
 
 
 def _without_masked(backend: Backend, settings: None, values: Sequence[Any], cotangents: Sequence[Any]) -> Any:

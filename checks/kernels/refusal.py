@@ -13,6 +13,9 @@ _OF_FLOAT8 = ("divisible by 16", "row-major and column-major", "invalid scaling 
 # What these raise is about a mistake in the kernel, such as shapes that do not broadcast or code that does not compile.
 _FRAMEWORKS = {"jax", "jaxlib", "torch", "triton", "numpy", "cupy", "cupyx", "tensorflow", "checks", "refops"}
 _KERNEL_LIBRARIES = ("jax.experimental.pallas.ops.",)
+_LACKING = ("not implemented", "not support", "unsupported", "not differentiable", "no backward", "inference only")
+# A rule that exists and is broken: it gives an op a dtype that the op does not take, or does not compile here.
+_BROKEN_RULE = ("not implemented for '", "translation rule", "unsupported operand")
 _SPENT = ("modified by an inplace operation", "backward through the graph a second time")
 
 
@@ -35,6 +38,13 @@ def _is_meant(error: BaseException) -> bool:
     if mentions(error, (*_NO_KERNEL, *_OF_THE_LAYOUT, *_OF_FLOAT8)):
         return True
     return _is_deliberate(error) and (earlier is None or isinstance(earlier, KeyError) or _is_meant(earlier))
+
+
+def says_no_derivative(error: BaseException) -> bool:
+    """Of an error in a derivative: whether it is the library's word that it has none, and no accident."""
+    if is_a_device_error(error) or mentions(error, _BROKEN_RULE):
+        return False
+    return isinstance(error, RuntimeError | ValueError | AssertionError) and mentions(error, _LACKING)
 
 
 def is_refusal(error: BaseException, case: Case) -> bool:

@@ -102,7 +102,7 @@ def _call(job: Job, case: str, strict: bool) -> str:
         "params": job.truth.params or None,
         "writes": list(job.writes) or None,
         "shapes": job.shapes,
-        "precision": job.precision and job.precision.name,
+        "precision": job.precision and (job.precision.stated_error or job.precision.name),
         "order": None if job.order == 1 else job.order,
         "seed": job.seed or None,
         "effort": None if job.effort is Effort.DEFAULT else job.effort.value,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -40,7 +40,7 @@ class Request(Work):
             found += [dataclasses.replace(job, dtype=name) for name in self.dtypes] or [job]
         return found
 
-    def results(self, site: Site) -> Iterator[Result]:
+    def results(self, site: Site) -> Generator[Result, None, None]:
         with self.job.adapter.bound_class(self.job.kernel, {}).attributes_kept(), np.errstate(all="ignore"):
             jobs = self.jobs()
             gaps = [gap for job in jobs for gap in selection.gaps(job)]

@@ -1,308 +1,174 @@
-"""Runs one job: every case, on every device, against the truth and against each other."""
+"""Runs one job: its cases in turn, the examples first. One that fails in several ways at once is taken apart."""
 
 import contextlib
 import gc
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 
 from checks.cases.plan import Entry
-from checks.core.call import Role
-from checks.core.case import EXAMPLE, PLAIN, SHAPE_FAMILIES, Case, families_of
-from checks.core.devices import is_gpu
-from checks.core.errors import OutsideDomain, TooLarge, Unsupported, UsageError, first_line, is_out_of_memory
+from checks.core.case import EXAMPLE, LAST_ROWS, PLAIN, Case, families_of
+from checks.core.errors import OutsideDomain, Unsupported, UsageError, loses_the_device
 from checks.core.result import FATAL, OUTSIDE, REFUSED, TOO_LARGE, Observation, Result, between
 from checks.core.spec import Shapes
-from checks.core.words import QUANTITIES_OF_ORDER, Kind, Mode, Quantity, Verdict
+from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.backend import HOST, Backend
-from checks.frameworks.function import Outcome
 from checks.frameworks.jax.backend import Device
-from checks.judge import agreement, assertions
-from checks.kernels import advice, several
-from checks.kernels.attempt import Attempt
-from checks.kernels.domain import require_inside
-from checks.kernels.explain import Explainer
+from checks.judge.judgement import AS_THE_REFERENCE
+from checks.kernels.advice import Adviser
+from checks.kernels.checker import Checker
 from checks.kernels.job import Job
 from checks.kernels.owed import Owed
-from checks.kernels.placement import backend_of, prepared, rehearse
+from checks.kernels.placement import backend_of, rehearse, why_not_giant
 from checks.kernels.reproduce import reported
-from checks.kernels.subject import Announce, Subject
-from checks.truth.expected import Expected
+from checks.kernels.subject import Announce
+from checks.report.findings import is_alike, is_news
 
-Seen = tuple[Quantity, str, Observation]  # what, on which device, and how it went
 Progress = Callable[[int, int, str], None]  # gets the cases done, their total and the name of the next
-# Forward mode and second order share the kernels that awkward shapes test, and each shape costs a compilation.
-_AWKWARD = {"long", "tall", "strided", "broadcast", "ragged", "single", "offset", "grouped", "tiled", "powers", "huge"}
-_AWKWARD_AND_SMALL = ("ragged.33", "single.all")
 # Elements, about a GiB. A kernel may leave the arrays of the case before in cycles, to lie beside these.
 _WORTH_A_COLLECTION = 2**28
+_FRAMES_SHOWN = 3  # of an error in refops itself
 
 
 class Runner:
     def __init__(
         self, job: Job, announce: Announce = lambda *where: None, progress: Progress = lambda *at: None
     ) -> None:
-        self.job, self.suite, self._announce, self._progress = job, job.suite, announce, progress
-        self.subjects: dict[str, Subject] = {}
-        self._gaps: set[Seen] = set()  # each is reported once
-        self._invited: str | None = None  # the device that was not asked for
-        self._explainer = Explainer()
-        self._quantity = Quantity.VALUE  # that is being checked
-        self._owed: Owed | None = None  # a run that goes on after a crash has its finding already
+        self.job, self.suite, self._progress = job, job.suite, progress
+        self.checker = Checker(job, announce)
+        self._device = job.devices[0]
+        self._plain_faults: list[Result] = []
 
     @property
     def has_lost_a_device(self) -> bool:
-        return any(subject.fatal for subject in self.subjects.values())
+        return self.checker.has_lost_a_device
 
     def results(self, done: Sequence[str] = ()) -> Iterator[Result]:
         """`done` names cases that have been run already. It ends early if the kernel kills its device."""
-        job, first = self.job, self.job.devices[0]
+        job, checker = self.job, self.checker
         with contextlib.ExitStack() as stack:
             try:
-                self.subjects = {device: self._subject(device, stack) for device in job.devices}
+                checker.start(stack)
             except Unsupported as error:
-                yield reported(job, "", Quantity.VALUE, first, Observation.unsupported(f"{error}."))
+                yield self._row(Observation.unsupported(f"{error}."))
                 return
-            entries = [entry for entry in self.suite.entries(job.only, job.skip) if entry.name not in done]
-            self._owed = Owed(job, [entry.name for entry in entries], job.devices) if entries and not done else None
-            has_small_cases = any(self._backend_for(entry) is HOST for entry in entries)
-            if has_small_cases and (gap := self._invite_cpu(stack)):
-                yield reported(job, "", Quantity.VALUE, between("cpu", first), gap)
-            self._begin_compiling(entries)
-            adviser = advice.Adviser(self.subjects[first])
-            for number, entry in enumerate(entries):
-                self._progress(number, len(entries), entry.name)
-                if number and max(map(math.prod, entry.shapes)) > _WORTH_A_COLLECTION:
-                    gc.collect()
-                if not adviser.spares(entry):
-                    yield from map(adviser.noted, self._check_entry(entry))
-                if self.has_lost_a_device:
-                    return
-            if entries:
-                for remark in adviser.remarks():
-                    yield reported(job, "", Quantity.VALUE, first, Observation.remark(remark))
-        yield from self.left_unjudged()
+            self._adviser = Adviser(checker.subjects[self._device])
+            waiting = (entry for entry in self.suite.planned(job.only, job.skip) if entry.name not in done)
+            first = next(waiting, None)
+            if first is None:
+                return
+            checker.owed = None if done else Owed(job, job.devices)  # after a crash, the run has its finding already
+            if first.name == EXAMPLE:  # before the other shapes are even chosen
+                yield from self._checked(first)
+            rest = list(waiting if first.name == EXAMPLE else itertools.chain([first], waiting))
+            yield from self._each(rest, stack, has_a_verdict=first.name == EXAMPLE or bool(done))
+            if self.has_lost_a_device:
+                yield from map(self._row, self._adviser.scope())
+                return
+            yield from map(self._row, [*map(Observation.remark, self._adviser.remarks()), *self._adviser.scope()])
+        yield from checker.left_unjudged()
 
-    def left_unjudged(self) -> Iterator[Result]:
-        for item, seen in self._owed.left() if self._owed else ():
-            yield reported(self.job, PLAIN if seen.verdict.is_fault else "", item.quantity, item.device, seen)
+    def _row(self, seen: Observation, case: str = "") -> Result:
+        return reported(self.job, case, Quantity.VALUE, self._device, seen)
 
-    def _check_entry(self, entry: Entry) -> Iterator[Result]:
-        try:
-            if case := self.suite.case(entry):
-                yield from self.check(case)
-        except OutsideDomain as error:
-            seen = Observation.unsupported(str(error)).but(symptom=OUTSIDE)
-            if self._owed:
-                self._owed.note_observation(Quantity.VALUE, self.job.devices[0], seen)
-            yield reported(self.job, entry.name, Quantity.VALUE, self.job.devices[0], seen)
+    def _each(self, entries: Sequence[Entry], stack: contextlib.ExitStack, has_a_verdict: bool) -> Iterator[Result]:
+        for number, entry in enumerate(entries):
+            if self.has_lost_a_device:
+                return
+            if (number or has_a_verdict) and time.time() > self.job.deadline:
+                left = len(entries) - number
+                yield self._row(Observation.remark(f"Not checked: {left} further cases, since the budget was spent."))
+                return
+            if not number:
+                yield from self._prepare_for(entries, stack)
+            self._progress(number + has_a_verdict, len(entries) + has_a_verdict, entry.name)
+            if number and max(map(math.prod, entry.shapes)) > _WORTH_A_COLLECTION:
+                gc.collect()
+            yield from self._checked(entry)
 
-    def _backend_for(self, entry: Entry) -> Backend:
-        return backend_of(self.job, Case(entry.name, tuple(self.suite.abstract(entry.shapes))), self.job.devices[0])
-
-    def _begin_compiling(self, entries: Sequence[Entry]) -> None:
-        """The judge's programs for each large shape, in other threads."""
+    def _prepare_for(self, entries: Sequence[Entry], stack: contextlib.ExitStack) -> Iterator[Result]:
+        """Adds the CPU beside a GPU, and begins to compile the judge's programs for each large shape."""
         firsts: dict[Shapes, Entry] = {}
         for entry in entries:
             if "giant" not in families_of(entry.name):
                 firsts.setdefault(entry.shapes, entry)
-        for entry in firsts.values():
-            backend = self._backend_for(entry)
+        backends = {shapes: self._backend_for(entry) for shapes, entry in firsts.items()}
+        if HOST in backends.values() and (gap := self.checker.invite_the_cpu(stack)):
+            yield reported(self.job, "", Quantity.VALUE, between("cpu", self._device), gap)
+        for entry, backend in zip(firsts.values(), backends.values(), strict=True):
             with contextlib.suppress(OutsideDomain):
                 if isinstance(backend, Device) and (case := self.suite.case(entry)):
                     rehearse(self.job, case, backend)
 
-    def _subject(self, device: str, stack: contextlib.ExitStack) -> Subject:
-        function = stack.enter_context(self.job.function(device))
-        function.advances_random_state = True
-        return Subject(self.job, function, self._announce)
+    def _sizes_of(self, entry: Entry) -> dict[str, int]:
+        return self.suite.spec.sizes_or_axes(self.job.call.names, self.suite.abstract(entry.shapes))
 
-    def _invite_cpu(self, stack: contextlib.ExitStack) -> Observation | None:
-        """A GPU is compared with the CPU as well, if the subject runs there. Returns why it does not."""
-        job, (first, *others) = self.job, self.job.devices
-        if others or not is_gpu(first) or job.is_a_solution or "cpu" not in job.adapter.device_kinds:
-            return None
+    def _backend_for(self, entry: Entry) -> Backend:
+        return backend_of(self.job, Case(entry.name, tuple(self.suite.abstract(entry.shapes))), self._device)
+
+    def _checked(self, entry: Entry) -> Iterator[Result]:
+        """What one of its parts shows by itself is told of that part alone."""
+        if not entry.parts:
+            yield from self._whole(entry, explains=True)
+            return
+        found = list(self._whole(entry, explains=False))
+        if self.has_lost_a_device or not any(self._calls_for_its_parts(entry, result) for result in found):
+            yield from found
+            return
+        faults = []
+        for part in self.suite.without(entry.parts, self.job.skip):
+            for result in () if self.has_lost_a_device else self._checked(part):
+                faults += [result] if result._is_fault else []
+                yield result
+
+        def is_told(result: Result) -> bool:
+            return result._is_fault and any(is_alike(result, fault) for fault in faults)
+
+        if not self.has_lost_a_device and any(r.verdict == Verdict.FAIL and not is_told(r) for r in found):
+            again = list(self._whole(entry, explains=True))
+            found = again if any(result._is_fault for result in again) else found  # a race need not show twice
+        yield from itertools.filterfalse(is_told, found)
+
+    def _calls_for_its_parts(self, entry: Entry, result: Result) -> bool:
+        """It has a fault that the plain case has not, or it has left one of its ways unjudged."""
+        if result._is_fault:
+            return is_news(result, self._plain_faults)
+        is_blunt = result.kind == Kind.SWAMPED or AS_THE_REFERENCE in result.allowances or result.kind == Kind.RAISED
+        return result.symptom in (REFUSED, OUTSIDE, TOO_LARGE) or (is_blunt and entry.parts[0].shapes == entry.shapes)
+
+    def _whole(self, entry: Entry, explains: bool) -> Iterator[Result]:
+        for result in self._whatever_happens(entry, explains):
+            self._adviser.note(entry, result)
+            if result._is_fault and entry.name == PLAIN:
+                self._plain_faults.append(result)
+            yield result
+
+    def _whatever_happens(self, entry: Entry, explains: bool) -> Iterator[Result]:
+        """An error in refops itself costs this case alone."""
+        subject = self.checker.subjects[self._device]
         try:
-            peer = self._subject("cpu", stack)
-            if job.kernel is not None:
-                self._announce(PLAIN, Quantity.VALUE, first)
-                if not self.subjects[first].function.is_safe_on_cpu(peer.plain_case):
-                    raise Unsupported("it is compiled for the GPU, or calls kernels outside its framework")
-                if assertions.wrong_place(peer.function.run(peer.plain_case, Quantity.VALUE).places, "cpu"):
-                    raise Unsupported("it moves its arguments to the GPU")
-        except Exception as error:
-            return Observation.unsupported(f"Not run on the CPU: {first_line(error)}")
-        self.subjects["cpu"], self._invited = peer, "cpu"
-        return None
-
-    def check(self, case: Case) -> Iterator[Result]:
-        sizes = self.suite.spec.sizes_or_axes(list(self.suite.spec.args), case.arrays)
-        for seen in self._with_fatal_errors(self._observe_if_it_fits(case)):
-            quantity, device, observation = seen
-            if device == self._invited:
-                observation = observation.beside_a_gpu()
-            if self._owed:
-                self._owed.note_observation(quantity, device, observation)
-            if observation.verdict is not Verdict.UNSUPPORTED or observation.symptom == REFUSED:
-                yield reported(self.job, case.name, quantity, device, observation.but(sizes=sizes))
-            elif seen not in self._gaps:
-                self._gaps.add(seen)
-                yield reported(self.job, "", quantity, device, observation)
-
-    def _with_fatal_errors(self, found: Iterator[Seen]) -> Iterator[Seen]:
-        """One that came of a further trial, such as the shrinker's, would otherwise go unreported."""
-        told = []
-        for seen in found:
-            told.append(seen[2].symptom)
-            yield seen
-        for subject in self.subjects.values():
-            if subject.fatal and FATAL not in told:
-                yield subject.fatal[0], subject.device, subject.fatal[1]
-
-    def _observe_if_it_fits(self, case: Case) -> Iterator[Seen]:
-        """A case that the user gave or asked for is refused. One that refops chose is a gap."""
-        self._quantity = Quantity.VALUE
-        try:
-            yield from self._observe_everywhere(case)
-        except Exception as error:
-            if not isinstance(error, TooLarge) and not is_out_of_memory(error):
-                raise
-            message = f"The case {case.name} could not run: {first_line(error)}"
-            if (self.job.only or self.suite.pinned or case.name == EXAMPLE) and not self.job.is_a_solution:
-                raise UsageError(f"{message}\nFree some memory on the device, or leave this case out.") from error
-            yield self._quantity, self.job.devices[0], Observation.unsupported(message).but(symptom=TOO_LARGE)
-
-    def _observe_everywhere(self, case: Case) -> Iterator[Seen]:
-        """The CPU that refops adds beside a GPU is there for the choices that devices make, at kinks and NaN.
-
-        So it takes part only in the small cases of one call that vary the values.
-        """
-        job = self.job
-        if case.families & several.FAMILIES:
-            for device in job.devices:
-                yield from ((quantity, device, seen) for quantity, seen in several.observe(self.subjects[device], case))
-        elif all(backend_of(job, case, device) is HOST for device in job.devices):
-            left_out = self._invited if case.families & SHAPE_FAMILIES else None
-            devices = [device for device in self.subjects if device != left_out]
-            yield from self._observe(prepared(job, case), devices)
-        else:
-            for device in job.devices:
-                if "giant" in case.families and not job.is_judged_on_a_gpu(device):
-                    raise TooLarge("The giant case needs a GPU, and JAX with CUDA.")
-                yield from self._observe(prepared(job, case, backend_of(job, case, device)), [device])
-
-    def derivatives(self, value: Expected) -> Sequence[Quantity]:
-        case = value.case
-        if not case.cotangents or (self.job.only_plain_gradients and case.name != PLAIN):
-            return ()
-        derivatives = QUANTITIES_OF_ORDER[self.job.order][1:]
-        is_awkward = case.families & _AWKWARD and not case.name.startswith(_AWKWARD_AND_SMALL)
-        is_large = value.backend is not HOST and not self.job.has_large_tangents
-        return derivatives[:1] if is_awkward or is_large or self.job.is_a_solution else derivatives
-
-    def _observe(self, value: Expected, devices: Sequence[str]) -> Iterator[Seen]:
-        require_inside(value)
-        values: dict[str, Attempt] = {}
-        yield from self._attempt(devices, Quantity.VALUE, value, values)
-        yield from self._conclude(values, {})
-        yield from self._in_mode(values, Mode.INFERENCE)
-        yield from self._in_mode(values, Mode.POISONED)
-        devices, in_training = [device for device in values if values[device].has_derivatives], set[str]()
-        for quantity in self.derivatives(value):
-            attempts: dict[str, Attempt] = {}
-            yield from self._attempt(devices, quantity, value, attempts)
-            yield from self._conclude(attempts, values)
-            if quantity is Quantity.GRAD2 and value.spec.outputs.invariants:
-                continue  # repeated values have a second derivative only once they are moved apart
-            for device in sorted(attempts.keys() - in_training):
-                only_values = Outcome(attempts[device].outcome.values, overwritten=values[device].outcome.overwritten)
-                for seen in values[device].in_mode(self.subjects[device], only_values, Mode.TRAINING):
-                    in_training.add(device)
-                    yield Quantity.VALUE, device, seen
-            if quantity is Quantity.GRAD:
-                yield from self._in_mode(attempts, Mode.POISONED)
-
-    def _expected(self, value: Expected, quantity: Quantity) -> Expected | Observation:
-        if quantity is Quantity.VALUE:
-            return value
-        try:
-            value.reference.require(quantity, value.case.operands(quantity))
-        except (Unsupported, TypeError, ValueError) as error:
-            if value.spec.declared:
-                raise
-            return self._no_such_derivative(error)
-        return value.of(quantity)
-
-    def _attempt(
-        self, devices: Sequence[str], quantity: Quantity, value: Expected, attempts: dict[str, Attempt]
-    ) -> Iterator[Seen]:
-        """Fills in `attempts`, and yields why a device has none. The truth is computed only if a subject ran."""
-        due, self._quantity = None, quantity
-        for device in devices:
-            if self.has_lost_a_device:
+            if entry.name == LAST_ROWS and (reason := why_not_giant(self.job, entry.shapes, self._device)):
+                yield self._row(Observation.remark(f"Not checked: more than 2^31 elements. {reason}"))
                 return
-            subject = self.subjects[device]
-            outcome = subject.run(value.case, quantity)
-            if isinstance(outcome, Observation):
-                yield quantity, device, outcome
-            elif isinstance(due := due or self._expected(value, quantity), Observation):
-                yield quantity, device, due
-            else:
-                try:
-                    attempts[device] = Attempt.of(subject, outcome, due)
-                except Unsupported as error:  # a reference that is not traced shows this only when it is run
-                    yield quantity, device, self._no_such_derivative(error)
-
-    def _no_such_derivative(self, error: Exception) -> Observation:
-        seen = Observation.unsupported(f"The reference has no such derivative: {first_line(error)}")
-        return seen.but(kind=Kind.MISSING) if self.job.wants_a_gradient else seen
-
-    def _in_mode(self, attempts: Mapping[str, Attempt], mode: Mode) -> Iterator[Seen]:
-        for device, plain in attempts.items():
-            subject, expected = self.subjects[device], plain.asked
-            if self.has_lost_a_device or device == self._invited or not subject.has_mode(mode, expected):
-                continue
-            outcome = subject.run(expected.case, expected.quantity, mode)
-            found = (
-                [outcome.in_mode(mode)] if isinstance(outcome, Observation) else plain.in_mode(subject, outcome, mode)
-            )
-            yield from ((expected.quantity, device, seen) for seen in found)
-
-    def _conclude(self, attempts: Mapping[str, Attempt], values: Mapping[str, Attempt]) -> Iterator[Seen]:
-        """`values` are the attempts at the same case's value, whose faults need not be told again."""
-        returned = {device: attempts[device].arrays for device in sorted(attempts)}
-        for device, attempt in attempts.items():
-            expected = attempt.judgement.expected
-            if self._owed:
-                self._owed.note_judgement(attempt.judgement, device)
-            found = [fault for fault in attempt.faults if device not in values or values[device].is_news(fault)]
-            numbers = attempt.judgement.observation(returned)
-            if numbers and numbers.verdict is Verdict.FAIL:
-                found.append(self._explainer.explained(self.subjects[device], attempt, numbers))
-            elif numbers and (numbers.verdict is not Verdict.PASS or not attempt.has_a_fault_of_form):
-                found.append(numbers)
-            for position, gradient in zip(expected.positions, attempt.arrays, strict=False):
-                if gradient is None and self.job.call.arrays[position].role is not Role.FIXED:
-                    name = list(self.suite.spec.args)[position]
-                    found.append(
-                        Observation.unsupported(f"The subject gives no gradient for {name}.").but(argument=name)
-                    )
-            yield from ((expected.quantity, device, seen) for seen in found)
-        yield from self._compare_devices(attempts)
-
-    def _compare_devices(self, attempts: Mapping[str, Attempt]) -> Iterator[Seen]:
-        """Two results that are each acceptable may still disagree."""
-        sound = sorted(device for device, attempt in attempts.items() if _is_acceptable(attempt))
-        for other in sound[1:]:
-            a, b = attempts[sound[0]].judgement, attempts[other].judgement
-            if seen := agreement.between_devices(a, b, {device: attempts[device].arrays for device in sound}):
-                yield a.expected.quantity, between(sound[0], other), seen
-
-
-def _is_acceptable(attempt: Attempt) -> bool:
-    """On an extreme input, a failure is only a note."""
-    judgement = attempt.judgement
-    if judgement.is_misshapen:
-        return False
-    if judgement.verdict is Verdict.FAIL:
-        return judgement.expected.case.extreme
-    return judgement.verdict in (Verdict.PASS, Verdict.NOTE)
+            fitted = subject.fitter.fitted(entry) if self.job.kernel is not None else entry
+            if complaint := subject.fitter.complaints.pop(entry.shapes, None):
+                yield self._row(complaint, entry.name)
+            if subject.fatal:  # it came of trying the shape
+                yield self._row(subject.fatal[1].but(sizes=self._sizes_of(entry)), entry.name)
+            elif case := self.suite.case(fitted):
+                yield from self.checker.check(case, explains)
+        except OutsideDomain as error:
+            seen = Observation.unsupported(str(error)).but(symptom=OUTSIDE)
+            if self.checker.owed:
+                self.checker.owed.note_observation(Quantity.VALUE, self._device, seen)
+            yield self._row(seen, entry.name)
+        except UsageError:
+            raise
+        except Exception as error:
+            message = f"refops itself failed:\n{traceback.format_exc(-_FRAMES_SHOWN)}"
+            seen = Observation(Verdict.ERROR, Kind.INTERNAL, message, symptom=type(error).__name__)
+            if loses_the_device(error):
+                subject.fatal = Quantity.VALUE, seen.but(symptom=FATAL)
+            yield self._row(seen, entry.name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from checks.core.call import the_reference
 from checks.core.case import SIZE_FAMILIES, families_of, matches
 from checks.core.errors import OutsideDomain, UsageError, unknown
 from checks.core.result import Observation, Result
@@ -31,7 +32,9 @@ def gaps(job: Job) -> list[Result]:
         except OutsideDomain:  # the run will say so
             continue
         if families_of(wanted) & SIZE_FAMILIES and any(matches(name, [wanted]) for name in suite.names([wanted])):
-            raise UsageError(f"The reference {job.truth.name} refuses the shapes of the case {wanted!r}. Leave it out.")
+            raise UsageError(
+                f"{the_reference(job.truth.name)} refuses the shapes of the case {wanted!r}. Leave it out."
+            )
         require_possible(wanted, bool(suite.pinned), suite.names())
         seen = Observation.unsupported(f"It has no case of the family {wanted!r}.").but(symptom=NO_SUCH_FAMILY)
         found.append(job.topic.result("", Quantity.VALUE, job.devices[0], seen))

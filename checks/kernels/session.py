@@ -146,7 +146,9 @@ def _recover(pool: Pool, state: _Progress, seen: Observation | None) -> Iterator
         gap = Observation.unsupported("The subject took its process down, so the remaining cases were not run.")
         gap = gap.but(symptom=ABANDONED)
         like = last or state.work.lost(gap)
-        yield Topic(like.op, like.subject, like.dtype, like.params).result("", Quantity.VALUE, like.device, gap)
+        yield Topic(like.op, like.subject, like.dtype, like.params, like.kernel).result(
+            "", Quantity.VALUE, like.device, gap
+        )
         yield None
         return
     state.if_lost = None

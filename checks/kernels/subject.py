@@ -1,12 +1,12 @@
 """A kernel on one device: runs a case, and says what an exception or a missing result means."""
 
 import functools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from checks.cases.plan import Entry
 from checks.core.call import Role
 from checks.core.case import EXAMPLE, PLAIN, SHAPE_FAMILIES, SIZE_FAMILIES, Case
 from checks.core.errors import (
@@ -28,9 +28,11 @@ from checks.frameworks.backend import HOST
 from checks.frameworks.function import Function, Outcome
 from checks.judge import slices
 from checks.kernels.backends import placed
+from checks.kernels.control import Control
+from checks.kernels.fitting import Fitter
 from checks.kernels.job import Job
 from checks.kernels.placement import backend_of, prepared
-from checks.kernels.refusal import is_refusal
+from checks.kernels.refusal import is_refusal, says_no_derivative
 from checks.truth.expected import Expected
 
 Announce = Callable[..., None]  # gets the case, the quantity, the device and the shapes, before the kernel runs
@@ -54,6 +56,7 @@ Found = TypeVar("Found")
 
 class _Raised(NamedTuple):
     is_refusal: bool
+    says_no_derivative: bool
     error: BaseException
 
 
@@ -70,26 +73,52 @@ def shapes_line(names: Sequence[str], shapes: Shapes) -> str:
 
 
 class Subject:
-    """Whatever needs a second look is decided on the plain case, so that no verdict depends on which others run."""
+    """Whatever needs a second look is decided on the plain case, so that no verdict depends on which others run.
+
+    But the examples are judged before any other input is tried, and so are their own `anchor`.
+    """
 
     def __init__(self, job: Job, function: Function, announce: Announce) -> None:
         self.job, self.function, self.device, self._announce = job, function, function.device, announce
         self.fatal: tuple[Quantity, Observation] | None = None  # the error after which its device is of no more use
-        self._plain: dict[tuple[Quantity, Mode | None], _Ran | _Raised] = {}
-        self.waits: dict[tuple[Shapes, Quantity], float] = {}  # seconds for the first call at each shape
-        self._examples: dict[tuple[Quantity, Mode | None], bool] = {}  # whether they ran
+        self.control, self.fitter = Control(job, self.device), Fitter(job.suite, self._complaint)
+        self.lacks_derivatives = False  # a wrong one has turned out to come of a kernel that has only a forward pass
+        self.anchor = PLAIN  # the case that second looks are taken at
+        self._anchors: dict[tuple[str, Quantity, Mode | None], _Ran | _Raised] = {}
+        self._blocks: dict[str, Case] = {}
 
     @property
     def can_run_again(self) -> bool:
         return self.fatal is None
 
-    @functools.cached_property
-    def _plain_block(self) -> Case:
-        return next(self.job.suite.cases([PLAIN]))
+    def _block(self, name: str) -> Case:
+        """The plain case or the examples, before they are placed."""
+        if name not in self._blocks:
+            case = self.job.suite.case(self.fitter.fitted(next(self.job.suite.entries([name]))))
+            assert case
+            self._blocks[name] = case
+        return self._blocks[name]
 
     @property
     def plain_case(self) -> Case:
-        return self._placed(self._plain_block)
+        return self._placed(self._block(PLAIN))
+
+    def _complaint(self, entry: Entry) -> Observation | None:
+        """Why the kernel gives no value at these shapes, if it gives one for the examples."""
+        case = self.job.suite.case(entry)
+        if case is None or not self.can_run_again:
+            return None
+        try:
+            found = self._try(self._placed(case), Quantity.VALUE, None)
+        except TooLarge:  # the case itself will say so
+            return None
+        if isinstance(found, Outcome) or not self._runs(EXAMPLE, Quantity.VALUE, None):
+            return None
+        if found.is_refusal:
+            seen = Observation.unsupported(first_line(found.error)[:_LONGEST_REASON]).but(symptom=REFUSED)
+        else:
+            seen = self._error(found.error, case)
+        return seen.but(sizes=self.job.suite.spec.sizes_or_axes(self.function.call.names, case.arrays))
 
     def _placed(self, case: Case) -> Case:
         backend = backend_of(self.job, case, self.device)
@@ -97,7 +126,7 @@ class Subject:
 
     @functools.cached_property
     def reference_has_a_gradient(self) -> bool:
-        case = self._plain_block
+        case = self._block(self.anchor)
         if self.job.truth.is_traced or not case.cotangents:
             return bool(case.cotangents)
         try:
@@ -109,15 +138,17 @@ class Subject:
     @property
     def has_a_gradient(self) -> bool:
         """Whether there is one to compare."""
-        return self.job.order > 0 and self.works(Quantity.GRAD) and self.reference_has_a_gradient
+        return (
+            self.job.order > 0
+            and self.works(Quantity.GRAD)
+            and self.reference_has_a_gradient
+            and not self.lacks_derivatives
+        )
 
     def _call(self, case: Case, quantity: Quantity, action: Callable[[], Found]) -> Found | _Raised:
-        shapes, start = tuple(x.shape for x in case.arrays), time.monotonic()
-        self._announce(case.name, quantity, self.device, shapes)
+        self._announce(case.name, quantity, self.device, tuple(x.shape for x in case.arrays))
         try:
-            found = action()
-            self.waits.setdefault((shapes, quantity), time.monotonic() - start)
-            return found
+            return action()
         except UsageError:
             raise
         except (Exception, SystemExit) as error:
@@ -125,41 +156,50 @@ class Subject:
                 raise TooLarge(first_line(error)) from None
             if loses_the_device(error):
                 self.fatal = quantity, self._error(error, case)
-            return _Raised(is_refusal(error, case), without_frames(error))
+            return _Raised(is_refusal(error, case), says_no_derivative(error), without_frames(error))
 
     def _try(self, case: Case, quantity: Quantity, mode: Mode | None) -> Outcome | _Raised:
         if mode is Mode.POISONED:
             return self._call(case, quantity, lambda: self.function.run_poisoned(case, quantity))
         return self._call(case, quantity, lambda: self.function.run(case, quantity, mode is Mode.INFERENCE))
 
-    def _on_plain_input(
-        self, quantity: Quantity, mode: Mode | None = None, at_hand: Case | None = None
+    def _on_the_anchor(
+        self, quantity: Quantity, mode: Mode | None = None, at_hand: Case | None = None, name: str = ""
     ) -> _Ran | _Raised:
-        """If the case `at_hand` is the plain one, no second copy of it is made."""
-        if (quantity, mode) not in self._plain:
-            case = at_hand if at_hand and self._is_the_plain(at_hand) else self.plain_case
-            self._remember(quantity, mode, self._try(case, quantity, mode))
-        return self._plain[quantity, mode]
+        """Or on the case of this `name`. If that is the one `at_hand`, no second copy of it is made."""
+        key = name or self.anchor, quantity, mode
+        if key not in self._anchors:
+            case = at_hand if at_hand and self._is_the_anchor(at_hand) else self._placed(self._block(key[0]))
+            self._remember(case, quantity, mode, self._try(case, quantity, mode))
+        return self._anchors[key]
 
-    def _remember(self, quantity: Quantity, mode: Mode | None, found: Outcome | _Raised) -> None:
-        if isinstance(found, _Raised):
-            self._plain.setdefault((quantity, mode), found)
-            return
-        floating = [i for i, x in enumerate(self._plain_block.arrays) if is_floating(x)]
-        gradients = dict(zip(floating, found.derivatives, strict=False)) if quantity is Quantity.GRAD else {}
-        targets = [i for i in gradients if self.function.call.arrays[i].role is Role.TARGET]
-        blank = frozenset(i for i in targets if is_blank(gradients[i]))
-        self._plain.setdefault((quantity, mode), _Ran(found.allocations, blank, found.detached))
+    def _remember(self, case: Case, quantity: Quantity, mode: Mode | None, found: Outcome | _Raised) -> None:
+        if isinstance(found, Outcome):
+            floating = [i for i, x in enumerate(case.arrays) if is_floating(x)]
+            gradients = dict(zip(floating, found.derivatives, strict=False)) if quantity is Quantity.GRAD else {}
+            targets = [i for i in gradients if self.function.call.arrays[i].role is Role.TARGET]
+            blank = frozenset(i for i in targets if is_blank(gradients[i]))
+            self._anchors.setdefault((case.name, quantity, mode), _Ran(found.allocations, blank, found.detached))
+        else:
+            self._anchors.setdefault((case.name, quantity, mode), found)
 
     def run(self, case: Case, quantity: Quantity, mode: Mode | None = None) -> Outcome | Observation:
         """The outcome, or why there is none."""
-        known = self._plain.get((quantity, mode))
-        if isinstance(known, _Raised) and isinstance(known.error, Unsupported) and self._has_the_plain_form(case):
+        known = self._anchors.get((self.anchor, quantity, mode))
+        if isinstance(known, _Raised) and isinstance(known.error, Unsupported) and self._has_the_anchors_form(case):
             return self._explain(known, case, quantity, mode)  # tracing it again would only cost time
         found = self._try(case, quantity, mode)
-        if self._is_the_plain(case):
-            self._remember(quantity, mode, found)
+        if self._is_the_anchor(case):
+            self._remember(case, quantity, mode, found)
         return found if isinstance(found, Outcome) else self._explain(found, case, quantity, mode)
+
+    @functools.cached_property
+    def has_only_a_forward_pass(self) -> bool:
+        """And nobody has asked for more. Then the derivatives that its framework returns are not the kernel's."""
+        if self.job.wants_a_gradient or self.job.kernel is None or self.job.is_a_solution:
+            return False
+        case = self._placed(self._block(self.anchor))
+        return self._call(case, Quantity.GRAD, lambda: self.function.has_only_a_forward_pass(case.arrays)) is True
 
     def attempt(self, case: Case, quantity: Quantity, action: Callable[[], Found]) -> Found | Observation:
         """What an action that calls the kernel returns, or why it returns nothing."""
@@ -170,15 +210,19 @@ class Subject:
             return Observation.unsupported(f"In the case {case.name}: {first_line(found.error)[:_LONGEST_REASON]}")
         return self._explain(found, case, quantity, None)
 
-    def _is_the_plain(self, case: Case) -> bool:
-        return case.name == PLAIN and self._has_the_plain_form(case)  # and has not been shrunk
+    def _is_the_anchor(self, case: Case) -> bool:
+        return case.name == self.anchor and self._has_the_anchors_form(case)  # and has not been shrunk
 
-    def _has_the_plain_form(self, case: Case) -> bool:
-        return not case.layouts and [x.shape for x in case.arrays] == [x.shape for x in self._plain_block.arrays]
+    def _has_the_anchors_form(self, case: Case) -> bool:
+        anchor = self._block(self.anchor)
+        return case.layouts == anchor.layouts and [x.shape for x in case.arrays] == [x.shape for x in anchor.arrays]
 
     def works(self, quantity: Quantity, mode: Mode | None = None) -> bool:
-        """On the plain case."""
-        return self.can_run_again and isinstance(self._on_plain_input(quantity, mode), _Ran)
+        """On the anchor."""
+        return self._runs(self.anchor, quantity, mode)
+
+    def _runs(self, name: str, quantity: Quantity, mode: Mode | None) -> bool:
+        return self.can_run_again and isinstance(self._on_the_anchor(quantity, mode, name=name), _Ran)
 
     def has_mode(self, mode: Mode, expected: Expected) -> bool:
         """Poison costs a further run. A kernel that allocates nothing on the plain case gets it only at other sizes."""
@@ -188,25 +232,17 @@ class Subject:
             return False
         if expected.backend is not HOST and expected.case.name != PLAIN:
             return False
-        plain = self._on_plain_input(expected.quantity, mode, expected.case) if self.can_run_again else None
+        plain = self._on_the_anchor(expected.quantity, mode, expected.case) if self.can_run_again else None
         return isinstance(plain, _Ran) and (plain.allocations > 0 or bool(expected.case.families & SIZE_FAMILIES))
-
-    def _runs_the_examples(self, quantity: Quantity, mode: Mode | None) -> bool:
-        if (quantity, mode) not in self._examples and self.job.examples and self.can_run_again:
-            self._examples[quantity, mode] = isinstance(self._try(self._example(), quantity, mode), Outcome)
-        return self._examples.get((quantity, mode), False)
-
-    def _example(self) -> Case:
-        return self._placed(next(self.job.suite.cases([EXAMPLE])))
 
     def _is_a_gap(self, case: Case, quantity: Quantity, mode: Mode | None) -> bool:
         """Of a refusal. It must be about the form of a generated input, and some other form must have run."""
         if (self.job.kernel is None and "grouped" not in case.families) or EXAMPLE in case.families:
             return False
         if self.works(quantity, mode):
-            return bool(case.families & (SHAPE_FAMILIES | _WAYS_OF_CALLING)) or not self._has_the_plain_form(case)
+            return bool(case.families & (SHAPE_FAMILIES | _WAYS_OF_CALLING)) or not self._has_the_anchors_form(case)
         is_like_them = [x.shape for x in case.arrays] == [x.shape for x in self.job.examples]
-        return not is_like_them and self._runs_the_examples(quantity, mode)
+        return not is_like_them and bool(self.job.examples) and self._runs(EXAMPLE, quantity, mode)
 
     def _explain(self, raised: _Raised, case: Case, quantity: Quantity, mode: Mode | None) -> Observation:
         """A mode or dtype is lacking only if the plain case lacks it too. Failing on some inputs is an error."""
@@ -218,6 +254,8 @@ class Subject:
             return Observation.unsupported(reason).but(symptom=REFUSED)
         library_lacks = isinstance(error, NotImplementedError) or mentions(error, _LIBRARY_LACKS)
         says_lacking = isinstance(error, Unsupported) or (self.job.is_library and library_lacks)
+        if quantity is not Quantity.VALUE and raised.says_no_derivative:
+            says_lacking = True
         if says_lacking and not self.works(quantity, mode):
             if quantity is Quantity.GRAD and self.job.wants_a_gradient and self.reference_has_a_gradient:
                 message = (
@@ -226,6 +264,8 @@ class Subject:
                 return Observation(Verdict.FAIL, Kind.MISSING, message)
             return Observation.unsupported(reason)
         seen = self._error(error, case)
+        if self.control.raises_too(case, quantity, error):
+            return seen.but(verdict=Verdict.NOTE, message=f"The reference itself raises on this layout too: {reason}")
         return seen.on_an_extreme_input() if case.extreme and self.works(quantity, mode) else seen
 
     def _error(self, error: BaseException, case: Case) -> Observation:
@@ -245,13 +285,13 @@ class Subject:
             return ""
         if any(word in describe(error).lower() for word in _NOT_FOR_JIT):
             return '\nIf it is not meant for jax.jit, name its framework: "jax.eager", "torch", "numpy" and so on.'
-        if blamed := sorted(case.families & SHAPE_FAMILIES):
-            return f"\nIf the kernel does not claim such inputs, skip {blamed[0]!r} or pin its shapes."
+        if blamed := sorted(case.families & (SHAPE_FAMILIES - SIZE_FAMILIES - {"offset"})):
+            return f"\nIf the kernel does not claim such inputs, skip {blamed[0]!r}."
         return ""
 
     def detached_values(self) -> Sequence[int]:
         """The positions of the results through which it says that no gradient flows."""
-        plain = self._on_plain_input(Quantity.GRAD) if self.can_run_again else None
+        plain = self._on_the_anchor(Quantity.GRAD) if self.can_run_again else None
         return plain.detached if isinstance(plain, _Ran) else ()
 
     def differentiates(self, position: int) -> bool:
@@ -259,7 +299,7 @@ class Subject:
         role = self.function.call.arrays[position].role
         if role is not Role.TARGET or position in self.job.wanted:
             return role is not Role.FIXED
-        plain = self._on_plain_input(Quantity.GRAD) if self.can_run_again else None
+        plain = self._on_the_anchor(Quantity.GRAD) if self.can_run_again else None
         return isinstance(plain, _Ran) and position not in plain.blank
 
 

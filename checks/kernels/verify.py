@@ -1,28 +1,32 @@
 """`verify` and `assert_matches`."""
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
-from checks.core.arguments import checked_order, checked_seed, parse_effort, several
+from checks.core.arguments import checked_order, checked_seed, deadline_after, parse_effort, several
 from checks.core.case import parse_cases
 from checks.core.devices import parse_device
 from checks.core.errors import UsageError
 from checks.core.formats import parse_dtype, parse_precision
-from checks.core.result import REMARK, Result
+from checks.core.result import REMARK, Observation, Result, Topic
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.jax.devices import start_jax_frugally
 from checks.frameworks.registry import adapter, parse_framework
 from checks.kernels.binding import Given
 from checks.kernels.isolation import isolated
 from checks.kernels.job import Job
+from checks.kernels.progress import shown_as_found
 from checks.kernels.reproduce import names_in_the_caller
 from checks.kernels.request import Request, usual_device, usual_framework
 from checks.kernels.selection import NO_SUCH_FAMILY
 from checks.kernels.session import DeviceLost, Site
 from checks.report.report import Report, any_abandoned, require_ok
 from checks.truth.reading import as_an_op
+
+_INTERRUPTED = "Interrupted, so the remaining cases were not run."
 
 
 def verify(
@@ -38,7 +42,7 @@ def verify(
     cases: Iterable[str] = (),
     order: int = 1,
     strict: bool = False,
-    precision: str | None = None,
+    precision: str | float | None = None,
     seed: int = 0,
     effort: str = "default",
     kwargs: Mapping[str, Any] | None = None,
@@ -46,6 +50,7 @@ def verify(
     sizes: Mapping[str, Any] | None = None,
     canonical: Callable[[Any], Any] | None = None,
     isolate: bool | float = False,
+    budget: float | None = None,
 ) -> Report:
     """Check `fn` against `reference` on generated inputs, in value and gradient, and return a Report.
 
@@ -65,17 +70,21 @@ def verify(
       order: 0 for values, 1 for first derivatives too, 2 for second derivatives too.
       strict: count notes as failures.
       precision: "tf32", "float16" or "bfloat16", if the kernel is meant to work below its dtype's precision.
-        "fast_accum" if it is meant to sum float8 products in the tensor cores alone.
+        "fast_accum" if it is meant to sum float8 products in the tensor cores alone. A number is the relative
+        error of a kernel that is approximate on purpose.
       seed: for the generated inputs.
-      effort: "quick" tries three shapes, for kernels that compile or tune at each. "thorough" adds offsets and sizes
-        above 2^31.
+      effort: "default" tries about ten shapes, and "quick" three. "thorough" runs every case by itself, at some thirty.
       kwargs: keyword arguments, for kernel and reference alike.
       writes: the arguments, by name or position, or "cotangent", that the kernel may overwrite. If it returns nothing,
         they are its outputs.
       sizes: the sizes that a dimension may take, such as {"K": (64, 128), "T": range(16, 8193, 16)}.
       canonical: applied to both results before they are compared and differentiated, as to fix signs.
       isolate: run in a worker process, where a crash or a hang is an error. A number is the seconds for one call.
+      budget: seconds after which no further case is begun. The examples are always judged.
+
+    After a KeyboardInterrupt, it returns the report so far, which is not ok.
     """
+    deadline = deadline_after(budget)
     if not callable(fn):
         raise UsageError(
             f"The kernel must be a function, not {type(fn).__name__}. To judge a result, use assert_close."
@@ -99,29 +108,40 @@ def verify(
         precision=parse_precision(precision),
         seed=checked_seed(seed),
         effort=parse_effort(effort),
+        deadline=deadline,
         writes=() if writes in (None, (), []) else tuple(several(writes, "writes")),
         sizes=sizes,
     )
     names = [] if dtypes is None else list(dict.fromkeys(map(parse_dtype, several(dtypes, "dtypes"))))
     request = Request(job, given, names)
-    results, complete = (_in_a_worker(request, isolate), True) if isolate else _run(request)
-    if not any(result.case or result.symptom not in (REMARK, NO_SUCH_FAMILY) for result in results):
+    report = _collected(_in_a_worker(request, isolate) if isolate else request.results(Site()), strict)
+    has_a_case = any(result.case or result.symptom not in (REMARK, NO_SUCH_FAMILY) for result in report.results)
+    if report.complete and not has_a_case:
         raise UsageError("No case is left to run. Check `cases` and `skip`.")
-    return Report(results, strict, complete=complete and not any_abandoned(results))
+    return report
 
 
-def _run(request: Request) -> tuple[list[Result], bool]:
-    """The results, and whether they are all: after an error that kills a device, nothing more can run."""
+def _collected(found: Generator[Result, None, None], strict: bool) -> Report:
+    """Whatever ends the run, the findings before it are not lost."""
     results: list[Result] = []
     try:
-        for result in request.results(Site()):
-            results.append(result)
+        with contextlib.closing(found):
+            for result in shown_as_found(found):
+                results.append(result)
     except DeviceLost:
-        return results, False
-    return results, True
+        return Report(results, strict, complete=False)
+    except KeyboardInterrupt:
+        like = results[0] if results else Topic("", "", "")
+        stop = Topic(like.op, like.subject, like.dtype).result("", Quantity.VALUE, "", Observation.remark(_INTERRUPTED))
+        return Report([*results, stop], strict, complete=False)
+    except Exception as error:
+        if any(result._is_fault for result in results):
+            error.add_note(f"Until then:\n{Report(results, strict, complete=False)}")
+        raise
+    return Report(results, strict, complete=not any_abandoned(results))
 
 
-def _in_a_worker(request: Request, isolate: Any) -> list[Result]:
+def _in_a_worker(request: Request, isolate: Any) -> Generator[Result, None, None]:
     if not isinstance(isolate, int | float) or isolate < 0:
         raise UsageError(f"`isolate` is True, or the seconds that one call may take, not {isolate!r}.")
     job = dataclasses.replace(request.job, opening=(*names_in_the_caller(request.job), f"isolate={isolate}"))
@@ -131,11 +151,16 @@ def _in_a_worker(request: Request, isolate: Any) -> list[Result]:
 def assert_matches(fn: Callable[..., Any], reference: Callable[..., Any], *example_args: Any, **options: Any) -> Report:
     """Like `verify`, but raises AssertionError unless the report is ok. It warns if the kernel gave no gradient."""
     __tracebackhide__ = True
-    report = require_ok(verify(fn, reference, *example_args, **options))
+    report = verify(fn, reference, *example_args, **options)
+    if report.results and report.results[-1].message == _INTERRUPTED:  # a test run has to stop too
+        raise KeyboardInterrupt(str(report))
+    require_ok(report)
     gradients = [r for r in report.results if r.quantity == Quantity.GRAD]
     if gradients and all(r.verdict == Verdict.UNSUPPORTED for r in gradients):
         first = gradients[0]
         if adapter(first.subject).differentiable:
             remedy = "Pass order=0 if that is meant."
-            warnings.warn(f"Only the values of {first.op} were checked: {first.message}\n{remedy}", stacklevel=2)
+            warnings.warn(
+                f"Only the values of {first.kernel or first.op} were checked: {first.message}\n{remedy}", stacklevel=2
+            )
     return report

@@ -77,7 +77,6 @@ class Tag(enum.Enum):
     SCATTERS = enum.auto()  # it writes to positions that an integer names
     KEEPS_MASKS = enum.auto()  # a mask, whether of -inf or of booleans, is still one after it
     TESTS = enum.auto()  # for equality or for NaN. Code that guards against NaN is not spoiled by these.
-    BY_DEFAULT = enum.auto()  # the integer that it looks for is the library's default
     BRANCHES = enum.auto()  # a branch, or a loop whose length depends on values
 
     # What can be said of its results.
@@ -146,6 +145,7 @@ class Step(NamedTuple):
     deciders: Sequence[int] | None = None  # of a jump: the operands that say on which side it is. None for all.
     constant: float | None = None  # a number among its settings that is an operand like any other, after the rest
     looks_for: int | None = None  # a negative integer among its settings that marks a label
+    indexes: Sequence[tuple[int, int]] = ()  # each operand that is an index, with the length of what it points into
     scratch: Collection[int] = ()  # outputs that have no one right value, such as a kernel's notes for itself
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:

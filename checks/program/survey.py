@@ -38,7 +38,7 @@ class Survey:
     cuts_factors: bool = False  # the library's settings let one of its products run in TF32
     logits: frozenset[int] = frozenset()  # the arguments that are added into the scores of a softmax
     marks: frozenset[tuple[int, int]] = frozenset()  # arguments, each with a negative integer that is looked for in it
-    marks_by_default: bool = False  # only a library's default looks for them, which its user may never have meant
+    indices: frozenset[tuple[int, int]] = frozenset()  # arguments, each with the length of an axis that it indexes
 
     def reads_a_cache(self, arrays: Sequence[Any]) -> bool:
         """Such a function masks, and gets queries, keys, values, and integers that say where its tokens are."""
@@ -56,7 +56,6 @@ def survey_of(recording: Recording, arguments: Sequence[Source], outputs: Sequen
     repeats = _repeats(steps)
     looped = {node: step for node, step in steps.items() if repeats[node] * node.turns > 1}
     readers = [_readers(steps, x.node) for x in arguments]
-    marks = [(i, mark, node) for i, own in enumerate(readers) for node in own for mark in _marks_in(node)]
     kinds = {step.kind for step in steps.values()}
     if any(step.formula and Tag.MIXES in step.tags for step in real.values()):
         kinds.add(StepKind.SUM)
@@ -76,8 +75,8 @@ def survey_of(recording: Recording, arguments: Sequence[Source], outputs: Sequen
         reads_values=any(x.node in varying for x in recording.reads),
         cuts_factors=any(step.factors for step in real.values()),
         logits=frozenset(i for i, own in enumerate(readers) if _make_a_softmax([steps[node] for node in own])),
-        marks=frozenset((i, mark) for i, mark, _ in marks),
-        marks_by_default=bool(marks) and all(Tag.BY_DEFAULT in steps[node].tags for *_, node in marks),
+        marks=frozenset((i, mark) for i, own in enumerate(readers) for node in own for mark in _marks_in(node)),
+        indices=frozenset((i, n) for i, x in enumerate(arguments) for n in _indexed_by(steps, x.node)),
     )
 
 
@@ -106,6 +105,17 @@ def _readers(steps: dict[Node, Step], argument: Node) -> list[Node]:
     """The steps that get this argument, or what keeps its masks."""
     reached = _downstream(steps, [argument], Tag.KEEPS_MASKS)
     return [node for node in steps if any(x.node in reached for x in node.inputs)]
+
+
+def _indexed_by(steps: dict[Node, Step], argument: Node) -> Iterator[int]:
+    """The lengths of the axes that this argument's own numbers point into, however they are arranged or cast."""
+    reached = {argument}
+    for node, step in steps.items():
+        positions = {i for i, x in enumerate(node.inputs) if x.node in reached}
+        yield from (length for i, length in step.indexes if i in positions)
+        only_picks = step.kind is StepKind.EXACT and Tag.MIXES not in step.tags
+        if positions - dict(step.indexes).keys() and (only_picks or step.tags & {Tag.VIEW, Tag.ARRANGES}):
+            reached.add(node)
 
 
 def _repeats(steps: dict[Node, Step]) -> dict[Node, int]:

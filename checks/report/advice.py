@@ -5,14 +5,14 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from checks.core.case import EXAMPLE, PLAIN, SIZE_FAMILIES, families_of
-from checks.core.result import OVERRUN, REFUSED, Result
-from checks.core.words import Kind, Verdict
+from checks.core.case import EDGE_FAMILIES, EXAMPLE, PLAIN, SIZE_FAMILIES, families_of
+from checks.core.result import FATAL, OVERRUN, REFUSED, Result
+from checks.core.words import Kind, Reach
+from checks.report.findings import is_news
 
 TO_PASTE = "To paste"
-_OF_ANY_SIZE = (Kind.OVERWRITTEN, Kind.DTYPE)
-# In the likely causes that blame a kernel's precision. That error grows with a sum's length, so it shows only at size.
-_OF_PRECISION = ("precision=", "accumulator")
+_LOUD = (Kind.RAISED, Kind.CRASHED, Kind.HUNG, Kind.SHAPE)  # a kernel that fails so gives nobody wrong numbers
+_MOST_NAMED = 2  # cases of one family in a line. For more, the family is named.
 Sizes = Mapping[str, int]
 Rule = tuple[str, str, Callable[[Sizes], bool]]  # a dimension, what it may be, and whether some sizes keep to that
 
@@ -22,7 +22,7 @@ def lines(results: Sequence[Result]) -> list[str]:
     if len({(r.op, r.subject) for r in results}) != 1:
         return []
     results = [r for r in results if not r.known]
-    return [*_about_writes(results), *_about_sizes(results)]
+    return [*_about_writes(results), *_about_sizes(results), *_about_edges(results)]
 
 
 def _about_writes(results: Sequence[Result]) -> Iterator[str]:
@@ -32,29 +32,41 @@ def _about_writes(results: Sequence[Result]) -> Iterator[str]:
         yield f"{TO_PASTE}, if the kernel is meant to work in place: writes={json.dumps(names)}"
 
 
-def _is_bad(result: Result) -> bool:
-    return result.symptom == REFUSED or (result._is_fault and result.kind not in _OF_ANY_SIZE)
+def _about_edges(results: Sequence[Result]) -> Iterator[str]:
+    """It skips the edge cases that fail for a reason of their own, and whatever was skipped already."""
+    faults = [r for r in results if r._is_fault]
+    usual = [r for r in faults if r.reach != Reach.EDGE]
+    edges = [r for r in faults if r.reach == Reach.EDGE and r.kind != Kind.INTERNAL and is_news(r, usual)]
+    if not edges:
+        return
+    names: list[str] = [name for r in results for name in r.skipped]
+    for family in dict.fromkeys(map(_edge_of, edges)):
+        own = [r for r in edges if _edge_of(r) == family]
+        cases = list(dict.fromkeys(r.case for r in own))
+        all_cases = {r.case for r in results if family in families_of(r.case)}
+        is_whole = family != "huge" and len(cases) > _MOST_NAMED or all_cases == set(cases)
+        is_whole |= any(r.symptom == FATAL for r in own)  # the others of its family never ran
+        is_only_edges = family not in ("long", "offset") or any(r.symptom == FATAL for r in own)
+        names += [family] if is_whole and is_only_edges else cases
+    yield f"{TO_PASTE}, to accept the findings at an edge and go on checking all else: skip={json.dumps(names)}"
+
+
+def _edge_of(result: Result) -> str:
+    """The family that makes its case an edge."""
+    families = families_of(result.case)
+    return next((name for name in EDGE_FAMILIES if name in families), min(families))
 
 
 def _about_sizes(results: Sequence[Result]) -> Iterator[str]:
-    """A shape is good if any case of it passed wholly, since the others then failed for their values.
-
-    A refusal needs no contract, unless it is of the usual shape, at which the values are varied. A size that the
-    user has listed is claimed, so a fault there gets no advice. Nor does one of precision, which smaller sizes would
-    only hide.
-    """
-    if any(r._is_fault and word in r.cause for r in results for word in _OF_PRECISION):
+    """For ordinary sizes at which the kernel raises. Wrong numbers get no line, and nor does a size that is listed."""
+    at_a_size = [r for r in results if r.sizes and (r.case == PLAIN or families_of(r.case) & SIZE_FAMILIES)]
+    faults = [r for r in at_a_size if r._is_fault and r.reach == Reach.ORDINARY]
+    bad = [r for r in faults if r.kind in _LOUD]
+    if any(r._is_fault and r.kind in _LOUD and families_of(r.case) & {EXAMPLE, "listed"} for r in results):
         return
-    spoilt = {r.case for r in results if _is_bad(r)}
-    if EXAMPLE in spoilt or any("listed" in families_of(name) for name in spoilt):
-        return
-    bad = [r for r in results if r.sizes and _is_bad(r) and (r.case == PLAIN or families_of(r.case) & SIZE_FAMILIES)]
-    if not any(r.case == PLAIN for r in bad):
-        bad = [r for r in bad if r._is_fault]
-    good = [r.sizes for r in results if r.sizes and r.verdict in (Verdict.PASS, Verdict.NOTE) and r.case not in spoilt]
-    if any(r.case == PLAIN and r._is_fault and r.sizes in good for r in bad):
-        return  # no choice of sizes mends that
-    left = [r.sizes for r in bad if r.sizes not in good and all(r.sizes.keys() == own.keys() for own in good)]
+    spoilt = [r.sizes for r in at_a_size if r.symptom == REFUSED or (r._is_fault and r.kind in _LOUD)]
+    good = [r.sizes for r in results if r.sizes and r.elements and r.sizes not in spoilt]
+    left = [r.sizes for r in bad if all(r.sizes.keys() == own.keys() for own in good)]
     rules, chosen = list(_rules(good)) if good else [], {}
     while left and rules:
         name, text, holds = max(rules, key=lambda rule: sum(not rule[2](sizes) for sizes in left))

@@ -8,7 +8,7 @@ from checks.core.result import OUTSIDE, REFUSED, Result
 from checks.core.text import printable
 from checks.core.words import Kind, Quantity, Verdict
 
-_MOST_DIMENSIONS, _MOST_NAMES = 8, 6  # in a printed line
+_MOST_DIMENSIONS, _MOST_NAMES, _MOST_FIXED = 8, 6, 12  # in a printed line
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Coverage:
     launches: int  # the fewest on which `deterministic` rests
     refused: Mapping[str, str]  # cases that the kernel turned down, and its reason for each
     outside: Mapping[str, str] = dataclasses.field(default_factory=dict)  # cases outside the reference's domain
+    fixed: tuple[str, ...] = ()  # the arguments and dimensions that never varied
 
     @classmethod
     def _of(cls, results: Sequence[Result]) -> "Coverage":
@@ -42,6 +43,7 @@ class Coverage:
             launches=min((own["launches"] for own in facts if "launches" in own), default=0),
             refused={r.case: r.message for r in results if r.symptom == REFUSED},
             outside={r.case: r.message for r in results if r.symptom == OUTSIDE},
+            fixed=_distinct(name for r in results for name in r.fixed),
         )
 
     def _lines(self) -> list[str]:
@@ -58,9 +60,13 @@ class Coverage:
         if self.gradients:
             scope.append(f"gradients of {_listed(self.gradients)}")
         lines = [f"Covered: {'; '.join(scope)}.", " ".join(self._power())]
+        if self.fixed:
+            lines.append(f"Never varied: {_listed(self.fixed, _MOST_FIXED)}.")
         if self.refused:
             reason = next(iter(self.refused.values()))
-            lines.append(f"Refused by the kernel, and so not checked: {_listed(list(self.refused))}. {reason}")
+            lines.append(
+                f"Refused by the kernel, and so not checked as planned: {_listed(list(self.refused))}. {reason}"
+            )
         return [*filter(None, lines), *outside]
 
     def _power(self) -> Iterable[str]:
@@ -99,6 +105,6 @@ def _span(name: str, sizes: Sequence[int]) -> str:
     return f"{name} {sizes[0]:,}" if len(sizes) == 1 else f"{name} {sizes[0]:,} to {sizes[-1]:,}"
 
 
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+def _listed(names: Sequence[str], most: int = _MOST_NAMES) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")

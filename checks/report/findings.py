@@ -1,18 +1,21 @@
-"""One fault is one finding: results that show the same thing are folded into the first of them."""
+"""One fault is one finding: results that show the same thing are folded into the one that most users would meet."""
 
 import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from checks.core.case import PLAIN, SHAPE_FAMILIES, SIZE_FAMILIES, families_of
+from checks.core.case import EXAMPLE, PLAIN, SHAPE_FAMILIES, SIZE_FAMILIES, families_of
 from checks.core.result import Result
-from checks.core.words import Kind, Mode, Quantity, Verdict
+from checks.core.words import Kind, Mode, Quantity, Reach, Verdict
 
 _WRONG = (Kind.INACCURATE, Kind.INFINITY, Kind.NAN)  # overflow, cancellation and stray reads each show as any of these
-_OF_THE_NUMBERS = (*_WRONG, Kind.NAN_DROPPED, Kind.INVALID_SUBGRADIENT)
+OF_THE_NUMBERS = (*_WRONG, Kind.NAN_DROPPED, Kind.INVALID_SUBGRADIENT)
 _OF_THE_FORM = (Kind.SHAPE, Kind.DTYPE, Kind.DEVICE, Kind.OVERWRITTEN)
 _FAR_WORSE = 10  # times the error on the plain case
+_OF_PRECISION = ("precision=", "accumulator")  # in the likely causes that blame a kernel's precision
+_LONG_SUMS = {"long", "tall", "huge", "full"}
+_REACHES: list[str] = list(Reach)
 
 
 def _is_value(result: Result) -> bool:
@@ -22,7 +25,7 @@ def _is_value(result: Result) -> bool:
 def _family(result: Result) -> Any:
     """One fault may show as several kinds of a family. A finding never stands for a result of another family."""
     mode = result.symptom if result.symptom in list(Mode) else ""
-    if result.kind in _OF_THE_NUMBERS:
+    if result.kind in OF_THE_NUMBERS:
         return "numbers", mode
     return result.kind, result.symptom
 
@@ -31,21 +34,38 @@ def _where(result: Result) -> tuple[Any, ...]:
     return result.subject, result.op, repr(result.params), result.dtype, result.device, _family(result)
 
 
-def _trigger(result: Result) -> str:
-    """What is unusual about its case. Faults that different things bring out are different faults."""
-    families = families_of(result.case)
+def is_alike(first: Result, second: Result) -> bool:
+    """Whether two faults, of different cases, may be the same one."""
+    return (_where(first), first.quantity) == (_where(second), second.quantity)
+
+
+def trigger_of(case: str) -> str:
+    """What is unusual about a case. Faults that different things bring out are different faults."""
+    families = families_of(case)
     if families & (SHAPE_FAMILIES - SIZE_FAMILIES):
         return "layout"
-    return "size" if families & SIZE_FAMILIES else "values"
+    if "one_sign" in families and families & _LONG_SUMS:
+        return "precision"
+    return "size" if families & (SIZE_FAMILIES - {"full"}) else "values"
 
 
-def _is_far_worse(result: Result, plain: Result) -> bool:
-    """Hard values and long sums magnify a fault that the plain case has, but another layout does not."""
-    if _trigger(result) != "layout" or plain.kind != Kind.INACCURATE:
+def _blames_precision(result: Result) -> bool:
+    return any(word in result.cause for word in _OF_PRECISION)
+
+
+def _trigger(result: Result) -> str:
+    return "precision" if _blames_precision(result) else trigger_of(result.case)
+
+
+def _is_far_worse(result: Result, usual: Result) -> bool:
+    """Hard values and long sums magnify a fault that the `usual` case has, but another layout or size does not."""
+    if _trigger(result) not in ("layout", "size") or usual.kind != Kind.INACCURATE:
         return False
-    if result.error and plain.error:
-        return result.error > _FAR_WORSE * plain.error
-    return result.units > _FAR_WORSE * plain.units > 0
+    if result.kind != Kind.INACCURATE:
+        return _blames_precision(usual)
+    if result.error and usual.error:
+        return result.error > _FAR_WORSE * usual.error
+    return result.units > _FAR_WORSE * usual.units > 0
 
 
 def _symptom(result: Result) -> tuple[Any, ...]:
@@ -56,7 +76,10 @@ def _symptom(result: Result) -> tuple[Any, ...]:
     if result.kind in _OF_THE_FORM:
         return result.kind, result.symptom
     kind = _WRONG if result.verdict == Verdict.FAIL and result.kind in _WRONG else result.kind
-    return _is_value(result), kind, result.symptom, _trigger(result) if kind is _WRONG else ""
+    if not result._is_fault:
+        return _is_value(result), kind, result.symptom
+    is_an_edge = result.reach == Reach.EDGE and bool(families_of(result.case) & {"empty", "nan", "offset"})
+    return _is_value(result), kind, result.symptom, _trigger(result) if kind is _WRONG else "", is_an_edge
 
 
 class _Roots:
@@ -65,34 +88,57 @@ class _Roots:
     def __init__(self, faults: Sequence[Result]) -> None:
         values = [r for r in faults if _is_value(r)]
         self._plain = {(_where(r), _is_value(r)): r for r in reversed(faults) if r.case == PLAIN}
+        self._examples = {(_where(r), _is_value(r)): r for r in reversed(faults) if r.case == EXAMPLE}
         self._by_case = {(_where(r), r.case): r for r in values}
-        at_the_usual_shape = [r for r in faults if _trigger(r) == "values"]
+        at_the_usual_shape = [r for r in faults if trigger_of(r.case) == "values"]
         self._by_values = {(_where(r), _is_value(r), one): r for r in at_the_usual_shape for one in families_of(r.case)}
-        self._by_cause = {(r.subject, r.op, r.cause): r for r in values if r.cause}
+        at_a_size = [r for r in reversed(faults) if trigger_of(r.case) == "size"]
+        self._by_sizes = {(_where(r), _is_value(r), *r.sizes.items()): r for r in at_a_size if r.sizes}
+        self._by_layout = {(_where(r), _is_value(r)): r for r in reversed(faults) if _trigger(r) == "layout"}
+        self._by_cause = {(r.subject, r.op, r.cause): r for r in reversed(values) if r.cause}
 
     def of(self, result: Result) -> Result:
         root = self._by_case.get((_where(result), result.case))
         root = root or self._by_cause.get((result.subject, result.op, result.cause), result)
-        if _trigger(root) != "values":  # the same hard values may fail without this size or layout
-            keys = [(_where(root), _is_value(root), one) for one in sorted(families_of(root.case))]
-            root = next((self._by_values[key] for key in keys if key in self._by_values), root)
-        plain = self._plain.get((_where(root), True)) or self._plain.get((_where(root), _is_value(root)))
-        return plain if plain and not _is_far_worse(root, plain) else root
+        key = _where(root), _is_value(root)
+        if trigger_of(root.case) != "values":  # the same hard values may fail without this size or layout
+            alike = (self._by_values.get((*key, one)) for one in sorted(families_of(root.case)))
+            root = next((own for own in alike if own and not _is_far_worse(root, own)), root)
+        if trigger_of(root.case) in ("size", "precision") and not _blames_precision(root):  # or the size without them
+            root = self._by_sizes.get((*key, *root.sizes.items()), root)
+        if _trigger(root) == "layout" and root.kind in OF_THE_NUMBERS:  # a stride that is ignored is so at any address
+            root = self._by_layout.get(key, root)
+        for usual in (self._plain, self._examples):
+            found = usual.get((_where(root), True)) or usual.get((_where(root), _is_value(root)))
+            if found and not _is_far_worse(root, found) and (usual is self._plain or _trigger(root) == "values"):
+                root = found
+        return root
 
 
 def fold(results: Iterable[Result]) -> list[Result]:
+    """Those that the examples show come first, and those at an edge last."""
     results = list(results)
     roots = _Roots([r for r in results if r._is_fault])
     groups: dict[Any, list[Result]] = {}
     for result in results:
         root = roots.of(result) if result._is_fault else result
         groups.setdefault((root.subject, root.op, root.verdict, *_symptom(root)), []).append(result)
-    return [_merged(group) for group in groups.values()]
+    return sorted(map(_merged, groups.values()), key=_rank)
+
+
+def is_news(result: Result, earlier: Sequence[Result]) -> bool:
+    """Whether a fault would be a finding of its own beside these."""
+    return len(fold([*earlier, result])) > len(fold(earlier))
+
+
+def _rank(result: Result) -> int:
+    return _REACHES.index(result.reach) if result.reach in _REACHES else 0
 
 
 def _merged(group: list[Result]) -> Result:
-    """The plain case stands for the group, or else the first result with the commonest cause."""
-    values = [r for r in group if _is_value(r)] or group
+    """The examples stand for the group, or else the plain case, or else the first result with the commonest cause."""
+    nearest = [r for r in group if _rank(r) == min(map(_rank, group))]
+    values = [r for r in nearest if _is_value(r)] or nearest
     causes = collections.Counter(r.cause for r in values if r.cause)
     first = values[0] if values[0].case == PLAIN else max(values, key=lambda r: causes[r.cause])
     others = [
@@ -101,4 +147,5 @@ def _merged(group: list[Result]) -> Result:
         for r in group
         if getattr(r, field) != getattr(first, field)
     ]
-    return dataclasses.replace(first, also=tuple(dict.fromkeys(filter(None, others))))
+    cause = first.cause or next((r.cause for r in group if r.case == PLAIN and r.quantity == first.quantity), "")
+    return dataclasses.replace(first, cause=cause, also=tuple(dict.fromkeys(filter(None, others))))

@@ -33,9 +33,9 @@ def finding(result: Result, expanded: bool, anchor: str = "") -> str:
 
 
 def report(
-    headline: str, counts: Counts, failures: Sequence[Result], notes: Sequence[Result], gaps: Sequence[str]
+    headlines: Sequence[str], counts: Counts, failures: Sequence[Result], notes: Sequence[Result], gaps: Sequence[str]
 ) -> str:
-    parts = [f"<p><b>{text(headline)}</b></p>"]
+    parts = [f"<p><b>{text(line)}</b></p>" for line in headlines]
     if counts:
         rows = [[*place, *(found[verdict] for verdict in Verdict)] for place, found in counts.items()]
         parts.append(table(["device", "dtype", *Verdict], rows))

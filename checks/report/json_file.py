@@ -25,6 +25,9 @@ _ITEMS: dict[str, Any] = {
     "also": str,
     "gradients": str,
     "allowances": str,
+    "fixed": str,
+    "skipped": str,
+    "accuracy": (float, int),
     "sizes": int,
     "facts": (int, bool),
 }

@@ -14,17 +14,11 @@ from checks.core.errors import UsageError
 from checks.core.result import ABANDONED, OUTSIDE, REFUSED, REMARK, UNJUDGED, Result
 from checks.core.text import printable
 from checks.core.words import Kind, Quantity, Verdict
-from checks.report import advice, files, fragments
+from checks.report import advice, files, fragments, opening
 from checks.report.coverage import Coverage
 from checks.report.findings import fold
 
 _WRITERS = {".html": ("page", "document"), ".json": ("json_file", "dumps"), ".xml": ("junit", "dumps")}
-_TOPICS: dict[str, str] = {
-    Quantity.VALUE: "values",
-    Quantity.GRAD: "gradients",
-    Quantity.JVP: "forward mode",
-    Quantity.GRAD2: "second derivatives",
-}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,7 +35,7 @@ class Report:
 
     @functools.cached_property
     def failures(self) -> list[Result]:
-        """One Result for each fault. With `strict`, notes are among them."""
+        """One Result for each fault, in the order of their `reach`. With `strict`, notes are among them."""
         return fold(r for r in self.results if self._fails(r) and not r.known)
 
     @functools.cached_property
@@ -53,6 +47,17 @@ class Report:
     def coverage(self) -> Coverage:
         """What was checked, and how closely."""
         return Coverage._of(self.results)
+
+    @functools.cached_property
+    def accuracy(self) -> dict[str, float]:
+        """For the value and for each gradient, the rms error over that of one final rounding to its dtype."""
+        return opening.accuracy_of(self.results)
+
+    def _opening(self) -> list[str]:
+        """Only for the run of one kernel."""
+        if len({(r.op, r.subject) for r in self.results}) != 1:
+            return []
+        return [*opening.on_the_examples(self.results), *opening.accuracy_line(self.accuracy)]
 
     @property
     def ok(self) -> bool:
@@ -89,14 +94,18 @@ class Report:
         ops: dict[tuple[str, str], dict[str, None]] = {}
         for r in self.results:
             if r.verdict == Verdict.UNSUPPORTED and r.symptom not in (REFUSED, OUTSIDE, REMARK, UNJUDGED):
-                topic = "devices against each other" if r._compares_devices else _TOPICS.get(r.quantity, r.quantity)
-                ops.setdefault((topic, r.message), {})[r.op] = None
+                topic = (
+                    "devices against each other"
+                    if r._compares_devices
+                    else opening.QUANTITIES.get(r.quantity, r.quantity)
+                )
+                ops.setdefault((topic, r.message), {})[r.kernel or r.op] = None
         lines = [f"Not checked: {topic} of {', '.join(names)}. {why}" for (topic, why), names in ops.items()]
         if unjudged := sum(r.unjudged for r in self.results):
             total = sum(r.elements for r in self.results if not r._compares_devices)
             lines.append(f"Not judged: {unjudged:,} of {total:,} elements, which have no defined or stable truth.")
         has_several = len({r.op for r in self.results}) > 1
-        said = [*self._unjudged, *(r for r in self.results if r.symptom == REMARK)]
+        said = [*self._unjudged, *(r for r in self.results if r.symptom == REMARK and r.message)]
         remarks = [f"{r.op}: {r.message}" if has_several else r.message for r in said]
         return [*lines, *self.coverage._lines(), *dict.fromkeys(remarks), *advice.lines(self.results)]
 
@@ -131,14 +140,16 @@ class Report:
 
     def _fragment(self, counts: fragments.Counts) -> str:
         notes = [] if self.strict else self.notes
-        return fragments.report(self._headline(), counts, self.failures, notes, self._scope())
+        return fragments.report([*self._opening(), self._headline()], counts, self.failures, notes, self._scope())
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
         notes = [] if self.strict else [f"NOTE {r._title}: {r.message}" for r in self.notes]
-        return printable("\n".join([*map(str, self.failures), *notes, *self._scope(), self._headline()]))
+        return printable(
+            "\n".join([*self._opening(), *map(str, self.failures), *notes, *self._scope(), self._headline()])
+        )
 
     def __repr__(self) -> str:
         return f"<Report: {self._headline()}>"

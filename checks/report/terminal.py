@@ -99,6 +99,8 @@ def _show_each_subject(report: Report) -> None:
 
 
 def show(report: Report, notes_in_full: bool) -> None:
+    for line in report._opening():
+        say(line, "bold")
     for result in report.failures:
         show_finding(result)
     for result in report.results:

@@ -15,7 +15,8 @@ ANY_SIZE = 2**40
 # Axes of one size, as in masked attention. Among more, only those at like positions are tried together.
 _MOST_FOR_PAIRS = 8
 _SHORT_LOOP = 16  # a long dimension is probed at about this length, if the reference loops
-_MOST_TURNS = 2**14  # to which a loop in Python may grow
+_MOST_TURNS = 2**13  # to which a loop in Python may grow. Each case then takes seconds.
+PAST_A_CHUNK, PAST_A_TILE = 136, 312  # a loop always gets to the first of these lengths, and never beyond the second
 
 
 @dataclasses.dataclass
@@ -41,9 +42,15 @@ class Finder:
         self._given = {(i, axis): n for i, shape in enumerate(shapes) for axis, n in enumerate(shape)}
         self._sizes, self._ranks = dict(self._given), list(map(len, shapes))
 
-    def find(self, named: Mapping[Axis, str], fixed: Collection[Axis], tied: Collection[Group]) -> Dimensions:
-        """The user has `named` some axes. Those that are `fixed` do not vary, and those `tied` vary as one."""
+    def find(
+        self, named: Mapping[Axis, str], fixed: Collection[Axis], tied: Collection[Group], batches: Sequence[Group]
+    ) -> Dimensions:
+        """The user has `named` some axes. Those that are `fixed` do not vary, and those `tied` vary as one.
+
+        `batches` are groups of axes of size 1. The first that the reference lets grow is a batch.
+        """
         units = self._units(named, fixed, tied)
+        units += itertools.islice((group for group in batches if self._takes(group, 2)), 1)
         free: list[Group] = []
         stuck: list[Group] = []
         classes = [[unit for unit in units if self._given[unit[0]] == n] for n in dict.fromkeys(self._given.values())]
@@ -150,7 +157,8 @@ class Finder:
             least = min(2 * least, size)
         usual, doubled, most = cost_at(size), cost_at(2 * size), ANY_SIZE
         if self._loops and usual and doubled and doubled.turns > usual.turns:
-            most = max(size * _MOST_TURNS // (doubled.turns - usual.turns), size)
+            affordable = size * _MOST_TURNS // (doubled.turns - usual.turns)
+            most = max(min(affordable, PAST_A_TILE), PAST_A_CHUNK, size)
         found.varying.append(name)
         if (least, step, most) != (1, 1, ANY_SIZE):
             found.allowed[name] = range(least, most + 1, step)

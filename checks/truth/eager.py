@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from checks.core.call import Call, Role, name_of
+from checks.core.call import Call, Role, name_of, the_reference
 from checks.core.case import Like, Operands
 from checks.core.devices import is_gpu
 from checks.core.errors import OutsideDomain, TooLarge, Unsupported, UsageError, describe, first_line, is_out_of_memory
@@ -17,7 +17,7 @@ from checks.core.spec import Cost, Shapes, Spec
 from checks.core.words import Quantity
 from checks.frameworks import registry
 from checks.frameworks.backend import HOST, Backend
-from checks.frameworks.function import Probed
+from checks.frameworks.function import Function, Probed
 from checks.program.survey import Survey
 from checks.truth.draws import Draws
 from checks.truth.reference import Reference, cost_of
@@ -63,6 +63,9 @@ class EagerReference(Reference):
             kind = registry.part_of("torch", "reference").TorchAsReference
             self._functions[count] = kind(self.source, call.with_keywords(self.params), self._home)
         return self._functions[count]
+
+    def as_written(self, device: str, count: int) -> Function:
+        return registry.adapter("torch")(self.source, self.function(count).call, device)
 
     def _with_call(self, call: Call) -> Reference:
         other = copy.copy(self)
@@ -146,9 +149,9 @@ class EagerReference(Reference):
 
     def _refusal(self, arrays: Sequence[Any], error: Exception, reads: int) -> UsageError:
         if reads != _NONE and all(map(is_array, arrays)):
-            return OutsideDomain(f"The reference {self.name} raises {first_line(error)}")
+            return OutsideDomain(f"{the_reference(self.name)} raises {first_line(error)}")
         given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)
-        return UsageError(f"The reference {self.name} cannot be run on ({given}).\n{describe(error)}")
+        return UsageError(f"{the_reference(self.name)} cannot be run on ({given}).\n{describe(error)}")
 
     def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
         return self.probed(arrays).outputs
@@ -185,5 +188,5 @@ class EagerReference(Reference):
             if is_out_of_memory(error):
                 raise
             if quantity is Quantity.VALUE:
-                raise OutsideDomain(f"The reference {self.name} raises {first_line(error)}") from error
+                raise OutsideDomain(f"{the_reference(self.name)} raises {first_line(error)}") from error
             raise Unsupported(first_line(error)) from error

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from checks.core.call import the_reference
 from checks.core.case import Case, Operands
 from checks.core.devices import cores, require_room
 from checks.core.errors import OutsideDomain
@@ -116,13 +117,21 @@ class Expected:
         with self.backend.scope():
             return function(self.backend, settings, *arrays)
 
+    @property
+    def stated_error(self) -> float:
+        """The relative error that the subject is meant to have, or 0."""
+        return self.declared.stated_error if self.declared else 0.0
+
     @functools.cached_property
     def _computed(self) -> Truth:
         return self.run(_truth, self.computation, self.operands, None)
 
     @functools.cached_property
     def truth(self) -> list[Any]:
-        return self._computed.arrays
+        found = self._computed.arrays
+        if not self.reference.is_traced and [y.shape for y in found] != [tuple(y.shape) for y in self.like]:
+            raise OutsideDomain(f"{the_reference(self.reference.name)} gives a result of another length in float64.")
+        return found
 
     @functools.cached_property
     def tolerances(self) -> list[Tolerance]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -15,19 +15,21 @@ from checks.core.domains import Domain
 from checks.core.errors import UsageError
 from checks.core.formats import is_floating
 from checks.core.spec import Cost, Shapes, Sizes, Spec
-from checks.program.step import StepKind, Tag
+from checks.program.step import StepKind
 from checks.program.survey import Survey
-from checks.truth.dimensions import ANY_SIZE, Dimensions, Finder, following
-from checks.truth.eager import TOO_COSTLY
+from checks.truth.dimensions import ANY_SIZE, PAST_A_CHUNK, Axis, Dimensions, Finder, Group, following
+from checks.truth.eager import TOO_COSTLY, EagerReference
 from checks.truth.expected import Expected
-from checks.truth.integers import Meanings, meanings
+from checks.truth.integers import Integers, integers_of
+from checks.truth.modest import with_modest_dimensions
+from checks.truth.parts import Count, count_of, even_parts
 from checks.truth.reference import Reference
 from refops.toolkit import Arg
 
 # Equal and unequal lengths that end inside a tile, and a power of two.
 _TILED_LENGTHS = ((264,), (136, 312), (512,))
-_PAST_A_CHUNK = 136
 _HEAD_SIZES = ((128,), (64, 32), (80,))  # the usual largest; unequal, if the reference allows; no power of two
+_UNEQUAL_HEADS = (128, 64)  # beside the unequal lengths
 
 
 def inferred(
@@ -42,8 +44,13 @@ def inferred(
     names, shapes = reference.argument_names(len(examples)), tuple(tuple(x.shape) for x in examples)
     stored = tuple(call.slots) if call else ()
     plain = [leaf.value for leaf in call.leaves if leaf.role is Role.SETTING] if call else []
-    integers = meanings(examples, domains, stored, plain, Tag.SCATTERS in survey.tags)
-    found = _dimensions(reference, examples, dims, domains, stored, integers)
+    integers = integers_of(examples, domains, stored, plain, survey)
+    domains = {**dict.fromkeys(integers.floats, Domain(fixed=True, declared=True)), **domains}
+    if isinstance(reference, EagerReference) and integers.partitions:
+        reference.stand_in = functools.partial(even_parts, reference.stand_in, examples, integers)
+    cost = _cost_at(reference, examples)
+    count = count_of(shapes, stored, integers, cost)
+    found = _dimensions(reference, examples, dims, domains, stored, integers, cost, count)
     sizes = {found.names[i, axis]: n for i, shape in enumerate(shapes) for axis, n in enumerate(shape)}
     args, maskable = {}, survey.logits or _masked_pair(reference, examples, survey)
     for i, (name, x) in enumerate(zip(names, examples, strict=True)):
@@ -54,9 +61,7 @@ def inferred(
         first = next(iter(args.values())).dims.split()
     partitions = _partitions(integers, sizes, found)
     least = {name: n for name, n in sizes.items() if n in integers.growing}
-    least |= {name: len(examples[i]) - 1 for i, name in partitions.items()}
     marks = {i: mark for i, mark in survey.marks if _may_be_marked(examples[i], i, integers, domains)}
-    is_shown = any((examples[i] == mark).any() for i, mark in marks.items())
     spec = Spec(
         args=args,
         sizes=sizes,
@@ -72,11 +77,14 @@ def inferred(
         stored=stored,
         maskable=bool(maskable),
         marks=marks,
-        marks_are_extreme=survey.marks_by_default and not is_shown,
+        meanings={i: own for i, own in integers.meanings.items() if i in partitions or i not in integers.partitions},
         recurrent=survey.scans,
         has_slots=not partitions and survey.reads_a_cache([x for i, x in enumerate(examples) if i not in stored]),
     )
-    return _along_a_sequence(spec) if _mixes_a_sequence(spec, survey) else spec
+    if _mixes_a_sequence(spec, survey):
+        spec = _along_a_sequence(spec)
+    spec = with_modest_dimensions(spec, survey, reference.outputs(examples))
+    return count.varied_in(spec) if partitions else spec
 
 
 def _masked_pair(reference: Reference, examples: Sequence[Any], survey: Survey) -> Collection[int]:
@@ -91,30 +99,32 @@ def _masked_pair(reference: Reference, examples: Sequence[Any], survey: Survey) 
     return (0, 1) if np.array_equal(truth[0], [2, 1]) else ()
 
 
-def _may_be_marked(example: Any, position: int, integers: Meanings, domains: Mapping[int, Domain]) -> bool:
+def _may_be_marked(example: Any, position: int, integers: Integers, domains: Mapping[int, Domain]) -> bool:
     return position in integers.pointers and example.dtype.kind == "i" and position not in domains
 
 
 def _mixes_a_sequence(spec: Spec, survey: Survey) -> bool:
-    """As attention and linear recurrences do, with queries, keys and values of one rank."""
+    """As attention and linear recurrences do, with queries, keys and values."""
     ranks = [len(arg.dims.split()) for i, arg in enumerate(spec.arg_list) if arg.floating and i not in spec.stored]
-    are_alike = len(ranks) >= 3 and len(set(ranks[:3])) == 1 and ranks[0] >= 3
-    return are_alike and bool(spec.others) and (survey.scans or {StepKind.PRODUCT, StepKind.SUM} <= survey.kinds)
+    has_three = sum(rank >= 3 for rank in ranks) >= 3 and ranks[0] >= 3
+    return has_three and bool(spec.others) and (survey.scans or {StepKind.PRODUCT, StepKind.SUM} <= survey.kinds)
 
 
 def _along_a_sequence(spec: Spec) -> Spec:
     """Its kernels are compiled for a few head sizes, which are the last axes. It is the sequence that they tile."""
     rank = len(spec.arg_list[0].dims.split())
     heads = [arg.dims.split() for arg in spec.arg_list if arg.floating and not arg.maskable]  # a mask ends in a length
-    last = {dims[-1] for dims in heads if len(dims) == rank}
+    last = {dims[-1] for dims in heads if len(dims) >= rank}
     widths = tuple(name for name in (*spec.along, *spec.others) if name in last)
     middle = [name for name in spec.others if name not in last]
     looped = [name for name in middle if name in spec.allowed and spec.allowed[name].stop <= ANY_SIZE]  # type: ignore[attr-defined]
-    along = looped or [name for name in middle if spec.sizes[name] == max(spec.sizes[own] for own in middle)]
+    packed = [name for name in (*spec.batch, *middle) if name in spec.partitions.values()]
+    along = packed or looped or [name for name in middle if spec.sizes[name] == max(spec.sizes[own] for own in middle)]
     if not along:
         return spec
     tiles = [dict(zip(along, itertools.cycle(lengths))) for lengths in _TILED_LENGTHS]
-    tiles += [dict.fromkeys(along, _PAST_A_CHUNK) | dict(zip(widths, itertools.cycle(own))) for own in _HEAD_SIZES]
+    tiles[1] |= dict(zip(widths, itertools.cycle(_UNEQUAL_HEADS)))
+    tiles += [dict.fromkeys(along, PAST_A_CHUNK) | dict(zip(widths, itertools.cycle(own))) for own in _HEAD_SIZES]
     others = tuple(name for name in middle if name not in along)
     return dataclasses.replace(spec, along=tuple(along), others=others, widths=widths, tiles=tiles)
 
@@ -127,14 +137,9 @@ def _role(example: Any, is_stored: bool, is_a_target: bool) -> Any:
     return "weight" if is_stored else "data"
 
 
-def _dimensions(
-    reference: Reference,
-    examples: Sequence[Any],
-    dims: Mapping[int, Sequence[str]],
-    domains: Mapping[int, Domain],
-    stored: Collection[int],
-    integers: Meanings,
-) -> Dimensions:
+def _cost_at(reference: Reference, examples: Sequence[Any]) -> Callable[[Shapes], Cost | None]:
+    """A function of shapes, which is None for those that the reference refuses."""
+
     @functools.cache
     def cost(shapes: Shapes) -> Cost | None:
         try:
@@ -144,6 +149,19 @@ def _dimensions(
             return None
         return None if found is TOO_COSTLY else found  # it was not tried to its end
 
+    return cost
+
+
+def _dimensions(
+    reference: Reference,
+    examples: Sequence[Any],
+    dims: Mapping[int, Sequence[str]],
+    domains: Mapping[int, Domain],
+    stored: Collection[int],
+    integers: Integers,
+    cost: Callable[[Shapes], Cost | None],
+    count: Count,
+) -> Dimensions:
     shapes = tuple(tuple(x.shape) for x in examples)
     named = {(i, axis): name for i, own in dims.items() for axis, name in enumerate(own)}
     fixed = {
@@ -152,13 +170,35 @@ def _dimensions(
         for axis, n in enumerate(shape)
         if i in stored or n in integers.kept and ((i, axis) not in named or not is_floating(examples[i]))
     }
+    fixed |= set(count.axes)
+    fixed |= {(i, len(shapes[i]) - 1) for i, own in domains.items() if own.fixed and _has_equal_halves(examples[i])}
+    fixed |= {(i, len(shapes[i]) - 1) for i in integers.floats if len(shapes[i]) > 1}
     squares = [i for i, domain in domains.items() if domain.structure and domain.structure.is_square]
     tied = [((i, len(shapes[i]) - 2), (i, len(shapes[i]) - 1)) for i in squares]
     finder = Finder(reference.argument_names(len(examples)), shapes, cost, loops=not reference.is_traced)
-    return finder.find(named, fixed, tied)
+    return finder.find(named, fixed, tied, [] if integers.partitions else _batches_of_one(examples, {*named, *fixed}))
 
 
-def _partitions(integers: Meanings, sizes: Sizes, found: Dimensions) -> dict[int, str]:
+def _has_equal_halves(example: Any) -> bool:
+    """As the rows of a rotary table have. Cut to another width, they would not."""
+    half = example.shape[-1] // 2 if example.ndim else 0
+    return half > 0 and np.array_equal(example[..., :half], example[..., half:])
+
+
+def _batches_of_one(examples: Sequence[Any], settled: Collection[Axis]) -> list[Group]:
+    """Guesses at the axes that make a batch, if the first argument begins with one of size 1.
+
+    An argument that only broadcasts in the reference may be read row by row in a kernel, so the first guess has all.
+    """
+    leading = [i for i, x in enumerate(examples) if x.shape[:1] == (1,) and (i, 0) not in settled]
+    leading = [i for i in leading if examples[i].ndim > 1 or not is_floating(examples[i])]
+    if 0 not in leading:
+        return []
+    alike = [i for i in leading if examples[i].ndim == examples[0].ndim or not is_floating(examples[i])]
+    return [tuple((i, 0) for i in chosen) for chosen in (leading, alike)]
+
+
+def _partitions(integers: Integers, sizes: Sizes, found: Dimensions) -> dict[int, str]:
     """Offsets divide the one dimension that ends where they do. If there are several, none of them varies."""
     partitions = {}
     for position, total in integers.partitions.items():

@@ -1,4 +1,7 @@
-"""What the integer and boolean examples mean, read off their values, and what that forbids the dimensions."""
+"""What the integer and boolean examples mean, and what that forbids the dimensions.
+
+A meaning is read off an example's values, and off what the reference does with them.
+"""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -8,64 +11,166 @@ import numpy as np
 
 from checks.core.domains import Domain, Structure
 from checks.core.formats import is_floating
+from checks.core.spec import Meaning
+from checks.program.step import Tag
+from checks.program.survey import Survey
 
 _LARGEST_AXIS_NUMBER = 4  # a plain integer up to this is more likely an axis, or a count of groups, than a size
 
 
 @dataclasses.dataclass
-class Meanings:
-    """Dimensions are given by their sizes in the examples."""
+class Integers:
+    """Arguments are given by their positions, and dimensions by their sizes in the examples."""
 
+    arguments: Collection[int] = ()
+    meanings: dict[int, Meaning] = dataclasses.field(default_factory=dict)
     kept: set[int] = dataclasses.field(default_factory=set)
     growing: set[int] = dataclasses.field(default_factory=set)  # may not shrink
-    pointers: dict[int, set[int]] = dataclasses.field(default_factory=dict)  # what each argument may index
-    partitions: dict[int, int] = dataclasses.field(default_factory=dict)  # what each argument of offsets divides
+    pointers: dict[int, set[int]] = dataclasses.field(default_factory=dict)  # what each argument may index or measure
+    partitions: dict[int, int] = dataclasses.field(default_factory=dict)  # what offsets or group sizes divide
+    floats: set[int] = dataclasses.field(default_factory=set)  # floating arguments that hold indices
 
 
-def meanings(
+def integers_of(
     examples: Sequence[Any],
     domains: Mapping[int, Domain],
     stored: Collection[int],
     plain: Sequence[Any],
-    scatters: bool,
-) -> Meanings:
+    survey: Survey,
+) -> Integers:
     """`plain` are the call's Python values. One that is a size, such as `num_channels`, holds that size."""
-    sizes = {n for x in examples for n in x.shape}
-    numbers = [x for x in plain if type(x) is int and x > _LARGEST_AXIS_NUMBER]
-    found = Meanings(kept=sizes.intersection(numbers))
-    integers = {i: np.asarray(x) for i, x in enumerate(examples) if not is_floating(x) and i not in stored}
-    for i, x in integers.items():
+    reader = _Reader(examples, domains, stored, plain, survey)
+    for position in reader.arrays:
+        reader.read(position)
+    for position, length in survey.indices:
+        if is_floating(examples[position]) and position not in stored and _has_whole_numbers(examples[position]):
+            reader.found.floats.add(position)
+            reader.found.growing.add(length)
+    reader.relate()
+    return reader.found
+
+
+class _Reader:
+    def __init__(
+        self,
+        examples: Sequence[Any],
+        domains: Mapping[int, Domain],
+        stored: Collection[int],
+        plain: Sequence[Any],
+        survey: Survey,
+    ) -> None:
+        self._domains, self._survey = domains, survey
+        self._sizes = {n for x in examples for n in x.shape}
+        self._sizes_of_floats = {n for x in examples if is_floating(x) for n in x.shape}
+        self._numbers = [x for x in plain if type(x) is int and x > _LARGEST_AXIS_NUMBER]
+        self.arrays = {i: np.asarray(x) for i, x in enumerate(examples) if not is_floating(x) and i not in stored}
+        self.found = Integers(list(self.arrays), kept=self._sizes.intersection(self._numbers))
+
+    def _table_of(self, position: int) -> int | None:
+        """The length of the axis that the reference indexes with this argument."""
+        top = self.arrays[position].max(initial=0)
+        return min((n for i, n in self._survey.indices if i == position and n > top), default=None)
+
+    def read(self, position: int) -> None:
+        x, domain, table = self.arrays[position], self._domains.get(position, Domain()), self._table_of(position)
         top = int(x.max(initial=0))
-        indexed, domain = {n for n in sizes if n > top}, domains.get(i, Domain())
-        if x.dtype == bool:  # a cut mask might hide a whole row
-            found.growing.update(x.shape)
-        elif domain.structure is Structure.OFFSETS or (_are_offsets(x) and top in sizes - {len(x) - 1}):
-            found.kept.update([len(x), len(x) - 1])
-            if top in sizes and not any(n >= np.diff(x).max(initial=0) for n in numbers):  # such as `max_seqlen`
-                found.partitions[i] = top
-            else:
-                found.kept.add(top)
-        elif x.ndim == 1 and x.size > 1 and x.sum() in sizes - {top}:  # the sizes of groups
-            found.kept.update([len(x), int(x.sum())])
-            found.growing.update(indexed)
-        elif domain.declared or _is_repeatable(x, scatters):
-            found.pointers[i] = indexed - set(x.shape) or indexed
+        if x.dtype == bool or (table is None and _is_a_mask(x)):
+            self.found.meanings[position] = Meaning.MASK
+            if x.size and x.min() != x.max():  # cut, it might hide a whole row
+                self.found.growing.update(x.shape)
+        elif domain.structure is Structure.OFFSETS or (_are_offsets(x) and top in self._sizes - {len(x) - 1}):
+            self._partition(position, Meaning.OFFSETS, np.diff(x))
+        elif table is None and x.ndim == 1 and x.size > 1 and x.min() >= 0 and x.sum() in self._sizes - {top}:
+            self._partition(position, Meaning.GROUP_SIZES, x)
+        elif self._are_positions(x) and table in (None, *self._sizes) and Tag.SCATTERS not in self._survey.tags:
+            self.found.meanings[position] = Meaning.POSITIONS
+            self.found.pointers[position] = {table} if table else set()
+        elif table is None and _may_be_lengths(x) and top in self._sizes_of_floats:
+            self.found.meanings[position] = Meaning.LENGTHS
+            self.found.pointers[position] = {top}
+        else:
+            self._indices_or_numbers(position, table)
+
+    def _partition(self, position: int, meaning: Meaning, parts: np.ndarray) -> None:
+        total = int(parts.sum())
+        has_a_longest = any(n >= parts.max(initial=0) for n in self._numbers)  # such as `max_seqlen`
+        if total in self._sizes and not has_a_longest and not self._domains.get(position, Domain()).fixed:
+            self.found.meanings[position], self.found.partitions[position] = meaning, total
+        else:
+            self.found.kept.update([len(self.arrays[position]), len(parts), total])
+
+    def _are_positions(self, x: np.ndarray) -> bool:
+        """Each row counts up by one along an axis of the floating arguments, from the same start."""
+        if not x.size or not x.ndim or x.shape[-1] < 2 or x.shape[-1] not in self._sizes_of_floats:
+            return False
+        return bool((x == int(x.flat[0]) + np.arange(x.shape[-1])).all())
+
+    def _indices_or_numbers(self, position: int, table: int | None) -> None:
+        x, found = self.arrays[position], self.found
+        top = int(x.max(initial=0))
+        indexed = {table} if table and table in self._sizes else {n for n in self._sizes if n > top}
+        is_repeatable = _is_repeatable(x, Tag.SCATTERS in self._survey.tags)
+        if is_repeatable or self._domains.get(position, Domain()).declared:
+            found.pointers[position] = indexed - set(x.shape) or indexed
         else:
             found.kept.update(x.shape, [top])
             found.growing.update(indexed)
-    tables = [x for i, x in integers.items() if x.dtype != bool and i not in found.partitions]
-    if len(tables) > 1:  # a length may count the slots of all the pages in a table
-        found.growing.update(sizes - {len(x) for x in tables if x.ndim})
-    return found
+        if x.size > 1 and _is_a_permutation(x):
+            if table or x.ndim > 1:
+                found.meanings[position] = Meaning.ORDER
+        elif table and table in self._sizes:
+            found.meanings[position], found.pointers[position] = Meaning.IDS, {table}
+        elif table is None and _may_be_lengths(x):
+            found.meanings[position] = Meaning.LENGTHS
+        elif is_repeatable and not has_distinct_rows(x):
+            found.meanings[position] = Meaning.NUMBERS
+
+    def relate(self) -> None:
+        """Integers that describe each other in ways that cannot be seen keep their values."""
+        meanings = self.found.meanings
+        tables = {i: x for i, x in self.arrays.items() if meanings.get(i) not in (Meaning.MASK, Meaning.POSITIONS)}
+        lengths = [i for i in tables if meanings.get(i) is Meaning.LENGTHS]
+        if len(tables.keys() - self.found.partitions.keys()) > 1:  # a length may count the slots of a table's pages
+            self.found.growing.update(self._sizes - {len(x) for x in tables.values() if x.ndim})
+        if len(lengths) > 1 or self.found.partitions:  # one may have to be at least another
+            for i in lengths:
+                del meanings[i]
+                self.found.growing.update(self.found.pointers.pop(i, ()))
+
+
+def _has_whole_numbers(x: Any) -> bool:
+    """In all of a column, at least."""
+    columns = np.atleast_1d(np.asarray(x).astype(float))
+    return bool((columns % 1 == 0).reshape(-1, columns.shape[-1]).all(0).any()) if columns.size else False
+
+
+def _is_a_mask(x: np.ndarray) -> bool:
+    """A vector of ones alone may as well be lengths."""
+    return set(np.unique(x)) == {0, 1} or (x.ndim > 1 and set(np.unique(x)) == {1})
+
+
+def _may_be_lengths(x: np.ndarray) -> bool:
+    """Numbers that only rise are more likely the ends of groups."""
+    if x.ndim != 1 or not x.size or x.min() < 1:
+        return False
+    return x.min() == x.max() or bool((np.diff(x.astype(int)) < 0).any())
+
+
+def has_distinct_rows(x: np.ndarray) -> bool:
+    """Whether no row holds a number twice, as among the experts that a token is sent to."""
+    return x.ndim > 1 and x.shape[-1] > 1 and bool(np.diff(np.sort(x), axis=-1).all())
 
 
 def _are_offsets(x: np.ndarray) -> bool:
     return x.ndim == 1 and x.size > 1 and x[0] == 0 and bool((np.diff(x.astype(int)) >= 0).all())
 
 
+def _is_a_permutation(x: np.ndarray) -> bool:
+    return x.size > 0 and np.array_equal(np.sort(x, axis=None), np.arange(x.size))
+
+
 def _is_repeatable(x: np.ndarray, scatters: bool) -> bool:
     """Labels and indices can be repeated. Numbers that only rise cannot, nor distinct places that are written."""
     falls = bool((np.diff(x.ravel().astype(int)) < 0).any())
     is_distinct = len(np.unique(x)) == x.size
-    is_a_permutation = is_distinct and x.size > 0 and x.max() == x.size - 1
-    return falls and not (is_distinct and scatters) and not is_a_permutation
+    return falls and not (is_distinct and scatters) and not _is_a_permutation(x)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import refops
-from checks.core.call import Call, Role
+from checks.core.call import Call, Role, the_reference
 from checks.core.case import Like
 from checks.core.errors import NoFloat64, UsageError
 from checks.core.spec import Shapes
@@ -101,7 +101,7 @@ def _eager(
     seen = found.probed(examples)
     written = tuple(sorted(set(seen.written) - {i for i, slot in call.slots.items() if not slot.is_compared}))
     if not seen.outputs and not written:
-        raise UsageError(f"The reference {found.name} returns no array, and writes to none of its arguments.")
+        raise UsageError(f"{the_reference(found.name)} returns no array, and writes to none of its arguments.")
     if written or call.projected:
         projected = {i: structure for i, structure in call.projected.items() if i not in written}
         call = call.but(written=written, returns=len(seen.outputs), projected=projected)

@@ -13,7 +13,7 @@ import numpy as np
 
 import refops
 from checks.core.arguments import find_op
-from checks.core.call import Call, Role, argument_names, name_of
+from checks.core.call import Call, Role, argument_names, name_of, the_reference
 from checks.core.case import Like, Operands
 from checks.core.domains import Structure
 from checks.core.errors import UsageError, describe, unknown
@@ -21,6 +21,8 @@ from checks.core.spec import Cost, Spec
 from checks.core.words import Quantity
 from checks.frameworks.backend import Backend
 from checks.frameworks.function import Function
+from checks.frameworks.jax.devices import judging_device
+from checks.frameworks.jax.function import JaxFunction
 from checks.frameworks.jax.traced import TracedFunction
 from checks.program.survey import Survey
 from checks.truth import specs
@@ -49,6 +51,10 @@ class Reference(abc.ABC):
     def constants(self, arrays: Sequence[Any]) -> list[int]:
         """The floating arguments by which it refuses to be differentiated."""
         return []
+
+    def as_written(self, device: str, count: int) -> Function:
+        """A user's own, as a kernel of so many arrays."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
@@ -174,6 +180,9 @@ class JaxReference(Reference):
     def _with_call(self, call: Call) -> Reference:
         return JaxReference(self.source, self.params, self.spec.elementwise, call)
 
+    def as_written(self, device: str, count: int) -> Function:
+        return JaxFunction(self.source, self._own_and_wide(count)[0].call, judging_device(device))
+
     def __call__(self, *arrays: Any) -> Any:
         return self.source(*arrays, **self.params)
 
@@ -206,7 +215,7 @@ class JaxReference(Reference):
         except Exception as error:
             given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)
             raise UsageError(
-                f"The reference {self.name} cannot be traced on ({given}). It must be a JAX or PyTorch function "
+                f"{the_reference(self.name)} cannot be traced on ({given}). It must be a JAX or PyTorch function "
                 f"that accepts these arguments.\n{describe(error)}"
             ) from error
 

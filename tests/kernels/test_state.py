@@ -92,7 +92,7 @@ def test_a_device_that_was_not_asked_for_gets_only_the_cases_that_vary_the_value
     def invite(runner, stack):
         runner.subjects["cpu:1"], runner._invited = runner._subject("cpu:1", stack), "cpu:1"
 
-    monkeypatch.setattr("checks.kernels.runner.Runner._invite_cpu", invite)
+    monkeypatch.setattr("checks.kernels.checker.Checker.invite_the_cpu", invite)
     report = checks.verify(refops.relu, refops.relu, cases=["nan", "ragged.33"], order=0)
     assert {result.case for result in report.results if result.device == "cpu"} == {"nan", "ragged.33"}
     assert {result.case for result in report.results if result.device == "cpu:1"} == {"nan"}

@@ -14,9 +14,9 @@ from checks.core.result import Observation, Result
 from checks.core.words import Kind, Mode, Quantity, Verdict
 from checks.frameworks.function import Outcome
 from checks.frameworks.numpy.function import NumpyFunction
+from checks.kernels.checker import Checker
 from checks.kernels.job import Job
 from checks.kernels.owed import Owed
-from checks.kernels.runner import Runner
 from checks.kernels.subject import Subject
 from checks.truth.expected import Expected
 
@@ -48,10 +48,10 @@ class _Folder(Subject):
             return Observation(Verdict.ERROR, Kind.MISSING, str(error))
 
 
-class _StoredRunner(Runner):
+class _StoredChecker(Checker):
     def __init__(self, job: Job, folders: Sequence[str]) -> None:
         super().__init__(job)
-        self._owed = Owed(job, (), folders)
+        self.owed = Owed(job, folders)
 
     def derivatives(self, value: Expected) -> Sequence[Quantity]:
         return (Quantity.GRAD,) if value.case.cotangents else ()
@@ -89,7 +89,7 @@ def judge_outputs(options: Options) -> list[Result]:
     for folder in outputs:
         if not pathlib.Path(folder).is_dir():
             raise UsageError(f"There is no folder {folder}. --outputs names the folder that your program wrote.")
-    runners: dict[Any, _StoredRunner] = {}
+    checkers: dict[Any, _StoredChecker] = {}
     results, judged, cases = [], set[str](), set[str]()
     for entry in entries(pathlib.Path(path), options.precision):
         if not _is_wanted(entry, options):
@@ -99,14 +99,14 @@ def judge_outputs(options: Options) -> list[Result]:
         judged |= {f"--dtype {name}" for name in _dtypes(entry)}
         cases.add(case.name)
         key = job.truth.name, repr(job.params), tuple(x.dtype for x in case.arrays)
-        if key not in runners:
-            runners[key] = _StoredRunner(job, outputs)
-        runners[key].subjects = {label: _Folder(entry, label) for label in outputs}
-        for result in runners[key].check(case):
+        if key not in checkers:
+            checkers[key] = _StoredChecker(job, outputs)
+        checkers[key].subjects = {label: _Folder(entry, label) for label in outputs}
+        for result in checkers[key].check(case):
             command = _command(path, outputs, entry, result.verdict == Verdict.NOTE)
             results.append(dataclasses.replace(result, reproduce=command) if result.reproduce else result)
     _require_exported(options, judged, cases)
-    return [*results, *(result for runner in runners.values() for result in runner.left_unjudged())]
+    return [*results, *(result for checker in checkers.values() for result in checker.left_unjudged())]
 
 
 def _command(path: str, outputs: Sequence[str], entry: ExportedCase, strict: bool) -> str:

@@ -64,7 +64,8 @@ def facts_of(eqn: Any) -> dict[str, Any]:
     format = coarsest(formats_of(outputs))
     kind = _kind_of(eqn, format)
     found = {"name": name, "kind": kind, "outputs": outputs, "format": format, "tags": _tags_of(eqn, kind, format)}
-    return found | {"scratch": _VECTORS.get(name, ())} | (_terms_of(eqn) if kind.adds_up else {})
+    found |= {"scratch": _VECTORS.get(name, ()), "indexes": _indexes_of(eqn)}
+    return found | (_terms_of(eqn) if kind.adds_up else {})
 
 
 def _kind_of(eqn: Any, format: Format | None) -> StepKind:
@@ -88,6 +89,13 @@ def _tags_of(eqn: Any, kind: StepKind, format: Format | None) -> frozenset[Tag]:
     if name == "integer_pow" and eqn.params["y"] == 2 or name == "pow" and _is_two(eqn.invars[1]):
         tags.add(Tag.SQUARES)
     return frozenset(tags)
+
+
+def _indexes_of(eqn: Any) -> list[tuple[int, int]]:
+    """Those of a gather or a scatter. Its one array of indices may point along several axes."""
+    numbers = eqn.params.get("dimension_numbers")
+    axes = getattr(numbers, "start_index_map", ()) or getattr(numbers, "scatter_dims_to_operand_dims", ())
+    return [(1, eqn.invars[0].aval.shape[axis]) for axis in axes]
 
 
 def _is_two(atom: Any) -> bool:

@@ -80,6 +80,11 @@ def has_own_rule(outputs: Sequence[Any]) -> bool:
     return any((rule and rule is not Intermediate) or "CppNode" in name for rule, name in rules)
 
 
+def has_an_op_without_a_rule(outputs: Sequence[Any]) -> bool:
+    """For a custom op that has none, PyTorch only warns, and passes no gradient on."""
+    return any("WarnNotImplemented" in node.name() for node in nodes_behind(outputs))
+
+
 def is_reentrant_checkpoint(node: Any) -> bool:
     return node.name() == "CheckpointFunctionBackward"
 

@@ -13,6 +13,7 @@ import torch
 from checks.core.call import Call, Role
 from checks.core.case import Case, Operands
 from checks.core.errors import Unsupported, mentions
+from checks.core.formats import is_floating
 from checks.core.layouts import Layout
 from checks.core.words import Quantity
 from checks.frameworks.backend import Backend
@@ -26,7 +27,7 @@ from checks.frameworks.torch.model_record import ModelRecorder
 from checks.frameworks.torch.poison import Poison
 from checks.frameworks.torch.tensors import is_floating_tensor
 from checks.program.program import Recording
-from checks.program.step import Interpreter, Value
+from checks.program.step import Interpreter, Tag, Value
 from checks.program.survey import Survey, survey_of
 
 _USES_AUTOGRAD_ITSELF = ("does not require grad",)
@@ -204,6 +205,16 @@ class TorchFunction(TorchArrays, Function):
                 return dict.fromkeys(chosen, True)
             found = backward([torch.ones_like(y) for y in values if is_floating_tensor(y)])
         return {i: gradient is not None for i, gradient in zip(chosen, found, strict=True)}
+
+    def has_only_a_forward_pass(self, arrays: Sequence[Any]) -> bool:
+        chosen = [i for i, x in enumerate(arrays) if is_floating(x) and self.call.arrays[i].role is not Role.FIXED]
+        with self.scope(), self._settings():
+            values = autograd.begin(self.flat, list(map(self.adopt, arrays)), chosen)[0]
+        if autograd.has_own_rule(values):
+            return False
+        if autograd.has_an_op_without_a_rule(values):
+            return True
+        return not self.compiles and Tag.UNSEEN in self.survey(list(map(np.asarray, arrays))).tags
 
     def without_waiting(self, stale: Sequence[Any], arrays: Sequence[Any]) -> Evaluation | None:
         """The stream is held up, so that whatever does not wait for it reads stale arguments, or writes too late."""

@@ -94,9 +94,12 @@ _WHOLE_LAYERS = {"_transformer_encoder_layer_fwd", "_native_multi_head_attention
 _WHOLE_LAYERS |= {"mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"}
 # These assert on the GPU itself, after which the process could never use it again.
 _ASSERTING = {"multinomial", "binary_cross_entropy", "_assert_async"}
-_IGNORED_BY_DEFAULT = -100
+# Their first arguments are an array, an axis of it, and the indices along that.
+_INDEXED_ALONG_AN_AXIS = set(
+    f"gather index_select index_add index_copy index_fill scatter_add {_REDUCING_SCATTERS}".split()
+)
 _NAMED = (_KINDS, _TAGS, _SCRATCH, _ALSO_POINTWISE, _ALLOCATIONS, _RETYPING, _UNDECLARED_VIEWS, _GIVES_A_PYTHON_VALUE)
-_NAMED_TOO = (_SHAPED_BY_ITS_FIRST, _BATCH_NORMS, _WHOLE_LAYERS, _ASSERTING)
+_NAMED_TOO = (_SHAPED_BY_ITS_FIRST, _BATCH_NORMS, _WHOLE_LAYERS, _ASSERTING, _INDEXED_ALONG_AN_AXIS)
 _NEWER_THAN_THE_OLDEST = {"_scaled_grouped_mm_v2"}  # PyTorch that refops supports
 
 
@@ -313,7 +316,9 @@ def facts_of(func: Any, args: Any, kwargs: Any, outputs: Sequence[torch.Tensor],
         found["constant"] = _constant_of(kind, args)
     if (mark := _mark_of(name, args)) is not None:
         found["looks_for"] = mark
-        tags |= {Tag.BY_DEFAULT} if Tag.TESTS not in tags and mark == _IGNORED_BY_DEFAULT else set()
+    if indices := _indices_of(name, args):
+        operands = tensors_in(args)
+        found["indexes"] = [(i, n) for index, n in indices for i, x in enumerate(operands) if x is index]
     if (name == "mul" and args[0] is args[1]) or (name == "pow" and isinstance(args[1], int | float) and args[1] == 2):
         tags |= {Tag.SQUARES}
     if name == "add" and backward:
@@ -344,6 +349,28 @@ def _mark_of(name: str, args: Any) -> int | None:
     if name in ("eq", "ne", *_LOSSES_OF_LABELS.split()) and type(args[-1]) is int and args[-1] < 0:
         return args[-1]
     return None
+
+
+def _indices_of(name: str, args: Any) -> list[tuple[torch.Tensor, int]]:
+    """The tensors of integers among its arguments that are indices, each with the length of its axis."""
+    if name in ("index", "index_put"):
+        return [(x, n) for x, n in zip(args[1], args[0].shape, strict=False) if x is not None and x.dtype != torch.bool]
+    if name in _INDEXED_ALONG_AN_AXIS and args[0].ndim:
+        return [(args[2], args[0].shape[args[1]])]
+    if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
+        return [(args[1], len(args[0]))]
+    if name in _LOSSES_OF_LABELS.split():
+        return [(args[1], args[0].shape[min(1, args[0].ndim - 1)])]
+    return []
+
+
+def require_indices_inside(func: Any, args: Any) -> None:
+    """Raises as the CPU does. A GPU would assert, after which the process could never use it again."""
+    if plain_name(func) in _LOSSES_OF_LABELS.split():  # an ignored label may lie anywhere
+        return
+    for index, length in _indices_of(plain_name(func), args):
+        if index.is_cuda and index.numel() and (index.max() >= length or index.min() < -length):
+            raise IndexError(f"an index is out of bounds for an axis of size {length}")
 
 
 def _terms_of(name: str, args: Any) -> dict[str, Any]:

@@ -111,6 +111,8 @@ class Recorder(Generic[Value]):
     def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
         inputs, written = self._inputs(func, args, kwargs), ops.written_by(func, args, kwargs)
         varies = any(map(self._varies, operands_of(func, args, kwargs)))
+        if self.interpreter.decides:
+            ops.require_indices_inside(func, args)
         result = self._run_as_decided(func, args, kwargs)
         made = [y for y in private.pytree.tree_leaves(result) if torch.is_tensor(y) and not y.is_meta]
         if varies and not all(map(is_plain, made)):

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch.overrides import TorchFunctionMode
 
-from checks.core.call import Call, Role
+from checks.core.call import Call, Role, the_reference
 from checks.core.case import Like, Operands
 from checks.core.devices import is_gpu
 from checks.core.errors import UsageError
@@ -141,7 +141,7 @@ class TorchAsReference(TorchFunction):
                 return None
             if recorder.random and torch.initial_seed() == _UNSEEDED:
                 raise UsageError(
-                    f"The reference {self.name} draws random numbers ({recorder.random}), so it has no one true "
+                    f"{the_reference(self.name)} draws random numbers ({recorder.random}), so it has no one true "
                     "result. Switch dropout off with `.eval()`, pass the random numbers as an argument, or check the "
                     "dropout alone, against refops.dropout."
                 )

@@ -1,0 +1,1 @@
+"""Real faults from the history of kernel libraries. Each call is made before the fix and after it."""
