@@ -13,7 +13,7 @@ pytest_plugins = ["refops._pytest", "pytester", "tests.economy"]
 def light_effort(request, monkeypatch):
     """Large sizes and thousands of launches take most of a run's time. Only tests marked `full_effort` have them."""
     if not any(map(request.node.get_closest_marker, ("full_effort", "gpu"))):
-        monkeypatch.setattr("checks.cases.sizes.Sizer.huge", lambda sizer: [])
+        monkeypatch.setattr("checks.cases.sizes.Sizer.huge", lambda sizer, names=(): [])
         monkeypatch.setattr("checks.cases.sizes.Sizer.tiled", lambda sizer: [])
         monkeypatch.setattr("checks.kernels.launches.LAUNCHES", 4)
         monkeypatch.setattr("checks.kernels.launches._MOST_POOLED", 2)

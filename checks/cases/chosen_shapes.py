@@ -1,7 +1,6 @@
 """The few shapes of a default or a quick run. Each may cost a kernel a compilation, so each has several jobs."""
 
 import dataclasses
-import math
 from collections.abc import Collection, Iterator
 
 from checks.cases import sizes
@@ -140,5 +139,5 @@ def _leading(spec: Spec, found: Sizes) -> dict[str, int]:
 
 
 def _largest_allowed(spec: Spec, name: str, size: int) -> int:
-    step = getattr(spec.allowed.get(name), "step", 1)
-    return math.floor(size / step) * step
+    allowed = spec.allowed.get(name)
+    return size - size % allowed.step if isinstance(allowed, range) else size

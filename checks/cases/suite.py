@@ -14,7 +14,7 @@ from checks.cases.blocks import argument_blocks, direction_block, repeated
 from checks.cases.default import DefaultPlan
 from checks.cases.numbers import direction
 from checks.cases.plan import CasePlan, Entry, Scope
-from checks.core.case import EXAMPLE, PLAIN, SIZE_FAMILIES, Case, Like, families_of, matches
+from checks.core.case import DEADLIEST, EXAMPLE, PLAIN, SIZE_FAMILIES, Case, Like, families_of, matches
 from checks.core.domains import Domain
 from checks.core.errors import UsageError
 from checks.core.formats import is_floating, narrow
@@ -186,6 +186,4 @@ def _with_their_parts(entries: Iterable[Entry]) -> Iterator[Entry]:
 def _each_once(first: Iterable[Entry], second: Iterable[Entry]) -> list[Entry]:
     """Those that are likeliest to kill a device stay last."""
     found = {entry.name: entry for entry in itertools.chain(first, second)}
-    return sorted(
-        found.values(), key=lambda entry: [bool(families_of(entry.name) & {own}) for own in ("giant", "offset")]
-    )
+    return sorted(found.values(), key=lambda entry: [own in families_of(entry.name) for own in DEADLIEST])

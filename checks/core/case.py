@@ -77,6 +77,7 @@ LAST_ROWS = "giant.end"  # the giant case of which only the rows beyond the limi
 LARGEST_ORDINARY = 65_535  # size of a dimension: grids and 16-bit counters end here
 _ALWAYS_EDGES = ("empty", "nan", "inf", "range", "subnormal", "giant")
 EDGE_FAMILIES = (*_ALWAYS_EDGES, "offset", "huge", "long")  # the last three have ordinary cases too
+DEADLIEST = ("giant", "offset")  # the families that are likeliest to kill a device
 _ODD_ADDRESSES = ("odd", "far")  # among the variants of the family "offset"
 
 

@@ -64,8 +64,8 @@ class Result:
     reach: str = ""  # of a fault or a note: example, ordinary or edge
     kernel: str = ""  # its own name, if it is the user's
     accuracy: Mapping[str, float] = dataclasses.field(default_factory=dict)  # this check's share of `Report.accuracy`
-    fixed: tuple[str, ...] = ()  # of a remark: the arguments whose values never varied
-    skipped: tuple[str, ...] = ()  # of a remark: the cases that the user has left out
+    fixed: tuple[str, ...] = ()  # the arguments and dimensions that its case has left as the examples have them
+    skipped: tuple[str, ...] = ()  # of a fault: the cases that the user has left out of its run
 
     def __post_init__(self) -> None:
         if not self.reach and (self._is_fault or self.verdict == Verdict.NOTE):
@@ -135,8 +135,6 @@ class Observation:
     allowances: tuple[str, ...] = ()
     reach: str = ""
     accuracy: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
-    fixed: tuple[str, ...] = ()
-    skipped: tuple[str, ...] = ()
 
     @classmethod
     def unsupported(cls, message: str) -> "Observation":

@@ -1,14 +1,12 @@
 """Watches a run for what its user should be told besides the findings, and for the `arg` to paste."""
 
-import collections
 import dataclasses
 from collections.abc import Collection, Iterator
 
-from checks.cases.plan import Entry
 from checks.cases.suite import Suite
 from checks.core.case import EXAMPLE, NOISE, PLAIN, SHAPE_FAMILIES, families_of
 from checks.core.domains import Domain
-from checks.core.result import Observation, Result
+from checks.core.result import Result
 from checks.core.words import Kind, Quantity, Verdict
 from checks.judge.statistics import percent
 from checks.kernels.domain import Domains, widest_that_works
@@ -30,30 +28,13 @@ class Adviser:
         self._subject, self._job = subject, subject.job
         self._first_fault: Result | None = None  # of the numbers, at the usual shape
         self._example_passes: bool | None = None
-        self._recipes: set[str] = set()  # of the cases that were judged
-        self._sizes: dict[str, set[int]] = collections.defaultdict(set)
 
-    def note(self, entry: Entry, result: Result) -> None:
+    def note(self, result: Result) -> None:
         is_wrong = result._is_fault and result.kind in (*OF_THE_NUMBERS, Kind.RAISED)
         if result.case == EXAMPLE:
             self._example_passes = self._example_passes is not False and not is_wrong
         elif is_wrong and not self._first_fault and not families_of(result.case) & _NOT_ABOUT_VALUES:
             self._first_fault = result
-        if result.verdict not in (Verdict.UNSUPPORTED, Verdict.ERROR):
-            self._recipes.add(entry.recipe)
-            for name, size in result.sizes.items():
-                self._sizes[name].add(size)
-
-    def scope(self) -> Iterator[Observation]:
-        """What never varied, and what the user has left out. Only for a user's own kernel."""
-        job = self._job
-        if job.kernel is None or job.is_a_solution or not self._recipes:
-            return
-        varied = set[int]().union(*map(job.suite.maker.varied_by, self._recipes - {EXAMPLE}))
-        arguments = [name for i, name in enumerate(job.call.names) if i not in varied]
-        dimensions = [name for name, sizes in self._sizes.items() if len(sizes) == 1]
-        if arguments or dimensions or job.skip:
-            yield Observation.remark("").but(fixed=(*arguments, *dimensions), skipped=job.skip)
 
     def remarks(self) -> Iterator[str]:
         job, fault = self._job, self._first_fault

@@ -1,6 +1,7 @@
 """Runs one job: its cases in turn, the examples first. One that fails in several ways at once is taken apart."""
 
 import contextlib
+import dataclasses
 import gc
 import itertools
 import math
@@ -65,9 +66,8 @@ class Runner:
             rest = list(waiting if first.name == EXAMPLE else itertools.chain([first], waiting))
             yield from self._each(rest, stack, has_a_verdict=first.name == EXAMPLE or bool(done))
             if self.has_lost_a_device:
-                yield from map(self._row, self._adviser.scope())
                 return
-            yield from map(self._row, [*map(Observation.remark, self._adviser.remarks()), *self._adviser.scope()])
+            yield from (self._row(Observation.remark(remark)) for remark in self._adviser.remarks())
         yield from checker.left_unjudged()
 
     def _row(self, seen: Observation, case: str = "") -> Result:
@@ -140,10 +140,22 @@ class Runner:
 
     def _whole(self, entry: Entry, explains: bool) -> Iterator[Result]:
         for result in self._whatever_happens(entry, explains):
-            self._adviser.note(entry, result)
+            self._adviser.note(result)
             if result._is_fault and entry.name == PLAIN:
                 self._plain_faults.append(result)
-            yield result
+            yield self._with_its_scope(entry, result)
+
+    def _with_its_scope(self, entry: Entry, result: Result) -> Result:
+        """For a user's own kernel: what the case has left as it is in the examples, and what the user has skipped."""
+        job, given = self.job, self.suite.spec.sizes
+        if job.kernel is None or job.is_a_solution or not result.case:
+            return result
+        varied = set() if entry.recipe == EXAMPLE else self.suite.maker.varied_by(entry.recipe)
+        arguments = [name for i, name in enumerate(job.call.names) if i not in varied]
+        dimensions = [name for name, size in result.sizes.items() if size == given.get(name)]
+        return dataclasses.replace(
+            result, fixed=(*arguments, *dimensions), skipped=job.skip if result._is_fault else ()
+        )
 
     def _whatever_happens(self, entry: Entry, explains: bool) -> Iterator[Result]:
         """An error in refops itself costs this case alone."""

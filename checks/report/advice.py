@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from checks.core.case import EDGE_FAMILIES, EXAMPLE, PLAIN, SIZE_FAMILIES, families_of
 from checks.core.result import FATAL, OVERRUN, REFUSED, Result
 from checks.core.words import Kind, Reach
-from checks.report.findings import is_news
+from checks.report.findings import OF_THE_NUMBERS, blames_precision, is_news, trigger_of
 
 TO_PASTE = "To paste"
 _LOUD = (Kind.RAISED, Kind.CRASHED, Kind.HUNG, Kind.SHAPE)  # a kernel that fails so gives nobody wrong numbers
@@ -37,9 +37,12 @@ def _about_edges(results: Sequence[Result]) -> Iterator[str]:
     faults = [r for r in results if r._is_fault]
     usual = [r for r in faults if r.reach != Reach.EDGE]
     edges = [r for r in faults if r.reach == Reach.EDGE and r.kind != Kind.INTERNAL and is_news(r, usual)]
+    if any(r.kind in OF_THE_NUMBERS and trigger_of(r.case) in ("size", "precision") for r in usual):
+        edges = [r for r in edges if _edge_of(r) not in ("huge", "long")]  # these may be the same fault
+    edges = [r for r in edges if not blames_precision(r)]  # a smaller size would only hide that
     if not edges:
         return
-    names: list[str] = [name for r in results for name in r.skipped]
+    names: list[str] = list(dict.fromkeys(name for r in faults for name in r.skipped))
     for family in dict.fromkeys(map(_edge_of, edges)):
         own = [r for r in edges if _edge_of(r) == family]
         cases = list(dict.fromkeys(r.case for r in own))

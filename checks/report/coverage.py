@@ -43,7 +43,7 @@ class Coverage:
             launches=min((own["launches"] for own in facts if "launches" in own), default=0),
             refused={r.case: r.message for r in results if r.symptom == REFUSED},
             outside={r.case: r.message for r in results if r.symptom == OUTSIDE},
-            fixed=_distinct(name for r in results for name in r.fixed),
+            fixed=_in_all([r.fixed for r in ran if r.elements]),
         )
 
     def _lines(self) -> list[str]:
@@ -83,6 +83,11 @@ class Coverage:
 
 def _distinct(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, names)))
+
+
+def _in_all(groups: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    common = set(groups[0]).intersection(*groups) if groups else set()
+    return _distinct(name for group in groups[:1] for name in group if name in common)
 
 
 def _always(facts: Sequence[Mapping[str, Any]], name: str) -> bool | None:

@@ -49,12 +49,12 @@ def trigger_of(case: str) -> str:
     return "size" if families & (SIZE_FAMILIES - {"full"}) else "values"
 
 
-def _blames_precision(result: Result) -> bool:
+def blames_precision(result: Result) -> bool:
     return any(word in result.cause for word in _OF_PRECISION)
 
 
 def _trigger(result: Result) -> str:
-    return "precision" if _blames_precision(result) else trigger_of(result.case)
+    return "precision" if blames_precision(result) else trigger_of(result.case)
 
 
 def _is_far_worse(result: Result, usual: Result) -> bool:
@@ -62,7 +62,7 @@ def _is_far_worse(result: Result, usual: Result) -> bool:
     if _trigger(result) not in ("layout", "size") or usual.kind != Kind.INACCURATE:
         return False
     if result.kind != Kind.INACCURATE:
-        return _blames_precision(usual)
+        return blames_precision(usual)
     if result.error and usual.error:
         return result.error > _FAR_WORSE * usual.error
     return result.units > _FAR_WORSE * usual.units > 0
@@ -104,7 +104,7 @@ class _Roots:
         if trigger_of(root.case) != "values":  # the same hard values may fail without this size or layout
             alike = (self._by_values.get((*key, one)) for one in sorted(families_of(root.case)))
             root = next((own for own in alike if own and not _is_far_worse(root, own)), root)
-        if trigger_of(root.case) in ("size", "precision") and not _blames_precision(root):  # or the size without them
+        if trigger_of(root.case) in ("size", "precision") and not blames_precision(root):  # or the size without them
             root = self._by_sizes.get((*key, *root.sizes.items()), root)
         if _trigger(root) == "layout" and root.kind in OF_THE_NUMBERS:  # a stride that is ignored is so at any address
             root = self._by_layout.get(key, root)

@@ -105,7 +105,7 @@ class Report:
             total = sum(r.elements for r in self.results if not r._compares_devices)
             lines.append(f"Not judged: {unjudged:,} of {total:,} elements, which have no defined or stable truth.")
         has_several = len({r.op for r in self.results}) > 1
-        said = [*self._unjudged, *(r for r in self.results if r.symptom == REMARK and r.message)]
+        said = [*self._unjudged, *(r for r in self.results if r.symptom == REMARK)]
         remarks = [f"{r.op}: {r.message}" if has_several else r.message for r in said]
         return [*lines, *self.coverage._lines(), *dict.fromkeys(remarks), *advice.lines(self.results)]
 

@@ -214,8 +214,8 @@ def test_an_isolated_crash_or_hang_is_an_error_that_names_its_input():
 
     report = checks.verify(kernel, refops.relu, framework="numpy", cases=["empty", "ragged"], isolate=2)
     assert [(one.kind, one.evidence) for one in report.failures] == [
-        ("crashed", ("x: shape (0,)",)),
         ("hung", ("x: shape (33,)",)),
+        ("crashed", ("x: shape (0,)",)),
     ]
     assert any(one.verdict == "pass" for one in report.results) and "isolate=2" in report.failures[0].reproduce
 

@@ -294,14 +294,14 @@ def test_a_label_that_the_reference_ignores_is_tried_though_no_example_has_it():
     assert checks.verify(counts_ignored, in_torch, logits, checks.arg(labels, low=0), effort="quick").ok
 
 
-def test_the_label_that_pytorch_ignores_by_default_is_due_only_if_an_example_has_it():
+def test_the_label_that_pytorch_ignores_by_default_is_due_though_no_example_has_it():
     def report(labels, **setting):
         kernel = lambda logits, labels: F.cross_entropy(logits, labels, reduction="sum", **setting) / len(labels)
         reference = lambda logits, labels: F.cross_entropy(logits, labels, **setting)
         return checks.verify(kernel, reference, randn(4, 16), torch.tensor(labels), cases=["random", "ignored"])
 
     unasked = report([3, 1, 4, 1])
-    assert unasked.ok and "ignored" in {one.case for one in unasked.notes}
+    assert [(one.case, one.reach) for one in unasked.failures] == [("ignored", "ordinary")]
     assert not report([3, 1, 4, -100]).ok and not report([3, 1, 4, 1], ignore_index=-1).ok
 
 

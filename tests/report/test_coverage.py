@@ -44,9 +44,9 @@ def test_a_refused_shape_is_a_gap_but_an_accident_and_an_empty_batch_are_errors(
 
     report = verify(strict)
     assert (
-        report.ok and "whole blocks" in report.coverage.refused["ragged.33"] and "Refused by the kernel" in str(report)
+        report.ok and "whole blocks" in report.coverage.refused["ragged.all"] and "Refused by the kernel" in str(report)
     )
-    assert 33 not in report.coverage.sizes["D"]
+    assert 257 not in report.coverage.sizes["D"]
     assert not verify(lambda x: softmax(x.reshape(len(x), -1, 64).reshape(x.shape)), cases=["ragged"]).ok
 
     def needs_a_row(x):

@@ -80,7 +80,8 @@ def export(jobs: Sequence[Job], path: str) -> int:
             _require_readable(suite)
         folder.mkdir(parents=True, exist_ok=True)
         for job, suite in cases:
-            for case in suite.cases(job.only, job.skip):
+            chosen = suite.planned if job.is_quick else suite.entries  # stored cases cannot be taken apart later
+            for case in filter(None, map(suite.case, chosen(job.only, job.skip))):
                 case = prepared(job, case).case
                 entries.append(_entry(job, case, f"{len(entries):05}-{job.truth.name}", folder))
     except OSError as error:
