@@ -1,6 +1,7 @@
 """Verify shipped kernels with no contract, each in its own process, and print what each first call says.
 
-Needs a GPU, and `pip install liger-kernel==0.8.7 fla-core==0.6.2 cut-cross-entropy transformers`.
+Needs a GPU, and the libraries that the files with_*.py name. For the first draw, that is
+`pip install liger-kernel==0.8.7 fla-core==0.6.2 cut-cross-entropy transformers`.
 """
 
 import argparse
@@ -15,17 +16,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from benchmarks.first_call.calls import AGAINST_OPS, CALLS
-
-# Many processes share the GPU and the cores, and what one has compiled serves the others.
-ENVIRONMENT = {
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    "TRITON_CACHE_DIR": str(Path(tempfile.gettempdir(), "refops-triton")),
-    "JAX_COMPILATION_CACHE_DIR": str(Path(tempfile.gettempdir(), "refops-xla")),
-}
+from benchmarks.first_call.calls import AGAINST_OPS, CALLS, DRAWS, calls_of
+from benchmarks.sharing import ENVIRONMENT
 
 
 def launch(name, options, scratch, end):
@@ -57,11 +49,14 @@ def main():
     parser.add_argument("--deadline", type=float, default=math.inf, metavar="SECONDS", help="the limit for all")
     parser.add_argument("--out", type=Path, default=Path("build/first_call"), metavar="FOLDER")
     parser.add_argument("--first-config", action="store_true", help="keep Triton from trying every config")
-    parser.add_argument("--effort", choices=["quick", "default", "thorough"])
+    parser.add_argument("--effort", choices=["quick", "default", "thorough"], default="default")
+    parser.add_argument("--draw", choices=DRAWS, help="only the kernels of these libraries")
     parser.add_argument("--against-ops", action="store_true", help="other kernels, with refops' ops as references")
     options = parser.parse_intermixed_args()
 
     patterns, calls = options.names or ["*"], AGAINST_OPS if options.against_ops else CALLS
+    if options.draw:
+        calls = calls_of(options.draw)
     for pattern in patterns:
         if not fnmatch.filter(calls, pattern):
             parser.error(f"{pattern} is none of: {', '.join(calls)}")

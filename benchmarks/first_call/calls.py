@@ -1,9 +1,16 @@
 """Every first call by its name, in the order in which they start."""
 
-from benchmarks.first_call import against_ops, with_cce, with_fla, with_liger, with_pallas, with_torch
+from importlib import import_module
 
-LIBRARIES = {"fla": with_fla, "pallas": with_pallas, "cce": with_cce, "liger": with_liger, "torch": with_torch}
-# These compile for long at each new shape, or loop over time. The libraries above are roughly the slowest first too.
+from benchmarks.first_call import against_ops
+
+# Each group was a blind draw once. The libraries in it are roughly the slowest first.
+DRAWS = {
+    "first": "fla pallas cce liger torch",
+    "second": "scattermoe flag_attn accelerated_scan flash_attn attorch cupyx bitsandbytes",
+    "third": "mlstm deepspeed vllm sglang lmdeploy lightllm xformers dion megablocks",
+}
+# These compile for long at each new shape, or loop over time.
 SLOWEST = (
     "fla_chunk_gla",
     "torch_flex_attention",
@@ -15,11 +22,17 @@ SLOWEST = (
     "liger_linear_cross_entropy",
     "torch_cudnn_attention",
 )
-_FOUND = {
-    name: call
-    for library, module in LIBRARIES.items()
-    for name, call in vars(module).items()
-    if name.startswith(f"{library}_")
-}
-CALLS = {name: _FOUND[name] for name in (*SLOWEST, *_FOUND)}
+
+
+def calls_of(draw):
+    found = {
+        name: call
+        for library in DRAWS[draw].split()
+        for name, call in vars(import_module(f"benchmarks.first_call.with_{library}")).items()
+        if name.startswith(f"{library}_")
+    }
+    return {name: found[name] for name in (*SLOWEST, *found) if name in found}
+
+
+CALLS = {name: call for draw in DRAWS for name, call in calls_of(draw).items()}
 AGAINST_OPS = {name: call for name, call in vars(against_ops).items() if name.startswith("op_")}

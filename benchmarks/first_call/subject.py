@@ -5,45 +5,46 @@ import json
 import sys
 import time
 import traceback
-from functools import partial
 from pathlib import Path
 
+from benchmarks import sharing
+
 WARNING_SECONDS = 3  # how long before it is killed the process prints where it is
-CASES_SHOWN = 4  # of each kind of failure
 
 
-def _failures(report):
-    """Each kind of failure, with its first few cases."""
-    kinds = {}
-    for failure in report.failures:
-        kinds.setdefault(failure.kind, []).append(f"{failure.case}/{failure.quantity}")
-    for kind, cases in kinds.items():
-        more = [f"{len(cases) - CASES_SHOWN} more"] if len(cases) > CASES_SHOWN else []
-        yield f"{kind} ({', '.join(cases[:CASES_SHOWN] + more)})"
-
-
-def _outcome(name, effort, first_config):
+def outcome_of(call, first_config, **options):
     import torch
 
     import checks
-    from benchmarks.first_call.calls import AGAINST_OPS, CALLS
     from benchmarks.shipped.wrappers import keep_first_config
 
     if first_config:
         keep_first_config()
+    compiling, waiting = sharing.time_in_tritons_compiler(), sharing.take_turns_at_the_giant_case()
+    seconds = []
+
+    def verify(*args):
+        start = time.monotonic()
+        report = checks.verify(*args, **options)
+        seconds.append(time.monotonic() - start - compiling.seconds - waiting.seconds)
+        return report
+
     torch.manual_seed(0)
-    report = (CALLS | AGAINST_OPS)[name](partial(checks.verify, effort=effort) if effort else checks.verify)
-    text = str(report)
-    print(text, flush=True)
-    verdict = "OK" if report.ok else f"NOT OK: {'; '.join(_failures(report)) or 'no failure is listed'}"
-    return " | ".join([verdict, *(line for line in map(str.strip, text.splitlines()) if line.startswith("To paste"))])
+    report = call(verify)
+    print(report, flush=True)
+    findings = "; ".join(f"{one.reach} {one.kind} ({one.case}/{one.quantity})" for one in report.failures)
+    verdict = "OK" if report.ok else f"NOT OK: {findings or 'no failure is listed'}"
+    lines = [line.rpartition(": ")[2] for line in str(report).splitlines() if line.startswith("To paste")]
+    return " | ".join([verdict, *lines, f"{sum(seconds):.0f} s besides {compiling.seconds:.0f} s in Triton's compiler"])
 
 
 def run(name, effort, first_config, deadline, record):
     faulthandler.enable()
     faulthandler.dump_traceback_later(max(deadline - time.time() - WARNING_SECONDS, 1))
     try:
-        outcome = _outcome(name, effort, first_config)
+        from benchmarks.first_call.calls import AGAINST_OPS, CALLS
+
+        outcome = outcome_of((CALLS | AGAINST_OPS)[name], first_config, effort=effort)
     except Exception as error:
         traceback.print_exc()
         outcome = f"raised {type(error).__name__}: " + str(error).strip().partition("\n")[0]

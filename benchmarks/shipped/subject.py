@@ -39,6 +39,7 @@ def _verify(kernel, function, device):
         dtypes=["bfloat16"],
         params=kernel.params,
         effort=kernel.effort,
+        skip=["giant"],  # the subjects share a GPU
     )
     print(f"{report} in {time.monotonic() - start:.0f} s", flush=True)
     failing = [

@@ -13,9 +13,9 @@ from checks.cases.domains import imposed
 from checks.cases.integers import PADDED
 from checks.cases.numbers import SMALLEST, into_domain, ordinary
 from checks.cases.pointwise import Pointwise
-from checks.cases.rowwise import CONFIDENT, RECIPES, RowMaker, confident, hidden, near_one
+from checks.cases.rowwise import RECIPES, RowMaker, confident, hidden, near_one
 from checks.cases.spread import Spread
-from checks.core.case import NOISE, PLAIN, STALE
+from checks.core.case import CONFIDENT, NOISE, PLAIN, STALE
 from checks.core.domains import Domain
 from checks.core.formats import Format, is_floating, join, narrow
 from checks.core.spec import Meaning, Shapes, Spec

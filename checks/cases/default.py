@@ -13,9 +13,8 @@ from checks.cases.arrays import LADDER
 from checks.cases.chosen_shapes import MOST_SHAPES, ChosenShapes
 from checks.cases.integers import PADDED
 from checks.cases.plan import CasePlan, Entry, case_name
-from checks.cases.rowwise import CONFIDENT
 from checks.cases.sizes import Variation
-from checks.core.case import LAST_ROWS, NOISE, PLAIN, STALE, families_of, reach_of
+from checks.core.case import CONFIDENT, LAST_ROWS, NOISE, PLAIN, STALE, families_of, reach_of
 from checks.core.layouts import Layout
 from checks.core.spec import Shapes
 from checks.core.words import Effort, Reach

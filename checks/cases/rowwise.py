@@ -7,12 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from checks.cases.numbers import LARGEST, magnitudes, signs, smallest_ordinary
-from checks.core.case import NOISE
+from checks.core.case import CONFIDENT, NOISE
 from checks.core.formats import Format
 
 _MANY = 0.4  # the share of the elements that a random mask hides, or that are zeros
-_LEADS = (2.8, 7.4)  # of a confident score, beyond the logarithm of its row's length. The other scores add 0.5 to that.
-CONFIDENT = "confident"
+# Of a confident score in each row in turn, beyond the logarithm of the row's length. The other scores add 0.5 to that.
+_LEADS = (8.0, 2.8, 7.0, 5.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +73,7 @@ def hidden(r: RowMaker, pattern: str) -> np.ndarray:
 
 def confident(r: RowMaker, chosen: np.ndarray) -> np.ndarray:
     """Scores whose softmax leaves from a tenth to a thousandth to all but the `chosen` one, as in a trained model."""
-    lead = math.log(max(r.length, 1)) + r.per_row(lambda shape: r.rng.uniform(*_LEADS, shape))
+    lead = math.log(max(r.length, 1)) + r.per_row(lambda shape: np.resize(_LEADS, shape))
     return np.where(chosen, lead, r.normal())
 
 

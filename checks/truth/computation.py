@@ -53,6 +53,7 @@ class Computation:
     has_float8: bool = False  # among its arguments, or on their way
     loops_in_half: bool = False
     squares: int = 0  # if it is a norm, the terms of its longest sum
+    float32_softmax: bool = False
 
     @property
     def rules(self) -> Rules:
@@ -70,6 +71,7 @@ class Computation:
             fused_softmax=not spec.declared and self.reference.is_differentiated(self.quantity),
             narrow_loops=spec.declared or self.loops_in_half,
             as_a_model=self.reference.is_a_model,
+            float32_softmax=self.float32_softmax,
         )
 
     def _walk(

@@ -169,7 +169,10 @@ class Rounding(InFloat64):
         found = super().argument(x)
         if not self._moves_arguments or not is_floating(x):
             return found
-        stack = self._nudge(found.stack, self._rules.precision.of_argument(x.dtype))
+        precision = self._rules.precision
+        stack = self._nudge(
+            found.stack, precision.eps if self._rules.float32_softmax else precision.of_argument(x.dtype)
+        )
         if self._stores_in_float16:  # a tiny parameter keeps few digits, and equal ones all move one way
             stack = self._nudge.tried(stack, self._backend.round(stack[:1], FLOAT16), abs(stack[:1]) < FLOAT16.tiny)
         return found._replace(stack=stack)
@@ -247,6 +250,8 @@ class Rounding(InFloat64):
             eps = max(min(eps, FLOAT32.eps), step.format.eps if step.format else 0)
         if Tag.IN_FLOAT32 in step.tags or precision.only_stores_half:
             eps = precision.of_float32_steps
+        if self._rules.float32_softmax and step.kind is not StepKind.PRODUCT:
+            eps = min(eps, precision.of_float32_steps)
         results = self._moved(step, inputs, eps)
         return list(map(self._underflowed, results)) if self._stores_in_float16 else results
 

@@ -1,0 +1,74 @@
+"""For benchmarks whose subjects run side by side on one GPU, each in a process of its own."""
+
+import contextlib
+import fcntl
+import itertools
+import tempfile
+import time
+from pathlib import Path
+
+# Many processes share the GPU and the cores, and what one has compiled serves the others.
+ENVIRONMENT = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "TRITON_CACHE_DIR": str(Path(tempfile.gettempdir(), "refops-triton")),
+    "JAX_COMPILATION_CACHE_DIR": str(Path(tempfile.gettempdir(), "refops-xla")),
+}
+MEMORY_FOR_A_GIANT = 60 * 2**30  # with room for the other processes
+PAUSE = 0.2  # seconds between two looks at whether it is this process's turn
+
+
+class Stopwatch:
+    """Adds up the seconds that some functions take."""
+
+    def __init__(self):
+        self.seconds = 0.0
+
+    def watch(self, owner, name):
+        function = getattr(owner, name)
+
+        def timed(*args, **kwargs):
+            start = time.monotonic()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.seconds += time.monotonic() - start
+
+        setattr(owner, name, timed)
+
+
+def time_in_tritons_compiler():
+    from triton.compiler.compiler import CompiledKernel
+    from triton.runtime.jit import JITFunction
+
+    stopwatch = Stopwatch()
+    stopwatch.watch(JITFunction, "_do_compile")
+    stopwatch.watch(CompiledKernel, "_init_handles")  # it builds the launcher
+    return stopwatch
+
+
+def take_turns_at_the_giant_case():
+    """That case fills a GPU, so a process waits for its turn, and keeps it until it ends. Returns the time waited."""
+    import torch
+
+    from checks.kernels import runner
+
+    stopwatch, why_not, held = Stopwatch(), runner.why_not_giant, []
+
+    def in_turn(*args):
+        start, count = time.monotonic(), max(torch.cuda.mem_get_info()[1] // MEMORY_FOR_A_GIANT, 1)
+        for number in itertools.cycle(range(count)):
+            file = Path(tempfile.gettempdir(), f"refops-giant-{number}").open("w")  # noqa: SIM115
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                held.append(file)
+                break
+            file.close()
+            time.sleep(PAUSE)
+        stopwatch.seconds += time.monotonic() - start
+        return why_not(*args)
+
+    runner.why_not_giant = in_turn
+    return stopwatch
