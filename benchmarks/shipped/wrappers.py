@@ -1,5 +1,6 @@
 """Each function imports one library's kernel, and returns it as a function of arrays only."""
 
+import contextlib
 import math
 
 import jax
@@ -11,16 +12,25 @@ LOG_DECAY = -1 / 32  # of each step, where there is no gate
 
 
 def keep_first_config():
-    """Make each Triton autotuner built from now on, fla's subclass too, use its first config."""
+    """Make each Triton autotuner, fla's subclass too, use the first of its configs that fits the GPU."""
     from triton.runtime.autotuner import Autotuner
+    from triton.runtime.errors import OutOfResources
 
-    build = Autotuner.__init__
+    build, run = Autotuner.__init__, Autotuner.run
 
     def build_with_first(self, *args, **kwargs):
         build(self, *args, **kwargs)
-        self.configs = self.configs[:1]
+        self.all_configs, self.configs = self.configs, self.configs[:1]
 
-    Autotuner.__init__ = build_with_first
+    def run_with_first(self, *args, **kwargs):
+        for config in self.all_configs[:-1]:
+            self.configs = [config]
+            with contextlib.suppress(OutOfResources):
+                return run(self, *args, **kwargs)
+        self.configs = self.all_configs[-1:]
+        return run(self, *args, **kwargs)
+
+    Autotuner.__init__, Autotuner.run = build_with_first, run_with_first
 
 
 def _sparing_cotangent(result):

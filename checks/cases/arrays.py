@@ -66,7 +66,7 @@ class Maker:
     def spreads(self) -> dict[int, Spread]:
         """Of the examples that normal numbers are not like. An op says for itself which values it takes."""
         varied = [i for i in range(len(self.examples)) if i not in self.spec.stored and not self._is_fixed(i)]
-        found = {} if self.spec.declared else {i: Spread.of(self.examples[i]) for i in varied}
+        found = {} if self.spec.declared else {i: Spread.of(self.examples[i], self.spec.recurrent) for i in varied}
         return {i: spread for i, spread in found.items() if spread}
 
     @functools.cached_property
@@ -233,10 +233,20 @@ class Maker:
                 arrays.append(rows.with_value(-np.inf, ~_mask(rows, recipe) & recipe.startswith("masked")))
             elif arg.floating:
                 arrays.append(self._floating(i, recipe if i in chosen or reaches_all else "random", shapes[i], rng))
+            elif (twin := self._twin_of(i, shapes)) is not None:
+                arrays.append(arrays[twin].copy())
             else:
                 arrays.append(self._discrete(i, recipe, shapes, rng))
         self._relate(recipe, arrays, rng)
         return arrays
+
+    def _twin_of(self, i: int, shapes: Shapes) -> int | None:
+        """An earlier argument with the same integers in the examples, as the offsets of queries and keys have."""
+        for j in range(0 if self.spec.declared else i):
+            is_alike = shapes[j] == shapes[i] and self.spec.meanings.get(j) is self.spec.meanings.get(i)
+            if is_alike and not self.spec.arg_list[j].floating and np.array_equal(self.examples[j], self.examples[i]):
+                return j
+        return None
 
     def _parameter(self, i: int, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
         """With about the mean and spread of its own values."""
@@ -253,6 +263,8 @@ class Maker:
         parts = [RECIPES[recipe](rows) for _ in range(2 if dtype.kind == "c" else 1)]
         if not recipe.startswith(EXTREME):
             parts = [ordinary(x if recipe.startswith("masked") else into_domain(x, arg), dtype) for x in parts]
+        if i in self.spreads and recipe != NOISE and (i or self.spec.recurrent):  # only that case tries the other sign
+            return self.spreads[i].kept(parts[0], dtype, rng)
         return near_one(_joined(parts), rows.length) if arg.role == "factor" else _joined(parts)
 
     def _discrete(self, i: int, recipe: str, shapes: Shapes, rng: np.random.Generator) -> np.ndarray:
@@ -274,13 +286,13 @@ class Maker:
     def _relate(self, recipe: str, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
         """What a recipe needs of two arguments together."""
         args, labels = self.spec.arg_list, self.spec.labels
-        if labels is not None:
-            scored, axis = args[labels].bound or (0, 0)
-            scores = arrays[scored]
-            if recipe == "ignored+nan":
-                arrays[0][_IGNORED_ROWS] = np.nan
-            elif recipe in ("masked", "masked.leading"):  # no label picks a masked score
-                arrays[labels] = np.asarray(np.argmax(np.isfinite(scores) * rng.uniform(1, 2, scores.shape), axis))
+        if recipe == "ignored+nan":
+            arrays[0][_IGNORED_ROWS] = np.nan
+        if recipe in ("masked", "masked.leading"):  # no label picks a masked score
+            for i, axis in self._labels_of_scores().items():
+                scores = arrays[self._data[0]]
+                if scores.size and (i == labels or not np.isfinite(scores).all()):
+                    arrays[i] = np.asarray(np.argmax(np.isfinite(scores) * rng.uniform(1, 2, scores.shape), axis))
         if recipe == CONFIDENT:
             self._favour_the_labels(arrays, rng)
         if recipe == "masked+nan":  # the mask hides the first key
@@ -292,21 +304,34 @@ class Maker:
             if first.ndim == second.ndim > 1 and first.shape[1:] == second.shape[1:] and len(first):
                 second[:1] = first[:1]
 
+    def _labels_of_scores(self) -> dict[int, int]:
+        """The arguments that hold a label for each row of the first one, each with the axis of the classes there."""
+        args, found = self.spec.arg_list, {}
+        dims = args[self._data[0]].dims.split() if self._data else []
+        for i, arg in enumerate(args):
+            classes = self._classes_of(i)
+            if classes in dims and arg.dims.split() == [name for name in dims if name != classes]:
+                found[i] = dims.index(classes)
+        return found
+
     def _favour_the_labels(self, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
         """In the first argument, which holds the scores, or the rows that a table of classes turns into scores."""
         args, first = self.spec.arg_list, self._data[0]
-        dims = args[first].dims.split()
+        dims, dtype = args[first].dims.split(), self.dtypes[first]
+        if not arrays[first].size or dtype.kind == "c":
+            return
+        for i, axis in self._labels_of_scores().items():
+            rows = RowMaker(rng, arrays[first].shape, (axis,), dtype)
+            arrays[first] = confident(rows, rows.place() == np.expand_dims(arrays[i], axis))
         for i, arg in enumerate(args):
-            classes = self._classes_of(i)
-            if classes is None or not arrays[i].size or arrays[first].dtype.kind == "c":
-                continue
-            tables = [x for x, own in zip(arrays, args, strict=True) if own.dims.split() == [classes, *dims[-1:]]]
-            if classes in dims and arg.dims.split() == [name for name in dims if name != classes]:
-                rows = RowMaker(rng, arrays[first].shape, (dims.index(classes),), self.dtypes[first])
-                arrays[first] = confident(rows, rows.place() == np.expand_dims(arrays[i], dims.index(classes)))
-            elif tables and arg.dims.split() == dims[:-1]:
-                table = widen(np.asarray(tables[0]))
-                rows = RowMaker(rng, (*arrays[i].shape, 1), (arrays[i].ndim,), self.dtypes[first])
+            tables = [
+                x for x, own in zip(arrays, args, strict=True) if own.dims.split() == [self._classes_of(i), *dims[-1:]]
+            ]
+            if tables and tables[0].size and arg.dims.split() == dims[:-1]:
+                table, rows = (
+                    widen(np.asarray(tables[0])),
+                    RowMaker(rng, (*arrays[i].shape, 1), (len(dims) - 1,), dtype),
+                )
                 lead, row = (
                     math.log(len(table)) + confident(rows, np.asarray(True)),
                     table[arrays[i].clip(0, len(table) - 1)],

@@ -21,33 +21,32 @@ from checks.core.words import Effort, Reach
 
 # Values that hide no misread element, and so can share a case with a layout.
 _MILD = ("large.3", "zeros.one", "small.3e-1", "random.rising", "zeros.many", "large.10", "zeros.rows")
-# One of each kind of hard value. They come first, and a slow reference gets no others.
+# One of each kind of hard value. They come first, and a slow reference gets only the first of them.
 _FOREMOST = (
-    PLAIN,
-    NOISE,
-    "small.1e-3",
     "large.30",
+    "small.1e-3",
     "zeros.all",
+    CONFIDENT,
+    "masked.leading",
+    "one_sign.negative",
+    "nan",
     "ties",
     "one_sign.positive",
     "large_mean.100",
-    CONFIDENT,
     "small.1e-7",
     "masked",
-    "masked.leading",
     "large.300",
-    "one_sign.negative",
-    "nan",
 )
-_OF_ARGUMENTS = {"ignored", "parameters", "buffers"}  # these families are foremost too
+_OF_ARGUMENTS = {"ignored", "parameters", "buffers"}  # these families are never left out
 # Wrong padding, accumulators and block loops show only when an awkward size meets awkward values.
 _AT_A_RAGGED_SHAPE = ("one_sign.negative", "masked.leading", PADDED, "one_sign.positive", STALE, "nan.last")
 _ALONG_A_HUGE_ROW = ("random.rising", "one_sign.positive", "masked.leading", PADDED)
 _OF_ONE_SIGN = (PLAIN, "one_sign.positive")  # then a sum grows, and an accumulator in a half type stalls
 _MOST_OF_A_KIND = 3  # cases that give one argument after another a layout. With more arguments, they share cases.
-# The cost of a case is counted in turns of a loop in Python. A thousand take about a second, as does this much work:
-_WORK_FOR_A_TURN = 2**12
-_TURNS_FOR_VALUES, _TURNS_FOR_A_SHAPE = 2**14, 2**12  # for all cases at the usual shape, and at any other
+# The cost of a case is counted in turns of a loop in Python. A thousand take over a second, as does this much work:
+_WORK_FOR_A_TURN = 2**13
+_TURNS_FOR_VALUES, _TURNS_FOR_A_SHAPE = 2**13, 2**11  # for all cases at the usual shape, and at any other
+_FEWEST_HARD = 9  # values, however slow the reference is
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +102,8 @@ class DefaultPlan:
         narrow = shapes.narrow_ones()
         to_come = len(narrow) + len(shapes.empty()) + len({*spec.batch[:1], *spec.along[:1], *spec.others[:1]})
         room = len(tiles) if spec.tiles else max(MOST_SHAPES - count - to_come - 1, 2)
+        if tiles and self._cases_in(_TURNS_FOR_A_SHAPE, self.plan.bases[0]) <= 1:  # each further shape takes seconds
+            room = 1
         return [*tiles[:room], *narrow, *shapes.listed()]
 
     def _huge(self, seen: set[Shapes]) -> Iterator[Entry]:
@@ -119,7 +120,11 @@ class DefaultPlan:
             recipes = self.plan.recipes_at(own) if self.plan.spec.pointwise else self._recipes_at(own)
             recipes = [name for name in dict.fromkeys(recipes) if name in known or self.plan.spec.pointwise] or [PLAIN]
             count = max(self._cases_in(_TURNS_FOR_A_SHAPE, own.shapes), 1)
-            if own.family == "huge" and not self._shapes.is_slow(own):  # its second tries the accumulator
+            if (
+                own.family == "huge"
+                and self._cases_in(_TURNS_FOR_A_SHAPE, self.plan.bases[0]) > 1
+                and not self._shapes.is_slow(own)
+            ):  # its second tries the accumulator
                 count = max(count, len(_OF_ONE_SIGN) + own.is_along)
             yield from (self.plan.at_size(own, recipe) for recipe in recipes[:count])
 
@@ -144,21 +149,21 @@ class DefaultPlan:
     def _at_the_usual_shape(self, number: int) -> Iterator[Entry]:
         plan, shapes = self.plan, self.plan.bases[number]
         values = list(plan.by_value(shapes))
-        foremost = [entry for entry in values if self._is_foremost(entry)]
-        others = [entry for entry in values if entry not in foremost and entry.recipe not in LADDER]
-        others += [entry for entry in values if entry.recipe in LADDER]
+        first = [entry for entry in values if entry.recipe in (PLAIN, NOISE)]
+        own = [entry for entry in values if entry not in first and self._is_particular(entry)]
+        others = sorted((entry for entry in values if entry not in (*first, *own)), key=_rank)
         layouts = self._layouts(shapes)
-        mild = [] if plan.maker.spreads else [entry for name in _MILD for entry in others if entry.name == name]
-        shared = [_together(filter(None, pair)) for pair in itertools.zip_longest(mild[: len(layouts)], layouts)]
-        others = [entry for entry in others if entry not in mild[: len(layouts)]]
-        room = self._cases_in(_TURNS_FOR_VALUES, shapes) - len(foremost) - len(shared)
-        first = [entry for entry in foremost if entry.recipe in (PLAIN, NOISE)]
-        rest = [entry for entry in foremost if entry not in first]
-        return plan.numbered([*first, *shared, *rest, *others[: max(room, 0)]], number)
+        mild = [entry for name in _MILD for entry in others if entry.name == name and not plan.maker.spreads]
+        mild = mild[: len(layouts)]
+        shared = [_together(filter(None, pair)) for pair in itertools.zip_longest(mild, layouts)]
+        room = max(self._cases_in(_TURNS_FOR_VALUES, shapes) - len(own) - len(shared), _FEWEST_HARD)
+        hard = [dataclasses.replace(one, is_minor=one.recipe not in _FOREMOST) for one in others if one not in mild]
+        return plan.numbered([*first, *own, *shared, *hard[:room]], number)
 
-    def _is_foremost(self, entry: Entry) -> bool:
+    def _is_particular(self, entry: Entry) -> bool:
+        """Whether it is about something that few references have."""
         plan = self.plan
-        if entry.recipe in (*_FOREMOST, *plan.maker.integer_recipes(), *plan.spec.recipes):
+        if entry.recipe in (*plan.maker.integer_recipes(), *plan.spec.recipes):
             return True
         return plan.spec.pointwise or bool(families_of(entry.name) & _OF_ARGUMENTS)
 
@@ -171,6 +176,13 @@ class DefaultPlan:
             each = [entry for entry in found if entry.name.startswith(f"{family}.arg")]
             of_arguments += [_together(each[i::_MOST_OF_A_KIND]) for i in range(min(len(each), _MOST_OF_A_KIND))]
         return [_together(filter(None, pair)) for pair in itertools.zip_longest(of_arguments, of_cotangents)]
+
+
+def _rank(entry: Entry) -> int:
+    """Of hard values: the foremost in their order, then the others, and the ladder last."""
+    if entry.recipe in _FOREMOST:
+        return _FOREMOST.index(entry.recipe)
+    return len(_FOREMOST) + (entry.recipe in LADDER)
 
 
 def _together(entries: Iterable[Entry]) -> Entry:

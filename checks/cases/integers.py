@@ -43,6 +43,8 @@ def drawn(
     if meaning is Meaning.POSITIONS:
         return _positions(int(example.flat[0]), shape, bound, recipe, rng)
     if meaning is Meaning.IDS and bound:
+        if (like < 0).mean() > 2 * (example < 0).mean():  # the cut has kept little but a prompt that is ignored
+            like = rng.choice(example.ravel(), shape)
         return np.where(like < 0, like, _ids(example, shape, bound, rng))
     if meaning is Meaning.LENGTHS:
         if bound and any(spec.sizes[name] == example.max() for name in spec.pointers[position]):

@@ -64,6 +64,7 @@ class Entry:
     cotangent_layout: Layout = Layout.DENSE
     draw: int = 0  # any other number gives other values
     parts: tuple["Entry", ...] = ()  # simpler cases, which tell why this one does not pass
+    is_minor: bool = False  # it would only magnify a fault that the plain case has
 
 
 def case_name(*labels: str) -> str:

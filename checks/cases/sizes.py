@@ -13,7 +13,7 @@ HUGE_ROW = 76_801  # a mask over seven eighths of it hides a whole block of 65,5
 VAST = 2**20 + 7  # rows of a long accumulation, for a thorough run
 GIANT = 2**31 + 2**22  # elements, where 32-bit offsets wrap
 _GRID_LIMIT = 2**16
-_GIANT_ROW = 1024
+_GIANT_ROW, _LONGEST_IN_A_GIANT = 1024, 8192
 _MOST_GIANT_ROWS = 2**12  # of a batch of sequences. Times the heads, they still fit on any axis of a grid.
 STRETCH = 3  # times the budget, if all other dimensions have given way already
 _STEP_DOWN = 4  # a size that costs too much is divided by this, to a power of two, which strict kernels take too
@@ -101,6 +101,8 @@ class Sizer:
 
     def _floor_of(self, name: str) -> int:
         floor = self.floor if name not in self.spec.batch and self.spec.sizes[name] >= self.floor else 1
+        if self.on_a_gpu and name in self.spec.arg_list[0].dims.split()[1:][-1:]:  # as for a width
+            floor = max(floor, min(self.spec.sizes[name], _SMALLEST_TILE))
         return max(floor, self.spec.nearest_size(name, 1))
 
     def near_the_examples(self) -> Sizes:
@@ -230,7 +232,7 @@ class Sizer:
         while growing and self._giant_batch(sizes) > _MOST_GIANT_ROWS:
             name = min(growing, key=lambda name: (name not in spec.along and bool(spec.tiles), sizes[name]))
             grown = {**sizes, name: spec.nearest_size(name, 2 * sizes[name])}
-            if grown != sizes and grown[name] <= _GIANT_ROW and self.holds({**grown, spec.batch[0]: 1}):
+            if grown != sizes and grown[name] <= _LONGEST_IN_A_GIANT and self.holds({**grown, spec.batch[0]: 1}):
                 sizes = grown
             else:
                 growing.remove(name)

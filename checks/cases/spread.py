@@ -13,33 +13,48 @@ from refops.toolkit import widen
 
 _MOST_SAMPLED = 2**12  # elements of an example, which give its quantiles closely enough
 _BY_CHANCE = 3  # standard errors by which the mean of normal numbers may miss 0, and their spread 1
-_NEAR_ENOUGH = 1 / 2  # and by how much more: of the mean, and of the spread's logarithm
+_MEAN, _LOG_OF_THE_SPREAD = 1 / 4, 1 / 2  # and by how much more they may, and still be near enough
+_MOST_COEFFICIENTS, _JITTER = 4, 0.02  # of a recursive filter, and the share by which each is moved
 _OF_ROWS = (Structure.UNIT_ROWS, Structure.PROBABILITIES)
 
 
 @dataclasses.dataclass(frozen=True)
 class Spread:
-    quantiles: np.ndarray
-    structure: Structure | None
+    sample: np.ndarray  # in order. Of a few coefficients, it is the example itself.
+    domain: Domain  # hard values stay inside it
+    is_coefficients: bool = False
 
     @classmethod
-    def of(cls, example: Any) -> "Spread | None":
-        """None if normal numbers are like it already, or if it says nothing, as ones or a mask do."""
+    def of(cls, example: Any, is_recurrent: bool) -> "Spread | None":
+        """None if normal numbers are like it already, or if it says nothing, as ones or a mask do.
+
+        A recurrence is stable only for some gates and coefficients, so its examples are followed more closely.
+        """
         if not is_floating(example) or example.dtype.kind == "c" or not example.size:
             return None
         step = example.size // _MOST_SAMPLED | 1  # odd, so that it meets every column
-        sample = widen(np.asarray(example.ravel()[::step]))
-        sample = np.sort(sample[np.isfinite(sample)])
+        given = widen(np.asarray(example.ravel()[::step]))
+        sample = np.sort(given[np.isfinite(given)])
+        if is_recurrent and example.ndim == 1 and 1 < len(sample) == len(given) <= _MOST_COEFFICIENTS:
+            return cls(given, Domain(), is_coefficients=True)
         if len(np.unique(sample)) <= 2:
             return None
-        slack = _NEAR_ENOUGH + _BY_CHANCE / math.sqrt(len(sample))
-        if abs(sample.mean()) < slack - _NEAR_ENOUGH / 2 and abs(math.log(sample.std() or 1)) < slack:
+        slack = _BY_CHANCE / math.sqrt(len(sample))
+        if abs(sample.mean()) < _MEAN + slack and abs(math.log(sample.std() or 1)) < _LOG_OF_THE_SPREAD + slack:
             return None
-        found = [own for own in _OF_ROWS if isinstance(example, np.ndarray) and has_structure(example, own)]
-        return cls(sample, next(iter(found), None))
+        structures = [own for own in _OF_ROWS if isinstance(example, np.ndarray) and has_structure(example, own)]
+        most = 1 if is_recurrent and sample[0] >= 0 and sample[-1] <= 1 else math.inf
+        low, high = 0 if sample[0] >= 0 else -math.inf, 0 if sample[-1] <= 0 else most
+        return cls(sample, Domain(low, high, next(iter(structures), None)))
 
     def draw(self, shape: tuple[int, ...], dtype: np.dtype, rng: np.random.Generator) -> np.ndarray:
-        places = np.linspace(0, 1, len(self.quantiles))
-        return imposed(
-            np.asarray(np.interp(rng.random(shape), places, self.quantiles)), Domain(structure=self.structure), dtype
-        )
+        if self.is_coefficients:
+            return np.resize(self.sample, shape) * rng.uniform(1 - _JITTER, 1 + _JITTER, shape)
+        found = np.interp(rng.random(shape), np.linspace(0, 1, len(self.sample)), self.sample)
+        return imposed(np.asarray(found), self.domain, dtype)
+
+    def kept(self, x: np.ndarray, dtype: np.dtype, rng: np.random.Generator) -> np.ndarray:
+        """Hard values, with the sign and the structure that all the example's have. NaN and infinities stay."""
+        if self.is_coefficients:
+            return np.where(np.isfinite(x), self.draw(x.shape, dtype, rng), x)
+        return np.where(np.isfinite(x), imposed(np.nan_to_num(x, posinf=0, neginf=0), self.domain, dtype), x)

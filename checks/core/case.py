@@ -73,6 +73,7 @@ GIVEN = "given"  # the name of a case that the user brought
 SIZE_FAMILIES = {"empty", "single", "ragged", "long", "tall", "tiled", "powers", "huge", "grouped", "full", "giant"}
 SIZE_FAMILIES |= {"listed"}
 SHAPE_FAMILIES = {*SIZE_FAMILIES, "strided", "broadcast", "offset"}
+WAYS_OF_CALLING = {"overlapped", "refilled", "streams", "twice", "frozen", "repeated"}
 LAST_ROWS = "giant.end"  # the giant case of which only the rows beyond the limit are judged
 LARGEST_ORDINARY = 65_535  # size of a dimension: grids and 16-bit counters end here
 _ALWAYS_EDGES = ("empty", "nan", "inf", "range", "subnormal", "giant")

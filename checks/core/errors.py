@@ -15,6 +15,7 @@ _OF_THE_DEVICE = (
     "device-side assert",
     "[cuda]",
     "cudnn_status_exec",
+    "previous error during capture",
 )
 NO_KERNEL_IN_CUBLAS = "cublas_status_not_supported"  # PyTorch calls this a CUDA error, but nothing has run
 _NEVER_LAUNCHED = ("invalid argument", "invalid configuration", "too many resources", *_OUT_OF_MEMORY)

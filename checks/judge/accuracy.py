@@ -7,6 +7,7 @@ from typing import Any
 
 from checks.core.case import EXAMPLE, PLAIN
 from checks.core.formats import Format, is_floating
+from checks.core.words import Verdict
 from checks.frameworks.backend import Backend
 from checks.judge.judgement import Judgement
 from checks.judge.marks import Mark
@@ -14,6 +15,7 @@ from checks.truth.tolerance import is_a_mask
 
 _UNIFORM = 1 / 12  # the mean square of a rounding, in gaps between neighbours
 _USUAL_MAGNIFICATION = 4  # of one rounding, in the wobble of a well-conditioned result
+_FAR_OFF = 0.2  # the relative error, of a whole result
 _WORST_ELEMENT = 8  # times the stated error, of the element's size plus the array's rms
 
 
@@ -40,6 +42,17 @@ def measured(found: Judgement) -> Judgement:
             squares = expected.backend.run(_squares, Format.of(like.dtype), actual, expected.truth[index])
             summaries[index] = dataclasses.replace(summaries[index], squares=tuple(map(float, squares)))
     return dataclasses.replace(found, summaries=summaries)
+
+
+def is_far_off(found: Judgement) -> bool:
+    """Of the plain case: whether every result is so wrong that no other input could show another fault in it."""
+    if found.verdict is not Verdict.FAIL:
+        return False
+    given = zip(found.summaries, found.expected.like, found.actual, strict=True)
+    judged = [(own, Format.of(like.dtype)) for own, like, actual in given if actual is not None and is_floating(like)]
+    return bool(judged) and all(
+        own.squares[0] * format.eps**2 * _UNIFORM > _FAR_OFF**2 * own.squares[1] for own, format in judged
+    )
 
 
 def within_the_stated_error(found: Judgement) -> Judgement:

@@ -131,6 +131,7 @@ def judge(actual: Sequence[Any | None], expected: Expected, judge_whole: Judge) 
     spans, is_whole = slicer.spans(), expected.case.name != LAST_ROWS
     if not is_whole:  # the last rows lie beyond every limit. What all rows add to is then not judged.
         spans = [(rows.count - spans[0][1], spans[0][1])]
+        summaries = [Summary.all_marked(Mark.NOT_HELD, int(len(summed) == len(actual)))] * len(actual)
     for start, length in spans:
         part = slicer.part(start, length)
         own = [None if i in summed else x for i, x in enumerate(slicer.cut(actual, slicer.outputs, start, length))]

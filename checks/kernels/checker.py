@@ -12,6 +12,7 @@ from checks.core.words import QUANTITIES_OF_ORDER, Kind, Mode, Quantity, Verdict
 from checks.frameworks.backend import HOST
 from checks.frameworks.function import Outcome
 from checks.judge import agreement, assertions
+from checks.judge.accuracy import is_far_off
 from checks.kernels import several
 from checks.kernels.attempt import Attempt
 from checks.kernels.domain import require_inside, require_no_stand_in
@@ -52,6 +53,8 @@ class Checker:
         self._invited: str | None = None  # the device that was not asked for
         self._explainer = Explainer()
         self._explains = True  # whether a failure of the case at hand gets a cause and a smaller input
+        self._has_derivatives = True  # whether the case at hand has its derivatives checked
+        self.far_off: set[Quantity] = set()  # on the plain case
         self._quantity = Quantity.VALUE  # that is being checked
 
     @property
@@ -89,10 +92,10 @@ class Checker:
         self.subjects["cpu"], self._invited = peer, "cpu"
         return None
 
-    def check(self, case: Case, explains: bool = True) -> Iterator[Result]:
+    def check(self, case: Case, explains: bool = True, with_derivatives: bool = True) -> Iterator[Result]:
         sizes = self.suite.spec.sizes_or_axes(list(self.suite.spec.args), case.arrays)
         reach = reach_of(case.name, [n for name, n in sizes.items() if n != self.suite.spec.sizes.get(name)])
-        self._explains = explains
+        self._explains, self._has_derivatives = explains, with_derivatives
         if self.owed:
             self.owed.cases.add(case.name)
         for subject in self.subjects.values():
@@ -155,7 +158,7 @@ class Checker:
 
     def derivatives(self, value: Expected) -> Sequence[Quantity]:
         case = value.case
-        if not case.cotangents or (self.job.only_plain_gradients and case.name != PLAIN):
+        if not case.cotangents or not self._has_derivatives or (self.job.only_plain_gradients and case.name != PLAIN):
             return ()
         derivatives = QUANTITIES_OF_ORDER[self.job.order][1:]
         is_awkward = case.families & _AWKWARD and not case.name.startswith(_AWKWARD_AND_SMALL)
@@ -249,6 +252,8 @@ class Checker:
             expected = attempt.judgement.expected
             if self.owed:
                 self.owed.note_judgement(attempt.judgement, device)
+            if expected.case.name == PLAIN and device == self.job.devices[0] and is_far_off(attempt.judgement):
+                self.far_off.add(expected.quantity)
             found = [fault for fault in attempt.faults if device not in values or values[device].is_news(fault)]
             numbers = attempt.judgement.observation(returned)
             if numbers and numbers.verdict is Verdict.FAIL and self._explains:

@@ -24,8 +24,9 @@ from refops.toolkit import widen
 
 LAUNCHES = 2500  # a race on 1 launch in 500 escapes these less than 1 time in 100
 _BURST = 64  # launches between two looks at their results
-_PATIENCE = 5.0  # seconds for the launches of a slow kernel. The coverage says how many there were.
+_PATIENCE = 2.5  # seconds for the launches of a slow kernel. The coverage says how many there were.
 _POOLED_ELEMENTS, _MOST_POOLED = 512, 64  # a result is pooled over calls until it has about so many elements
+_POOLED_IN_ALL, _FEWEST_POOLED = 2**20, 8  # there are fewer calls if their largest arrays have more elements than this
 _DRAWN_ELEMENTS, _FEWEST_DRAWN, _MOST_DRAWN = 2**20, 2, 256  # of the masks that are pooled, and of their calls
 _ALWAYS_THE_SAME = "It is a pure function, and draws the same mask at each call. Whether calls differ was not checked."
 
@@ -81,6 +82,7 @@ def pooled(subject: Subject, case: Case, quantity: Quantity) -> Observation | No
     value = prepared(subject.job, case)
     sizes = [math.prod(y.shape) for y in value.like]  # one rounding of a loss's cotangent moves its whole gradient
     count = min(_POOLED_ELEMENTS // max(min(sizes), 1), _MOST_POOLED)
+    count = min(count, max(_POOLED_IN_ALL // max(value.largest, 1), _FEWEST_POOLED))
     if not value.precision.has_statistics or count < 2:
         return None
     attempts = []

@@ -4,9 +4,10 @@ import dis
 import types
 
 from checks.core.case import Case
-from checks.core.errors import NO_KERNEL_IN_CUBLAS, is_a_device_error, mentions
+from checks.core.errors import NO_KERNEL_IN_CUBLAS, Unsupported, is_a_device_error, mentions
 
 _NO_KERNEL = ("no available kernel", "no viable backend", "no execution plans support", "not correctly aligned")
+_OF_THE_SHAPE = ("shape should be", "must be a multiple of")  # in checks whose frames a framework hides
 # The words of a check in C++, which leaves no `raise` in the traceback.
 _OF_THE_LAYOUT = ("must be contiguous", "must be a contiguous", "must have same dtype, device, and layout")
 _OF_FLOAT8 = ("divisible by 16", "row-major and column-major", "invalid scaling configuration", NO_KERNEL_IN_CUBLAS)
@@ -35,7 +36,9 @@ def _is_deliberate(error: BaseException) -> bool:
 def _is_meant(error: BaseException) -> bool:
     """An error that only passes on a crash is that crash. But a lookup that fails is a way to say what is supported."""
     earlier = error.__cause__ or error.__context__
-    if mentions(error, (*_NO_KERNEL, *_OF_THE_LAYOUT, *_OF_FLOAT8)):
+    if isinstance(error, Unsupported) and isinstance(earlier, NotImplementedError):  # it has that derivative elsewhere
+        return True
+    if mentions(error, (*_NO_KERNEL, *_OF_THE_SHAPE, *_OF_THE_LAYOUT, *_OF_FLOAT8)):
         return True
     return _is_deliberate(error) and (earlier is None or isinstance(earlier, KeyError) or _is_meant(earlier))
 

@@ -14,7 +14,7 @@ from checks.core.case import EXAMPLE, LAST_ROWS, PLAIN, Case, families_of
 from checks.core.errors import OutsideDomain, Unsupported, UsageError, loses_the_device
 from checks.core.result import FATAL, OUTSIDE, REFUSED, TOO_LARGE, Observation, Result, between
 from checks.core.spec import Shapes
-from checks.core.words import Kind, Quantity, Verdict
+from checks.core.words import Effort, Kind, Quantity, Verdict
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.jax.backend import Device
 from checks.judge.judgement import AS_THE_REFERENCE
@@ -25,7 +25,7 @@ from checks.kernels.owed import Owed
 from checks.kernels.placement import backend_of, rehearse, why_not_giant
 from checks.kernels.reproduce import reported
 from checks.kernels.subject import Announce
-from checks.report.findings import is_alike, is_news
+from checks.report.findings import OF_THE_NUMBERS, is_alike, is_news
 
 Progress = Callable[[int, int, str], None]  # gets the cases done, their total and the name of the next
 # Elements, about a GiB. A kernel may leave the arrays of the case before in cycles, to lie beside these.
@@ -74,6 +74,7 @@ class Runner:
         return reported(self.job, case, Quantity.VALUE, self._device, seen)
 
     def _each(self, entries: Sequence[Entry], stack: contextlib.ExitStack, has_a_verdict: bool) -> Iterator[Result]:
+        spared = 0
         for number, entry in enumerate(entries):
             if self.has_lost_a_device:
                 return
@@ -83,10 +84,27 @@ class Runner:
                 return
             if not number:
                 yield from self._prepare_for(entries, stack)
+            if self._is_pointless(entry, Quantity.VALUE):
+                spared += 1
+                continue
             self._progress(number + has_a_verdict, len(entries) + has_a_verdict, entry.name)
             if number and max(map(math.prod, entry.shapes)) > _WORTH_A_COLLECTION:
                 gc.collect()
             yield from self._checked(entry)
+        if spared:
+            yield self._row(Observation.remark(f"Not checked: {spared} further cases, since the plain one is wrong."))
+        elif any(self._is_pointless(entry, Quantity.GRAD) for entry in entries):
+            yield self._row(
+                Observation.remark("Not checked: the gradients of some cases, since the plain one's is wrong.")
+            )
+
+    def _is_pointless(self, entry: Entry, quantity: Quantity) -> bool:
+        """Whether it could only show again what the plain case has. Explaining that would take most of a run's time."""
+        job = self.job
+        if job.only or job.effort is Effort.THOROUGH or job.kernel is None or "empty" in families_of(entry.name):
+            return False
+        is_wrong = any(r.quantity == quantity and r.kind in OF_THE_NUMBERS for r in self._plain_faults)
+        return is_wrong and (entry.is_minor or quantity in self.checker.far_off)
 
     def _prepare_for(self, entries: Sequence[Entry], stack: contextlib.ExitStack) -> Iterator[Result]:
         """Adds the CPU beside a GPU, and begins to compile the judge's programs for each large shape."""
@@ -170,7 +188,7 @@ class Runner:
             if subject.fatal:  # it came of trying the shape
                 yield self._row(subject.fatal[1].but(sizes=self._sizes_of(entry)), entry.name)
             elif case := self.suite.case(fitted):
-                yield from self.checker.check(case, explains)
+                yield from self.checker.check(case, explains, not self._is_pointless(entry, Quantity.GRAD))
         except OutsideDomain as error:
             seen = Observation.unsupported(str(error)).but(symptom=OUTSIDE)
             if self.checker.owed:

@@ -38,7 +38,7 @@ def _about_edges(results: Sequence[Result]) -> Iterator[str]:
     usual = [r for r in faults if r.reach != Reach.EDGE]
     edges = [r for r in faults if r.reach == Reach.EDGE and r.kind != Kind.INTERNAL and is_news(r, usual)]
     if any(r.kind in OF_THE_NUMBERS and trigger_of(r.case) in ("size", "precision") for r in usual):
-        edges = [r for r in edges if _edge_of(r) not in ("huge", "long")]  # these may be the same fault
+        edges = [r for r in edges if _edge_of(r) not in ("huge", "long") or r.kind in _LOUD]  # the rest may be the same
     edges = [r for r in edges if not blames_precision(r)]  # a smaller size would only hide that
     if not edges:
         return

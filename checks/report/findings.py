@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from checks.core.case import EXAMPLE, PLAIN, SHAPE_FAMILIES, SIZE_FAMILIES, families_of
+from checks.core.case import EXAMPLE, PLAIN, SHAPE_FAMILIES, SIZE_FAMILIES, WAYS_OF_CALLING, families_of
 from checks.core.result import Result
 from checks.core.words import Kind, Mode, Quantity, Reach, Verdict
 
@@ -44,6 +44,8 @@ def trigger_of(case: str) -> str:
     families = families_of(case)
     if families & (SHAPE_FAMILIES - SIZE_FAMILIES):
         return "layout"
+    if families & WAYS_OF_CALLING:
+        return "calls"
     if "one_sign" in families and families & _LONG_SUMS:
         return "precision"
     return "size" if families & (SIZE_FAMILIES - {"full"}) else "values"
@@ -58,11 +60,13 @@ def _trigger(result: Result) -> str:
 
 
 def _is_far_worse(result: Result, usual: Result) -> bool:
-    """Hard values and long sums magnify a fault that the `usual` case has, but another layout or size does not."""
-    if _trigger(result) not in ("layout", "size") or usual.kind != Kind.INACCURATE:
+    """Hard values and long sums magnify a fault that the `usual` case has. Another layout, size or call does not."""
+    if usual.kind != Kind.INACCURATE:
         return False
-    if result.kind != Kind.INACCURATE:
-        return blames_precision(usual)
+    if result.kind != Kind.INACCURATE:  # nor does a loss of precision make NaN
+        return blames_precision(usual) and result.kind in OF_THE_NUMBERS
+    if _trigger(result) not in ("layout", "size", "calls"):
+        return False
     if result.error and usual.error:
         return result.error > _FAR_WORSE * usual.error
     return result.units > _FAR_WORSE * usual.units > 0
@@ -106,8 +110,8 @@ class _Roots:
             root = next((own for own in alike if own and not _is_far_worse(root, own)), root)
         if trigger_of(root.case) in ("size", "precision") and not blames_precision(root):  # or the size without them
             root = self._by_sizes.get((*key, *root.sizes.items()), root)
-        if _trigger(root) == "layout" and root.kind in OF_THE_NUMBERS:  # a stride that is ignored is so at any address
-            root = self._by_layout.get(key, root)
+        if _trigger(root) == "layout" and (root.kind in OF_THE_NUMBERS or "strided" in families_of(root.case)):
+            root = self._by_layout.get(key, root)  # a stride that is ignored is so at any address
         for usual in (self._plain, self._examples):
             found = usual.get((_where(root), True)) or usual.get((_where(root), _is_value(root)))
             if found and not _is_far_worse(root, found) and (usual is self._plain or _trigger(root) == "values"):

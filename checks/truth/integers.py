@@ -125,14 +125,27 @@ class _Reader:
         elif is_repeatable and not has_distinct_rows(x):
             found.meanings[position] = Meaning.NUMBERS
 
+    def _describe_the_parts_twice(self) -> bool:
+        """As the lengths of a cache do, beside the offsets of its queries. The ones may have to reach the others."""
+        given = [self.arrays[i] for i in self.found.partitions]
+        counts = {len(x) - more for x in given for more in (0, 1)}
+        others = [x for x in self.arrays.values() if x.ndim == 1 and x.dtype != bool and len(x) in counts]
+        return any(not np.array_equal(x, given[0]) for x in others)
+
     def relate(self) -> None:
         """Integers that describe each other in ways that cannot be seen keep their values."""
-        meanings = self.found.meanings
+        meanings, has_parts = self.found.meanings, bool(self.found.partitions)
+        if self._describe_the_parts_twice():
+            for i, total in self.found.partitions.items():
+                self.found.kept.update(
+                    [len(self.arrays[i]), len(self.arrays[i]) - (meanings.pop(i) is Meaning.OFFSETS), total]
+                )
+            self.found.partitions.clear()
         tables = {i: x for i, x in self.arrays.items() if meanings.get(i) not in (Meaning.MASK, Meaning.POSITIONS)}
         lengths = [i for i in tables if meanings.get(i) is Meaning.LENGTHS]
         if len(tables.keys() - self.found.partitions.keys()) > 1:  # a length may count the slots of a table's pages
             self.found.growing.update(self._sizes - {len(x) for x in tables.values() if x.ndim})
-        if len(lengths) > 1 or self.found.partitions:  # one may have to be at least another
+        if len(lengths) > 1 or has_parts:  # one may have to be at least another
             for i in lengths:
                 del meanings[i]
                 self.found.growing.update(self.found.pointers.pop(i, ()))
