@@ -12,7 +12,7 @@ from checks.core.formats import Format
 
 _MANY = 0.4  # the share of the elements that a random mask hides, or that are zeros
 # Of a confident score in each row in turn, beyond the logarithm of the row's length. The other scores add 0.5 to that.
-_LEADS = (8.0, 2.8, 7.0, 5.0)
+_LEADS = (8.0, 7.0, 7.5, 6.5)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +72,7 @@ def hidden(r: RowMaker, pattern: str) -> np.ndarray:
 
 
 def confident(r: RowMaker, chosen: np.ndarray) -> np.ndarray:
-    """Scores whose softmax leaves from a tenth to a thousandth to all but the `chosen` one, as in a trained model."""
+    """Scores whose softmax leaves about a thousandth to all but the `chosen` one, as for an easy token."""
     lead = math.log(max(r.length, 1)) + r.per_row(lambda shape: np.resize(_LEADS, shape))
     return np.where(chosen, lead, r.normal())
 

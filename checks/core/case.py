@@ -123,6 +123,7 @@ class Case:
     extreme: bool = False
     layouts: tuple[AnyLayout, ...] = ()  # of the arrays; dense if left out
     cotangent_layout: Layout = Layout.DENSE
+    float32_softmax: bool = False  # the kernel's value has shown that it has one, so its gradient is held to that
 
     @property
     def families(self) -> set[str]:

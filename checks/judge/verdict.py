@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from checks.core.case import CONFIDENT
 from checks.core.formats import Format, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
@@ -29,6 +30,7 @@ def judge(actual: Sequence[Any | None], expected: Expected, values: Sequence[Any
         return Judgement(expected, [], faults=faults, actual=actual)
     expected = expected.allowing([x for x in actual if x is not None])
     actual = [None if x is None or x.shape != y.shape else x for x, y in zip(actual, expected.like, strict=True)]
+    expected = _as_exact_as_its_loss(expected, values)
     with expected.backend.scope():
         faults += choices.faults(actual, expected)
         actual, expected = choices.followed(actual, expected, actual if expected.quantity is Quantity.VALUE else values)
@@ -37,6 +39,21 @@ def judge(actual: Sequence[Any | None], expected: Expected, values: Sequence[Any
         else:
             found = slices.judge(actual, expected, _on_a_device)
     return dataclasses.replace(found, faults=faults, actual=actual)
+
+
+def _as_exact_as_its_loss(expected: Expected, values: Sequence[Any | None]) -> Expected:
+    """On a confident row, a label's gradient is p - 1. Rounding p to a half type first loses all of it.
+
+    Code that rounds after every step loses the row's loss in the same way. A kernel that has kept the loss has its
+    softmax in float32, and has no reason to lose the gradient.
+    """
+    case, has_labels = expected.case, expected.spec.labels is not None or expected.survey.indices
+    if CONFIDENT not in case.families or expected.quantity is not Quantity.GRAD or case.float32_softmax:
+        return expected
+    if not (has_labels and expected.precision.is_half and len(values)):
+        return expected
+    strict = expected.for_case(dataclasses.replace(case, float32_softmax=True))
+    return strict if judge(values, strict.value).verdict is Verdict.PASS else expected
 
 
 def _as_a_whole(found: Judgement) -> Judgement:

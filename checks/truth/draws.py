@@ -53,7 +53,7 @@ class Rules:
     # Be a model, which may store every step in float16, where a kernel keeps it in float32. And it may be given its
     # arguments and parameters in a narrower dtype than its reference is.
     as_a_model: bool = False
-    float32_softmax: bool = False  # see `Expected`: only arguments and products are rounded to a half type
+    float32_softmax: bool = False  # round only its arguments and its products to a half type
 
 
 class Nudges:

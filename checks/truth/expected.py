@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from checks.core.call import the_reference
-from checks.core.case import CONFIDENT, Case, Operands
+from checks.core.case import Case, Operands
 from checks.core.devices import cores, require_room
 from checks.core.errors import OutsideDomain
 from checks.core.formats import Format, Precision, coarsest, formats_of, is_floating
@@ -103,10 +103,7 @@ class Expected:
         self.precision, self.elementwise = self.computation.precision, self.computation.elementwise
         self.operands = case.operands(quantity)
         self.survey = reference.survey(case.arrays)
-        # On a confident row, a label's gradient is p - 1. A kernel that rounds p to a half type first loses all of it,
-        # and so a sound one keeps its softmax in float32, as the libraries' own do.
-        has_labels = self.spec.labels is not None or self.survey.indices or self.survey.marks
-        if CONFIDENT in case.families and has_labels and self.precision.is_half:
+        if case.float32_softmax:
             self.computation = dataclasses.replace(self.computation, float32_softmax=True)
         self.largest = max(self.survey.largest, *(x.size for x in case.arrays))
         if backend is HOST:
