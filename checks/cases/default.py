@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from checks.cases.arrays import LADDER
 from checks.cases.chosen_shapes import MOST_SHAPES, ChosenShapes
 from checks.cases.integers import PADDED
-from checks.cases.plan import CasePlan, Entry, case_name
+from checks.cases.plan import DENSE, CasePlan, Entry, case_name
 from checks.cases.sizes import Variation
 from checks.core.case import CONFIDENT, LAST_ROWS, NOISE, PLAIN, STALE, families_of, reach_of
 from checks.core.layouts import Layout
@@ -56,6 +56,11 @@ class DefaultPlan:
     @functools.cached_property
     def _shapes(self) -> ChosenShapes:
         return ChosenShapes(self.plan)
+
+    @property
+    def _is_slow(self) -> bool:
+        """Whether the reference takes seconds for a case of any shape."""
+        return self._cases_in(_TURNS_FOR_A_SHAPE, self.plan.bases[0]) <= 1
 
     def entries(self) -> Iterator[Entry]:
         """The sizes of a shape are chosen only when its turn has come, since that takes time."""
@@ -102,17 +107,16 @@ class DefaultPlan:
         narrow = shapes.narrow_ones()
         to_come = len(narrow) + len(shapes.empty()) + len({*spec.batch[:1], *spec.along[:1], *spec.others[:1]})
         room = len(tiles) if spec.tiles else max(MOST_SHAPES - count - to_come - 1, 2)
-        if tiles and self._cases_in(_TURNS_FOR_A_SHAPE, self.plan.bases[0]) <= 1:  # each further shape takes seconds
+        if tiles and self._is_slow:
             room = 1
         return [*tiles[:room], *narrow, *shapes.listed()]
 
     def _huge(self, seen: set[Shapes]) -> Iterator[Entry]:
-        for longest, *shorter in self._shapes.huge(seen):
+        for longest, *shorter in itertools.islice(self._shapes.huge(seen), 2 if self._is_slow else None):
             for entry in self._at(self._new([longest], seen)):
-                parts: tuple[Entry, ...] = ()
-                for own in reversed(shorter):
-                    parts = (dataclasses.replace(self.plan.at_size(own, entry.recipe), parts=parts),)
-                yield dataclasses.replace(entry, parts=parts)
+                yield dataclasses.replace(
+                    entry, parts=tuple(self.plan.at_size(own, entry.recipe) for own in shorter[::-1])
+                )
 
     def _at(self, found: Iterable[Variation]) -> Iterator[Entry]:
         known = self.plan.maker.recipes()
@@ -121,9 +125,7 @@ class DefaultPlan:
             recipes = [name for name in dict.fromkeys(recipes) if name in known or self.plan.spec.pointwise] or [PLAIN]
             count = max(self._cases_in(_TURNS_FOR_A_SHAPE, own.shapes), 1)
             if (
-                own.family == "huge"
-                and self._cases_in(_TURNS_FOR_A_SHAPE, self.plan.bases[0]) > 1
-                and not self._shapes.is_slow(own)
+                own.family == "huge" and not self._is_slow and not self._shapes.is_slow(own)
             ):  # its second tries the accumulator
                 count = max(count, len(_OF_ONE_SIGN) + own.is_along)
             yield from (self.plan.at_size(own, recipe) for recipe in recipes[:count])
@@ -158,6 +160,7 @@ class DefaultPlan:
         shared = [_together(filter(None, pair)) for pair in itertools.zip_longest(mild, layouts)]
         room = max(self._cases_in(_TURNS_FOR_VALUES, shapes) - len(own) - len(shared), _FEWEST_HARD)
         hard = [dataclasses.replace(one, is_minor=one.recipe not in _FOREMOST) for one in others if one not in mild]
+        own += [entry for entry in plan.by_layout(shapes) if entry.name == DENSE]
         return plan.numbered([*first, *own, *shared, *hard[:room]], number)
 
     def _is_particular(self, entry: Entry) -> bool:
@@ -171,7 +174,7 @@ class DefaultPlan:
         """Each has a layout of the arguments and one of the cotangents, as long as both last."""
         found = [*self.plan.by_layout(shapes), *(own for own in self.plan.by_offset(shapes) if "aligned" in own.name)]
         of_cotangents = [entry for entry in found if entry.cotangent_layout is not Layout.DENSE]
-        of_arguments = [entry for entry in found if entry.layouts and ".arg" not in entry.name]
+        of_arguments = [entry for entry in found if entry.layouts and ".arg" not in entry.name and entry.name != DENSE]
         for family in ("strided", "broadcast"):
             each = [entry for entry in found if entry.name.startswith(f"{family}.arg")]
             of_arguments += [_together(each[i::_MOST_OF_A_KIND]) for i in range(min(len(each), _MOST_OF_A_KIND))]

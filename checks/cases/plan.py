@@ -17,7 +17,7 @@ from checks.cases.sizes import Sizer, Variation
 from checks.core.case import EXAMPLE, PLAIN, SIZE_FAMILIES, STALE, families_of
 from checks.core.domains import Domain
 from checks.core.formats import is_floating_dtype
-from checks.core.layouts import AnyLayout, Layout
+from checks.core.layouts import AnyLayout, Layout, Order
 from checks.core.spec import Cost, Shapes, Sizes
 from checks.core.words import Effort
 
@@ -39,6 +39,8 @@ _MOST_FROZEN = 4  # of a module's parameters
 _MOST_PARTS = 24  # of those special values, however small the array is
 _BEYOND_THE_PARAMETERS = 1.25  # times the cost of a module on the smallest input, which no shape can save
 _ROOM_FOR_USUAL_SHAPES = 8  # times the budget, before a ragged, long or tall shape is made smaller
+REPEATED_RAGGED = "repeated.ragged"
+DENSE = "strided.dense"  # the one case with plain arrays, if the examples' are transposed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +111,12 @@ class CasePlan:
     @functools.cached_property
     def roomy(self) -> Sizer:
         return self.sizer(_ROOM_FOR_USUAL_SHAPES)
+
+    @functools.cached_property
+    def usual_layouts(self) -> tuple[AnyLayout, ...]:
+        """Generated arrays have their axes in memory in the examples' order. Empty if that is the plain one."""
+        found = tuple(map(Order.of, self._example, self.scope.example_layouts))
+        return found if set(found) - {Layout.DENSE} else ()
 
     def affordable(self, variation: Variation) -> Variation:
         """An op's usual shapes are so already."""
@@ -221,6 +229,8 @@ class CasePlan:
             layouts += [Layout.TRANSPOSED, Layout.SLICED]
         if rank > 2:
             layouts.append(Layout.SWAPPED)
+        if self.usual_layouts:
+            yield Entry(DENSE, PLAIN, shapes, layouts=(Layout.DENSE,) * len(shapes))
         for layout in layouts:
             yield from self._both_ways(f"strided.{layout}", shapes, layout)
         if len(arguments := self._arguments(shapes)) > 1:
@@ -284,7 +294,7 @@ class CasePlan:
         if many_rows is not None:
             yield Entry("alone.ragged", PLAIN, many_rows)
             yield (
-                Entry("repeated.ragged", PLAIN, many_rows) if self.scope.on_a_gpu else Entry("repeated", PLAIN, shapes)
+                Entry(REPEATED_RAGGED, PLAIN, many_rows) if self.scope.on_a_gpu else Entry("repeated", PLAIN, shapes)
             )
         elif self.scope.on_a_gpu and not self.scope.pinned:
             yield Entry("repeated.wide", PLAIN, self.sizer().within_budget(wide(self.spec)))

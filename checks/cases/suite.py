@@ -13,12 +13,12 @@ from checks.cases.arrays import EXTREME, Maker
 from checks.cases.blocks import argument_blocks, direction_block, repeated
 from checks.cases.default import DefaultPlan
 from checks.cases.numbers import direction
-from checks.cases.plan import CasePlan, Entry, Scope
+from checks.cases.plan import DENSE, CasePlan, Entry, Scope
 from checks.core.case import DEADLIEST, EXAMPLE, PLAIN, SIZE_FAMILIES, Case, Like, families_of, matches
 from checks.core.domains import Domain
 from checks.core.errors import UsageError
 from checks.core.formats import is_floating, narrow
-from checks.core.layouts import Layout, fit_values
+from checks.core.layouts import AnyLayout, Layout, fit_values
 from checks.core.spec import Cost, Shapes, Spec
 from checks.core.words import Effort
 from refops.toolkit import widen
@@ -174,7 +174,19 @@ class Suite:
             for i, (x, arg) in enumerate(zip(arrays, self.spec.arg_list, strict=True))
         ]
         operands = tuple(arrays), tuple(cotangents), tuple(tangents)
-        return Case(entry.name, *operands, self._is_extreme(entry.name), entry.layouts, entry.cotangent_layout)
+        return Case(entry.name, *operands, self._is_extreme(entry.name), self._layouts(entry), entry.cotangent_layout)
+
+    def _layouts(self, entry: Entry) -> tuple[AnyLayout, ...]:
+        """An argument to which the case gives no layout of its own has the usual one."""
+        usual = self.plan.usual_layouts if entry.recipe != EXAMPLE and self.scope.example_layouts else ()
+        if (
+            not usual
+            or entry.name.startswith(DENSE)
+            or list(map(len, entry.shapes)) != [x.ndim for x in self.maker.examples]
+        ):
+            return entry.layouts
+        own = entry.layouts or [Layout.DENSE] * len(usual)
+        return tuple(other if layout is Layout.DENSE else layout for layout, other in zip(own, usual, strict=True))
 
 
 def _with_their_parts(entries: Iterable[Entry]) -> Iterator[Entry]:

@@ -46,7 +46,26 @@ class Strides:
         return cls(tuple(strides), offset % _SHIFT)
 
 
-AnyLayout = Layout | Strides
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """The layout of an example whose axes lie in memory in another order, for any shape."""
+
+    axes: tuple[int, ...]  # from the slowest to the fastest
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], layout: "AnyLayout") -> "Order | Layout":
+        if not isinstance(layout, Strides) or 0 in layout.strides:
+            return Layout.DENSE
+        axes = sorted(range(len(shape)), key=lambda axis: -layout.strides[axis])
+        longer = [axis for axis in axes if shape[axis] > 1]
+        return Layout.DENSE if longer == sorted(longer) else cls(tuple(axes))
+
+    def strides(self, shape: tuple[int, ...]) -> Strides:
+        faster = {axis: self.axes[place + 1 :] for place, axis in enumerate(self.axes)}
+        return Strides(tuple(math.prod(max(shape[own], 1) for own in faster[axis]) for axis in range(len(shape))), 0)
+
+
+AnyLayout = Layout | Strides | Order
 _OFFSETS: dict[AnyLayout, int] = {Layout.SHIFTED: _SHIFT, Layout.UNALIGNED: 1}
 _ROW_GAPS: dict[AnyLayout, int] = {Layout.SLICED: _ROW_GAP, Layout.ODD_ROWS: 1}
 
@@ -88,7 +107,7 @@ def far_apart(x: np.ndarray) -> Strides:
 
 
 def lay_out(x: np.ndarray, layout: AnyLayout) -> Storage:
-    """Strides, and Layout.FAR, come out dense: their buffers may be too long to fill."""
+    """Strides, an Order and Layout.FAR come out dense: their buffers may be too long to fill."""
     order, last = list(range(x.ndim)), x.ndim - 1
     if layout is Layout.TRANSPOSED:
         order.reverse()

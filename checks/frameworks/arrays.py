@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from checks.core.layouts import AnyLayout, Layout, Storage, Strides, far_apart, lay_out
+from checks.core.layouts import AnyLayout, Layout, Order, Storage, Strides, far_apart, lay_out
 from checks.frameworks.jax import devices
 from refops.toolkit import to_numpy
 
@@ -58,6 +58,12 @@ class Arrays(abc.ABC):
         """A copy of an array of a case, which may be on the host or in JAX."""
         return self.copy(self.from_jax(x)) if self._is_here(x) else self.put(np.asarray(x))
 
+    def laid_out(self, arrays: Sequence[Any], layouts: Sequence[AnyLayout]) -> list[Any]:
+        """Copies of the arrays of a case, which are dense if it has no layouts."""
+        if not layouts:
+            return list(map(self.adopt, arrays))
+        return [self._place(x, layout)[0] for x, layout in zip(arrays, layouts, strict=True)]
+
     def refill(self, own: Any, x: Any) -> None:
         """In place."""
         own[...] = self.adopt(x)
@@ -104,6 +110,8 @@ class Arrays(abc.ABC):
             return self.adopt(x), lambda: False
         if layout is Layout.FAR:
             layout = far_apart(np.asarray(x))
+        if isinstance(layout, Order):
+            layout = layout.strides(x.shape)
         if isinstance(layout, Strides):
             own = self._with_strides(x, layout)
         elif layout is Layout.DENSE and self._is_here(x):

@@ -1,6 +1,7 @@
 """Watches a run for what its user should be told besides the findings, and for the `arg` to paste."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterator
 
 from checks.cases.suite import Suite
@@ -11,6 +12,7 @@ from checks.core.words import Kind, Quantity, Verdict
 from checks.judge.statistics import percent
 from checks.kernels.domain import Domains, widest_that_works
 from checks.kernels.explain import attempt_at
+from checks.kernels.job import Job
 from checks.kernels.subject import Subject
 from checks.report.advice import TO_PASTE
 from checks.report.findings import OF_THE_NUMBERS
@@ -48,9 +50,25 @@ class Adviser:
         if "ignored" in families_of(fault.case) and job.suite.spec.marks:
             lines = ", ".join(f"checks.arg({job.call.names[i]}, low=0)" for i in job.suite.spec.marks)
             yield f"{TO_PASTE}, if the kernel is not meant to ignore labels as its reference does: {lines}"
-        elif found := self._domains_that_mend(fault):
-            lines = ", ".join(f"checks.arg({job.call.names[i]}, {own.keywords()})" for i, own in sorted(found.items()))
-            yield f"{TO_PASTE}, if the kernel is meant only for such values as the examples have: {lines}"
+        elif self._mending:
+            yield f"{TO_PASTE}, if the kernel is meant only for such values as the examples have: {self._arguments()}"
+
+    def _arguments(self) -> str:
+        names = self._job.call.names
+        return ", ".join(f"checks.arg({names[i]}, {own.keywords()})" for i, own in sorted(self._mending.items()))
+
+    def with_the_line_pasted(self) -> Job | None:
+        """The same job with the contract that mends its plain case, if there is one. Its results say so."""
+        if not self._first_fault or not self._example_passes or self._job.is_a_solution or not self._mending:
+            return None
+        job = self._within(self._mending)
+        return dataclasses.replace(job, chosen={**job.chosen, "given": self._arguments()}, remarks=())
+
+    @functools.cached_property
+    def _mending(self) -> Domains:
+        """The domains in which the first fault does not come up. Empty if there are none."""
+        assert self._first_fault
+        return self._domains_that_mend(self._first_fault) or {}
 
     def _domains_that_mend(self, fault: Result) -> Domains | None:
         def passes(suite: Suite) -> bool:
@@ -77,7 +95,9 @@ class Adviser:
 
     def _keeping(self, positions: Collection[int]) -> Suite:
         """The cases that the line would give, whose dimensions may be other ones."""
+        return self._within(dict.fromkeys(positions, _FIXED)).suite
+
+    def _within(self, domains: Domains) -> Job:
         job, binding = self._job, self._job.binding
         assert binding
-        domains = {**binding.domains, **dict.fromkeys(positions, _FIXED)}
-        return dataclasses.replace(job, binding=dataclasses.replace(binding, domains=domains)).suite
+        return dataclasses.replace(job, binding=dataclasses.replace(binding, domains={**binding.domains, **domains}))

@@ -22,7 +22,8 @@ from checks.kernels.placement import backend_of, prepared
 from checks.kernels.subject import Subject
 from checks.report.findings import trigger_of
 
-_SHRINKING_TRIALS, _TRIALS_IF_EACH_COMPILES = 40, 8  # further runs of the kernel, for one smaller input
+# Further runs of the kernel, for one smaller input. A GPU's kernel may take many seconds to compile for each.
+_SHRINKING_TRIALS, _TRIALS_IF_EACH_COMPILES, _TRIALS_ON_A_GPU = 40, 8, 3
 _MENDED = 1 / 4  # of the error may be left when its cause has been taken away
 _MOST_TESTED = 3  # failures of one kind for which a cause is looked for, until one has been found
 
@@ -125,7 +126,8 @@ class Explainer:
         def is_small(like: Case) -> bool:
             return backend_of(subject.job, like, subject.device) is HOST
 
-        count = _TRIALS_IF_EACH_COMPILES if subject.function.compiles or is_gpu(subject.device) else _SHRINKING_TRIALS
+        count = _TRIALS_IF_EACH_COMPILES if subject.function.compiles else _SHRINKING_TRIALS
+        count = _TRIALS_ON_A_GPU if is_gpu(subject.device) else count
         places = dict(zip(expected.like[index].shape, place, strict=True))
         with contextlib.suppress(OutsideDomain):
             shrink(subject.job.suite, trials.case, fails, is_small, places, count)

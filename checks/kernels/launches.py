@@ -24,7 +24,7 @@ from refops.toolkit import widen
 
 LAUNCHES = 2500  # a race on 1 launch in 500 escapes these less than 1 time in 100
 _BURST = 64  # launches between two looks at their results
-_PATIENCE = 2.5  # seconds for the launches of a slow kernel. The coverage says how many there were.
+_PATIENCE = 2.0  # seconds for the launches of a slow kernel. The coverage says how many there were.
 _POOLED_ELEMENTS, _MOST_POOLED = 512, 64  # a result is pooled over calls until it has about so many elements
 _POOLED_IN_ALL, _FEWEST_POOLED = 2**20, 8  # there are fewer calls if their largest arrays have more elements than this
 _DRAWN_ELEMENTS, _FEWEST_DRAWN, _MOST_DRAWN = 2**20, 2, 256  # of the masks that are pooled, and of their calls
@@ -59,7 +59,7 @@ def launch(subject: Subject, case: Case, quantity: Quantity) -> Launched:
     overwrites = may_write or function.run(case, quantity).overwritten
     differing, farthest, end = 0, 0.0, time.monotonic() + _PATIENCE
     with function.held():
-        operands = given.map(function.put)
+        operands = given.map(function.put)._replace(arrays=function.laid_out(case.arrays, case.layouts))
 
         def once() -> Evaluation:
             found = function.evaluate(quantity, operands.map(function.copy) if overwrites else operands)
@@ -135,7 +135,7 @@ def is_batch_invariant(subject: Subject, case: Case) -> bool | None:
     if fewest is None:
         return None
     pairs = zip(batch.arrays, rows.arguments, strict=True)
-    alone = Case(case.name, tuple(cut(x, axis, 0, fewest) for x, axis in pairs))
+    alone = Case(case.name, tuple(cut(x, axis, 0, fewest) for x, axis in pairs), layouts=batch.layouts)
     together, apart = (subject.run(own, Quantity.VALUE) for own in (batch, alone))
     if isinstance(together, Observation) or isinstance(apart, Observation) or len(together.values) != len(rows.values):
         return None

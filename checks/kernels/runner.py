@@ -14,7 +14,7 @@ from checks.core.case import EXAMPLE, LAST_ROWS, PLAIN, Case, families_of
 from checks.core.errors import OutsideDomain, Unsupported, UsageError, loses_the_device
 from checks.core.result import FATAL, OUTSIDE, REFUSED, TOO_LARGE, Observation, Result, between
 from checks.core.spec import Shapes
-from checks.core.words import Effort, Kind, Quantity, Verdict
+from checks.core.words import Effort, Kind, Quantity, Reach, Verdict
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.jax.backend import Device
 from checks.judge.judgement import AS_THE_REFERENCE
@@ -38,13 +38,14 @@ class Runner:
         self, job: Job, announce: Announce = lambda *where: None, progress: Progress = lambda *at: None
     ) -> None:
         self.job, self.suite, self._progress = job, job.suite, progress
-        self.checker = Checker(job, announce)
+        self.checker, self._announce = Checker(job, announce), announce
+        self._successor: Runner | None = None  # it runs the other cases, if the plain one needs a contract
         self._device = job.devices[0]
-        self._plain_faults: list[Result] = []
+        self._faults: list[Result] = []  # so far
 
     @property
     def has_lost_a_device(self) -> bool:
-        return self.checker.has_lost_a_device
+        return self.checker.has_lost_a_device or (self._successor is not None and self._successor.has_lost_a_device)
 
     def results(self, done: Sequence[str] = ()) -> Iterator[Result]:
         """`done` names cases that have been run already. It ends early if the kernel kills its device."""
@@ -62,6 +63,7 @@ class Runner:
                 return
             checker.owed = None if done else Owed(job, job.devices)  # after a crash, the run has its finding already
             if first.name == EXAMPLE:  # before the other shapes are even chosen
+                self._rehearse([first])
                 yield from self._checked(first)
             rest = list(waiting if first.name == EXAMPLE else itertools.chain([first], waiting))
             yield from self._each(rest, stack, has_a_verdict=first.name == EXAMPLE or bool(done))
@@ -69,6 +71,8 @@ class Runner:
                 return
             yield from (self._row(Observation.remark(remark)) for remark in self._adviser.remarks())
         yield from checker.left_unjudged()
+        if self._successor:
+            yield from self._successor.results([*done, EXAMPLE, PLAIN])
 
     def _row(self, seen: Observation, case: str = "") -> Result:
         return reported(self.job, case, Quantity.VALUE, self._device, seen)
@@ -84,38 +88,48 @@ class Runner:
                 return
             if not number:
                 yield from self._prepare_for(entries, stack)
+            spared += self._is_pointless(entry, Quantity.VALUE) or self._is_pointless(entry, Quantity.GRAD)
             if self._is_pointless(entry, Quantity.VALUE):
-                spared += 1
                 continue
             self._progress(number + has_a_verdict, len(entries) + has_a_verdict, entry.name)
             if number and max(map(math.prod, entry.shapes)) > _WORTH_A_COLLECTION:
                 gc.collect()
             yield from self._checked(entry)
+            if entry.name == PLAIN and self._hands_over():
+                return
         if spared:
-            yield self._row(Observation.remark(f"Not checked: {spared} further cases, since the plain one is wrong."))
-        elif any(self._is_pointless(entry, Quantity.GRAD) for entry in entries):
-            yield self._row(
-                Observation.remark("Not checked: the gradients of some cases, since the plain one's is wrong.")
-            )
+            yield self._row(Observation.remark(f"Not checked in full: {spared} cases, which these faults would spoil."))
+
+    def _hands_over(self) -> bool:
+        """If noise in some argument spoils the plain case, it would spoil all others. They get a contract instead."""
+        is_spoilt = self.checker.far_off and not self.job.only and not self.has_lost_a_device
+        if is_spoilt and (job := self._adviser.with_the_line_pasted()):
+            self._successor = Runner(job, self._announce, self._progress)
+        return self._successor is not None
 
     def _is_pointless(self, entry: Entry, quantity: Quantity) -> bool:
-        """Whether it could only show again what the plain case has. Explaining that would take most of a run's time."""
+        """Whether it could only show again a fault that has been seen. Judging a failure takes long."""
         job = self.job
         if job.only or job.effort is Effort.THOROUGH or job.kernel is None or "empty" in families_of(entry.name):
             return False
-        is_wrong = any(r.quantity == quantity and r.kind in OF_THE_NUMBERS for r in self._plain_faults)
-        return is_wrong and (entry.is_minor or quantity in self.checker.far_off)
+        wrong = [r for r in self._faults if r.quantity == quantity and r.kind in OF_THE_NUMBERS]
+        if "huge" in families_of(entry.name) and any(r.sizes == self._sizes_of(entry) for r in wrong):
+            return True
+        return any(r.case == PLAIN for r in wrong) and (entry.is_minor or quantity in self.checker.far_off)
 
     def _prepare_for(self, entries: Sequence[Entry], stack: contextlib.ExitStack) -> Iterator[Result]:
-        """Adds the CPU beside a GPU, and begins to compile the judge's programs for each large shape."""
+        if any(self._backend_for(entry) is HOST for entry in entries) and (gap := self.checker.invite_the_cpu(stack)):
+            yield reported(self.job, "", Quantity.VALUE, between("cpu", self._device), gap)
+        self._rehearse(entries)
+
+    def _rehearse(self, entries: Sequence[Entry]) -> None:
+        """Begins to compile the judge's programs for each large shape, in other threads."""
         firsts: dict[Shapes, Entry] = {}
         for entry in entries:
             if "giant" not in families_of(entry.name):
                 firsts.setdefault(entry.shapes, entry)
-        backends = {shapes: self._backend_for(entry) for shapes, entry in firsts.items()}
-        if HOST in backends.values() and (gap := self.checker.invite_the_cpu(stack)):
-            yield reported(self.job, "", Quantity.VALUE, between("cpu", self._device), gap)
-        for entry, backend in zip(firsts.values(), backends.values(), strict=True):
+        for entry in firsts.values():
+            backend = self._backend_for(entry)
             with contextlib.suppress(OutsideDomain):
                 if isinstance(backend, Device) and (case := self.suite.case(entry)):
                     rehearse(self.job, case, backend)
@@ -135,32 +149,39 @@ class Runner:
         if self.has_lost_a_device or not any(self._calls_for_its_parts(entry, result) for result in found):
             yield from found
             return
-        faults = []
-        for part in self.suite.without(entry.parts, self.job.skip):
-            for result in () if self.has_lost_a_device else self._checked(part):
-                faults += [result] if result._is_fault else []
-                yield result
+        faults: list[Result] = []
 
         def is_told(result: Result) -> bool:
             return result._is_fault and any(is_alike(result, fault) for fault in faults)
 
-        if not self.has_lost_a_device and any(r.verdict == Verdict.FAIL and not is_told(r) for r in found):
+        is_about_a_size = entry.parts[0].shapes != entry.shapes
+        for part in self.suite.without(entry.parts, self.job.skip):
+            if self.has_lost_a_device or (is_about_a_size and faults and all(is_told(r) for r in found if r._is_fault)):
+                break
+            for result in self._checked(part):
+                faults += [result] if result._is_fault else []
+                yield result
+        is_unexplained = any(r.kind in OF_THE_NUMBERS and r._is_fault and not is_told(r) for r in found)
+        if is_unexplained and not is_about_a_size and not self.has_lost_a_device:
             again = list(self._whole(entry, explains=True))
             found = again if any(result._is_fault for result in again) else found  # a race need not show twice
         yield from itertools.filterfalse(is_told, found)
 
     def _calls_for_its_parts(self, entry: Entry, result: Result) -> bool:
-        """It has a fault that the plain case has not, or it has left one of its ways unjudged."""
+        """It has a fault that no simpler case has shown, or it has left one of its ways unjudged."""
+        is_about_a_size = entry.parts[0].shapes != entry.shapes
         if result._is_fault:
-            return is_news(result, self._plain_faults)
-        is_blunt = result.kind == Kind.SWAMPED or AS_THE_REFERENCE in result.allowances or result.kind == Kind.RAISED
-        return result.symptom in (REFUSED, OUTSIDE, TOO_LARGE) or (is_blunt and entry.parts[0].shapes == entry.shapes)
+            simpler = [r for r in self._faults if r.case == PLAIN or (is_about_a_size and r.reach == Reach.ORDINARY)]
+            simpler = [r for r in simpler if r.case != result.case]
+            return is_news(result, simpler)
+        is_blunt = result.kind in (Kind.SWAMPED, Kind.RAISED) or AS_THE_REFERENCE in result.allowances
+        return result.symptom in (REFUSED, OUTSIDE, TOO_LARGE) or (is_blunt and not is_about_a_size)
 
     def _whole(self, entry: Entry, explains: bool) -> Iterator[Result]:
         for result in self._whatever_happens(entry, explains):
             self._adviser.note(result)
-            if result._is_fault and entry.name == PLAIN:
-                self._plain_faults.append(result)
+            if result._is_fault:
+                self._faults.append(result)
             yield self._with_its_scope(entry, result)
 
     def _with_its_scope(self, entry: Entry, result: Result) -> Result:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+from checks.cases.plan import REPEATED_RAGGED
 from checks.core.case import Case
 from checks.core.result import Observation
 from checks.core.words import Quantity, Verdict
@@ -74,10 +75,15 @@ def _repeated(subject: Subject, case: Case, quantity: Quantity) -> Observation |
     if isinstance(launched, Observation):
         return launched
     how = f"{launched.differing:,} of {launched.launches:,} launches on one input gave other bits. In the farthest"
+    facts = {"deterministic": not launched.differing, "launches": launched.launches}
+    if (
+        not launched.differing and case.name == REPEATED_RAGGED and not subject.job.only
+    ):  # these arrays have been judged
+        return Observation(Verdict.PASS, facts=facts)
     if not launched.differing:
         how = "At every launch"
     found = [
         _judged(subject, Stage(how, case, own, launched.oddest)) for own in dict.fromkeys([quantity, Quantity.VALUE])
     ]
     seen = next((one for one in found if one and one.verdict.is_fault), found[0])
-    return seen and seen.but(facts={"deterministic": not launched.differing, "launches": launched.launches})
+    return seen and seen.but(facts=facts)

@@ -34,7 +34,7 @@ class _Calls:
         self.has_gradient = bool(case.cotangents) and subject.has_a_gradient
 
     def _put(self, case: Case) -> list[Any]:
-        return list(map(self.function.adopt, case.arrays))
+        return self.function.laid_out(case.arrays, case.layouts)
 
     def _redrawn(self, cotangent_layout: Layout) -> Case:
         job = self.subject.job

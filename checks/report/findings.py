@@ -42,10 +42,10 @@ def is_alike(first: Result, second: Result) -> bool:
 def trigger_of(case: str) -> str:
     """What is unusual about a case. Faults that different things bring out are different faults."""
     families = families_of(case)
-    if families & (SHAPE_FAMILIES - SIZE_FAMILIES):
-        return "layout"
     if families & WAYS_OF_CALLING:
         return "calls"
+    if families & (SHAPE_FAMILIES - SIZE_FAMILIES):
+        return "layout"
     if "one_sign" in families and families & _LONG_SUMS:
         return "precision"
     return "size" if families & (SIZE_FAMILIES - {"full"}) else "values"
@@ -110,8 +110,9 @@ class _Roots:
             root = next((own for own in alike if own and not _is_far_worse(root, own)), root)
         if trigger_of(root.case) in ("size", "precision") and not blames_precision(root):  # or the size without them
             root = self._by_sizes.get((*key, *root.sizes.items()), root)
-        if _trigger(root) == "layout" and (root.kind in OF_THE_NUMBERS or "strided" in families_of(root.case)):
-            root = self._by_layout.get(key, root)  # a stride that is ignored is so at any address
+        if _trigger(root) == "layout":  # a stride that is ignored is so at any address
+            other = self._by_layout.get(key, root)
+            root = other if root.kind in OF_THE_NUMBERS or other.message.startswith(root.message) else root
         for usual in (self._plain, self._examples):
             found = usual.get((_where(root), True)) or usual.get((_where(root), _is_value(root)))
             if found and not _is_far_worse(root, found) and (usual is self._plain or _trigger(root) == "values"):

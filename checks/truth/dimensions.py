@@ -15,7 +15,7 @@ ANY_SIZE = 2**40
 # Axes of one size, as in masked attention. Among more, only those at like positions are tried together.
 _MOST_FOR_PAIRS = 8
 _SHORT_LOOP = 16  # a long dimension is probed at about this length, if the reference loops
-_MOST_TURNS = 2**13  # to which a loop in Python may grow. Each case then takes seconds.
+_MOST_TURNS = 2**12  # to which a loop in Python may grow. Each case then takes seconds.
 PAST_A_CHUNK, PAST_A_TILE = 136, 312  # a loop always gets to the first of these lengths, and never beyond the second
 
 

@@ -180,7 +180,8 @@ def forward_mode(function: Flat, arrays: Sequence[Any], tangents: Sequence[Any])
     with forward_ad.dual_level(), no_rule_if(_NO_FORWARD_MODE, _BROKEN_RULE):
         # A tangent must share its primal's layout, which a stride of 0 makes impossible.
         duals = [
-            x if t is None else forward_ad.make_dual(x.contiguous(), t) for x, t in zip(arrays, tangents, strict=True)
+            x if t is None else forward_ad.make_dual(x.contiguous() if 0 in x.stride() else x, t)
+            for x, t in zip(arrays, tangents, strict=True)
         ]
         pairs = [forward_ad.unpack_dual(y) for y in function(*duals)]
         pushed = [t for y, t in pairs if is_floating_tensor(y)]
