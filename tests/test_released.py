@@ -13,6 +13,7 @@ import pytest
 
 import checks
 import refops
+from checks.cases.arrays import LADDER
 from checks.cli import options
 from checks.kernels.job import Job
 from checks.report import json_file
@@ -64,6 +65,8 @@ def test_cases_keep_their_names_and_values(name):
         "repeated",
         "pooled",
         "alone",
+        "confident",
+        *LADDER,
     ]
     for case in Job(reference=name, dtype="bfloat16", framework="numpy").suite.cases(skip=newer):
         digest.update(case.name.encode())

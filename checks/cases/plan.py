@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from checks.cases import sizes
-from checks.cases.arrays import Maker
+from checks.cases.arrays import LADDER, Maker
 from checks.cases.integers import PADDED
 from checks.cases.shapes import drawn_rows, listed, odd_batch, tall, variations, wide
 from checks.cases.sizes import Sizer, Variation
@@ -49,7 +49,7 @@ class Scope:
     effort: Effort = Effort.DEFAULT
     on_a_gpu: bool = False  # the subject and its judge both are
     strided: bool = False  # whether the subject's arrays can have strides
-    brief: bool = False  # one shape of each of the small families
+    brief: bool = False  # one shape of each of the small families, and no ladder of scales
     only_small: bool = False  # no large size, and no case that is about more than one call
     example_layouts: tuple[AnyLayout, ...] = ()
     loops_in_python: bool = False  # if the reference loops at all
@@ -196,7 +196,7 @@ class CasePlan:
     def by_value(self, shapes: Shapes) -> Iterator[Entry]:
         size = max(1, *map(math.prod, shapes))
         parts = min(math.ceil(_SPECIAL_VALUES / size), _MOST_PARTS) if self.spec.pointwise else 1
-        for recipe in self.maker.recipes():
+        for recipe in (own for own in self.maker.recipes() if not (self.scope.brief and own in LADDER)):
             yield Entry(case_name(recipe), recipe, shapes)
             for part in range(1, parts):
                 yield Entry(f"{case_name(recipe)}.{part}", recipe, shapes, part)

@@ -223,10 +223,13 @@ class _Failure:
     def _by_size(self) -> str:
         if self.trials is None or not self.families & {"ragged", "single", *_LONG_FAMILIES}:
             return ""
+        only_adds = self.families & _LONG_FAMILIES and Tag.EXPONENTIAL not in self.expected.survey.tags
+        is_of_one_sign = "one_sign" in self.families and self.families & _LONG_FAMILIES
+        is_a_long_sum = is_of_one_sign or (only_adds and self.expected.precision.is_half)
+        if is_a_long_sum and self._mended_by(functools.partial(_sparse, length=self._longest)):
+            return "a low-precision accumulator: it is right at the same size when only a few terms are not zero."
         if self.trials.passes_in_whole_blocks():
             return "a partial block that is padded wrongly, or left out: it is right when the sizes are powers of two."
-        if "one_sign" in self.families and self._mended_by(functools.partial(_sparse, length=self._longest)):
-            return "a low-precision accumulator: it is right at the same size when only a few terms are not zero."
         return ""
 
     @property

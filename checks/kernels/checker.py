@@ -96,8 +96,6 @@ class Checker:
         sizes = self.suite.spec.sizes_or_axes(list(self.suite.spec.args), case.arrays)
         reach = reach_of(case.name, [n for name, n in sizes.items() if n != self.suite.spec.sizes.get(name)])
         self._explains, self._has_derivatives = explains, with_derivatives
-        if self.owed:
-            self.owed.cases.add(case.name)
         for subject in self.subjects.values():
             subject.anchor = EXAMPLE if case.name == EXAMPLE else PLAIN
         for seen in self._with_fatal_errors(self._observe_if_it_fits(case)):
@@ -256,7 +254,8 @@ class Checker:
                 self.far_off.add(expected.quantity)
             found = [fault for fault in attempt.faults if device not in values or values[device].is_news(fault)]
             numbers = attempt.judgement.observation(returned)
-            if numbers and numbers.verdict is Verdict.FAIL and self._explains:
+            follows_its_value = device in values and values[device].judgement.verdict is Verdict.FAIL
+            if numbers and numbers.verdict is Verdict.FAIL and self._explains and not follows_its_value:
                 found.append(self._explainer.explained(self.subjects[device], attempt, numbers))
             elif numbers and (numbers.verdict is not Verdict.PASS or not attempt.has_a_fault_of_form):
                 found.append(numbers)

@@ -199,6 +199,8 @@ class Runner:
     def _whatever_happens(self, entry: Entry, explains: bool) -> Iterator[Result]:
         """An error in refops itself costs this case alone."""
         subject = self.checker.subjects[self._device]
+        if self.checker.owed:
+            self.checker.owed.cases.add(entry.name)
         try:
             if entry.name == LAST_ROWS and (reason := why_not_giant(self.job, entry.shapes, self._device)):
                 yield self._row(Observation.remark(f"Not checked: more than 2^31 elements. {reason}"))

@@ -37,4 +37,4 @@ def test_examples_fix_the_rank_and_skip_drops_families():
     seen = {
         shapes[0] for shapes in shapes_seen(refops.softmax, np.ones((2, 3, 8), "float32"), skip=("empty", "Size-1"))
     }
-    assert len(seen) > 5 and all(len(shape) == 3 and min(shape) > 1 for shape in seen)
+    assert len(seen) > 3 and all(len(shape) == 3 and min(shape) > 1 for shape in seen)

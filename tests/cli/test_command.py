@@ -19,7 +19,7 @@ def dropping(x):
 def fragile(x):
     if len(x) == 0:
         os.abort()
-    if len(x) == 33:
+    if len(x) == 257:
         time.sleep(600)
     return np.maximum(x, 0)
 """
@@ -99,8 +99,8 @@ def test_a_printed_command_runs_as_printed(run):
 def test_an_abort_and_a_hang_each_cost_one_case(run):
     assert run("--subject kernels:fragile --op relu --timeout 2 --json r.json")[0] == 1
     report = stored("r.json")
-    assert {(r["case"], r["kind"]) for r in report["failures"]} == {("empty.batch", "crashed"), ("ragged.33", "hung")}
-    assert {"random", "ragged.7", "long.70001"} <= {r["case"] for r in report["results"] if r["verdict"] == "pass"}
+    assert {(r["case"], r["kind"]) for r in report["failures"]} == {("empty.batch", "crashed"), ("ragged.all", "hung")}
+    assert {"random", "single.all", "long.70001"} <= {r["case"] for r in report["results"] if r["verdict"] == "pass"}
 
 
 def test_known_findings_and_a_baseline(run):
