@@ -2,6 +2,7 @@
 
 import faulthandler
 import json
+import os
 import sys
 import time
 import traceback
@@ -49,6 +50,7 @@ def run(name, effort, first_config, deadline, record):
         traceback.print_exc()
         outcome = f"raised {type(error).__name__}: " + str(error).strip().partition("\n")[0]
     Path(record).write_text(outcome)
+    os._exit(0)  # closing a device that a kernel has killed takes long
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -72,3 +73,4 @@ def run(name, record, skip, with_the_peer):
 
 if __name__ == "__main__":
     run(**json.loads(sys.argv[1]))
+    os._exit(0)  # closing a device that a kernel has killed takes long

@@ -7,6 +7,7 @@ these ways each. They are run only if it does not pass.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from checks.cases.arrays import LADDER
@@ -43,8 +44,9 @@ _AT_A_RAGGED_SHAPE = ("one_sign.negative", "masked.leading", PADDED, "one_sign.p
 _ALONG_A_HUGE_ROW = ("random.rising", "one_sign.positive", "masked.leading", PADDED)
 _OF_ONE_SIGN = (PLAIN, "one_sign.positive")  # then a sum grows, and an accumulator in a half type stalls
 _MOST_OF_A_KIND = 3  # cases that give one argument after another a layout. With more arguments, they share cases.
-# The cost of a case is counted in turns of a loop in Python. A thousand take over a second, as does this much work:
-_WORK_FOR_A_TURN = 2**13
+# The cost of a case is counted in turns of a loop in Python. A thousand take over a second, as do a thousand times
+# this much work, or this many elements of gradients to judge:
+_WORK_FOR_A_TURN, _ELEMENTS_FOR_A_TURN = 2**13, 2**11
 _TURNS_FOR_VALUES, _TURNS_FOR_A_SHAPE = 2**13, 2**11  # for all cases at the usual shape, and at any other
 _FEWEST_HARD = 9  # values, however slow the reference is
 
@@ -78,7 +80,9 @@ class DefaultPlan:
         if not scope.pinned:
             yield from self._at(self._new(plan.full(), seen))
             yield from self._at(self._new(self._further(len(seen)), seen))
-        yield from plan.by_call(many_rows=next((own.shapes for own in ragged), None))
+        calls = list(plan.by_call(many_rows=next((own.shapes for own in ragged), None)))
+        frozen = [entry for entry in calls if "frozen" in families_of(entry.name)]
+        yield from (entry for entry in calls if not (self._is_slow and entry in frozen[_MOST_OF_A_KIND:]))
         yield from edges
         if not scope.pinned and scope.effort is not Effort.QUICK:
             yield from self._at(self._new(self._shapes.empty(), seen))
@@ -146,7 +150,8 @@ class DefaultPlan:
         cost = self.plan.cost(shapes)
         if cost is None or self.plan.spec.declared:
             return turns
-        return turns // max(cost.turns * self.plan.scope.loops_in_python + cost.work // _WORK_FOR_A_TURN, 1)
+        own = cost.work // _WORK_FOR_A_TURN + sum(map(math.prod, shapes)) // _ELEMENTS_FOR_A_TURN
+        return turns // max(own + cost.turns * self.plan.scope.loops_in_python, 1)
 
     def _at_the_usual_shape(self, number: int) -> Iterator[Entry]:
         plan, shapes = self.plan, self.plan.bases[number]

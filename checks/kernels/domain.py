@@ -39,6 +39,18 @@ def require_inside(value: Expected) -> None:
     part = value if value.backend is HOST else slices.first(value, even_of_a_mean=True)
     if part.backend.run(_makes_nan, None, part.case.arrays, part.truth):
         raise OutsideDomain(f"{the_reference(value.reference.name)} gives NaN for finite inputs.")
+    if value.survey.scans and value.case.name != EXAMPLE and not value.case.extreme and _has_exploded(part):
+        raise OutsideDomain(f"{the_reference(value.reference.name)} is a recurrence that explodes on these inputs.")
+
+
+def _has_exploded(value: Expected) -> bool:
+    """Near overflow, the order of a kernel's steps decides between a number, an infinity and NaN."""
+    with value.backend.scope():
+        sizes = [
+            (abs(y), Format.of(like.dtype)) for y, like in zip(value.truth, value.like, strict=True) if is_floating(y)
+        ]
+        has_infinity = any(value.backend.xp.isinf(x).any() for x in value.case.arrays if is_floating(x))
+        return not has_infinity and any((size > format.largest).any() for size, format in sizes)
 
 
 def require_no_stand_in(found: Judgement) -> None:

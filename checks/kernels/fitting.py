@@ -4,6 +4,7 @@ A kernel that is compiled for a few head sizes would otherwise never meet a ragg
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -12,7 +13,7 @@ from checks.cases.plan import Entry
 from checks.cases.suite import Suite
 from checks.core.case import EXAMPLE, PLAIN, families_of
 from checks.core.result import Observation
-from checks.core.spec import Shapes, Sizes
+from checks.core.spec import Shapes, Sizes, Spec
 
 _LARGEST_TILE = 128  # a size is first raised to a multiple of this, or of the largest power of two in the example's
 _AS_THEY_ARE = {"empty", "grouped", "listed", "giant"}  # another shape would miss the point of these families
@@ -65,7 +66,11 @@ class Fitter:
         if keeps_the_longest and names:
             names.remove(max(names, key=found.__getitem__))
         aligned = {name: _rounded_up(found[name], math.gcd(given[name], _LARGEST_TILE)) for name in names}
-        groups = [[name] for name in names] + [names[:count] for count in range(2, len(names) + 1)]
+        # Those that are equal in the examples go together, as the head sizes of keys and values do.
+        groups = [
+            [own for own in names if given[own] == given[name] and _is_of_a_kind(spec, own, name)] for name in names
+        ]
+        groups += [list(itertools.chain(*groups[:count])) for count in range(2, len(groups) + 1)]
         trials = [{name: sizes_to[name] for name in group} for group in groups for sizes_to in (aligned, given)]
         each = (self._if_affordable({**found, **trial}) for trial in trials)
         tried = {spec.shapes(found)}
@@ -80,6 +85,10 @@ class Fitter:
         cost, of_the_examples = suite.cost(shapes), suite.cost(tuple(x.shape for x in suite.maker.examples))
         limits = map(max, sizes.ON_A_GPU, of_the_examples or sizes.ON_A_GPU)
         return shapes if cost and all(own <= most for own, most in zip(cost, limits, strict=True)) else None
+
+
+def _is_of_a_kind(spec: Spec, first: str, second: str) -> bool:
+    return any(first in kind and second in kind for kind in (spec.widths, spec.along, spec.others, spec.batch))
 
 
 def _rounded_up(size: int, step: int) -> int:

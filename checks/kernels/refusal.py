@@ -5,6 +5,7 @@ import types
 
 from checks.core.case import Case
 from checks.core.errors import NO_KERNEL_IN_CUBLAS, Unsupported, is_a_device_error, mentions
+from checks.frameworks.triton import SlowToCompile
 
 _NO_KERNEL = ("no available kernel", "no viable backend", "no execution plans support", "not correctly aligned")
 _OF_THE_SHAPE = ("shape should be", "must be a multiple of")  # in checks whose frames a framework hides
@@ -54,6 +55,8 @@ def is_refusal(error: BaseException, case: Case) -> bool:
     """Of a generated shape, layout or way of calling. An empty batch must work, and a device error is never meant."""
     if is_a_device_error(error) or "empty" in case.families:
         return False
+    if isinstance(error, SlowToCompile):
+        return True
     if "grouped" in case.families:  # few kernels claim it, and most say so only by accident
         return True
     if "twice" in case.families and mentions(error, _SPENT):

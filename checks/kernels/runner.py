@@ -102,7 +102,11 @@ class Runner:
 
     def _hands_over(self) -> bool:
         """If noise in some argument spoils the plain case, it would spoil all others. They get a contract instead."""
-        is_spoilt = self.checker.far_off and not self.job.only and not self.has_lost_a_device
+        is_spoilt = (
+            any(r.case == PLAIN and r.kind in OF_THE_NUMBERS for r in self._faults)
+            and not self.job.only
+            and not self.has_lost_a_device
+        )
         if is_spoilt and (job := self._adviser.with_the_line_pasted()):
             self._successor = Runner(job, self._announce, self._progress)
         return self._successor is not None

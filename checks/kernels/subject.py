@@ -1,5 +1,6 @@
 """A kernel on one device: runs a case, and says what an exception or a missing result means."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -23,9 +24,10 @@ from checks.core.errors import (
 from checks.core.formats import is_floating
 from checks.core.result import FATAL, REFUSED, Observation
 from checks.core.spec import Shapes
-from checks.core.words import Kind, Mode, Quantity, Verdict
+from checks.core.words import Effort, Kind, Mode, Quantity, Verdict
 from checks.frameworks.backend import HOST
 from checks.frameworks.function import Function, Outcome
+from checks.frameworks.triton import without_huge_blocks
 from checks.judge import slices
 from checks.kernels.backends import placed
 from checks.kernels.control import Control
@@ -147,8 +149,10 @@ class Subject:
 
     def _call(self, case: Case, quantity: Quantity, action: Callable[[], Found]) -> Found | _Raised:
         self._announce(case.name, quantity, self.device, tuple(x.shape for x in case.arrays))
+        is_chosen_by_refops = "huge" in case.families and not self.job.only and self.job.effort is not Effort.THOROUGH
         try:
-            return action()
+            with without_huge_blocks() if is_chosen_by_refops else contextlib.nullcontext():
+                return action()
         except UsageError:
             raise
         except (Exception, SystemExit) as error:

@@ -11,7 +11,7 @@ from checks.core.case import parse_cases
 from checks.core.devices import parse_device
 from checks.core.errors import UsageError
 from checks.core.formats import parse_dtype, parse_precision
-from checks.core.result import REMARK, Observation, Result, Topic
+from checks.core.result import FATAL, REMARK, Observation, Result, Topic
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.jax.devices import start_jax_frugally
 from checks.frameworks.registry import adapter, parse_framework
@@ -135,6 +135,8 @@ def _collected(found: Generator[Result, None, None], strict: bool) -> Report:
         stop = Topic(like.op, like.subject, like.dtype).result("", Quantity.VALUE, "", Observation.remark(_INTERRUPTED))
         return Report([*results, stop], strict, complete=False)
     except Exception as error:
+        if any(result.symptom == FATAL for result in results):  # whatever touches that device now fails
+            return Report(results, strict, complete=False)
         if any(result._is_fault for result in results):
             error.add_note(f"Until then:\n{Report(results, strict, complete=False)}")
         raise

@@ -39,6 +39,7 @@ class Survey:
     logits: frozenset[int] = frozenset()  # the arguments that are added into the scores of a softmax
     marks: frozenset[tuple[int, int]] = frozenset()  # arguments, each with a negative integer that is looked for in it
     indices: frozenset[tuple[int, int]] = frozenset()  # arguments, each with the length of an axis that it indexes
+    looked_up: frozenset[int] = frozenset()  # the lengths of the axes that anything made from integer arguments indexes
 
     def reads_a_cache(self, arrays: Sequence[Any]) -> bool:
         """Such a function masks, and gets queries, keys, values, and integers that say where its tokens are."""
@@ -53,6 +54,13 @@ def survey_of(recording: Recording, arguments: Sequence[Source], outputs: Sequen
     real = {node: step for node, step in steps.items() if Tag.VIEW not in step.tags}
     varying = _downstream(steps, [x.node for x in arguments if is_floating(x.like)])
     moved = [step for node, step in real.items() if node in varying]
+    # Positions that a comparison or a sort has found always lie inside their axis.
+    counting = {
+        node: step
+        for node, step in steps.items()
+        if step.kind is not StepKind.COMPARISON and Tag.SORTS not in step.tags
+    }
+    counted = _downstream(counting, [x.node for x in arguments if x.like.dtype.kind in "iu"])
     repeats = _repeats(steps)
     looped = {node: step for node, step in steps.items() if repeats[node] * node.turns > 1}
     readers = [_readers(steps, x.node) for x in arguments]
@@ -77,6 +85,9 @@ def survey_of(recording: Recording, arguments: Sequence[Source], outputs: Sequen
         logits=frozenset(i for i, own in enumerate(readers) if _make_a_softmax([steps[node] for node in own])),
         marks=frozenset((i, mark) for i, own in enumerate(readers) for node in own for mark in _marks_in(node)),
         indices=frozenset((i, n) for i, x in enumerate(arguments) for n in _indexed_by(steps, x.node)),
+        looked_up=frozenset(
+            n for node, step in steps.items() for i, n in step.indexes if node.inputs[i].node in counted
+        ),
     )
 
 

@@ -98,21 +98,21 @@ class _Roots:
         self._by_values = {(_where(r), _is_value(r), one): r for r in at_the_usual_shape for one in families_of(r.case)}
         at_a_size = [r for r in reversed(faults) if trigger_of(r.case) == "size"]
         self._by_sizes = {(_where(r), _is_value(r), *r.sizes.items()): r for r in at_a_size if r.sizes}
-        self._narrow_sums = {(_where(r), _is_value(r)): r for r in at_a_size if blames_precision(r)}
         self._by_layout = {(_where(r), _is_value(r)): r for r in reversed(faults) if _trigger(r) == "layout"}
+        # A kind of failure is explained only once.
+        self._causes = {(_where(r), _is_value(r), r.kind, trigger_of(r.case)): r.cause for r in faults[::-1] if r.cause}
         self._by_cause = {(r.subject, r.op, r.cause): r for r in reversed(values) if r.cause}
 
     def of(self, result: Result) -> Result:
         root = self._by_case.get((_where(result), result.case))
-        root = root or self._by_cause.get((result.subject, result.op, result.cause), result)
+        cause = result.cause or self._causes.get((_where(result), _is_value(result), result.kind, _trigger(result)))
+        root = root or self._by_cause.get((result.subject, result.op, cause or ""), result)
         key = _where(root), _is_value(root)
         if trigger_of(root.case) != "values":  # the same hard values may fail without this size or layout
             alike = (self._by_values.get((*key, one)) for one in sorted(families_of(root.case)))
             root = next((own for own in alike if own and not _is_far_worse(root, own)), root)
         if trigger_of(root.case) in ("size", "precision") and not blames_precision(root):  # or the size without them
             root = self._by_sizes.get((*key, *root.sizes.items()), root)
-        if _trigger(root) == "size" and not root.cause and key in self._narrow_sums:  # its kind was explained only once
-            root = self._narrow_sums[key]
         if "offset" in families_of(root.case):  # a stride that is ignored is so at any address
             other = self._by_layout.get(key, root)
             root = other if root.kind in OF_THE_NUMBERS or other.message.startswith(root.message) else root

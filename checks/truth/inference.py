@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -28,6 +29,7 @@ from refops.toolkit import Arg
 
 # Equal and unequal lengths that end inside a tile, and a power of two.
 _TILED_LENGTHS = ((264,), (136, 312), (512,))
+_FILTER = 16  # the data have at least this many times its elements
 _HEAD_SIZES = ((128,), (64, 32), (80,))  # the usual largest; unequal, if the reference allows; no power of two
 _UNEQUAL_HEADS = (128, 64)  # beside the unequal lengths
 
@@ -56,7 +58,7 @@ def inferred(
     for i, (name, x) in enumerate(zip(names, examples, strict=True)):
         role = _role(x, i in stored, i in targets)
         args[name] = Arg(" ".join(found.names[i, axis] for axis in range(x.ndim)), role, maskable=i in maskable)
-    first = next((arg.dims.split() for arg in args.values() if arg.floating and arg.dims), [])
+    first = _dimensions_of_the_data(args, sizes)
     if stored:  # a module may get integers alone
         first = next(iter(args.values())).dims.split()
     partitions = _partitions(integers, sizes, found)
@@ -85,6 +87,17 @@ def inferred(
         spec = _along_a_sequence(spec)
     spec = with_modest_dimensions(spec, survey, reference.outputs(examples))
     return count.varied_in(spec) if partitions else spec
+
+
+def _dimensions_of_the_data(args: Mapping[str, Arg], sizes: Sizes) -> list[str]:
+    """Those of the first floating argument, unless that is a small one which shares none, as a filter is."""
+    floating = [arg.dims.split() for arg in args.values() if arg.floating and arg.dims]
+    if len(floating) < 2:
+        return next(iter(floating), [])
+    first, second = floating[:2]
+    is_shared = any(name in arg.dims.split() for name in first for arg in args.values() if arg.dims.split() != first)
+    is_small = _FILTER * math.prod(sizes[name] for name in first) <= math.prod(sizes[name] for name in second)
+    return second if is_small and not is_shared else first
 
 
 def _masked_pair(reference: Reference, examples: Sequence[Any], survey: Survey) -> Collection[int]:

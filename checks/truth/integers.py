@@ -46,6 +46,7 @@ def integers_of(
         if is_floating(examples[position]) and position not in stored and _has_whole_numbers(examples[position]):
             reader.found.floats.add(position)
             reader.found.growing.add(length)
+    reader.found.growing.update(survey.looked_up - {length for _, length in survey.indices})  # nothing would wrap them
     reader.relate()
     return reader.found
 

@@ -226,6 +226,8 @@ def _tried(reference: Reference, arrays: Sequence[Any], rows: Rows, backend: Bac
         backend.fetch(Expected(reference, Case(GIVEN, own), backend=backend).truth) for own in (part(0, _ROWS), *parts)
     )
     axes = tuple(_changing_axis(a, b) for a, b in zip(*truths, strict=True))
+    if any(axis is None and a.shape != whole.shape for axis, a, whole in zip(axes, truths[0], wholes, strict=True)):
+        return None
     added = [a + b if axis is None else _joined(a, b, axis) for a, b, axis in zip(*truths, axes, strict=True)]
     has_a_count = any(axis is None and not is_floating(y) for axis, y in zip(axes, wholes, strict=True))
     if not has_a_count and all(map(_is_the_same, added, wholes)):

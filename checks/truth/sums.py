@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from checks.core.formats import FLOAT32, is_floating
+from checks.core.formats import FLOAT16, FLOAT32, is_floating
 from checks.program.step import Stack, Step, StepKind, Tag, aligned
 from checks.truth.draws import Draws, Nudges, finite_part
 
@@ -36,7 +36,7 @@ def drawn(nudge: Nudges, step: Step, inputs: Sequence[Draws], eps: float) -> lis
     if Tag.IN_A_TREE in step.tags and rules.precision.is_half:
         return [_in_a_tree(nudge, step, stacks, eps)]
     if step.kind is StepKind.PRODUCT and rules.precision.is_half:  # factors are cast for the tensor cores
-        stacks = [x.stack if x.exact else nudge(x.stack, eps) for x in inputs]
+        stacks = [x.stack if x.exact else _cast(nudge, x.stack, eps) for x in inputs]
     if step.factors and step.factors.eps > rules.precision.eps:
         terms = step.terms * rules.slices if Tag.SUMS_THE_BATCH in step.tags else step.terms
         truncation = min(terms, _LONGEST_RUN) * _TRUNCATION_PER_TERM * FLOAT32.eps
@@ -50,6 +50,14 @@ def drawn(nudge: Nudges, step: Step, inputs: Sequence[Draws], eps: float) -> lis
     if step.kind is StepKind.PRODUCT and (rules.float8 or Tag.TAKES_FLOAT8 in step.tags):
         return _in_float8_cores(nudge, step, stacks, eps)
     return [nudge(y, eps) for y in step.run_wide(stacks, nudge.xp)]
+
+
+def _cast(nudge: Nudges, factor: Stack, eps: float) -> Stack:
+    """In float16, a weight among thousands of keys is subnormal, and keeps fewer digits."""
+    moved = nudge(factor, eps)
+    if nudge.rules.precision.compute != FLOAT16 or not nudge.rules.fused_softmax or not is_floating(factor):
+        return moved
+    return nudge(moved, FLOAT32.eps, nudge.xp.minimum(abs(factor[:1]), FLOAT16.subnormal))
 
 
 def _in_runs(nudge: Nudges, step: Step, terms: Stack, drift: float) -> Stack:

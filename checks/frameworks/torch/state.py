@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from checks.core.errors import loses_the_device
 from checks.frameworks.torch import private
 from checks.frameworks.torch.tensors import tensors_in
 
@@ -114,7 +115,16 @@ def _contents_kept(x: torch.Tensor) -> Iterator[None]:
     try:
         yield
     finally:
+        _put_back(x, before)
+
+
+def _put_back(x: torch.Tensor, before: torch.Tensor) -> None:
+    """On a device that a kernel has killed, nothing is left to put back."""
+    try:
         if x.shape != before.shape:
             x.data = before
         elif not torch.equal(x, before):
             x.data.copy_(before)  # through `data`, which spoils no pending backward pass
+    except RuntimeError as error:
+        if not loses_the_device(error):
+            raise
