@@ -5,36 +5,32 @@ Many kernels hold a whole row in one block, without a limit. The compiler unroll
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
+
+from checks.core.patching import intercepted
 
 _LARGE_BLOCK = 2**15  # elements. Smaller ones compile in seconds with any number of threads.
 _MOST_FOR_A_THREAD = 256  # elements of a large block: as many as a thread has registers
-_WARP = 32  # threads
+_WARP, _USUAL_WARPS = 32, 4  # threads in a warp, and the warps that a launch gets by default
 
 
 class SlowToCompile(Exception):
     """A kernel would need a block that is too large for its threads."""
 
 
-@contextlib.contextmanager
-def without_huge_blocks() -> Iterator[None]:
-    """Inside, such a kernel raises SlowToCompile where it would be compiled."""
-    settings = getattr(getattr(sys.modules.get("triton"), "knobs", None), "runtime", None)
-    if settings is None:  # no Triton is in use, or one that has no such hook
-        yield
-        return
-    earlier = settings.jit_cache_hook
+def without_huge_blocks() -> contextlib.AbstractContextManager[None]:
+    """Inside, such a kernel raises SlowToCompile where it would be launched."""
+    if "triton" not in sys.modules:
+        return contextlib.nullcontext()
+    return intercepted(sys.modules["triton"].JITFunction, "run", _launch)
 
-    def before_compiling(**given: Any) -> Any:
-        sizes = [x for x in given["compile"]["constants"].values() if type(x) is int and x.bit_count() == 1]
-        block, threads = max(sizes, default=0), _WARP * given["compile"]["num_warps"]
-        if block >= _LARGE_BLOCK and block > _MOST_FOR_A_THREAD * threads:
-            raise SlowToCompile(f"Triton would take minutes to compile a block of {block:,} for {threads} threads.")
-        return earlier(**given) if earlier else None
 
-    settings.jit_cache_hook = before_compiling
-    try:
-        yield
-    finally:
-        settings.jit_cache_hook = earlier
+def _launch(run: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    constants = [given.get(one.name) for one in kernel.params if one.is_constexpr]
+    block = max((x for x in constants if type(x) is int and x.bit_count() == 1), default=0)
+    threads = _WARP * (kwargs.get("num_warps") or _USUAL_WARPS)
+    if block >= _LARGE_BLOCK and block > _MOST_FOR_A_THREAD * threads:
+        raise SlowToCompile(f"Triton would take minutes to compile a block of {block:,} for {threads} threads.")
+    return run(kernel, *args, **kwargs)

@@ -60,7 +60,7 @@ def survey_of(recording: Recording, arguments: Sequence[Source], outputs: Sequen
         for node, step in steps.items()
         if step.kind is not StepKind.COMPARISON and Tag.SORTS not in step.tags
     }
-    counted = _downstream(counting, [x.node for x in arguments if x.like.dtype.kind in "iu"])
+    counted = _downstream(counting, [x.node for x in arguments if not is_floating(x.like)])
     repeats = _repeats(steps)
     looped = {node: step for node, step in steps.items() if repeats[node] * node.turns > 1}
     readers = [_readers(steps, x.node) for x in arguments]

@@ -97,6 +97,7 @@ class _Roots:
         at_the_usual_shape = [r for r in faults if trigger_of(r.case) == "values"]
         self._by_values = {(_where(r), _is_value(r), one): r for r in at_the_usual_shape for one in families_of(r.case)}
         at_a_size = [r for r in reversed(faults) if trigger_of(r.case) == "size"]
+        at_a_size += [r for r in faults if blames_precision(r)]  # with few terms, the kernel is right at that size
         self._by_sizes = {(_where(r), _is_value(r), *r.sizes.items()): r for r in at_a_size if r.sizes}
         self._by_layout = {(_where(r), _is_value(r)): r for r in reversed(faults) if _trigger(r) == "layout"}
         # A kind of failure is explained only once.
