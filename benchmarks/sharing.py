@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import itertools
+import signal
 import tempfile
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ ENVIRONMENT = {
     "JAX_COMPILATION_CACHE_DIR": str(Path(tempfile.gettempdir(), "refops-xla")),
 }
 MEMORY_FOR_A_GIANT = 60 * 2**30  # with room for the other processes
+GRACE = 15  # seconds between the interrupt and the end of a process that does not heed it
 PAUSE = 0.2  # seconds between two looks at whether it is this process's turn
 
 
@@ -47,6 +49,12 @@ def time_in_tritons_compiler():
     stopwatch.watch(JITFunction, "_do_compile")
     stopwatch.watch(CompiledKernel, "_init_handles")  # it builds the launcher
     return stopwatch
+
+
+def interrupt_after(seconds):
+    """As a user would, who then gets the report so far."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(max(int(seconds), 1))
 
 
 def take_turns_at_the_giant_case():

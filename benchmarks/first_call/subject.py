@@ -35,13 +35,16 @@ def outcome_of(call, first_config, **options):
     print(report, flush=True)
     findings = "; ".join(f"{one.reach} {one.kind} ({one.case}/{one.quantity})" for one in report.failures)
     verdict = "OK" if report.ok else f"NOT OK: {findings or 'no failure is listed'}"
-    lines = [line.rpartition(": ")[2] for line in str(report).splitlines() if line.startswith("To paste")]
+    if "Interrupted" in str(report):
+        verdict = f"INTERRUPTED, {verdict}"
+    lines = [line.partition(": ")[2] for line in str(report).splitlines() if line.startswith("To paste")]
     return " | ".join([verdict, *lines, f"{sum(seconds):.0f} s besides {compiling.seconds:.0f} s in Triton's compiler"])
 
 
 def run(name, effort, first_config, deadline, record):
     faulthandler.enable()
     faulthandler.dump_traceback_later(max(deadline - time.time() - WARNING_SECONDS, 1))
+    sharing.interrupt_after(deadline - time.time() - sharing.GRACE)
     try:
         from benchmarks.first_call.calls import AGAINST_OPS, CALLS
 

@@ -42,6 +42,7 @@ def launch(name, side, skip, options):
     found = {}
     for with_the_peer in (True, False):
         job = {"name": name, "record": str(record), "skip": skip, "with_the_peer": with_the_peer}
+        job["seconds"] = options.timeout
         command = [sys.executable, "-u", "-m", "benchmarks.real_faults.subject", json.dumps(job)]
         with record.with_suffix(".txt").open("w") as log:
             try:
@@ -59,6 +60,8 @@ def mended(before, after):
     """The checks that fail before the fix, and that it has mended."""
 
     def is_mended(case, quantity, kind):
+        if after["reached"] is not None and case not in after["reached"]:  # that run was interrupted before it
+            return False
         error, left = (side["errors"].get(f"{case} {quantity}", 0) for side in (before, after))
         return [case, quantity, kind] not in after["failing"] or left < MENDED * error
 
@@ -80,6 +83,8 @@ def measure(name, options):
         outcome = f"caught{' first' * row['first']} by {checks[0][0]}/{checks[0][1]} and {len(checks) - 1} more"
     else:
         outcome = "MISSED"
+    if before.get("reached") or after.get("reached"):
+        outcome += ", interrupted"
     peers = " ".join(peer for peer in ("defaults", "loose") if row[peer]) or "neither"
     print(f"{name:<48}{before.get('seconds', 0):>4} s  {outcome}; assert_close: {peers}", flush=True)
     return row

@@ -46,7 +46,8 @@ def usual_test(kernel, reference, *examples):
     return found
 
 
-def run(name, record, skip, with_the_peer):
+def run(name, record, skip, with_the_peer, seconds):
+    sharing.interrupt_after(seconds - sharing.GRACE)
     keep_first_config()
     compiling, waiting = sharing.time_in_tritons_compiler(), sharing.take_turns_at_the_giant_case()
     found = json.loads(Path(record).read_text()) if Path(record).exists() else {}
@@ -66,6 +67,7 @@ def run(name, record, skip, with_the_peer):
     print(report, flush=True)
     faults = [one for one in report.results if one.verdict in ("fail", "error") and one.kind != "internal"]
     found["failing"] = [[one.case, one.quantity, one.kind] for one in faults]
+    found["reached"] = sorted({one.case for one in report.results}) if "Interrupted" in str(report) else None
     found["findings"] = [[one.case, one.quantity, one.kind] for one in report.failures]
     found["errors"] = {f"{one.case} {one.quantity}": one.error or one.units for one in faults}
     Path(record).write_text(json.dumps(found))

@@ -37,6 +37,8 @@ _ONE_ARGUMENT = (
     "range",
     CONFIDENT,
 )
+# So do these in attention. In queries and keys at once, they make scores that rounding alone puts in any order.
+_FAR_FROM_ZERO = ("large_mean", "constant.1e3", "tiny_variance.1e-2")
 _SPECIAL = ("nan", "inf", "masked")
 _BOTH_MASKED, _SOME_IGNORED = "masked.both", "ignored.some"
 PARAMETERS, BUFFERS = "parameters", "buffers"
@@ -221,7 +223,8 @@ class Maker:
         elif only:
             chosen = [int(only)]
         else:
-            chosen = self._data[:1] if recipe.startswith(_ONE_ARGUMENT) else self._data
+            makes_scores = bool(self.spec.tiles) and not self.spec.declared and recipe.startswith(_FAR_FROM_ZERO)
+            chosen = self._data[:1] if recipe.startswith(_ONE_ARGUMENT) or makes_scores else self._data
         reaches_all = recipe in ("ties", NOISE) or (recipe == "zeros.all" and not self.spec.declared)
         arrays = []
         for i, arg in enumerate(self.spec.arg_list):

@@ -93,6 +93,9 @@ class CasePlan:
         given = self.spec.sizes
         varying = {*self.spec.batch, *self.spec.along, *self.spec.others}
         equal = {name: min(usual[own] for own in varying if given[own] == given[name]) for name in varying}
+        heads = {dims[-1] for arg in self.spec.arg_list if len(dims := arg.dims.split()) > 2}
+        kept = {given[name] for name in heads - varying if usual.get(name) == given[name]}
+        equal |= {name: given[name] for name in varying & heads if given[name] in kept}
         return {**usual, **equal} if self.cost(self.spec.shapes({**usual, **equal})) else usual
 
     def _within(self, budget: Cost, on_a_gpu: bool = False) -> Sizer:
@@ -147,7 +150,7 @@ class CasePlan:
         return [Variation("full", "", self._example)] if self._example else []
 
     def giant_of_few_rows(self) -> Iterator[Variation]:
-        return self._within(sizes.ON_A_GPU, on_a_gpu=True).giant_of_few_rows()
+        return self._within(sizes.ON_A_GPU, on_a_gpu=True).giant_of_few_rows(self.maker.spec.sizes)
 
     @staticmethod
     def numbered(entries: Iterable[Entry], number: int) -> Iterator[Entry]:

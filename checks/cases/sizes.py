@@ -219,18 +219,21 @@ class Sizer:
         row = max(b - a for a, b in zip(one, two, strict=True)) // _POWER
         return math.ceil(GIANT / row) if row else 0
 
-    def giant_of_few_rows(self) -> Iterator[Variation]:
-        """Its lengths grow first, while one row holds the budget. A failed launch would hide an offset that wraps."""
+    def giant_of_few_rows(self, given: Sizes) -> Iterator[Variation]:
+        """Its lengths grow first, while one row holds the budget. A failed launch would hide an offset that wraps.
+
+        Heads have the sizes that are `given` in the examples, which the kernel is known to take.
+        """
         spec = self.spec
         if not spec.batch or len(spec.sizes) <= 2:
             yield from self.giant()
             return
-        sizes = {
-            name: spec.sizes[name] for name in (*spec.along, *spec.others) if name not in (*spec.modest, *spec.batch)
-        }
+        heads = {*spec.modest, *spec.widths, *(spec.others if spec.tiles else ())}
+        sizes = {name: spec.sizes[name] for name in (*spec.along, *spec.others) if name not in (*heads, *spec.batch)}
         growing = list(sizes)
+        sizes |= {name: given[name] for name in heads}
         while growing and self._giant_batch(sizes) > _MOST_GIANT_ROWS:
-            name = min(growing, key=lambda name: (name not in spec.along and bool(spec.tiles), sizes[name]))
+            name = min(growing, key=sizes.__getitem__)
             grown = {**sizes, name: spec.nearest_size(name, 2 * sizes[name])}
             if grown != sizes and grown[name] <= _LONGEST_IN_A_GIANT and self.holds({**grown, spec.batch[0]: 1}):
                 sizes = grown

@@ -139,5 +139,7 @@ def is_batch_invariant(subject: Subject, case: Case) -> bool | None:
     together, apart = (subject.run(own, Quantity.VALUE) for own in (batch, alone))
     if isinstance(together, Observation) or isinstance(apart, Observation) or len(together.values) != len(rows.values):
         return None
+    if [y.shape for y in together.values] != [tuple(y.shape) for y in job.truth.outputs(batch.arrays)]:
+        return None
     first = [cut(y, axis, 0, fewest) for y, axis in zip(together.values, rows.values, strict=True)]
     return subject.function.are_identical(first, apart.values)

@@ -97,7 +97,7 @@ class _Roots:
         at_the_usual_shape = [r for r in faults if trigger_of(r.case) == "values"]
         self._by_values = {(_where(r), _is_value(r), one): r for r in at_the_usual_shape for one in families_of(r.case)}
         at_a_size = [r for r in reversed(faults) if trigger_of(r.case) == "size"]
-        at_a_size += [r for r in faults if blames_precision(r)]  # with few terms, the kernel is right at that size
+        at_a_size += [r for r in reversed(faults) if "accumulator" in r.cause]  # with few terms, it is right there
         self._by_sizes = {(_where(r), _is_value(r), *r.sizes.items()): r for r in at_a_size if r.sizes}
         self._by_layout = {(_where(r), _is_value(r)): r for r in reversed(faults) if _trigger(r) == "layout"}
         # A kind of failure is explained only once.
@@ -125,14 +125,14 @@ class _Roots:
 
 
 def fold(results: Iterable[Result]) -> list[Result]:
-    """Those that the examples show come first, and those at an edge last."""
+    """Those that the examples show come first, and those at an edge last. A write may be meant, so it waits."""
     results = list(results)
     roots = _Roots([r for r in results if r._is_fault])
     groups: dict[Any, list[Result]] = {}
     for result in results:
         root = roots.of(result) if result._is_fault else result
         groups.setdefault((root.subject, root.op, root.verdict, *_symptom(root)), []).append(result)
-    return sorted(map(_merged, groups.values()), key=_rank)
+    return sorted(map(_merged, groups.values()), key=lambda result: (_rank(result), result.kind == Kind.OVERWRITTEN))
 
 
 def is_news(result: Result, earlier: Sequence[Result]) -> bool:

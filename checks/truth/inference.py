@@ -31,7 +31,7 @@ from refops.toolkit import Arg
 _TILED_LENGTHS = ((264,), (136, 312), (512,))
 _FILTER = 16  # the data have at least this many times its elements
 _HEAD_SIZES = ((128,), (64, 32), (80,))  # the usual largest; unequal, if the reference allows; no power of two
-_UNEQUAL_HEADS = (128, 64)  # beside the unequal lengths
+_UNEQUAL_HEADS = (128, 512)  # beside the unequal lengths. Values this wide take several tiles.
 
 
 def inferred(
