@@ -83,6 +83,7 @@ def _symptom(result: Result) -> tuple[Any, ...]:
     if not result._is_fault:
         return _is_value(result), kind, result.symptom
     is_an_edge = result.reach == Reach.EDGE and bool(families_of(result.case) & {"empty", "nan", "offset"})
+    is_an_edge = is_an_edge and not blames_precision(result)  # that cause was found on evidence, and is no edge's
     return _is_value(result), kind, result.symptom, _trigger(result) if kind is _WRONG else "", is_an_edge
 
 
