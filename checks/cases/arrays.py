@@ -302,7 +302,8 @@ class Maker:
             for x in (x for x, arg in zip(arrays, args, strict=True) if arg.keyed):
                 x[..., 0, :] = np.nan
         are_two_free_arrays = len(self._data) == 2 and not self.spec.domains.keys() & self._data
-        if recipe == "ties" and are_two_free_arrays:  # equal rows in both arguments: a zero distance
+        are_alike = len({self.spreads[i].domain if i in self.spreads else Domain() for i in self._data}) == 1
+        if recipe == "ties" and are_two_free_arrays and are_alike:  # equal rows in both arguments: a zero distance
             first, second = (arrays[i] for i in self._data)
             if first.ndim == second.ndim > 1 and first.shape[1:] == second.shape[1:] and len(first):
                 second[:1] = first[:1]

@@ -64,6 +64,7 @@ class _Failure:
     def __init__(self, judgement: Judgement, trials: Trials | None) -> None:
         self.judgement, self.expected = judgement, judgement.expected
         self.trials = trials if self.expected.backend is HOST else None
+        self._costly_trials = trials if self.expected.largest <= _MOST_FETCHED else None  # a long sum is worth one
         self.case, self.families = self.expected.case, self.expected.case.families
         self.index, place = judgement.worst_place()
         marked = judgement.marked[self.index]
@@ -96,10 +97,12 @@ class _Failure:
 
     def _mended_by(self, change: Callable[[np.ndarray], Any], otherwise: bool = False) -> bool:
         """Whether the kernel is right once each floating argument is changed so. `otherwise` if it cannot be run."""
-        if self.trials is None:
-            return otherwise
-        arrays = [narrow(change(widen(x)), x.dtype) if is_floating(x) and x.size else x for x in self.case.arrays]
-        return self.trials.passes(dataclasses.replace(self.case, arrays=tuple(arrays)))
+        return self.trials.passes(self._changed(change)) if self.trials else otherwise
+
+    def _changed(self, change: Callable[[np.ndarray], Any]) -> Case:
+        given = map(np.asarray, self.case.arrays)
+        arrays = [narrow(change(widen(x)), x.dtype) if is_floating(x) and x.size else x for x in given]
+        return dataclasses.replace(self.case, arrays=tuple(arrays))
 
     def _explains(self, imitation: np.ndarray) -> bool:
         return _rms(self.actual - imitation) < _UNEXPLAINED * _rms(self.actual - self.truth)
@@ -221,14 +224,15 @@ class _Failure:
         return bool(is_known.any()) and _rms(left) < _UNEXPLAINED * _rms(error)
 
     def _by_size(self) -> str:
-        if self.trials is None or not self.families & {"ragged", "single", *_LONG_FAMILIES}:
+        if not self.families & {"ragged", "single", *_LONG_FAMILIES}:
             return ""
         only_adds = self.families & _LONG_FAMILIES and Tag.EXPONENTIAL not in self.expected.survey.tags
         is_of_one_sign = "one_sign" in self.families and self.families & _LONG_FAMILIES
         is_a_long_sum = is_of_one_sign or (only_adds and self.expected.precision.is_half)
-        if is_a_long_sum and self._mended_by(functools.partial(_sparse, length=self._longest)):
+        trials, sparse = self.trials or self._costly_trials, functools.partial(_sparse, length=self._longest)
+        if is_a_long_sum and trials and trials.passes(self._changed(sparse)):
             return "a low-precision accumulator: it is right at the same size when only a few terms are not zero."
-        if self.trials.passes_in_whole_blocks():
+        if self.trials and self.trials.passes_in_whole_blocks():
             return "a partial block that is padded wrongly, or left out: it is right when the sizes are powers of two."
         return ""
 

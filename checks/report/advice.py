@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from checks.core.case import EDGE_FAMILIES, EXAMPLE, PLAIN, SIZE_FAMILIES, families_of
 from checks.core.result import FATAL, OVERRUN, REFUSED, Result
 from checks.core.words import Kind, Reach
-from checks.report.findings import OF_THE_NUMBERS, blames_precision, is_news, trigger_of
+from checks.report.findings import OF_THE_NUMBERS, blames_precision, fold, trigger_of
 
 TO_PASTE = "To paste"
 _LOUD = (Kind.RAISED, Kind.CRASHED, Kind.HUNG, Kind.SHAPE)  # a kernel that fails so gives nobody wrong numbers
@@ -36,7 +36,9 @@ def _about_edges(results: Sequence[Result]) -> Iterator[str]:
     """It skips the edge cases that fail for a reason of their own, and whatever was skipped already."""
     faults = [r for r in results if r._is_fault]
     usual = [r for r in faults if r.reach != Reach.EDGE]
-    edges = [r for r in faults if r.reach == Reach.EDGE and r.kind != Kind.INTERNAL and is_news(r, usual)]
+    edges = [r for r in faults if r.reach == Reach.EDGE and r.kind != Kind.INTERNAL]
+    count = len(fold(usual))
+    edges = [r for r in edges if len(fold([*usual, *(own for own in edges if own.case == r.case)])) > count]
     if any(r.kind in OF_THE_NUMBERS and trigger_of(r.case) in ("size", "precision") for r in usual):
         edges = [r for r in edges if _edge_of(r) not in ("huge", "long") or r.kind in _LOUD]  # the rest may be the same
     edges = [r for r in edges if not blames_precision(r)]  # a smaller size would only hide that

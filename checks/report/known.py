@@ -56,7 +56,9 @@ class KnownFinding:
 
     def covers(self, result: Result) -> bool:
         """Whether this check is one that the entry is about."""
-        fields = {key: values for key, values in self.wanted.items() if key not in ("case", "kind")}
+        if not {result.op.lower(), result.kernel.lower()} & set(self.wanted["op"]):
+            return False
+        fields = {key: values for key, values in self.wanted.items() if key not in ("op", "case", "kind")}
         in_case = "case" not in self.wanted or matches(result.case, self.wanted["case"])
         return in_case and all(getattr(result, key).lower() in values for key, values in fields.items())
 

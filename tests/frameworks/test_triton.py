@@ -1,0 +1,29 @@
+"""A block that Triton would compile for minutes is refused. A stand-in for Triton lets this run without a GPU."""
+
+import sys
+import types
+
+import pytest
+
+from checks.frameworks.triton import SlowToCompile, without_huge_blocks
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    class JITFunction:
+        arg_names = ("width", "BLOCK")
+        params = tuple(types.SimpleNamespace(name=name, is_constexpr=name.isupper()) for name in arg_names)
+
+        def run(self, *args, **kwargs):
+            return "launched"
+
+    monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(JITFunction=JITFunction))
+    return JITFunction()
+
+
+def test_only_a_block_that_is_too_large_for_its_threads_is_refused(kernel):
+    with without_huge_blocks():
+        assert kernel.run(2**17, 1024) == kernel.run(70_001, BLOCK=2**17, num_warps=32) == "launched"
+        with pytest.raises(SlowToCompile, match="131,072 for 128 threads"):
+            kernel.run(70_001, 2**17)
+    assert kernel.run(70_001, 2**17) == "launched"

@@ -1,0 +1,169 @@
+"""Tame examples hide faults, so integers, masks, buffers and scales are varied. Each wrong kernel has a sound twin."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import checks
+from tests.helpers import normal
+
+
+def assert_found(reference, wrong, *examples, **options):
+    """The fault is one that the examples do not show. Returns its first finding."""
+    options = {"order": 0, "effort": "quick"} | options
+    sound = checks.verify(reference, reference, *examples, **options)
+    assert sound.ok, str(sound)
+    report = checks.verify(wrong, reference, *examples, **options)
+    assert report.failures and report.failures[0].reach == "ordinary", str(report)
+    assert "To paste, to accept" not in str(report) or report.failures[-1].reach == "edge"
+    return report.failures[0]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int64"])
+@pytest.mark.parametrize("assumes", ["ones", "padding on the right", "padding on the left", "no holes"])
+def test_a_mask_of_ones_gets_holes_and_padding_on_either_side(torch, dtype, assumes):
+    def pooled(x, mask):
+        return (x * mask[..., None]).sum(1)
+
+    def wrong(x, mask):
+        place, count = torch.arange(mask.shape[1]), mask.sum(1, keepdim=True)
+        first = {"ones": 0, "padding on the right": 0, "padding on the left": mask.shape[1] - count}.get(assumes)
+        first = mask.int().argmax(1, keepdim=True) if first is None else first
+        return pooled(x, (place >= first) & (place < first + count) | (assumes == "ones"))
+
+    found = assert_found(pooled, wrong, torch.randn(4, 12, 8), torch.ones(4, 12, dtype=getattr(torch, dtype)))
+    assert "masked" in found.case
+
+
+@pytest.mark.parametrize("reads", ["nothing", "the first"])
+def test_positions_from_arange_are_shifted_and_shuffled(torch, reads):
+    turned = lambda x, positions: x * torch.cos(positions[..., None] * 0.1)
+    start = lambda positions: positions[:, :1] * (reads == "the first")
+    wrong = lambda x, positions: turned(x, start(positions) + torch.arange(x.shape[1]))
+    assert_found(turned, wrong, torch.randn(2, 12, 8), torch.arange(12).repeat(2, 1))
+
+
+def test_small_ids_are_varied_up_to_the_tables_end(torch):
+    looked_up = lambda table, ids: table[ids]
+    wrong = lambda table, ids: table[ids.clamp(max=max(len(table) - 2, 0))]
+    assert_found(looked_up, wrong, torch.randn(300, 8), torch.tensor([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]]))
+
+
+def test_the_label_minus_100_is_ordinary_unless_it_is_ruled_out(torch):
+    loss = lambda x, labels: torch.nn.functional.cross_entropy(x, labels)
+    wrong = lambda x, labels: loss(x, labels.clamp(min=0))
+    x, labels = torch.randn(12, 40), torch.randint(40, (12,))
+    assert "ignored" in assert_found(loss, wrong, x, labels).case
+    assert checks.verify(wrong, loss, x, checks.arg(labels, low=0), order=0, effort="quick").ok
+
+
+def test_lengths_that_fill_their_rows_are_shortened(torch):
+    summed = lambda x, lengths: (x * (torch.arange(x.shape[1]) < lengths[:, None])).sum(1)
+    assert_found(summed, lambda x, lengths: x.sum(1), torch.randn(4, 24), torch.full((4,), 24))
+
+
+@pytest.mark.parametrize("fails_on", ["an empty one", "more of them", "a single one", "a long one"])
+def test_packed_sequences_get_more_fewer_empty_and_long(torch, fails_on):
+    def running(x, offsets):
+        return torch.cat([part.cumsum(0) for part in x.split(offsets.diff().tolist())])
+
+    def wrong(x, offsets):
+        lengths = offsets.diff()
+        ways = [lengths.min() == 0, len(lengths) > 4, len(lengths) == 1, lengths.max() > 128]
+        return running(x, offsets) * (
+            1.1 if ways[["an empty one", "more of them", "a single one", "a long one"].index(fails_on)] else 1
+        )
+
+    examples = torch.randn(40, 8), torch.tensor([0, 10, 25, 40])
+    assert checks.verify(running, running, *examples, order=0).ok
+    assert not checks.verify(wrong, running, *examples, order=0).ok
+
+
+def test_a_batch_of_one_is_varied():
+    first_only = lambda x: np.broadcast_to(2 * x[:1], x.shape)
+    assert_found(lambda x: 2 * x, first_only, normal(1, 12, 16), framework="numpy")
+
+
+def test_fresh_running_statistics_are_varied(torch):
+    class Forgetful(torch.nn.BatchNorm1d):
+        def forward(self, x):
+            return x / (1 + self.eps) ** 0.5 * self.weight + self.bias
+
+    plain, x = torch.nn.BatchNorm1d(16).eval(), torch.randn(12, 16)
+    assert checks.verify(copy.deepcopy(plain), plain, x, order=0, effort="quick").ok
+    assert [r.case for r in checks.verify(Forgetful(16).eval(), plain, x, order=0, effort="quick").failures] == [
+        "buffers"
+    ]
+
+
+def test_a_ladder_of_scales_reaches_a_branch_that_the_size_of_the_whole_input_chooses():
+    def kernel(x):
+        return x * (2.01 if 0.07 < np.sqrt(np.mean(x * x)) < 0.2 else 2) if x.size else x
+
+    assert_found(lambda x: 2 * x, kernel, normal(12, 16), framework="numpy", effort="default")
+
+
+@pytest.mark.parametrize("classes", [40, 32_000])
+def test_confident_rows_show_a_probability_that_is_rounded_before_one_is_subtracted(torch, classes):
+    reference = lambda x, labels: torch.nn.functional.cross_entropy(x.float(), labels, reduction="none")
+
+    def fused(rounds_early):
+        class Loss(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x, labels):
+                context.save_for_backward(x, labels)
+                return reference(x, labels)
+
+            @staticmethod
+            def backward(context, g):
+                x, labels = context.saved_tensors
+                weights = x.float().softmax(-1)
+                weights = weights.to(x.dtype).float() if rounds_early else weights
+                hot = torch.arange(x.shape[1]) == labels[:, None]
+                return ((weights - hot.float()) * g[:, None]).to(x.dtype), None
+
+        return Loss.apply
+
+    stepwise = lambda x, labels: torch.nn.functional.cross_entropy(x, labels, reduction="none").float()
+    examples = torch.randn(16, classes).bfloat16(), torch.randint(classes, (16,))
+    run = lambda kernel: checks.verify(
+        kernel, reference, *examples, cases=["random", "confident"], shapes=(16, classes)
+    )
+    assert run(fused(rounds_early=False)).ok and run(stepwise).ok
+    assert [(r.case, r.quantity) for r in run(fused(rounds_early=True)).failures] == [("confident", "grad")]
+
+
+@pytest.mark.full_effort
+def test_an_error_that_grows_with_the_batch_shows_a_half_accumulator(torch):
+    reference = lambda x, weight: (x.float() * weight.float()).to(x.dtype)
+
+    def kept_in(dtype):
+        class Scaled(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x, weight):
+                context.save_for_backward(x, weight)
+                return reference(x, weight)
+
+            @staticmethod
+            def backward(context, g):
+                x, weight = context.saved_tensors
+                total = torch.zeros_like(weight, dtype=dtype)
+                for block in (g.float() * x.float()).split(64):
+                    total = (total + block.sum(0)).to(dtype)
+                return reference(g, weight), total.to(weight.dtype)
+
+        return Scaled.apply
+
+    examples = torch.randn(32, 16).bfloat16(), torch.randn(16).bfloat16()
+    assert checks.verify(kept_in(torch.float32), reference, *examples).ok
+    report = checks.verify(kept_in(torch.bfloat16), reference, *examples)
+    assert "accumulator" in report.failures[0].cause and report.failures[0].reach == "ordinary"
+    assert "To paste" not in str(report)
+
+
+def test_what_never_varied_is_printed(torch):
+    layer = torch.nn.Linear(16, 8)
+    report = checks.verify(copy.deepcopy(layer), layer, torch.randn(12, 16), order=0, effort="quick")
+    assert "input[1]" in report.coverage.fixed and not {"input", "input[0]", "weight"} & set(report.coverage.fixed)
+    assert "Never varied: input[1]" in str(report)

@@ -1,0 +1,115 @@
+"""Generated inputs fit the kernel: a sound one passes with no contract, and its wrong twin still fails."""
+
+import numpy as np
+import pytest
+
+import checks
+from tests.helpers import kinds, normal
+
+
+def test_a_size_that_the_kernel_refuses_elsewhere_is_kept_while_the_others_vary():
+    def kernel(x, last_row=1):
+        assert x.shape[-1] in (32, 64), "heads of 32 or 64"
+        y = 2 * x
+        y[:, x.shape[1] // 16 * 16 :] *= last_row
+        return y
+
+    run = lambda kernel: checks.verify(kernel, lambda x: 2 * x, normal(2, 48, 64), framework="numpy")
+    report = run(kernel)
+    assert report.ok and report.coverage.refused and set(report.coverage.sizes["x[2]"]) <= {32, 64}
+    assert any(n % 2 and n > 16 for n in report.coverage.sizes["x[1]"])
+    assert kinds(run(lambda x: kernel(x, 1.01)).failures) == {"inaccurate"}
+
+
+def test_floats_that_serve_as_indices_stay_valid(torch):
+    reference = lambda table, boxes: table[boxes[:, 0].long()] * boxes[:, 1:2]
+
+    def kernel(table, boxes):
+        which = boxes[:, 0]
+        if not ((which >= 0) & (which < len(table)) & (which % 1 == 0)).all():
+            raise SystemError("an illegal memory access")
+        return reference(table, boxes)
+
+    boxes = torch.cat([torch.tensor([[0.0], [2], [1], [2], [0]]), torch.randn(5, 4)], 1)
+    report = checks.verify(kernel, reference, torch.randn(3, 24), boxes, order=0)
+    assert report.ok and "table" not in report.coverage.fixed
+
+
+def test_the_length_of_a_result_may_depend_on_the_data(torch):
+    reference, x = lambda x: x[x > 0.5], torch.randn(40)
+    assert checks.verify(lambda x: x.masked_select(x > 0.5), reference, x, effort="quick").ok
+    assert "shape" in kinds(checks.verify(lambda x: x[x > 0.4], reference, x, effort="quick").failures)
+
+
+def rotate(x, cos):
+    return x * cos
+
+
+def rotate_by_one_half(x, cos):
+    """Right for a table whose halves are equal."""
+    half = cos.shape[-1] // 2
+    return x * np.concatenate([cos[:, :half], cos[:, : cos.shape[-1] - half]], -1)
+
+
+def test_a_fixed_argument_keeps_its_values_and_is_offered_when_only_it_is_in_the_way():
+    x, cos = normal(12, 16), np.tile(np.cos(normal(12, 8, seed=1)), 2)
+    first = checks.verify(rotate_by_one_half, rotate, x, cos, framework="numpy")
+    assert "To paste" in str(first) and "checks.arg(cos, fixed=True)" in str(first) and len(first.failures) == 1
+    run = lambda kernel: checks.verify(kernel, rotate, x, checks.arg(cos, fixed=True), framework="numpy")
+    pasted = run(rotate_by_one_half)
+    assert pasted.ok and "cos" in pasted.coverage.fixed and "x" not in pasted.coverage.fixed
+    assert not run(lambda x, cos: np.minimum(rotate_by_one_half(x, cos), 20)).ok
+
+
+def test_no_argument_is_offered_to_be_fixed_if_the_examples_fail():
+    report = checks.verify(lambda x, cos: x * cos * 1.01, rotate, normal(12, 16), normal(12, 16), framework="numpy")
+    assert not report.ok and "To paste" not in str(report)
+
+
+def test_gates_are_drawn_as_the_examples_are_spread(torch):
+    def decayed(x, gate):
+        state, found = torch.zeros_like(x[0]), []
+        for t in range(len(x)):
+            found.append(state := state * gate[t].exp() + x[t])
+        return torch.stack(found)
+
+    largest = []
+    kernel = lambda x, gate: largest.append(float(gate.max())) or decayed(x, gate)
+    gate = torch.nn.functional.logsigmoid(torch.randn(24, 32)) / 8
+    report = checks.verify(kernel, decayed, torch.randn(24, 32), gate, order=0, cases=["large.30", "ties", "ragged.33"])
+    assert report.ok and max(largest) <= 0
+
+
+def test_an_example_whose_axes_lie_in_another_order_passes_that_order_on(torch):
+    def kernel(x):
+        assert x.stride(0) == 1 or 1 in x.shape or not x.numel(), "columns must be contiguous"
+        return 2 * x
+
+    report = checks.verify(kernel, lambda x: 2 * x, torch.randn(24, 16).T, order=0)
+    assert report.ok and len(report.coverage.sizes["x[0]"]) > 2 and "strided.dense" in report.coverage.refused
+
+
+@pytest.mark.parametrize(
+    "words", ["Backward is not supported for this op", "no backward pass: inference only", "derivative not implemented"]
+)
+def test_a_derivative_that_nobody_asked_for_and_the_kernel_lacks_is_a_gap(torch, words):
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: 2 * x)
+
+        @staticmethod
+        def backward(context, g):
+            raise RuntimeError(words)
+
+    run = lambda x: checks.verify(Doubled.apply, lambda x: 2 * x, x, cases=["example", "random"])
+    assert run(torch.randn(4, 8)).ok and not run(torch.randn(4, 8)).coverage.gradients
+    assert kinds(run(torch.randn(4, 8, requires_grad=True)).failures) == {"missing"}
+
+
+def test_a_backward_pass_that_crashes_is_no_gap(torch):
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: 2 * x)
+        backward = staticmethod(lambda context, g: g @ g)
+
+    assert kinds(checks.verify(Doubled.apply, lambda x: 2 * x, torch.randn(4, 8), cases="example").failures) == {
+        "raised"
+    }
