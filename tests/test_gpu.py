@@ -110,6 +110,18 @@ def test_offsets_that_wrap_at_two_to_the_31(torch):
     assert checks.verify(lambda x: x.softmax(-1), refops.softmax, **options).ok
 
 
+def test_a_default_run_ends_beyond_two_to_the_31(torch):
+    def wrapping(x):
+        y = (2 * x).contiguous()
+        y.view(-1)[2**31 :] = 0
+        return y
+
+    report = checks.verify(wrapping, lambda x: 2 * x, torch.randn(64, 512, device="cuda").bfloat16(), order=0)
+    if "GiB of free memory" in str(report) or "giant.end could not run" in str(report):
+        pytest.skip("the GPU has no room for the giant case")
+    assert [(finding.case, finding.reach) for finding in report.failures] == [("giant.end", "edge")]
+
+
 @pytest.mark.parametrize(("name", "ulp"), [("exp", 1.93), ("log", 0.864)])
 def test_cuda_has_its_known_accuracy(torch, name, ulp):
     swept = checks.sweep(getattr(torch, name), refops.OPS[name], framework="torch", device="gpu")

@@ -25,6 +25,7 @@ from checks.report.findings import trigger_of
 # Further runs of the kernel, for one smaller input. A GPU's kernel may take many seconds to compile for each.
 _SHRINKING_TRIALS, _TRIALS_IF_EACH_COMPILES, _TRIALS_ON_A_GPU = 40, 8, 3
 _MENDED = 1 / 4  # of the error may be left when its cause has been taken away
+_ONE_ROUNDING = 1 / 2  # units, which are left in any case
 _MOST_TESTED = 3  # failures of one kind for which a cause is looked for, until one has been found
 
 
@@ -55,7 +56,7 @@ class _Trials:
         again = self.again(case)
         if again is None or again.judgement.verdict not in (Verdict.PASS, Verdict.NOTE):
             return False
-        return again.judgement.has_power and again.judgement.units < self.units * _MENDED
+        return again.judgement.has_power and again.judgement.units < max(self.units * _MENDED, _ONE_ROUNDING)
 
     def passes_when_plain(self) -> bool:
         plain = self.subject.plain_case

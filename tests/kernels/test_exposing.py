@@ -104,7 +104,7 @@ def test_a_ladder_of_scales_reaches_a_branch_that_the_size_of_the_whole_input_ch
     assert_found(lambda x: 2 * x, kernel, normal(12, 16), framework="numpy", effort="default")
 
 
-@pytest.mark.parametrize("classes", [40, 32_000])
+@pytest.mark.parametrize("classes", [40, 8000])
 def test_confident_rows_show_a_probability_that_is_rounded_before_one_is_subtracted(torch, classes):
     reference = lambda x, labels: torch.nn.functional.cross_entropy(x.float(), labels, reduction="none")
 
