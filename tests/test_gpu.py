@@ -110,7 +110,11 @@ def test_offsets_that_wrap_at_two_to_the_31(torch):
     assert checks.verify(lambda x: x.softmax(-1), refops.softmax, **options).ok
 
 
-def test_a_default_run_ends_beyond_two_to_the_31(torch):
+def test_a_default_run_ends_beyond_two_to_the_31_and_gives_the_memory_back(torch, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER_COUNT", raising=False)
+    largest_in_jax = lambda: jax.devices("gpu")[0].memory_stats()["largest_alloc_size"]
+    in_jax, in_pytorch = largest_in_jax(), torch.cuda.memory_reserved()
+
     def wrapping(x):
         y = (2 * x).contiguous()
         y.view(-1)[2**31 :] = 0
@@ -120,6 +124,7 @@ def test_a_default_run_ends_beyond_two_to_the_31(torch):
     if "GiB of free memory" in str(report) or "giant.end could not run" in str(report):
         pytest.skip("the GPU has no room for the giant case")
     assert [(finding.case, finding.reach) for finding in report.failures] == [("giant.end", "edge")]
+    assert largest_in_jax() <= max(in_jax, 2**32) and torch.cuda.memory_reserved() < in_pytorch + 2**31
 
 
 @pytest.mark.parametrize(("name", "ulp"), [("exp", 1.93), ("log", 0.864)])

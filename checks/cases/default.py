@@ -90,7 +90,7 @@ class DefaultPlan:
         for number, base in enumerate(plan.bases):  # these are the likeliest to kill a device
             odd = [entry for entry in plan.by_offset(base) if "odd" in entry.name.split(".")]
             yield from plan.numbered(odd, number)
-        if not scope.pinned and scope.effort is Effort.DEFAULT and scope.has_a_gpu_to_itself:
+        if not scope.pinned and scope.effort is Effort.DEFAULT and scope.tries_a_giant:
             yield from (Entry(LAST_ROWS, PLAIN, own.shapes) for own in plan.giant_of_few_rows())
 
     @staticmethod

@@ -53,7 +53,7 @@ class Scope:
     only_small: bool = False  # no large size, and no case that is about more than one call
     example_layouts: tuple[AnyLayout, ...] = ()
     loops_in_python: bool = False  # if the reference loops at all
-    has_a_gpu_to_itself: bool = False  # so a default run may fill it
+    tries_a_giant: bool = False  # at the end of a default run, if there is room then
 
 
 @dataclasses.dataclass(frozen=True)

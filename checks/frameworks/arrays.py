@@ -38,6 +38,10 @@ class Arrays(abc.ABC):
     def place_of(x: Any) -> str:
         """The device that an array is on."""
 
+    def free_gpu_memory(self) -> float:
+        """The bytes that the framework could still allocate on its GPU."""
+        return devices.free_memory(self.device)
+
     @abc.abstractmethod
     def put(self, x: np.ndarray) -> Any:
         """A copy on the device."""

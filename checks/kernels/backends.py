@@ -5,7 +5,9 @@ from typing import Any
 
 from checks.cases.blocks import Repeated, repeat
 from checks.core.case import Case, Operands
+from checks.core.formats import is_floating
 from checks.core.spec import Cost
+from checks.frameworks.arrays import Arrays
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.jax.backend import Device
 from checks.frameworks.jax.devices import judging_device
@@ -47,3 +49,15 @@ def placed(case: Case, backend: Backend, with_tangents: bool) -> Case:
         return backend.run(_repeat, x.shape, x.block) if isinstance(x, Repeated) else backend.put(x)
 
     return case.with_operands(Operands(case.arrays, case.cotangents, case.tangents if with_tangents else ()).map(place))
+
+
+def in_the_kernels_memory(case: Case, arrays: Arrays) -> Case:
+    """With its large arrays made by the kernel's framework. JAX keeps whatever memory it has once taken."""
+
+    def made(x: Any) -> Any:
+        if not isinstance(x, Repeated) or not is_floating(x) or x.dtype.kind == "c":
+            return x
+        with Device(arrays.device).scope():
+            return arrays.to_jax(repeat(arrays.xp, arrays.put(x.block), x.shape))
+
+    return case.with_operands(Operands(case.arrays, case.cotangents).map(made)) if arrays.keeps_state else case

@@ -15,6 +15,7 @@ from checks.judge import agreement, assertions
 from checks.judge.accuracy import is_far_off
 from checks.kernels import several
 from checks.kernels.attempt import Attempt
+from checks.kernels.backends import in_the_kernels_memory
 from checks.kernels.domain import require_inside, require_no_stand_in
 from checks.kernels.explain import Explainer
 from checks.kernels.job import Job
@@ -150,9 +151,13 @@ class Checker:
             yield from self._observe(prepared(job, case), devices)
         else:
             for device in job.devices:
-                if "giant" in case.families and not job.is_judged_on_a_gpu(device):
-                    raise TooLarge("The giant case needs a GPU, and JAX with CUDA.")
-                yield from self._observe(prepared(job, case, backend_of(job, case, device)), [device])
+                own = self._giant(case, device) if "giant" in case.families else case
+                yield from self._observe(prepared(job, own, backend_of(job, case, device)), [device])
+
+    def _giant(self, case: Case, device: str) -> Case:
+        if not self.job.is_judged_on_a_gpu(device):
+            raise TooLarge("The giant case needs a GPU, and JAX with CUDA.")
+        return in_the_kernels_memory(case, self.subjects[device].function)
 
     def derivatives(self, value: Expected) -> Sequence[Quantity]:
         case = value.case

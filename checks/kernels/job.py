@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -41,6 +42,10 @@ from refops.toolkit import declaration_of
 OWN = "refops"  # in place of a framework: the references themselves are the subject
 
 
+def _test_workers() -> int:
+    return int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
     """`kernel` is a function, its address as module:name, or None for the library's (or refops') own op."""
@@ -63,7 +68,7 @@ class Job:
     deadline: float = math.inf  # by the system's clock, at which the user's budget is spent
     brief: bool = False
     sweep: bool = False
-    sharers: int = 1  # processes that work on the same devices at once
+    sharers: int = dataclasses.field(default_factory=_test_workers)  # processes that share its devices
     binding: Binding | None = None  # None if the kernel takes positional arrays and nothing else
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     chosen: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the value of each `one_of`
@@ -177,8 +182,8 @@ class Job:
         only_small = self.framework == OWN
         on_a_gpu = not only_small and all(map(self.is_judged_on_a_gpu, self.devices))
         scope = Scope((), self.effort, on_a_gpu, self.adapter.strided, self.brief, only_small)
-        is_alone = on_a_gpu and self.kernel is not None and self.sharers == 1
-        scope = dataclasses.replace(scope, loops_in_python=not self.truth.is_traced, has_a_gpu_to_itself=is_alone)
+        tries_a_giant = on_a_gpu and self.kernel is not None
+        scope = dataclasses.replace(scope, loops_in_python=not self.truth.is_traced, tries_a_giant=tries_a_giant)
         if self.binding and self.adapter.strided:
             scope = dataclasses.replace(scope, example_layouts=self.binding.layouts)
         suite = Suite(maker, self.truth.outputs, self.truth.cost, scope, self.seed)

@@ -15,6 +15,7 @@ from checks.core.formats import is_floating
 from checks.core.spec import Shapes
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
+from checks.frameworks.function import Function
 from checks.frameworks.jax.backend import Device, Rehearsal
 from checks.judge import slices
 from checks.judge.marking import tally_all
@@ -34,12 +35,13 @@ def backend_of(job: Job, case: Case, device: str) -> Backend:
     return backend_for(job.truth, case.arrays, device, job.is_judged_on_a_gpu(device))
 
 
-def why_not_giant(job: Job, shapes: Shapes, device: str) -> str:
+def why_not_giant(job: Job, shapes: Shapes, function: Function) -> str:
     """Empty if a default run can afford the case of these shapes."""
     arrays = job.suite.abstract(shapes)
     needed = _COPIES_OF_A_GIANT * sum(x.size * x.dtype.itemsize for x in (*arrays, *job.suite.outputs(arrays)))
-    if needed > Device(device).free_memory():
-        return f"That takes about {needed / GIB:.0f} GiB of free memory on the GPU."
+    if needed * job.sharers > function.free_gpu_memory():
+        each = f" for each of {job.sharers} workers" if job.sharers > 1 else ""
+        return f"That takes about {needed / GIB:.0f} GiB of free memory on the GPU{each}."
     usual = next(job.suite.cases([PLAIN])).arrays
     if needs_the_host(job.truth, arrays, on_a_gpu=True) or not independent_rows(job.truth, usual, only_first=True):
         return "The reference's rows cannot be judged apart."

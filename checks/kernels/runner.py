@@ -206,7 +206,7 @@ class Runner:
         if self.checker.owed:
             self.checker.owed.cases.add(entry.name)
         try:
-            if entry.name == LAST_ROWS and (reason := why_not_giant(self.job, entry.shapes, self._device)):
+            if entry.name == LAST_ROWS and (reason := why_not_giant(self.job, entry.shapes, subject.function)):
                 yield self._row(Observation.remark(f"Not checked: more than 2^31 elements. {reason}"))
                 return
             fitted = subject.fitter.fitted(entry) if self.job.kernel is not None else entry

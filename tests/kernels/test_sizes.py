@@ -232,3 +232,30 @@ def test_the_examples_are_also_tried_with_an_odd_batch():
 
     report = checks.verify(in_chunks, lambda x, w: x @ w.T, normal(8, 32), normal(100, 32), cases=["tall"])
     assert [finding.case for finding in report.failures] == ["tall.odd"]
+
+
+@pytest.fixture
+def small_giant(monkeypatch):
+    """The last case of a default run on a GPU, at a size that the CPU can hold."""
+    monkeypatch.setattr(sizes, "GIANT", 2**21 + 2**14)
+    monkeypatch.setattr(slices, "LARGEST_ON_A_CPU", 2**16)
+    monkeypatch.setattr(Job, "is_judged_on_a_gpu", lambda job, device: True)
+    monkeypatch.setattr("checks.frameworks.torch.arrays.TorchArrays.free_gpu_memory", lambda arrays: 2**27)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER_COUNT", raising=False)
+
+
+def test_the_last_rows_of_a_giant_case_are_judged_in_value_and_gradient(torch, small_giant):
+    def wrapping(x, weight):
+        is_beyond = torch.arange(x.numel()).view(x.shape) >= 2**21
+        return torch.where(is_beyond, x.detach(), x) * weight
+
+    examples = torch.randn(8, 64).bfloat16(), torch.randn(64).bfloat16()
+    assert checks.verify(torch.mul, lambda x, weight: x * weight, *examples, cases="giant.end").ok
+    (finding,) = checks.verify(wrapping, lambda x, weight: x * weight, *examples, cases="giant.end").failures
+    assert (finding.quantity, finding.argument, finding.reach) == ("grad", "x", "edge")
+
+
+def test_a_giant_case_is_left_out_if_its_workers_share_of_the_gpu_is_too_small(torch, small_giant, monkeypatch):
+    monkeypatch.setenv("PYTEST_XDIST_WORKER_COUNT", "8")
+    report = checks.verify(torch.tanh, torch.tanh, torch.randn(8, 64), cases=["random", "giant.end"], order=0)
+    assert report.ok and "of free memory on the GPU for each of 8 workers" in str(report)

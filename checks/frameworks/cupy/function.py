@@ -43,6 +43,9 @@ class CupyFunction(Function):
     def place_of(x: Any) -> str:
         return device_name("gpu", x.device.id) if isinstance(x, cupy.ndarray) else "cpu"
 
+    def free_gpu_memory(self) -> float:
+        return self._device.mem_info[0]
+
     def put(self, x: np.ndarray) -> Any:
         with self._device:
             return cupy.asarray(x)

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from checks.core.devices import GIB, cores, host_memory
+from checks.core.devices import GIB, cores
 from checks.core.errors import TooLarge
 from checks.core.formats import BFLOAT16, FLOAT32, Format, is_floating
 from checks.frameworks.backend import Backend
-from checks.frameworks.jax.devices import jax_device, judging_device, plain_settings, quick_compilation
+from checks.frameworks.jax.devices import free_memory, jax_device, judging_device, plain_settings, quick_compilation
 from checks.program.step import draw
 
 _COPIES = 3  # of an argument: its own, the kernel's and a gradient. Of an output: two values and a cotangent.
@@ -44,8 +44,7 @@ class Device(Backend):
             return jax.device_put(x, self.device)
 
     def free_memory(self) -> float:
-        stats = self.device.memory_stats() or {}
-        return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else host_memory()
+        return free_memory(self.name)
 
     def widen(self, x: Any) -> Any:
         if not is_floating(x):

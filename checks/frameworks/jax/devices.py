@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from checks.core.devices import device_name, is_gpu, missing, split
+from checks.core.devices import device_name, host_memory, is_gpu, missing, split
 from checks.core.errors import UsageError
 from refops.toolkit import standard_promotion
 
@@ -37,6 +37,12 @@ def _name_of(device: Any) -> str:
 
 def place_of(x: jax.Array) -> str:
     return " and ".join(sorted(map(_name_of, x.sharding.device_set)))
+
+
+def free_memory(device: str) -> float:
+    """In bytes, within JAX's own limit. What other frameworks and processes hold of a GPU is not known to it."""
+    stats = jax_device(device).memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else host_memory()
 
 
 def start_jax_frugally() -> None:

@@ -31,6 +31,10 @@ class TorchArrays(Arrays):
     def gpu_name(device: str) -> str:
         return torch.cuda.get_device_name(split(device)[1])
 
+    def free_gpu_memory(self) -> float:
+        cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+        return torch.cuda.mem_get_info(self._device)[0] + cached
+
     def put(self, x: np.ndarray) -> Any:
         with torch.inference_mode(False):
             return to_torch(x, self._device)

@@ -273,6 +273,7 @@ class TorchFunction(TorchArrays, Function):
         outcome = super().run(case, quantity, inference)
         if self._device.type == "cuda" and max(x.size for x in (*case.arrays, *outcome.values)) > _MOST_CACHED:
             torch.cuda.empty_cache()
+            self._cleanup.callback(torch.cuda.empty_cache)  # the case and its results are still held now
         if not quantity.takes_cotangents:
             return outcome
         return dataclasses.replace(outcome, derivatives=list(map(_conjugate, outcome.derivatives)))
