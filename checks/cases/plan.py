@@ -37,7 +37,7 @@ _VERY_LONG = 10_000  # from this length on, only the recipe that tests an accumu
 _SPECIAL_VALUES = 1024  # of an elementwise op. A small array takes several cases, or parts, to hold them.
 _MOST_FROZEN = 4  # of a module's parameters
 _MOST_PARTS = 24  # of those special values, however small the array is
-_BEYOND_THE_PARAMETERS = 1.25  # times the cost of a module on the smallest input, which no shape can save
+_BEYOND_THE_PARAMETERS, _FEW_ROWS = 1.25, 8  # times the cost of a module on so few rows, which no shape can save
 _ROOM_FOR_USUAL_SHAPES = 8  # times the budget, before a ragged, long or tall shape is made smaller
 REPEATED_RAGGED = "repeated.ragged"
 DENSE = "strided.dense"  # the one case with plain arrays, if the examples' are transposed
@@ -101,6 +101,8 @@ class CasePlan:
     def _within(self, budget: Cost, on_a_gpu: bool = False) -> Sizer:
         spec = self.spec
         smallest = dict.fromkeys((*spec.batch, *spec.along, *spec.others), 1)
+        if spec.stored:  # with fewer rows, most of a mixture's experts would have none
+            smallest |= {name: min(spec.sizes[name], _FEW_ROWS) for name in spec.batch}
         least = None if spec.declared else self.cost(spec.shapes(smallest))
         if least and not spec.stored:  # no other dimension shortens a loop that has to keep its length
             budget = budget._replace(turns=max(budget.turns, least.turns))

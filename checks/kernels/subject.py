@@ -11,6 +11,7 @@ from checks.cases.plan import Entry
 from checks.core.call import Role
 from checks.core.case import EXAMPLE, PLAIN, SHAPE_FAMILIES, SIZE_FAMILIES, Case
 from checks.core.errors import (
+    OutsideDomain,
     TooLarge,
     Unsupported,
     UsageError,
@@ -22,7 +23,7 @@ from checks.core.errors import (
     without_frames,
 )
 from checks.core.formats import is_floating
-from checks.core.result import FATAL, REFUSED, Observation
+from checks.core.result import FATAL, OUTSIDE, REFUSED, Observation
 from checks.core.spec import Shapes
 from checks.core.words import Effort, Kind, Mode, Quantity, Verdict
 from checks.frameworks.backend import HOST
@@ -31,6 +32,7 @@ from checks.frameworks.triton import without_huge_blocks
 from checks.judge import slices
 from checks.kernels.backends import placed
 from checks.kernels.control import Control
+from checks.kernels.domain import require_inside
 from checks.kernels.fitting import Fitter
 from checks.kernels.job import Job
 from checks.kernels.placement import backend_of, prepared
@@ -111,7 +113,11 @@ class Subject:
         if case is None or not self.can_run_again:
             return None
         try:
+            if not all(map(is_floating, case.arrays)):  # an index that the reference refuses could kill the device
+                require_inside(prepared(self.job, case, backend_of(self.job, case, self.device)))
             found = self._try(self._placed(case), Quantity.VALUE, None)
+        except OutsideDomain as error:
+            return Observation.unsupported(str(error)).but(symptom=OUTSIDE)
         except TooLarge:  # the case itself will say so
             return None
         if isinstance(found, Outcome) or not self._runs(EXAMPLE, Quantity.VALUE, None):

@@ -90,6 +90,11 @@ class EagerReference(Reference):
             raise copy.copy(found)
         return found
 
+    @property
+    def reads_its_arguments(self) -> bool:
+        """Whether the steps that it has taken so far, or their shapes, follow its arguments' values."""
+        return self._reads != _NONE
+
     def _on_these_values(self, arrays: Sequence[Any]) -> Probed:
         """Even the shapes of its results may follow them."""
         for known, found in self._recent:

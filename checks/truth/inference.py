@@ -21,7 +21,7 @@ from checks.program.survey import Survey
 from checks.truth.dimensions import ANY_SIZE, PAST_A_CHUNK, Axis, Dimensions, Finder, Group, following
 from checks.truth.eager import TOO_COSTLY, EagerReference
 from checks.truth.expected import Expected
-from checks.truth.integers import Integers, integers_of
+from checks.truth.integers import Integers, are_choices, integers_of
 from checks.truth.modest import with_modest_dimensions
 from checks.truth.parts import Count, count_of, even_parts
 from checks.truth.reference import Reference
@@ -186,10 +186,24 @@ def _dimensions(
     fixed |= set(count.axes)
     fixed |= {(i, len(shapes[i]) - 1) for i, own in domains.items() if own.fixed and _has_equal_halves(examples[i])}
     fixed |= {(i, len(shapes[i]) - 1) for i in integers.floats if len(shapes[i]) > 1}
+    choices = [shapes[i] for i in integers.arguments if are_choices(np.asarray(examples[i]))]
+    fixed |= {(i, len(shape) - 1) for i, shape in enumerate(shapes) if shape in choices} - named.keys()
     squares = [i for i, domain in domains.items() if domain.structure and domain.structure.is_square]
-    tied = [((i, len(shapes[i]) - 2), (i, len(shapes[i]) - 1)) for i in squares]
+    tied: list[Group] = [((i, len(shapes[i]) - 2), (i, len(shapes[i]) - 1)) for i in squares]
+    if isinstance(reference, EagerReference) and reference.reads_its_arguments:
+        tied += _rows_with_integers(shapes, integers, {*named, *fixed})
     finder = Finder(reference.argument_names(len(examples)), shapes, cost, loops=not reference.is_traced)
     return finder.find(named, fixed, tied, [] if integers.partitions else _batches_of_one(examples, {*named, *fixed}))
+
+
+def _rows_with_integers(shapes: Shapes, integers: Integers, settled: Collection[Axis]) -> list[Group]:
+    """The first axes that are as long as an integer argument's, as those of tokens and of their experts are.
+
+    A reference that picks its rows by values may take unequal ones in a trial, and fail on other values.
+    """
+    leading = [i for i, shape in enumerate(shapes) if shape and (i, 0) not in settled]
+    lengths = {shapes[i][0] for i in leading if i in integers.arguments}
+    return [tuple((i, 0) for i in leading if shapes[i][0] == length) for length in lengths]
 
 
 def _has_equal_halves(example: Any) -> bool:

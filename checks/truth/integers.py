@@ -16,6 +16,7 @@ from checks.program.step import Tag
 from checks.program.survey import Survey
 
 _LARGEST_AXIS_NUMBER = 4  # a plain integer up to this is more likely an axis, or a count of groups, than a size
+_MOST_CHOICES, _ROWS_FOR_A_CHOICE = 8, 4  # with more in a row, or fewer rows, it is more likely a short sequence
 
 
 @dataclasses.dataclass
@@ -173,6 +174,11 @@ def _may_be_lengths(x: np.ndarray) -> bool:
 def has_distinct_rows(x: np.ndarray) -> bool:
     """Whether no row holds a number twice, as among the experts that a token is sent to."""
     return x.ndim > 1 and x.shape[-1] > 1 and bool(np.diff(np.sort(x), axis=-1).all())
+
+
+def are_choices(x: np.ndarray) -> bool:
+    """Whether each of many rows picks a few things. Kernels are often told that number apart, as `top_k`."""
+    return has_distinct_rows(x) and x.shape[-1] <= min(_MOST_CHOICES, x[..., 0].size // _ROWS_FOR_A_CHOICE)
 
 
 def _are_offsets(x: np.ndarray) -> bool:

@@ -113,3 +113,39 @@ def test_a_backward_pass_that_crashes_is_no_gap(torch):
     assert kinds(checks.verify(Doubled.apply, lambda x: 2 * x, torch.randn(4, 8), cases="example").failures) == {
         "raised"
     }
+
+
+def routed(torch):
+    def experts(x, weights, chosen):
+        found = torch.zeros_like(x)
+        for expert, weight in enumerate(weights):
+            (tokens,) = torch.where(chosen == expert)
+            found = found.index_add(0, tokens, x[tokens] * weight)
+        return found
+
+    return experts, torch.randn(40, 16), torch.randn(4, 16), torch.randint(4, (40,))
+
+
+def test_tokens_and_their_experts_stay_equally_many(torch):
+    reference, *examples = routed(torch)
+
+    def kernel(x, weights, chosen):
+        return x * (weights[chosen.clamp(max=len(weights) - 1)] * (chosen < len(weights))[:, None])
+
+    report = checks.verify(kernel, reference, *examples, order=0, effort="quick")
+    assert report.ok and len(report.coverage.sizes["x[0]"]) > 1 and not report.coverage.outside
+
+
+def test_a_shape_whose_integers_the_reference_refuses_never_reaches_the_kernel(torch):
+    reference, x, weights, chosen = routed(torch)
+    named = checks.arg(x, "N D"), weights, checks.arg(chosen, "M")
+    report = checks.verify(reference, reference, *named, order=0, effort="quick")
+    assert report.ok and report.coverage.outside
+
+
+def test_the_number_of_choices_in_a_row_stays(torch):
+    reference = lambda x, table, chosen, gates: x * (table[chosen] * gates[..., None]).sum(1)
+    top_2 = lambda x, table, chosen, gates: reference(x, table, chosen.reshape(-1, 2), gates.reshape(-1, 2))
+    gates, chosen = torch.randn(40, 6).topk(2)
+    report = checks.verify(top_2, reference, torch.randn(40, 16), torch.randn(6, 16), chosen, gates, order=0)
+    assert report.ok and "chosen[1]" in report.coverage.fixed and "chosen" not in report.coverage.fixed
