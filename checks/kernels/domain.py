@@ -19,7 +19,7 @@ from checks.frameworks.backend import HOST, Backend
 from checks.judge import slices
 from checks.judge.judgement import Judgement
 from checks.judge.marks import Mark
-from checks.program.step import Tag
+from checks.program.step import StepKind, Tag
 from checks.truth.expected import Expected
 
 _LEAST_STAND_IN = 1e9  # for an infinity. It is a power of ten, or the largest number of its format.
@@ -40,13 +40,14 @@ def require_inside(value: Expected) -> None:
     part = value if value.backend is HOST else slices.first(value, even_of_a_mean=True)
     if part.backend.run(_makes_nan, None, part.case.arrays, part.truth):
         raise OutsideDomain(f"{the_reference(value.reference.name)} gives NaN for finite inputs.")
-    may_explode = value.survey.scans or Tag.FACTORISES in value.survey.tags
+    survey = value.survey
+    may_explode = survey.scans or Tag.FACTORISES in survey.tags or StepKind.PRODUCT in survey.kinds
     if may_explode and value.case.name != EXAMPLE and not value.case.extreme and _has_exploded(part):
         raise OutsideDomain(f"{the_reference(value.reference.name)} grows beyond what its dtype holds on these inputs.")
 
 
 def _has_exploded(value: Expected) -> bool:
-    """Whether a recurrence or a solver overflows, where the order of steps decides between infinity and NaN."""
+    """Whether a result overflows. In a long sum, the order of the steps then decides between infinity and NaN."""
     with value.backend.scope():
         sizes = [
             (abs(y), Format.of(like.dtype)) for y, like in zip(value.truth, value.like, strict=True) if is_floating(y)

@@ -57,6 +57,7 @@ class Tag(enum.Enum):
     MAXIMUM = enum.auto()  # of a row
     SUMS_INSIDE = enum.auto()  # it is no plain sum, but has one among its parts
     SORTS = enum.auto()
+    ANY_ORDER_OF_TIES = enum.auto()  # its library promises none
     FACTORISES = enum.auto()  # its error follows the norm of a whole matrix
 
     # Its rounding.

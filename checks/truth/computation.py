@@ -64,6 +64,7 @@ class Computation:
         return Rules(
             self.precision,
             either_way=not spec.declared or spec.outputs.quantised,
+            breaks_exact_ties=not spec.declared and not self.reference.is_differentiated(self.quantity),
             gates=has_gates,
             elementwise=self.elementwise,
             slices=self.slices,

@@ -44,6 +44,7 @@ class Rules:
 
     precision: Precision
     either_way: bool = False  # fall on either side of a threshold that a rounded number is within its wobble of
+    breaks_exact_ties: bool = False  # pick any of several equal arguments. A derivative has its subgradients instead.
     gates: bool = False  # compute a gate with an absolute error, which whatever multiplies it then scales
     elementwise: bool = False  # all elements share their noise, so a number's wobble does not depend on where it stands
     slices: float = 1  # a kernel sums over a batch that is this many times as long as the one at hand

@@ -22,7 +22,7 @@ from checks.truth.dimensions import ANY_SIZE, PAST_A_CHUNK, Axis, Dimensions, Fi
 from checks.truth.eager import TOO_COSTLY, EagerReference
 from checks.truth.expected import Expected
 from checks.truth.integers import Integers, are_choices, integers_of
-from checks.truth.modest import with_modest_dimensions
+from checks.truth.modest import with_modest_dimensions, without_unread_entries
 from checks.truth.parts import Count, count_of, even_parts
 from checks.truth.reference import Reference
 from refops.toolkit import Arg
@@ -46,7 +46,7 @@ def inferred(
     names, shapes = reference.argument_names(len(examples)), tuple(tuple(x.shape) for x in examples)
     stored = tuple(call.slots) if call else ()
     plain = [leaf.value for leaf in call.leaves if leaf.role is Role.SETTING] if call else []
-    integers = integers_of(examples, domains, stored, plain, survey)
+    integers = integers_of(examples, domains, stored, plain, survey, bool(call and call.written))
     domains = {**dict.fromkeys(integers.floats, Domain(fixed=True, declared=True)), **domains}
     if isinstance(reference, EagerReference) and integers.partitions:
         reference.stand_in = functools.partial(even_parts, reference.stand_in, examples, integers)
@@ -86,6 +86,7 @@ def inferred(
     if _mixes_a_sequence(spec, survey):
         spec = _along_a_sequence(spec)
     spec = with_modest_dimensions(spec, survey, reference.outputs(examples))
+    spec = without_unread_entries(spec, reference, examples)
     return count.varied_in(spec) if partitions else spec
 
 

@@ -38,9 +38,13 @@ def integers_of(
     stored: Collection[int],
     plain: Sequence[Any],
     survey: Survey,
+    writes: bool,
 ) -> Integers:
-    """`plain` are the call's Python values. One that is a size, such as `num_channels`, holds that size."""
-    reader = _Reader(examples, domains, stored, plain, survey)
+    """`plain` are the call's Python values. One that is a size, such as `num_channels`, holds that size.
+
+    If the reference `writes` to an argument, distinct integers may be the places that it writes.
+    """
+    reader = _Reader(examples, domains, stored, plain, survey, writes)
     for position in reader.arrays:
         reader.read(position)
     for position, length in survey.indices:
@@ -60,8 +64,10 @@ class _Reader:
         stored: Collection[int],
         plain: Sequence[Any],
         survey: Survey,
+        writes: bool,
     ) -> None:
-        self._domains, self._survey = domains, survey
+        self._domains, self._survey, self._writes = domains, survey, writes
+        self._scatters = writes or Tag.SCATTERS in survey.tags
         self._sizes = {n for x in examples for n in x.shape}
         self._sizes_of_floats = {n for x in examples if is_floating(x) for n in x.shape}
         self._numbers = [x for x in plain if type(x) is int and x > _LARGEST_AXIS_NUMBER]
@@ -87,7 +93,7 @@ class _Reader:
         elif self._are_positions(x) and table in (None, *self._sizes) and Tag.SCATTERS not in self._survey.tags:
             self.found.meanings[position] = Meaning.POSITIONS
             self.found.pointers[position] = {table} if table else set()
-        elif table is None and _may_be_lengths(x) and top in self._sizes_of_floats:
+        elif table is None and self._may_be_lengths(x) and top in self._sizes_of_floats:
             self.found.meanings[position] = Meaning.LENGTHS
             self.found.pointers[position] = {top}
         else:
@@ -101,6 +107,12 @@ class _Reader:
         else:
             self.found.kept.update([len(self.arrays[position]), len(parts), total])
 
+    def _may_be_lengths(self, x: np.ndarray) -> bool:
+        """Numbers that only rise are more likely the ends of groups. Shortened, distinct places would meet."""
+        if x.ndim != 1 or not x.size or x.min() < 1 or (self._writes and len(np.unique(x)) == x.size):
+            return False
+        return x.min() == x.max() or bool((np.diff(x.astype(int)) < 0).any())
+
     def _are_positions(self, x: np.ndarray) -> bool:
         """Each row counts up by one along an axis of the floating arguments, from the same start."""
         if not x.size or not x.ndim or x.shape[-1] < 2 or x.shape[-1] not in self._sizes_of_floats:
@@ -111,7 +123,7 @@ class _Reader:
         x, found = self.arrays[position], self.found
         top = int(x.max(initial=0))
         indexed = {table} if table and table in self._sizes else {n for n in self._sizes if n > top}
-        is_repeatable = _is_repeatable(x, Tag.SCATTERS in self._survey.tags)
+        is_repeatable = _is_repeatable(x, self._scatters)
         if is_repeatable or self._domains.get(position, Domain()).declared:
             found.pointers[position] = indexed - set(x.shape) or indexed
         else:
@@ -122,7 +134,7 @@ class _Reader:
                 found.meanings[position] = Meaning.ORDER
         elif table and table in self._sizes:
             found.meanings[position], found.pointers[position] = Meaning.IDS, {table}
-        elif table is None and _may_be_lengths(x):
+        elif table is None and self._may_be_lengths(x):
             found.meanings[position] = Meaning.LENGTHS
         elif is_repeatable and not has_distinct_rows(x):
             found.meanings[position] = Meaning.NUMBERS
@@ -162,13 +174,6 @@ def _has_whole_numbers(x: Any) -> bool:
 def _is_a_mask(x: np.ndarray) -> bool:
     """A vector of ones alone may as well be lengths."""
     return set(np.unique(x)) == {0, 1} or (x.ndim > 1 and set(np.unique(x)) == {1})
-
-
-def _may_be_lengths(x: np.ndarray) -> bool:
-    """Numbers that only rise are more likely the ends of groups."""
-    if x.ndim != 1 or not x.size or x.min() < 1:
-        return False
-    return x.min() == x.max() or bool((np.diff(x.astype(int)) < 0).any())
 
 
 def has_distinct_rows(x: np.ndarray) -> bool:

@@ -8,10 +8,17 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from checks.core.case import GIVEN, Case
+from checks.core.errors import UsageError
 from checks.core.spec import Spec
 from checks.program.step import StepKind
 from checks.program.survey import Survey
 from checks.truth.dimensions import ANY_SIZE, PAST_A_CHUNK, PAST_A_TILE
+from checks.truth.expected import Expected
+from checks.truth.reading import cut_or_repeated
+from checks.truth.reference import Reference
 
 SMALL = 16  # up to this size, a dimension may be a filter's width, a state or a number of heads
 _COORDINATES = 4  # the same for the rows of a matrix, which may as well be short
@@ -49,3 +56,26 @@ def _limit(spec: Spec, name: str, survey: Survey, outputs: Sequence[Any]) -> int
     if name in main[1:-1] and not is_the_length and name not in spec.along:  # heads, or channels
         return max(_GROWTH * size, PAST_A_CHUNK)
     return None
+
+
+def without_unread_entries(spec: Spec, reference: Reference, examples: Sequence[Any]) -> Spec:
+    """A short dimension keeps its size if the reference would pass over a further entry, as over a third coordinate."""
+    floats = {name for arg in spec.arg_list if arg.floating for name in arg.dims.split()[-1:]}
+    integers = {name for arg in spec.arg_list if not arg.floating for name in arg.dims.split()}
+    short = [name for name in spec.modest if name in floats - integers and spec.sizes[name] <= SMALL]
+    unread = [name for name in short if _passes_over_an_entry(spec, name, reference, examples)]
+    kept = {name: range(spec.sizes[name], spec.sizes[name] + 1) for name in unread}
+    return dataclasses.replace(spec, allowed={**spec.allowed, **kept})
+
+
+def _passes_over_an_entry(spec: Spec, name: str, reference: Reference, examples: Sequence[Any]) -> bool:
+    varying = {*spec.batch, *spec.along, *spec.others} - spec.shared.keys()
+    small = {own: min(spec.sizes[own], SMALL) for own in varying}
+    truths = []
+    for shapes in (spec.shapes(small), spec.shapes(small | {name: spec.sizes[name] + 1})):
+        arrays = tuple(map(cut_or_repeated, examples, shapes))
+        try:
+            truths.append(Expected(reference, Case(GIVEN, arrays)).truth)
+        except UsageError:  # cut, the examples are no longer valid
+            return False
+    return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(*truths, strict=True))

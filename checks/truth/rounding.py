@@ -22,6 +22,7 @@ from checks.truth.variants import Variant, as_flash_attention
 
 _TURN_STRIDE = 7919  # how far the noise moves on at each turn of a loop on a device: a prime, longer than most states
 _REACH = 2  # a threshold within this many times a draw's departure counts as crossed
+_APART = 2.0**-48  # a relative move that breaks a tie in float64, and changes no other order
 
 
 class InFloat64(Interpreter[Draws]):
@@ -94,7 +95,9 @@ class InFloat64(Interpreter[Draws]):
     def _whole(self, step: Step, inputs: list[Draws]) -> list[Draws]:
         exact, varying = all(x.exact for x in inputs), any(x.varying for x in inputs)
         if step.kind is StepKind.EXACT:
-            return [Draws(y, exact, varying) for y in self._picked(step, inputs, exact)]
+            has_one_order = Tag.ANY_ORDER_OF_TIES not in step.tags or not self._rules.breaks_exact_ties
+            found = self._picked(step, inputs, exact)
+            return [Draws(y, exact and (has_one_order or is_floating(y)), varying) for y in found]
         if step.kind in (StepKind.COMPARISON, StepKind.JUMP):
             return [Draws(y, exact, varying) for y in self._decided(step, inputs, exact)]
         if step.kind is StepKind.CAST and self._is_lossless(step, exact):
@@ -207,6 +210,11 @@ class Rounding(InFloat64):
     def _picked(self, step: Step, inputs: list[Draws], exact: bool) -> list[Stack]:
         """The positions that a sort returns stay the truth's, like the outcome of any comparison."""
         results = self._run(step, inputs)
+        if Tag.ANY_ORDER_OF_TIES in step.tags and (self._may_fall_either_way(exact) or self._rules.breaks_exact_ties):
+            x = inputs[0].stack
+            apart = self._nudge(x, _APART, _APART * finite_part(self._xp, abs(x[:1])) + FLOAT32.subnormal**2)
+            others = step.run_wide([apart, *(own.stack for own in inputs[1:])], self._xp)
+            return [y if is_floating(y) else other for y, other in zip(results, others, strict=True)]
         if self._may_fall_either_way(exact):
             return results
         return [y if is_floating(y) else y[:1] for y in results]

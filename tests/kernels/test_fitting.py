@@ -149,3 +149,46 @@ def test_the_number_of_choices_in_a_row_stays(torch):
     gates, chosen = torch.randn(40, 6).topk(2)
     report = checks.verify(top_2, reference, torch.randn(40, 16), torch.randn(6, 16), chosen, gates, order=0)
     assert report.ok and "chosen[1]" in report.coverage.fixed and "chosen" not in report.coverage.fixed
+
+
+def test_the_slots_that_a_cache_is_written_at_stay_distinct(torch):
+    def reference(x, cache, slots):
+        cache[slots // cache.shape[1], slots % cache.shape[1]] = x
+
+    def last_first(x, cache, slots, shift=0):
+        reference(x.flip(0), cache, slots.flip(0) ^ shift)
+
+    examples = torch.randn(20, 8), torch.randn(8, 16, 8), 1 + torch.randperm(127)[:20]
+    assert checks.verify(last_first, reference, *examples, order=0).ok
+    assert not checks.verify(lambda *xs: last_first(*xs, 1), reference, *examples, order=0).ok
+
+
+def test_coefficients_of_which_the_reference_reads_three_stay_three(torch):
+    reference = lambda x, c: (c[2] * x + c[1]) * x + c[0]
+    kernel = lambda x, c: sum(own * x**power for power, own in enumerate(c))
+    examples, options = (torch.randn(8, 64), torch.randn(3)), {"order": 0, "skip": ["extreme", "nan"]}
+    assert checks.verify(kernel, reference, *examples, **options).coverage.sizes["c[0]"] == (3,)
+    assert len(checks.verify(kernel, kernel, *examples, **options).coverage.sizes["c[0]"]) > 1
+
+
+@pytest.mark.parametrize("rows", [16, 4096])
+def test_the_largest_few_may_come_in_any_order_of_ties_but_must_be_the_largest(torch, rows):
+    def last_first(x, skipped=0):
+        values, places = x.flip(-1).sort(descending=True, stable=True)
+        return values[:, :2], x.shape[1] - 1 - places[:, [0, 1 + skipped]]
+
+    options = {"cases": ["random", "ties", "zeros.all", "constant"], "shapes": (rows, 16), "order": 0}
+    run = lambda kernel: checks.verify(kernel, lambda x: x.topk(2), torch.randn(16, 16).bfloat16(), **options)
+    assert run(last_first).ok and not run(lambda x: last_first(x, 1)).ok
+
+
+def test_a_product_that_overflows_float16_is_outside_but_a_factor_that_overflows_is_a_fault(torch):
+    reference = lambda x, w: (x.float() @ w.float()).half()
+    gives_nan = lambda x, w: reference(x, w).nan_to_num(posinf=torch.nan)
+    examples, options = (torch.randn(8, 64).half(), torch.randn(64, 16).half()), {"order": 0}
+    report = checks.verify(gives_nan, reference, *examples, cases=["random", "large.300"], **options)
+    assert report.ok and list(report.coverage.outside) == ["large.300"]
+    scaled_first = lambda x, w: reference(x * 1024, w / 1024)
+    assert "large.30" in {
+        r.case for r in checks.verify(scaled_first, reference, *examples, cases="large", **options).failures
+    }

@@ -61,6 +61,7 @@ _TAGS = by_name(
         Tag.SUMS_INSIDE: """native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
             cudnn_batch_norm_backward _fused_rms_norm_backward convolution_backward _embedding_bag_backward""",
         Tag.SORTS: "sort topk",
+        Tag.ANY_ORDER_OF_TIES: "topk",
         Tag.FACTORISES: "cholesky cholesky_solve cholesky_inverse triangular_solve",
         Tag.TAKES_FLOAT8: "_scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2",
         Tag.ARRANGES: f"{_ARRANGING} _to_copy copy lift_fresh",
