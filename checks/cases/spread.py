@@ -14,6 +14,7 @@ from refops.toolkit import widen
 _MOST_SAMPLED = 2**12  # elements of an example, which give its quantiles closely enough
 _BY_CHANCE = 3  # standard errors by which the mean of normal numbers may miss 0, and their spread 1
 _MEAN, _LOG_OF_THE_SPREAD = 1 / 4, 1 / 2  # and by how much more they may, and still be near enough
+_FEWEST_OF_ONE_SIGN = 8  # so many normal numbers share their sign less than 1 time in 100
 _MOST_COEFFICIENTS, _JITTER = 4, 0.02  # of a recursive filter, and the share by which each is moved
 _OF_ROWS = (Structure.UNIT_ROWS, Structure.PROBABILITIES)
 
@@ -40,7 +41,9 @@ class Spread:
         if len(np.unique(sample)) <= 2:
             return None
         slack = _BY_CHANCE / math.sqrt(len(sample))
-        if abs(sample.mean()) < _MEAN + slack and abs(math.log(sample.std() or 1)) < _LOG_OF_THE_SPREAD + slack:
+        has_one_sign = len(sample) >= _FEWEST_OF_ONE_SIGN and sample[0] * sample[-1] >= 0
+        is_centred = abs(sample.mean()) < _MEAN + slack and not has_one_sign
+        if is_centred and abs(math.log(sample.std() or 1)) < _LOG_OF_THE_SPREAD + slack:
             return None
         structures = [own for own in _OF_ROWS if isinstance(example, np.ndarray) and has_structure(example, own)]
         most = 1 if is_recurrent and sample[0] >= 0 and sample[-1] <= 1 else math.inf

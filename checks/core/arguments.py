@@ -43,7 +43,7 @@ def checked_seed(seed: int) -> int:
     return int(seed)
 
 
-def as_arrays(given: Iterable[Any]) -> tuple[Any, ...]:
+def as_arrays(given: Iterable[Any], may_be_integers: bool = False) -> tuple[Any, ...]:
     """Arrays of NumPy or JAX. Python floats take the dtype of the first floating array."""
     given = list(given)
     for x in given:
@@ -51,7 +51,7 @@ def as_arrays(given: Iterable[Any]) -> tuple[Any, ...]:
             raise UsageError(f"Arguments must be arrays, not {type(x).__name__}. Bind anything else with a lambda.")
     like = next((x.dtype for x in given if is_array(x) and is_floating(x)), "float32")
     arrays = tuple(x if is_array(x) else np.asarray(x, like if type(x) is float else None) for x in given)
-    if arrays and not any(map(is_floating, arrays)):
+    if arrays and not may_be_integers and not any(map(is_floating, arrays)):
         raise UsageError("No argument is a floating-point array. Convert the data to float32 or another float dtype.")
     return arrays
 

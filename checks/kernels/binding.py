@@ -110,7 +110,8 @@ def binding_of(kernel: Any, reference: Any, given: Given, framework: str, device
     own_call, stored = call, list[Pair]()
     if kernel is not None and not op and given.shares_parameters:
         call, own_call, stored = _with_modules(kernel, reference, call, framework, arrays, given, device)
-    examples = as_arrays(_kept(x, device) if is_array(x) else x for x in (*arrays, *(own.value for own, _ in stored)))
+    kept = (_kept(x, device) if is_array(x) else x for x in (*arrays, *(own.value for own, _ in stored)))
+    examples = as_arrays(kept, may_be_integers=kernel is not None and not op)
     examples = _in_the_kernels_dtypes(examples, stored)
     wanted, constants = tuple(i for i, x in enumerate(arrays) if adapter(framework).wants_gradient(x)), list[int]()
     if op:

@@ -21,6 +21,7 @@ from checks.judge.judgement import Judgement
 from checks.judge.marks import Mark
 from checks.program.step import StepKind, Tag
 from checks.truth.expected import Expected
+from checks.truth.variants import nan_as_the_least
 
 _LEAST_STAND_IN = 1e9  # for an infinity. It is a power of ten, or the largest number of its format.
 Domains = Mapping[int, Domain]
@@ -38,12 +39,21 @@ def require_inside(value: Expected) -> None:
     if value.spec.declared:
         return
     part = value if value.backend is HOST else slices.first(value, even_of_a_mean=True)
-    if part.backend.run(_makes_nan, None, part.case.arrays, part.truth):
+    if part.backend.run(_makes_nan, None, part.case.arrays, part.truth) or _picks_by_nan(part):
         raise OutsideDomain(f"{the_reference(value.reference.name)} gives NaN for finite inputs.")
     survey = value.survey
     may_explode = survey.scans or Tag.FACTORISES in survey.tags or StepKind.PRODUCT in survey.kinds
     if may_explode and value.case.name != EXAMPLE and not value.case.extreme and _has_exploded(part):
         raise OutsideDomain(f"{the_reference(value.reference.name)} grows beyond what its dtype holds on these inputs.")
+
+
+def _picks_by_nan(value: Expected) -> bool:
+    """Whether a NaN that it has made itself decides the positions that it returns, in which no NaN can show."""
+    if value.backend is not HOST or value.case.name == EXAMPLE or any(map(is_floating, value.like)):
+        return False
+    if not all(np.isfinite(x).all() for x in value.wide.arrays):
+        return False
+    return not all(map(np.array_equal, value.truth, value.as_variant(nan_as_the_least)))
 
 
 def _has_exploded(value: Expected) -> bool:

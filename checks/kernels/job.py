@@ -90,7 +90,7 @@ class Job:
 
     @functools.cached_property
     def topic(self) -> Topic:
-        dtype = self.dtype or next(x.dtype.name for x in self.examples if is_floating(x))
+        dtype = self.dtype or next((x for x in self.examples if is_floating(x)), self.examples[0]).dtype.name
         subject = self.kernel if isinstance(self.kernel, str) else self.framework
         names = self.title or Topic(self.truth.name, subject, dtype)
         return Topic(names.op, names.subject, dtype, {**self.truth.params, **self.chosen}, self._kernels_name())

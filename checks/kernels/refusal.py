@@ -19,6 +19,7 @@ _KERNEL_LIBRARIES = ("jax.experimental.pallas.ops.",)
 _LACKING = ("not implemented", "not support", "unsupported", "not differentiable", "no backward", "inference only")
 # A rule that exists and is broken: it gives an op a dtype that the op does not take, or does not compile here.
 _BROKEN_RULE = ("not implemented for '", "translation rule", "unsupported operand")
+_NOT_IN_FLOAT8 = ("not implemented for 'float8",)  # PyTorch has no arithmetic in it, not even to add two gradients
 _SPENT = ("modified by an inplace operation", "backward through the graph a second time")
 
 
@@ -47,6 +48,8 @@ def _is_meant(error: BaseException) -> bool:
 
 def says_no_derivative(error: BaseException) -> bool:
     """Of an error in a derivative: whether it is the library's word that it has none, and no accident."""
+    if mentions(error, _NOT_IN_FLOAT8):
+        return True
     if is_a_device_error(error) or mentions(error, _BROKEN_RULE):
         return False
     return isinstance(error, RuntimeError | ValueError | AssertionError) and mentions(error, _LACKING)

@@ -7,6 +7,7 @@ truth is computed again to see whether a kernel has taken them.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -134,6 +135,13 @@ def reduced_products(format: Format, truncates: bool, backend: Backend, step: St
     if step.kind is StepKind.PRODUCT:
         stacks = [shortened(x) if is_floating(x) and not xp.iscomplexobj(x) else x for x in stacks]
     return step.run_wide(stacks, xp)
+
+
+def nan_as_the_least(backend: Backend, step: Step, stacks: list[Stack]) -> list[Stack]:
+    """A step that finds positions, such as that of a maximum, no longer takes NaN for the largest number."""
+    if step.kind is StepKind.EXACT and not all(map(is_floating, step.outputs)):
+        stacks = [backend.xp.where(x != x, -math.inf, x) if is_floating(x) else x for x in stacks]
+    return step.run_wide(stacks, backend.xp)
 
 
 def truncated_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -192,3 +192,32 @@ def test_a_product_that_overflows_float16_is_outside_but_a_factor_that_overflows
     assert "large.30" in {
         r.case for r in checks.verify(scaled_first, reference, *examples, cases="large", **options).failures
     }
+
+
+def test_a_row_that_is_written_keeps_the_shape_of_its_place(torch):
+    def reference(x, places, table):
+        table[places] = x
+
+    report = checks.verify(
+        reference, reference, torch.randn(6, 4, 32), torch.randperm(20)[:6], torch.zeros(20, 4, 32), order=0
+    )
+    assert report.ok and not report.coverage.outside and "table[2]" not in report.coverage.sizes
+
+
+def test_a_nan_that_the_reference_makes_and_hides_in_a_position_is_outside_its_domain(torch):
+    reference = lambda x: x.log().argmax(-1)
+    run = lambda kernel: checks.verify(kernel, reference, torch.rand(8, 40), skip="nan", effort="quick")
+    assert run(lambda x: x.argmax(-1)).ok and not run(lambda x: x[:, :128].argmax(-1)).ok
+
+
+def test_a_kernel_may_take_integers_alone(torch):
+    reference, ids = lambda ids: ids.cumsum(-1), torch.randint(9, (8, 40))
+    assert checks.verify(lambda ids: ids.flip(0).cumsum(-1).flip(0), reference, ids).ok
+    in_blocks = lambda ids: torch.cat([block.cumsum(-1) for block in ids.split(64, -1)], -1)
+    assert [r.reach for r in checks.verify(in_blocks, reference, ids).failures] == ["ordinary"]
+
+
+def test_a_float8_gradient_that_pytorch_cannot_add_up_is_a_gap(torch):
+    x = torch.randn(8, 16).to(torch.float8_e4m3fn)
+    report = checks.verify(lambda x: x.float() + x.float(), lambda x: 2 * x.float(), x, cases=["example", "random"])
+    assert report.ok and not report.coverage.gradients

@@ -87,6 +87,7 @@ def _meta(func: Any, args: Any, kwargs: Any) -> Any:
             _shapes_of_results.clear()
         args, kwargs = mapped(args, kwargs, _as_meta)
         try:
+            ops.require_values_that_fit(func, args)
             _shapes_of_results[key] = func(*args, **kwargs)
         except NotImplementedError as error:
             raise NeedsValues from error

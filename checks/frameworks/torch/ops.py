@@ -365,6 +365,13 @@ def _indices_of(name: str, args: Any) -> list[tuple[torch.Tensor, int]]:
     return []
 
 
+def require_values_that_fit(func: Any, args: Any) -> None:
+    """On tensors without memory, PyTorch would write values of any shape to the places that are indexed."""
+    if plain_name(func) == "index_put" and all(x is None or x.dtype not in (torch.bool, torch.uint8) for x in args[1]):
+        places = torch.ops.aten.index(args[0], args[1])
+        args[2].expand((1,) * args[2].ndim + places.shape)
+
+
 def require_indices_inside(func: Any, args: Any) -> None:
     """Raises as the CPU does. A GPU would assert, after which the process could never use it again."""
     if plain_name(func) in _LOSSES_OF_LABELS.split():  # an ignored label may lie anywhere
