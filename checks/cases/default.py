@@ -82,7 +82,9 @@ class DefaultPlan:
             yield from self._at(self._new(self._further(len(seen)), seen))
         calls = list(plan.by_call(many_rows=next((own.shapes for own in ragged), None)))
         frozen = [entry for entry in calls if "frozen" in families_of(entry.name)]
-        yield from (entry for entry in calls if not (self._is_slow and entry in frozen[_MOST_OF_A_KIND:]))
+        for entry in calls:
+            if not (self._is_slow and entry in frozen[_MOST_OF_A_KIND:]):
+                yield dataclasses.replace(entry, is_minor=entry in frozen)
         yield from edges
         if not scope.pinned and scope.effort is not Effort.QUICK:
             yield from self._at(self._new(self._shapes.empty(), seen))
@@ -132,7 +134,9 @@ class DefaultPlan:
                 own.family == "huge" and not self._is_slow and not self._shapes.is_slow(own)
             ):  # its second tries the accumulator
                 count = max(count, len(_OF_ONE_SIGN) + own.is_along)
-            yield from (self.plan.at_size(own, recipe) for recipe in recipes[:count])
+            for number, recipe in enumerate(recipes[:count]):
+                is_minor = number > 0 and own.family in ("tiled", "powers")
+                yield dataclasses.replace(self.plan.at_size(own, recipe), is_minor=is_minor)
 
     def _recipes_at(self, own: Variation) -> Sequence[str]:
         """Where the examples are not like noise, a kernel may take only values like theirs. So these come first."""

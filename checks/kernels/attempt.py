@@ -48,10 +48,6 @@ class Attempt:
         pairs = zip(self.arrays, self.judgement.expected.like, strict=True)
         return all(x is None or is_floating(x) == is_floating(y) for x, y in pairs)
 
-    @property
-    def has_a_fault_of_form(self) -> bool:
-        return any(fault.verdict.is_fault for fault in self.faults)
-
     def is_news(self, seen: Observation) -> bool:
         """Whether something seen in another quantity or mode of the same case is not just this again."""
         return all((seen.kind, seen.symptom) != (fault.kind, fault.symptom) for fault in self.faults)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from checks.core.call import Role
-from checks.core.case import EXAMPLE, PLAIN, SHAPE_FAMILIES, Case, reach_of
+from checks.core.case import EXAMPLE, LAST_ROWS, PLAIN, SHAPE_FAMILIES, Case, reach_of
 from checks.core.devices import is_gpu
 from checks.core.errors import TooLarge, Unsupported, UsageError, first_line, is_out_of_memory
 from checks.core.result import FATAL, REFUSED, TOO_LARGE, Observation, Result, between
@@ -175,7 +175,10 @@ class Checker:
         for attempt in values.values():
             require_no_stand_in(attempt.judgement)
         yield from self._conclude(values, {})
-        yield from self._in_mode(values, Mode.INFERENCE)
+        if value.case.name != LAST_ROWS:
+            yield from self._in_mode(values, Mode.INFERENCE)
+        elif any(attempt.judgement.verdict is Verdict.FAIL for attempt in values.values()):
+            return  # its offsets wrap, and a further run could kill the device
         yield from self._in_mode(values, Mode.POISONED)
         devices, in_training = [device for device in values if values[device].has_derivatives], set[str]()
         for quantity in self.derivatives(value):
@@ -262,7 +265,9 @@ class Checker:
             follows_its_value = device in values and values[device].judgement.verdict is Verdict.FAIL
             if numbers and numbers.verdict is Verdict.FAIL and self._explains and not follows_its_value:
                 found.append(self._explainer.explained(self.subjects[device], attempt, numbers))
-            elif numbers and (numbers.verdict is not Verdict.PASS or not attempt.has_a_fault_of_form):
+            elif numbers and numbers.verdict is Verdict.PASS and any(seen.verdict.is_fault for seen in found):
+                found[0] = found[0].but(accuracy=numbers.accuracy)  # the numbers are right, but the check has failed
+            elif numbers:
                 found.append(numbers)
             for position, gradient in zip(expected.positions, attempt.arrays, strict=False):
                 if gradient is None and self.job.call.arrays[position].role is not Role.FIXED:

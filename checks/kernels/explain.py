@@ -26,6 +26,7 @@ from checks.report.findings import trigger_of
 _SHRINKING_TRIALS, _TRIALS_IF_EACH_COMPILES, _TRIALS_ON_A_GPU = 40, 8, 3
 _MENDED = 1 / 4  # of the error may be left when its cause has been taken away
 _ONE_ROUNDING = 1 / 2  # units, which are left in any case
+_MOST_TURNS = 2**11  # of a loop in Python. With more, each further run to find a cause would take seconds.
 _MOST_TESTED = 3  # failures of one kind for which a cause is looked for, until one has been found
 
 
@@ -99,7 +100,8 @@ class Explainer:
         self._tested.append(kind)
         units = attempt.judgement.units if attempt.judgement.worst is Mark.INACCURATE else math.inf
         trials = _Trials(subject, attempt.asked.case, expected.quantity, units)
-        if cause := likely_cause(attempt.judgement, trials if subject.can_run_again else None):
+        is_slow = not expected.reference.is_traced and expected.survey.turns > _MOST_TURNS
+        if cause := likely_cause(attempt.judgement, trials if subject.can_run_again and not is_slow else None):
             self._explained.add(kind)
         return seen.but(
             cause=cause, evidence=self._smallest(trials, attempt, kind._replace(trigger="")) or seen.evidence

@@ -115,7 +115,7 @@ class _Roots:
             root = next((own for own in alike if own and not _is_far_worse(root, own)), root)
         if trigger_of(root.case) in ("size", "precision") and not blames_precision(root):  # or the size without them
             root = self._by_sizes.get((*key, *root.sizes.items()), root)
-        if "offset" in families_of(root.case):  # a stride that is ignored is so at any address
+        if "offset" in families_of(root.case) or root.case.startswith("twice+strided"):  # a stride is ignored anywhere
             other = self._by_layout.get(key, root)
             root = other if root.kind in OF_THE_NUMBERS or other.message.startswith(root.message) else root
         for usual in (self._plain, self._examples):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from checks.core.case import EXAMPLE
 from checks.core.result import Result
-from checks.core.words import Quantity, Verdict
+from checks.core.words import Kind, Quantity, Verdict
 
 QUANTITIES: dict[str, str] = {
     Quantity.VALUE: "values",
@@ -23,7 +23,10 @@ def on_the_examples(results: Sequence[Result]) -> list[str]:
     parts = []
     for quantity, word in QUANTITIES.items():
         seen = [r for r in own if r.quantity == quantity]
-        if faults := [r for r in seen if r._is_fault]:
+        faults = [r for r in seen if r._is_fault]
+        if faults and all(r.kind == Kind.OVERWRITTEN for r in faults):
+            parts.append(f"{word} right, but FAIL ({_first_sentence(faults[0].message)})")
+        elif faults:
             worst = max(faults, key=lambda r: (r.verdict == Verdict.ERROR, r.wrong > 0 or r.error > 0))
             whose = f" of {worst.argument}" if worst.argument else ""
             parts.append(f"{worst.verdict.upper()} in {word}{whose} ({_first_sentence(worst.message)})")
@@ -40,9 +43,8 @@ def _first_sentence(message: str) -> str:
 
 def accuracy_of(results: Sequence[Result]) -> dict[str, float]:
     """On the examples, or without any on the plain case. Of several dtypes or devices, the worst counts."""
-    measured = [r for r in results if r.accuracy]
     found: dict[str, float] = {}
-    for result in [r for r in measured if r.case == EXAMPLE] or measured:
+    for result in [r for r in results if r.case == EXAMPLE] or results:
         for name, ratio in result.accuracy.items():
             found[name] = max(found.get(name, 0), ratio)
     return found

@@ -63,3 +63,19 @@ def test_accuracy_is_one_for_the_best_that_the_dtype_allows_and_more_for_anythin
     report.save(tmp_path / "report.json")
     again = load(tmp_path / "report.json")
     assert again.accuracy == pytest.approx(report.accuracy) and again.failures[0].reach == "example"
+
+
+def test_a_kernel_that_works_in_place_is_told_that_its_numbers_on_the_examples_are_right(torch):
+    kernel = lambda x: torch.where(x.mul_(2) > 0, x, 0)
+    report = checks.verify(kernel, lambda x: 2 * x, torch.rand(8, 64).bfloat16(), order=0, effort="quick")
+    assert str(report).startswith("kernel on your example: values right, but FAIL (The subject wrote to x")
+    assert report.accuracy == {"value": 1}
+
+
+def test_a_cotangents_ignored_strides_are_one_finding(torch):
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: 2 * x)
+        backward = staticmethod(lambda context, g: g * (2 if g.is_contiguous() else 3))
+
+    (finding,) = checks.verify(Doubled.apply, lambda x: 2 * x, torch.randn(8, 64)).failures
+    assert "strides" in finding.cause and "twice+strided" in finding.also
