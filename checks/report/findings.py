@@ -146,11 +146,11 @@ def _rank(result: Result) -> int:
 
 
 def _merged(group: list[Result]) -> Result:
-    """The examples stand for the group, or else the plain case, or else the simplest one with the commonest cause."""
+    """The examples stand for the group, or else the plain case, or else the first result with the commonest cause."""
     nearest = [r for r in group if _rank(r) == min(map(_rank, group))]
     values = [r for r in nearest if _is_value(r)] or nearest
     causes = collections.Counter(r.cause for r in values if r.cause)
-    first = values[0] if values[0].case == PLAIN else max(values, key=lambda r: (causes[r.cause], -r.case.count("+")))
+    first = values[0] if values[0].case == PLAIN else max(values, key=lambda r: causes[r.cause])
     others = [
         str(getattr(r, field))
         for field in ("device", "dtype", "quantity", "case", "module")
