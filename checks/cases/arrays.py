@@ -332,14 +332,10 @@ class Maker:
                 x for x, own in zip(arrays, args, strict=True) if own.dims.split() == [self._classes_of(i), *dims[-1:]]
             ]
             if tables and tables[0].size and arg.dims.split() == dims[:-1]:
-                table, rows = (
-                    widen(np.asarray(tables[0])),
-                    RowMaker(rng, (*arrays[i].shape, 1), (len(dims) - 1,), dtype),
-                )
-                lead, row = (
-                    math.log(len(table)) + confident(rows, np.asarray(True)),
-                    table[arrays[i].clip(0, len(table) - 1)],
-                )
+                table = widen(np.asarray(tables[0]))
+                rows = RowMaker(rng, (*arrays[i].shape, 1), (len(dims) - 1,), dtype)
+                lead = math.log(len(table)) + confident(rows, np.asarray(True))
+                row = table[arrays[i].clip(0, len(table) - 1)]
                 arrays[first] = lead * row / (row**2).sum(-1, keepdims=True).clip(SMALLEST)
 
     def _classes_of(self, i: int) -> str | None:

@@ -63,9 +63,7 @@ class Format:
     tiny: float  # the smallest normal number
     largest: float
     has_infinity: bool  # if not, overflow gives NaN
-    stated_error: float = (
-        0.0  # of one that a user declares as a number: the relative error that the code is meant to have
-    )
+    stated_error: float = 0.0  # of a precision that is declared as a number: the relative error that is meant
 
     @staticmethod
     @functools.cache

@@ -18,18 +18,8 @@ _FEW_ELEMENTS = 8  # so many can cross their tolerance by chance
 _CHOOSE_OPS = {"subject", "reference", "examples", "problem", "op", "params", "dtype", "thorough", "sweep", "shard"}
 _CHOOSE_DEVICES = {"device", "outputs"}
 _CHOOSE_QUANTITIES = {"order", "thorough", "sweep"}
-_CHOOSE_CASES = {
-    "case",
-    "skip",
-    "shapes",
-    "sizes",
-    "effort",
-    "budget",
-    "examples",
-    "dtype",
-    "device",
-    *_CHOOSE_QUANTITIES,
-}
+_CHOOSE_CASES = {"case", "skip", "shapes", "sizes", "effort", "budget", "examples", "dtype", "device"}
+_CHOOSE_CASES |= _CHOOSE_QUANTITIES
 _ALL_SETTINGS = _CHOOSE_OPS | _CHOOSE_DEVICES | _CHOOSE_CASES
 
 

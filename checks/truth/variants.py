@@ -19,9 +19,6 @@ from checks.program.step import Stack, Step, StepKind, Tag, aligned
 from checks.truth.draws import Draws, Nudges, finite_part
 from checks.truth.noise import DRAWS
 
-_LARGEST_SLIP = (
-    8  # of a weight, relative to it. Scores of 1e8 are rounded by several units, and it is their exponential.
-)
 _LONGEST_WAY = 12  # steps, views included, from the product that makes a softmax's cotangent to the sum over its row
 
 # Flash attention's order.
@@ -88,7 +85,7 @@ def _error_of_a_row(nudge: Nudges, total: Step, terms: Draws, trail: _Trail) -> 
     if trail.shift is None:
         return 0
     weights, shift = aligned([terms.stack[:1], finite_part(xp, abs(trail.shift))])
-    (size,) = total.run_wide([weights * xp.clip(eps * shift, 0, _LARGEST_SLIP)], xp)
+    (size,) = total.run_wide([weights * xp.clip(eps * shift, 0, 1)], xp)
     return finite_part(xp, size) * nudge.by_position(size.shape[1:])
 
 

@@ -126,3 +126,29 @@ def test_a_long_array_gets_the_same_noise_in_one_pass(shape):
     stack, noise = normal(*shape).astype(float), noise_for(Precision.of([normal(1)], [], None))
     written_out = stack * (1 + 1e-3 * noise.by_position(HOST, 777, shape[1:]))
     assert np.array_equal(noise.scaled_by_position(HOST, 777, stack, 1e-3), written_out)
+
+
+def test_the_gradient_of_many_scores_may_be_subnormal_in_float16_but_not_flushed():
+    weighed = lambda scores, v: (jax.nn.softmax(scores) @ v.astype("float32")).astype(v.dtype)
+    scores = lambda q, k: q.astype("float32") @ k.astype("float32").T / 4
+    reference = lambda q, k, v: weighed(scores(q, k), v)
+
+    def kernel(stored):
+        def gradient(q, k, v, g):
+            weights, wide = jax.nn.softmax(scores(q, k)), g.astype("float32")
+            slopes = wide @ v.astype("float32").T - (wide * reference(q, k, v)).sum(-1, keepdims=True)
+            of_scores = stored(weights * slopes / 4).astype("float16").astype("float32")
+            return *jax.vjp(scores, q, k)[1](4 * of_scores), (weights.T @ wide).astype(v.dtype)
+
+        return with_gradient(reference, gradient)
+
+    examples = [jnp.ones((n, 16), "float16") for n in (16, 16_381, 16_381)]
+    options = {"cases": "one_sign.positive", "shapes": [x.shape for x in examples]}
+    assert not checks.verify(kernel(lambda x: x), reference, *examples, **options).failures
+    assert checks.verify(kernel(lambda x: jnp.where(abs(x) < 2**-18, 0, x)), reference, *examples, **options).failures
+
+
+def test_a_nan_that_meets_only_zeros_of_a_matrix_need_not_be_read():
+    reference = lambda x: x @ jnp.eye(x.shape[1])[:, ::2]
+    run = lambda kernel: checks.verify(kernel, reference, jnp.ones((8, 16)), cases="nan", order=0, shapes=(8, 16))
+    assert run(lambda x: x[:, ::2]).ok and not run(lambda x: jnp.nan_to_num(x[:, ::2])).ok
