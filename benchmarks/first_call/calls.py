@@ -9,6 +9,7 @@ DRAWS = {
     "first": "fla pallas cce liger torch",
     "second": "scattermoe flag_attn accelerated_scan flash_attn attorch cupyx bitsandbytes",
     "third": "mlstm deepspeed vllm sglang lmdeploy lightllm xformers dion megablocks",
+    "fourth": "axolotl recommenders flag_gems xma torchao transformer_engine verl sage megatron flashinfer",
 }
 # These compile for long at each new shape, or loop over time.
 SLOWEST = (
