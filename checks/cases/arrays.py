@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from checks.cases import integers
+from checks.cases.blocks import LARGEST_BLOCK
 from checks.cases.domains import imposed
 from checks.cases.integers import PADDED
 from checks.cases.numbers import SMALLEST, into_domain, ordinary
@@ -43,6 +44,7 @@ _SPECIAL = ("nan", "inf", "masked")
 _BOTH_MASKED, _SOME_IGNORED = "masked.both", "ignored.some"
 PARAMETERS, BUFFERS = "parameters", "buffers"
 LADDER = ("small.1e-2", "small.3e-2", "small.1e-1", "small.3e-1", "large.3", "large.10")
+_LABELS_FOLLOW_THE_SCORES = ("masked", "masked.leading", CONFIDENT, "ignored+nan")
 _PLAIN_SPREAD = 1 / 4  # for a parameter whose elements are all equal, as a fresh norm's weight and bias are
 _SAMPLED = 64  # along each axis of a parameter, for its mean and spread
 _FEWEST_DRAWN = 256  # rows of a table of random numbers, so that a tiny array still has parts to come
@@ -165,6 +167,26 @@ class Maker:
             return None
         arrays = self.spec.arranged(recipe, [self._finished(i, x, rng) for i, x in enumerate(wide)], rng)
         return [self._kept(i, shapes) if self._is_fixed(i) else x for i, x in enumerate(arrays)]
+
+    def with_whole_integers(
+        self, recipe: str, blocks: Sequence[np.ndarray], shapes: Shapes, rng: np.random.Generator
+    ) -> list[np.ndarray]:
+        """The blocks of a large case. Integers that were drawn for a block would point only into that, and repeat."""
+        found, recipe = list(blocks), recipe.partition("@")[0]
+        is_cut = tuple(x.shape for x in blocks) != shapes
+        has_labels_of_the_block = recipe in _LABELS_FOLLOW_THE_SCORES and any(map(self._classes_of, range(len(shapes))))
+        if self.spec.declared or self.spec.pointwise or not is_cut or has_labels_of_the_block:
+            return found
+        for i, x in enumerate(blocks):
+            if x.dtype.kind not in "iu" or i in self.spec.stored or math.prod(shapes[i]) > LARGEST_BLOCK:
+                continue
+            if self._is_fixed(i):
+                found[i] = self._kept(i, shapes)
+            elif (twin := self._twin_of(i, shapes)) is not None:
+                found[i] = found[twin].copy()
+            else:
+                found[i] = self._finished(i, self._discrete(i, recipe, shapes, rng), rng)
+        return found
 
     def _kept(self, i: int, shapes: Shapes) -> np.ndarray:
         """The example's own values, cut or repeated."""

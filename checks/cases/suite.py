@@ -130,6 +130,7 @@ class Suite:
         blocks = self.maker.make(entry.recipe, argument_blocks(self.spec, entry.shapes), rng, entry.part)
         if blocks is None:
             return None
+        blocks = self.maker.with_whole_integers(entry.recipe, blocks, entry.shapes, rng)
         if entry.layouts:
             blocks = list(map(fit_values, blocks, entry.layouts))
         return self._complete(entry, list(map(repeated, blocks, entry.shapes)))

@@ -1,7 +1,4 @@
-"""Keeps Triton from compiling a block that would take it many minutes.
-
-Many kernels hold a whole row in one block, without a limit. The compiler unrolls each thread's share of that.
-"""
+"""The sizes that a Triton kernel turns down, and those that would take it many minutes to compile."""
 
 import contextlib
 import sys
@@ -16,7 +13,17 @@ _WARP, _USUAL_WARPS = 32, 4  # threads in a warp, and the warps that a launch ge
 
 
 class SlowToCompile(Exception):
-    """A kernel would need a block that is too large for its threads."""
+    """A kernel would need a block that is too large for its threads.
+
+    Many kernels hold a whole row in one block, without a limit. The compiler unrolls each thread's share of that.
+    """
+
+
+def is_a_static_assert(error: BaseException | None) -> bool:
+    """Whether `tl.static_assert` has failed, in a kernel or in a function that it calls."""
+    if error is None:
+        return False
+    return type(error).__name__ == "CompileTimeAssertionFailure" or is_a_static_assert(error.__cause__)
 
 
 def without_huge_blocks() -> contextlib.AbstractContextManager[None]:

@@ -5,6 +5,7 @@ Some tests look at the wrong numbers. The others take the suspected cause out of
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -55,7 +56,8 @@ def likely_cause(judgement: Judgement, trials: Trials | None = None) -> str:
 
 
 def _rms(x: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.abs(x[np.isfinite(x)]) ** 2)))
+    finite = x[np.isfinite(x)]
+    return float(np.sqrt(np.mean(np.abs(finite) ** 2))) if finite.size else math.nan
 
 
 class _Failure:
@@ -81,6 +83,8 @@ class _Failure:
             return found
         if self._is_tail() and "nan" not in self.families:
             return "an unwritten tail: the elements after the last whole block are wrong."
+        if self._is_at_repeated_indices():
+            return "indices that repeat, whose terms overwrite each other: only the places that they name are wrong."
         if worst is Mark.NAN_DROPPED:
             is_given = any(np.isnan(x).any() for x in self.inputs)
             if is_given and self._mended_by(lambda x: np.where(np.isnan(x), 1, x), otherwise=True):
@@ -130,6 +134,15 @@ class _Failure:
             block = start & -start  # the largest power of two that divides it
             if block >= _NARROWEST_VECTOR and len(line) - start < block and line[start:].mean() > _NEARLY_ALL:
                 return True
+        return False
+
+    def _is_at_repeated_indices(self) -> bool:
+        for position, length in self.expected.survey.indices:
+            places, counts = np.unique(np.asarray(self.case.arrays[position]), return_counts=True)
+            if length in self.failing.shape and counts.min(initial=2) == 1:  # a place that is named once must be right
+                wrong = np.nonzero(self.failing)[self.failing.shape.index(length)]
+                if wrong.size and np.isin(wrong, places[counts > 1]).all():
+                    return True
         return False
 
     def _not_finite(self) -> str:
@@ -253,8 +266,12 @@ class _Failure:
 
 
 def _misread(arrays: Sequence[np.ndarray], layouts: Sequence[AnyLayout]) -> list[np.ndarray]:
-    """What a kernel gets that reads each buffer from its start, one element after the other."""
-    return [widen(np.resize(lay_out(x, layout).buffer, x.shape)) for x, layout in zip(arrays, layouts, strict=False)]
+    """What a kernel gets that reads each buffer from its start, one element after the other.
+
+    Integers stay as they are. Misread, they could be offsets or indices that the reference cannot take.
+    """
+    pairs = zip(arrays, layouts, strict=False)
+    return [widen(np.resize(lay_out(x, layout).buffer, x.shape)) if is_floating(x) else x for x, layout in pairs]
 
 
 def _sparse(x: np.ndarray, length: int) -> np.ndarray:

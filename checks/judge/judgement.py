@@ -187,7 +187,7 @@ class Judgement:
         if verdict is Verdict.UNSUPPORTED:
             return Observation.unsupported("The result has no elements, so nothing was compared.")
         names = expected.reference.argument_names(len(expected.case.arrays))
-        not_due = sum(math.prod(y.shape) for x, y in zip(self.actual, expected.like, strict=False) if x is None)
+        not_due = sum(int(own.counts.sum()) for x, own in zip(self.actual, self.summaries, strict=False) if x is None)
         seen = Observation(
             verdict,
             elements=int(self.counts.sum()) - not_due,

@@ -64,7 +64,8 @@ class Attempt:
         numbers = other.judgement.observation({subject.device: other.arrays})
         if numbers and numbers.verdict in (Verdict.NOTE, Verdict.FAIL):
             is_another_fault = numbers.verdict is Verdict.FAIL and other.judgement.worst != before.worst
-            if mode is Mode.POISONED:  # an element that is never written is wrong either way
+            # What is never written, or is read from the wrong place, is other garbage in each run.
+            if mode is Mode.POISONED or before.expected.case.families & {"strided", "broadcast"}:
                 is_another_fault &= before.verdict is not Verdict.FAIL
             if is_another_fault or before.verdict is Verdict.PASS:
                 found.append(numbers)

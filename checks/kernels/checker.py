@@ -264,7 +264,11 @@ class Checker:
             numbers = attempt.judgement.observation(returned)
             follows_its_value = device in values and values[device].judgement.verdict is Verdict.FAIL
             if numbers and numbers.verdict is Verdict.FAIL and self._explains and not follows_its_value:
-                found.append(self._explainer.explained(self.subjects[device], attempt, numbers))
+                try:
+                    found.append(self._explainer.explained(self.subjects[device], attempt, numbers))
+                except Exception:  # the finding stands, though its explanation has failed
+                    yield from ((expected.quantity, device, seen) for seen in (*found, numbers))
+                    raise
             elif numbers and numbers.verdict is Verdict.PASS and any(seen.verdict.is_fault for seen in found):
                 found[0] = found[0].but(accuracy=numbers.accuracy)  # the numbers are right, but the check has failed
             elif numbers:

@@ -5,7 +5,7 @@ import types
 
 from checks.core.case import Case
 from checks.core.errors import NO_KERNEL_IN_CUBLAS, Unsupported, is_a_device_error, mentions
-from checks.frameworks.triton import SlowToCompile
+from checks.frameworks.triton import SlowToCompile, is_a_static_assert
 
 _NO_KERNEL = ("no available kernel", "no viable backend", "no execution plans support", "not correctly aligned")
 _NO_ROOM = ("out of resource: shared memory",)  # Triton's word that a tile of this size does not fit the GPU
@@ -59,7 +59,7 @@ def is_refusal(error: BaseException, case: Case) -> bool:
     """Of a generated shape, layout or way of calling. An empty batch must work, and a device error is never meant."""
     if is_a_device_error(error) or "empty" in case.families:
         return False
-    if isinstance(error, SlowToCompile):
+    if isinstance(error, SlowToCompile) or is_a_static_assert(error):
         return True
     if "grouped" in case.families:  # few kernels claim it, and most say so only by accident
         return True

@@ -63,6 +63,7 @@ class Tag(enum.Enum):
     # Its rounding.
     NARROWS = enum.auto()  # a cast that can lose digits
     IN_FLOAT32 = enum.auto()  # even a half-type kernel rounds it no further than that
+    RUNNING = enum.auto()  # a sum that returns each of its partial sums
     TAKES_FLOAT8 = enum.auto()  # a product
     SUMS_THE_BATCH = enum.auto()  # its terms include every row of the batch, as in a filter's gradient
     IN_A_TREE = enum.auto()  # a sum whose kernel rounds each node of its tree to a half type

@@ -26,7 +26,9 @@ def lines(results: Sequence[Result]) -> list[str]:
 
 
 def _about_writes(results: Sequence[Result]) -> Iterator[str]:
-    written = [r.symptom for r in results if r.kind == Kind.OVERWRITTEN and r._is_fault and r.symptom != OVERRUN]
+    """A write that only a rarer case shows has gone astray, and gets no line."""
+    usual = [r for r in results if r.case in (EXAMPLE, PLAIN)]
+    written = [r.symptom for r in usual if r.kind == Kind.OVERWRITTEN and r._is_fault and r.symptom != OVERRUN]
     names = [name.removeprefix("the ") for name in dict.fromkeys(written) if " " not in name.removeprefix("the ")]
     if names:
         yield f"{TO_PASTE}, if the kernel is meant to work in place: writes={json.dumps(names)}"
@@ -92,12 +94,16 @@ def _rules(good: Sequence[Sizes]) -> Iterator[Rule]:
     for name in names:
         passed = sorted({sizes[name] for sizes in good} - {0}) or [0]
         span = range(passed[0], passed[-1] + 1, math.gcd(*passed) or 1)
-        if len(passed) > 2:
+        if len(passed) > 2 and not _are_powers_of_two(passed):
             yield name, repr(span), lambda sizes, name=name, span=span: sizes[name] in span  # type: ignore[misc]
     for first, second in itertools.combinations(good[0], 2):
         if all(sizes[first] == sizes[second] for sizes in good) and len({sizes[first] for sizes in good}) > 1:
             yield second, json.dumps(first), lambda sizes, a=first, b=second: sizes[a] == sizes[b]  # type: ignore[misc]
     for name in names:
         passed = sorted({sizes[name] for sizes in good})
-        if len(passed) <= 2 or all(n.bit_count() <= 1 for n in passed):
+        if len(passed) <= 2 or _are_powers_of_two(passed):
             yield name, repr(tuple(passed)), lambda sizes, name=name, own=passed: sizes[name] in own  # type: ignore[misc]
+
+
+def _are_powers_of_two(sizes: Sequence[int]) -> bool:
+    return all(n.bit_count() <= 1 for n in sizes)

@@ -70,6 +70,7 @@ class Computation:
             slices=self.slices,
             float8=self.has_float8,
             fused_softmax=not spec.declared and self.reference.is_differentiated(self.quantity),
+            reorders_chains=self.precision.is_half and not spec.declared and not self.reference.is_a_model,
             narrow_loops=spec.declared or self.loops_in_half,
             as_a_model=self.reference.is_a_model,
             float32_softmax=self.float32_softmax,

@@ -26,6 +26,7 @@ class Draws(NamedTuple):
     varying: bool  # depends on a floating input
     in_a_loop: Any = None  # how it came about, for the model of sums
     in_a_softmax: Any = None  # and for the variant of flash attention
+    chain: Any = None  # and for a product whose result is scaled or summed again
 
     @property
     def truth(self) -> Any:
@@ -50,6 +51,7 @@ class Rules:
     slices: float = 1  # a kernel sums over a batch that is this many times as long as the one at hand
     float8: bool = False  # do its products in float8 tensor cores
     fused_softmax: bool = False  # take the derivative of a softmax as flash attention does
+    reorders_chains: bool = False  # take a product and the scales and sums after it in another order
     narrow_loops: bool = True  # round the total of a loop to its own dtype at every turn
     # Be a model, which may store every step in float16, where a kernel keeps it in float32. And it may be given its
     # arguments and parameters in a narrower dtype than its reference is.

@@ -15,7 +15,7 @@ from checks.core.formats import FLOAT16, FLOAT32, Format, is_floating
 from checks.frameworks.backend import Backend
 from checks.program.program import Formula
 from checks.program.step import Interpreter, Stack, Step, StepKind, Tag, Turn, aligned
-from checks.truth import sums
+from checks.truth import chains, sums
 from checks.truth.draws import Draws, Nudges, Rules, finite_part
 from checks.truth.noise import PERIOD, Noise
 from checks.truth.variants import Variant, as_flash_attention
@@ -112,7 +112,9 @@ class InFloat64(Interpreter[Draws]):
         return [Draws(y, False, varying) for y in self._rounded(step, inputs, varying)]
 
     def _is_lossless(self, cast: Step, exact: bool) -> bool:
-        return Tag.NARROWS not in cast.tags or (exact and cast.format == self._rules.precision.input == FLOAT32)
+        """A JAX reference is traced in float64, where the cast of a half type to float32 seems to narrow it."""
+        holds_the_input = cast.format == FLOAT32 and self._rules.precision.input.eps >= FLOAT32.eps
+        return Tag.NARROWS not in cast.tags or (exact and holds_the_input)
 
     def _run(self, step: Step, inputs: Sequence[Draws]) -> list[Stack]:
         return step.run_wide([x.stack for x in inputs], self._xp)
@@ -197,10 +199,14 @@ class Rounding(InFloat64):
         additions = None
         if self._follows_loops:
             step, inputs, additions = sums.in_a_loop(self._nudge, step, inputs)
+        if self._rules.reorders_chains:
+            inputs = chains.operands(self._nudge, step, inputs)
         results = super()._whole(step, inputs)
         if len(results) != 1 or not inputs or not is_floating(results[0].stack):
             return results
         y = results[0]._replace(in_a_loop=additions) if additions else results[0]
+        if self._rules.reorders_chains:
+            y = chains.result(self._nudge, step, inputs, y)
         return [as_flash_attention(self._nudge, step, inputs, y) if self._rules.fused_softmax else y]
 
     def _may_fall_either_way(self, exact: bool) -> bool:
@@ -256,7 +262,7 @@ class Rounding(InFloat64):
         eps = precision.eps
         if inputs and not varying:  # tables that depend on no input are made in float32, unless they say otherwise
             eps = max(min(eps, FLOAT32.eps), step.format.eps if step.format else 0)
-        if Tag.IN_FLOAT32 in step.tags or precision.only_stores_half:
+        if Tag.IN_FLOAT32 in step.tags or precision.only_stores_half or sums.runs_in_float32(self._rules, step):
             eps = precision.of_float32_steps
         if self._rules.float32_softmax and step.kind is not StepKind.PRODUCT:
             eps = min(eps, precision.of_float32_steps)

@@ -11,7 +11,7 @@ import numpy as np
 
 from checks.core.formats import FLOAT16, FLOAT32, is_floating
 from checks.program.step import Stack, Step, StepKind, Tag, aligned
-from checks.truth.draws import Draws, Nudges, finite_part
+from checks.truth.draws import Draws, Nudges, Rules, finite_part
 
 # A plain float32 loop over n terms drifts by √n / 12 roundings: each partial sum is rounded by a uniform error.
 _DRIFT_PER_ROOT = 1 / 12
@@ -50,6 +50,15 @@ def drawn(nudge: Nudges, step: Step, inputs: Sequence[Draws], eps: float) -> lis
     if step.kind is StepKind.PRODUCT and (rules.float8 or Tag.TAKES_FLOAT8 in step.tags):
         return _in_float8_cores(nudge, step, stacks, eps)
     return [nudge(y, eps) for y in step.run_wide(stacks, nudge.xp)]
+
+
+def runs_in_float32(rules: Rules, step: Step) -> bool:
+    """Whether it is a running sum that the reference has widened on purpose, as that of a recurrence's gates.
+
+    Its partial sums are then a kernel's accumulator too. Rounded to a half type, their differences would mean nothing.
+    """
+    is_widened = step.format == FLOAT32 and rules.precision.input.eps > FLOAT32.eps
+    return Tag.RUNNING in step.tags and is_widened and not rules.as_a_model
 
 
 def _cast(nudge: Nudges, factor: Stack, eps: float) -> Stack:

@@ -5,7 +5,9 @@ import types
 
 import pytest
 
+from checks.core.case import Case
 from checks.frameworks.triton import SlowToCompile, without_huge_blocks
+from checks.kernels.refusal import is_refusal
 
 
 @pytest.fixture
@@ -27,3 +29,10 @@ def test_only_a_block_that_is_too_large_for_its_threads_is_refused(kernel):
         with pytest.raises(SlowToCompile, match="131,072 for 128 threads"):
             kernel.run(70_001, 2**17)
     assert kernel.run(70_001, 2**17) == "launched"
+
+
+def test_a_static_assert_is_a_refusal_and_any_other_error_of_the_compiler_is_not():
+    nested, case = RuntimeError("at 3:4"), Case("ragged.all", ())
+    assert not is_refusal(nested, case)
+    nested.__cause__ = type("CompileTimeAssertionFailure", (Exception,), {})("at 39:4")
+    assert is_refusal(nested, case) and is_refusal(nested.__cause__, case)

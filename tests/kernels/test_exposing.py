@@ -2,11 +2,12 @@
 
 import copy
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import checks
-from tests.helpers import normal
+from tests.helpers import normal, with_gradient
 
 
 def assert_found(reference, wrong, *examples, **options):
@@ -167,3 +168,48 @@ def test_what_never_varied_is_printed(torch):
     report = checks.verify(copy.deepcopy(layer), layer, torch.randn(12, 16), order=0, effort="quick")
     assert "input[1]" in report.coverage.fixed and not {"input", "input[0]", "weight"} & set(report.coverage.fixed)
     assert "Never varied: input[1]" in str(report)
+
+
+def test_ids_reach_the_end_of_a_table_that_is_too_large_to_be_drawn_whole(torch):
+    table, ids = torch.randn(4096, 512), torch.tensor([7, 2, 9, 4])
+    run = lambda kernel: checks.verify(
+        kernel, lambda table, ids: table[ids], table, ids, cases="random", shapes=[(4096, 512), (4,)], order=0
+    )
+    assert run(lambda table, ids: table[ids]).ok
+    assert not run(lambda table, ids: table[ids.clamp(max=4000)]).ok
+
+
+def test_written_slots_stay_distinct_in_a_large_cache(torch):
+    def kernel(cache, rows, slots):
+        assert len(slots.unique()) == len(slots)
+        return cache.index_put((slots,), rows)
+
+    examples = torch.randn(256, 8192), torch.randn(200, 8192), torch.randperm(256)[:200]
+    report = checks.verify(
+        kernel, lambda cache, rows, slots: cache.index_put((slots,), rows), *examples, cases="random"
+    )
+    assert report.ok and any(r.case == "random" and r.verdict == "pass" for r in report.results)
+
+
+def test_indices_that_repeat_are_named_where_their_gradients_overwrite_each_other():
+    lookup = lambda table, ids: table[ids]
+    kernel = with_gradient(lookup, lambda table, ids, g: (jnp.zeros_like(table).at[ids].set(g), None))
+    (found,) = checks.verify(kernel, lookup, jnp.ones((50, 8)), jnp.array([7, 2, 7, 4]), cases="example").failures
+    assert "indices that repeat" in found.cause
+
+
+def test_offsets_that_are_read_without_their_strides_are_a_fault_of_layout(torch):
+    def reference(x, starts):
+        return torch.cat([x[a:b].cumsum(0) for a, b in zip(starts.tolist(), starts[1:].tolist(), strict=False)])
+
+    def kernel(x, starts):
+        return reference(x, starts) * (1 if starts.is_contiguous() else 2)
+
+    report = checks.verify(kernel, reference, torch.randn(12, 8), torch.tensor([0, 5, 12]), cases="strided", order=0)
+    assert [found.kind for found in report.failures] == ["inaccurate"] and "strides" in report.failures[0].cause
+
+
+def test_the_source_of_an_index_add_grows_with_its_target(torch):
+    add = lambda x, index, source: x.index_add(0, index, source)
+    report = checks.verify(add, add, torch.randn(16, 24), torch.tensor([7, 2, 9]), torch.randn(3, 24), effort="quick")
+    assert report.ok and "Outside the reference's domain" not in str(report)

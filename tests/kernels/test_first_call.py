@@ -105,3 +105,9 @@ def test_a_terminal_shows_each_finding_once_and_before_the_run_goes_on(monkeypat
 def test_nothing_is_printed_where_nobody_watches(capsys):
     assert not checks.verify(lambda x: 2 * x * x, square, normal(5, 12), framework="numpy", effort="quick").ok
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_finding_stands_though_the_search_for_its_cause_breaks(monkeypatch):
+    monkeypatch.setattr("checks.kernels.explain.likely_cause", lambda *given: 1 / 0)
+    report = checks.verify(lambda x: 2 * x * x, square, normal(5, 12), framework="numpy", cases="example")
+    assert {r.kind for r in report.failures} == {"internal", "inaccurate"}

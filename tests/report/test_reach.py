@@ -79,3 +79,22 @@ def test_a_cotangents_ignored_strides_are_one_finding(torch):
 
     (finding,) = checks.verify(Doubled.apply, lambda x: 2 * x, torch.randn(8, 64)).failures
     assert "strides" in finding.cause and "twice+strided" in finding.also
+
+
+def test_a_write_that_has_gone_astray_gets_no_line():
+    def kernel(x):
+        y = np.maximum(x, 0) * 2
+        if x.shape[1] % 2:
+            x[0, 0] += 1
+        return y
+
+    report = run(kernel, effort="quick")
+    assert report.failures[0].kind == "overwritten" and "writes=" not in str(report)
+
+
+def test_sizes_that_are_all_powers_of_two_are_listed_and_not_made_a_range():
+    def kernel(x):
+        return (np.maximum(x, 0) * 2).reshape(len(x), 1 << x.shape[1].bit_length() - 1)
+
+    (line,) = re.findall(r"sizes=(.*)", str(run(kernel, skip=["empty"])))
+    assert all(n.bit_count() == 1 for n in ast.literal_eval(line)["x[1]"])

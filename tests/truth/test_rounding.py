@@ -152,3 +152,13 @@ def test_a_nan_that_meets_only_zeros_of_a_matrix_need_not_be_read():
     reference = lambda x: x @ jnp.eye(x.shape[1])[:, ::2]
     run = lambda kernel: checks.verify(kernel, reference, jnp.ones((8, 16)), cases="nan", order=0, shapes=(8, 16))
     assert run(lambda x: x[:, ::2]).ok and not run(lambda x: jnp.nan_to_num(x[:, ::2])).ok
+
+
+def test_a_cast_of_half_arguments_to_float32_rounds_nothing_in_either_framework(torch):
+    a, b = normal(16, 64).astype(jnp.bfloat16), normal(64, 16, seed=1).astype(jnp.bfloat16)
+    in_jax = JaxReference(lambda a, b: (a.astype("float32") @ b.astype("float32")).astype(a.dtype))
+    tensors = tuple(torch.from_numpy(np.float32(x)).bfloat16() for x in (a, b))
+    in_torch = OwnReference(model_of(lambda a, b: (a.float() @ b.float()).to(a.dtype), tensors))
+    for reference in (in_jax, in_torch):
+        expected = Expected(reference, Case("given", (a, b)))
+        assert (expected.wobble[0] < 2**-5 * abs(expected.truth[0]) + 1e-3).all()
