@@ -10,6 +10,7 @@ DRAWS = {
     "second": "scattermoe flag_attn accelerated_scan flash_attn attorch cupyx bitsandbytes",
     "third": "mlstm deepspeed vllm sglang lmdeploy lightllm xformers dion megablocks",
     "fourth": "axolotl recommenders flag_gems xma torchao transformer_engine verl sage megatron flashinfer",
+    "fifth": "adasplash automodel trifast deepseek fbgemm stickbreaking gpt_oss colossalai aiter rwkv optimi",
 }
 # These compile for long at each new shape, or loop over time.
 SLOWEST = (
