@@ -14,7 +14,7 @@ from checks.cases.domains import imposed
 from checks.cases.integers import PADDED
 from checks.cases.numbers import SMALLEST, into_domain, ordinary
 from checks.cases.pointwise import Pointwise
-from checks.cases.rowwise import RECIPES, RowMaker, confident, hidden, near_one
+from checks.cases.rowwise import HALVES, RECIPES, RowMaker, confident, hidden, near_one
 from checks.cases.spread import Spread
 from checks.core.case import CONFIDENT, NOISE, PLAIN, STALE
 from checks.core.domains import Domain
@@ -123,6 +123,8 @@ class Maker:
         names = [name for name in RECIPES if takes_masks or not name.startswith("masked")]
         if not self.spreads:
             names.remove(NOISE)
+        if spec.declared:  # an op's own cases know its thresholds
+            names.remove(HALVES)
         if not spec.maskable and spec.labels is None and not spec.marks:
             names.remove(CONFIDENT)
         if not spec.declared and any(map(self._is_a_mask_of_scores, range(len(spec.args)))):

@@ -102,7 +102,15 @@ class ChosenShapes:
     def narrow_ones(self) -> list[Variation]:
         """Fewer key heads than query heads, and sizes of 1."""
         grouped = [own for own in self.plan.sizer().grouped() if own.variant == "6by2"]
-        return [*grouped, *self._small("single", "all")]
+        return [*grouped, *map(self._with_its_filter, self._small("single", "all"))]
+
+    def _with_its_filter(self, single: Variation) -> Variation:
+        """A sequence of one step is shorter than a filter or a state only if these keep their width."""
+        spec, given = self._spec, self.plan.maker.spec.sizes
+        last = {name for arg in spec.arg_list for name in arg.dims.split()[-1:]}
+        kept = {name: given[name] for name in spec.modest if name in last and given[name] <= SMALL}
+        shapes = spec.shapes((spec.sizes_of(single.shapes) or {}) | kept)
+        return single if not kept or shapes == single.shapes else Variation("single", "step", shapes)
 
     def empty(self) -> list[Variation]:
         return [*self._small("empty", "batch"), *self._small("empty", "rows")]

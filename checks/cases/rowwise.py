@@ -10,6 +10,7 @@ from checks.cases.numbers import LARGEST, magnitudes, signs, smallest_ordinary
 from checks.core.case import CONFIDENT, NOISE
 from checks.core.formats import Format
 
+HALVES = "ties.halves"
 _MANY = 0.4  # the share of the elements that a random mask hides, or that are zeros
 # Of a confident score in each row in turn, beyond the logarithm of the row's length. The other scores add 0.5 to that.
 _LEADS = (8.0, 7.0, 7.5, 6.5)
@@ -99,6 +100,7 @@ RECIPES: dict[str, Callable[[RowMaker], np.ndarray]] = {
     "zeros.one": lambda r: r.with_value(0, r.somewhere()),
     "zeros.many": lambda r: r.with_value(0, r.rng.random(r.shape) < _MANY),
     "ties": lambda r: r.rng.integers(-2, 3, r.shape).astype(float),
+    HALVES: lambda r: r.rng.integers(-12, 13, r.shape) / 2,  # exactly on the thresholds that people choose
     "constant.unit": lambda r: r.around(1, 0),
     "constant.1e3": lambda r: r.around(1500, 0),
     "large_mean.10": lambda r: r.around(10, 1),

@@ -53,6 +53,8 @@ def _smaller(
             arrays[i] = with_structure(x, spec.domains.get(i)) if is_floating(x) else within_bounds(spec, i, x, shapes)
     arrays = spec.arranged(case.name, arrays, np.random.default_rng(0))
     outputs = [y for y in suite.outputs(arrays) if is_floating(y) and case.cotangents]
+    if any(np.greater(y.shape, g.shape).any() for g, y in zip(case.cotangents, outputs, strict=True)):
+        return None  # a smaller filter makes a larger result
     cotangents = [_cut(g, y.shape, start) for g, y in zip(case.cotangents, outputs, strict=True)]
     tangents = [t if t is None else _cut(t, shape, start) for t, shape in zip(case.tangents, shapes, strict=True)]
     return dataclasses.replace(

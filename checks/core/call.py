@@ -153,7 +153,8 @@ def _single(value: Any) -> Any:
 
 def name_of(function: Any) -> str:
     function = function.func if isinstance(function, functools.partial) else function
-    return getattr(function, "__name__", None) or type(function).__name__
+    name_of_a_custom_op = getattr(function, "_name", None) if type(function).__name__ == "CustomOpDef" else None
+    return getattr(function, "__name__", None) or name_of_a_custom_op or type(function).__name__
 
 
 def positional_parameters(signature: inspect.Signature) -> list[inspect.Parameter]:

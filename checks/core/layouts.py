@@ -106,7 +106,7 @@ def far_apart(x: np.ndarray) -> Strides:
     return Strides((stride, *lay_out(x, Layout.DENSE).strides[1:]), 0)
 
 
-def lay_out(x: np.ndarray, layout: AnyLayout) -> Storage:
+def lay_out(x: np.ndarray, layout: AnyLayout, is_poisoned: bool = False) -> Storage:
     """Strides, an Order and Layout.FAR come out dense: their buffers may be too long to fill."""
     order, last = list(range(x.ndim)), x.ndim - 1
     if layout is Layout.TRANSPOSED:
@@ -123,5 +123,7 @@ def lay_out(x: np.ndarray, layout: AnyLayout) -> Storage:
     junk = 0 if x.dtype.kind in "iub" else _JUNK  # a wild index would crash the subject rather than mislead it
     offset = _OFFSETS.get(layout, 0)
     storage = Storage(np.full(offset + step + _GUARD, junk, x.dtype), x.shape, tuple(strides), offset)
+    if is_poisoned and junk:  # what is read past the end then shows even if it is multiplied by zero
+        storage.buffer[-_GUARD:] = np.nan
     storage.view(storage.buffer)[...] = x
     return storage

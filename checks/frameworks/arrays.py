@@ -1,7 +1,8 @@
 """The half of an adapter that knows no function: it puts arrays on a device, lays them out and compares them."""
 
 import abc
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -20,6 +21,7 @@ class Arrays(abc.ABC):
     keeps_state: ClassVar[bool] = True  # whether its arrays can be written to, and so carry something between calls
     xp: Any = np  # its array functions
     index_dtype: ClassVar[str] = "int32"
+    _is_poisoned = False
 
     def __init__(self, device: str) -> None:
         self.device, self._device = device, self.find_device(device)
@@ -108,6 +110,14 @@ class Arrays(abc.ABC):
     def _is_here(self, x: Any) -> bool:
         return isinstance(x, jax.Array) and x.dtype.kind != "c" and devices.place_of(x) == self.device
 
+    @contextlib.contextmanager
+    def _with_nan_after_each_argument(self) -> Iterator[None]:
+        self._is_poisoned = True
+        try:
+            yield
+        finally:
+            self._is_poisoned = False
+
     def _place(self, x: Any, layout: AnyLayout, may_write: bool = False) -> tuple[Any, Callable[[], bool]]:
         """A copy on the device, and a test of whether it, or the memory around it, was written to without leave."""
         if not self.strided:
@@ -121,7 +131,7 @@ class Arrays(abc.ABC):
         elif layout is Layout.DENSE and self._is_here(x):
             own = self.adopt(x)
         else:
-            storage = lay_out(np.asarray(x), layout)
+            storage = lay_out(np.asarray(x), layout, self._is_poisoned)
             buffer = self.put(storage.buffer)
             return self.view(buffer, storage), lambda: storage.differs_from(to_numpy(buffer), may_write)
         return own, lambda: not may_write and not self._is_identical(own, x)

@@ -209,7 +209,7 @@ class Function(Arrays):
             )
 
     def run_poisoned(self, case: Case, quantity: Quantity) -> Outcome:
-        """With NaN in the memory that it allocates and does not fill. Frameworks that can be poisoned define this."""
+        """With NaN after its arguments, and in the memory that it allocates. Only some frameworks define this."""
         raise NotImplementedError
 
     @staticmethod

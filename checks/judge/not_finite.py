@@ -69,6 +69,8 @@ def unread_nan(marked: Sequence[Marked], expected: Expected) -> None:
     if expected.quantity is not Quantity.VALUE or expected.spec.declared or expected.is_assembled:
         return
     multiplies_by_zero = _has_masks(expected) or StepKind.PRODUCT in expected.survey.kinds  # as by a sparse matrix
+    if StepKind.COMPARISON in expected.survey.kinds and not all(map(is_floating, expected.case.arrays)):
+        multiplies_by_zero = True  # by a mask that it makes of ids
     if not multiplies_by_zero or not any(m.having(Mark.NAN_DROPPED).any() for m in marked):
         return
     for m, (first, *others) in zip(marked, _with_stand_ins(expected), strict=True):

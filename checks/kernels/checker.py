@@ -41,7 +41,7 @@ _AWKWARD = {
     "powers",
     "huge",
 }
-_AWKWARD_AND_SMALL = ("ragged.33", "single.all")
+_AWKWARD_AND_SMALL = ("ragged.33", "single.all", "single.step")
 _FORWARD_ONLY = Observation.unsupported("It calls a kernel that has only a forward pass.")
 
 

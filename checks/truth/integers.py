@@ -123,6 +123,11 @@ class _Reader:
         x, found = self.arrays[position], self.found
         top = int(x.max(initial=0))
         indexed = {table} if table and table in self._sizes else {n for n in self._sizes if n > top}
+        if has_distinct_rows(x) and table not in self._sizes and any(n > top for n in self._numbers):
+            indexed = set()  # a plain number counts the choices, as `experts` does. Wrapped, they would meet.
+        if table is None and _are_offsets(x):  # of the parts of a result, each of which is cut from a row
+            found.kept.add(len(x) - 1)
+            found.growing.update(sorted(n for n in self._sizes_of_floats if n >= np.diff(x).max())[:1])
         is_repeatable = _is_repeatable(x, self._scatters)
         if is_repeatable or self._domains.get(position, Domain()).declared:
             found.pointers[position] = indexed - set(x.shape) or indexed

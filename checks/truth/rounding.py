@@ -22,6 +22,7 @@ from checks.truth.variants import Variant, as_flash_attention
 
 _TURN_STRIDE = 7919  # how far the noise moves on at each turn of a loop on a device: a prime, longer than most states
 _REACH = 2  # a threshold within this many times a draw's departure counts as crossed
+_WIDTH_OF_A_SLOPE = 4  # of a sigmoid or tanh. Draws that move its argument less far meet the slope by themselves.
 _APART = 2.0**-48  # a relative move that breaks a tie in float64, and changes no other order
 
 
@@ -276,6 +277,8 @@ class Rounding(InFloat64):
             return sums.drawn(nudge, step, inputs, eps)
         if Tag.JOINS_GRADIENTS in step.tags and len(stacks) == 2 and not self._rules.elementwise:
             return [sums.joined(nudge, step, stacks, eps)]
+        if Tag.SATURATES in step.tags and self._may_fall_either_way(inputs[0].exact):
+            stacks = [self._on_the_slope(stacks[0])]
         if step.kind in (StepKind.GATE, StepKind.TAIL) and self._rules.gates:
             (y,) = step.run_wide(stacks, self._xp)
             return [nudge(y, eps, self._xp.minimum(abs(y[:1]), eps))]  # eps, but never more than the number itself
@@ -285,6 +288,11 @@ class Rounding(InFloat64):
         if step.kind is StepKind.ROUNDED:
             results = list(map(self._within_the_domain, results))
         return [nudge(y, eps) for y in results]
+
+    def _on_the_slope(self, stack: Stack) -> Stack:
+        """A draw that could step over a gate's whole slope lands on it, as a kernel's own rounding may."""
+        reach = self._reach(stack)
+        return self._xp.where((reach > _WIDTH_OF_A_SLOPE) & (abs(stack[:1]) <= reach), 0, stack)
 
     def _underflowed(self, stack: Stack) -> Stack:
         """Numbers below half the least one of float16 all become zero, which moves them one way."""

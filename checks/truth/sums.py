@@ -17,8 +17,9 @@ from checks.truth.draws import Draws, Nudges, Rules, finite_part
 _DRIFT_PER_ROOT = 1 / 12
 _RUNS = 4  # the terms of a long sum also drift together, in this many runs
 _UNITS_OF_CUT_FACTORS = 3  # what TF32 factors may cost a product, as for any half type
-# Tensor cores truncate their sums, so a TF32 product loses up to this many float32 roundings for each of its terms.
+# Tensor cores truncate their sums, so a product loses up to this many float32 roundings for each of its terms.
 _TRUNCATION_PER_TERM = 1 / 12
+_SLIGHT = 1 / 128  # of a half type's eps: such a loss is no more than the drift of any sum
 _LONGEST_RUN = 2**22  # terms. A library splits a longer sum between several accumulators.
 # Hopper's tensor cores truncate the sums of float8 products to 13 bits, and hand them on to float32 every 128 terms.
 _FLOAT8_ERROR = 2.0**-10  # twice the loss that is measured for terms of one sign, and 8 times the error of others
@@ -38,9 +39,7 @@ def drawn(nudge: Nudges, step: Step, inputs: Sequence[Draws], eps: float) -> lis
     if step.kind is StepKind.PRODUCT and rules.precision.is_half:  # factors are cast for the tensor cores
         stacks = [x.stack if x.exact else _cast(nudge, x.stack, eps) for x in inputs]
     if step.factors and step.factors.eps > rules.precision.eps:
-        terms = step.terms * rules.slices if Tag.SUMS_THE_BATCH in step.tags else step.terms
-        truncation = min(terms, _LONGEST_RUN) * _TRUNCATION_PER_TERM * FLOAT32.eps
-        eps = max(step.factors.eps * _UNITS_OF_CUT_FACTORS, truncation) / rules.precision.limit
+        eps = max(step.factors.eps * _UNITS_OF_CUT_FACTORS, _truncation(rules, step)) / rules.precision.limit
         stacks = [nudge(x, eps) for x in stacks]
     drift = min(eps, FLOAT32.eps) * round(math.sqrt(step.terms) * _DRIFT_PER_ROOT)
     if drift >= eps and step.summed_axes:
@@ -49,7 +48,24 @@ def drawn(nudge: Nudges, step: Step, inputs: Sequence[Draws], eps: float) -> lis
         stacks[0], eps = nudge(stacks[0], drift), drift
     if step.kind is StepKind.PRODUCT and (rules.float8 or Tag.TAKES_FLOAT8 in step.tags):
         return _in_float8_cores(nudge, step, stacks, eps)
+    if step.kind is StepKind.PRODUCT and rules.precision.has_statistics and _truncation(rules, step) > _SLIGHT * eps:
+        return _in_half_cores(nudge, step, stacks, eps)
     return [nudge(y, eps) for y in step.run_wide(stacks, nudge.xp)]
+
+
+def _truncation(rules: Rules, product: Step) -> float:
+    """The share of its partial sums that a product may lose in tensor cores."""
+    terms = product.terms * rules.slices if Tag.SUMS_THE_BATCH in product.tags else product.terms
+    return min(terms, _LONGEST_RUN) * _TRUNCATION_PER_TERM * FLOAT32.eps
+
+
+def _in_half_cores(nudge: Nudges, step: Step, stacks: list[Stack], eps: float) -> list[Stack]:
+    """A long product of a half type. Its float32 accumulator is truncated, which moves the sum one way."""
+    lost = _truncation(nudge.rules, step)
+    if step.summed_axes:
+        stacks = [_in_runs(nudge, step, stacks[0], lost), *stacks[1:]]
+    results = [nudge(y, max(eps, lost)) for y in step.run_wide(stacks, nudge.xp)]
+    return [nudge.tried(y, y * (1 - lost)) if is_floating(y) else y for y in results]
 
 
 def runs_in_float32(rules: Rules, step: Step) -> bool:

@@ -213,3 +213,62 @@ def test_the_source_of_an_index_add_grows_with_its_target(torch):
     add = lambda x, index, source: x.index_add(0, index, source)
     report = checks.verify(add, add, torch.randn(16, 24), torch.tensor([7, 2, 9]), torch.randn(3, 24), effort="quick")
     assert report.ok and "Outside the reference's domain" not in str(report)
+
+
+def test_values_fall_exactly_on_a_threshold_of_one_half(torch):
+    shrink = torch.nn.functional.hardshrink
+    above = lambda x: torch.nn.functional.threshold(x, 0.5, 0)
+    assert_found(above, lambda x: x * (x >= 0.5), torch.randn(8, 64), effort="default", skip=["nan"])
+    found = assert_found(
+        lambda x: shrink(x), lambda x: x * (x.abs() >= 0.5), torch.randn(8, 64), effort="default", skip=["nan"]
+    )
+    assert found.case == "ties.halves"
+
+
+def test_a_sequence_is_tried_that_is_shorter_than_the_filter(torch):
+    def convolve(x, weight):
+        padded = torch.nn.functional.pad(x.mT, (weight.shape[1] - 1, 0))
+        return torch.nn.functional.conv1d(padded, weight[:, None], groups=len(weight)).mT
+
+    kernel = lambda x, weight: convolve(x, weight) * (1 + (x.shape[1] < weight.shape[1] - 1))
+    report = checks.verify(kernel, convolve, torch.randn(2, 64, 32), torch.randn(32, 4), order=0)
+    assert report.failures[0].case == "single.step"
+    assert not checks.verify(kernel, convolve, torch.randn(2, 64, 32), torch.randn(32, 4), cases="single.step").ok
+
+
+def test_a_read_past_the_end_shows_though_it_is_multiplied_by_zero(torch):
+    def kernel(x):
+        width = -(-x.shape[1] // 16) * 16
+        tile = x.as_strided((len(x), width), (x.shape[1], 1))
+        return (tile * (torch.arange(width) < x.shape[1])).sum(1)
+
+    (found,) = checks.verify(kernel, lambda x: x.sum(1), torch.randn(8, 64), cases="ragged.all", order=0).failures
+    assert found.kind == "nan"
+
+
+def test_experts_that_a_plain_number_counts_stay_distinct(torch):
+    def reference(experts, weights, count):
+        return ((experts[..., None] == torch.arange(count)) * weights[..., None]).sum(1)
+
+    kernel = lambda experts, weights, count: weights.new_zeros(len(weights), count).scatter(1, experts, weights)
+    weights, experts = torch.rand(128, 16).topk(4)
+    assert checks.verify(kernel, reference, experts, weights, 16, cases=["single", "ragged"], order=0).ok
+
+
+def test_rows_stay_as_long_as_the_parts_that_are_cut_from_them(torch):
+    def kernel(x, starts):
+        assert starts.diff().max() <= x.shape[1] and len(starts) == len(x) + 1
+        return reference(x, starts)
+
+    reference = lambda x, starts: torch.cat([x[n, :length] for n, length in enumerate(starts.diff().tolist())])
+    report = checks.verify(kernel, reference, torch.randn(4, 64, 24), torch.tensor([0, 64, 84, 131, 140]), order=0)
+    assert report.ok and "Refused" not in str(report)
+
+
+def test_a_convolutions_bias_follows_its_filters_and_its_failure_is_shrunk(torch):
+    convolve = lambda x, weight, bias: torch.nn.functional.conv2d(x, weight, bias, padding=1)
+    examples = torch.randn(2, 4, 16, 16), torch.randn(8, 4, 3, 3), torch.randn(8)
+    sound = checks.verify(convolve, convolve, *examples, effort="quick", order=0)
+    assert sound.ok and "Outside the reference's domain" not in str(sound)
+    report = checks.verify(lambda *xs: 2 * convolve(*xs), convolve, *examples, cases="random")
+    assert [found.kind for found in report.failures] == ["inaccurate"]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import checks
+from checks.core.call import name_of
 from checks.kernels.checker import Checker
 from tests.helpers import normal, with_gradient
 
@@ -111,3 +112,13 @@ def test_a_finding_stands_though_the_search_for_its_cause_breaks(monkeypatch):
     monkeypatch.setattr("checks.kernels.explain.likely_cause", lambda *given: 1 / 0)
     report = checks.verify(lambda x: 2 * x * x, square, normal(5, 12), framework="numpy", cases="example")
     assert {r.kind for r in report.failures} == {"internal", "inaccurate"}
+
+
+def test_an_optimisers_step_is_named_and_owes_no_gradient(torch):
+    @torch.library.custom_op("first_call::step", mutates_args={"weight"})
+    def step(weight: torch.Tensor, gradient: torch.Tensor) -> None:
+        weight.sub_(gradient / 8)
+
+    kernel = lambda weight, gradient: step(weight, gradient) or weight
+    report = checks.verify(kernel, lambda w, g: w - g / 8, torch.randn(4, 8), torch.randn(4, 8), cases="example")
+    assert [found.kind for found in report.failures] == ["overwritten"] and name_of(step) == "step"

@@ -93,3 +93,38 @@ def test_weights_that_are_divided_first_may_be_subnormal_in_float16_but_not_flus
     arrays = scores / 4, 1000 * v, totals / 4 + 14
     assert not failures(kernel(0), reference, *arrays, order=0)
     assert failures(kernel(2**-14), reference, *arrays, order=0)
+
+
+@pytest.mark.parametrize("terms", [2**14, 2**16])
+def test_tensor_cores_may_truncate_a_long_product_but_not_keep_it_in_a_half_type(terms):
+    reference = lambda a, b: (wide(a) @ wide(b)).astype(a.dtype)
+
+    def kernel(kept):
+        def product(a, b):
+            def add(total, parts):
+                return kept(total + parts[0] @ parts[1]), None
+
+            parts = wide(a).reshape(len(a), -1, 16).swapaxes(0, 1), wide(b).reshape(-1, 16, b.shape[1])
+            return jax.lax.scan(add, jnp.zeros((len(a), b.shape[1])), parts)[0].astype(a.dtype)
+
+        return product
+
+    a, b = halves((4, terms), (terms, 16))
+    arrays = (a + jnp.linspace(-6, 6, terms)).astype(a.dtype), b + 6
+    assert not failures(kernel(lambda total: jnp.nextafter(total, 0)), reference, *arrays, order=0)
+    assert failures(kernel(lambda total: jax.lax.reduce_precision(total, 8, 7)), reference, *arrays, order=0)
+
+
+@pytest.mark.parametrize("rows", [512, 8192])
+def test_a_rounded_argument_may_land_on_a_gates_slope_but_a_wrong_slope_still_fails(rows):
+    def gate(kept=wide, factor=1):
+        def function(x, bias):
+            y = jax.nn.sigmoid(kept(0.7 * wide(x)) + wide(bias))
+            return (factor * y - (factor - 1) * jax.lax.stop_gradient(y)).astype(x.dtype)
+
+        return function
+
+    x, bias = halves((rows, 8), (rows, 8))
+    far = 10_000 * x, (-7_000 * wide(x)).astype(x.dtype)
+    assert not failures(gate(lambda y: jax.lax.reduce_precision(y, 8, 7)), gate(), *far)
+    assert failures(gate(factor=1.02), gate(), 30 * x, bias)

@@ -76,7 +76,7 @@ class CupyFunction(Function):
             memory.memset(_POISON, size)
             return memory
 
-        with self.scope(), cupy.cuda.using_allocator(poisoned):
+        with self.scope(), cupy.cuda.using_allocator(poisoned), self._with_nan_after_each_argument():
             return dataclasses.replace(self.run(case, quantity), allocations=1)
 
     def from_jax(self, x: Any) -> Any:

@@ -85,6 +85,11 @@ def has_an_op_without_a_rule(outputs: Sequence[Any]) -> bool:
     return any("WarnNotImplemented" in node.name() for node in nodes_behind(outputs))
 
 
+def is_an_argument(y: Any) -> bool:
+    """Whether autograd takes a result of `begin` for one of the arguments, unchanged."""
+    return torch.is_tensor(y) and y.grad_fn is not None and private.function_of(y.grad_fn) is Intermediate
+
+
 def is_reentrant_checkpoint(node: Any) -> bool:
     return node.name() == "CheckpointFunctionBackward"
 

@@ -15,7 +15,7 @@ _BOTH_WAYS = """native_layer_norm native_group_norm native_batch_norm cudnn_batc
 _ONE_WAY = """_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data logsumexp
     _native_batch_norm_legit _native_batch_norm_legit_no_training log_sigmoid_forward log_sigmoid_backward
     sigmoid_backward tanh_backward binary_cross_entropy_with_logits nll_loss_forward nll_loss2d_forward
-    linalg_vector_norm addcmul addcdiv lerp addmm addmv baddbmm logaddexp xlogy"""
+    linalg_vector_norm addcmul addcdiv lerp addmm addmv baddbmm logaddexp xlogy hardshrink threshold"""
 _DECOMPOSED = {*_ONE_WAY.split(), *(name + way for name in _BOTH_WAYS.split() for way in ("", "_backward"))}
 # A GPU gives each channel of a batch norm to one block of threads. A few long channels leave it nearly idle.
 _LONG_CHANNEL = 2**22  # elements

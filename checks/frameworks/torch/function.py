@@ -177,7 +177,7 @@ class TorchFunction(TorchArrays, Function):
         return not self.compiles and not self._compilations.codes
 
     def run_poisoned(self, case: Case, quantity: Quantity) -> Outcome:
-        with self.scope(), dynamo.eagerly():
+        with self.scope(), dynamo.eagerly(), self._with_nan_after_each_argument():
             poison = self._poison = Poison()
             try:
                 outcome = self.run(case, quantity)
@@ -214,6 +214,9 @@ class TorchFunction(TorchArrays, Function):
             return False
         if autograd.has_an_op_without_a_rule(values):
             return True
+        returned = [y for y in values if autograd.is_an_argument(y)]
+        if not all(any(torch.equal(y, self.adopt(x)) for x in arrays if x.shape == y.shape) for y in returned):
+            return True  # it has written to an argument behind autograd's back, as an optimiser's step does
         return not self.compiles and Tag.UNSEEN in self.survey(list(map(np.asarray, arrays))).tags
 
     def without_waiting(self, stale: Sequence[Any], arrays: Sequence[Any]) -> Evaluation | None:

@@ -61,6 +61,7 @@ _TAGS = by_name(
         Tag.SUMS_INSIDE: """native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
             cudnn_batch_norm_backward _fused_rms_norm_backward convolution_backward _embedding_bag_backward""",
         Tag.RUNNING: "cumsum",
+        Tag.SATURATES: "sigmoid tanh",
         Tag.SORTS: "sort topk",
         Tag.ANY_ORDER_OF_TIES: "topk",
         Tag.FACTORISES: "cholesky cholesky_solve cholesky_inverse triangular_solve",
@@ -371,6 +372,8 @@ def require_values_that_fit(func: Any, args: Any) -> None:
     if plain_name(func) == "index_put" and all(x is None or x.dtype not in (torch.bool, torch.uint8) for x in args[1]):
         places = torch.ops.aten.index(args[0], args[1])
         args[2].expand((1,) * args[2].ndim + places.shape)
+    if plain_name(func) == "convolution" and args[2] is not None:
+        args[2].view(func(*args).shape[1])  # nor does it look at the length of a bias
     if plain_name(func) in ("index_add", "index_copy") and args[0].ndim and args[3].ndim:
         places = args[0].index_select(args[1], args[2])
         if args[3].shape != places.shape:
