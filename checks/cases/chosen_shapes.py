@@ -110,7 +110,7 @@ class ChosenShapes:
         last = {name for arg in spec.arg_list for name in arg.dims.split()[-1:]}
         kept = {name: given[name] for name in spec.modest if name in last and given[name] <= SMALL}
         shapes = spec.shapes((spec.sizes_of(single.shapes) or {}) | kept)
-        return single if not kept or shapes == single.shapes else Variation("single", "step", shapes)
+        return single if not kept or shapes == single.shapes else Variation("single", "one_step", shapes)
 
     def empty(self) -> list[Variation]:
         return [*self._small("empty", "batch"), *self._small("empty", "rows")]

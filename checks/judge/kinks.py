@@ -147,8 +147,9 @@ def _review(marked: Sequence[Marked], expected: Expected) -> bool:
     # A gradient that the kernel need not give could be any, so it takes no part in what is judged jointly.
     allowed = [np.full(m.marks.shape, np.inf) if m.having(Mark.NOT_HELD).all() else m.allowed for m in marked]
     found = subgradients.invalid(near, [m.actual for m in marked], allowed, suspects)
+    is_only_steep = bool(found) and near.bends and not _fails_at_one(marked, expected)  # as a confident softmax is
     for index, m in enumerate(marked):
         m.remark(suspects[index], Mark.SUBGRADIENT)
         if found:
-            m.remark(found.where[index], Mark.INVALID_SUBGRADIENT)
+            m.remark(found.where[index], Mark.INACCURATE if is_only_steep else Mark.INVALID_SUBGRADIENT)
     return True

@@ -41,7 +41,7 @@ _AWKWARD = {
     "powers",
     "huge",
 }
-_AWKWARD_AND_SMALL = ("ragged.33", "single.all", "single.step")
+_AWKWARD_AND_SMALL = ("ragged.33", "single.all", "single.one_step")
 _FORWARD_ONLY = Observation.unsupported("It calls a kernel that has only a forward pass.")
 
 
@@ -270,7 +270,8 @@ class Checker:
                     yield from ((expected.quantity, device, seen) for seen in (*found, numbers))
                     raise
             elif numbers and numbers.verdict is Verdict.PASS and any(seen.verdict.is_fault for seen in found):
-                found[0] = found[0].but(accuracy=numbers.accuracy)  # the numbers are right, but the check has failed
+                # The numbers are right, but the check has failed.
+                found[0] = found[0].but(accuracy=numbers.accuracy, elements=numbers.elements, unjudged=numbers.unjudged)
             elif numbers:
                 found.append(numbers)
             for position, gradient in zip(expected.positions, attempt.arrays, strict=False):

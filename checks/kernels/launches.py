@@ -17,13 +17,14 @@ from checks.frameworks.function import Evaluation, Outcome
 from checks.judge import chance
 from checks.judge.judgement import Judgement
 from checks.kernels.attempt import Attempt
-from checks.kernels.placement import prepared
+from checks.kernels.placement import backend_of, prepared
 from checks.kernels.subject import Subject
 from checks.truth.rows import cut, independent_rows
 from refops.toolkit import widen
 
 LAUNCHES = 2500  # a race on 1 launch in 500 escapes these less than 1 time in 100
 _BURST = 64  # launches between two looks at their results
+_BURST_ELEMENTS = 2**26  # a burst is shorter if its results would hold more
 _PATIENCE = 2.0  # seconds for the launches of a slow kernel. The coverage says how many there were.
 _POOLED_ELEMENTS, _MOST_POOLED = 512, 64  # a result is pooled over calls until it has about so many elements
 _POOLED_IN_ALL, _FEWEST_POOLED = 2**20, 8  # there are fewer calls if their largest arrays have more elements than this
@@ -66,20 +67,24 @@ def launch(subject: Subject, case: Case, quantity: Quantity) -> Launched:
             return Evaluation(*([y if y is None else function.kept(y) for y in group] for group in found))
 
         first, count = once(), 1
-        oddest = usual = function.fetch(first)
+        oddest, usual = first, function.fetch(first)
+        elements = sum(y.size for y in (*usual.values, *usual.derivatives) if y is not None)
+        longest = min(_BURST, max(_BURST_ELEMENTS // max(elements, 1), 1))
         while count < LAUNCHES and time.monotonic() < end:
-            burst = [once() for _ in range(min(_BURST, count, LAUNCHES - count))]
+            burst = [once() for _ in range(min(longest, count, LAUNCHES - count))]
             count += len(burst)
-            for outcome in map(function.fetch, function.unlike(first, burst)):
+            for other in function.unlike(first, burst):
                 differing += 1
-                if (distance := _distance(usual, outcome)) >= farthest:
-                    oddest, farthest = outcome, distance
-    return Launched(dataclasses.replace(oddest, derivatives=function.conjugated(oddest.derivatives)), count, differing)
+                if (distance := _distance(usual, function.fetch(other))) >= farthest:
+                    oddest, farthest = other, distance
+        found = function.fetch(oddest, like=case.arrays)
+    return Launched(dataclasses.replace(found, derivatives=function.conjugated(found.derivatives)), count, differing)
 
 
 def pooled(subject: Subject, case: Case, quantity: Quantity) -> Observation | None:
     """The statistics of many calls. In a half type, one loss cannot tell an error of 1% from its own rounding."""
-    value = prepared(subject.job, case)
+    backend = backend_of(subject.job, case, subject.device)
+    value = prepared(subject.job, case, backend)
     sizes = [math.prod(y.shape) for y in value.like]  # one rounding of a loss's cotangent moves its whole gradient
     count = min(_POOLED_ELEMENTS // max(min(sizes), 1), _MOST_POOLED)
     count = min(count, max(_POOLED_IN_ALL // max(value.largest, 1), _FEWEST_POOLED))
@@ -87,7 +92,7 @@ def pooled(subject: Subject, case: Case, quantity: Quantity) -> Observation | No
         return None
     attempts = []
     for draw in range(count):
-        value = prepared(subject.job, subject.job.suite.redrawn(case, draw + 1))
+        value = prepared(subject.job, subject.job.suite.redrawn(case, draw + 1), backend)
         outcome = subject.run(value.case, quantity)
         if isinstance(outcome, Observation):
             return outcome

@@ -116,6 +116,9 @@ class Runner:
         job = self.job
         if job.only or job.effort is Effort.THOROUGH or job.kernel is None or "empty" in families_of(entry.name):
             return False
+        writes = any(r.case == EXAMPLE and r.kind == Kind.OVERWRITTEN for r in self._faults)
+        if writes and "broadcast" in families_of(entry.name):  # it has no room for what the kernel writes
+            return True
         wrong = [r for r in self._faults if r.quantity == quantity and r.kind in OF_THE_NUMBERS]
         if "huge" in families_of(entry.name) and any(r.sizes == self._sizes_of(entry) for r in wrong):
             return True

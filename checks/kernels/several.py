@@ -8,6 +8,7 @@ from checks.core.case import Case
 from checks.core.result import Observation
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.backend import HOST
+from checks.frameworks.function import Outcome
 from checks.kernels import launches, state
 from checks.kernels.attempt import Attempt
 from checks.kernels.backends import placed
@@ -31,8 +32,7 @@ def observe(subject: Subject, case: Case) -> Iterator[tuple[Quantity, Observatio
     if "independent" in case.families:
         yield from ((Quantity.VALUE, seen) for seen in launches.independence(subject, placed(case, backend, False)))
         return
-    if backend is not HOST and not case.families & state.FAMILIES:
-        yield Quantity.VALUE, Observation.unsupported("Races are checked on small shapes. Pin one first.")
+    if backend is not HOST and "alone" in case.families:  # it gives a fact, and no verdict
         return
     case, quantities = placed(case, backend, with_tangents=backend is HOST), [Quantity.VALUE]
     if case.cotangents and subject.has_a_gradient:
@@ -47,6 +47,15 @@ def observe(subject: Subject, case: Case) -> Iterator[tuple[Quantity, Observatio
         for quantity in quantities:
             if subject.can_run_again and (seen := observe_one(subject, case, quantity)):
                 yield quantity, seen
+
+
+def _is_misshapen(subject: Subject, case: Case) -> bool:
+    """Whether a result has the wrong shape, so that no cotangent fits it. The case of its sizes has said so."""
+    outcome = subject.run(case, Quantity.VALUE) if subject.can_run_again else None
+    if not isinstance(outcome, Outcome):
+        return False
+    value = prepared(subject.job, case, backend_of(subject.job, case, subject.device))
+    return Attempt.of(subject, outcome, value).judgement.is_misshapen
 
 
 def _judged(subject: Subject, step: Stage) -> Observation | None:
@@ -73,13 +82,11 @@ def _in_sequence(subject: Subject, case: Case, quantity: Quantity) -> Iterator[t
 def _repeated(subject: Subject, case: Case, quantity: Quantity) -> Observation | None:
     launched = subject.attempt(case, quantity, lambda: launches.launch(subject, case, quantity))
     if isinstance(launched, Observation):
-        return launched
+        return None if quantity is Quantity.GRAD and _is_misshapen(subject, case) else launched
     how = f"{launched.differing:,} of {launched.launches:,} launches on one input gave other bits. In the farthest"
     facts = {"deterministic": not launched.differing, "launches": launched.launches}
-    if (
-        not launched.differing and case.name == REPEATED_RAGGED and not subject.job.only
-    ):  # these arrays have been judged
-        return Observation(Verdict.PASS, facts=facts)
+    if not launched.differing and case.name == REPEATED_RAGGED and not subject.job.only:
+        return Observation(Verdict.PASS, facts=facts)  # these arrays have been judged
     if not launched.differing:
         how = "At every launch"
     found = [

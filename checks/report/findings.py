@@ -84,7 +84,10 @@ def _symptom(result: Result) -> tuple[Any, ...]:
         return _is_value(result), kind, result.symptom
     is_an_edge = result.reach == Reach.EDGE and bool(families_of(result.case) & {"empty", "nan", "offset"})
     is_an_edge = is_an_edge and not blames_precision(result)  # that cause was found on evidence, and is no edge's
-    return _is_value(result), kind, result.symptom, _trigger(result) if kind is _WRONG else "", is_an_edge
+    trigger = _trigger(result)
+    if kind is not _WRONG and (kind != Kind.RAISED or trigger != "layout"):
+        trigger = ""
+    return _is_value(result), kind, result.symptom, trigger, is_an_edge
 
 
 class _Roots:

@@ -232,8 +232,8 @@ def test_a_sequence_is_tried_that_is_shorter_than_the_filter(torch):
 
     kernel = lambda x, weight: convolve(x, weight) * (1 + (x.shape[1] < weight.shape[1] - 1))
     report = checks.verify(kernel, convolve, torch.randn(2, 64, 32), torch.randn(32, 4), order=0)
-    assert report.failures[0].case == "single.step"
-    assert not checks.verify(kernel, convolve, torch.randn(2, 64, 32), torch.randn(32, 4), cases="single.step").ok
+    assert report.failures[0].case == "single.one_step"
+    assert not checks.verify(kernel, convolve, torch.randn(2, 64, 32), torch.randn(32, 4), cases="single.one_step").ok
 
 
 def test_a_read_past_the_end_shows_though_it_is_multiplied_by_zero(torch):

@@ -122,3 +122,28 @@ def test_an_optimisers_step_is_named_and_owes_no_gradient(torch):
     kernel = lambda weight, gradient: step(weight, gradient) or weight
     report = checks.verify(kernel, lambda w, g: w - g / 8, torch.randn(4, 8), torch.randn(4, 8), cases="example")
     assert [found.kind for found in report.failures] == ["overwritten"] and name_of(step) == "step"
+
+
+def test_a_wrong_gradient_of_a_confident_softmax_is_not_blamed_on_a_kink(torch):
+    scale = 0.18
+
+    def reference(q, k, v):
+        return ((q.float() @ k.float().mT * scale).softmax(-1) @ v.float()).to(q.dtype)
+
+    class RecomputesOtherScores(torch.autograd.Function):
+        @staticmethod
+        def forward(context, q, k, v):
+            y = reference(q, k, v)
+            context.save_for_backward(q, k, v, y, (q.float() @ k.float().mT * scale).logsumexp(-1, keepdim=True))
+            return y
+
+        @staticmethod
+        def backward(context, g):
+            q, k, v, y, total = (x.float() for x in context.saved_tensors)
+            weights = (q @ (k * scale).bfloat16().float().mT - total).exp()
+            slopes = scale * weights * (g.float() @ v.mT - (g * y).sum(-1, keepdim=True))
+            return (slopes @ k).bfloat16(), (slopes.mT @ q).bfloat16(), (weights.mT @ g.float()).bfloat16()
+
+    examples = [torch.tensor(normal(8, 32, 32, seed=seed)).bfloat16() for seed in range(3)]
+    report = checks.verify(RecomputesOtherScores.apply, reference, *examples, cases=["large.30"])
+    assert [finding.kind for finding in report.failures] == ["inaccurate"]

@@ -1,5 +1,6 @@
 """Faults of state and memory. The corpus has one kernel for each kind; here are the edges."""
 
+import itertools
 import random
 
 import numpy as np
@@ -96,3 +97,36 @@ def test_a_device_that_was_not_asked_for_gets_only_the_cases_that_vary_the_value
     report = checks.verify(refops.relu, refops.relu, cases=["nan", "ragged.33"], order=0)
     assert {result.case for result in report.results if result.device == "cpu"} == {"nan", "ragged.33"}
     assert {result.case for result in report.results if result.device == "cpu:1"} == {"nan"}
+
+
+@pytest.fixture
+def too_large_for_the_host(monkeypatch):
+    for limit in ("HOST_BESIDE_A_GPU", "HOST_ALONE"):
+        monkeypatch.setattr(f"checks.kernels.backends.{limit}", (0, 0, 0))
+
+
+@pytest.mark.full_effort
+@pytest.mark.parametrize("damage", [1e-7, 1e-2])
+def test_a_race_is_found_in_a_case_that_is_too_large_for_the_host(too_large_for_the_host, damage):
+    calls = itertools.count()
+    report = verify(lambda x: x.sin() * (1 + damage * (next(calls) % 20 == 19)), "repeated", order=0)
+    assert report.ok == (damage < 1e-2) and report.coverage.deterministic is False
+
+
+@pytest.mark.full_effort
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_a_loss_that_is_too_large_for_the_host_is_pooled(too_large_for_the_host, factor):
+    def loss(x, factor=1):
+        return (factor * x.float().square().mean()).to(x.dtype)
+
+    report = checks.verify(lambda x: loss(x, factor), loss, torch.randn(8, 64).bfloat16(), cases=["pooled"], order=0)
+    assert report.ok == (factor == 1), str(report)
+
+
+def test_a_result_of_the_wrong_shape_is_not_told_again_by_its_launches():
+    def kernel(x, weight):
+        return (x @ weight)[:, : x.shape[1]]
+
+    examples = torch.randn(8, 64, requires_grad=True), torch.randn(64, 64)
+    report = checks.verify(kernel, torch.matmul, *examples, cases=["ragged.all", "repeated.ragged"])
+    assert [finding.kind for finding in report.failures] == ["shape"]

@@ -98,3 +98,18 @@ def test_sizes_that_are_all_powers_of_two_are_listed_and_not_made_a_range():
 
     (line,) = re.findall(r"sizes=(.*)", str(run(kernel, skip=["empty"])))
     assert all(n.bit_count() == 1 for n in ast.literal_eval(line)["x[1]"])
+
+
+def test_a_kernel_that_works_in_place_is_told_which_sizes_varied_and_gets_no_broadcast_input(torch):
+    report = checks.verify(lambda x: x.mul_(2), lambda x: x * 2, torch.randn(8, 64), order=0)
+    assert [(finding.case, finding.kind) for finding in report.failures] == [("example", "overwritten")]
+    assert report.coverage.fixed == ()
+
+
+def test_an_error_of_layout_and_one_of_size_are_two_findings_though_their_class_is_the_same(torch):
+    def kernel(x):
+        return x.view(-1, 2).view(x.shape) * 2
+
+    cases = ["random", "strided.transposed", "ragged.all"]
+    report = checks.verify(kernel, lambda x: x * 2, torch.randn(8, 64), cases=cases, order=0)
+    assert sorted(finding.case for finding in report.failures) == ["ragged.all", "strided.transposed"]
