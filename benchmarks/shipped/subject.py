@@ -18,8 +18,8 @@ def _stop_at_a_new_failure(known):
     """A planted fault needs no second finding, and the rest of its run takes most of the time."""
     results = Runner.results
 
-    def until_then(runner):
-        for result in results(runner):
+    def until_then(*args):
+        for result in results(*args):
             yield result
             if result.verdict in ("fail", "error") and [result.case, result.quantity] not in known:
                 return

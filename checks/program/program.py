@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ class Node:
     contents: Any = None
     is_constant: bool = False  # if not, the contents are an argument or a parameter
     turns: int = 1  # how often it runs, inside loops that are still rolled
+    is_in_a_scan: bool = False  # even in one of a single turn
     number: int = dataclasses.field(default_factory=_numbers.__next__)  # later nodes have higher ones
 
 
@@ -48,7 +50,7 @@ class Recording(Interpreter[Source]):
     def __init__(self) -> None:
         self.reads: list[Source] = []
         self.carried: list[Source] = []  # a loop's next turn needs these, whether or not its caller does
-        self._turns = 1
+        self._lengths: list[int] = []  # of the scans that are being recorded
 
     def constant(self, x: Any) -> Source:
         return Source(Node(contents=x, is_constant=True))
@@ -57,7 +59,7 @@ class Recording(Interpreter[Source]):
         return Source(Node(contents=x))
 
     def step(self, step: Step, inputs: list[Source]) -> list[Source]:
-        node = Node(step, inputs, turns=self._turns)
+        node = Node(step, inputs, turns=math.prod(self._lengths), is_in_a_scan=bool(self._lengths))
         return [Source(node, i) for i in range(len(step.outputs))]
 
     def read(self, value: Source) -> None:
@@ -67,9 +69,9 @@ class Recording(Interpreter[Source]):
         self, turn: Turn[Source], state: list[Source], items: list[Source], length: int, reverse: bool
     ) -> list[Source]:
         """The loop stays rolled: its body is there once. Such a program can be surveyed, but not run."""
-        outside, self._turns = self._turns, self._turns * length
+        self._lengths.append(length)
         results = turn(state, [self._reshaped(_ITEM, x, x.like.shape[1:]) for x in items])
-        self._turns = outside
+        self._lengths.pop()
         self.carried += results[: len(state)]
         rows = [self._reshaped(_STACKED, y, (length, *y.like.shape)) for y in results[len(state) :]]
         return [*results[: len(state)], *rows]

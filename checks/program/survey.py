@@ -77,7 +77,7 @@ def survey_of(recording: Recording, arguments: Sequence[Source], outputs: Sequen
         work=sum(node.turns * _work(node, step, repeats[node] > 1) for node, step in steps.items()),
         turns=sum(node.turns if node.turns > 1 else _PYTHON_TURN_COST for node in looped if node in real),
         squares=squares_in(moved),
-        scans=_is_a_recurrence(looped.values()),
+        scans=_is_a_recurrence([step for node, step in steps.items() if node in looped or node.is_in_a_scan]),
         loops_in_half=any(step.kind.computes and _is_half(step.format) for step in looped.values()),
         mixes=any(Tag.MIXES in step.tags for step in moved),
         reads_values=any(x.node in varying for x in recording.reads),

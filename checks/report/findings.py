@@ -118,6 +118,9 @@ class _Roots:
             root = next((own for own in alike if own and not _is_far_worse(root, own)), root)
         if trigger_of(root.case) in ("size", "precision") and not blames_precision(root):  # or the size without them
             root = self._by_sizes.get((*key, *root.sizes.items()), root)
+        if "repeated" in families_of(root.case):  # its arrays may fail at any launch
+            once = self._by_sizes.get((*key, *root.sizes.items()), root)
+            root = root if _is_far_worse(root, once) else once
         if "offset" in families_of(root.case) or root.case.startswith("twice+strided"):  # a stride is ignored anywhere
             other = self._by_layout.get(key, root)
             root = other if root.kind in OF_THE_NUMBERS or other.message.startswith(root.message) else root

@@ -168,6 +168,26 @@ def test_a_gate_of_a_recurrence_may_be_differentiated_in_the_parallel_form(lengt
     assert passes(1) and passes(1.03) == (length == 1)
 
 
+@pytest.mark.parametrize("slip", [0, 1e-4])
+def test_the_only_gate_of_a_scan_of_one_step_may_get_the_noise_of_float32_and_no_more(slip):
+    def recurrence(q, k, v, gate):
+        def step(state, now):
+            q, k, v, gate = now
+            state = state * jnp.exp(gate) + k[:, None] * v
+            return state, (q[:, None] * state).sum(0)
+
+        return jax.lax.scan(step, jnp.zeros((q.shape[1], v.shape[1]), q.dtype), (q, k, v, gate))[1]
+
+    def gradients(*arrays):
+        q, k, v, gate, g = (x.astype("float32") for x in arrays)
+        dq, dk, dv, _ = jax.vjp(recurrence, q, k, v, gate)[1](g)
+        return [x.astype(BF16) for x in (dq, dk, dv, (q * dq - (1 + slip) * k * dk).sum(1) + 1e-8)]
+
+    given = [jnp.asarray(half(*shape, seed=n)) for n, shape in enumerate([(1, 16), (1, 16), (1, 32), (1,)])]
+    report = checks.verify(with_gradient(recurrence, gradients), recurrence, *given, cases=["example"])
+    assert report.ok == (slip == 0), str(report)
+
+
 @pytest.mark.parametrize("rows", [16, 4096])
 def test_a_noisy_row_is_found_beside_one_that_drowns_in_its_noise(rows):
     x = np.array(half(rows, 256))

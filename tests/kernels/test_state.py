@@ -1,5 +1,6 @@
 """Faults of state and memory. The corpus has one kernel for each kind; here are the edges."""
 
+import dataclasses
 import itertools
 import random
 
@@ -8,6 +9,8 @@ import pytest
 
 import checks
 import refops
+from checks.kernels.job import Job
+from checks.report.findings import fold
 
 torch = pytest.importorskip("torch")
 
@@ -123,7 +126,22 @@ def test_a_loss_that_is_too_large_for_the_host_is_pooled(too_large_for_the_host,
     assert report.ok == (factor == 1), str(report)
 
 
-def test_a_result_of_the_wrong_shape_is_not_told_again_by_its_launches():
+@pytest.fixture
+def planned_as_for_a_gpu(monkeypatch):
+    monkeypatch.setattr(Job, "is_judged_on_a_gpu", lambda job, device: True)
+
+
+def test_launches_at_a_size_that_fails_are_a_finding_only_if_one_is_far_worse(planned_as_for_a_gpu):
+    def kernel(x):
+        return x.sin() * (1 + 1e-4 * (x.shape[-1] % 2))
+
+    report = checks.verify(kernel, torch.sin, torch.randn(8, 64), cases=["ragged.all", "repeated.ragged"], order=0)
+    once, launched = (result for result in report.results if result.verdict == "fail")
+    assert [finding.case for finding in report.failures] == ["ragged.all"]
+    assert len(fold([once, dataclasses.replace(launched, units=100 * launched.units)])) == 2
+
+
+def test_a_result_of_the_wrong_shape_is_not_told_again_by_its_launches(planned_as_for_a_gpu):
     def kernel(x, weight):
         return (x @ weight)[:, : x.shape[1]]
 
