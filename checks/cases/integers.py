@@ -20,6 +20,7 @@ RECIPES_OF = {
     Meaning.NUMBERS: (_SHUFFLED,),
     Meaning.LENGTHS: (_SHORTENED,),
     Meaning.OFFSETS: (_SINGLE_PARTS, _EMPTY_PARTS),
+    Meaning.BOUNDED_OFFSETS: (_SINGLE_PARTS, _EMPTY_PARTS),
     Meaning.GROUP_SIZES: (_SINGLE_PARTS, _EMPTY_PARTS),
 }
 _LATEST_START = 100  # of positions that point into no table. Up to 256, bfloat16 holds every whole number.
@@ -35,6 +36,8 @@ def drawn(
         if meaning is Meaning.GROUP_SIZES:
             return np.diff(_offsets(example, shape[0], total, recipe, rng))
         return _offsets(np.diff(example), shape[0] - 1, total, recipe, rng)
+    if meaning is Meaning.BOUNDED_OFFSETS and recipe in RECIPES_OF[meaning] and shape == example.shape:
+        return _repacked(np.diff(example), shortest=int(recipe == _SINGLE_PARTS))
     like = cut_or_repeated(example, shape)
     if not like.size:
         return like
@@ -83,6 +86,14 @@ def _offsets(given: np.ndarray, count: int, total: int, recipe: str, rng: np.ran
     if recipe == _EMPTY_PARTS:  # the first and every third after it
         found[1:-1:3] = found[:-2:3]
     return found
+
+
+def _repacked(given: np.ndarray, shortest: int) -> np.ndarray:
+    """Offsets of as many parts and elements. Every other part is made the longest first, so the rest are short."""
+    parts = np.minimum(given, shortest)
+    for i in [*range(1, len(parts), 2), *range(0, len(parts), 2)]:
+        parts[i] = min(given.max(), parts[i] + given.sum() - parts.sum())
+    return np.concatenate([[0], parts.cumsum()])
 
 
 def _mask(rows: RowMaker, example: np.ndarray, recipe: str) -> np.ndarray:

@@ -40,6 +40,7 @@ class Meaning(enum.Enum):
     ORDER = enum.auto()  # distinct numbers that may stand in any order, as in a page table
     LENGTHS = enum.auto()  # each says how much of its row counts
     OFFSETS = enum.auto()  # they rise from 0 to the size of a dimension
+    BOUNDED_OFFSETS = enum.auto()  # the same, but no part may outgrow the examples' longest
     GROUP_SIZES = enum.auto()  # they add up to the size of a dimension
     NUMBERS = enum.auto()  # they are computed with, as quantised weights are
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 

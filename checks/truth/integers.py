@@ -102,10 +102,14 @@ class _Reader:
     def _partition(self, position: int, meaning: Meaning, parts: np.ndarray) -> None:
         total = int(parts.sum())
         has_a_longest = any(n >= parts.max(initial=0) for n in self._numbers)  # such as `max_seqlen`
-        if total in self._sizes and not has_a_longest and not self._domains.get(position, Domain()).fixed:
+        may_vary = total in self._sizes and not self._domains.get(position, Domain()).fixed
+        if may_vary and not has_a_longest:
             self.found.meanings[position], self.found.partitions[position] = meaning, total
-        else:
-            self.found.kept.update([len(self.arrays[position]), len(parts), total])
+            return
+        self.found.kept.update([len(self.arrays[position]), len(parts), total])
+        stands_alone = all(np.array_equal(x, self.arrays[position]) for x in self.arrays.values())
+        if may_vary and meaning is Meaning.OFFSETS and stands_alone:
+            self.found.meanings[position] = Meaning.BOUNDED_OFFSETS
 
     def _may_be_lengths(self, x: np.ndarray) -> bool:
         """Numbers that only rise are more likely the ends of groups. Shortened, distinct places would meet."""

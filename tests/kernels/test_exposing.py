@@ -1,6 +1,7 @@
 """Tame examples hide faults, so integers, masks, buffers and scales are varied. Each wrong kernel has a sound twin."""
 
 import copy
+import itertools
 
 import jax.numpy as jnp
 import numpy as np
@@ -272,3 +273,25 @@ def test_a_convolutions_bias_follows_its_filters_and_its_failure_is_shrunk(torch
     assert sound.ok and "Outside the reference's domain" not in str(sound)
     report = checks.verify(lambda *xs: 2 * convolve(*xs), convolve, *examples, cases="random")
     assert [found.kind for found in report.failures] == ["inaccurate"]
+
+
+@pytest.mark.parametrize("slips_at", [0, 1])
+def test_offsets_beside_their_longest_part_get_short_parts_and_no_longer_one(torch, slips_at):
+    def reference(x, offsets, longest):
+        return torch.cat([rows.cumsum(0) for rows in x.split(offsets.diff().tolist())])
+
+    def kernel(x, offsets, longest, slips_at=None):
+        y = torch.zeros_like(x)
+        for start, end in itertools.pairwise(offsets.tolist()):
+            if end - start == slips_at:
+                break
+            end = min(end, start + longest)
+            y[start:end] = x[start:end].cumsum(0)
+        return y
+
+    examples = torch.randn(150, 16), torch.tensor([0, 40, 104, 117, 150]), 64
+    sound = checks.verify(kernel, reference, *examples, order=0)
+    assert sound.ok and "offsets" not in sound.coverage.fixed, str(sound)
+    report = checks.verify(lambda *args: kernel(*args, slips_at), reference, *examples, order=0)
+    (finding,) = report.failures
+    assert ["empty", "single"][slips_at] in finding.case and finding.case.endswith(".parts")
