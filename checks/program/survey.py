@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from checks.core.formats import FLOAT32, Format, coarsest, is_floating
@@ -63,7 +63,7 @@ def survey_of(recording: Recording, arguments: Sequence[Source], outputs: Sequen
     counted = _downstream(counting, [x.node for x in arguments if not is_floating(x.like)])
     repeats = _repeats(steps)
     looped = {node: step for node, step in steps.items() if repeats[node] * node.turns > 1}
-    readers = [_readers(steps, x.node) for x in arguments]
+    readers = _readers(steps, arguments)
     kinds = {step.kind for step in steps.values()}
     if any(step.formula and Tag.MIXES in step.tags for step in real.values()):
         kinds.add(StepKind.SUM)
@@ -84,7 +84,7 @@ def survey_of(recording: Recording, arguments: Sequence[Source], outputs: Sequen
         cuts_factors=any(step.factors for step in real.values()),
         logits=frozenset(i for i, own in enumerate(readers) if _make_a_softmax([steps[node] for node in own])),
         marks=frozenset((i, mark) for i, own in enumerate(readers) for node in own for mark in _marks_in(node)),
-        indices=frozenset((i, n) for i, x in enumerate(arguments) for n in _indexed_by(steps, x.node)),
+        indices=frozenset(_indices(steps, arguments)),
         looked_up=frozenset(
             n for node, step in steps.items() for i, n in step.indexes if node.inputs[i].node in counted
         ),
@@ -103,30 +103,53 @@ def _is_half(format: Format | None) -> bool:
     return format is not None and format.eps > FLOAT32.eps
 
 
-def _downstream(steps: dict[Node, Step], starts: Collection[Node], through: Tag | None = None) -> set[Node]:
-    """These, and the nodes that depend on them. With `through`, only by way of steps that have that tag."""
+def _downstream(steps: dict[Node, Step], starts: Collection[Node]) -> set[Node]:
+    """These, and the nodes that depend on them."""
     reached = set(starts)
-    for node, step in steps.items():
-        if (through is None or through in step.tags) and any(x.node in reached for x in node.inputs):
+    for node in steps:
+        if any(x.node in reached for x in node.inputs):
             reached.add(node)
     return reached
 
 
-def _readers(steps: dict[Node, Step], argument: Node) -> list[Node]:
-    """The steps that get this argument, or what keeps its masks."""
-    reached = _downstream(steps, [argument], Tag.KEEPS_MASKS)
-    return [node for node in steps if any(x.node in reached for x in node.inputs)]
-
-
-def _indexed_by(steps: dict[Node, Step], argument: Node) -> Iterator[int]:
-    """The lengths of the axes that this argument's own numbers point into, however they are arranged or cast."""
-    reached = {argument}
+def _arguments_in(
+    steps: dict[Node, Step], arguments: Sequence[Source], passes_on: Callable[[Step, int], bool]
+) -> dict[Node, set[int]]:
+    """The arguments that reach each node. `passes_on` says whether a step lets its operand at a position through."""
+    held = collections.defaultdict(set)
+    for i, x in enumerate(arguments):
+        held[x.node].add(i)
     for node, step in steps.items():
-        positions = {i for i, x in enumerate(node.inputs) if x.node in reached}
-        yield from (length for i, length in step.indexes if i in positions)
-        only_picks = step.kind is StepKind.EXACT and Tag.MIXES not in step.tags
-        if positions - dict(step.indexes).keys() and (only_picks or step.tags & {Tag.VIEW, Tag.ARRANGES}):
-            reached.add(node)
+        for position, x in enumerate(node.inputs):
+            if passes_on(step, position):
+                held[node] |= held[x.node]
+    return held
+
+
+def _readers(steps: dict[Node, Step], arguments: Sequence[Source]) -> list[list[Node]]:
+    """For each argument, the steps that get it, or what keeps its masks."""
+    held = _arguments_in(steps, arguments, lambda step, _: Tag.KEEPS_MASKS in step.tags)
+    readers: list[list[Node]] = [[] for _ in arguments]
+    for node in steps:
+        for i in {i for x in node.inputs for i in held[x.node]}:
+            readers[i].append(node)
+    return readers
+
+
+def _indices(steps: dict[Node, Step], arguments: Sequence[Source]) -> Iterator[tuple[int, int]]:
+    """Arguments, each with the length of an axis that its own numbers point into, however they are arranged or cast."""
+    held = _arguments_in(steps, arguments, _keeps_the_numbers)
+    for node, step in steps.items():
+        for position, length in step.indexes:
+            yield from ((i, length) for i in held[node.inputs[position].node])
+
+
+def _keeps_the_numbers(step: Step, position: int) -> bool:
+    """Whether the step's result is made of this operand's own numbers. An index only chooses among another's."""
+    if position in dict(step.indexes):
+        return False
+    only_picks = step.kind is StepKind.EXACT and Tag.MIXES not in step.tags
+    return only_picks or Tag.VIEW in step.tags or Tag.ARRANGES in step.tags
 
 
 def _repeats(steps: dict[Node, Step]) -> dict[Node, int]:
