@@ -11,6 +11,10 @@ DRAWS = {
     "third": "mlstm deepspeed vllm sglang lmdeploy lightllm xformers dion megablocks",
     "fourth": "axolotl recommenders flag_gems xma torchao transformer_engine verl sage megatron flashinfer",
     "fifth": "adasplash automodel trifast deepseek fbgemm stickbreaking gpt_oss colossalai aiter rwkv optimi",
+    "sixth": (
+        "xtuner nsa lightning openfold fastvideo spikingjelly muon pwc sae sparsify specforge "
+        "torchtitan fastfold vmamba awq invariant areal lightx2v lion nanovllm"
+    ),
 }
 # These compile for long at each new shape, or loop over time.
 SLOWEST = (
