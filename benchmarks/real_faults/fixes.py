@@ -11,7 +11,9 @@ class Fix:
     commit: str
     fault: str
     call: Callable  # gets `verify`, and returns its report
+    parts: tuple[str, ...] = ()  # the paths in the package that are needed, where the whole would import too much
+    stand_ins: dict[str, str] = dataclasses.field(default_factory=dict)  # sources, by their paths from the package
 
 
-def fixed_in(repository, package, commit, fault):
-    return lambda call: Fix(repository, package, commit, fault, call)
+def fixed_in(repository, package, commit, fault, **excerpt):
+    return lambda call: Fix(repository, package, commit, fault, call, **excerpt)
