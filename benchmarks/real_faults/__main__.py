@@ -1,7 +1,8 @@
 """Call kernels before and after real fixes, and count the faults that refops and `assert_close` catch.
 
-FOLDER holds a clone of each repository that the files in_*.py name. It needs a GPU, and Triton, einops and
-transformers. A fault is caught if a check fails before its fix that does not fail after it, or only by a tenth as much.
+FOLDER holds a clone of each repository that the files in_*.py name. It needs a GPU, and Triton, einops, PyYAML
+and transformers. A fault is caught if a check fails before its fix that does not fail after it, or only by a tenth as
+much.
 """
 
 import argparse

@@ -290,7 +290,8 @@ class Maker:
         parts = [RECIPES[recipe](rows) for _ in range(2 if dtype.kind == "c" else 1)]
         if not recipe.startswith(EXTREME):
             parts = [ordinary(x if recipe.startswith("masked") else into_domain(x, arg), dtype) for x in parts]
-        if i in self.spreads and recipe != NOISE and (i or self.spec.recurrent):  # only that case tries the other sign
+        keeps_its_sign = i in self.spreads and (i or self.spec.recurrent) and i not in self.spec.gates
+        if keeps_its_sign and recipe != NOISE:  # only that case tries the other sign
             return self.spreads[i].kept(parts[0], dtype, rng)
         return near_one(_joined(parts), rows.length) if arg.role == "factor" else _joined(parts)
 

@@ -25,6 +25,7 @@ _RAGGED = (
     (3, 7, 9),
 )
 _CHUNK = 64  # a row is kept longer than this even if that takes several times the budget
+_THREE_CHUNKS = (3, 131, 135)  # of a recurrence. Only the middle one both gets a state and hands it on.
 _ODD, _ODD_AND_GROUPED = 7, (3, 9)  # for any other dimension. Of several, the larger stay a multiple of the smallest.
 _PAST_A_HEAD = 8  # a head stays aligned, as its kernels insist, but is no power of two
 _PAST_A_PAIRED_HEAD = 10  # a rotary embedding needs no more than an even size
@@ -53,9 +54,21 @@ class ChosenShapes:
             wanted = self._ragged_sizes(batch, row, length)
             if (sizer.times(sizes.STRETCH) if row // 2 < _CHUNK else sizer).holds(wanted):
                 break
+        if row < _THREE_CHUNKS[1]:
+            wanted = self._in_three_chunks(sizer.times(sizes.STRETCH)) or wanted
         given, held = self.plan.maker.spec.sizes, self._spec.all_sizes(wanted)
         wanted |= {name: given[name] + 1 | 1 for name in self._spec.along if wanted[name] < held[name] == given[name]}
         return Variation("ragged", "all", self._spec.shapes(wanted))
+
+    def _in_three_chunks(self, sizer: sizes.Sizer) -> dict[str, int] | None:
+        """Ragged sizes for a recurrence, whose batch and heads give way to its length."""
+        spec = self._spec
+        wanted = self._ragged_sizes(*_THREE_CHUNKS)
+        cost = self.plan.cost(spec.shapes(wanted))
+        if not spec.tiles or cost is None or not cost.turns:
+            return None
+        found = sizer.fitted(wanted, [*spec.along, *spec.widths])
+        return dict(found) if sizer.holds(found) else None
 
     def _ragged_sizes(self, batch: int, row: int, length: int) -> dict[str, int]:
         """Dimensions of one kind that are equal in the examples stay so."""

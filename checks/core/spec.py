@@ -87,6 +87,7 @@ class Spec:
     landmarks: tuple[float, ...] = ()  # numbers at which it may have a kink
     ignored_label: int | None = None  # rows with this label are left out
     marks: Mapping[int, int] = dataclasses.field(default_factory=dict)  # the same, inferred: by the labels' position
+    gates: frozenset[int] = frozenset()  # the arguments that are made into gates, and so may have either sign
     recurrent: bool = False  # it carries a state along a sequence
     implicit_mask: bool = False  # it hides positions even without a mask argument
     has_slots: bool = False  # it reads a cache, of which some slots hold no token

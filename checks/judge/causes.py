@@ -55,6 +55,11 @@ def likely_cause(judgement: Judgement, trials: Trials | None = None) -> str:
         return _Failure(judgement, trials).cause()
 
 
+def precision_option(format: Format) -> str:
+    """What declares that a kernel computes in this format."""
+    return f'precision="{format.name}"'
+
+
 def _rms(x: np.ndarray) -> float:
     finite = x[np.isfinite(x)]
     return float(np.sqrt(np.mean(np.abs(finite) ** 2))) if finite.size else math.nan
@@ -214,13 +219,13 @@ class _Failure:
         if self._is_fast_accum():
             return (
                 "float8 products that are summed in the tensor cores alone, which truncate, as with use_fast_accum. "
-                f'If that is meant, declare it: precision="{FAST_ACCUM.name}".'
+                f"If that is meant, declare it: {precision_option(FAST_ACCUM)}."
             )
         if self.expected.precision.compute != FLOAT32 and not self.expected.precision.only_stores_half:
             return ""
         for name, format, truncates in REDUCED_PRODUCTS:
             if self._explains(np.asarray(self.expected.as_variant(reduced_products, format, truncates)[self.index])):
-                return f'products in {name}. If that is meant, declare it: precision="{format.name}".'
+                return f"products in {name}. If that is meant, declare it: {precision_option(format)}."
         return ""
 
     def _is_fast_accum(self) -> bool:

@@ -7,8 +7,10 @@ from collections.abc import Collection, Iterator
 from checks.cases.suite import Suite
 from checks.core.case import EXAMPLE, NOISE, PLAIN, SHAPE_FAMILIES, families_of
 from checks.core.domains import Domain
+from checks.core.formats import Format
 from checks.core.result import Result
 from checks.core.words import Kind, Quantity, Verdict
+from checks.judge.causes import precision_option
 from checks.judge.statistics import percent
 from checks.kernels.domain import Domains, widest_that_works
 from checks.kernels.explain import attempt_at
@@ -16,6 +18,7 @@ from checks.kernels.job import Job
 from checks.kernels.subject import Subject
 from checks.report.advice import TO_PASTE
 from checks.report.findings import OF_THE_NUMBERS
+from checks.truth.variants import REDUCED_PRODUCTS
 
 _NOT_ABOUT_VALUES = {*SHAPE_FAMILIES, "nan", "masked", "parameters", "buffers", "shuffled", "shifted", "shortened"}
 _FIXED = Domain(declared=True, fixed=True)
@@ -30,9 +33,13 @@ class Adviser:
         self._subject, self._job = subject, subject.job
         self._first_fault: Result | None = None  # of the numbers, at the usual shape
         self._example_passes: bool | None = None
+        self._blamed: Format | None = None  # for a failure, as the one that the kernel's products run in
 
     def note(self, result: Result) -> None:
         is_wrong = result._is_fault and result.kind in (*OF_THE_NUMBERS, Kind.RAISED)
+        for _, format, _ in REDUCED_PRODUCTS:
+            if is_wrong and precision_option(format) in result.cause:
+                self._blamed = format
         if result.case == EXAMPLE:
             self._example_passes = self._example_passes is not False and not is_wrong
         elif is_wrong and not self._first_fault and not families_of(result.case) & _NOT_ABOUT_VALUES:
@@ -63,6 +70,15 @@ class Adviser:
             return None
         job = self._within(self._mending)
         return dataclasses.replace(job, chosen={**job.chosen, "given": self._arguments()}, remarks=())
+
+    def with_the_precision_declared(self) -> Job | None:
+        """The same job with the precision that its failures point to, so that these hide no other fault."""
+        job, found = self._job, self._blamed
+        if not found or job.precision or job.kernel is None or job.is_a_solution:
+            return None
+        remark = f"After the first cases, the others were checked with {precision_option(found)}."
+        chosen = {**job.chosen, "given": precision_option(found)}
+        return dataclasses.replace(job, precision=found, chosen=chosen, remarks=(remark,))
 
     @functools.cached_property
     def _mending(self) -> Domains:

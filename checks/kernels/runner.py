@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from checks.cases.plan import Entry
 from checks.core.case import EXAMPLE, LAST_ROWS, PLAIN, Case, families_of
-from checks.core.errors import OutsideDomain, Unsupported, UsageError, loses_the_device
-from checks.core.result import FATAL, OUTSIDE, REFUSED, TOO_LARGE, Observation, Result, between
+from checks.core.errors import OutsideDomain, Unsupported, UsageError, first_line, loses_the_device
+from checks.core.result import FATAL, OUTSIDE, OVERRUN, REFUSED, TOO_LARGE, Observation, Result, between
 from checks.core.spec import Shapes
-from checks.core.words import Effort, Kind, Quantity, Reach, Verdict
+from checks.core.words import Effort, Kind, Mode, Quantity, Reach, Verdict
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.jax.backend import Device
 from checks.judge.judgement import AS_THE_REFERENCE
@@ -72,7 +72,7 @@ class Runner:
             yield from (self._row(Observation.remark(remark)) for remark in self._adviser.remarks())
         yield from checker.left_unjudged()
         if self._successor:
-            yield from self._successor.results([*done, EXAMPLE, PLAIN])
+            yield from self._successor.results([*done, EXAMPLE])
 
     def _row(self, seen: Observation, case: str = "") -> Result:
         return reported(self.job, case, Quantity.VALUE, self._device, seen)
@@ -101,13 +101,16 @@ class Runner:
             yield self._row(Observation.remark(f"Not checked in full: {spared} cases, which these faults would spoil."))
 
     def _hands_over(self) -> bool:
-        """If noise in some argument spoils the plain case, it would spoil all others. They get a contract instead."""
+        """Noise in some argument, or a low precision, would spoil all cases as it has the plain one.
+
+        So the others get the contract that mends it.
+        """
         is_spoilt = (
             any(r.case == PLAIN and r.kind in OF_THE_NUMBERS for r in self._faults)
             and not self.job.only
             and not self.has_lost_a_device
         )
-        if is_spoilt and (job := self._adviser.with_the_line_pasted()):
+        if is_spoilt and (job := self._adviser.with_the_precision_declared() or self._adviser.with_the_line_pasted()):
             self._successor = Runner(job, self._announce, self._progress)
         return self._successor is not None
 
@@ -230,5 +233,8 @@ class Runner:
             message = f"refops itself failed:\n{traceback.format_exc(-_FRAMES_SHOWN)}"
             seen = Observation(Verdict.ERROR, Kind.INTERNAL, message, symptom=type(error).__name__)
             if loses_the_device(error):
+                if any(r.kind == Kind.OVERWRITTEN and r.symptom in (OVERRUN, Mode.POISONED) for r in self._faults):
+                    message = f"The device died, after the kernel had written outside its arrays: {first_line(error)}"
+                    seen = Observation(Verdict.ERROR, Kind.CRASHED, message, symptom=FATAL)
                 subject.fatal = Quantity.VALUE, seen.but(symptom=FATAL)
             yield self._row(seen, entry.name)

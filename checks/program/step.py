@@ -55,6 +55,7 @@ class Tag(enum.Enum):
     ALGEBRAIC = enum.auto()  # it is ROUNDED, but takes nothing worse than a quotient or a root
     EXPONENTIAL = enum.auto()  # it takes one, as a softmax does too
     SATURATES = enum.auto()  # it is flat on both sides, and steep only near zero: sigmoid, tanh
+    MAKES_A_GATE = enum.auto()  # any number is a sound argument, as its result is bounded or has one sign
     MAXIMUM = enum.auto()  # of a row
     SUMS_INSIDE = enum.auto()  # it is no plain sum, but has one among its parts
     SORTS = enum.auto()

@@ -37,6 +37,7 @@ class Survey:
     reads_values: bool = False  # Python code looks at its floating values, so no part of a batch stands for itself
     cuts_factors: bool = False  # the library's settings let one of its products run in TF32
     logits: frozenset[int] = frozenset()  # the arguments that are added into the scores of a softmax
+    gates: frozenset[int] = frozenset()  # the arguments that are only made into gates
     marks: frozenset[tuple[int, int]] = frozenset()  # arguments, each with a negative integer that is looked for in it
     indices: frozenset[tuple[int, int]] = frozenset()  # arguments, each with the length of an axis that it indexes
     looked_up: frozenset[int] = frozenset()  # the lengths of the axes that anything made from integer arguments indexes
@@ -83,6 +84,7 @@ def survey_of(recording: Recording, arguments: Sequence[Source], outputs: Sequen
         reads_values=any(x.node in varying for x in recording.reads),
         cuts_factors=any(step.factors for step in real.values()),
         logits=frozenset(i for i, own in enumerate(readers) if _make_a_softmax([steps[node] for node in own])),
+        gates=frozenset(i for i, own in enumerate(readers) if _make_only_gates([steps[node] for node in own])),
         marks=frozenset((i, mark) for i, own in enumerate(readers) for node in own for mark in _marks_in(node)),
         indices=frozenset(_indices(steps, arguments)),
         looked_up=frozenset(
@@ -190,6 +192,11 @@ def _is_a_recurrence(looped: Collection[Step]) -> bool:
 
 def _make_a_softmax(readers: Sequence[Step]) -> bool:
     return all(any(tag in step.tags for step in readers) for tag in (Tag.MAXIMUM, Tag.EXPONENTIAL))
+
+
+def _make_only_gates(readers: Sequence[Step]) -> bool:
+    users = [step for step in readers if Tag.KEEPS_MASKS not in step.tags and Tag.VIEW not in step.tags]
+    return bool(users) and all(Tag.MAKES_A_GATE in step.tags for step in users)
 
 
 def _marks_in(node: Node) -> Iterator[int]:

@@ -80,6 +80,7 @@ def inferred(
         maskable=bool(maskable),
         marks=marks,
         meanings={i: own for i, own in integers.meanings.items() if i in partitions or i not in integers.partitions},
+        gates=survey.gates,
         recurrent=survey.scans,
         has_slots=not partitions and survey.reads_a_cache([x for i, x in enumerate(examples) if i not in stored]),
     )

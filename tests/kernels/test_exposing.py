@@ -295,3 +295,25 @@ def test_offsets_beside_their_longest_part_get_short_parts_and_no_longer_one(tor
     report = checks.verify(lambda *args: kernel(*args, slips_at), reference, *examples, order=0)
     (finding,) = report.failures
     assert ["empty", "single"][slips_at] in finding.case and finding.case.endswith(".parts")
+
+
+def test_what_is_made_into_a_gate_gets_large_values_of_the_sign_that_its_example_lacks(torch):
+    reference = lambda x, step: x * torch.nn.functional.softplus(step)
+    wrong = lambda x, step: x * torch.nn.functional.softplus(step).clamp(max=20)
+    assert_found(reference, wrong, torch.randn(8, 32), torch.randn(8, 32) / 2 - 4)
+
+
+def test_the_ragged_case_takes_a_recurrence_through_three_chunks(torch):
+    def recurrence(q, k, v, forgets=False):
+        state, own, rows = 0, 0, []
+        for t in range(q.shape[1]):
+            if forgets and t % 64 == 0:  # it hands on only what the last chunk has added
+                state, own = own, 0
+            update = k[:, t, :, :, None] * v[:, t, :, None, :]
+            state, own = 0.99 * state + update, 0.99 * own + update
+            rows.append((q[:, t, :, :, None] * state).sum(-2))
+        return torch.stack(rows, 1)
+
+    examples = torch.randn(2, 64, 3, 16), torch.randn(2, 64, 3, 16), torch.randn(2, 64, 3, 32)
+    wrong = lambda q, k, v: recurrence(q, k, v, forgets=True)
+    assert_found(recurrence, wrong, *examples, cases=["ragged.all"])

@@ -147,3 +147,37 @@ def test_a_wrong_gradient_of_a_confident_softmax_is_not_blamed_on_a_kink(torch):
     examples = [torch.tensor(normal(8, 32, 32, seed=seed)).bfloat16() for seed in range(3)]
     report = checks.verify(RecomputesOtherScores.apply, reference, *examples, cases=["large.30"])
     assert [finding.kind for finding in report.failures] == ["inaccurate"]
+
+
+@pytest.mark.parametrize("factor", [1, 1.02])
+def test_products_in_tf32_are_one_finding_and_hide_no_wrong_gradient(torch, factor):
+    def cut(x):
+        bits = x.detach().contiguous().view(torch.int32)
+        return x + ((bits & -(2**13)).view(torch.float32) - x.detach())
+
+    kernel = lambda x, w: cut(x) @ cut(factor * w - (factor - 1) * w.detach())
+    examples = torch.randn(32, 64, requires_grad=True), torch.randn(64, 48, requires_grad=True)
+    report = checks.verify(kernel, lambda x, w: x @ w, *examples, effort="quick")
+    first, *others = report.failures
+    assert first.case == "example" and "TF32" in first.cause
+    assert [one.argument for one in others] == (["w"] if factor > 1 else [])
+    assert 'the others were checked with precision="tf32"' in str(report)
+
+
+@pytest.mark.parametrize("strays", [False, True])
+def test_a_device_that_dies_in_the_judge_is_blamed_only_on_a_kernel_that_has_written_astray(torch, monkeypatch, strays):
+    def kernel(x):
+        y = x.new_empty(x.shape).copy_(x * x)
+        if strays and y.untyped_storage().size() > y.nbytes:
+            y.as_strided((y.numel() + 1,), (1,))[-1] = 0
+        return y
+
+    def dying(self, case, *rest):
+        if case.name == "ties":
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        return check(self, case, *rest)
+
+    check = Checker.check
+    monkeypatch.setattr(Checker, "check", dying)
+    report = checks.verify(kernel, lambda x: x * x, torch.randn(5, 12), cases=["random", "ties"], order=0)
+    assert {r.kind for r in report.failures} == ({"overwritten", "crashed"} if strays else {"internal"})

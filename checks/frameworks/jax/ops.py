@@ -41,6 +41,7 @@ _TAGS = by_name(
         Tag.SUMS_INSIDE: "reduce_window_sum select_and_scatter_add",
         Tag.RUNNING: "cumsum",
         Tag.SATURATES: "logistic tanh",
+        Tag.MAKES_A_GATE: "logistic tanh",
         Tag.SORTS: "sort top_k",
         Tag.FACTORISES: "cholesky lu qr geqrf householder_product eigh svd triangular_solve",
         Tag.ARRANGES: f"""{_RESHAPES} convert_element_type concatenate stack unstack split slice dynamic_slice

@@ -62,6 +62,7 @@ _TAGS = by_name(
             cudnn_batch_norm_backward _fused_rms_norm_backward convolution_backward _embedding_bag_backward""",
         Tag.RUNNING: "cumsum",
         Tag.SATURATES: "sigmoid tanh",
+        Tag.MAKES_A_GATE: "sigmoid tanh softplus log_sigmoid_forward",
         Tag.SORTS: "sort topk",
         Tag.ANY_ORDER_OF_TIES: "topk",
         Tag.FACTORISES: "cholesky cholesky_solve cholesky_inverse triangular_solve",
