@@ -15,6 +15,10 @@ DRAWS = {
         "xtuner nsa lightning openfold fastvideo spikingjelly muon pwc sae sparsify specforge "
         "torchtitan fastfold vmamba awq invariant areal lightx2v lion nanovllm"
     ),
+    "seventh": (
+        "protenix fox nemo trident nanogpt chitu olmo veomni vortex softsplat sam kmeans "
+        "flashoptim efficientvit equitriton whisper turbodiffusion"
+    ),
 }
 # These compile for long at each new shape, or loop over time.
 SLOWEST = (
