@@ -8,6 +8,22 @@ from benchmarks.real_faults.fixes import Fix
 DRAWS = (
     ("attorch", "cce", "conch", "fla", "flash_attention", "liger", "mamba"),
     ("flag_gems", "lightllm", "lmdeploy", "torchao", "transformer_engine", "unsloth", "xformers"),
+    (
+        "axolotl",
+        "batch_invariant_ops",
+        "bitsandbytes",
+        "fla_more",
+        "flag_attention",
+        "flag_gems_more",
+        "generative_recommenders",
+        "lightllm_more",
+        "lightx2v",
+        "lmdeploy_more",
+        "specforge",
+        "torchao_more",
+        "torchtitan",
+        "xtuner",
+    ),
 )
 
 
