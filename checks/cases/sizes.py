@@ -206,15 +206,21 @@ class Sizer:
     def giant(self, start: Sizes | None = None) -> Iterator[Variation]:
         """The batch grows, from the usual sizes or from these."""
         spec = self.spec
-        for name in spec.batch[:1]:
+        for name in self._rows_of_a_giant:
             rows = {own: _GIANT_ROW for own in spec.along if len(spec.sizes) == 2 and self._excess({own: _GIANT_ROW})}
             sizes = {**rows, **(start or {})}
             if count := self._giant_batch(sizes):
                 yield Variation("giant", "", spec.shapes({**sizes, name: count}))
 
+    @property
+    def _rows_of_a_giant(self) -> Sequence[str]:
+        """The batch. If that cannot vary, a table that an argument points into, such as a cache."""
+        tables = [name for names in self.spec.pointers.values() for name in names if name in self._varying]
+        return (self.spec.batch or tables)[:1]
+
     def _giant_batch(self, sizes: Sizes) -> int:
         """0 if no argument grows with it."""
-        name = self.spec.batch[0]
+        name = self._rows_of_a_giant[0]
         one, two = (list(map(math.prod, self.spec.shapes({**sizes, name: n}))) for n in (_POWER, 2 * _POWER))
         row = max(b - a for a, b in zip(one, two, strict=True)) // _POWER
         return math.ceil(GIANT / row) if row else 0

@@ -135,12 +135,17 @@ class Suite:
             blocks = list(map(fit_values, blocks, entry.layouts))
         return self._complete(entry, list(map(repeated, blocks, entry.shapes)))
 
-    def redrawn(self, case: Case, draw: int, cotangent_layout: Layout = Layout.DENSE) -> Case:
+    def redrawn(self, case: Case, draw: int) -> Case:
         """Other plain numbers, for the same name and shapes."""
         shapes = tuple(x.shape for x in case.arrays)
-        found = self.case(Entry(case.name, PLAIN, shapes, draw=draw, cotangent_layout=cotangent_layout))
+        found = self.case(Entry(case.name, PLAIN, shapes, draw=draw))
         assert found
         return found
+
+    def with_other_cotangents(self, case: Case, layout: Layout) -> Case:
+        """For the same arguments, on which the lengths of the results may depend."""
+        shapes = tuple(x.shape for x in case.arrays)
+        return self._complete(Entry(case.name, PLAIN, shapes, draw=1, cotangent_layout=layout), list(case.arrays))
 
     def _rng(self, *labels: object) -> np.random.Generator:
         return np.random.default_rng([self.seed, zlib.crc32(repr(labels).encode())])

@@ -13,14 +13,14 @@ from checks.frameworks.backend import HOST
 from checks.frameworks.function import Outcome
 from checks.judge import agreement, assertions
 from checks.judge.accuracy import is_far_off
-from checks.kernels import several
+from checks.kernels import giant, several
 from checks.kernels.attempt import Attempt
 from checks.kernels.backends import in_the_kernels_memory
 from checks.kernels.domain import require_inside, require_no_stand_in
 from checks.kernels.explain import Explainer
 from checks.kernels.job import Job
 from checks.kernels.owed import Owed
-from checks.kernels.placement import backend_of, prepared
+from checks.kernels.placement import backend_of, has_rows_to_judge, prepared
 from checks.kernels.reproduce import reported
 from checks.kernels.subject import Announce, Subject
 from checks.truth.expected import Expected
@@ -145,6 +145,9 @@ class Checker:
         if case.families & several.FAMILIES:
             for device in job.devices:
                 yield from ((quantity, device, seen) for quantity, seen in several.observe(self.subjects[device], case))
+        elif case.name == LAST_ROWS and not has_rows_to_judge(job, case.arrays):
+            for device in job.devices:
+                yield Quantity.VALUE, device, giant.without_a_truth(self.subjects[device], self._giant(case, device))
         elif all(backend_of(job, case, device) is HOST for device in job.devices):
             left_out = self._invited if case.families & SHAPE_FAMILIES else None
             devices = [device for device in self.subjects if device != left_out]

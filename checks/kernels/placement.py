@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from checks.core.case import PLAIN, STALE, Case
 from checks.core.devices import GIB
 from checks.core.errors import Unsupported
 from checks.core.formats import is_floating
-from checks.core.spec import Shapes
+from checks.core.spec import Meaning, Shapes
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import Function
@@ -29,6 +30,7 @@ from refops.toolkit import widen
 
 # Of its arguments and outputs: the case's own, the kernel's, their gradients, and those of a second way of calling it.
 _COPIES_OF_A_GIANT = 5
+_WORK_FOR_AN_ELEMENT = 64  # of a giant case, which is then a few seconds for a GPU. Quadratic work would never end.
 
 
 def backend_of(job: Job, case: Case, device: str) -> Backend:
@@ -42,10 +44,25 @@ def why_not_giant(job: Job, shapes: Shapes, function: Function) -> str:
     if needed * job.sharers > function.free_gpu_memory():
         each = f" for each of {job.sharers} workers" if job.sharers > 1 else ""
         return f"That takes about {needed / GIB:.0f} GiB of free memory on the GPU{each}."
-    usual = next(job.suite.cases([PLAIN])).arrays
-    if needs_the_host(job.truth, arrays, on_a_gpu=True) or not independent_rows(job.truth, usual, only_first=True):
+    if not has_rows_to_judge(job, arrays) and not _may_be_run_unjudged(job, shapes):
         return "The reference's rows cannot be judged apart."
     return ""
+
+
+def has_rows_to_judge(job: Job, arrays: Sequence[Any]) -> bool:
+    """Whether the last rows of a giant case have a truth by themselves."""
+    usual = next(job.suite.cases([PLAIN])).arrays
+    if needs_the_host(job.truth, arrays, on_a_gpu=True) or not job.suite.spec.batch:
+        return False
+    return independent_rows(job.truth, usual, only_first=True) is not None
+
+
+def _may_be_run_unjudged(job: Job, shapes: Shapes) -> bool:
+    """The reference never sees such a case. So its integers must be valid by their kind, and its work be bounded."""
+    spec, cost = job.suite.spec, job.suite.cost(shapes)
+    integers = [i for i, arg in enumerate(spec.arg_list) if not arg.floating and i not in spec.stored]
+    are_valid = all(spec.meanings.get(i) in (Meaning.IDS, Meaning.MASK) for i in integers)
+    return are_valid and cost is not None and cost.work <= _WORK_FOR_AN_ELEMENT * max(map(math.prod, shapes))
 
 
 def _without_masked(backend: Backend, settings: None, values: Sequence[Any], cotangents: Sequence[Any]) -> Any:

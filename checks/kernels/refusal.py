@@ -16,7 +16,17 @@ _OF_FLOAT8 = ("divisible by 16", "row-major and column-major", "invalid scaling 
 # What these raise is about a mistake in the kernel, such as shapes that do not broadcast or code that does not compile.
 _FRAMEWORKS = {"jax", "jaxlib", "torch", "triton", "numpy", "cupy", "cupyx", "tensorflow", "checks", "refops"}
 _KERNEL_LIBRARIES = ("jax.experimental.pallas.ops.",)
-_LACKING = ("not implemented", "not support", "unsupported", "not differentiable", "no backward", "inference only")
+_LACKING = ("not implement", "not support", "unsupported", "not differentiable", "no backward", "inference only")
+# A kernel's own `raise` that has one of these says that it is not meant for training.
+_NOT_FOR_TRAINING = (
+    "autograd",
+    "requires_grad",
+    "require grad",
+    "no_grad",
+    "inference",
+    "forward-only",
+    "forward only",
+)
 # A rule that exists and is broken: it gives an op a dtype that the op does not take, or does not compile here.
 _BROKEN_RULE = ("not implemented for '", "translation rule", "unsupported operand")
 _NOT_IN_FLOAT8 = ("not implemented for 'float8",)  # PyTorch has no arithmetic in it, not even to add two gradients
@@ -52,7 +62,9 @@ def says_no_derivative(error: BaseException) -> bool:
         return True
     if is_a_device_error(error) or mentions(error, _BROKEN_RULE):
         return False
-    return isinstance(error, RuntimeError | ValueError | AssertionError) and mentions(error, _LACKING)
+    if not isinstance(error, RuntimeError | ValueError | AssertionError):
+        return False
+    return mentions(error, _LACKING) or (_is_deliberate(error) and mentions(error, _NOT_FOR_TRAINING))
 
 
 def is_refusal(error: BaseException, case: Case) -> bool:

@@ -30,16 +30,15 @@ class _Calls:
 
     def __init__(self, subject: Subject, case: Case) -> None:
         self.subject, self.function, self.case = subject, subject.function, case
-        self.other = self._redrawn(Layout.DENSE)
+        self.other = self._placed(subject.job.suite.redrawn(case, 1))
         self.has_gradient = bool(case.cotangents) and subject.has_a_gradient
 
     def _put(self, case: Case) -> list[Any]:
         return self.function.laid_out(case.arrays, case.layouts)
 
-    def _redrawn(self, cotangent_layout: Layout) -> Case:
-        job = self.subject.job
-        backend = backend_of(job, self.case, self.subject.device)
-        return placed(job.suite.redrawn(self.case, 1, cotangent_layout), backend, with_tangents=backend is HOST)
+    def _placed(self, case: Case) -> Case:
+        backend = backend_of(self.subject.job, self.case, self.subject.device)
+        return placed(case, backend, with_tangents=backend is HOST)
 
     def _fetch(self, found: Evaluation) -> Outcome:
         return self.function.fetch(found, like=self.case.arrays)
@@ -92,8 +91,7 @@ class _Calls:
             rank = max(g.ndim for g in self.case.cotangents)
             layout = Layout.SWAPPED if rank > 2 else Layout.TRANSPOSED if rank > 1 else Layout.STEPPED
             how += ", with a cotangent of another layout"
-        later = self._redrawn(layout)
-        later = later.with_operands(later.operands(Quantity.GRAD)._replace(arrays=self.case.arrays))
+        later = self._placed(self.subject.job.suite.with_other_cotangents(self.case, layout))
         backward = self._begin(self.case)[1]
         backward(self.case)
         yield Stage(how, later, Quantity.GRAD, backward(later))

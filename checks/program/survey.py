@@ -41,6 +41,8 @@ class Survey:
     marks: frozenset[tuple[int, int]] = frozenset()  # arguments, each with a negative integer that is looked for in it
     indices: frozenset[tuple[int, int]] = frozenset()  # arguments, each with the length of an axis that it indexes
     looked_up: frozenset[int] = frozenset()  # the lengths of the axes that anything made from integer arguments indexes
+    # For each axis that fixed positions index, as `arange(n) // 64` does a row of blocks: their number, and its length.
+    stretches: tuple[tuple[int, int], ...] = ()
 
     def reads_a_cache(self, arrays: Sequence[Any]) -> bool:
         """Such a function masks, and gets queries, keys, values, and integers that say where its tokens are."""
@@ -87,6 +89,7 @@ def survey_of(recording: Recording, arguments: Sequence[Source], outputs: Sequen
         gates=frozenset(i for i, own in enumerate(readers) if _make_only_gates([steps[node] for node in own])),
         marks=frozenset((i, mark) for i, own in enumerate(readers) for node in own for mark in _marks_in(node)),
         indices=frozenset(_indices(steps, arguments)),
+        stretches=tuple(_stretches(steps, arguments)),
         looked_up=frozenset(
             n for node, step in steps.items() for i, n in step.indexes if node.inputs[i].node in counted
         ),
@@ -144,6 +147,15 @@ def _indices(steps: dict[Node, Step], arguments: Sequence[Source]) -> Iterator[t
     for node, step in steps.items():
         for position, length in step.indexes:
             yield from ((i, length) for i in held[node.inputs[position].node])
+
+
+def _stretches(steps: dict[Node, Step], arguments: Sequence[Source]) -> Iterator[tuple[int, int]]:
+    given = _downstream(steps, [x.node for x in arguments])
+    for node, step in steps.items():
+        for position, length in step.indexes:
+            index = node.inputs[position]
+            if node in given and index.node not in given and math.prod(index.like.shape) in index.like.shape:
+                yield math.prod(index.like.shape), length
 
 
 def _keeps_the_numbers(step: Step, position: int) -> bool:

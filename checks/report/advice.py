@@ -67,13 +67,16 @@ def _edge_of(result: Result) -> str:
 def _about_sizes(results: Sequence[Result]) -> Iterator[str]:
     """For ordinary sizes at which the kernel raises. Wrong numbers get no line, and nor does a size that is listed."""
     at_a_size = [r for r in results if r.sizes and (r.case == PLAIN or families_of(r.case) & SIZE_FAMILIES)]
+    # A contract that the rest of the run was given may have other dimensions.
+    at_a_size = [r for r in at_a_size if r.sizes.keys() == at_a_size[-1].sizes.keys()]
     faults = [r for r in at_a_size if r._is_fault and r.reach == Reach.ORDINARY]
     bad = [r for r in faults if r.kind in _LOUD]
     if any(r._is_fault and r.kind in _LOUD and families_of(r.case) & {EXAMPLE, "listed"} for r in results):
         return
     spoilt = [r.sizes for r in at_a_size if r.symptom == REFUSED or (r._is_fault and r.kind in _LOUD)]
     good = [r.sizes for r in results if r.sizes and r.elements and r.sizes not in spoilt]
-    left = [r.sizes for r in bad if all(r.sizes.keys() == own.keys() for own in good)]
+    good = [sizes for sizes in good if bad and sizes.keys() == bad[0].sizes.keys()]
+    left = [r.sizes for r in bad]
     rules, chosen = list(_rules(good)) if good else [], {}
     while left and rules:
         name, text, holds = max(rules, key=lambda rule: sum(not rule[2](sizes) for sizes in left))

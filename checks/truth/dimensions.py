@@ -15,6 +15,7 @@ ANY_SIZE = 2**40
 # Axes of one size, as in masked attention. Among more, only those at like positions are tried together.
 _MOST_FOR_PAIRS = 8
 _SHORT_LOOP = 16  # a long dimension is probed at about this length, if the reference loops
+_SHORTEST_BLOCK = 16  # of positions that share an entry of a table
 _MOST_TURNS = 2**12  # to which a loop in Python may grow. Each case then takes seconds.
 PAST_A_CHUNK, PAST_A_TILE = 136, 312  # a loop always gets to the first of these lengths, and never beyond the second
 
@@ -166,6 +167,8 @@ class Finder:
     def _pair_up(self, found: Dimensions, stuck: Sequence[Group], free: Sequence[Group]) -> None:
         """A dimension that cannot vary alone may do so in proportion to another, like a rotary table's width."""
         waiting = list(stuck)
+        longest = max((self._sizes[group[0]] for group in stuck), default=0)
+        waiting.sort(key=lambda group: self._sizes[group[0]] * _SHORTEST_BLOCK <= longest)  # blocks follow their length
         while waiting:
             group = waiting.pop()
             for other in (*waiting, *free):

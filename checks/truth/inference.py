@@ -154,17 +154,37 @@ def _role(example: Any, is_stored: bool, is_a_target: bool) -> Any:
 
 def _cost_at(reference: Reference, examples: Sequence[Any]) -> Callable[[Shapes], Cost | None]:
     """A function of shapes, which is None for those that the reference refuses."""
+    choosers = [i for i, x in enumerate(examples) if x.dtype.kind in "iu" and are_choices(np.asarray(x))]
 
     @functools.cache
     def cost(shapes: Shapes) -> Cost | None:
         try:
             likes = [Like(shape, x.dtype) for shape, x in zip(shapes, examples, strict=True)]
             found = reference.cost(likes)
+            if found is TOO_COSTLY:  # it was not tried to its end
+                return None
+            is_valid = _keeps_its_blocks(reference, examples, likes) and _has_enough(reference, choosers, likes)
+            return found if is_valid else None
         except Exception:
             return None
-        return None if found is TOO_COSTLY else found  # it was not tried to its end
 
     return cost
+
+
+def _has_enough(reference: Reference, choosers: Collection[int], arrays: Sequence[Like]) -> bool:
+    """Whether each row of these arguments can still choose distinct things."""
+    indices = reference.survey(arrays).indices if choosers else ()
+    return all(length >= arrays[i].shape[-1] for i, length in indices if i in choosers)
+
+
+def _keeps_its_blocks(reference: Reference, examples: Sequence[Any], others: Sequence[Like]) -> bool:
+    """A table with an entry for each block of positions must stay so. A trial has no values that would show that."""
+    given = reference.survey(examples).stretches
+    blocks = {
+        i: count // length for i, (count, length) in enumerate(given) if 1 < length < count and not count % length
+    }
+    found = reference.survey(others).stretches if blocks else ()
+    return len(found) != len(given) or all(found[i][0] == size * found[i][1] for i, size in blocks.items())
 
 
 def _dimensions(

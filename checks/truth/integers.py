@@ -155,10 +155,19 @@ class _Reader:
         others = [x for x in self.arrays.values() if x.ndim == 1 and x.dtype != bool and len(x) in counts]
         return any(not np.array_equal(x, given[0]) for x in others)
 
+    def _inside_the_parts(self) -> list[int]:
+        """Arguments with numbers for each token that point into no table, as to blocks of the token's own sequence."""
+        totals, meanings = set(self.found.partitions.values()), self.found.meanings
+        of_tokens = [i for i, x in self.arrays.items() if x.ndim > 1 and totals & set(x.shape)]
+        return [i for i in of_tokens if meanings.get(i) in (None, Meaning.NUMBERS)]
+
     def relate(self) -> None:
         """Integers that describe each other in ways that cannot be seen keep their values."""
         meanings, has_parts = self.found.meanings, bool(self.found.partitions)
-        if self._describe_the_parts_twice():
+        inside = self._inside_the_parts()
+        for i in inside:
+            meanings.pop(i, None)
+        if inside or self._describe_the_parts_twice():
             for i, total in self.found.partitions.items():
                 self.found.kept.update(
                     [len(self.arrays[i]), len(self.arrays[i]) - (meanings.pop(i) is Meaning.OFFSETS), total]

@@ -50,9 +50,15 @@ def as_flash_attention(nudge: Nudges, step: Step, inputs: Sequence[Draws], y: Dr
         trail = _Trail(trails[0].shift, has_weights=True)
     elif step.kind is StepKind.PRODUCT and len(inputs) == 2 and step.place.backward:
         trail = _Trail(other_order=functools.partial(_rounded_again, nudge, step, [x.stack[:1] for x in inputs]))
-    elif Tag.MULTIPLIES in step.tags or Tag.LINEAR in step.tags or step.kind is StepKind.CAST:
+    elif _is_linear(step):
         trail = _passed_on(nudge, step, inputs, trails)
     return y._replace(in_a_softmax=trail)
+
+
+def _is_linear(step: Step) -> bool:
+    """A cotangent is filled with zeros where the weights were cut, as they are to drop a sink."""
+    fills_zeros = Tag.FILLS in step.tags and step.place.backward
+    return Tag.MULTIPLIES in step.tags or Tag.LINEAR in step.tags or step.kind is StepKind.CAST or fills_zeros
 
 
 def _passed_on(nudge: Nudges, step: Step, inputs: Sequence[Draws], trails: list[_Trail]) -> _Trail | None:

@@ -317,3 +317,16 @@ def test_the_ragged_case_takes_a_recurrence_through_three_chunks(torch):
     examples = torch.randn(2, 64, 3, 16), torch.randn(2, 64, 3, 16), torch.randn(2, 64, 3, 32)
     wrong = lambda q, k, v: recurrence(q, k, v, forgets=True)
     assert_found(recurrence, wrong, *examples, cases=["ragged.all"])
+
+
+@pytest.mark.parametrize("allocate", ["full", "cast"])
+def test_a_write_past_the_end_shows_in_a_result_that_was_filled_or_cast(torch, allocate):
+    def kernel(x, strays=True):
+        y = torch.full(x.shape, 1.0) if allocate == "full" else torch.empty_like(x, dtype=torch.uint8).float()
+        if strays and y.untyped_storage().size() > y.nbytes:
+            y.as_strided((y.numel() + 1,), (1,))[-1] = 0
+        return y.mul_(x) if allocate == "full" else y.copy_(x)
+
+    run = lambda f: checks.verify(f, lambda x: x.clone(), torch.randn(5, 12), cases="random", order=0)
+    assert run(lambda x: kernel(x, strays=False)).ok
+    assert [one.kind for one in run(kernel).failures] == ["overwritten"]

@@ -90,7 +90,14 @@ def test_an_example_whose_axes_lie_in_another_order_passes_that_order_on(torch):
 
 
 @pytest.mark.parametrize(
-    "words", ["Backward is not supported for this op", "no backward pass: inference only", "derivative not implemented"]
+    "words",
+    [
+        "Backward is not supported for this op",
+        "no backward pass: inference only",
+        "derivative not implemented",
+        "doubled is inference-only and does not implement autograd",
+        "Call this under torch.no_grad()",
+    ],
 )
 def test_a_derivative_that_nobody_asked_for_and_the_kernel_lacks_is_a_gap(torch, words):
     class Doubled(torch.autograd.Function):
@@ -221,3 +228,56 @@ def test_a_float8_gradient_that_pytorch_cannot_add_up_is_a_gap(torch):
     x = torch.randn(8, 16).to(torch.float8_e4m3fn)
     report = checks.verify(lambda x: x.float() + x.float(), lambda x: 2 * x.float(), x, cases=["example", "random"])
     assert report.ok and not report.coverage.gradients
+
+
+def test_a_second_backward_pass_gets_cotangents_as_long_as_the_first(torch):
+    def windows(x, offsets):
+        return torch.cat(
+            [part[: len(part) // 8 * 8].view(-1, 8, x.shape[1]).sum(1) for part in x.split(offsets.diff().tolist())]
+        )
+
+    examples = torch.randn(120, 6, requires_grad=True), torch.tensor([0, 13, 50, 77, 91, 120])
+    assert all(checks.verify(windows, windows, *examples, cases=["twice"], seed=seed).ok for seed in range(3))
+
+
+def test_offsets_stay_beside_numbers_that_count_inside_their_parts(torch):
+    def reference(x, steps_back, offsets):
+        places = torch.arange(len(x))
+        starts = offsets[torch.bucketize(places, offsets, right=True) - 1]
+        is_read = (places[:, None, None] - steps_back[..., None] == places).any(1) & (places >= starts[:, None])
+        return is_read.float() @ x
+
+    kernel = lambda x, steps_back, offsets: reference(x, steps_back, offsets[[0, -1]])  # it trusts the steps
+    offsets = torch.tensor([0, 20, 48])
+    own = torch.cat([torch.arange(20), torch.arange(28)])
+    steps_back = torch.stack([own // 2, own], 1)
+    assert checks.verify(kernel, reference, torch.randn(48, 6), steps_back, offsets, effort="quick", order=0).ok
+
+
+def test_a_report_prints_though_the_line_to_paste_changes_the_dimensions(torch):
+    def reference(x, table):
+        return x * table[:, None]
+
+    def kernel(x, table):
+        half = table[:, : table.shape[1] // 2]
+        return x * torch.cat([half, half], 1)[:, None]
+
+    table = torch.randn(12, 8).repeat(1, 2)
+    report = checks.verify(kernel, reference, torch.randn(2, 12, 4, 16), table, effort="quick", order=0)
+    assert "checks.arg(table, fixed=True)" in str(report)
+
+
+def test_a_table_keeps_one_entry_for_each_block(torch):
+    reference = lambda x, scales: x * scales[:, torch.arange(x.shape[1]) // 32]
+    kernel = lambda x, scales: x * scales.flatten()[: x.numel() // 32].view(len(x), -1).repeat_interleave(32, 1)
+    examples = torch.randn(30, 256), torch.randn(30, 8)
+    report = checks.verify(kernel, reference, *examples, order=0, skip=["empty"])
+    assert report.ok and max(report.coverage.sizes["x[1]"]) > 256, str(report)
+
+
+def test_a_table_keeps_enough_rows_for_distinct_choices(torch):
+    reference = lambda table, chosen: table[chosen].sum(1)
+    kernel = lambda table, chosen: table.new_zeros(len(chosen), len(table)).scatter(1, chosen, 1) @ table
+    examples = torch.randn(10, 6), torch.rand(40, 10).topk(4).indices
+    report = checks.verify(kernel, reference, *examples, order=0, cases=["single", "ragged.all"])
+    assert report.ok, str(report)

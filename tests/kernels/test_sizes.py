@@ -255,6 +255,31 @@ def test_the_last_rows_of_a_giant_case_are_judged_in_value_and_gradient(torch, s
     assert (finding.quantity, finding.argument, finding.reach) == ("grad", "x", "edge")
 
 
+@pytest.mark.parametrize("wraps", [False, True])
+def test_a_giant_case_whose_rows_cannot_be_judged_apart_still_shows_an_unwritten_end(torch, small_giant, wraps):
+    def kernel(x):
+        y = torch.empty_like(x)
+        written = 2**21 if wraps else None
+        y.view(-1)[:written] = x.flip(0).view(-1)[:written]
+        return y
+
+    report = checks.verify(kernel, lambda x: x.flip(0), torch.randn(8, 64).bfloat16(), cases=["random", "giant.end"])
+    assert [(one.case, one.kind, one.reach) for one in report.failures] == [("giant.end", "nan", "edge")] * wraps
+    assert wraps or "Not checked: the numbers of more than 2^31 elements" in str(report)
+
+
+def test_a_cache_is_made_giant_if_the_batch_cannot_be(torch, small_giant):
+    def kernel(k, slots, cache):
+        if slots.max() * cache.stride(0) >= 2**21:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        return reference(k, slots, cache)
+
+    reference = lambda k, slots, cache: cache.index_copy(0, slots, k)
+    examples = torch.randn(24, 4, 32), torch.randperm(100)[:24], torch.randn(100, 4, 32)
+    report = checks.verify(kernel, reference, *examples, cases=["random", "giant.end"], order=0)
+    assert [(one.case, one.kind) for one in report.failures] == [("giant.end", "raised")]
+
+
 def test_a_giant_case_is_left_out_if_its_workers_share_of_the_gpu_is_too_small(torch, small_giant, monkeypatch):
     monkeypatch.setenv("PYTEST_XDIST_WORKER_COUNT", "8")
     report = checks.verify(torch.tanh, torch.tanh, torch.randn(8, 64), cases=["random", "giant.end"], order=0)

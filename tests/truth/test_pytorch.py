@@ -112,6 +112,21 @@ def test_a_fused_backward_pass_may_read_its_rounded_output(dtype, shape, cases, 
     assert not check(gain).ok
 
 
+@pytest.mark.parametrize("shape", [(16, 8, 4, 64), (1, 2, 256, 64)])
+def test_it_may_do_so_with_a_sink_that_is_cut_from_the_weights(shape):
+    pad = lambda x: torch.nn.functional.pad(x, (0, 0, 1, 0))  # a key of zeros is a sink
+
+    def reference(q, k, v):
+        return (scores(q, pad(k)).softmax(-1)[..., 1:] @ v.float()).to(q.dtype)
+
+    examples = [randn(*shape, seed=seed, dtype=torch.bfloat16) for seed in range(3)]
+    check = lambda gain: checks.verify(
+        lambda q, k, v: Flash.apply(q, pad(k), pad(v), gain), reference, *examples, cases="example"
+    )
+    assert (report := check(1)).ok, report
+    assert not check(1.1).ok
+
+
 @pytest.mark.parametrize("length", [64, 2**21])
 def test_a_plain_float_may_reach_the_kernel_as_a_float32(length):
     reference = lambda g, beta: torch.square(g) * (1 - beta)

@@ -68,7 +68,7 @@ _TAGS = by_name(
         Tag.FACTORISES: "cholesky cholesky_solve cholesky_inverse triangular_solve",
         Tag.TAKES_FLOAT8: "_scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2",
         Tag.ARRANGES: f"{_ARRANGING} _to_copy copy lift_fresh",
-        Tag.FILLS: f"{_CONSTANTS} {_PADS} masked_fill index_fill",
+        Tag.FILLS: f"{_CONSTANTS} {_PADS} masked_fill index_fill slice_backward",
         Tag.SELECTS: f"""where masked_fill masked_select masked_scatter gather index index_select index_fill index_put
             index_copy embedding tril triu {_LOSSES_OF_LABELS}""",
         Tag.SCATTERS: f"{_REDUCING_SCATTERS} scatter_add index_put index_add index_copy",
