@@ -204,3 +204,31 @@ def test_grouped_products_are_their_own_references(torch):
     a, b = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
     checks.assert_close(scaled(a, b), scaled, a, b)
     assert not is_close((scaled(a, b).float() * 1.02).bfloat16(), scaled, a, b)
+
+
+def test_counts_and_scalars_that_are_kept_on_the_cpu_reach_the_kernel_there(torch):
+    places = set()
+
+    def kernel(x, scale, counts):
+        places.add((x.device.type, scale.device.type, counts.device.type))
+        return x * scale * counts.to(x.device)
+
+    examples = torch.randn(8, 16, device="cuda"), torch.tensor(0.5), torch.arange(16) % 5 + 2
+    report = checks.verify(kernel, lambda x, scale, counts: x * scale * counts.to(x.device), *examples, effort="quick")
+    assert report.ok, report
+    assert places - {("cpu", "cpu", "cpu")} == {("cuda", "cpu", "cpu")}
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+def test_a_giant_case_is_run_though_its_rows_cannot_be_judged_apart(torch, wraps):
+    def kernel(x):
+        y = torch.empty_like(x)
+        rows = 2**31 // x.shape[1] if wraps else None
+        y[:rows] = x.roll(1, 0)[:rows]
+        return y
+
+    x = torch.randn(8, 64, device="cuda", dtype=torch.bfloat16)
+    report = checks.verify(kernel, lambda x: x.roll(1, 0), x, cases=["random", "giant.end"], order=0)
+    if "of free memory" in str(report):
+        pytest.skip("This needs the GPU to itself.")
+    assert [one.kind for one in report.failures] == ["nan"] * wraps, report

@@ -56,6 +56,7 @@ class Call:
     writable: tuple[int, ...] = ()  # by the kernel. If it returns nothing, they are its outputs.
     writes_cotangent: bool = False
     column_major: tuple[int, ...] = ()  # matrices that the kernel always gets in that order
+    on_the_host: tuple[int, ...] = ()  # counts and scalars that it always gets in the CPU's memory
     canonical: Callable[[Any], Any] | None = None
     projected: Mapping[int, Structure] = dataclasses.field(default_factory=dict)  # read through `Structure.project`
 

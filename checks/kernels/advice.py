@@ -9,6 +9,7 @@ from checks.core.case import EXAMPLE, NOISE, PLAIN, SHAPE_FAMILIES, families_of
 from checks.core.domains import Domain
 from checks.core.formats import Format
 from checks.core.result import Result
+from checks.core.spec import Meaning
 from checks.core.words import Kind, Quantity, Verdict
 from checks.judge.causes import precision_option
 from checks.judge.statistics import percent
@@ -22,6 +23,7 @@ from checks.truth.variants import REDUCED_PRODUCTS
 
 _NOT_ABOUT_VALUES = {*SHAPE_FAMILIES, "nan", "masked", "parameters", "buffers", "shuffled", "shifted", "shortened"}
 _FIXED = Domain(declared=True, fixed=True)
+_FROM_ONE = Domain(low=1, declared=True)
 _CUT_FACTORS = (
     "PyTorch's settings let the reference's own float32 products run in TF32 on this GPU, so the kernel's may too. "
     "To hold them to float32, set torch.backends.cudnn.allow_tf32 and torch.backends.cuda.matmul.allow_tf32 to False."
@@ -94,6 +96,7 @@ class Adviser:
             return bool(attempt and attempt.judgement.has_power and attempt.judgement.verdict is not Verdict.FAIL)
 
         found = widest_that_works(self._job.suite, passes, or_the_span=False)
+        found = found or next((own for own in self._without_the_id_zero() if passes(self._within(own).suite)), None)
         if found or fault.case not in (PLAIN, NOISE):  # on hard values, keeping an argument would only avoid them
             return found
         kept = self._may_be_kept()
@@ -103,6 +106,13 @@ class Adviser:
             if len(kept) > 1 and passes(self._keeping(kept - {position})):
                 kept.remove(position)
         return dict.fromkeys(kept, _FIXED)
+
+    def _without_the_id_zero(self) -> Iterator[Domains]:
+        """Where no example has it, it may stand for padding or a blank."""
+        spec = self._job.suite.spec
+        for i, meaning in spec.meanings.items():
+            if meaning is Meaning.IDS and i not in spec.domains and self._job.examples[i].min(initial=1) > 0:
+                yield {i: _FROM_ONE}
 
     def _may_be_kept(self) -> set[int]:
         """Not the first argument, and none that is trained."""

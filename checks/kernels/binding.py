@@ -129,7 +129,7 @@ def binding_of(kernel: Any, reference: Any, given: Given, framework: str, device
         )
     return Binding(
         reference=found,
-        call=call,
+        call=call.but(on_the_host=_on_the_host(arrays)),
         examples=examples,
         layouts=layouts + (Layout.DENSE,) * len(stored) if set(layouts) - {Layout.DENSE} else (),
         dims={i: mark.dims for i, mark in marks.items() if mark.dims is not None},
@@ -139,6 +139,14 @@ def binding_of(kernel: Any, reference: Any, given: Given, framework: str, device
         frozen=tuple(a.name for a, b in stored if a.is_parameter and a.is_trained and not b.is_trained),
         is_plain=not (marks or stored) and len(arrays) == len(given.args) and all(map(_is_flat, given.args)),
     )
+
+
+def _on_the_host(arrays: Sequence[Any]) -> tuple[int, ...]:
+    """The integers and scalars that the user keeps on the CPU, beside examples that are on a GPU."""
+    tensors = {i: x for i, x in enumerate(arrays) if framework_of(x) == "torch"}
+    if all(place_of(x) == "cpu" for x in tensors.values()):
+        return ()
+    return tuple(i for i, x in tensors.items() if place_of(x) == "cpu" and not (x.ndim and is_floating(x)))
 
 
 def _is_for_tensor_cores(x: Any, layout: AnyLayout) -> bool:

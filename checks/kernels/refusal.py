@@ -7,7 +7,8 @@ from checks.core.case import Case
 from checks.core.errors import NO_KERNEL_IN_CUBLAS, Unsupported, is_a_device_error, mentions
 from checks.frameworks.triton import SlowToCompile, is_a_static_assert
 
-_NO_KERNEL = ("no available kernel", "no viable backend", "no execution plans support", "not correctly aligned")
+_NO_KERNEL = ("no available kernel", "no viable backend", "no execution plans support")
+_OF_THE_ALIGNMENT = ("not correctly aligned", "must be 16-byte aligned")  # the second is of Triton's descriptors
 _NO_ROOM = ("out of resource: shared memory",)  # Triton's word that a tile of this size does not fit the GPU
 _OF_THE_SHAPE = ("shape should be", "must be a multiple of")  # in checks whose frames a framework hides
 # The words of a check in C++, which leaves no `raise` in the traceback.
@@ -51,7 +52,7 @@ def _is_meant(error: BaseException) -> bool:
     earlier = error.__cause__ or error.__context__
     if isinstance(error, Unsupported) and isinstance(earlier, NotImplementedError):  # it has that derivative elsewhere
         return True
-    if mentions(error, (*_NO_KERNEL, *_NO_ROOM, *_OF_THE_SHAPE, *_OF_THE_LAYOUT, *_OF_FLOAT8)):
+    if mentions(error, (*_NO_KERNEL, *_OF_THE_ALIGNMENT, *_NO_ROOM, *_OF_THE_SHAPE, *_OF_THE_LAYOUT, *_OF_FLOAT8)):
         return True
     return _is_deliberate(error) and (earlier is None or isinstance(earlier, KeyError) or _is_meant(earlier))
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from checks.core.formats import FLOAT32, Format, coarsest, is_floating
 from checks.program.program import Node, Program, Recording, Source
@@ -17,6 +17,21 @@ _FUSED_STEPS = 4  # that a fused op is taken apart into, about
 _FILLED_PER_ELEMENT = 4  # zeros that the backward pass of a slice writes while another step makes one element
 _LEAST_TURNS = 8  # a step that is taken this often at one site is in a loop
 _PYTHON_TURN_COST = 4  # a step in a Python loop costs as much as this many in a rolled one
+
+
+class Stretch(NamedTuple):
+    """An axis that is indexed by positions which no argument gives: fixed ones, or those that a sort has found."""
+
+    positions: int
+    length: int
+    is_sorted: bool
+
+    @property
+    def block(self) -> int:
+        """The positions for each entry, as 64 for `arange(n) // 64`. It is 0 where the table may as well be longer."""
+        if self.length < 2 or self.positions % self.length:
+            return 0
+        return self.positions // self.length if self.is_sorted or self.positions > self.length else 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +56,7 @@ class Survey:
     marks: frozenset[tuple[int, int]] = frozenset()  # arguments, each with a negative integer that is looked for in it
     indices: frozenset[tuple[int, int]] = frozenset()  # arguments, each with the length of an axis that it indexes
     looked_up: frozenset[int] = frozenset()  # the lengths of the axes that anything made from integer arguments indexes
-    # For each axis that fixed positions index, as `arange(n) // 64` does a row of blocks: their number, and its length.
-    stretches: tuple[tuple[int, int], ...] = ()
+    stretches: tuple[Stretch, ...] = ()
 
     def reads_a_cache(self, arrays: Sequence[Any]) -> bool:
         """Such a function masks, and gets queries, keys, values, and integers that say where its tokens are."""
@@ -149,13 +163,16 @@ def _indices(steps: dict[Node, Step], arguments: Sequence[Source]) -> Iterator[t
             yield from ((i, length) for i in held[node.inputs[position].node])
 
 
-def _stretches(steps: dict[Node, Step], arguments: Sequence[Source]) -> Iterator[tuple[int, int]]:
-    given = _downstream(steps, [x.node for x in arguments])
+def _stretches(steps: dict[Node, Step], arguments: Sequence[Source]) -> Iterator[Stretch]:
+    unsorted = {node: step for node, step in steps.items() if Tag.SORTS not in step.tags}
+    given, of_numbers = (_downstream(own, [x.node for x in arguments]) for own in (steps, unsorted))
     for node, step in steps.items():
         for position, length in step.indexes:
             index = node.inputs[position]
-            if node in given and index.node not in given and math.prod(index.like.shape) in index.like.shape:
-                yield math.prod(index.like.shape), length
+            count, is_sorted = math.prod(index.like.shape), index.node in given
+            is_a_line = count in index.like.shape  # and no table of distances
+            if node in given and index.node not in of_numbers and (is_a_line or is_sorted):
+                yield Stretch(count, length, is_sorted)
 
 
 def _keeps_the_numbers(step: Step, position: int) -> bool:

@@ -22,7 +22,7 @@ from checks.truth.dimensions import ANY_SIZE, PAST_A_CHUNK, Axis, Dimensions, Fi
 from checks.truth.eager import TOO_COSTLY, EagerReference
 from checks.truth.expected import Expected
 from checks.truth.integers import Integers, are_choices, integers_of
-from checks.truth.modest import with_modest_dimensions, without_unread_entries
+from checks.truth.modest import SMALL, with_modest_dimensions, without_unread_entries
 from checks.truth.parts import Count, count_of, even_parts
 from checks.truth.reference import Reference
 from refops.toolkit import Arg
@@ -84,7 +84,7 @@ def inferred(
         recurrent=survey.scans,
         has_slots=not partitions and survey.reads_a_cache([x for i, x in enumerate(examples) if i not in stored]),
     )
-    if _mixes_a_sequence(spec, survey):
+    if _mixes_a_sequence(spec, survey, reference.outputs(examples)):
         spec = _along_a_sequence(spec)
     spec = with_modest_dimensions(spec, survey, reference.outputs(examples))
     spec = without_unread_entries(spec, reference, examples)
@@ -118,11 +118,20 @@ def _may_be_marked(example: Any, position: int, integers: Integers, domains: Map
     return position in integers.pointers and example.dtype.kind == "i" and position not in domains
 
 
-def _mixes_a_sequence(spec: Spec, survey: Survey) -> bool:
+def _mixes_a_sequence(spec: Spec, survey: Survey, outputs: Sequence[Any]) -> bool:
     """As attention and linear recurrences do, with queries, keys and values."""
     ranks = [len(arg.dims.split()) for i, arg in enumerate(spec.arg_list) if arg.floating and i not in spec.stored]
     has_three = sum(rank >= 3 for rank in ranks) >= 3 and ranks[0] >= 3
-    return has_three and bool(spec.others) and (survey.scans or {StepKind.PRODUCT, StepKind.SUM} <= survey.kinds)
+    attends = {StepKind.PRODUCT, StepKind.SUM} <= survey.kinds and not _has_a_filter(spec, outputs)
+    return has_three and bool(spec.others) and (survey.scans or attends)
+
+
+def _has_a_filter(spec: Spec, outputs: Sequence[Any]) -> bool:
+    """Its width is short, and no other argument or result has it. A head's size is that of two arrays."""
+    names = [name for arg in spec.arg_list for name in arg.dims.split()]
+    lasts = [dims[-1] for arg in spec.arg_list if arg.floating and len(dims := arg.dims.split()) >= 3]
+    widths = [spec.sizes[name] for name in lasts if names.count(name) == 1]
+    return any(1 < n <= SMALL and all(y.shape[-1:] != (n,) for y in outputs) for n in widths)
 
 
 def _along_a_sequence(spec: Spec) -> Spec:
@@ -178,13 +187,12 @@ def _has_enough(reference: Reference, choosers: Collection[int], arrays: Sequenc
 
 
 def _keeps_its_blocks(reference: Reference, examples: Sequence[Any], others: Sequence[Like]) -> bool:
-    """A table with an entry for each block of positions must stay so. A trial has no values that would show that."""
-    given = reference.survey(examples).stretches
-    blocks = {
-        i: count // length for i, (count, length) in enumerate(given) if 1 < length < count and not count % length
-    }
-    found = reference.survey(others).stretches if blocks else ()
-    return len(found) != len(given) or all(found[i][0] == size * found[i][1] for i, size in blocks.items())
+    """A table with an entry for each position, or each block of them, must stay so. A trial would not show that."""
+    blocks = [own.block for own in reference.survey(examples).stretches]
+    found = reference.survey(others).stretches if any(blocks) else ()
+    if len(found) != len(blocks):
+        return True
+    return all(own.positions == block * own.length for own, block in zip(found, blocks, strict=True) if block)
 
 
 def _dimensions(

@@ -281,3 +281,34 @@ def test_a_table_keeps_enough_rows_for_distinct_choices(torch):
     examples = torch.randn(10, 6), torch.rand(40, 10).topk(4).indices
     report = checks.verify(kernel, reference, *examples, order=0, cases=["single", "ragged.all"])
     assert report.ok, str(report)
+
+
+def test_a_table_keeps_one_row_for_each_position_that_a_sort_gives(torch):
+    def reference(rows, chosen):
+        return rows[chosen.flatten().argsort(stable=True).argsort().view_as(chosen)].sum(1)
+
+    def kernel(rows, chosen):
+        order = chosen.flatten().argsort(stable=True)
+        return torch.empty_like(rows).index_copy(0, order, rows).view(*chosen.shape, -1).sum(1)
+
+    report = checks.verify(kernel, reference, torch.randn(48, 10), torch.rand(24, 8).topk(2).indices, effort="quick")
+    assert report.ok and "rows[0]" not in report.coverage.fixed, str(report)
+
+
+@pytest.mark.full_effort
+def test_a_gated_convolution_is_not_taken_for_attention(torch):
+    def gated(before, after, x, taps, bias):
+        past = torch.nn.functional.pad(before * x, (taps.shape[-1] - 1, 0))
+        return after * torch.conv1d(past, taps, bias, groups=len(taps))
+
+    examples = *torch.randn(3, 2, 12, 50), torch.randn(12, 1, 7), torch.randn(12)
+    sizes = checks.verify(gated, gated, *examples, order=0, cases=["tiled", "huge"]).coverage.sizes
+    assert max(sizes["taps[2]"]) <= 28 and max(sizes["before[2]"]) > 2**16
+
+
+def test_a_kernel_that_keeps_the_id_zero_for_itself_gets_the_line_to_paste(torch):
+    reference = lambda table, ids: table[ids]
+    kernel = lambda table, ids: table[ids] * (ids > 0)[..., None]
+    examples = torch.randn(32, 6), torch.tensor([[5, 30, 7, 7], [9, 2, 11, 31], [4, 3, 2, 1]])
+    assert "checks.arg(ids, low=1)" in str(checks.verify(kernel, reference, *examples, order=0, effort="quick"))
+    assert checks.verify(kernel, reference, examples[0], checks.arg(examples[1], low=1), order=0, effort="quick").ok
