@@ -221,8 +221,9 @@ class Sizer:
     def _giant_batch(self, sizes: Sizes) -> int:
         """0 if no argument grows with it."""
         name = self._rows_of_a_giant[0]
-        one, two = (list(map(math.prod, self.spec.shapes({**sizes, name: n}))) for n in (_POWER, 2 * _POWER))
-        row = max(b - a for a, b in zip(one, two, strict=True)) // _POWER
+        count = self.spec.sizes[name] * _POWER  # a size that it may have, even if it must not shrink
+        one, two = (list(map(math.prod, self.spec.shapes({**sizes, name: n}))) for n in (count, 2 * count))
+        row = max(b - a for a, b in zip(one, two, strict=True)) // count
         return math.ceil(GIANT / row) if row else 0
 
     def giant_of_few_rows(self, given: Sizes) -> Iterator[Variation]:

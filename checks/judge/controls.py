@@ -112,10 +112,11 @@ def _output_misses_as_far(control: Judgement, found: Judgement) -> bool:
             return False
         if found.marked and control.marked and (found.marked[0].having(worse) & ~control.marked[0].failing).any():
             return False
-    excess, its_excess = (
-        one.pattern[1].excess if one.pattern and one.pattern[1].is_fault else 0 for one in (found, control)
-    )
-    if excess > _AS_FAR * its_excess:
-        return False
+    if found.pattern and (pattern := found.pattern[1]).is_fault:
+        other = control.pattern[1] if control.pattern else None
+        if not (other and other.is_fault) or pattern.excess > _AS_FAR * other.excess:
+            return False
+        if found.only_a_pattern and pattern.way != other.way:
+            return False
     count, its_count = own.counts[Mark.INACCURATE], its.counts[Mark.INACCURATE :].sum()
     return not count or (own.units <= _AS_FAR * its.units and count <= _AS_FAR * its_count + _BY_CHANCE)

@@ -83,6 +83,12 @@ class Pattern(NamedTuple):
     message: str
     detail: str
     gain: float = 0.0  # the relative error, if it is the same throughout
+    temperature: float = 0.0  # the same of the argument of an exponential
+
+    @property
+    def way(self) -> tuple[float, float]:
+        """In which direction the errors go. Mere scatter has none."""
+        return np.sign(self.gain), np.sign(self.temperature)
 
 
 def applies(tolerance: Tolerance, truth: Any) -> bool:
@@ -263,7 +269,7 @@ def pattern_of_a_temperature(sums: Sums, eps: float) -> Pattern | None:
         return None
     direction = "large" if slope > 0 else "small"
     message = f"Off as if the argument of a softmax or an exponential were {percent(abs(slope))} too {direction}."
-    return Pattern(True, abs(slope) / limit, message, f"Rounding explains {percent(limit)}.")
+    return Pattern(True, abs(slope) / limit, message, f"Rounding explains {percent(limit)}.", temperature=slope)
 
 
 def _truncation(sums: Sums) -> Pattern | None:

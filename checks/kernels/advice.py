@@ -1,7 +1,6 @@
 """Watches a run for what its user should be told besides the findings, and for the `arg` to paste."""
 
 import dataclasses
-import functools
 from collections.abc import Collection, Iterator
 
 from checks.cases.suite import Suite
@@ -35,6 +34,7 @@ class Adviser:
         self._subject, self._job = subject, subject.job
         self._first_fault: Result | None = None  # of the numbers, at the usual shape
         self._example_passes: bool | None = None
+        self._mending: Domains | None = None  # in which that fault does not come up. Empty if there are none.
         self._blamed: Format | None = None  # for a failure, as the one that the kernel's products run in
 
     def note(self, result: Result) -> None:
@@ -46,6 +46,12 @@ class Adviser:
             self._example_passes = self._example_passes is not False and not is_wrong
         elif is_wrong and not self._first_fault and not families_of(result.case) & _NOT_ABOUT_VALUES:
             self._first_fault = result
+
+    def look_for_a_contract(self) -> None:
+        """After each case, since a later one may kill the device."""
+        if self._first_fault and self._example_passes and not self._job.is_a_solution and self._mending is None:
+            is_about_labels = "ignored" in families_of(self._first_fault.case) and self._job.suite.spec.marks
+            self._mending = {} if is_about_labels else self._domains_that_mend(self._first_fault) or {}
 
     def remarks(self) -> Iterator[str]:
         job, fault = self._job, self._first_fault
@@ -64,11 +70,13 @@ class Adviser:
 
     def _arguments(self) -> str:
         names = self._job.call.names
-        return ", ".join(f"checks.arg({names[i]}, {own.keywords()})" for i, own in sorted(self._mending.items()))
+        return ", ".join(
+            f"checks.arg({names[i]}, {own.keywords()})" for i, own in sorted((self._mending or {}).items())
+        )
 
     def with_the_line_pasted(self) -> Job | None:
         """The same job with the contract that mends its plain case, if there is one. Its results say so."""
-        if not self._first_fault or not self._example_passes or self._job.is_a_solution or not self._mending:
+        if not self._mending:
             return None
         job = self._within(self._mending)
         return dataclasses.replace(job, chosen={**job.chosen, "given": self._arguments()}, remarks=())
@@ -81,12 +89,6 @@ class Adviser:
         remark = f"After the first cases, the others were checked with {precision_option(found)}."
         chosen = {**job.chosen, "given": precision_option(found)}
         return dataclasses.replace(job, precision=found, chosen=chosen, remarks=(remark,))
-
-    @functools.cached_property
-    def _mending(self) -> Domains:
-        """The domains in which the first fault does not come up. Empty if there are none."""
-        assert self._first_fault
-        return self._domains_that_mend(self._first_fault) or {}
 
     def _domains_that_mend(self, fault: Result) -> Domains | None:
         def passes(suite: Suite) -> bool:

@@ -26,7 +26,7 @@ from checks.report.findings import trigger_of
 _SHRINKING_TRIALS, _TRIALS_IF_EACH_COMPILES, _TRIALS_ON_A_GPU = 40, 8, 3
 _MENDED = 1 / 4  # of the error may be left when its cause has been taken away
 _ONE_ROUNDING = 1 / 2  # units, which are left in any case
-_MOST_TURNS = 2**11  # of a loop in Python. With more, each further run to find a cause would take seconds.
+MOST_TURNS = 2**11  # of a loop in Python. With more, each further run of a failing case would take seconds.
 _MOST_TESTED = 3  # failures of one kind for which a cause is looked for, until one has been found
 
 
@@ -100,7 +100,7 @@ class Explainer:
         self._tested.append(kind)
         units = attempt.judgement.units if attempt.judgement.worst is Mark.INACCURATE else math.inf
         trials = _Trials(subject, attempt.asked.case, expected.quantity, units)
-        is_slow = not expected.reference.is_traced and expected.survey.turns > _MOST_TURNS
+        is_slow = not expected.reference.is_traced and expected.survey.turns > MOST_TURNS
         if cause := likely_cause(attempt.judgement, trials if subject.can_run_again and not is_slow else None):
             self._explained.add(kind)
         return seen.but(

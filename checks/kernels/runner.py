@@ -20,6 +20,7 @@ from checks.frameworks.jax.backend import Device
 from checks.judge.judgement import AS_THE_REFERENCE
 from checks.kernels.advice import Adviser
 from checks.kernels.checker import Checker
+from checks.kernels.explain import MOST_TURNS
 from checks.kernels.job import Job
 from checks.kernels.owed import Owed
 from checks.kernels.placement import backend_of, rehearse, why_not_giant
@@ -30,6 +31,7 @@ from checks.report.findings import OF_THE_NUMBERS, is_alike, is_news
 Progress = Callable[[int, int, str], None]  # gets the cases done, their total and the name of the next
 # Elements, about a GiB. A kernel may leave the arrays of the case before in cycles, to lie beside these.
 _WORTH_A_COLLECTION = 2**28
+_RAGGED = "ragged.all"
 _FRAMES_SHOWN = 3  # of an error in refops itself
 
 
@@ -67,9 +69,9 @@ class Runner:
                 yield from self._checked(first)
             rest = list(waiting if first.name == EXAMPLE else itertools.chain([first], waiting))
             yield from self._each(rest, stack, has_a_verdict=first.name == EXAMPLE or bool(done))
+            yield from (self._row(Observation.remark(remark)) for remark in self._adviser.remarks())
             if self.has_lost_a_device:
                 return
-            yield from (self._row(Observation.remark(remark)) for remark in self._adviser.remarks())
         yield from checker.left_unjudged()
         if self._successor:
             yield from self._successor.results([*done, EXAMPLE])
@@ -95,6 +97,7 @@ class Runner:
             if number and max(map(math.prod, entry.shapes)) > _WORTH_A_COLLECTION:
                 gc.collect()
             yield from self._checked(entry)
+            self._adviser.look_for_a_contract()
             if entry.name == PLAIN and self._hands_over():
                 return
         if spared:
@@ -125,7 +128,15 @@ class Runner:
         wrong = [r for r in self._faults if r.quantity == quantity and r.kind in OF_THE_NUMBERS]
         if "huge" in families_of(entry.name) and any(r.sizes == self._sizes_of(entry) for r in wrong):
             return True
+        if self._is_a_slow_tile(entry) and any(r.case == _RAGGED for r in wrong):
+            return True
         return any(r.case == PLAIN for r in wrong) and (entry.is_minor or quantity in self.checker.far_off)
+
+    def _is_a_slow_tile(self, entry: Entry) -> bool:
+        if self.job.truth.is_traced or not families_of(entry.name) & {"tiled", "powers"}:
+            return False
+        cost = self.suite.cost(entry.shapes)
+        return cost is not None and cost.turns > MOST_TURNS
 
     def _prepare_for(self, entries: Sequence[Entry], stack: contextlib.ExitStack) -> Iterator[Result]:
         if any(self._backend_for(entry) is HOST for entry in entries) and (gap := self.checker.invite_the_cpu(stack)):

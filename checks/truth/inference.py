@@ -63,6 +63,9 @@ def inferred(
         first = next(iter(args.values())).dims.split()
     partitions = _partitions(integers, sizes, found)
     least = {name: n for name, n in sizes.items() if n in integers.growing}
+    for i in _choosers(examples):  # any of the dimensions of that size may be the table
+        tables = [name for name in sizes if sizes[name] in integers.pointers.get(i, ())]
+        least |= {name: max(least.get(name, 1), shapes[i][-1]) for name in tables}
     marks = {i: mark for i, mark in survey.marks if _may_be_marked(examples[i], i, integers, domains)}
     spec = Spec(
         args=args,
@@ -163,7 +166,7 @@ def _role(example: Any, is_stored: bool, is_a_target: bool) -> Any:
 
 def _cost_at(reference: Reference, examples: Sequence[Any]) -> Callable[[Shapes], Cost | None]:
     """A function of shapes, which is None for those that the reference refuses."""
-    choosers = [i for i, x in enumerate(examples) if x.dtype.kind in "iu" and are_choices(np.asarray(x))]
+    choosers = _choosers(examples)
 
     @functools.cache
     def cost(shapes: Shapes) -> Cost | None:
@@ -178,6 +181,11 @@ def _cost_at(reference: Reference, examples: Sequence[Any]) -> Callable[[Shapes]
             return None
 
     return cost
+
+
+def _choosers(examples: Sequence[Any]) -> list[int]:
+    """The arguments whose rows each pick a few distinct things."""
+    return [i for i, x in enumerate(examples) if x.dtype.kind in "iu" and are_choices(np.asarray(x))]
 
 
 def _has_enough(reference: Reference, choosers: Collection[int], arrays: Sequence[Like]) -> bool:
@@ -216,7 +224,7 @@ def _dimensions(
     fixed |= set(count.axes)
     fixed |= {(i, len(shapes[i]) - 1) for i, own in domains.items() if own.fixed and _has_equal_halves(examples[i])}
     fixed |= {(i, len(shapes[i]) - 1) for i in integers.floats if len(shapes[i]) > 1}
-    choices = [shapes[i] for i in integers.arguments if are_choices(np.asarray(examples[i]))]
+    choices = [shapes[i] for i in _choosers(examples) if i in integers.arguments]
     fixed |= {(i, len(shape) - 1) for i, shape in enumerate(shapes) if shape in choices} - named.keys()
     squares = [i for i, domain in domains.items() if domain.structure and domain.structure.is_square]
     tied: list[Group] = [((i, len(shapes[i]) - 2), (i, len(shapes[i]) - 1)) for i in squares]

@@ -278,7 +278,7 @@ def test_a_table_keeps_one_entry_for_each_block(torch):
 def test_a_table_keeps_enough_rows_for_distinct_choices(torch):
     reference = lambda table, chosen: table[chosen].sum(1)
     kernel = lambda table, chosen: table.new_zeros(len(chosen), len(table)).scatter(1, chosen, 1) @ table
-    examples = torch.randn(10, 6), torch.rand(40, 10).topk(4).indices
+    examples = torch.randn(10, 10), torch.rand(40, 10).topk(4).indices
     report = checks.verify(kernel, reference, *examples, order=0, cases=["single", "ragged.all"])
     assert report.ok, str(report)
 
@@ -312,3 +312,14 @@ def test_a_kernel_that_keeps_the_id_zero_for_itself_gets_the_line_to_paste(torch
     examples = torch.randn(32, 6), torch.tensor([[5, 30, 7, 7], [9, 2, 11, 31], [4, 3, 2, 1]])
     assert "checks.arg(ids, low=1)" in str(checks.verify(kernel, reference, *examples, order=0, effort="quick"))
     assert checks.verify(kernel, reference, examples[0], checks.arg(examples[1], low=1), order=0, effort="quick").ok
+
+
+def test_the_line_to_paste_is_offered_though_a_later_case_kills_the_device(torch):
+    def kernel(x, rate):
+        if not len(x):
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        return x * rate.clamp(max=0).exp()
+
+    examples = torch.randn(8, 16), -1 - torch.rand(16)
+    report = checks.verify(kernel, lambda x, rate: x * rate.exp(), *examples, order=0)
+    assert "of no more use" in str(report) and "checks.arg(rate, high=0)" in str(report)

@@ -275,7 +275,7 @@ def test_a_cache_is_made_giant_if_the_batch_cannot_be(torch, small_giant):
         return reference(k, slots, cache)
 
     reference = lambda k, slots, cache: cache.index_copy(0, slots, k)
-    examples = torch.randn(24, 4, 32), torch.randperm(100)[:24], torch.randn(100, 4, 32)
+    examples = torch.randn(24, 4, 32), torch.randperm(1024)[:24], torch.randn(1024, 4, 32)
     report = checks.verify(kernel, reference, *examples, cases=["random", "giant.end"], order=0)
     assert [(one.case, one.kind) for one in report.failures] == [("giant.end", "raised")]
 
