@@ -117,9 +117,14 @@ class Sizer:
             for name, n in found.items():
                 if n < spec.sizes[name]:  # two rows are the fewest that a kernel can mix up
                     found[name] = max(1 << n.bit_length() - 1, 2)
-            if roomy.holds(found):
+            if roomy.holds(found := self._with_heads_of_a_tile(found)):
                 return found
-        return self.fitted({})
+        return self._with_heads_of_a_tile(self.fitted({}))
+
+    def _with_heads_of_a_tile(self, sizes: Sizes) -> dict[str, int]:
+        """A kernel that does not compile for narrower ones would never meet the hard values."""
+        least = {name: min(self.spec.sizes[name], _SMALLEST_TILE) for name in self.spec.widths}
+        return {name: max(n, least.get(name, n)) for name, n in sizes.items()}
 
     def within_budget(self, shapes: Shapes) -> Shapes:
         sizes = self.spec.sizes_of(shapes)

@@ -323,3 +323,15 @@ def test_the_line_to_paste_is_offered_though_a_later_case_kills_the_device(torch
     examples = torch.randn(8, 16), -1 - torch.rand(16)
     report = checks.verify(kernel, lambda x, rate: x * rate.exp(), *examples, order=0)
     assert "of no more use" in str(report) and "checks.arg(rate, high=0)" in str(report)
+
+
+def test_a_head_stays_a_tile_wide_where_nothing_else_can_give_way(torch):
+    def attention(q, k, v, chosen):
+        blocks = torch.arange(q.shape[2]) // 64
+        is_chosen = chosen.new_zeros(*chosen.shape[:3], chosen.shape[2]).scatter(-1, chosen, 1).bool()
+        scores = (q.float() @ k.float().mT / 8).masked_fill(~is_chosen[:, :, blocks][..., blocks], -torch.inf)
+        return (scores.softmax(-1) @ v.float()).to(q.dtype)
+
+    examples = *(torch.randn(2, 4, 256, 64).bfloat16() for _ in range(3)), torch.rand(2, 4, 4, 4).topk(2).indices
+    sizes = checks.verify(attention, attention, *examples, cases=["zeros.all"], order=0).coverage.sizes
+    assert list(sizes["q[3]"]) == [16] and list(sizes["q[2]"]) == [128]
