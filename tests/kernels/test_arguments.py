@@ -259,3 +259,20 @@ def test_no_sizes_are_advised_where_the_values_are_at_fault():
     cases = ["random", "one_sign", "nan", "zeros", "empty", "single", "ragged"]
     report = checks.verify(square_of_positive, refops.square, framework="numpy", cases=cases)
     assert not report.ok and not pasted(report)
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_write_to_an_argument_that_is_kept_on_the_cpu_is_noticed(torch, monkeypatch, writes):
+    def kernel(x, scale, counts):
+        y = x * scale * counts
+        if writes:
+            counts += 1
+        return y
+
+    monkeypatch.setattr("checks.kernels.binding._on_the_host", lambda arrays: (1, 2))
+    monkeypatch.setattr(torch.Tensor, "cpu", torch.Tensor.clone)  # as from a GPU
+    examples = torch.randn(8, 16), torch.tensor(0.5), torch.arange(16) % 5 + 2
+    report = checks.verify(
+        kernel, lambda x, scale, counts: x * scale * counts, *examples, cases=["example"], order=1 - writes
+    )
+    assert [one.kind for one in report.failures] == ["overwritten"] * writes

@@ -188,10 +188,13 @@ class TorchFunction(TorchArrays, Function):
     def flat(self, *arrays: torch.Tensor) -> list[torch.Tensor]:
         """The function from its arrays to a flat list."""
         arrays = tuple(x.T.contiguous().T if i in self.call.column_major else x for i, x in enumerate(arrays))
-        on_the_host = [i for i in self.call.on_the_host if not self.call.may_write(i)]
-        arrays = tuple(x.cpu() if i in on_the_host else x for i, x in enumerate(arrays))
+        moved = {i: arrays[i] for i in self.call.on_the_host if not self.call.may_write(i)}
+        arrays = tuple(x.cpu() if i in moved else x for i, x in enumerate(arrays))
         histories = {id(x): x.grad_fn for i, x in enumerate(arrays) if self.call.may_write(i)}
         found = self._results(arrays, lambda result: flatten(result, torch.is_tensor))
+        for i, original in moved.items():  # a write to the copy is one to the argument
+            if not self.has_same_bits(arrays[i].detach(), original.detach().cpu()):
+                original.data.copy_(arrays[i].detach())
         # An argument that was written behind autograd's back has no derivative.
         return [y.detach() if id(y) in histories and histories[id(y)] is y.grad_fn else y for y in found]
 
