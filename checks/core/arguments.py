@@ -37,6 +37,12 @@ def parse_effort(given: Any) -> Effort:
     return Effort(str(given).strip().lower())
 
 
+def parse_configs(given: Any) -> str | None:
+    if given not in (None, "all"):
+        raise UsageError(f'`configs` is "all", or None for the usual choice, not {given!r}.')
+    return given
+
+
 def checked_seed(seed: int) -> int:
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise UsageError(f"The seed must be a whole number, 0 or above, not {seed!r}.")

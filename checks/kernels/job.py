@@ -74,6 +74,7 @@ class Job:
     chosen: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the value of each `one_of`
     writes: tuple[str | int, ...] = ()
     sizes: Any = None
+    configs: Any = None  # which configurations of Triton's tuner are run
     is_a_solution: bool = False  # of a problem file: nothing is due of it beyond the value at the examples' shape
     without_gradient: tuple[int, ...] = ()  # the arrays for which a solution gives none
     only_plain_gradients: bool = False  # the other cases are judged by their value alone

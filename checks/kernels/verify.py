@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
-from checks.core.arguments import checked_order, checked_seed, deadline_after, parse_effort, several
+from checks.core.arguments import checked_order, checked_seed, deadline_after, parse_configs, parse_effort, several
 from checks.core.case import parse_cases
 from checks.core.devices import parse_device
 from checks.core.errors import UsageError
@@ -51,6 +51,7 @@ def verify(
     canonical: Callable[[Any], Any] | None = None,
     isolate: bool | float = False,
     budget: float | None = None,
+    configs: Any = None,
 ) -> Report:
     """Check `fn` against `reference` on generated inputs, in value and gradient, and return a Report.
 
@@ -111,6 +112,7 @@ def verify(
         deadline=deadline,
         writes=() if writes in (None, (), []) else tuple(several(writes, "writes")),
         sizes=sizes,
+        configs=parse_configs(configs),
     )
     names = [] if dtypes is None else list(dict.fromkeys(map(parse_dtype, several(dtypes, "dtypes"))))
     request = Request(job, given, names)
