@@ -8,6 +8,7 @@ from checks.core.markers import arg, one_of
 from checks.core.result import Result
 from checks.gradients.api import assert_gradients
 from checks.kernels.closeness import assert_close
+from checks.kernels.gate import Gate, prepare
 from checks.kernels.verify import assert_matches, verify
 from checks.models.compare import compare
 from checks.models.comparison import Comparison
@@ -20,6 +21,7 @@ from checks.sweeps.outcome import Sweep
 
 __all__ = [
     "Comparison",
+    "Gate",
     "Origin",
     "Report",
     "Result",
@@ -33,6 +35,7 @@ __all__ = [
     "compare",
     "locate",
     "one_of",
+    "prepare",
     "sweep",
     "verify",
 ]

@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from checks.core.spec import Shapes, Spec
@@ -17,10 +18,11 @@ _PERIODS = (1021, 251, 61, 13, 7, 3)
 _OTHER_PERIODS = (1019, 241, 59, 11, 5, 2)  # of cotangents and tangents, so that rows pair up in many ways
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Repeated:
     block: np.ndarray
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
     @property
     def dtype(self) -> np.dtype:

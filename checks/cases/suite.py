@@ -19,13 +19,14 @@ from checks.core.domains import Domain
 from checks.core.errors import UsageError
 from checks.core.formats import is_floating, narrow
 from checks.core.layouts import AnyLayout, Layout, fit_values
+from checks.core.shelf import Shelf, Shelved
 from checks.core.spec import Cost, Shapes, Spec
 from checks.core.words import Effort
 from refops.toolkit import widen
 
 
 @dataclasses.dataclass(frozen=True)
-class Suite:
+class Suite(Shelved):
     maker: Maker
     outputs: Callable[[Sequence[Any]], Sequence[Any]]  # raises UsageError for shapes that the reference refuses
     estimate: Callable[[Sequence[Any]], Cost]
@@ -123,9 +124,15 @@ class Suite:
 
     def case(self, entry: Entry) -> Case | None:
         """Its values depend on the seed and on its name alone, so any one can be rerun by itself."""
-        if entry.recipe == EXAMPLE:
-            pairs = zip(self.maker.examples, self.maker.dtypes, strict=True)
-            return self._complete(entry, [x if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs])
+        shelf = self.shelf.part(dataclasses.replace(entry, parts=(), is_minor=False))
+        arrays = self._examples() if entry.recipe == EXAMPLE else shelf.get("arrays", lambda: self._generated(entry))
+        return None if arrays is None else self._complete(entry, arrays, shelf)
+
+    def _examples(self) -> list[Any]:
+        pairs = zip(self.maker.examples, self.maker.dtypes, strict=True)
+        return [x if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs]
+
+    def _generated(self, entry: Entry) -> list[Any] | None:
         rng = self._rng(entry.recipe, entry.shapes, *filter(None, [entry.draw]))
         blocks = self.maker.make(entry.recipe, argument_blocks(self.spec, entry.shapes), rng, entry.part)
         if blocks is None:
@@ -133,7 +140,7 @@ class Suite:
         blocks = self.maker.with_whole_integers(entry.recipe, blocks, entry.shapes, rng)
         if entry.layouts:
             blocks = list(map(fit_values, blocks, entry.layouts))
-        return self._complete(entry, list(map(repeated, blocks, entry.shapes)))
+        return list(map(repeated, blocks, entry.shapes))
 
     def redrawn(self, case: Case, draw: int) -> Case:
         """Other plain numbers, for the same name and shapes."""
@@ -145,7 +152,8 @@ class Suite:
     def with_other_cotangents(self, case: Case, layout: Layout) -> Case:
         """For the same arguments, on which the lengths of the results may depend."""
         shapes = tuple(x.shape for x in case.arrays)
-        return self._complete(Entry(case.name, PLAIN, shapes, draw=1, cotangent_layout=layout), list(case.arrays))
+        entry = Entry(case.name, PLAIN, shapes, draw=1, cotangent_layout=layout)
+        return self._complete(entry, list(case.arrays), case.shelf.part(layout))
 
     def _rng(self, *labels: object) -> np.random.Generator:
         return np.random.default_rng([self.seed, zlib.crc32(repr(labels).encode())])
@@ -164,7 +172,13 @@ class Suite:
             return tangent
         return narrow(structure.project(np, widen(tangent)), tangent.dtype)
 
-    def _complete(self, entry: Entry, arrays: list[Any]) -> Case:
+    def _complete(self, entry: Entry, arrays: list[Any], shelf: Shelf) -> Case:
+        operands = tuple(arrays), *shelf.get("directions", lambda: self._directions(entry, arrays))
+        case = Case(entry.name, *operands, self._is_extreme(entry.name), self._layouts(entry), entry.cotangent_layout)
+        return case.on(shelf)
+
+    def _directions(self, entry: Entry, arrays: list[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The cotangents and the tangents."""
         rng = self._rng(entry.name, *filter(None, [entry.draw]))
 
         def directed(like: Any, positive: bool = False, layout: Layout = Layout.DENSE) -> Any:
@@ -179,8 +193,7 @@ class Suite:
             self._along_the_structure(i, directed(x)) if arg.floating and arg.role != "target" else None
             for i, (x, arg) in enumerate(zip(arrays, self.spec.arg_list, strict=True))
         ]
-        operands = tuple(arrays), tuple(cotangents), tuple(tangents)
-        return Case(entry.name, *operands, self._is_extreme(entry.name), self._layouts(entry), entry.cotangent_layout)
+        return tuple(cotangents), tuple(tangents)
 
     def _layouts(self, entry: Entry) -> tuple[AnyLayout, ...]:
         """An argument to which the case gives no layout of its own has the usual one."""

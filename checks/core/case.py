@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from checks.core.errors import unknown
 from checks.core.layouts import AnyLayout, Layout
+from checks.core.shelf import Shelved
 from checks.core.words import Quantity, Reach
 
 FAMILIES = {
@@ -113,7 +114,7 @@ class Operands(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Case:
+class Case(Shelved):
     """`name` is the families joined by `+`, then `.variant` if there are several."""
 
     name: str
@@ -124,6 +125,7 @@ class Case:
     layouts: tuple[AnyLayout, ...] = ()  # of the arrays; dense if left out
     cotangent_layout: Layout = Layout.DENSE
     float32_softmax: bool = False  # the kernel's value has shown that it has one, so its gradient is held to that
+    may_be_measured: bool = True  # if not, nobody asks how small an error would have failed on it
 
     @property
     def families(self) -> set[str]:

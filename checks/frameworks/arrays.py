@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -59,6 +60,11 @@ class Arrays(abc.ABC):
     @staticmethod
     def layout_of(x: Any) -> AnyLayout:
         return Layout.DENSE
+
+    @staticmethod
+    def copy_of_an_example(x: Any) -> Any:
+        """On its own device. It asks for a gradient if the example does."""
+        return copy.deepcopy(x)
 
     def adopt(self, x: Any) -> Any:
         """A copy of an array of a case, which may be on the host or in JAX."""

@@ -71,7 +71,8 @@ def _with_its_mask(actual: Any, expected: Expected, value: Any) -> Expected:
     value = backend.widen(value)
     shown = value if actual is None else xp.where(expected.wide.arrays[0] == 0, backend.widen(actual), value)
     truth = xp.where(shown != 0, expected.truth[0], shown if expected.quantity is Quantity.VALUE else 0)
-    return expected.knowing([truth], [xp.where(shown != 0, expected.departures[0], 0)], expected.tolerances)
+    departures = [xp.where(shown != 0, expected.departures[0], 0)]
+    return expected.knowing([truth], lambda: departures, expected.tolerances)
 
 
 def _in_invariants(actual: Sequence[Any], expected: Expected) -> Followed:

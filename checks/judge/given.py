@@ -9,9 +9,10 @@ from checks.core.formats import Format
 from checks.core.result import Observation
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.backend import HOST, Backend
-from checks.judge import due, rules, slices, statistics
+from checks.judge import due, slices
 from checks.judge.causes import likely_cause
 from checks.judge.judgement import Judgement
+from checks.judge.marking import marked_without_draws
 from checks.judge.marks import Mark
 from checks.judge.verdict import judge
 from checks.truth.computation import Computation
@@ -27,7 +28,8 @@ def observe(
     """`device` is where the value was computed."""
     expected = Expected(reference, case, Quantity.VALUE, declared, backend)
     if _is_cleared(actual, expected):
-        return [Observation(Verdict.PASS, elements=actual[0].size, sensitivity=_sensitivity(actual[0], expected))]
+        sensitivity = _sensitivity(actual[0], expected) if case.may_be_measured else 0.0
+        return [Observation(Verdict.PASS, elements=actual[0].size, sensitivity=sensitivity)]
     judgement = judge(actual, expected)
     numbers = judgement.observation({device: judgement.actual})
     is_faulty = any(fault.verdict.is_fault for fault in judgement.faults)
@@ -57,11 +59,8 @@ def _with_its_place(numbers: Observation, expected: Expected) -> Observation:
 
 def _passes(backend: Backend, computation: Computation, actual: Any, arrays: Sequence[Any]) -> Any:
     (truth,), (exact,) = computation.truth(backend, Operands(arrays))
-    tolerance, wide = computation.tolerance(actual, exact), backend.widen(actual)
-    passes = rules.marks(backend.xp, tolerance, wide, truth, None) == int(Mark.PASS)
-    if statistics.applies(tolerance, truth):
-        passes &= statistics.is_nearest(tolerance, abs(wide - truth), truth)
-    return passes.all()
+    marked, is_settled = marked_without_draws(backend, computation.tolerance(actual, exact), actual, truth, True)
+    return is_settled & marked.having(Mark.PASS).all()
 
 
 def _is_cleared(actual: Sequence[Any], expected: Expected) -> bool:

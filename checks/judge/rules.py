@@ -21,7 +21,7 @@ def is_same(xp: Any, format: Format, actual: Any, truth: Any) -> Any:
     return (actual == truth) | xp.isnan(actual) & xp.isnan(truth) | overflowed & format.overflows(xp, truth)
 
 
-def _rules_without_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, held: Any) -> list[Rule]:
+def _rules_without_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, held: Any, unit: Any) -> list[Rule]:
     format = tolerance.format
     if format is None:
         return [(~xp.asarray(held), Mark.NOT_HELD), (actual == truth, Mark.PASS)]
@@ -31,7 +31,7 @@ def _rules_without_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any
     elif tolerance.exact:  # the truth may hold a constant that the format cannot
         close = (error < format.eps / 2 * abs(truth)) | (error <= format.subnormal / 2)
     else:
-        close = error <= tolerance.limit * tolerance.rounding(xp, truth)
+        close = error <= tolerance.limit * (tolerance.rounding(xp, truth) if unit is None else unit)
     rules = [(~xp.asarray(held), Mark.NOT_HELD)]
     if tolerance.is_value:
         signs_differ = xp.signbit(actual.real) != xp.signbit(truth.real)
@@ -66,12 +66,15 @@ def _rules_with_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, u
     ]
 
 
-def marks(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, units: Units | None, held: Any = True) -> Any:
+def marks(
+    xp: Any, tolerance: Tolerance, actual: Any, truth: Any, units: Units | None, held: Any = True, least: Any = None
+) -> Any:
     """The first rule that applies to an element gives its mark. One to which none applies is inaccurate.
 
     Without `units`, only the first rules are tried. An element that they settle has the same mark with any wobble.
+    These take `least`, if it is given, for a lower bound of the tight unit.
     """
-    rules = _rules_without_wobble(xp, tolerance, actual, truth, held)
+    rules = _rules_without_wobble(xp, tolerance, actual, truth, held, least)
     if units is not None:
         rules += _rules_with_wobble(xp, tolerance, actual, truth, units)
     found = xp.full(truth.shape, Mark.INACCURATE, "int8")

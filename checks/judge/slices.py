@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ import numpy as np
 from checks.core.case import LAST_ROWS, Case, Operands
 from checks.core.errors import TooLarge
 from checks.core.formats import is_floating
+from checks.core.shelf import NOWHERE
 from checks.frameworks.backend import Backend
 from checks.judge.judgement import Judgement
+from checks.judge.marking import is_measured
 from checks.judge.marks import Mark
 from checks.judge.summary import Summary
 from checks.truth.expected import Expected
@@ -21,6 +24,7 @@ from checks.truth.rows import Axes, Rows, axes_of_outputs, independent_rows, sha
 # Elements in the largest array of a slice: enough to fill a GPU, and a few GB with the draws. A CPU fuses less.
 LARGEST_ON_A_GPU, LARGEST_ON_A_CPU = 2**25, 2**22
 _UNFUSED = 4  # times the memory, for a reference whose steps are not compiled together
+_BYTES_TO_JOIN = 80  # for each element: its truth and nine draws, in float64 at most
 Judge = Callable[[Sequence[Any | None], Expected], Judgement]
 
 
@@ -46,6 +50,10 @@ def _scaled(backend: Backend, settings: None, share: Any, arrays: Sequence[Any])
 
 def _added(backend: Backend, settings: None, first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
     return [a + b for a, b in zip(first, second, strict=True)]
+
+
+def _joined(backend: Backend, axes: tuple[int, ...], parts: Sequence[Sequence[Any]]) -> list[Any]:
+    return [backend.xp.concatenate(each, axis) for axis, *each in zip(axes, *parts, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,25 +91,71 @@ class _Slicer:
         expected, spans = self.expected, self.spans()
         if expected.case.name == LAST_ROWS:  # it repeats one short block, so its slices weigh alike
             return collections.defaultdict(lambda: spans[0][1] / self.rows.count)
-        parts = [self.cut(expected.case.arrays, self.rows.arguments, *span) for span in spans]
-        found = shares_of(expected.reference, parts, self.rows, expected.backend)
+
+        def weighed() -> np.ndarray:
+            parts = [self.cut(expected.case.arrays, self.rows.arguments, *span) for span in spans]
+            return shares_of(expected.reference, parts, self.rows, expected.backend)
+
+        found = expected.value.kept("shares", weighed)
         if not np.isfinite(found).all():
             raise TooLarge(
                 "The reference takes a mean that is too large for one pass, and its rows could not be weighed."
             )
         return {start: share for (start, _), share in zip(spans, found, strict=True)}
 
-    def part(self, start: int, length: int) -> Expected:
+    def part(self, start: int, length: int, may_be_measured: bool = True) -> Expected:
         axes = self.rows.arguments, self.floating_values, self.rows.arguments
         groups = [tuple(self.cut(*pair, start, length)) for pair in zip(self.expected.operands, axes, strict=True)]
         case: Case = self.expected.case.with_operands(Operands(*groups))
-        found = self.expected.for_case(case)
+        case = dataclasses.replace(case, may_be_measured=case.may_be_measured and may_be_measured)
+        found = self.expected.for_case(case.on(self.expected.case.shelf.part(self.rows.arguments, start, length)))
         if found.survey.cuts_factors:
             found.computation = dataclasses.replace(found.computation, slices=self.rows.count / length)
         if not self.rows.averaged:
             return found
         scaled = functools.partial(found.backend.run, _scaled, None, self.shares[start])
-        return found.knowing(scaled(found.truth), scaled(found.departures), found.tolerances)
+        return found.knowing(scaled(found.truth), lambda: scaled(found.departures), found.tolerances)
+
+
+class _Total:
+    """The sums over all slices, of the outputs that have no rows."""
+
+    def __init__(self, slicer: _Slicer, summed: Sequence[int]) -> None:
+        self._slicer, self._summed = slicer, summed
+        self._truth: dict[int, Any] = {}
+        self._departures: dict[int, Any] = {}
+        self._undrawn: list[tuple[int, int]] = []  # the spans whose own outputs have needed no draws
+
+    def add(self, part: Expected, span: tuple[int, int]) -> None:
+        self._truth = self._plus(self._truth, part.truth)
+        if part.has_drawn or is_measured(self._slicer.expected):
+            self._departures = self._plus(self._departures, part.departures)
+        else:
+            self._undrawn.append(span)
+
+    def _plus(self, total: dict[int, Any], outputs: Sequence[Any]) -> dict[int, Any]:
+        terms = [outputs[i] for i in self._summed]
+        found = self._slicer.expected.backend.run(_added, None, list(total.values()), terms) if total else terms
+        return dict(zip(self._summed, found, strict=True))
+
+    def _all_departures(self) -> dict[int, Any]:
+        while self._undrawn:
+            self._departures = self._plus(self._departures, self._slicer.part(*self._undrawn.pop()).departures)
+        return self._departures
+
+    def in_place_of(self, last: Expected) -> Expected:
+        """The last slice, with the sums over all slices in place of its own."""
+
+        def with_sums(sums: dict[int, Any], outputs: Sequence[Any]) -> list[Any]:
+            return [sums.get(i, own) for i, own in enumerate(outputs)]
+
+        tolerances = [
+            dataclasses.replace(own, exact=own.exact and i not in self._summed) for i, own in enumerate(last.tolerances)
+        ]
+        truth = with_sums(self._truth, last.truth)
+        found = last.knowing(truth, lambda: with_sums(self._all_departures(), last.departures), tolerances)
+        found.case = dataclasses.replace(last.case, may_be_measured=self._slicer.expected.case.may_be_measured)
+        return found
 
 
 def _rows(expected: Expected) -> Rows | None:
@@ -119,21 +173,43 @@ def first(expected: Expected, even_of_a_mean: bool = False) -> Expected:
     return slicer.part(*slicer.spans()[0])
 
 
+def joined(expected: Expected) -> Expected | None:
+    """Its slices put together again, for a gate that judges many results by them. None unless the gate has room."""
+    rows, size = _rows(expected), sum(math.prod(y.shape) for y in expected.like)
+    if rows is None or size > LARGEST_ON_A_GPU:
+        return None
+    slicer = _Slicer(expected, rows)
+    has_room = expected.kept("has room", lambda: expected.case.shelf.has_room(size * _BYTES_TO_JOIN))
+    if None in slicer.outputs or not has_room:
+        return None
+    unkept = _Slicer(expected.for_case(expected.case.on(NOWHERE)), rows)
+
+    def whole(arrays_of: Callable[[Expected], list[Any]], first_axis: int) -> list[Any]:
+        axes = tuple(first_axis + axis for axis in slicer.outputs if axis is not None)
+        return expected.backend.run(_joined, axes, [arrays_of(unkept.part(*span)) for span in slicer.spans()])
+
+    return expected.knowing(
+        expected.kept("whole truth", lambda: whole(lambda part: part.truth, 0)),
+        lambda: expected.kept("whole departures", lambda: whole(lambda part: part.departures, 1)),
+        expected.kept("tolerances", lambda: unkept.part(*slicer.spans()[0]).tolerances),
+    )
+
+
 def judge(actual: Sequence[Any | None], expected: Expected, judge_whole: Judge) -> Judgement:
     rows = _rows(expected)
     if rows is None:
         return judge_whole(actual, expected)
-    slicer, backend = _Slicer(expected, rows), expected.backend
+    slicer = _Slicer(expected, rows)
     summed = [index for index, axis in enumerate(slicer.outputs) if axis is None]
     summaries = [Summary.all_marked(Mark.PASS, 0)] * len(actual)
     needed: list[str] = []
-    total: list[Any] = []  # the truth of each summed output, and then its departures
+    total = _Total(slicer, summed)
     spans, is_whole = slicer.spans(), expected.case.name != LAST_ROWS
     if not is_whole:  # the last rows lie beyond every limit. What all rows add to is then not judged.
         spans = [(rows.count - spans[0][1], spans[0][1])]
         summaries = [Summary.all_marked(Mark.NOT_HELD, int(len(summed) == len(actual)))] * len(actual)
     for start, length in spans:
-        part = slicer.part(start, length)
+        part = slicer.part(start, length, may_be_measured=start == spans[0][0])
         own = [None if i in summed else x for i, x in enumerate(slicer.cut(actual, slicer.outputs, start, length))]
         if len(summed) < len(actual):
             found = judge_whole(own, part)
@@ -141,10 +217,9 @@ def judge(actual: Sequence[Any | None], expected: Expected, judge_whole: Judge) 
             for index, summary in enumerate(found.summaries):
                 summaries[index] += _moved(summary, slicer.outputs[index], start)
         if summed and is_whole:
-            terms = [group[i] for group in (part.truth, part.departures) for i in summed]
-            total = backend.run(_added, None, total, terms) if total else terms
+            total.add(part, (start, length))
     if summed and is_whole:
-        whole = _assembled(part, summed, total)
+        whole = total.in_place_of(part)
         found = judge_whole([x if i in summed else None for i, x in enumerate(actual)], whole)
         needed += found.allowances
         summaries = [found.summaries[i] if i in summed else own for i, own in enumerate(summaries)]
@@ -155,14 +230,3 @@ def _moved(summary: Summary, axis: int | None, start: int) -> Summary:
     """With the place of its worst element counted in the whole output, and not in the slice."""
     place = tuple(n + start if i == axis else n for i, n in enumerate(summary.place))
     return dataclasses.replace(summary, place=place)
-
-
-def _assembled(last: Expected, summed: Sequence[int], total: Sequence[Any]) -> Expected:
-    """The last slice, with the sums over all slices in place of its own."""
-    truth, departures = list(last.truth), list(last.departures)
-    for number, index in enumerate(summed):
-        truth[index], departures[index] = total[number], total[len(summed) + number]
-    tolerances = [
-        dataclasses.replace(own, exact=own.exact and i not in summed) for i, own in enumerate(last.tolerances)
-    ]
-    return last.knowing(truth, departures, tolerances)

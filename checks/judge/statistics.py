@@ -107,12 +107,12 @@ def has_a_gain(tolerance: Tolerance, truth: Any) -> bool:
     return tolerance.squares > 0 and is_real and not tolerance.precision.is_half and not tolerance.exact
 
 
-def may_have_a_gain(tolerance: Tolerance, actual: np.ndarray, truth: np.ndarray) -> bool:
+def may_have_a_gain(xp: Any, tolerance: Tolerance, actual: Any, truth: Any) -> Any:
     """Whether it takes the draws to tell."""
     if not has_a_gain(tolerance, truth):
-        return False
-    products = np.nansum((actual - truth) * truth)
-    return bool(abs(products) > explained_alone(tolerance.precision) * np.nansum(truth * truth))
+        return xp.asarray(False)
+    products = xp.nansum((actual - truth) * truth)
+    return abs(products) > explained_alone(tolerance.precision) * xp.nansum(truth * truth)
 
 
 def gain_of(xp: Any, actual: Any, truth: Any, departures: Any, usable: Any) -> Gain:
@@ -141,9 +141,11 @@ def pattern_of_a_gain(gain: Gain, tolerance: Tolerance) -> Pattern | None:
     return Pattern(True, abs(slope) / limit, message, detail, slope)
 
 
-def is_nearest(tolerance: Tolerance, error: Any, truth: Any) -> Any:
+def is_nearest(tolerance: Tolerance, error: Any, truth: Any, from_the_row: Any) -> Any:
+    """Whether it is a float32 result, rounded once. Where a sum cancels, that has an error `from_the_row`."""
     assert tolerance.format
-    return ~(error > _NEAREST * tolerance.precision.eps * abs(truth) + tolerance.format.subnormal + tolerance.flush)
+    least = from_the_row + tolerance.format.subnormal + tolerance.flush
+    return ~(error > _NEAREST * tolerance.precision.eps * abs(truth) + least)
 
 
 def _cut_off(truth: Any, format: Format) -> Any:
@@ -177,6 +179,7 @@ def sums_of(
     actual, truth, floor, usable, swamped = (
         xp.broadcast_to(x, truth.shape).reshape(shape) for x in (actual, truth, floor, usable, swamped)
     )
+    from_the_row = tolerance.least_from_the_row(xp, truth)
     drawn = [departures.reshape(DRAWS + 1, *truth.shape)[group] * _TO_REAL[group, None, None] for group in _groups(xp)]
     variance = sum((own**2 * _SHARES[group, None, None]).sum(0) for own, group in zip(drawn, _groups(xp), strict=True))
     least = _LAST_ROUNDING * (tolerance.precision.eps * abs(truth) + floor) + format.subnormal + tolerance.flush
@@ -202,7 +205,7 @@ def sums_of(
     errors, truths = ((x * x * stable).sum(-1) for x in (error, truth))
     worst = squares[0].argmax()
     return Sums(
-        misrounded=(~is_nearest(tolerance, abs(error), truth)).sum(),
+        misrounded=(~is_nearest(tolerance, abs(error), truth, from_the_row)).sum(),
         stable=stable.sum(),
         truncated=(stable & (actual == _cut_off(truth, format))).sum(),
         squares=squares.sum(1),

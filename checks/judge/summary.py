@@ -55,6 +55,18 @@ def tally(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any) -> Tall
     return _with_power(backend, tolerance, m, truth, found._replace(error=abs(actual - there)))
 
 
+def short_tally(backend: Backend, m: Marked, is_settled: Any, truth: Any) -> Tally:
+    """Of an output that was marked without draws, in one pass. Unless all of it passes, it counts as inaccurate."""
+    xp, is_held = backend.xp, m.marks != int(Mark.NOT_HELD)
+    held, passes = is_held.sum(), is_settled & (m.marks <= int(Mark.NOT_HELD)).all()
+    marks = xp.arange(len(Mark))
+    counts = held * (marks == xp.where(passes, Mark.PASS, Mark.INACCURATE))
+    counts += (truth.size - held) * (marks == int(Mark.NOT_HELD))
+    has_signal = (is_held & xp.isfinite(truth) & (truth != 0)).any()
+    has_specials = (is_held & ~xp.isfinite(truth)).any()
+    return Tally(counts, m.units.max(initial=0), 0.0, 0, 0.0, 0.0, has_signal, has_signal, has_specials, 0.0, None)
+
+
 def _with_power(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any, found: Tally) -> Tally:
     xp, is_held = backend.xp, m.marks != int(Mark.NOT_HELD)
     finite = is_held & xp.isfinite(truth)

@@ -5,6 +5,7 @@ But the error is then a multiple of what a small change of that factor does to t
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 from checks.core.case import Operands
@@ -35,23 +36,30 @@ def _sums(
     return statistics.sums_of(backend.xp, settings[1], *arrays)
 
 
-def tested(found: Judgement) -> Judgement:
-    """Only a value that is nearly as noisy as its draws is looked into, which spares most sound kernels the cost."""
-    expected, summaries, backend = found.expected, list(found.summaries), found.expected.backend
+def suspects(found: Judgement) -> list[int]:
+    """The values that are nearly as noisy as their draws. Most sound kernels have none, and are spared the cost."""
+    expected = found.expected
     if expected.quantity is not Quantity.VALUE or found.verdict is Verdict.FAIL:
-        return found
+        return []
     if expected.elementwise or expected.is_assembled or Tag.EXPONENTIAL not in expected.survey.tags:
-        return found
-    noisy = [i for i, own in enumerate(summaries) if own.sums and statistics.is_noisy(own.sums)]
-    suspects = [i for i in noisy if expected.truth[i].dtype.kind == "f"]
-    for group in range(_GROUPS if suspects else 0):
-        moved = expected.as_variant(LargerExponents(1 + _STEP, group, _GROUPS))
+        return []
+    noisy = [i for i, own in enumerate(found.summaries) if own.sums and statistics.is_noisy(own.sums)]
+    return [i for i in noisy if expected.like[i].dtype.kind != "c"]
+
+
+def tested(found: Judgement) -> Judgement:
+    """With a pattern for each value whose error is such a multiple."""
+    expected, summaries, backend = found.expected, list(found.summaries), found.expected.backend
+    outputs = suspects(found)
+    for group in range(_GROUPS if outputs else 0):
+        variant = functools.partial(expected.as_variant, LargerExponents(1 + _STEP, group, _GROUPS))
+        moved = expected.kept(("larger exponents", group), variant)
         with backend.scope():
             if all(backend.xp.array_equal(*pair, equal_nan=True) for pair in zip(moved, expected.truth, strict=True)):
                 break
-        for i in suspects:
+        for i in outputs:
             arrays = found.actual[i], expected.truth[i], moved[i], expected.operands, expected.departures[i]
-            sums = backend.fetch(backend.run(_sums, (expected.computation, expected.tolerances[i]), *arrays))
+            sums = backend.fetch(backend.run(_sums, (expected.computation.floor, expected.tolerances[i]), *arrays))
             if pattern := statistics.pattern_of_a_temperature(sums, expected.precision.eps):
                 summaries[i] = dataclasses.replace(summaries[i], pattern=pattern)
     return dataclasses.replace(found, summaries=summaries)

@@ -12,7 +12,7 @@ from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.backend import HOST
 from checks.judge import accuracy, allowances, assertions, choices, evidence, slices, temperature
 from checks.judge.judgement import Judgement
-from checks.judge.marking import mark_all, summarise, tally_all
+from checks.judge.marking import mark_all, may_do_without_draws, summarise, tally_all
 from checks.judge.marks import Mark
 from checks.judge.summary import Summary
 from checks.truth.expected import Expected
@@ -37,7 +37,7 @@ def judge(actual: Sequence[Any | None], expected: Expected, values: Sequence[Any
         if expected.backend is HOST:
             found = _on_the_host(actual, expected)
         else:
-            found = slices.judge(actual, expected, _on_a_device)
+            found = _passing_at_once(actual, expected) or slices.judge(actual, expected, _on_a_device)
     return dataclasses.replace(found, faults=faults, actual=actual)
 
 
@@ -52,7 +52,7 @@ def _as_exact_as_its_loss(expected: Expected, values: Sequence[Any | None]) -> E
         return expected
     if not (has_labels and expected.precision.is_half and len(values)):
         return expected
-    strict = expected.for_case(dataclasses.replace(case, float32_softmax=True))
+    strict = expected.for_case(dataclasses.replace(case, float32_softmax=True).on(case.shelf))
     return strict if judge(values, strict.value).verdict is Verdict.PASS else expected
 
 
@@ -66,13 +66,36 @@ def _on_the_host(actual: Sequence[Any | None], expected: Expected) -> Judgement:
     return _as_a_whole(Judgement.of(expected, marked, actual=actual).needing(needed))
 
 
+def _has_failures(summaries: Sequence[Summary]) -> bool:
+    return any(summary.counts[Mark.INACCURATE :].any() for summary in summaries)
+
+
+def _in_one_program(actual: Sequence[Any | None], expected: Expected) -> list[Summary]:
+    """A result that is rounded only once needs no draws."""
+    for with_draws in (False, True) if may_do_without_draws(expected) else (True,):
+        tallies = expected.backend.fetch(tally_all(actual, expected, with_draws))
+        summaries = [
+            Summary.all_marked(Mark.NOT_HELD, math.prod(y.shape)) if found is None else Summary.of(found, y.shape)
+            for found, y in zip(tallies, expected.like, strict=True)
+        ]
+        if not _has_failures(summaries):
+            break
+    return summaries
+
+
+def _passing_at_once(actual: Sequence[Any | None], expected: Expected) -> Judgement | None:
+    """Of a result that a gate would else judge in slices. None unless it passes with nothing left to look into."""
+    whole = None if expected.case.may_be_measured else slices.joined(expected)
+    if whole is None:
+        return None
+    found = Judgement(expected, _in_one_program(actual, whole), actual=actual)
+    return found if found.verdict is Verdict.PASS and not temperature.suspects(found) else None
+
+
 def _on_a_device(actual: Sequence[Any | None], expected: Expected) -> Judgement:
     """One fused program settles a result in which no element fails."""
-    summaries = [
-        Summary.all_marked(Mark.NOT_HELD, math.prod(y.shape)) if found is None else Summary.of(found, y.shape)
-        for found, y in zip(expected.backend.fetch(tally_all(actual, expected)), expected.like, strict=True)
-    ]
-    if not any(summary.counts[Mark.INACCURATE :].any() for summary in summaries):
+    summaries = _in_one_program(actual, expected)
+    if not _has_failures(summaries):
         return _as_a_whole(Judgement(expected, summaries, actual=actual))
     marked = mark_all(actual, expected)
     before = [m.marks for m in marked]

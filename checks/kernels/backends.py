@@ -48,7 +48,8 @@ def placed(case: Case, backend: Backend, with_tangents: bool) -> Case:
     def place(x: Any) -> Any:
         return backend.run(_repeat, x.shape, x.block) if isinstance(x, Repeated) else backend.put(x)
 
-    return case.with_operands(Operands(case.arrays, case.cotangents, case.tangents if with_tangents else ()).map(place))
+    operands = Operands(case.arrays, case.cotangents, case.tangents if with_tangents else ())
+    return case.with_operands(operands.map(place)).on(case.shelf)
 
 
 def in_the_kernels_memory(case: Case, arrays: Arrays) -> Case:
@@ -60,4 +61,6 @@ def in_the_kernels_memory(case: Case, arrays: Arrays) -> Case:
         with Device(arrays.device).scope():
             return arrays.to_jax(repeat(arrays.xp, arrays.put(x.block), x.shape))
 
-    return case.with_operands(Operands(case.arrays, case.cotangents).map(made)) if arrays.keeps_state else case
+    if not arrays.keeps_state:
+        return case
+    return case.with_operands(Operands(case.arrays, case.cotangents).map(made)).on(case.shelf)

@@ -1,6 +1,7 @@
 """From the arguments as a user gives them to the flat arrays of a job, and the calls that are rebuilt from these."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from checks.core.errors import UsageError
 from checks.core.formats import is_floating, only_stores
 from checks.core.layouts import AnyLayout, Layout, Strides
 from checks.core.markers import Described
+from checks.core.shelf import NOWHERE, Shelf, Shelved
 from checks.frameworks.bound import Stored
 from checks.frameworks.jax.backend import Device
 from checks.frameworks.jax.devices import judging_device
@@ -38,10 +40,11 @@ class Given:
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     canonical: Callable[[Any], Any] | None = None
     shares_parameters: bool = True
+    layouts: Sequence[AnyLayout] | None = None  # those that the user's arrays had, if these are copies
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Binding:
+class Binding(Shelved):
     """Positions count the arrays: those among the arguments, and then those that two modules share."""
 
     reference: Reference
@@ -77,6 +80,36 @@ def shared(x: Any, backend: Device) -> Any:
         return backend.put(adapter(str(framework)).to_jax(x) if is_there else to_numpy(x))
 
 
+def _role_of(x: Any) -> Role:
+    return Role.DATA if _is_an_example(x) else Role.SETTING
+
+
+def _layout_of(x: Any) -> AnyLayout:
+    framework = framework_of(x)
+    return adapter(framework).layout_of(x) if framework else Layout.DENSE
+
+
+def _layouts(arrays: Sequence[Any], given: Given) -> tuple[AnyLayout, ...]:
+    if given.layouts is None:
+        return tuple(map(_layout_of, arrays))
+    originals = iter(given.layouts)
+    return tuple(next(originals) if is_array(x) else Layout.DENSE for x in arrays)
+
+
+def with_copies(given: Given) -> Given:
+    """With arrays of its own, so that nothing which later happens to the user's can change it."""
+
+    def copied(x: Any) -> Any:
+        if isinstance(x, Described):
+            return dataclasses.replace(x, example=copied(x.example))
+        return adapter(framework_of(x) or "numpy").copy_of_an_example(x)
+
+    call = Call.of([""] * len(given.args), given.args, given.kwargs, _role_of)
+    args, kwargs = call.rebuild([copied(leaf.value) for leaf in call.arrays])
+    layouts = [_layout_of(example_of(leaf.value)) for leaf in call.arrays]
+    return dataclasses.replace(given, args=args, kwargs=kwargs, layouts=layouts)
+
+
 def _kept(x: Any, device: str) -> Any:
     """A large one stays on its device. Integers are read by the host, which infers their meaning."""
     if str(x.dtype).endswith("_x2"):
@@ -89,19 +122,27 @@ def _kept(x: Any, device: str) -> Any:
     return to_numpy(x).copy()
 
 
-def binding_of(kernel: Any, reference: Any, given: Given, framework: str, device: str) -> Binding:
-    """`kernel` is None if there is only a result."""
-    if not isinstance(given.params, Mapping) or not isinstance(given.kwargs, Mapping):
-        raise UsageError("`params` and `kwargs` must be dicts of keywords.")
-    op = op_of(reference)
-    if not op and not callable(reference):
+def require_usable(reference: Any, given: Given) -> None:
+    """Raises UsageError for what is wrong whatever the kernel is."""
+    for name, keywords in (("kwargs", given.kwargs), ("params", given.params)):
+        if not isinstance(keywords, Mapping):
+            raise UsageError(f"`{name}` must be a dict of keywords, not {type(keywords).__name__}.")
+    if not op_of(reference) and not callable(reference):
         raise UsageError(f"The reference must be a refops op, a function or a module, not {name_of(reference)}.")
+
+
+def binding_of(
+    kernel: Any, reference: Any, given: Given, framework: str, device: str, shelf: Shelf = NOWHERE
+) -> Binding:
+    """`kernel` is None if there is only a result. Kernels that ask the same of the reference share it on `shelf`."""
+    require_usable(reference, given)
+    op = op_of(reference)
     call = _flattened(reference, op, given)
     marks = {i: leaf.value for i, leaf in enumerate(call.arrays) if isinstance(leaf.value, Described)}
     arrays = [example_of(leaf.value) for leaf in call.arrays]
     domains = {i: mark.domain for i, mark in marks.items() if mark.domain}
     projected = {i: own.structure for i, own in domains.items() if own.structure and own.structure.is_of_a_matrix}
-    layouts = tuple(adapter(own).layout_of(x) if (own := framework_of(x)) else Layout.DENSE for x in arrays)
+    layouts = _layouts(arrays, given)
     call = call.but(
         leaves=tuple(map(_without_its_array, call.leaves)),
         canonical=given.canonical,
@@ -110,18 +151,29 @@ def binding_of(kernel: Any, reference: Any, given: Given, framework: str, device
     own_call, stored = call, list[Pair]()
     if kernel is not None and not op and given.shares_parameters:
         call, own_call, stored = _with_modules(kernel, reference, call, framework, arrays, given, device)
-    kept = (_kept(x, device) if is_array(x) else x for x in (*arrays, *(own.value for own, _ in stored)))
+    named = [*enumerate(arrays), *((own.name, own.value) for own, _ in stored)]
+    kept = (shelf.get((device, name), functools.partial(_kept, x, device)) if is_array(x) else x for name, x in named)
     examples = as_arrays(kept, may_be_integers=kernel is not None and not op)
     examples = _in_the_kernels_dtypes(examples, stored)
     wanted, constants = tuple(i for i, x in enumerate(arrays) if adapter(framework).wants_gradient(x)), list[int]()
     if op:
-        found = _op_for(kernel, reference, op, given, call, projected)
+        own = _op_for(kernel, reference, op, given, call, projected)
+        shelf = shelf.part(framework, device, kernel is None, repr(own.params))
+        found = shelf.get("reference", lambda: own)
     elif examples:
         own_call, prefers_torch = own_call.but(projected=projected), any(framework_of(x) == "torch" for x in arrays)
-        found = reading_of(reference, given.params, own_call, examples, device, prefers_torch)
-        if kernel is not None and (constants := [i for i in found.constants(examples) if i not in wanted]):
+        forms = [(leaf.name, leaf.role, x.dtype) for leaf, x in zip(own_call.arrays, examples, strict=True)]
+        shelf = shelf.part(framework, device, kernel is None, *forms)
+
+        def read() -> Reference:
+            return reading_of(reference, given.params, own_call, examples, device, prefers_torch)
+
+        found = shelf.get("reference", read)
+        if kernel is not None:
+            constants = [i for i in shelf.get("constants", lambda: found.constants(examples)) if i not in wanted]
+        if constants:
             call, own_call = (one.with_role(Role.FIXED, constants) for one in (call, own_call))
-            found = reading_of(reference, given.params, own_call, examples, device, prefers_torch)
+            found = shelf.get("reference with constants", read)
     else:
         raise UsageError(
             f"{the_reference(name_of(reference))} is not a refops op, so its arguments are unknown. "
@@ -138,7 +190,7 @@ def binding_of(kernel: Any, reference: Any, given: Given, framework: str, device
         constants=tuple(call.names[i] for i in constants),
         frozen=tuple(a.name for a, b in stored if a.is_parameter and a.is_trained and not b.is_trained),
         is_plain=not (marks or stored) and len(arrays) == len(given.args) and all(map(_is_flat, given.args)),
-    )
+    ).on(shelf)
 
 
 def _on_the_host(arrays: Sequence[Any]) -> tuple[int, ...]:
@@ -171,7 +223,7 @@ def names_of(function: Any, count: int) -> list[str]:
 def _flattened(reference: Any, op: refops.Op | None, given: Given) -> Call:
     """A Python number is an array where an op takes one, or where there is no other."""
     names = names_of(op or reference, len(given.args))
-    call = Call.of(names, given.args, given.kwargs, lambda x: Role.DATA if _is_an_example(x) else Role.SETTING)
+    call = Call.of(names, given.args, given.kwargs, _role_of)
     if op:
         names = [name for name in names if name in declaration_of(op).inputs.args]
     elif call.arrays:

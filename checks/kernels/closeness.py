@@ -11,6 +11,7 @@ from checks.core.devices import is_gpu
 from checks.core.errors import UsageError
 from checks.core.formats import Format, parse_precision
 from checks.core.result import Result, Topic
+from checks.core.shelf import NOWHERE, Shelf
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import flatten
@@ -46,24 +47,30 @@ def assert_close(
     declared = parse_precision(precision)
     reference, params = as_an_op(reference, params)
     given = Given(args=args, kwargs=kwargs or {}, params=params or {}, canonical=canonical)
-    try:
-        outputs = flatten(canonical(actual) if canonical else actual, is_array)
-    except TypeError:
-        outputs = []
+    outputs = outputs_of(actual, given)
     if not outputs or not args:
         raise UsageError("Call it as assert_close(result, reference, *arguments), with an array as the result.")
-    with np.errstate(all="ignore"):
-        results = _judged(outputs, binding_for(outputs[0], reference, given), declared)
-    return require_ok(Report(results, strict))
+    return require_ok(Report(judged(outputs, binding_for(outputs[0], reference, given), declared), strict))
 
 
-def binding_for(result: Any, reference: Any, given: Given) -> Binding:
+def outputs_of(result: Any, given: Given) -> list[Any]:
+    """Its arrays. There are none if it is not made of arrays."""
+    try:
+        return flatten(given.canonical(result) if given.canonical else result, is_array)
+    except TypeError:
+        return []
+
+
+def binding_for(result: Any, reference: Any, given: Given, shelf: Shelf = NOWHERE) -> Binding:
     """The reference's call, for the framework and the device of a result."""
     framework, device = framework_of(result) or "numpy", (place_of(result) or "cpu").partition(" and ")[0]
-    return binding_of(None, reference, given, framework, device)
+    with np.errstate(all="ignore"):
+        return shelf.get((framework, device), lambda: binding_of(None, reference, given, framework, device, shelf))
 
 
-def _judged(outputs: Sequence[Any], binding: Binding, declared: Format | None) -> list[Result]:
+@np.errstate(all="ignore")
+def judged(outputs: Sequence[Any], binding: Binding, declared: Format | None, is_measured: bool = True) -> list[Result]:
+    """With `is_measured`, they also say how small an error would have failed."""
     truth, arrays = binding.reference, binding.examples
     subject, device = framework_of(outputs[0]) or "array", place_of(outputs[0]) or "cpu"
     truth.outputs(arrays)  # says why, if the reference refuses them
@@ -71,7 +78,8 @@ def _judged(outputs: Sequence[Any], binding: Binding, declared: Format | None) -
     found: list[Any] = [shared(y, backend) if isinstance(backend, Device) else to_numpy(y) for y in outputs]
     if truth.call and truth.call.returns == len(found):  # the arguments that it also writes are not at hand
         found += [None] * len(truth.call.written)
-    seen = observe(found, truth, Case(GIVEN, tuple(map(backend.put, arrays))), declared, backend, device)
+    case = Case(GIVEN, tuple(map(backend.put, arrays)), may_be_measured=is_measured).on(binding.shelf)
+    seen = observe(found, truth, case, declared, backend, device)
     topic = Topic(truth.name, subject, found[0].dtype.name, truth.params)
     sizes = truth.spec.sizes_or_axes(truth.argument_names(len(arrays)), arrays)
     return [topic.result(GIVEN, Quantity.VALUE, device, one.but(sizes=sizes)) for one in seen]

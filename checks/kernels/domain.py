@@ -27,24 +27,36 @@ _LEAST_STAND_IN = 1e9  # for an infinity. It is a power of ten, or the largest n
 Domains = Mapping[int, Domain]
 
 
-def _makes_nan(backend: Backend, settings: None, arrays: Sequence[Any], truth: Sequence[Any]) -> Any:
-    xp = backend.xp
-    are_finite = [xp.isfinite(x).all() for x in arrays if is_floating(x)]
-    has_nan = [xp.isnan(y).any() for y in truth if is_floating(y)]
-    return xp.asarray(are_finite).all() & xp.asarray(has_nan).any()
+def _leaves_the_numbers(
+    backend: Backend, largest: tuple[float, ...], arrays: Sequence[Any], truth: Sequence[Any]
+) -> tuple[Any, Any]:
+    """Whether finite arguments give NaN, and whether a result overflows though no argument is infinite."""
+    xp, arrays, truth = backend.xp, list(filter(is_floating, arrays)), list(filter(is_floating, truth))
+    are_finite = xp.asarray([xp.isfinite(x).all() for x in arrays]).all()
+    has_infinity = xp.asarray([xp.isinf(x).any() for x in arrays]).any()
+    has_nan = xp.asarray([xp.isnan(y).any() for y in truth]).any()
+    overflows = xp.asarray([(abs(y) > own).any() for y, own in zip(truth, largest, strict=True)]).any()
+    return are_finite & has_nan, overflows & ~has_infinity
 
 
 def require_inside(value: Expected) -> None:
-    """Raises OutsideDomain. An op says for itself where NaN is due. A case in slices is known by its first."""
-    if value.spec.declared:
-        return
+    """Raises OutsideDomain. An op says for itself where NaN is due."""
+    if not value.spec.declared and (problem := value.kept("outside", lambda: _why_outside(value))):
+        raise OutsideDomain(f"{the_reference(value.reference.name)} {problem}")
+
+
+def _why_outside(value: Expected) -> str:
+    """A case in slices is known by its first."""
     part = value if value.backend is HOST else slices.first(value, even_of_a_mean=True)
-    if part.backend.run(_makes_nan, None, part.case.arrays, part.truth) or _picks_by_nan(part):
-        raise OutsideDomain(f"{the_reference(value.reference.name)} gives NaN for finite inputs.")
-    survey = value.survey
+    largest = tuple(Format.of(y.dtype).largest for y in part.like if is_floating(y))
+    makes_nan, overflows = part.backend.run(_leaves_the_numbers, largest, part.case.arrays, part.truth)
+    if makes_nan or _picks_by_nan(part):
+        return "gives NaN for finite inputs."
+    survey = value.survey  # in a long sum that overflows, the order of the steps decides between infinity and NaN
     may_explode = survey.scans or Tag.FACTORISES in survey.tags or StepKind.PRODUCT in survey.kinds
-    if may_explode and value.case.name != EXAMPLE and not value.case.extreme and _has_exploded(part):
-        raise OutsideDomain(f"{the_reference(value.reference.name)} grows beyond what its dtype holds on these inputs.")
+    if may_explode and value.case.name != EXAMPLE and not value.case.extreme and overflows:
+        return "grows beyond what its dtype holds on these inputs."
+    return ""
 
 
 def _picks_by_nan(value: Expected) -> bool:
@@ -54,16 +66,6 @@ def _picks_by_nan(value: Expected) -> bool:
     if not all(np.isfinite(x).all() for x in value.wide.arrays):
         return False
     return not all(map(np.array_equal, value.truth, value.as_variant(nan_as_the_least)))
-
-
-def _has_exploded(value: Expected) -> bool:
-    """Whether a result overflows. In a long sum, the order of the steps then decides between infinity and NaN."""
-    with value.backend.scope():
-        sizes = [
-            (abs(y), Format.of(like.dtype)) for y, like in zip(value.truth, value.like, strict=True) if is_floating(y)
-        ]
-        has_infinity = any(value.backend.xp.isinf(x).any() for x in value.case.arrays if is_floating(x))
-        return not has_infinity and any((size > format.largest).any() for size, format in sizes)
 
 
 def require_no_stand_in(found: Judgement) -> None:

@@ -1,19 +1,18 @@
-"""`isolate`: a whole request in a worker process."""
+"""`isolate`: a worker process that stays warm between kernels, and how a call gets to another process."""
 
-import dataclasses
 import io
+import multiprocessing.util
 import pickle
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import Any
 
 import cloudpickle
 
 from checks.core.errors import UsageError, describe
-from checks.core.result import Result, Topic
+from checks.core.result import Result
 from checks.kernels import session
 from checks.kernels.loading import address_of, load
-from checks.kernels.request import Request
 from checks.kernels.workers import USUAL_TIMEOUT, Pool
 
 _REMEDY = "Define it in a module that can be imported, and pass it by that name; or leave out `isolate`."
@@ -29,31 +28,40 @@ class _Pickler(cloudpickle.Pickler):
         return (sys.modules["triton"].jit, (thing.fn,)) if type(thing).__name__ == "JITFunction" else NotImplemented
 
 
-@dataclasses.dataclass(frozen=True)
-class _Sealed(session.Work):
-    """Lambdas and the functions of a notebook travel by value. The bytes go to our own child, and are never stored."""
-
-    request: bytes
-    known_topic: Topic
-
-    @property
-    def topic(self) -> Topic:
-        return self.known_topic
-
-    def results(self, site: session.Site) -> Iterator[Result]:
-        try:
-            request = pickle.loads(self.request)
-        except Exception as error:
-            raise UsageError(f"The worker process cannot load the call: {describe(error)}\n{_REMEDY}") from error
-        return request.results(site)
-
-
-def isolated(request: Request, seconds: float | None) -> Generator[Result, None, None]:
-    """`seconds` is how long one call may take."""
-    sealed = io.BytesIO()
+def sealed(thing: Any) -> bytes:
+    """For another process of the user's. Lambdas and the functions of a notebook travel by value."""
+    found = io.BytesIO()
     try:
-        _Pickler(sealed).dump(request)
+        _Pickler(found).dump(thing)
     except Exception as error:
         raise UsageError(f"The call cannot be sent to another process: {describe(error)}\n{_REMEDY}") from error
-    with Pool(1, seconds or USUAL_TIMEOUT) as pool:
-        yield from filter(None, session.run(pool, [_Sealed(sealed.getvalue(), request.topic)]))
+    return found.getvalue()
+
+
+def unsealed(contents: bytes) -> Any:
+    try:
+        return pickle.loads(contents)
+    except Exception as error:
+        raise UsageError(f"The worker process cannot load the call: {describe(error)}\n{_REMEDY}") from error
+
+
+class WarmWorker:
+    """One worker process. It starts with its first work, and is replaced only if that takes it down.
+
+    `seconds` is how long one call of a kernel may take.
+    """
+
+    def __init__(self, seconds: float | None) -> None:
+        self._pool = Pool(1, seconds or USUAL_TIMEOUT)
+        # Unlike `weakref.finalize`, this is sure to run before Python waits for its children at exit.
+        multiprocessing.util.Finalize(self, self._pool.stop, exitpriority=0)
+
+    def results(self, work: session.Work) -> Generator[Result, None, None]:
+        try:
+            yield from filter(None, session.run(self._pool, [work]))
+        except BaseException:  # the worker is still at it
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        self._pool.stop()

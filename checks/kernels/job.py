@@ -19,6 +19,7 @@ from checks.core.devices import is_gpu
 from checks.core.errors import OutsideDomain, Unsupported, UsageError
 from checks.core.formats import Format, is_floating, is_floating_dtype, only_stores
 from checks.core.result import Topic
+from checks.core.shelf import NOWHERE
 from checks.core.spec import Spec
 from checks.core.words import QUANTITIES_OF_ORDER, Effort
 from checks.frameworks import registry
@@ -172,8 +173,17 @@ class Job:
 
     @functools.cached_property
     def suite(self) -> Suite:
-        spec = self._declared_spec() if self.truth.op else self._inferred_spec()
+        """The jobs of one gate share it, unless their kernels take or write other arguments."""
+        shelf = self.binding.shelf if self.binding else NOWHERE
+        spec = self._declared_spec() if self.truth.op else shelf.get("spec", self._inferred_spec)
         spec = self._as_described(spec)
+        shelf = shelf.part(len(spec.args), spec.written, self.dtype, repr(self.shapes))
+        suite = shelf.get("suite", lambda: self._suite_for(spec).on(shelf))
+        if isinstance(self.truth, EagerReference):  # another suite may have lent it its own since
+            self.truth.stand_in = suite.maker.stand_in
+        return suite
+
+    def _suite_for(self, spec: Spec) -> Suite:
         leaves = self.binding.call.arrays if self.binding else []
         trained = [i for i, leaf in enumerate(leaves) if leaf.role is Role.PARAMETER]
         maker = Maker(spec, self._dtypes(spec), self.examples, trained)

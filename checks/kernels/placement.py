@@ -13,6 +13,7 @@ from checks.core.case import PLAIN, STALE, Case
 from checks.core.devices import GIB
 from checks.core.errors import Unsupported
 from checks.core.formats import is_floating
+from checks.core.shelf import NOWHERE
 from checks.core.spec import Meaning, Shapes
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
@@ -71,8 +72,8 @@ def _without_masked(backend: Backend, settings: None, values: Sequence[Any], cot
     return kept, xp.stack([xp.isnan(y).any() for y in values]).any()
 
 
-def _with_stale_slots(value: Expected) -> Case:
-    """With NaN in each row of an argument that no result reads. Not even a cotangent of NaN reaches such a row."""
+def _with_stale_slots(value: Expected) -> tuple[Any, ...]:
+    """The arguments, with NaN in each row that no result reads. Not even a cotangent of NaN reaches such a row."""
     gradient, arrays, xp = value.of(Quantity.GRAD), list(value.case.arrays), value.backend.xp
     with value.backend.scope(), contextlib.suppress(Unsupported):
         reached = gradient.at(gradient.wide.arrays, cotangents=[g * np.nan for g in gradient.wide.cotangents])
@@ -80,7 +81,7 @@ def _with_stale_slots(value: Expected) -> Case:
             is_unread = (own == 0).all(-1, keepdims=True) if own.ndim > 1 else np.False_
             if not is_unread.all():  # if it were, the reference would only have no gradient for it
                 arrays[i] = xp.where(is_unread, np.nan, gradient.wide.arrays[i]).astype(arrays[i].dtype)
-    return dataclasses.replace(value.case, arrays=tuple(arrays))
+    return tuple(arrays)
 
 
 def prepared(job: Job, case: Case, backend: Backend = HOST) -> Expected:
@@ -89,14 +90,16 @@ def prepared(job: Job, case: Case, backend: Backend = HOST) -> Expected:
     value = Expected(job.truth, case, Quantity.VALUE, job.precision, backend)
     is_whole = backend is HOST or not slices.is_too_large(value)
     if STALE in case.families and is_whole and not isinstance(backend, Rehearsal):
-        return value.for_case(_with_stale_slots(value))
+        arrays = case.shelf.get(("stale arrays", backend), lambda: _with_stale_slots(value))
+        return value.for_case(dataclasses.replace(case, arrays=arrays).on(case.shelf.part(STALE)))
     is_masked = "masked" in case.families
     if (is_masked or backend is HOST) and not value.elementwise and case.cotangents and is_whole:
         # An infinite output takes no cotangent, so that the others' gradient can be judged. And where -inf makes NaN,
         # it was no mask.
         cotangents, has_nan = backend.run(_without_masked, None, value.truth, case.cotangents)
         no_mask = is_masked and not value.spec.declared and not isinstance(backend, Rehearsal) and bool(has_nan)
-        value.case = dataclasses.replace(case, cotangents=tuple(cotangents), extreme=case.extreme or no_mask)
+        unmasked = dataclasses.replace(case, cotangents=tuple(cotangents), extreme=case.extreme or no_mask)
+        value.case = unmasked.on(case.shelf)  # no derivative has been kept for the cotangents as they were
     return value
 
 
@@ -115,7 +118,7 @@ def rehearse(job: Job, case: Case, device: Device) -> None:
     """Starts compiling what a sound kernel's result will need. Other threads do that while the small cases run."""
     if not job.truth.is_traced and ("masked" in case.families or job.truth.survey(case.arrays).reads_values):
         return
-    value = prepared(job, case, Rehearsal(device.name))
+    value = prepared(job, case.on(NOWHERE), Rehearsal(device.name))
     for quantity in [Quantity.VALUE, Quantity.GRAD] if job.order and case.cotangents else [Quantity.VALUE]:
         with contextlib.suppress(Unsupported, TypeError, ValueError):  # the real run reports these
             expected = slices.first(value.of(quantity))

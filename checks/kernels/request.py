@@ -2,41 +2,38 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from checks.core.call import Call, Role, name_of
-from checks.core.errors import UsageError
+from checks.core.call import Call, Role
 from checks.core.markers import OneOf
-from checks.core.result import Result, Topic
+from checks.core.result import Result
+from checks.core.shelf import NOWHERE, Shelf
 from checks.frameworks.numpy.function import NumpyFunction
 from checks.frameworks.registry import adapter, framework_of, place_of
 from checks.kernels import selection
 from checks.kernels.binding import Given, binding_of, example_of, names_of
 from checks.kernels.job import Job
-from checks.kernels.session import Site, Work
+from checks.kernels.session import Site
 from refops.toolkit import is_array
 
 
 @dataclasses.dataclass(frozen=True)
-class Request(Work):
+class Request:
     """`job` has all but the arguments. Each value of a `one_of`, and each dtype, makes a job of its own."""
 
     job: Job
     given: Given
     dtypes: Sequence[str] = ()
-
-    @property
-    def topic(self) -> Topic:
-        return Topic(name_of(self.job.reference), self.job.framework, next(iter(self.dtypes), ""))
+    shelf: Shelf = NOWHERE  # for this reference and these arguments
 
     def jobs(self) -> list[Job]:
         found = []
-        for given, chosen in _choices(self.job.reference, self.given):
-            job = dataclasses.replace(self._bound(given), chosen=chosen) if chosen else self._bound(given)
+        for number, (given, chosen) in enumerate(choices(self.job.reference, self.given)):
+            job = dataclasses.replace(self._bound(given, self.shelf.part(number)), chosen=chosen)
             found += [dataclasses.replace(job, dtype=name) for name in self.dtypes] or [job]
         return found
 
@@ -48,8 +45,9 @@ class Request(Work):
                 yield from site.run(job)
             yield from gaps
 
-    def _bound(self, given: Given) -> Job:
-        binding = binding_of(self.job.callable(), self.job.reference, given, self.job.framework, self.job.devices[0])
+    def _bound(self, given: Given, shelf: Shelf) -> Job:
+        job = self.job
+        binding = binding_of(job.callable(), job.reference, given, job.framework, job.devices[0], shelf)
         gaps = [f"Not checked: the gradient of {name}. The reference has none." for name in binding.constants]
         return dataclasses.replace(
             self.job,
@@ -62,10 +60,8 @@ class Request(Work):
         )
 
 
-def _choices(reference: Any, given: Given) -> Iterator[tuple[Given, dict[str, Any]]]:
+def choices(reference: Any, given: Given) -> Iterator[tuple[Given, dict[str, Any]]]:
     """Every combination of the values of its `one_of`s, and these values by name."""
-    if not isinstance(given.kwargs, Mapping):
-        raise UsageError(f"`kwargs` must be a dict of keywords, not {type(given.kwargs).__name__}.")
     call = Call.of(
         names_of(reference, len(given.args)),
         given.args,
@@ -90,7 +86,7 @@ def _things(fn: Any, given: Given) -> list[Any]:
     return [x for x in things if is_array(x)]
 
 
-def usual_device(fn: Callable[..., Any], given: Given, framework: str) -> str:
+def usual_device(fn: Callable[..., Any] | None, given: Given, framework: str) -> str:
     return max(filter(None, map(place_of, _things(fn, given))), default=adapter(framework).device_kinds[0])
 
 

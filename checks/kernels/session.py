@@ -26,15 +26,17 @@ class DeviceLost(Exception):
 class Site:
     """Where jobs run: this process."""
 
+    is_spent = False  # the work has left something behind that could change the verdict on other work
+
     def run(self, job: Job, if_lost: Result | None = None) -> Iterator[Result]:
         """Raises DeviceLost after the result that says why. `if_lost` stands for a crash that is no fault."""
         with progress_line(f"{job.topic.op}, {job.topic.dtype}") as progress:
             yield from self._results(Runner(job, progress=progress), ())
 
-    @staticmethod
-    def _results(runner: Runner, done: Sequence[str]) -> Iterator[Result]:
+    def _results(self, runner: Runner, done: Sequence[str]) -> Iterator[Result]:
         yield from runner.results(done)
         if runner.has_lost_a_device:
+            self.is_spent = True
             raise DeviceLost
 
 
@@ -77,7 +79,7 @@ class Work(abc.ABC):
 
     most_crashes = 6  # each costs a new process
     limit = math.inf  # seconds for all of it
-    is_alone = False  # its worker does nothing else, before or after
+    is_alone = False  # its worker does no work of another family afterwards
 
     @property
     def is_short(self) -> bool:
@@ -89,6 +91,11 @@ class Work(abc.ABC):
     def topic(self) -> Topic:
         """As far as it is known without loading anything."""
 
+    @property
+    def family(self) -> object:
+        """Pieces of one family share what they prepare, so they go to one worker."""
+        return self.topic.op
+
     @abc.abstractmethod
     def results(self, site: Any) -> Iterator[Result]: ...
 
@@ -97,13 +104,15 @@ class Work(abc.ABC):
         return self.topic.result("", Quantity.VALUE, "", seen)
 
 
-def _check(send: Send, work: Work, done: Collection[tuple[int, str]]) -> None:
+def _check(send: Send, work: Work, done: Collection[tuple[int, str]]) -> bool:
     """The worker's side."""
+    site = WorkerSite(send, done)
     try:
-        for result in work.results(WorkerSite(send, done)):
+        for result in work.results(site):
             send(News.RESULT, result)
     except DeviceLost:
         send(News.POISONED, None)
+    return site.is_spent
 
 
 @dataclasses.dataclass
@@ -115,7 +124,7 @@ class _Progress:
 
     def task(self) -> Task:
         work = self.work
-        return Task(_check, (work, frozenset(self.done)), work.topic.op, work.limit, work.is_alone)
+        return Task(_check, (work, frozenset(self.done)), work.family, work.limit, work.is_alone)
 
 
 def run(pool: Pool, works: Sequence[Work]) -> Iterator[Result | None]:

@@ -1,32 +1,13 @@
 """`verify` and `assert_matches`."""
 
-import contextlib
-import dataclasses
 import warnings
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from checks.core.arguments import checked_order, checked_seed, deadline_after, parse_configs, parse_effort, several
-from checks.core.case import parse_cases
-from checks.core.devices import parse_device
-from checks.core.errors import UsageError
-from checks.core.formats import parse_dtype, parse_precision
-from checks.core.result import FATAL, REMARK, Observation, Result, Topic
 from checks.core.words import Quantity, Verdict
-from checks.frameworks.jax.devices import start_jax_frugally
-from checks.frameworks.registry import adapter, parse_framework
-from checks.kernels.binding import Given
-from checks.kernels.isolation import isolated
-from checks.kernels.job import Job
-from checks.kernels.progress import shown_as_found
-from checks.kernels.reproduce import names_in_the_caller
-from checks.kernels.request import Request, usual_device, usual_framework
-from checks.kernels.selection import NO_SUCH_FAMILY
-from checks.kernels.session import DeviceLost, Site
-from checks.report.report import Report, any_abandoned, require_ok
-from checks.truth.reading import as_an_op
-
-_INTERRUPTED = "Interrupted, so the remaining cases were not run."
+from checks.frameworks.registry import adapter
+from checks.kernels.gate import INTERRUPTED, prepare
+from checks.report.report import Report, require_ok
 
 
 def verify(
@@ -85,78 +66,39 @@ def verify(
 
     After a KeyboardInterrupt, it returns the report so far, which is not ok.
     """
-    deadline = deadline_after(budget)
-    if not callable(fn):
-        raise UsageError(
-            f"The kernel must be a function, not {type(fn).__name__}. To judge a result, use assert_close."
-        )
-    if canonical is not None and not callable(canonical):
-        raise UsageError(f"`canonical` must be a function of a result, not {type(canonical).__name__}.")
-    start_jax_frugally()
-    reference, params = as_an_op(reference, params)
-    given = Given(args=example_args, kwargs=kwargs or {}, params=params or {}, canonical=canonical)
-    framework = usual_framework(fn, given) if framework is None else parse_framework(framework)
-    device = usual_device(fn, given, framework) if device is None else device
-    job = Job(
-        kernel=fn,
-        reference=reference,
+    gate = prepare(
+        reference,
+        *example_args,
+        memory=0,
         framework=framework,
-        devices=tuple(dict.fromkeys(map(parse_device, several(device, "device")))),
+        device=device,
+        dtypes=dtypes,
+        params=params,
         shapes=shapes,
-        only=parse_cases(cases),
-        skip=parse_cases(skip, extra=["extreme"]),
-        order=checked_order(order),
-        precision=parse_precision(precision),
-        seed=checked_seed(seed),
-        effort=parse_effort(effort),
-        deadline=deadline,
-        writes=() if writes in (None, (), []) else tuple(several(writes, "writes")),
+        skip=skip,
+        cases=cases,
+        order=order,
+        strict=strict,
+        precision=precision,
+        seed=seed,
+        effort=effort,
+        kwargs=kwargs,
+        writes=writes,
         sizes=sizes,
-        configs=parse_configs(configs),
+        canonical=canonical,
+        isolate=isolate,
+        budget=budget,
+        configs=configs,
     )
-    names = [] if dtypes is None else list(dict.fromkeys(map(parse_dtype, several(dtypes, "dtypes"))))
-    request = Request(job, given, names)
-    report = _collected(_in_a_worker(request, isolate) if isolate else request.results(Site()), strict)
-    has_a_case = any(result.case or result.symptom not in (REMARK, NO_SUCH_FAMILY) for result in report.results)
-    if report.complete and not has_a_case:
-        raise UsageError("No case is left to run. Check `cases` and `skip`.")
-    return report
-
-
-def _collected(found: Generator[Result, None, None], strict: bool) -> Report:
-    """Whatever ends the run, the findings before it are not lost."""
-    results: list[Result] = []
-    try:
-        with contextlib.closing(found):
-            for result in shown_as_found(found):
-                results.append(result)
-    except DeviceLost:
-        return Report(results, strict, complete=False)
-    except KeyboardInterrupt:
-        like = results[0] if results else Topic("", "", "")
-        stop = Topic(like.op, like.subject, like.dtype).result("", Quantity.VALUE, "", Observation.remark(_INTERRUPTED))
-        return Report([*results, stop], strict, complete=False)
-    except Exception as error:
-        if any(result.symptom == FATAL for result in results):  # whatever touches that device now fails
-            return Report(results, strict, complete=False)
-        if any(result._is_fault for result in results):
-            error.add_note(f"Until then:\n{Report(results, strict, complete=False)}")
-        raise
-    return Report(results, strict, complete=not any_abandoned(results))
-
-
-def _in_a_worker(request: Request, isolate: Any) -> Generator[Result, None, None]:
-    if not isinstance(isolate, int | float) or isolate < 0:
-        raise UsageError(f"`isolate` is True, or the seconds that one call may take, not {isolate!r}.")
-    job = dataclasses.replace(request.job, opening=(*names_in_the_caller(request.job), f"isolate={isolate}"))
-    return isolated(dataclasses.replace(request, job=job), None if isolate is True else isolate)
+    with gate:
+        return gate(fn)
 
 
 def assert_matches(fn: Callable[..., Any], reference: Callable[..., Any], *example_args: Any, **options: Any) -> Report:
     """Like `verify`, but raises AssertionError unless the report is ok. It warns if the kernel gave no gradient."""
     __tracebackhide__ = True
     report = verify(fn, reference, *example_args, **options)
-    if report.results and report.results[-1].message == _INTERRUPTED:  # a test run has to stop too
+    if report.results and report.results[-1].message == INTERRUPTED:  # a test run has to stop too
         raise KeyboardInterrupt(str(report))
     require_ok(report)
     gradients = [r for r in report.results if r.quantity == Quantity.GRAD]

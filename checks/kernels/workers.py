@@ -1,6 +1,7 @@
 """Worker processes. A subject that aborts or hangs takes down only its worker, which is replaced."""
 
 import collections
+import contextlib
 import ctypes
 import dataclasses
 import enum
@@ -34,7 +35,7 @@ class News(enum.Enum):
     LOADED = enum.auto()
     RUNNING = enum.auto()  # the case that the subject is about to run, and the result that a crash would be
     RESULT = enum.auto()
-    FINISHED = enum.auto()
+    FINISHED = enum.auto()  # whether it is spent
     REFUSED = enum.auto()  # the message of a UsageError
     LOST = enum.auto()  # an Observation of how the worker ended
     POISONED = enum.auto()  # every later CUDA call in its process would fail
@@ -46,13 +47,16 @@ def _lost(kind: Kind, message: str) -> tuple[News, Observation]:
 
 @dataclasses.dataclass(eq=False)
 class Task:
-    """`work(send, *args)` runs in a worker. Each `send(news, value)` reaches the parent, and restarts the clock."""
+    """`work(send, *args)` runs in a worker. Each `send(news, value)` reaches the parent, and restarts the clock.
 
-    work: Callable[..., None]
+    It returns True if its worker is not fit for another task.
+    """
+
+    work: Callable[..., bool | None]
     args: tuple[Any, ...]
     topic: object = None  # tasks on one topic share traced programs, so a worker keeps to its topic
     limit: float = math.inf  # seconds for all of it. If there is one, single calls have none of their own.
-    is_alone: bool = False  # its worker ends with it
+    is_alone: bool = False  # its worker ends with the last task on its topic
 
 
 def _release_memory() -> None:
@@ -76,8 +80,8 @@ def _serve(pipe: Any) -> None:
             topic = task.topic
             pipe.send((News.STARTED, None))
             try:
-                task.work(lambda *message: pipe.send(message), *task.args)
-                pipe.send((News.FINISHED, None))
+                is_spent = task.work(lambda *message: pipe.send(message), *task.args)
+                pipe.send((News.FINISHED, is_spent))
             except UsageError as error:
                 pipe.send((News.REFUSED, str(error)))
             except Exception:
@@ -91,6 +95,7 @@ class _Worker(Child):
         super().__init__(_serve)
         self.task: Task | None = None
         self.topic: object = None
+        self.keeps_to_its_topic = False
         self.deadline, self.if_late = 0.0, ""
 
     def allow(self, seconds: float, what: str, setting: str = "") -> None:
@@ -109,10 +114,16 @@ class Pool:
         return self
 
     def __exit__(self, *details: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """Ends its workers, and forgets its tasks."""
         for worker in self._workers:
             worker.kill()
         for worker in self._workers:
             worker.stop()
+        self._workers.clear()
+        self.waiting.clear()
 
     def warm_up(self, count: int) -> None:
         self._workers += [_Worker() for _ in range(min(count, self.size) - len(self._workers))]
@@ -130,21 +141,25 @@ class Pool:
                     yield self._hear(worker, spoke=True)
 
     def _assign(self) -> list[_Worker]:
+        """Returns the workers that are then busy."""
+        for worker in [own for own in self._workers if own.task is None]:
+            if task := next((task for task in self.waiting if task.topic == worker.topic), None):
+                self._give(worker, task)
+            elif worker.keeps_to_its_topic:
+                self._dismiss(worker)
         self.warm_up(len(self.waiting) + sum(worker.task is not None for worker in self._workers))
         for worker in self._workers:
             if worker.task is None and self.waiting:
-                taken = [other.topic for other in self._workers if other is not worker]
-                own = [task for task in self.waiting if task.topic == worker.topic]
-                free = [task for task in self.waiting if task.topic not in taken]
-                worker.task = (own or free or self.waiting)[0]
-                worker.topic = worker.task.topic
-                worker.allow(_SETUP, "A worker did not start")
-                self.waiting.remove(worker.task)
-                try:
-                    worker.pipe.send(worker.task)
-                except OSError:
-                    continue  # it has died; the next read says how
+                taken = [other.topic for other in self._workers]
+                self._give(worker, next((task for task in self.waiting if task.topic not in taken), self.waiting[0]))
         return [worker for worker in self._workers if worker.task is not None]
+
+    def _give(self, worker: _Worker, task: Task) -> None:
+        worker.task, worker.topic, worker.keeps_to_its_topic = task, task.topic, task.is_alone
+        worker.allow(_SETUP, "A worker did not start")
+        self.waiting.remove(task)
+        with contextlib.suppress(OSError):  # it has died; the next read says how
+            worker.pipe.send(task)
 
     def _hear(self, worker: _Worker, spoke: bool) -> tuple[Task, News, Any]:
         task = worker.task
@@ -164,9 +179,12 @@ class Pool:
             worker.allow(max(_SETUP, self._timeout), "No answer", " (--timeout, or `isolate=`)")
         if news is News.REFUSED:
             raise UsageError(value)
-        if news in (News.LOST, News.POISONED) or (news is News.FINISHED and task.is_alone):
-            worker.stop()
-            self._workers.remove(worker)
+        if news in (News.LOST, News.POISONED) or (news is News.FINISHED and value):
+            self._dismiss(worker)
         elif news is News.FINISHED:
             worker.task = None
         return task, news, value
+
+    def _dismiss(self, worker: _Worker) -> None:
+        worker.stop()
+        self._workers.remove(worker)

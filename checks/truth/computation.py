@@ -1,7 +1,6 @@
 """The computation of one quantity's truth and wobble, for operands of given shapes."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,12 +15,10 @@ from checks.truth.draws import Draws, Rules
 from checks.truth.noise import DRAWS, Noise
 from checks.truth.reference import Reference
 from checks.truth.rounding import InFloat64, Rounding
-from checks.truth.tolerance import Tolerance
+from checks.truth.tolerance import Floor, Tolerance
 from checks.truth.variants import Variant, as_a_parallel_recurrence
 from refops.toolkit import TEXTBOOK
 
-# The floor of an activation's derivative grows as |x| / 1.5, up to fourfold. By |x| = 6 its gate rounds to 0 or 1.
-_LEVER, _MOST_LEVERAGE = 1.5, 4
 _DECISIVE = 1 / 4  # a wobble of this share of the result means that one rounding of the argument decides it
 
 
@@ -144,29 +141,12 @@ class Computation:
         counts_steps, squares = like.dtype in (np.int8, np.uint8), self.squares if is_value else 0
         return Tolerance(self.precision, format, exact, self.elementwise, is_value, counts_steps, squares)
 
-    def floor(self, weight: Any) -> Any:
-        """The absolute error that the loose unit allows. `weight` is the size of the cotangents and tangents."""
-        spec = self.reference.spec
+    @property
+    def floor(self) -> Floor:
+        spec, eps = self.reference.spec, self.precision.eps
         if self.quantity is Quantity.VALUE:
-            return self.precision.eps if spec.absolute else 0.0
-        return self.precision.eps * weight if self.elementwise or spec.pointwise else 0.0
-
-    def _leverage(self, backend: Backend, operands: Operands) -> Any:
-        """In the derivative of x · gate(x), x multiplies the rounding of a gate that is nearly shut or open."""
-        if not (self.precision.is_half and self.reference.spec.absolute) or self.rules.gates:
-            return 1.0
-        return backend.xp.clip(
-            backend.xp.nan_to_num(abs(backend.widen(operands.arrays[0]))) / _LEVER, 1, _MOST_LEVERAGE
-        )
-
-    def weight(self, backend: Backend, operands: Operands) -> Any:
-        """The size that the cotangents and tangents give to a derivative of 1."""
-        spec, xp = self.reference.spec, backend.xp
+            return Floor(eps if spec.absolute else 0.0)
         if not (self.elementwise or spec.pointwise):
-            return 1.0
-        groups = [[abs(backend.widen(x)) for x in group if x is not None] for group in operands[1:]]
-        groups = [group for group in groups if group]
-        if self.elementwise:
-            return math.prod(sum(group) for group in groups) * self._leverage(backend, operands)
-        count = max(operands.arrays[0].size, 1) if spec.averaged else 1
-        return math.prod(xp.stack([x.max(initial=0) for x in group]).max() for group in groups) / count
+            return Floor(0.0)
+        has_leverage = self.precision.is_half and spec.absolute and not self.rules.gates
+        return Floor(eps, True, self.elementwise, spec.averaged, has_leverage)

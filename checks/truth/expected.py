@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from checks.core.call import the_reference
@@ -11,6 +11,7 @@ from checks.core.case import Case, Operands
 from checks.core.devices import cores, require_room
 from checks.core.errors import OutsideDomain
 from checks.core.formats import Format, Precision, coarsest, formats_of, is_floating
+from checks.core.shelf import Thing
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
 from checks.program.step import StepKind, Tag
@@ -23,6 +24,7 @@ from checks.truth.variants import Variant
 _STACK_BUDGET = 2**24  # elements in the draws of one array; larger arrays take their draws a few at a time
 _ON_A_DEVICE = 2  # times as many, for a reference that is not traced
 _FEW_DRAWS = 2
+FIRST_DRAWS = 2
 _WORTH_A_THREAD = 2**15  # elements for each. With fewer, the time goes into Python, which runs one thread at a time.
 
 
@@ -108,7 +110,7 @@ class Expected:
         self.largest = max(self.survey.largest, *(x.size for x in case.arrays))
         if backend is HOST:
             require_room(self.largest)
-        self.is_assembled = False
+        self._assemble_departures: Callable[[], list[Any]] | None = None
         self._units: dict[int, Units] = {}
         self._value: Expected | None = None
 
@@ -120,13 +122,21 @@ class Expected:
             return function(self.backend, settings, *arrays)
 
     @property
+    def is_assembled(self) -> bool:
+        return self._assemble_departures is not None
+
+    def kept(self, label: Hashable, make: Callable[[], Thing]) -> Thing:
+        """It follows from the case and the computation alone, so a gate makes it once for all kernels."""
+        return self.case.shelf.get((label, self.computation, self.backend), make)
+
+    @property
     def stated_error(self) -> float:
         """The relative error that the subject is meant to have, or 0."""
         return self.declared.stated_error if self.declared else 0.0
 
     @functools.cached_property
     def _computed(self) -> Truth:
-        return self.run(_truth, self.computation, self.operands, None)
+        return self.kept("truth", lambda: self.run(_truth, self.computation, self.operands, None))
 
     @functools.cached_property
     def truth(self) -> list[Any]:
@@ -189,10 +199,10 @@ class Expected:
     def on_the_host(self) -> "Expected":
         return self.for_case(self.case.map(HOST.put), HOST)
 
-    def knowing(self, truth: list[Any], departures: list[Any], tolerances: list[Tolerance]) -> "Expected":
+    def knowing(self, truth: list[Any], departures: Callable[[], list[Any]], tolerances: list[Tolerance]) -> "Expected":
         """With results that were put together from slices, or masked. The reference cannot be asked about them."""
         other = self.for_case(self.case)
-        other.truth, other.departures, other.tolerances, other.is_assembled = truth, departures, tolerances, True
+        other.truth, other._assemble_departures, other.tolerances = truth, departures, tolerances
         other._value = self._value
         return other
 
@@ -237,7 +247,21 @@ class Expected:
 
     @functools.cached_property
     def departures(self) -> list[Any]:
-        return self.draw()
+        return self._assemble_departures() if self._assemble_departures else self.kept("departures", self.draw)
+
+    @property
+    def has_drawn(self) -> bool:
+        return "departures" in vars(self)
+
+    @functools.cached_property
+    def first_departures(self) -> list[Any]:
+        """Those of the first few draws, whose wobble is a lower bound."""
+
+        def draw() -> list[Any]:
+            noise = noise_for(self.precision, self.backend).some(self.backend, 0, FIRST_DRAWS)
+            return self.run(_departures, (self.computation, self._pace(FIRST_DRAWS)), self.operands, self.truth, noise)
+
+        return [own[:FIRST_DRAWS] for own in self.departures] if self.has_drawn else self.kept("first draws", draw)
 
     @functools.cached_property
     def wobble(self) -> list[Any]:
@@ -246,9 +270,9 @@ class Expected:
 
     def units(self, index: int) -> Units:
         if index not in self._units:
-            tolerance, computation = self.tolerances[index], self.computation
+            tolerance = self.tolerances[index]
             with self.backend.scope():
                 wobble = 0.0 if tolerance.exact else self.wobble[index]
-                floor = computation.floor(computation.weight(self.backend, self.operands))
+                floor = self.computation.floor.at(self.backend, self.operands)
                 self._units[index] = tolerance.units(self.backend.xp, self.truth[index], wobble, floor)
         return self._units[index]

@@ -20,7 +20,7 @@ from refops.toolkit import is_array
 _SMALL = 8  # the length of the other axes in the trial
 _ROWS, _FIRST_PART = 5, 2  # the trial has so many rows, and is done again in two unequal parts
 _PERIOD = 4099  # of the numbers in a trial with long rows: a prime, so that the rows differ
-_KNOWN: Any = weakref.WeakKeyDictionary()  # for each reference that is slow to try, by the form of its arguments
+_KNOWN: Any = weakref.WeakKeyDictionary()  # for each reference, by the form of its arguments
 _SAME = 1e-9  # float64 sums in another order agree far more closely
 
 
@@ -123,7 +123,7 @@ def independent_rows(
     def is_wanted(axes: Axes) -> bool:
         return axes[0] == 0 if only_first else reference.is_traced or _saves_memory(reference, arrays, axes)
 
-    if reference.is_traced or key not in known:
+    if key not in known:
         known[key] = next(_found(reference, arrays, is_wanted, backend), None)
     return known[key]
 

@@ -1,9 +1,12 @@
 """The units in which an element's error is measured. These run on the host and on a device."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
+from checks.core.case import Operands
 from checks.core.formats import FLOAT16, Format, Precision
+from checks.frameworks.backend import Backend
 
 # How far flushing an intermediate to zero can move a result, in smallest normal numbers.
 _FLUSH_OF_ONE_STEP = 2
@@ -13,6 +16,8 @@ _ACCUMULATOR = 1 / 64
 # A tolerance above this share of the typical size swamps an element. That size is the array's largest, or for an
 # elementwise op the element's own, and never less than 1: an absolute error far below 1 is worth judging.
 _SWAMPING = 1 / 2
+# The floor of an activation's derivative grows as |x| / 1.5, up to fourfold. By |x| = 6 its gate rounds to 0 or 1.
+_LEVER, _MOST_LEVERAGE = 1.5, 4
 
 USUAL_MASK = -0.99e9  # libraries mask a score with -1e9 or less, as any format rounds it
 
@@ -26,6 +31,36 @@ class Units(NamedTuple):
     tight: Any  # an error within `limit` of these passes
     loose: Any  # one within `limit` of these is a note
     swamped: Any  # where the tight tolerance is so wide that an element within it says nothing
+
+
+@dataclasses.dataclass(frozen=True)
+class Floor:
+    """The absolute error that the loose unit allows."""
+
+    size: float
+    is_weighted: bool = False  # by the size that the cotangents and tangents give to a derivative of 1
+    elementwise: bool = False
+    averaged: bool = False  # the function is a mean over its first argument
+    # In the derivative of x · gate(x), x multiplies the rounding of a gate that is nearly shut or open.
+    has_leverage: bool = False
+
+    def __call__(self, weight: Any) -> Any:
+        return self.size * weight if self.is_weighted else self.size
+
+    def at(self, backend: Backend, operands: Operands) -> Any:
+        return self(self._weight(backend, operands)) if self.is_weighted else self.size
+
+    def _weight(self, backend: Backend, operands: Operands) -> Any:
+        xp, x = backend.xp, operands.arrays[0]
+        groups = [[abs(backend.widen(own)) for own in group if own is not None] for group in operands[1:]]
+        groups = [group for group in groups if group]
+        if not self.elementwise:
+            count = max(x.size, 1) if self.averaged else 1
+            return math.prod(xp.stack([own.max(initial=0) for own in group]).max() for group in groups) / count
+        weight = math.prod(sum(group) for group in groups)
+        if not self.has_leverage:
+            return weight
+        return weight * xp.clip(xp.nan_to_num(abs(backend.widen(x))) / _LEVER, 1, _MOST_LEVERAGE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +93,19 @@ class Tolerance:
         if self.precision.only_stores_half:  # two roundings in all, for a scale that is applied afterwards
             return self.precision.eps * abs(truth) / self.limit + format.subnormal
         return self.precision.eps * abs(truth) + format.subnormal
+
+    def least_from_the_row(self, xp: Any, truth: Any) -> Any:
+        """What an element's row adds to its tight unit at least, whatever the wobble is.
+
+        A constant adds nothing. Without the wobble none can be told, so the row's largest number is taken for one.
+        """
+        if not self.precision.is_half or self.precision.only_stores_half or self.elementwise or self.exact:
+            return 0.0
+        if self.format is None or self.format.only_stores or not (truth.ndim and truth.size):
+            return 0.0
+        size = xp.where(xp.isfinite(truth) & ~is_a_mask(truth), abs(truth), 0)
+        lesser = xp.where(size < size.max(-1, keepdims=True), size, 0)
+        return _ACCUMULATOR * self.precision.eps * lesser.mean(-1, keepdims=True)
 
     @property
     def flush(self) -> float:

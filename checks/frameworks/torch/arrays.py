@@ -49,6 +49,11 @@ class TorchArrays(Arrays):
     def layout_of(x: Any) -> AnyLayout:
         return Strides.of(tuple(x.shape), x.stride(), x.storage_offset())
 
+    @staticmethod
+    def copy_of_an_example(x: Any) -> Any:
+        with torch.inference_mode(False):
+            return x.detach().clone().requires_grad_(x.requires_grad)
+
     def refill(self, own: Any, x: Any) -> None:
         """Through `data`, as a captured graph or another library would write: the version counter does not tell."""
         own.data.copy_(self.from_jax(x) if self._is_here(x) else self.put(np.asarray(x)))
