@@ -1,5 +1,6 @@
 """The jobs that a command line asks for."""
 
+import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -97,8 +98,11 @@ def works(options: Options, framework: str, devices: tuple[str, ...], workers: i
             _job(options, framework, None, reference="", devices=devices),
             problems.pairs(flags.problem, flags.subject),
         )
+        solutions = collections.Counter(problem for problem, _ in pairs)
+        sharers = {problem: workers if count > 1 else 0 for problem, count in solutions.items()}
+        limit, are_many = timeout(options), len(pairs) > 1
         return _shard(
-            options, [problems.Solution(job, *pair, dtypes, timeout(options), len(pairs) > 1) for pair in pairs]
+            options, [problems.Solution(job, *own, dtypes, limit, are_many, sharers[own[0]]) for own in pairs]
         )
     if flags.examples is not None:
         reference = flags.reference or options.ops[0].name

@@ -5,9 +5,11 @@ A problem defines `Model`, `get_inputs()` and `get_init_inputs()`. A solution de
 
 import contextlib
 import dataclasses
+import functools
 import operator
 import pathlib
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,6 +23,7 @@ from checks.core.spec import Shapes
 from checks.core.words import Effort, Kind, Quantity, Verdict
 from checks.frameworks import registry
 from checks.frameworks.backend import HOST
+from checks.frameworks.jax.devices import start_jax_frugally
 from checks.frameworks.matching import ParametersDiffer
 from checks.kernels.backends import backend_for
 from checks.kernels.binding import Given
@@ -28,6 +31,7 @@ from checks.kernels.job import Job
 from checks.kernels.loading import module_at
 from checks.kernels.request import Request
 from checks.kernels.session import DeviceLost, Site, Work
+from checks.kernels.store import Store, usual_limit
 from checks.report.report import is_a_check
 
 USUAL_LIMIT = 600.0  # seconds for one problem, with the compilation of its solution
@@ -102,6 +106,7 @@ class Solution(Work):
     dtypes: tuple[str, ...]
     limit: float = USUAL_LIMIT
     is_one_of_many: bool = False
+    sharers: int = 0  # the workers that may each keep a problem prepared. None does if this is its only solution.
     most_crashes = 1
     is_alone = True
 
@@ -109,13 +114,17 @@ class Solution(Work):
     def topic(self) -> Topic:
         return Topic(self.problem.stem, str(self.solution or "no solution"), next(iter(self.dtypes), ""))
 
+    @property
+    def family(self) -> object:
+        return self.problem
+
     def lost(self, seen: Observation) -> Result:
         return self.topic.result("", Quantity.VALUE, self.job.devices[0], seen)
 
     def results(self, site: Site) -> Iterator[Result]:
         has_a_verdict, is_crowded = False, False
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), self._watched(site):
                 for result in self._all_stages(site):
                     has_a_verdict |= is_a_check(result) and result.quantity == Quantity.VALUE
                     is_crowded |= result.symptom == TOO_LARGE and result.quantity == Quantity.VALUE
@@ -131,34 +140,55 @@ class Solution(Work):
                 Observation(Verdict.ERROR, Kind.MISSING, "Its value could not be judged on every input, as said below.")
             )
 
+    @contextlib.contextmanager
+    def _watched(self, site: Site) -> Iterator[None]:
+        """A solution that changes PyTorch is the last of its worker, and so is one that brings modules or ops."""
+        builder = registry.part_of("torch", "problems")
+        self._of_the_problem()  # what the problem itself changes holds for all its solutions
+        before, modules, ops = builder.state_of_pytorch(), set(sys.modules), builder.registered_ops()
+        try:
+            yield
+        finally:
+            folder = self.solution.resolve().parent if self.solution else None
+            files = [getattr(sys.modules[name], "__file__", None) for name in set(sys.modules) - modules]
+            has_neighbours = sum(folder in pathlib.Path(file).parents for file in files if isinstance(file, str)) > 1
+            site.is_spent |= has_neighbours or builder.registered_ops() != ops or builder.state_of_pytorch() != before
+
+    def _of_the_problem(self) -> list[Any]:
+        if self.solution is None:
+            raise UsageError(
+                f"{self.problem} has no solution in the folder. Add one, or name only the solved problems."
+            )
+        return _defined(self.problem, "problem", "Model", "get_init_inputs", "get_inputs")
+
     def _all_stages(self, site: Site) -> Iterator[Result]:
         """Another shape comes last, since it may crash the solution."""
-        jobs = self._jobs()
+        store = _store_for(self.problem, self.job.devices[0], self.sharers)
+        store.drop_if_damaged()
+        jobs = self._jobs(store)
         model, builder = jobs[0].reference, registry.part_of("torch", "problems")
         are_shared = bool(jobs[0].binding and jobs[0].binding.call.slots)
         is_asked_for = not self.job.only or {EXAMPLE, PARAMETERS} & set(self.job.only)
         if is_asked_for and (builder.running_statistics(model) or (builder.parameters(model) and not are_shared)):
-            for job in self._jobs(is_moved=True):
+            for job in self._jobs(store, is_moved=True):
                 for result in site.run(dataclasses.replace(job, only=(EXAMPLE,), skip=(), order=0)):
                     if result.case == EXAMPLE:
                         yield dataclasses.replace(result, case=PARAMETERS)
         for job in jobs:
             yield from self._in_stages(job, site)
 
-    def _jobs(self, is_moved: bool = False) -> list[Job]:
+    def _jobs(self, store: Store, is_moved: bool = False) -> list[Job]:
         """With `is_moved`, parameters and running statistics no longer have the values that they start with."""
-        if self.solution is None:
-            raise UsageError(
-                f"{self.problem} has no solution in the folder. Add one, or name only the solved problems."
-            )
-        model, settings, make = _defined(self.problem, "problem", "Model", "get_init_inputs", "get_inputs")
+        model, settings, make = self._of_the_problem()
+        assert self.solution
         (solution,) = _defined(self.solution, "solution", "ModelNew")
         builder, where = registry.part_of("torch", "problems"), (self.job.devices[0], self.job.seed)
-        reference = _built(self.problem, builder.model, model, settings, *where)
+        build = functools.partial(_built, self.problem, builder.model, model, settings, *where)
+        reference = build() if is_moved else store.get("model", build)
         kernel = _built(self.solution, builder.model, solution, settings, *where)
         if is_moved:
             builder.move_from_the_start(reference, kernel)
-        given = Given(args=_built(self.problem, builder.inputs, make, *where))
+        given = store.get("inputs", lambda: Given(args=_built(self.problem, builder.inputs, make, *where)))
         opening = ["python", "-m", "checks.run", "--problem", str(self.problem), "--subject", str(self.solution)]
         job = dataclasses.replace(
             self.job, kernel=kernel, reference=reference, is_a_solution=True, title=self.topic, opening=opening
@@ -168,10 +198,11 @@ class Solution(Work):
                 _built(self.solution, operator.methodcaller("eval"), model)
             job = dataclasses.replace(job, remarks=(_NO_DROPOUT,))
         try:
-            return Request(job, given, self.dtypes).jobs()
+            return Request(job, given, self.dtypes, store.part(is_moved)).jobs()
         except ParametersDiffer:
             job = dataclasses.replace(job, remarks=(*job.remarks, _OWN_PARAMETERS))
-            return Request(job, dataclasses.replace(given, shares_parameters=False), self.dtypes).jobs()
+            given = dataclasses.replace(given, shares_parameters=False)
+            return Request(job, given, self.dtypes, store.part(is_moved)).jobs()
 
     def _in_stages(self, free: Job, site: Site) -> Iterator[Result]:
         """The problem's own inputs, generated ones of the same shapes, and another shape."""
@@ -208,6 +239,13 @@ class Solution(Work):
             yield remark
         else:
             yield from (dataclasses.replace(r, case=f"{r.case}.shape1") for r in found if r.verdict == Verdict.PASS)
+
+
+@functools.lru_cache(maxsize=1)
+def _store_for(problem: pathlib.Path, device: str, sharers: int) -> Store:
+    """A worker keeps its problem prepared for the next solution."""
+    start_jax_frugally()
+    return Store(usual_limit(device) / sharers if sharers else 0)
 
 
 def _defined(path: pathlib.Path, what: str, *names: str) -> list[Any]:

@@ -94,6 +94,7 @@ class Function(Arrays):
     compiles: ClassVar[bool] = False  # whether each new shape costs a compilation
     can_be_poisoned = False  # whether the memory that a function allocates can be prepared for it
     advances_random_state = False  # if not, every call draws the same random numbers
+    is_a_peer = False  # it runs on the CPU only to be compared with a GPU, on small arrays
 
     def __init__(self, fn: Callable[..., Any], call: Call, device: str) -> None:
         super().__init__(device)

@@ -11,8 +11,10 @@ from checks.core.words import Verdict
 from checks.frameworks.backend import Backend
 from checks.judge.judgement import Judgement
 from checks.judge.marks import Mark
+from checks.truth.expected import Expected
 from checks.truth.tolerance import is_a_mask
 
+CASES = (EXAMPLE, PLAIN)  # those that `Report.accuracy` is about
 _UNIFORM = 1 / 12  # the mean square of a rounding, in gaps between neighbours
 _USUAL_MAGNIFICATION = 4  # of one rounding, in the wobble of a well-conditioned result
 _FAR_OFF = 0.2  # the relative error, of a whole result
@@ -27,10 +29,13 @@ def _squares(backend: Backend, format: Format, actual: Any, truth: Any) -> Any:
     return xp.stack([(xp.where(counts, x, 0) ** 2).sum() for x in (error, gap * math.sqrt(_UNIFORM))])
 
 
+def squares_of(actual: Any, expected: Expected, index: int) -> Any:
+    return expected.backend.run(_squares, Format.of(expected.like[index].dtype), actual, expected.truth[index])
+
+
 def measured(found: Judgement) -> Judgement:
-    """Only on the examples and on the plain case, which are what `Report.accuracy` is about."""
     expected, summaries = found.expected, list(found.summaries)
-    if expected.case.name not in (EXAMPLE, PLAIN):
+    if expected.case.name not in CASES:
         return found
     for index, (actual, like) in enumerate(zip(found.actual, expected.like, strict=False)):
         if (
@@ -39,7 +44,7 @@ def measured(found: Judgement) -> Judgement:
             and is_floating(like)
             and actual.shape == expected.truth[index].shape
         ):
-            squares = expected.backend.run(_squares, Format.of(like.dtype), actual, expected.truth[index])
+            squares = expected.backend.fetch(squares_of(actual, expected, index))
             summaries[index] = dataclasses.replace(summaries[index], squares=tuple(map(float, squares)))
     return dataclasses.replace(found, summaries=summaries)
 

@@ -107,6 +107,11 @@ class Judgement:
         return max(self._worst_element, Mark.INACCURATE if self.pattern[1].is_fault else Mark.BIASED)
 
     @property
+    def is_rounded_once(self) -> bool:
+        """Whether its statistics have found every element to be the nearest number to the truth."""
+        return all(own.sums is None or not own.sums.misrounded for own in self.summaries)
+
+    @property
     def is_misshapen(self) -> bool:
         return any(fault.kind is Kind.SHAPE for fault in self.faults)
 

@@ -150,4 +150,4 @@ def tally_all(actual: Sequence[Any | None], expected: Expected, with_draws: bool
 
 def may_do_without_draws(expected: Expected) -> bool:
     """On a device. In float32, any sum that cancels needs them, so trying would only cost a compilation."""
-    return not is_measured(expected) and (expected.precision.is_half or expected.elementwise)
+    return expected.precision.is_half or expected.elementwise

@@ -38,9 +38,9 @@ def is_too_large(expected: Expected) -> bool:
     return expected.largest > _largest(expected)
 
 
-def _cut(backend: Backend, settings: tuple[Axes, int], start: Any, arrays: Sequence[Any]) -> list[Any]:
-    axes, count = settings
-    return [backend.rows(x, axis, start, count) for x, axis in zip(arrays, axes, strict=True)]
+def _cut(backend: Backend, settings: tuple[int, int], start: Any, x: Any) -> Any:
+    axis, count = settings
+    return backend.rows(x, axis, start, count)
 
 
 def _scaled(backend: Backend, settings: None, share: Any, arrays: Sequence[Any]) -> list[Any]:
@@ -79,11 +79,9 @@ class _Slicer:
         return [(start, min(length, total - start)) for start in range(0, total, length)]
 
     def cut(self, arrays: Sequence[Any], axes: Axes, start: int, length: int) -> list[Any]:
-        """Only those that have rows go through the device's program, which would copy the others."""
-        chosen = [i for i, x in enumerate(arrays) if x is not None and axes[i] is not None]
-        own = tuple(axes[i] for i in chosen)
-        parts = self.expected.backend.run(_cut, (own, length), start, [arrays[i] for i in chosen]) if chosen else []
-        return [dict(zip(chosen, parts, strict=True)).get(i, x) for i, x in enumerate(arrays)]
+        """One at a time, so that arguments, results and gradients of one shape share a compiled program."""
+        run, pairs = self.expected.backend.run, zip(arrays, axes, strict=False)
+        return [x if x is None or axis is None else run(_cut, (axis, length), start, x) for x, axis in pairs]
 
     @functools.cached_property
     def shares(self) -> dict[int, float]:
@@ -209,7 +207,7 @@ def judge(actual: Sequence[Any | None], expected: Expected, judge_whole: Judge) 
         spans = [(rows.count - spans[0][1], spans[0][1])]
         summaries = [Summary.all_marked(Mark.NOT_HELD, int(len(summed) == len(actual)))] * len(actual)
     for start, length in spans:
-        part = slicer.part(start, length, may_be_measured=start == spans[0][0])
+        part = slicer.part(start, length, start == spans[0][0])  # one slice shows how sharp the check is
         own = [None if i in summed else x for i, x in enumerate(slicer.cut(actual, slicer.outputs, start, length))]
         if len(summed) < len(actual):
             found = judge_whole(own, part)

@@ -17,7 +17,6 @@ from checks.truth.tolerance import Tolerance, is_a_mask
 _DRAWN_TO_REAL = 1 / 2  # a draw moves a number by up to eps, and rounding by up to half of that
 # For each draw, and then for the one that rounds the constants, which is tried as it is.
 _TO_REAL = np.array([_DRAWN_TO_REAL] * DRAWS + [1])
-_SHARES = np.array([1 / DRAWS] * DRAWS + [1])  # of the variance
 _LAST_ROUNDING = 1 / 4  # of eps: the deviation of the rounding to the result's dtype
 _NEAREST = 0.505  # of eps: the error of a correctly rounded result, with room for float32's own beneath it
 _LEAST_SIGNAL = 4  # the truth, in deviations
@@ -153,9 +152,9 @@ def _cut_off(truth: Any, format: Format) -> Any:
     return (truth.view("int64") >> dropped << dropped).view("float64")
 
 
-def _groups(xp: Any) -> list[slice]:
-    """Of draws that are taken together. NumPy is quicker on one at a time, and XLA compiles less for all at once."""
-    return [slice(i, i + 1) for i in range(DRAWS + 1)] if xp is np else [slice(None)]
+def _by_row(xp: Any, layers: Any, weights: Any) -> Any:
+    """Σ layer · weights in each row of each layer. NumPy then makes no array of the products, and XLA fuses them."""
+    return np.einsum("lrn,rn->lr", layers, weights) if xp is np else (layers * weights).sum(-1)
 
 
 def sums_of(
@@ -180,28 +179,30 @@ def sums_of(
         xp.broadcast_to(x, truth.shape).reshape(shape) for x in (actual, truth, floor, usable, swamped)
     )
     from_the_row = tolerance.least_from_the_row(xp, truth)
-    drawn = [departures.reshape(DRAWS + 1, *truth.shape)[group] * _TO_REAL[group, None, None] for group in _groups(xp)]
-    variance = sum((own**2 * _SHARES[group, None, None]).sum(0) for own, group in zip(drawn, _groups(xp), strict=True))
+    drawn = departures.reshape(DRAWS + 1, *truth.shape).astype(float, copy=False)
+    squared = drawn * drawn
+    variance = _TO_REAL[0] ** 2 * squared[:DRAWS].mean(0) + _TO_REAL[DRAWS] ** 2 * squared[DRAWS]
     least = _LAST_ROUNDING * (tolerance.precision.eps * abs(truth) + floor) + format.subnormal + tolerance.flush
-    usable = usable & xp.isfinite(variance) & xp.isfinite(actual) & xp.isfinite(truth)
+    is_drawn = xp.isfinite(variance)
+    if xp is not np or not is_drawn.all():
+        drawn, squared = xp.where(is_drawn, drawn, 0), xp.where(is_drawn, squared, 0)
+    usable = usable & is_drawn & xp.isfinite(actual) & xp.isfinite(truth)
     usable = usable & (truth != 0) & ~is_a_mask(truth)  # an exact zero is structural, and has a rule of its own
     variance = xp.where(usable, variance + least**2, 0)
     if has_rows:
         variance = variance + variance.mean(-1, keepdims=True)
     error, truth = xp.where(usable, actual - truth, 0), xp.where(usable, truth, 0)
-    scale, stable = 1 / xp.sqrt(xp.where(usable, variance, 1)), usable & ~swamped
+    scale, stable = xp.where(usable, 1 / xp.sqrt(variance), 0), usable & ~swamped
     signal, steady = truth * scale, stable
     if along is not None:  # without its part along the truth, which a store that truncates would show too
         along = scale * xp.where(usable, along.reshape(shape), 0)
         signal = along - signal * (along * signal).sum() / (signal**2).sum()
     if has_rows:  # a row that drowns in its own noise, as a tiny softmax weight can, has no typical error
         steady = stable & ((signal**2).sum(-1, keepdims=True) > _LEAST_SIGNAL**2 * usable.sum(-1, keepdims=True))
-
-    def by_row(errors: Any) -> tuple[Any, Any]:
-        z = xp.clip(xp.where(usable, errors * scale, 0), -_LARGEST_Z, _LARGEST_Z)
-        return (z * z * steady).sum(-1), (z * signal).sum(-1)
-
-    squares, products = map(xp.concatenate, zip(*map(by_row, [error[None], *drawn]), strict=True))
+    z = xp.clip(error * scale, -_LARGEST_Z, _LARGEST_Z)[None]  # a draw is part of the variance, and never so far off
+    to_real = _TO_REAL[:, None]
+    squares = xp.concatenate([_by_row(xp, z, z[0] * steady), _by_row(xp, squared, scale**2 * steady) * to_real**2])
+    products = xp.concatenate([_by_row(xp, z, signal), _by_row(xp, drawn, scale * signal) * to_real])
     errors, truths = ((x * x * stable).sum(-1) for x in (error, truth))
     worst = squares[0].argmax()
     return Sums(

@@ -12,7 +12,7 @@ from checks.core.words import Kind, Quantity, Verdict
 from checks.frameworks.backend import HOST
 from checks.judge import accuracy, allowances, assertions, choices, evidence, slices, temperature
 from checks.judge.judgement import Judgement
-from checks.judge.marking import mark_all, may_do_without_draws, summarise, tally_all
+from checks.judge.marking import is_measured, mark_all, may_do_without_draws, summarise, tally_all
 from checks.judge.marks import Mark
 from checks.judge.summary import Summary
 from checks.truth.expected import Expected
@@ -72,7 +72,7 @@ def _has_failures(summaries: Sequence[Summary]) -> bool:
 
 def _in_one_program(actual: Sequence[Any | None], expected: Expected) -> list[Summary]:
     """A result that is rounded only once needs no draws."""
-    for with_draws in (False, True) if may_do_without_draws(expected) else (True,):
+    for with_draws in (False, True) if may_do_without_draws(expected) and not is_measured(expected) else (True,):
         tallies = expected.backend.fetch(tally_all(actual, expected, with_draws))
         summaries = [
             Summary.all_marked(Mark.NOT_HELD, math.prod(y.shape)) if found is None else Summary.of(found, y.shape)

@@ -56,6 +56,7 @@ class Checker:
         self._explains = True  # whether a failure of the case at hand gets a cause and a smaller input
         self._has_derivatives = True  # whether the case at hand has its derivatives checked
         self.far_off: set[Quantity] = set()  # on the plain case
+        self.rounded_once: set[Quantity] = set()  # on the examples
         self._quantity = Quantity.VALUE  # that is being checked
 
     @property
@@ -81,6 +82,7 @@ class Checker:
             return None
         try:
             peer = self._subject("cpu", stack)
+            peer.function.is_a_peer = True
             peer.fitter = self.subjects[first].fitter
             if job.kernel is not None:
                 self._announce(PLAIN, Quantity.VALUE, first)
@@ -263,6 +265,8 @@ class Checker:
                 self.owed.note_judgement(attempt.judgement, device)
             if expected.case.name == PLAIN and device == self.job.devices[0] and is_far_off(attempt.judgement):
                 self.far_off.add(expected.quantity)
+            if expected.case.name == EXAMPLE and attempt.judgement.is_rounded_once:
+                self.rounded_once.add(expected.quantity)
             found = [fault for fault in attempt.faults if device not in values or values[device].is_news(fault)]
             numbers = attempt.judgement.observation(returned)
             follows_its_value = device in values and values[device].judgement.verdict is Verdict.FAIL

@@ -30,13 +30,18 @@ Domains = Mapping[int, Domain]
 def _leaves_the_numbers(
     backend: Backend, largest: tuple[float, ...], arrays: Sequence[Any], truth: Sequence[Any]
 ) -> tuple[Any, Any]:
-    """Whether finite arguments give NaN, and whether a result overflows though no argument is infinite."""
     xp, arrays, truth = backend.xp, list(filter(is_floating, arrays)), list(filter(is_floating, truth))
     are_finite = xp.asarray([xp.isfinite(x).all() for x in arrays]).all()
     has_infinity = xp.asarray([xp.isinf(x).any() for x in arrays]).any()
     has_nan = xp.asarray([xp.isnan(y).any() for y in truth]).any()
     overflows = xp.asarray([(abs(y) > own).any() for y, own in zip(truth, largest, strict=True)]).any()
     return are_finite & has_nan, overflows & ~has_infinity
+
+
+def leaves_the_numbers(value: Expected) -> tuple[Any, Any]:
+    """Whether finite arguments give NaN, and whether a result overflows though no argument is infinite."""
+    largest = tuple(Format.of(y.dtype).largest for y in value.like if is_floating(y))
+    return value.backend.run(_leaves_the_numbers, largest, value.case.arrays, value.truth)
 
 
 def require_inside(value: Expected) -> None:
@@ -48,8 +53,7 @@ def require_inside(value: Expected) -> None:
 def _why_outside(value: Expected) -> str:
     """A case in slices is known by its first."""
     part = value if value.backend is HOST else slices.first(value, even_of_a_mean=True)
-    largest = tuple(Format.of(y.dtype).largest for y in part.like if is_floating(y))
-    makes_nan, overflows = part.backend.run(_leaves_the_numbers, largest, part.case.arrays, part.truth)
+    makes_nan, overflows = leaves_the_numbers(part)
     if makes_nan or _picks_by_nan(part):
         return "gives NaN for finite inputs."
     survey = value.survey  # in a long sum that overflows, the order of the steps decides between infinity and NaN

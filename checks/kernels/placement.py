@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from checks.core.case import PLAIN, STALE, Case
-from checks.core.devices import GIB
+from checks.core.devices import GIB, is_gpu
 from checks.core.errors import Unsupported
 from checks.core.formats import is_floating
 from checks.core.shelf import NOWHERE
@@ -19,9 +19,10 @@ from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import Function
 from checks.frameworks.jax.backend import Device, Rehearsal
-from checks.judge import slices
-from checks.judge.marking import tally_all
+from checks.judge import accuracy, slices
+from checks.judge.marking import is_measured, may_do_without_draws, tally_all
 from checks.kernels.backends import backend_for, needs_the_host, placed
+from checks.kernels.domain import leaves_the_numbers
 from checks.kernels.job import Job
 from checks.program.step import StepKind
 from checks.truth.expected import Expected
@@ -38,10 +39,14 @@ def backend_of(job: Job, case: Case, device: str) -> Backend:
     return backend_for(job.truth, case.arrays, device, job.is_judged_on_a_gpu(device))
 
 
+def _bytes_for(job: Job, shapes: Shapes) -> int:
+    arrays = job.suite.abstract(shapes)
+    return _COPIES_OF_A_GIANT * sum(x.size * x.dtype.itemsize for x in (*arrays, *job.suite.outputs(arrays)))
+
+
 def why_not_giant(job: Job, shapes: Shapes, function: Function) -> str:
     """Empty if a default run can afford the case of these shapes."""
-    arrays = job.suite.abstract(shapes)
-    needed = _COPIES_OF_A_GIANT * sum(x.size * x.dtype.itemsize for x in (*arrays, *job.suite.outputs(arrays)))
+    arrays, needed = job.suite.abstract(shapes), _bytes_for(job, shapes)
     if needed * job.sharers > function.free_gpu_memory():
         each = f" for each of {job.sharers} workers" if job.sharers > 1 else ""
         return f"That takes about {needed / GIB:.0f} GiB of free memory on the GPU{each}."
@@ -114,14 +119,36 @@ def _with_shapes_for_a_truth(expected: Expected) -> None:
     expected.tolerances = [computation.tolerance(y, is_exact) for y in expected.like]
 
 
-def rehearse(job: Job, case: Case, device: Device) -> None:
-    """Starts compiling what a sound kernel's result will need. Other threads do that while the small cases run."""
+def rehearse(job: Job, case: Case, device: Device, rounded_once: Collection[Quantity]) -> None:
+    """Starts compiling what a sound kernel's result will need. Other threads do that while the small cases run.
+
+    The quantities that the kernel has `rounded_once` on the examples will hardly need the draws elsewhere.
+    """
     if not job.truth.is_traced and ("masked" in case.families or job.truth.survey(case.arrays).reads_values):
         return
     value = prepared(job, case.on(NOWHERE), Rehearsal(device.name))
     for quantity in [Quantity.VALUE, Quantity.GRAD] if job.order and case.cotangents else [Quantity.VALUE]:
         with contextlib.suppress(Unsupported, TypeError, ValueError):  # the real run reports these
-            expected = slices.first(value.of(quantity))
+            whole = value.of(quantity)
+            expected = slices.first(whole)
             if not job.truth.is_traced:
                 _with_shapes_for_a_truth(expected)
-            tally_all(expected.like, expected)
+            _rehearse_the_judge(expected, expected is not whole, quantity in rounded_once)
+
+
+def _rehearse_the_judge(expected: Expected, is_a_slice: bool, is_rounded_once: bool) -> None:
+    """Only the first slice is measured."""
+    if is_measured(expected) or not (is_rounded_once and may_do_without_draws(expected)):
+        tally_all(expected.like, expected)
+    if may_do_without_draws(expected) and (is_a_slice or not is_measured(expected)):
+        tally_all(expected.like, expected, with_draws=False)
+    if expected.quantity is Quantity.VALUE and not expected.spec.declared:
+        leaves_the_numbers(expected)
+    if expected.case.name in accuracy.CASES:
+        for index in [i for i, y in enumerate(expected.like) if is_floating(y)]:
+            accuracy.squares_of(expected.like[index], expected, index)
+
+
+def is_short_of_memory(job: Job, shapes: Shapes, function: Function) -> bool:
+    """Whether a GPU has little more room than the case of these shapes takes."""
+    return not is_gpu(function.device) or 2 * _bytes_for(job, shapes) * job.sharers > function.free_gpu_memory()

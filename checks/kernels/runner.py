@@ -16,6 +16,7 @@ from checks.core.result import FATAL, OUTSIDE, OVERRUN, REFUSED, TOO_LARGE, Obse
 from checks.core.spec import Shapes
 from checks.core.words import Effort, Kind, Mode, Quantity, Reach, Verdict
 from checks.frameworks.backend import HOST, Backend
+from checks.frameworks.function import Function
 from checks.frameworks.jax.backend import Device
 from checks.judge.judgement import AS_THE_REFERENCE
 from checks.kernels.advice import Adviser
@@ -23,7 +24,7 @@ from checks.kernels.checker import Checker
 from checks.kernels.explain import MOST_TURNS
 from checks.kernels.job import Job
 from checks.kernels.owed import Owed
-from checks.kernels.placement import backend_of, rehearse, why_not_giant
+from checks.kernels.placement import backend_of, has_rows_to_judge, is_short_of_memory, rehearse, why_not_giant
 from checks.kernels.reproduce import reported
 from checks.kernels.subject import Announce
 from checks.report.findings import OF_THE_NUMBERS, is_alike, is_news
@@ -94,7 +95,8 @@ class Runner:
             if self._is_pointless(entry, Quantity.VALUE):
                 continue
             self._progress(number + has_a_verdict, len(entries) + has_a_verdict, entry.name)
-            if number and max(map(math.prod, entry.shapes)) > _WORTH_A_COLLECTION:
+            is_large = max(map(math.prod, entry.shapes)) > _WORTH_A_COLLECTION
+            if number and is_large and is_short_of_memory(self.job, entry.shapes, self._function):
                 gc.collect()
             yield from self._checked(entry)
             self._adviser.look_for_a_contract()
@@ -147,13 +149,23 @@ class Runner:
         """Begins to compile the judge's programs for each large shape, in other threads."""
         firsts: dict[Shapes, Entry] = {}
         for entry in entries:
-            if "giant" not in families_of(entry.name):
+            if "giant" not in families_of(entry.name) or self._has_last_rows(entry):
                 firsts.setdefault(entry.shapes, entry)
         for entry in firsts.values():
             backend = self._backend_for(entry)
             with contextlib.suppress(OutsideDomain):
                 if isinstance(backend, Device) and (case := self.suite.case(entry)):
-                    rehearse(self.job, case, backend)
+                    rehearse(self.job, case, backend, self.checker.rounded_once)
+
+    def _has_last_rows(self, entry: Entry) -> bool:
+        """Whether it is the giant case of a default run, and will be judged."""
+        if entry.name != LAST_ROWS or why_not_giant(self.job, entry.shapes, self._function):
+            return False
+        return has_rows_to_judge(self.job, self.suite.abstract(entry.shapes))
+
+    @property
+    def _function(self) -> Function:
+        return self.checker.subjects[self._device].function
 
     def _sizes_of(self, entry: Entry) -> dict[str, int]:
         return self.suite.spec.sizes_or_axes(self.job.call.names, self.suite.abstract(entry.shapes))

@@ -240,7 +240,7 @@ class Subject:
             return self.function.has_inference_mode
         if self.job.kernel is None or not self.function.can_be_poisoned:
             return False
-        if expected.backend is not HOST and expected.case.name != PLAIN:
+        if expected.backend is not HOST and expected.case.name not in (PLAIN, EXAMPLE):
             return False
         plain = self._on_the_anchor(expected.quantity, mode, expected.case) if self.can_run_again else None
         return isinstance(plain, _Ran) and (plain.allocations > 0 or bool(expected.case.families & SIZE_FAMILIES))

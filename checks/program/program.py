@@ -91,11 +91,11 @@ def unseen(interpreter: Interpreter[Value], contents: Any) -> Value:
 
 
 class Program:
-    """The nodes that lead to `outputs`, in the order in which they were recorded."""
+    """The nodes that lead to `outputs`, or to any `others`, in the order in which they were recorded."""
 
-    def __init__(self, outputs: Sequence[Source]) -> None:
+    def __init__(self, outputs: Sequence[Source], others: Sequence[Source] = ()) -> None:
         found: set[Node] = set()
-        waiting = [source.node for source in outputs]
+        waiting = [source.node for source in (*outputs, *others)]
         while waiting:
             node = waiting.pop()
             if node not in found:
@@ -128,11 +128,19 @@ class Program:
         sizes = [node.step.size if node.step else math.prod(node.contents.shape) for node in self.nodes]
         return max(sizes, default=0)
 
+    @functools.cached_property
+    def _spent_after(self) -> dict[Node, list[Node]]:
+        """For each node, those whose values no later one reads."""
+        last_use = {node: node for node in self.nodes} | {one.node: node for node in self.nodes for one in node.inputs}
+        found: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for earlier, node in last_use.items():
+            found[node].append(earlier)
+        return found
+
     def stream(
         self, interpreter: Interpreter[Value], given: dict[Node, Value] | None = None
     ) -> Iterator[tuple[int, Value]]:
         """Each output with its position, as soon as it is made. `given` has values for some of the arguments."""
-        last_use = {source.node: node for node in self.nodes for source in node.inputs}
         values: dict[Node, list[Value]] = {}
         for node in self.nodes:
             if node.step:
@@ -144,9 +152,8 @@ class Program:
             for position, source in enumerate(self.outputs):
                 if source.node is node:
                     yield position, values[node][source.output]
-            for earlier in {node, *(source.node for source in node.inputs)}:
-                if last_use.get(earlier, node) is node:
-                    del values[earlier]
+            for earlier in self._spent_after[node]:
+                del values[earlier]
 
 
 class Formula(NamedTuple):

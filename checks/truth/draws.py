@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from checks.core.formats import Precision, is_floating
 from checks.frameworks.backend import Backend
 from checks.program.step import Stack
-from checks.truth.noise import PERIOD, Noise
+from checks.truth.noise import PERIOD, Noise, keys_of
 
 _AT_ONCE = 2**25  # elements of an array whose noise is looked up together
 
@@ -87,7 +87,8 @@ class Nudges:
             if is_plain and count > PERIOD:
                 return self._scaled_by_value(stack, eps)
             offset, apart = self._offsets.randrange(PERIOD), not self.rules.elementwise
-            u = self.noise.by_value(self.backend, offset, stack[0], precision.compute, apart)
+            keys = keys_of(self.xp, stack[0], precision.compute, apart)
+            u = self.backend.look_up(self.noise.u, keys + offset)
         elif self.rules.elementwise:
             u = self.by_position((1,) * (stack.ndim - 1))
         elif is_plain and count > PERIOD:
@@ -102,11 +103,11 @@ class Nudges:
         A very long one goes in parts, since its keys would take several times its own memory.
         """
         offset, apart = self._offsets.randrange(PERIOD), not self.rules.elementwise
-        factors, flat = self.noise._replace(u=eps * self.noise.u + 1), stack.reshape(len(stack), -1)
+        factors, flat = eps * self.noise.by_key(offset) + 1, stack.reshape(len(stack), -1)
 
         def scaled(first: int) -> Stack:
             part = flat[:, first : first + _AT_ONCE]
-            found = factors.by_value(self.backend, offset, part[0], self.rules.precision.compute, apart, first)
+            found = self.backend.look_up(factors, keys_of(self.xp, part[0], self.rules.precision.compute, apart, first))
             found *= part
             return found
 

@@ -1,6 +1,7 @@
 """A reference that is run, and not traced: a PyTorch function or module."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -172,6 +173,9 @@ class EagerReference(Reference):
             return cost_of(self.probed(arrays, _PATIENCE).survey, arrays)
         except TooLarge:
             return TOO_COSTLY
+
+    def on_one_thread(self) -> contextlib.AbstractContextManager[Any]:
+        return registry.part_of("torch", "function").on_one_thread()
 
     def backend_for(self, judge: Backend, arrays: Sequence[Any]) -> Backend:
         survey = self.survey(arrays)

@@ -116,6 +116,9 @@ class Expected:
 
     def run(self, function: Callable[..., Any], settings: Any, *arrays: Any) -> Any:
         """Like the backend's own, for a function that walks the reference. Only one that is traced can be compiled."""
+        if self.backend is HOST:
+            with self.reference.on_one_thread():
+                return HOST.run(function, settings, *arrays)
         if self.reference.is_traced:
             return self.backend.run(function, settings, *arrays)
         with self.backend.scope():

@@ -39,8 +39,9 @@ class Noise(NamedTuple):
         """`count` of the draws."""
         if count == self.draws:
             return self
-        xp = backend.xp if backend.traces else np
-        layers = xp.concatenate([np.zeros(1, int), first + np.arange(1, count + 1)])
+        if not backend.traces:  # a GPU would wait for a list of layers to arrive
+            return Noise(*(backend.xp.concatenate([x[:1], x[first + 1 : first + count + 1]]) for x in self))
+        layers = backend.xp.concatenate([np.zeros(1, int), first + np.arange(1, count + 1)])
         return Noise(self.u[layers], self.rounds_constants[layers])
 
     def by_position(self, backend: Backend, offset: Any, shape: tuple[int, ...]) -> Any:
@@ -67,20 +68,25 @@ class Noise(NamedTuple):
         xp.multiply(flat[:, end:], factors[:, :rest], out=found[:, end:])
         return found.reshape(len(found), *stack.shape[1:])
 
-    def by_value(self, backend: Backend, offset: int, truth: Any, format: Format, apart: bool, first: int = 0) -> Any:
-        """Equal numbers round alike, so their errors do not average out. So do very close ones.
+    def by_key(self, offset: int) -> Any:
+        """A table of u for each of the keys."""
+        return self.u[:, offset : offset + _KEYS]
 
-        A number that the format holds, such as 1, has no error of its own to share. With `apart`, it goes by position,
-        counted from `first`.
-        """
-        dropped = FLOAT64.fraction_bits - format.fraction_bits - _KEY_BITS
-        xp, bits = backend.xp, abs(truth).view(backend.xp.int64)
-        keys = (bits + int(_OFF_CENTRE * 2**dropped)) >> dropped
-        if apart:
-            is_held = (bits + _LAST_PLACES) & (2 ** (dropped + _KEY_BITS) - 1) < 2 * _LAST_PLACES
-            positions = first + xp.arange(math.prod(truth.shape)).reshape(truth.shape)
-            keys = xp.where(is_held, (keys + positions) % _POSITIONS, keys)
-        return backend.look_up(self.u, (keys & (_KEYS - 1)) + offset)
+
+def keys_of(xp: Any, truth: Any, format: Format, apart: bool, first: int = 0) -> Any:
+    """Equal numbers round alike, so their errors do not average out. They get one key, and so do very close ones.
+
+    A number that the format holds, such as 1, has no error of its own to share. With `apart`, it goes by position,
+    counted from `first`.
+    """
+    dropped = FLOAT64.fraction_bits - format.fraction_bits - _KEY_BITS
+    bits = abs(truth).view(xp.int64)
+    keys = (bits + int(_OFF_CENTRE * 2**dropped)) >> dropped
+    if apart:
+        is_held = (bits + _LAST_PLACES) & (2 ** (dropped + _KEY_BITS) - 1) < 2 * _LAST_PLACES
+        positions = first + xp.arange(math.prod(truth.shape)).reshape(truth.shape)
+        keys = xp.where(is_held, (keys + positions) % _POSITIONS, keys)
+    return keys & (_KEYS - 1)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import threadpoolctl
 
 import refops
 from checks.core.arguments import find_op
@@ -88,6 +89,10 @@ class Reference(abc.ABC):
     def _with_call(self, call: Call) -> "Reference":
         raise NotImplementedError
 
+    def on_one_thread(self) -> contextlib.AbstractContextManager[Any]:
+        """For a small case. A library's threads spin while they wait, which is ruinous beside other runs."""
+        return contextlib.nullcontext()
+
     def backend_for(self, judge: Backend, arrays: Sequence[Any]) -> Backend:
         """The one that it is walked on, for arguments like these."""
         return judge
@@ -96,6 +101,11 @@ class Reference(abc.ABC):
     def walk(
         self, backend: Backend, interpreter: InFloat64, quantity: Quantity, operands: Operands, values: Sequence[Draws]
     ) -> list[Draws]: ...
+
+
+@functools.cache
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController()
 
 
 def cost_of(survey: Survey, arrays: Sequence[Any], times: int = 1) -> Cost:
@@ -182,6 +192,9 @@ class JaxReference(Reference):
 
     def as_written(self, device: str, count: int) -> Function:
         return JaxFunction(self.source, self._own_and_wide(count)[0].call, judging_device(device))
+
+    def on_one_thread(self) -> contextlib.AbstractContextManager[Any]:
+        return _thread_pools().limit(limits=1, user_api="blas")
 
     def __call__(self, *arrays: Any) -> Any:
         return self.source(*arrays, **self.params)

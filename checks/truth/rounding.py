@@ -305,10 +305,9 @@ class Rounding(InFloat64):
         """A draw that has left it says nothing, so the truth takes its place."""
         if len(stack) == 1 or not is_floating(stack):
             return stack
-        is_finite = self._xp.isfinite(stack)
-        if self._backend.xp is np and is_finite.all():
+        if not self._backend.traces and self._xp.isfinite(stack.sum()):  # the quickest way to know
             return stack
-        return self._xp.where(is_finite, stack, stack[:1])
+        return self._xp.where(self._xp.isfinite(stack), stack, stack[:1])
 
     def _accumulators(self, turn: Turn[Draws], state: list[Draws], items: list[Draws]) -> list[int]:
         """The parts of a scan's state that are only added to. One turn is traced to see, and its results are unused."""

@@ -75,6 +75,9 @@ class TorchBackend(TorchNumbers, Backend):
         return torch.complex(*torch.broadcast_tensors(real, imag))
 
     def look_up(self, table: Any, positions: Any) -> Any:
+        """On the CPU, NumPy does this in a third of the time."""
+        if self.device.type == "cpu":
+            return torch.from_numpy(table.numpy().take(positions.numpy(), 1))
         return table.index_select(1, positions.reshape(-1)).reshape(len(table), *positions.shape)
 
     def moved(self, stack: Any, u: Any, eps: float, size: Any | None) -> Any:

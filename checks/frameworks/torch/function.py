@@ -65,6 +65,20 @@ def _continuing(states: list[torch.Tensor], device: torch.device) -> Iterator[No
         states[:] = [generator.get_state() for generator in generators]
 
 
+@contextlib.contextmanager
+def on_one_thread() -> Iterator[None]:
+    """PyTorch's threads spin while they wait for each other. Beside other runs, that costs more than small ops do."""
+    before = torch.get_num_threads()
+    if before == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 class TorchFunction(TorchArrays, Function):
     library = "PyTorch"
     has_inference_mode = True
@@ -148,6 +162,8 @@ class TorchFunction(TorchArrays, Function):
             stack.enter_context(self._compilations.watched())
             if on_gpu:
                 stack.enter_context(torch.cuda.device(self._device))
+            if self.is_a_peer:
+                stack.enter_context(on_one_thread())
             yield
 
     @contextlib.contextmanager

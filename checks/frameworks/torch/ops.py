@@ -382,10 +382,14 @@ def require_values_that_fit(func: Any, args: Any) -> None:
 
 
 def require_indices_inside(func: Any, args: Any) -> None:
+    require_inside(func, _indices_of(plain_name(func), args))
+
+
+def require_inside(func: Any, indices: Sequence[tuple[torch.Tensor, int]]) -> None:
     """Raises as the CPU does. A GPU would assert, after which the process could never use it again."""
     if plain_name(func) in _LOSSES_OF_LABELS.split():  # an ignored label may lie anywhere
         return
-    for index, length in _indices_of(plain_name(func), args):
+    for index, length in indices:
         if index.is_cuda and index.numel() and (index.max() >= length or index.min() < -length):
             raise IndexError(f"an index is out of bounds for an axis of size {length}")
 

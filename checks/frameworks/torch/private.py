@@ -31,6 +31,7 @@ no_autocast = torch._C._DisableAutocast
 is_inside_a_transform = torch._C._are_functorch_transforms_active  # of `torch.func`
 storage_address = torch._C._storage_address  # it is another's once the storage has been freed
 safe_softmax = torch._safe_softmax  # gives zeros for a row that is all -inf
+op_names = torch._C._dispatch_get_all_op_names
 scaled_mm = torch._scaled_mm
 
 
@@ -182,6 +183,10 @@ def applied_functions(notice: Callable[[Any, Any, Any], None], under_no_grad: bo
 def is_dynamo_loaded() -> bool:
     """Until it is, nothing can have been compiled. Importing it takes seconds."""
     return "torch._dynamo" in sys.modules
+
+
+def load_dynamo() -> None:
+    importlib.import_module("torch._dynamo")
 
 
 def is_compiled(function: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from checks.frameworks.torch.function import TorchFunction
-from checks.frameworks.torch.private import Dropout, pytree
+from checks.frameworks.torch.private import Dropout, load_dynamo, op_names, pytree
 
 _MOVE = 1 / 4  # far more than any rounding, and little enough to keep a model's numbers in their range
 
@@ -32,6 +32,28 @@ def drops_out(model: Any) -> bool:
 
 def inputs(make: Callable[[], Sequence[Any]], device: str, seed: int) -> list[Any]:
     return list(_made(make, device, seed))
+
+
+def state_of_pytorch() -> list[Any]:
+    """Its settings that change numbers, and the functions that a solution could replace."""
+    layers = [kind for kind in vars(torch.nn).values() if isinstance(kind, type)]
+    return [
+        torch.get_default_dtype(),
+        torch.get_default_device(),
+        torch.is_grad_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.cudnn.enabled,
+        [own.fp32_precision for own in (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn)],
+        [id(getattr(torch, name, None)) for name in dir(torch.Tensor) if not name.startswith("_")],
+        [{name: id(x) for name, x in vars(own).items()} for own in (torch.nn.functional, torch.Tensor)],
+        [id(getattr(kind, "forward", None)) for kind in layers],
+    ]
+
+
+def registered_ops() -> set[str]:
+    """Their names. A second library of the same name could not be loaded."""
+    load_dynamo()  # a first check would do so, and that registers some
+    return set(op_names())
 
 
 def running_statistics(model: Any) -> list[torch.Tensor]:

@@ -43,6 +43,7 @@ class Recorder(Generic[Value]):
         # A cycle would keep every array until Python's collector runs, and a GPU fills before that.
         self.memory: Memory[Value] = Memory(interpreter, weakref.proxy(self))
         self.random = ""  # an op that has drawn from the global generator
+        self.follows_values = False  # whether other numbers could have led to other steps, or to an error
         self._before_relu: Any = WeakIdKeyDictionary()  # its result no longer says how near the kink was
         self._varying: Any = WeakIdKeyDictionary()  # the storages that depend on a floating argument
         self._recurrent_nodes: list[range] = []
@@ -72,6 +73,7 @@ class Recorder(Generic[Value]):
     def _seen(self, x: torch.Tensor) -> torch.Tensor:
         if self.hollows and x in self.hollows:
             raise NeedsValues
+        self.follows_values = True
         seen = self.interpreter.read(self.value_of(x))
         return seen.to(x.device) if self.interpreter.decides else x
 
@@ -103,6 +105,7 @@ class Recorder(Generic[Value]):
         if ops.allocates(func):
             return self._allocate(func, args, kwargs)
         if ops.only_checks(func):  # its operand already holds the truth's
+            self.follows_values = True
             return self._run(func, args, kwargs)
         if self._numpy_has_numbers and ops.takes_numbers_in(func) and is_floating_tensor(args[0]):
             raise NoFloat64("the numbers that it computes in NumPy")
@@ -162,7 +165,8 @@ class Recorder(Generic[Value]):
         if facts["kind"] is StepKind.PRODUCT and facts["format"] == FLOAT32:
             facts["factors"] = self._factors(func)
         if plan := formulas.formula_of(func, args, kwargs):
-            facts["formula"] = functools.partial(_recorded, op, plan.function, facts.get("factors"), place.backward)
+            record = functools.partial(_recorded, op, plan.function, facts.get("factors"), place.backward)
+            facts["formula"] = functools.cache(record)
             facts["tags"] |= {Tag.ONLY_A_FORMULA} if plan.gives_the_truth else set()
             facts["scratch"] = range(plan.results, len(outputs)) if plan.results else facts["scratch"]
         return Step(run_wide=op.run_wide, outputs=list(map(like_of, outputs)), place=place, op=op, **facts)

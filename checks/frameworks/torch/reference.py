@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -22,6 +22,7 @@ from checks.frameworks.torch.backend import TorchBackend
 from checks.frameworks.torch.function import TorchFunction
 from checks.frameworks.torch.hollow import Hollows, NeedsValues
 from checks.frameworks.torch.record import Recorder
+from checks.frameworks.torch.replay import Noting, Replay
 from checks.frameworks.torch.tensors import like_of, numpy_dtype
 from checks.program.program import Recording
 from checks.program.step import Interpreter, Value
@@ -29,6 +30,7 @@ from checks.program.survey import survey_of
 
 _CPU = torch.device("cpu")
 _RECURRENT_LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_MOST_REPLAYS = 12  # each quantity at a few shapes. Cases of one shape mostly follow each other.
 _UNSEEDED = 0x5EED  # if the generator still has this seed afterwards, the function has set none of its own
 
 
@@ -70,7 +72,7 @@ class _AsAReference(TorchFunctionMode):
 
 
 class TorchAsReference(TorchFunction):
-    """It runs anew for each walk, on the device of a backend. So it may loop, and branch on values.
+    """It is run on the device of a backend, so it may loop. If it branches on values, it runs anew for each walk.
 
     `home` is the device on which its user would run it.
     """
@@ -78,10 +80,11 @@ class TorchAsReference(TorchFunction):
     def __init__(self, fn: Callable[..., Any], call: Call, home: str) -> None:
         super().__init__(fn, call, "cpu")
         self._home = home
+        self._replays: dict[Hashable, Replay] = {}  # the latest last
 
     def with_call(self, call: Call) -> Self:
         """For a call that differs in its plain values."""
-        return self._variant(call=call.with_keywords(self.call.keywords))
+        return self._variant(call=call.with_keywords(self.call.keywords), _replays={})
 
     def backend_on(self, device: str, judge: Backend) -> Backend:
         """One that takes the arrays of `judge`, and hands its results back to it."""
@@ -169,10 +172,21 @@ class TorchAsReference(TorchFunction):
         operands: Operands,
         values: Sequence[Value],
     ) -> list[Value]:
-        with self._interpreted(interpreter, backend, operands, values) as (recorder, own):
+        assert isinstance(backend, TorchBackend)
+        key = quantity, operands.signature(), backend.device
+        if replay := self._replays.pop(key, None):
+            self._replays[key] = replay
+            with self.scope(), private.no_function_modes(), private.no_autocast(), torch.no_grad():
+                return replay.run(interpreter, values)
+        noting = Noting(interpreter)
+        given = [noting.given(Like(x.shape, x.dtype), value) for x, value in zip(operands.flat(), values, strict=True)]
+        with self._interpreted(noting, backend, operands, given) as (recorder, own):
             with self._watched_by(recorder):
                 results = self._results_of(quantity, own)
-            return list(map(recorder.value_of, results))
+            found = list(map(recorder.value_of, results))
+        if not recorder.follows_values and (replay := noting.replay(found)):
+            self._replays = dict([*self._replays.items(), (key, replay)][-_MOST_REPLAYS:])
+        return [y.value for y in found]
 
     def whole_result(
         self, backend: Backend, interpreter: Interpreter[Value], arrays: Sequence[Any], values: Sequence[Value]
