@@ -21,6 +21,7 @@ _SMALL = 8  # the length of the other axes in the trial
 _ROWS, _FIRST_PART = 5, 2  # the trial has so many rows, and is done again in two unequal parts
 _PERIOD = 4099  # of the numbers in a trial with long rows: a prime, so that the rows differ
 _KNOWN: Any = weakref.WeakKeyDictionary()  # for each reference, by the form of its arguments
+_MOST_KNOWN = 1024  # forms. An op's are kept for as long as the process runs.
 _SAME = 1e-9  # float64 sums in another order agree far more closely
 
 
@@ -113,11 +114,17 @@ def _finite(backend: Backend, x: Any) -> Any:
         return backend.xp.where(backend.xp.isnan(x), backend.xp.ones_like(x), x) if is_floating(x) else x
 
 
+def _known_of(reference: Reference) -> dict[Any, Any]:
+    if len(_KNOWN.setdefault(reference, {})) > _MOST_KNOWN:
+        _KNOWN[reference] = {}
+    return _KNOWN[reference]
+
+
 def independent_rows(
     reference: Reference, arrays: Sequence[Any], only_first: bool = False, backend: Backend = HOST
 ) -> Rows | None:
     """Of the axes that it has, the longest. `only_first` asks about the first axis of the first argument."""
-    known = _KNOWN.setdefault(reference, {})
+    known = _known_of(reference)
     key = Operands(arrays).signature(), only_first, all(map(is_array, arrays))
 
     def is_wanted(axes: Axes) -> bool:
@@ -130,7 +137,7 @@ def independent_rows(
 
 def all_independent_rows(reference: Reference, arrays: Sequence[Any], backend: Backend) -> list[Rows]:
     """Along each axis that it has, such as the batch and the heads."""
-    known, key = _KNOWN.setdefault(reference, {}), Operands(arrays).signature()
+    known, key = _known_of(reference), Operands(arrays).signature()
     if key not in known:
         known[key] = list(_found(reference, arrays, lambda axes: True, backend))
     return known[key]

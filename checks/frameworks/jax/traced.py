@@ -21,6 +21,8 @@ from checks.program.step import Interpreter, Value
 from checks.program.survey import Survey, survey_of
 from refops.toolkit import TEXTBOOK, FlatJaxpr, depends_on_dtype, widen
 
+_MOST_KNOWN = 512  # traces and facts, of about a hundred shapes. An op's are kept for as long as the process runs.
+
 
 class TracedFunction(JaxFunction):
     """`x64` says whether JAX's default dtypes are 64 bits wide for it."""
@@ -38,11 +40,14 @@ class TracedFunction(JaxFunction):
         return self._variant(_x64=True, _wide=True)
 
     def _remember(self, key: Any, make: Callable[[], Any]) -> Any:
-        if key not in self._known:
-            with ONE_AT_A_TIME:
-                if key not in self._known:  # another thread may have been making it
-                    self._known[key] = make()
-        return self._known[key]
+        if (found := self._known.get(key)) is not None:
+            return found
+        with ONE_AT_A_TIME:
+            if key not in self._known:  # another thread may have been making it
+                self._known[key] = make()
+            if len(self._known) > _MOST_KNOWN:
+                del self._known[next(iter(self._known))]
+            return self._known[key]
 
     def _abstract(self, x: Any) -> jax.ShapeDtypeStruct:
         dtype = widen(np.empty(0, x.dtype)).dtype if self._wide and is_floating(x) else x.dtype

@@ -96,6 +96,7 @@ class TorchFunction(TorchArrays, Function):
         self._cleanup.callback(self._compilations.forget)
         return self
 
+    @on_one_thread()
     def unlike(self, first: Evaluation, others: Sequence[Evaluation]) -> list[Evaluation]:
         """With one wait for the device in all."""
         forms = {
