@@ -23,7 +23,7 @@ PAUSE = 0.2  # seconds between two looks at whether it is this process's turn
 
 
 class Stopwatch:
-    """Adds up the seconds that some functions take."""
+    """Adds up the seconds that some functions take. One that another of them calls counts once."""
 
     def __init__(self):
         self.seconds = 0.0
@@ -32,20 +32,33 @@ class Stopwatch:
         function = getattr(owner, name)
 
         def timed(*args, **kwargs):
-            start = time.monotonic()
+            start, before = time.monotonic(), self.seconds
             try:
                 return function(*args, **kwargs)
             finally:
-                self.seconds += time.monotonic() - start
+                self.seconds = before + time.monotonic() - start
 
         setattr(owner, name, timed)
 
 
+def time_in_tritons_tuner():
+    """With the compiling that it needs."""
+    from checks.frameworks.autotuner import Launch
+
+    stopwatch = Stopwatch()
+    stopwatch.watch(Launch, "as_tuned")
+    return stopwatch
+
+
 def time_in_tritons_compiler():
+    """And in its tuner."""
     from triton.compiler.compiler import CompiledKernel
     from triton.runtime.jit import JITFunction
 
-    stopwatch = Stopwatch()
+    from checks.frameworks.autotuner import Launch
+
+    stopwatch = time_in_tritons_tuner()
+    stopwatch.watch(Launch, "compile_ahead")
     stopwatch.watch(JITFunction, "_do_compile")
     stopwatch.watch(CompiledKernel, "_init_handles")  # it builds the launcher
     return stopwatch

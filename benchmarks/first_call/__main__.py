@@ -27,8 +27,7 @@ def launch(name, options, scratch, end):
     if limit <= 0:
         return 0.0, "not started"
     record = Path(scratch, name)
-    job = {"name": name, "effort": options.effort, "first_config": options.first_config}
-    job |= {"deadline": start + limit, "record": str(record)}
+    job = {"name": name, "effort": options.effort, "deadline": start + limit, "record": str(record)}
     command = [sys.executable, "-u", "-m", "benchmarks.first_call.subject", json.dumps(job)]
     with (options.out / f"{name}.txt").open("w") as log:
         try:
@@ -48,7 +47,6 @@ def main():
     parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="the limit for each kernel")
     parser.add_argument("--deadline", type=float, default=math.inf, metavar="SECONDS", help="the limit for all")
     parser.add_argument("--out", type=Path, default=Path("build/first_call"), metavar="FOLDER")
-    parser.add_argument("--first-config", action="store_true", help="keep Triton from trying every config")
     parser.add_argument("--effort", choices=["quick", "default", "thorough"], default="default")
     parser.add_argument("--draw", choices=DRAWS, help="only the kernels of these libraries")
     parser.add_argument("--against-ops", action="store_true", help="other kernels, with refops' ops as references")

@@ -13,14 +13,11 @@ from benchmarks import sharing
 WARNING_SECONDS = 3  # how long before it is killed the process prints where it is
 
 
-def outcome_of(call, first_config, **options):
+def outcome_of(call, **options):
     import torch
 
     import checks
-    from benchmarks.shipped.wrappers import keep_first_config
 
-    if first_config:
-        keep_first_config()
     compiling, waiting = sharing.time_in_tritons_compiler(), sharing.take_turns_at_the_giant_case()
     seconds = []
 
@@ -38,17 +35,19 @@ def outcome_of(call, first_config, **options):
     if "Interrupted" in str(report):
         verdict = f"INTERRUPTED, {verdict}"
     lines = [line.partition(": ")[2] for line in str(report).splitlines() if line.startswith("To paste")]
-    return " | ".join([verdict, *lines, f"{sum(seconds):.0f} s besides {compiling.seconds:.0f} s in Triton's compiler"])
+    return " | ".join(
+        [verdict, *lines, f"{sum(seconds):.0f} s besides {compiling.seconds:.0f} s of compiling and tuning"]
+    )
 
 
-def run(name, effort, first_config, deadline, record):
+def run(name, effort, deadline, record):
     faulthandler.enable()
     faulthandler.dump_traceback_later(max(deadline - time.time() - WARNING_SECONDS, 1))
     sharing.interrupt_after(deadline - time.time() - sharing.GRACE)
     try:
         from benchmarks.first_call.calls import AGAINST_OPS, CALLS
 
-        outcome = outcome_of((CALLS | AGAINST_OPS)[name], first_config, effort=effort)
+        outcome = outcome_of((CALLS | AGAINST_OPS)[name], effort=effort)
     except Exception as error:
         traceback.print_exc()
         outcome = f"raised {type(error).__name__}: " + str(error).strip().partition("\n")[0]

@@ -12,7 +12,6 @@ import torch
 import checks
 from benchmarks import sharing
 from benchmarks.real_faults.calls import FIXES
-from benchmarks.shipped.wrappers import keep_first_config
 
 LOOSE = {"rtol": 1e-2, "atol": 1e-2}
 
@@ -48,7 +47,6 @@ def usual_test(kernel, reference, *examples):
 
 def run(name, record, skip, with_the_peer, seconds):
     sharing.interrupt_after(seconds - sharing.GRACE)
-    keep_first_config()
     compiling, waiting = sharing.time_in_tritons_compiler(), sharing.take_turns_at_the_giant_case()
     found = json.loads(Path(record).read_text()) if Path(record).exists() else {}
 

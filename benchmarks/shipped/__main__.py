@@ -27,7 +27,7 @@ def launch(mode, name, options, known=()):
     """Run one subject in its own process. Returns its record, where "ok" is None if it did not finish, and its text."""
     stored, log = (options.scratch / f"{name}.{mode}.{suffix}" for suffix in ("json", "txt"))
     job = {"mode": mode, "name": name, "scratch": str(options.scratch), "record": str(stored), "known": list(known)}
-    job |= {"device": options.device, "autotune": options.autotune, "deadline": time.time() + options.seconds}
+    job |= {"device": options.device, "deadline": time.time() + options.seconds}
     env = {"TRITON_CACHE_DIR": str(Path(tempfile.gettempdir(), "refops-triton")), **os.environ}
     env |= {"JAX_COMPILATION_CACHE_DIR": str(Path(tempfile.gettempdir(), "refops-xla"))}  # subjects share references
     env |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -137,7 +137,6 @@ def main():
     parser.add_argument("--seconds", type=float, default=300, help="the limit for each subject")
     parser.add_argument("--out", type=Path, default=Path("build/shipped"), metavar="DIR")
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu", help="on the CPU, Pallas is interpreted")
-    parser.add_argument("--autotune", action="store_true", help="let Triton try every config, not only the first")
     options = parser.parse_intermixed_args()
 
     table, run = (KERNELS, sound) if options.mode == "sound" else (FAULTS, planted)

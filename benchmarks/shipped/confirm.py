@@ -212,7 +212,6 @@ def main(names):
     if unknown := set(names) - set(PARTS):
         sys.exit(f"No such part: {', '.join(sorted(unknown))}. Choose from {', '.join(PARTS)}.")
     torch.manual_seed(0)
-    wrappers.keep_first_config()
     for name, part in PARTS.items():
         if name in names or not names:
             try:

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import checks
-from benchmarks.shipped import damage, inputs, planting, wrappers
+from benchmarks.shipped import damage, inputs, planting
 from benchmarks.shipped.faults import FAULTS
 from benchmarks.shipped.kernels import KERNELS
 from checks.kernels.runner import Runner
@@ -51,15 +51,13 @@ def _verify(kernel, function, device):
     return {"ok": report.ok, "checks": len(report.results), "failing": failing}
 
 
-def run(mode, name, device, autotune, deadline, scratch, record, known):
+def run(mode, name, device, deadline, scratch, record, known):
     """Mode "sound" verifies a kernel, "outputs" stores its training outputs, and "planted" needs those for a fault."""
     faulthandler.enable()
     faulthandler.dump_traceback_later(max(deadline - time.time() - 2, 1))  # shows where the time ran out
     fault = FAULTS[name] if mode == "planted" else None
     kernel_name = fault.kernel if fault else name
     kernel, stored = KERNELS[kernel_name], Path(scratch, f"{kernel_name}.pickle")
-    if not autotune and kernel_name.startswith(("fla", "liger")):
-        wrappers.keep_first_config()
     if fault:
         planting.plant(fault, Path(scratch))
         _stop_at_a_new_failure(known)

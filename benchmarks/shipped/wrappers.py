@@ -1,6 +1,5 @@
 """Each function imports one library's kernel, and returns it as a function of arrays only."""
 
-import contextlib
 import math
 
 import jax
@@ -9,28 +8,6 @@ import jax.numpy as jnp
 GROUPS = 4  # of a group norm
 GATE_SCALE = 1 / 16  # as in GLA: without it, a state is forgotten within a few steps
 LOG_DECAY = -1 / 32  # of each step, where there is no gate
-
-
-def keep_first_config():
-    """Make each Triton autotuner, fla's subclass too, use the first of its configs that fits the GPU."""
-    from triton.runtime.autotuner import Autotuner
-    from triton.runtime.errors import OutOfResources
-
-    build, run = Autotuner.__init__, Autotuner.run
-
-    def build_with_first(self, *args, **kwargs):
-        build(self, *args, **kwargs)
-        self.all_configs, self.configs = self.configs, self.configs[:1]
-
-    def run_with_first(self, *args, **kwargs):
-        for config in self.all_configs[:-1]:
-            self.configs = [config]
-            with contextlib.suppress(OutOfResources):
-                return run(self, *args, **kwargs)
-        self.configs = self.all_configs[-1:]
-        return run(self, *args, **kwargs)
-
-    Autotuner.__init__, Autotuner.run = build_with_first, run_with_first
 
 
 def _sparing_cotangent(result):

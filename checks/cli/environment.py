@@ -11,7 +11,7 @@ from checks.core.devices import cpu_description, is_gpu
 from checks.frameworks.function import Function
 
 _RECORDED = """subject reference examples problem writes sizes op device dtype case skip params shapes precision order
-    effort thorough sweep outputs"""
+    effort configs thorough sweep outputs"""
 
 
 def settings(options: Options) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 from absl import flags
 
 import refops
-from checks.cli.values import read_params, read_shapes, read_shard, read_sizes, read_words, read_writes
-from checks.core.arguments import checked_order, checked_seed, deadline_after, find_op, parse_effort
+from checks.cli.values import read_configs, read_params, read_shapes, read_shard, read_sizes, read_words, read_writes
+from checks.core.arguments import checked_order, checked_seed, deadline_after, find_op, parse_configs, parse_effort
 from checks.core.case import parse_cases
 from checks.core.devices import parse_device
 from checks.core.errors import UsageError
@@ -52,6 +52,7 @@ def _flags() -> flags.FlagValues:
         "shapes": 'The only shapes to use, such as "(4, 128)" or "[(4, 128), (128,)]".',
         "precision": "tf32, float16, bfloat16, fast_accum or a relative error, if the subject is meant to have it.",
         "effort": "quick for three shapes, default for about ten, thorough for every case by itself.",
+        "configs": "all for each configuration of Triton's tuner, or pins such as \"{'my_kernel': 'BLOCK=128'}\".",
         "known": "A TOML file of known findings, which do not count as failures.",
         "baseline": "An earlier JSON report. Only what is new, worse or no longer checked since then fails.",
         "shard": "i/n: run the i-th of n parts of the work, counting from 1.",
@@ -115,6 +116,7 @@ class Options:
     shard: tuple[int, int]
     writes: tuple[str | int, ...]
     sizes: Any
+    configs: Any
 
 
 def _subject(values: flags.FlagValues) -> tuple[str | None, str | None]:
@@ -185,6 +187,8 @@ def checked(values: flags.FlagValues) -> Options:
         raise UsageError("Give only one of --merge, --export, --judge and --sweep. --judge and --outputs go together.")
     _require_a_whole_request(values)
     kernel, framework = _subject(values)
+    if values.configs is not None and (modes or kernel is None):
+        raise UsageError("--configs is for a run of your own kernel, without --merge, --export, --judge or --sweep.")
     usual_order = 2 if values.thorough else 1
     return Options(
         flags=values,
@@ -205,4 +209,5 @@ def checked(values: flags.FlagValues) -> Options:
         shard=read_shard(values.shard or "1/1"),
         writes=read_writes(values.writes),
         sizes=None if values.sizes is None else read_sizes(values.sizes),
+        configs=None if values.configs is None else parse_configs(read_configs(values.configs)),
     )

@@ -67,6 +67,7 @@ def _job(options: Options, framework: str, dtype: str | None, **fields: Any) -> 
         brief=brief,
         writes=options.writes,
         sizes=options.sizes,
+        configs=options.configs,
         **fields,
     )
 

@@ -40,6 +40,16 @@ def read_sizes(text: str) -> dict[str, Any]:
         raise UsageError(f'Cannot read --sizes {text!r}. Write it like "{example}".') from None
 
 
+def read_configs(text: str) -> Any:
+    """A word stays as it is."""
+    text = text.strip().removeprefix("configs=")
+    try:
+        return ast.literal_eval(text) if text.startswith("{") else text
+    except _UNREADABLE:
+        example = "{'my_kernel': 'BLOCK=128, num_warps=4'}"
+        raise UsageError(f'Cannot read --configs {text!r}. Give all, or write it like "{example}".') from None
+
+
 def read_writes(given: Sequence[str]) -> tuple[str | int, ...]:
     """Also as the list that a report prints."""
     words = [

@@ -3,7 +3,7 @@
 import math
 import numbers
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from checks.core.errors import UsageError, unknown
 from checks.core.formats import is_floating
 from checks.core.words import QUANTITIES_OF_ORDER, Effort
 from refops.toolkit import is_array
+
+ALL_CONFIGS = "all"
 
 
 def several(given: Any, name: str) -> list[Any]:
@@ -37,10 +39,17 @@ def parse_effort(given: Any) -> Effort:
     return Effort(str(given).strip().lower())
 
 
-def parse_configs(given: Any) -> str | None:
-    if given not in (None, "all"):
-        raise UsageError(f'`configs` is "all", or None for the usual choice, not {given!r}.')
-    return given
+def parse_configs(given: Any) -> str | dict[str, str] | None:
+    """None, "all", or the settings that are pinned for each tuned kernel."""
+    if given is None:
+        return None
+    if isinstance(given, str) and given.strip().lower() == ALL_CONFIGS:
+        return ALL_CONFIGS
+    pins = dict(given) if isinstance(given, Mapping) else {}
+    if pins and all(isinstance(name, str) and isinstance(text, str) and "=" in text for name, text in pins.items()):
+        return pins
+    example = '{"my_kernel": "BLOCK=128, num_warps=4"}'
+    raise UsageError(f'`configs` is "all", or pins tuned kernels by their names, as {example} does. Not {given!r}.')
 
 
 def checked_seed(seed: int) -> int:

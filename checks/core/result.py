@@ -18,6 +18,7 @@ REMARK = "remark"  # the symptom of a row that is no check, and only says someth
 FATAL = "fatal"  # the symptom of an error that killed the device, which is never folded into a milder one
 ABANDONED = "abandoned"  # the symptom of the cases that were left after too many crashes
 UNJUDGED = "unjudged"  # the symptom of something that was due and could not be judged. The run is then not ok.
+WHILE_TUNING = "while tuning"  # the symptom of a fault that only the call shows in which Triton's tuner chooses
 NO_LONGER_MADE = "no longer made"  # the symptom of a check that passed in the baseline
 _MOST_ALSO = 4  # further checks that a printed finding names
 
@@ -66,6 +67,8 @@ class Result:
     accuracy: Mapping[str, float] = dataclasses.field(default_factory=dict)  # this check's share of `Report.accuracy`
     fixed: tuple[str, ...] = ()  # the arguments and dimensions that its case has left as the examples have them
     skipped: tuple[str, ...] = ()  # of a fault: the cases that the user has left out of its run
+    configs: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of each tuned Triton kernel that it launched
+    blamed: str = ""  # of a fault: the one of these kernels with another configuration that does not show it
 
     def __post_init__(self) -> None:
         if not self.reach and (self._is_fault or self.verdict == Verdict.NOTE):
@@ -97,11 +100,17 @@ class Result:
         )
 
     @property
+    def _blamed_config(self) -> str:
+        return f"{self.blamed} with {self.configs.get(self.blamed)}" if self.blamed else ""
+
+    @property
     def _details(self) -> list[str]:
         also = ", ".join(self.also[:_MOST_ALSO])
         if len(self.also) > _MOST_ALSO:
             also += f" and {len(self.also) - _MOST_ALSO} more"
-        labelled = {"Likely cause": self.cause, "Also in": also, "Known": self.known, "Reproduce": self.reproduce}
+        configs = self._blamed_config or "; ".join(f"{name} with {label}" for name, label in self.configs.items())
+        labelled = {"Faulty configuration" if self.blamed else "Configuration": configs, "Likely cause": self.cause}
+        labelled |= {"Also in": also, "Known": self.known, "Reproduce": self.reproduce}
         opening = f"Case {self.case}: {self.message}" if self.case and self.message else self.message
         return [*opening.splitlines(), *self.evidence, *(f"{name}: {text}" for name, text in labelled.items() if text)]
 
@@ -135,6 +144,7 @@ class Observation:
     allowances: tuple[str, ...] = ()
     reach: str = ""
     accuracy: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
+    configs: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
 
     @classmethod
     def unsupported(cls, message: str) -> "Observation":

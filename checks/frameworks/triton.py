@@ -30,10 +30,10 @@ def without_huge_blocks() -> contextlib.AbstractContextManager[None]:
     """Inside, such a kernel raises SlowToCompile where it would be launched."""
     if "triton" not in sys.modules:
         return contextlib.nullcontext()
-    return intercepted(sys.modules["triton"].JITFunction, "run", _launch)
+    return intercepted(sys.modules["triton"].JITFunction, "run", _launch, in_every_thread=True)
 
 
-def _launch(run: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+def _launch(run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     constants = [given.get(one.name) for one in kernel.params if one.is_constexpr]
     block = max((x for x in constants if type(x) is int and x.bit_count() == 1), default=0)

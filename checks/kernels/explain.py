@@ -11,7 +11,7 @@ from checks.cases.shrink import in_whole_blocks, shrink
 from checks.core.case import Case
 from checks.core.devices import is_gpu
 from checks.core.errors import OutsideDomain, Unsupported
-from checks.core.result import Observation
+from checks.core.result import WHILE_TUNING, Observation
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.backend import HOST
 from checks.judge.causes import likely_cause
@@ -28,6 +28,10 @@ _MENDED = 1 / 4  # of the error may be left when its cause has been taken away
 _ONE_ROUNDING = 1 / 2  # units, which are left in any case
 MOST_TURNS = 2**11  # of a loop in Python. With more, each further run of a failing case would take seconds.
 _MOST_TESTED = 3  # failures of one kind for which a cause is looked for, until one has been found
+_TIMING_ADDS_UP = (
+    "only the call in which Triton's tuner times its configurations is wrong. That call launches the kernel many "
+    "times, so name what the kernel adds to or overwrites in reset_to_zero or restore_value."
+)
 
 
 def attempt_at(subject: Subject, case: Case, quantity: Quantity) -> Attempt | None:
@@ -95,11 +99,13 @@ class Explainer:
         """A kind of failure that has been explained is left as it is."""
         expected = attempt.judgement.expected
         kind = _Kind(expected.quantity is Quantity.VALUE, attempt.judgement.worst, trigger_of(expected.case.name))
+        units = attempt.judgement.units if attempt.judgement.worst is Mark.INACCURATE else math.inf
+        trials = _Trials(subject, attempt.asked.case, expected.quantity, units)
+        if subject.tuning.turn.has_timed and trials.passes(trials.case):
+            return seen.but(cause=_TIMING_ADDS_UP, symptom=WHILE_TUNING)
         if kind in self._explained or self._tested.count(kind) >= _MOST_TESTED:
             return seen
         self._tested.append(kind)
-        units = attempt.judgement.units if attempt.judgement.worst is Mark.INACCURATE else math.inf
-        trials = _Trials(subject, attempt.asked.case, expected.quantity, units)
         is_slow = not expected.reference.is_traced and expected.survey.turns > MOST_TURNS
         if cause := likely_cause(attempt.judgement, trials if subject.can_run_again and not is_slow else None):
             self._explained.add(kind)

@@ -1,5 +1,6 @@
 """The command or call that reruns one case, and the results that carry it."""
 
+import dataclasses
 import functools
 import inspect
 import json
@@ -12,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from checks.core.result import Observation, Result
+from checks.core.result import WHILE_TUNING, Observation, Result
 from checks.core.words import Effort, Quantity, Verdict
 from checks.kernels.job import OWN, Job
 from checks.kernels.loading import address_of
@@ -29,17 +30,28 @@ def reported(job: Job, case: str, quantity: Quantity, device: str, seen: Observa
     return job.topic.result(case, quantity, device, seen, reproducer(job, case, seen.verdict is Verdict.NOTE))
 
 
-def reproducer(job: Job, case: str, strict: bool = False) -> str:
+def with_configs(job: Job, result: Result, configs: Mapping[str, str]) -> Result:
+    """It names the configurations of its tuned kernels, and its line pins them."""
+    if not configs:
+        return result
+    pins = None if result.symptom == WHILE_TUNING else configs  # with a pin there would be no tuning
+    line = result.reproduce and reproducer(job, result.case, result.verdict == Verdict.NOTE, pins)
+    return dataclasses.replace(result, configs=dict(configs), reproduce=line)
+
+
+def reproducer(job: Job, case: str, strict: bool = False, configs: Any = None) -> str:
+    """`configs` takes the place of the job's."""
+    configs = configs or job.configs
     if job.opening and job.opening[0] == "python":
-        return _further_command(job, case, strict)
+        return _further_command(job, case, strict, configs)
     if job.kernel is None:
         subject: str | None = job.framework
     else:
         subject = job.kernel if isinstance(job.kernel, str) else address_of(job.kernel)
     has_more = job.kwargs or job.opening or (job.binding and job.binding.call.canonical)
     if subject is None or job.examples or not job.truth.op or has_more:
-        return _call(job, case, strict)
-    return _command(job, subject, case, strict)
+        return _call(job, case, strict, configs)
+    return _command(job, subject, case, strict, configs)
 
 
 def _devices(job: Job) -> tuple[str, ...]:
@@ -47,7 +59,7 @@ def _devices(job: Job) -> tuple[str, ...]:
     return job.devices[:1] if job.sweep else job.devices
 
 
-def _command(job: Job, subject: str, case: str, strict: bool) -> str:
+def _command(job: Job, subject: str, case: str, strict: bool, configs: Any) -> str:
     params = ", ".join(f"{name}={_literal(value, 'inf')}" for name, value in job.truth.params.items())
     if not params and job.kernel is None and job.truth.op and declaration_of(job.truth.op).variants[0]:
         params = "{}"  # or the command would take the op's most usual parameters
@@ -60,18 +72,20 @@ def _command(job: Job, subject: str, case: str, strict: bool) -> str:
         "dtype": job.dtype,
         "shapes": None if job.shapes is None else json.dumps(_plain(job.shapes)),
     }
-    return _with_flags(["python", "-m", "checks.run"], flags, job, case, strict)
+    return _with_flags(["python", "-m", "checks.run"], flags, job, case, strict, configs)
 
 
-def _further_command(job: Job, case: str, strict: bool) -> str:
+def _further_command(job: Job, case: str, strict: bool, configs: Any) -> str:
     """Its opening names the files or functions."""
     flags = {"device": ",".join(job.devices), "dtype": job.dtype}
     if not job.is_a_solution:
         flags["shapes"] = None if job.shapes is None else json.dumps(_plain(job.shapes))
-    return _with_flags(job.opening, flags, job, case, strict)
+    return _with_flags(job.opening, flags, job, case, strict, configs)
 
 
-def _with_flags(opening: Sequence[str], flags: Mapping[str, Any], job: Job, case: str, strict: bool) -> str:
+def _with_flags(
+    opening: Sequence[str], flags: Mapping[str, Any], job: Job, case: str, strict: bool, configs: Any
+) -> str:
     flags = {
         **flags,
         "writes": ",".join(map(str, job.writes)) or None,
@@ -80,6 +94,7 @@ def _with_flags(opening: Sequence[str], flags: Mapping[str, Any], job: Job, case
         "order": None if job.order == 1 else job.order,
         "seed": job.seed or None,
         "effort": None if job.effort is Effort.DEFAULT else job.effort.value,
+        "configs": json.dumps(configs) if isinstance(configs, Mapping) else configs,
         "case": None if job.sweep else case or None,
     }
     words = [word for name, value in flags.items() if value is not None for word in (f"--{name}", str(value))]
@@ -94,7 +109,7 @@ def _sizes(sizes: Mapping[str, Any]) -> str:
     return "{" + ", ".join(listed) + "}"
 
 
-def _call(job: Job, case: str, strict: bool) -> str:
+def _call(job: Job, case: str, strict: bool, configs: Any) -> str:
     devices = _devices(job)
     keywords: dict[str, Any] = {"framework": job.framework, "device": devices[0] if len(devices) == 1 else devices}
     keywords |= {"dtype": job.dtype} if job.sweep else {"dtypes": job.dtype and [job.dtype]}
@@ -106,6 +121,7 @@ def _call(job: Job, case: str, strict: bool) -> str:
         "order": None if job.order == 1 else job.order,
         "seed": job.seed or None,
         "effort": None if job.effort is Effort.DEFAULT else job.effort.value,
+        "configs": configs,
         "cases": None if job.sweep else [case],
         "strict": strict or None,
     }

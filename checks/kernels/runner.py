@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 
 from checks.cases.plan import Entry
+from checks.core.arguments import ALL_CONFIGS
 from checks.core.case import EXAMPLE, LAST_ROWS, PLAIN, Case, families_of
 from checks.core.errors import OutsideDomain, Unsupported, UsageError, first_line, loses_the_device
 from checks.core.result import FATAL, OUTSIDE, OVERRUN, REFUSED, TOO_LARGE, Observation, Result, between
@@ -25,9 +26,11 @@ from checks.kernels.explain import MOST_TURNS
 from checks.kernels.job import Job
 from checks.kernels.owed import Owed
 from checks.kernels.placement import backend_of, has_rows_to_judge, is_short_of_memory, rehearse, why_not_giant
-from checks.kernels.reproduce import reported
+from checks.kernels.reproduce import reported, with_configs
 from checks.kernels.subject import Announce
+from checks.kernels.tuning import Tuning, Turn, each_configuration
 from checks.report.findings import OF_THE_NUMBERS, is_alike, is_news
+from checks.report.report import is_a_check
 
 Progress = Callable[[int, int, str], None]  # gets the cases done, their total and the name of the next
 # Elements, about a GiB. A kernel may leave the arrays of the case before in cycles, to lie beside these.
@@ -45,6 +48,8 @@ class Runner:
         self._successor: Runner | None = None  # it runs the other cases, if the plain one needs a contract
         self._device = job.devices[0]
         self._faults: list[Result] = []  # so far
+        self._tuning, self._turns = Tuning(job), dict[str, Turn]()  # by the names of the cases
+        self._done: Sequence[str] = ()
 
     @property
     def has_lost_a_device(self) -> bool:
@@ -52,13 +57,15 @@ class Runner:
 
     def results(self, done: Sequence[str] = ()) -> Iterator[Result]:
         """`done` names cases that have been run already. It ends early if the kernel kills its device."""
-        job, checker = self.job, self.checker
+        job, checker, self._done = self.job, self.checker, done
         with contextlib.ExitStack() as stack:
             try:
                 checker.start(stack)
             except Unsupported as error:
                 yield self._row(Observation.unsupported(f"{error}."))
                 return
+            for subject in checker.subjects.values():
+                subject.tuning = self._tuning
             self._adviser = Adviser(checker.subjects[self._device])
             waiting = (entry for entry in self.suite.planned(job.only, job.skip) if entry.name not in done)
             first = next(waiting, None)
@@ -68,6 +75,7 @@ class Runner:
             if first.name == EXAMPLE:  # before the other shapes are even chosen
                 self._rehearse([first])
                 yield from self._checked(first)
+                yield from self._with_each_configuration(first)
             rest = list(waiting if first.name == EXAMPLE else itertools.chain([first], waiting))
             yield from self._each(rest, stack, has_a_verdict=first.name == EXAMPLE or bool(done))
             yield from (self._row(Observation.remark(remark)) for remark in self._adviser.remarks())
@@ -76,6 +84,8 @@ class Runner:
         yield from checker.left_unjudged()
         if self._successor:
             yield from self._successor.results([*done, EXAMPLE])
+        if not done and not self.has_lost_a_device:  # after a crash, its counts would be those of the last worker
+            yield from map(self._row, self._tuning.scope())
 
     def _row(self, seen: Observation, case: str = "") -> Result:
         return reported(self.job, case, Quantity.VALUE, self._device, seen)
@@ -100,6 +110,7 @@ class Runner:
                 gc.collect()
             yield from self._checked(entry)
             self._adviser.look_for_a_contract()
+            yield from self._with_each_configuration(entry)
             if entry.name == PLAIN and self._hands_over():
                 return
         if spared:
@@ -117,6 +128,7 @@ class Runner:
         )
         if is_spoilt and (job := self._adviser.with_the_precision_declared() or self._adviser.with_the_line_pasted()):
             self._successor = Runner(job, self._announce, self._progress)
+            self._successor._tuning = self._tuning
         return self._successor is not None
 
     def _is_pointless(self, entry: Entry, quantity: Quantity) -> bool:
@@ -141,8 +153,11 @@ class Runner:
         return cost is not None and cost.turns > MOST_TURNS
 
     def _prepare_for(self, entries: Sequence[Entry], stack: contextlib.ExitStack) -> Iterator[Result]:
-        if any(self._backend_for(entry) is HOST for entry in entries) and (gap := self.checker.invite_the_cpu(stack)):
-            yield reported(self.job, "", Quantity.VALUE, between("cpu", self._device), gap)
+        if any(self._backend_for(entry) is HOST for entry in entries):
+            with self._tuning.aside(self.suite.plan.bases[0]), self._tuning.taken_over():
+                gap = self.checker.invite_the_cpu(stack)
+            if gap:
+                yield reported(self.job, "", Quantity.VALUE, between("cpu", self._device), gap)
         self._rehearse(entries)
 
     def _rehearse(self, entries: Sequence[Entry]) -> None:
@@ -211,11 +226,42 @@ class Runner:
         return result.symptom in (REFUSED, OUTSIDE, TOO_LARGE) or (is_blunt and not is_about_a_size)
 
     def _whole(self, entry: Entry, explains: bool) -> Iterator[Result]:
-        for result in self._whatever_happens(entry, explains):
+        turn = self._turns[entry.name] = Turn()
+        for result in self._in_its_turn(entry, turn, explains):
             self._adviser.note(result)
             if result._is_fault:
                 self._faults.append(result)
+            yield result
+
+    def _in_its_turn(self, entry: Entry, turn: Turn, explains: bool) -> Iterator[Result]:
+        self._tuning.turn = turn
+        for result in self._whatever_happens(entry, explains):
+            if result.case:
+                result = with_configs(self.job, result, result.configs or turn.launched)
+            if is_a_check(result):
+                self._tuning.note_judged(result.configs)
             yield self._with_its_scope(entry, result)
+
+    def _with_each_configuration(self, entry: Entry) -> Iterator[Result]:
+        """The examples and the ragged shape get them, as does the first case that launches a tuned kernel."""
+        job, usual, varied = self.job, self._turns[entry.name], self._tuning.varied
+        if job.configs != ALL_CONFIGS:
+            return
+        names = [name for name in usual.launched if name not in varied or entry.name == _RAGGED or job.only]
+        varied.update(names)
+
+        def check(turn: Turn) -> Iterator[Result]:
+            # What a worker has announced is `done` for the next one, which so learns what configuration killed it.
+            marks = [f"{turn.varied} with {turn.forced[turn.varied]} {word} " for word in ("begins", "ends")]
+            begun, ended = (sum(name.startswith(mark) for name in self._done) for mark in marks)
+            if begun > ended or self.has_lost_a_device or time.time() > job.deadline:
+                return
+            self._announce(marks[0] + entry.name, Quantity.VALUE, self._device)
+            yield from self._in_its_turn(entry, turn, explains=True)
+            if not self.has_lost_a_device:
+                self._announce(marks[1] + entry.name, Quantity.VALUE, self._device)
+
+        yield from each_configuration(usual, [r for r in self._faults if r.case == entry.name], names, check)
 
     def _with_its_scope(self, entry: Entry, result: Result) -> Result:
         """For a user's own kernel: what the case has left as it is in the examples, and what the user has skipped."""
@@ -244,7 +290,9 @@ class Runner:
             if subject.fatal:  # it came of trying the shape
                 yield self._row(subject.fatal[1].but(sizes=self._sizes_of(entry)), entry.name)
             elif case := self.suite.case(fitted):
-                yield from self.checker.check(case, explains, not self._is_pointless(entry, Quantity.GRAD))
+                turn = self._tuning.turn
+                turn.shapes, is_spared = fitted.shapes, not turn.varied and self._is_pointless(entry, Quantity.GRAD)
+                yield from self.checker.check(case, explains, not is_spared)
         except OutsideDomain as error:
             seen = Observation.unsupported(str(error)).but(symptom=OUTSIDE)
             if self.checker.owed:

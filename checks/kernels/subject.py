@@ -37,6 +37,7 @@ from checks.kernels.fitting import Fitter
 from checks.kernels.job import Job
 from checks.kernels.placement import backend_of, prepared
 from checks.kernels.refusal import is_refusal, says_no_derivative
+from checks.kernels.tuning import Tuning
 from checks.truth.expected import Expected
 
 Announce = Callable[..., None]  # gets the case, the quantity, the device and the shapes, before the kernel runs
@@ -72,6 +73,10 @@ class _Ran(NamedTuple):
     detached: Sequence[int]  # the values that have no gradient
 
 
+def _shapes_of(case: Case) -> Shapes:
+    return tuple(x.shape for x in case.arrays)
+
+
 def shapes_line(names: Sequence[str], shapes: Shapes) -> str:
     return "   ".join(f"{name}: shape {shape}" for name, shape in zip(names, shapes, strict=True))
 
@@ -86,6 +91,7 @@ class Subject:
         self.job, self.function, self.device, self._announce = job, function, function.device, announce
         self.fatal: tuple[Quantity, Observation] | None = None  # the error after which its device is of no more use
         self.control, self.fitter = Control(job, self.device), Fitter(job.suite, self._complaint)
+        self.tuning = Tuning(job)  # a run gives all its subjects the same
         self.lacks_derivatives = False  # a wrong one has turned out to come of a kernel that has only a forward pass
         self.anchor = PLAIN  # the case that second looks are taken at
         self._anchors: dict[tuple[str, Quantity, Mode | None], _Ran | _Raised] = {}
@@ -115,7 +121,8 @@ class Subject:
         try:
             if not all(map(is_floating, case.arrays)):  # an index that the reference refuses could kill the device
                 require_inside(prepared(self.job, case, backend_of(self.job, case, self.device)))
-            found = self._try(self._placed(case), Quantity.VALUE, None)
+            with self.tuning.aside(entry.shapes) as turn:
+                found = self._try(self._placed(case), Quantity.VALUE, None)
         except OutsideDomain as error:
             return Observation.unsupported(str(error)).but(symptom=OUTSIDE)
         except TooLarge:  # the case itself will say so
@@ -126,7 +133,8 @@ class Subject:
             seen = Observation.unsupported(first_line(found.error)[:_LONGEST_REASON]).but(symptom=REFUSED)
         else:
             seen = self._error(found.error, case)
-        return seen.but(sizes=self.job.suite.spec.sizes_or_axes(self.function.call.names, case.arrays))
+        sizes = self.job.suite.spec.sizes_or_axes(self.function.call.names, case.arrays)
+        return seen.but(sizes=sizes, configs=turn.launched)
 
     def _placed(self, case: Case) -> Case:
         backend = backend_of(self.job, case, self.device)
@@ -154,10 +162,14 @@ class Subject:
         )
 
     def _call(self, case: Case, quantity: Quantity, action: Callable[[], Found]) -> Found | _Raised:
-        self._announce(case.name, quantity, self.device, tuple(x.shape for x in case.arrays))
+        announce = functools.partial(self._announce, case.name, quantity, self.device, _shapes_of(case))
+        announce()
         is_chosen_by_refops = "huge" in case.families and not self.job.only and self.job.effort is not Effort.THOROUGH
         try:
-            with without_huge_blocks() if is_chosen_by_refops else contextlib.nullcontext():
+            with (
+                self.tuning.taken_over(announce),
+                without_huge_blocks() if is_chosen_by_refops else contextlib.nullcontext(),
+            ):
                 return action()
         except UsageError:
             raise
@@ -180,7 +192,8 @@ class Subject:
         key = name or self.anchor, quantity, mode
         if key not in self._anchors:
             case = at_hand if at_hand and self._is_the_anchor(at_hand) else self._placed(self._block(key[0]))
-            self._remember(case, quantity, mode, self._try(case, quantity, mode))
+            with self.tuning.aside(_shapes_of(case)):
+                self._remember(case, quantity, mode, self._try(case, quantity, mode))
         return self._anchors[key]
 
     def _remember(self, case: Case, quantity: Quantity, mode: Mode | None, found: Outcome | _Raised) -> None:
@@ -209,7 +222,8 @@ class Subject:
         if self.job.wants_a_gradient or self.job.kernel is None or self.job.is_a_solution:
             return False
         case = self._placed(self._block(self.anchor))
-        return self._call(case, Quantity.GRAD, lambda: self.function.has_only_a_forward_pass(case.arrays)) is True
+        with self.tuning.aside(_shapes_of(case)):
+            return self._call(case, Quantity.GRAD, lambda: self.function.has_only_a_forward_pass(case.arrays)) is True
 
     def attempt(self, case: Case, quantity: Quantity, action: Callable[[], Found]) -> Found | Observation:
         """What an action that calls the kernel returns, or why it returns nothing."""
@@ -240,7 +254,9 @@ class Subject:
             return self.function.has_inference_mode
         if self.job.kernel is None or not self.function.can_be_poisoned:
             return False
-        if expected.backend is not HOST and expected.case.name not in (PLAIN, EXAMPLE):
+        # What a configuration leaves unwritten may still hold the right numbers of the one before it.
+        has_each_config = self.job.configs and "ragged" in expected.case.families
+        if expected.backend is not HOST and expected.case.name not in (PLAIN, EXAMPLE) and not has_each_config:
             return False
         plain = self._on_the_anchor(expected.quantity, mode, expected.case) if self.can_run_again else None
         return isinstance(plain, _Ran) and (plain.allocations > 0 or bool(expected.case.families & SIZE_FAMILIES))
@@ -280,7 +296,7 @@ class Subject:
 
     def _error(self, error: BaseException, case: Case) -> Observation:
         """It names the input itself, which may be one that the shrinker made."""
-        evidence = [shapes_line(self.function.call.names, tuple(x.shape for x in case.arrays))]
+        evidence = [shapes_line(self.function.call.names, _shapes_of(case))]
         symptom = type(error).__name__
         if loses_the_device(error):
             evidence.append(

@@ -49,10 +49,10 @@ def compare(report: Report, baseline: Report) -> Change:
     """A failure is old only if the same check failed in the same way, and it is fixed only if that check ran."""
     earlier = [r for r in baseline.results if r.symptom != NO_LONGER_MADE]
     failed = [r for r in earlier if report._fails(r)]
-    old = {(_check(r), r.verdict, r.kind, r.symptom): r for r in failed}
+    old = {(_check(r), r.verdict, r.kind, r._blamed_config, r.symptom): r for r in failed}
     results = []
     for r in report.results:
-        way = _check(r), r.verdict, r.kind
+        way = _check(r), r.verdict, r.kind, r._blamed_config
         before = old.get((*way, r.symptom)) or old.get((*way, ""))  # the first release stored few symptoms
         results.append(_beside(r, before) if before else r)
 

@@ -39,6 +39,12 @@ def is_alike(first: Result, second: Result) -> bool:
     return (_where(first), first.quantity) == (_where(second), second.quantity)
 
 
+def is_as_bad(first: Result, second: Result) -> bool:
+    """Whether two faults are alike, and the error of the second is not far larger."""
+    errors = (first.error, second.error) if first.error and second.error else (first.units, second.units)
+    return is_alike(first, second) and not errors[1] > _FAR_WORSE * errors[0] > 0
+
+
 def trigger_of(case: str) -> str:
     """What is unusual about a case. Faults that different things bring out are different faults."""
     families = families_of(case)
@@ -131,14 +137,26 @@ class _Roots:
         return root
 
 
+def _with_its_blame(result: Result, blamed: Sequence[Result]) -> Result:
+    """A configuration that is faulty at some size, or on plain input, is so in the other cases that have had it."""
+    for other in blamed if result._is_fault and not result.blamed else ():
+        has_it = result.configs.get(other.blamed) == other.configs.get(other.blamed) and _where(result) == _where(other)
+        if has_it and (other.case in (result.case, EXAMPLE, PLAIN) or _trigger(result) == _trigger(other) == "size"):
+            return dataclasses.replace(result, blamed=other.blamed)
+    return result
+
+
 def fold(results: Iterable[Result]) -> list[Result]:
     """Those that the examples show come first, and those at an edge last. A write may be meant, so it waits."""
     results = list(results)
-    roots = _Roots([r for r in results if r._is_fault])
+    blamed = [r for r in results if r.blamed]
+    results = [_with_its_blame(r, blamed) for r in results]
+    roots = _Roots([r for r in results if r._is_fault and not r.blamed])
     groups: dict[Any, list[Result]] = {}
     for result in results:
-        root = roots.of(result) if result._is_fault else result
-        groups.setdefault((root.subject, root.op, root.verdict, *_symptom(root)), []).append(result)
+        root = roots.of(result) if result._is_fault and not result.blamed else result
+        symptom = (root._blamed_config, _family(root)) if root.blamed else _symptom(root)
+        groups.setdefault((root.subject, root.op, root.verdict, *symptom), []).append(result)
     return sorted(map(_merged, groups.values()), key=lambda result: (_rank(result), result.kind == Kind.OVERWRITTEN))
 
 

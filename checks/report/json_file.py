@@ -29,6 +29,7 @@ _ITEMS: dict[str, Any] = {
     "skipped": str,
     "accuracy": (float, int),
     "sizes": int,
+    "configs": str,
     "facts": (int, bool),
 }
 _IN_JSON: dict[Any, Any] = {tuple: list, Mapping: dict, float: (float, int)}
