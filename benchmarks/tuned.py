@@ -105,7 +105,7 @@ def run(name, seconds):
         start = time.monotonic()
         report = checks.verify(*args, **options)
         spent["in all"], spent["tuning"] = time.monotonic() - start - waiting.seconds, tuning.seconds
-        spent["compiling"] = in_triton.seconds - tuning.seconds
+        spent["compiling"] = max(in_triton.seconds - tuning.seconds, 0)
         spent["besides"] = spent["in all"] - in_triton.seconds
         return report
 

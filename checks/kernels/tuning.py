@@ -18,10 +18,17 @@ from checks.frameworks.autotuner import Launch, label_of
 from checks.kernels.job import Job
 from checks.report.findings import is_as_bad
 
+# Configurations that a run lets its tuners time, at about half a second each with their compiling. The ten kernels of
+# one call of a library may list hundreds, which would take longer than all the checks.
+MOST_TIMED = 24
 _NO_TUNER = (
     'Not judged: `configs` is "all", but the kernel launched nothing through Triton\'s tuner. '
     "What torch.compile or Helion tunes is out of its reach. Leave the option out."
 )
+
+
+class _TooManyToTime(Exception):
+    """It stops a tuner before its first timing."""
 
 
 @dataclasses.dataclass
@@ -40,7 +47,7 @@ class Turn:
 
 
 class Tuning:
-    """The choices of one run. The examples' shape gets the tuner's own, and nothing is timed at any other."""
+    """The choices of one run. Only the examples' shape gets the tuner's own, so nothing is timed at any other."""
 
     def __init__(self, job: Job) -> None:
         self.turn = Turn()
@@ -55,6 +62,8 @@ class Tuning:
         self._allowed: dict[str, set[str]] = collections.defaultdict(set)  # at some shape
         self._judged: dict[str, set[str]] = collections.defaultdict(set)
         self._unfit: dict[str, dict[str, str]] = collections.defaultdict(dict)  # at some shape, with the reason
+        self._timed: dict[str, int] = {}  # how many configurations each kernel's tuner has had to choose from
+        self._untimed: dict[str, None] = {}  # the kernels that had too many
         self._keep_alive: Callable[[], None] | None = None  # it is set while the tuners are taken over
         if job.kernel is not None and job.framework == "torch" and any(map(is_gpu, job.devices)):
             autotuner.load_triton()
@@ -96,7 +105,8 @@ class Tuning:
             self._listed[name].update(launch.configs, allowed)
             self._allowed[name].update(allowed)
         if turn.shapes == self._examples and name not in self._usual[turn.shapes] and name not in self._pins:
-            return self._as_tuned(launch, name, allowed)
+            with contextlib.suppress(_TooManyToTime):
+                return self._as_tuned(launch, name, allowed)
         if name == turn.varied:  # the hook of one configuration could hide the fault of another
             self._compile_once(launch, name, [config for config in allowed.values() if not config.pre_hook])
         *others, last = self._in_order(launch, name, list(allowed))
@@ -142,7 +152,10 @@ class Tuning:
         latest: list[Any] = []  # the configuration that was launched last, which is the guilty one if that raises
 
         def before_timing(config: Any) -> None:
-            latest[:], self.turn.has_timed = [config], True
+            if name not in self._timed and sum(self._timed.values()) + len(allowed) > MOST_TIMED and not self._runs_all:
+                self._untimed[name] = None
+                raise _TooManyToTime
+            latest[:], self._timed[name], self.turn.has_timed = [config], len(allowed), True
             self._compile_once(launch, name, list(allowed.values()))
             if self._keep_alive:
                 self._keep_alive()
@@ -184,6 +197,11 @@ class Tuning:
         has_more = any(self._allowed[name] - self._judged[name] for name in self._listed)
         hint = ' configs="all" runs each one.' if has_more and not self._runs_all and not self._pins else ""
         yield Observation.remark(f"Configurations of Triton's tuner that ran: {counts}.{hint}")
+        if self._untimed:
+            yield Observation.remark(
+                f"Not checked: the tuner's own choice for {', '.join(self._untimed)}, with too many configurations to "
+                "time. A choice that it has made is used, so call the kernel on the examples first."
+            )
         for name, reasons in self._unfit.items():
             (label, reason), *others = reasons.items()
             more = f" and {len(others)} more" if others else ""

@@ -81,6 +81,21 @@ def test_the_tuner_is_left_as_it_was_and_a_choice_that_it_has_made_is_used(modul
     assert kernel.tuner.cache == {key: chosen} and kernel.tuner.best_config is chosen
 
 
+def test_a_run_times_only_so_many_configurations_and_says_so(module):
+    stages = [Doubling(name=name) for name in ("first", "second", "third")]
+
+    def kernel(x):
+        return functools.reduce(lambda y, stage: stage(y), stages, x) / 4
+
+    report = verify(kernel)
+    assert report.ok and [len(stage.timed) for stage in stages] == [12, 12, 0]
+    assert "Not checked: the tuner's own choice for third, with" in str(report)
+    assert "own choice" not in str(verify(kernel, configs="all")) and len(stages[2].timed) == 12
+    kernel(X)
+    report = verify(kernel)
+    assert report.results[0].configs["third"] == label(16, 2) and "own choice" not in str(report)
+
+
 def test_the_cache_on_disk_is_read_and_not_written(monkeypatch):
     monkeypatch.setitem(sys.modules, tuners.MODULE, tuners)
     kernel = Doubling()
