@@ -1,6 +1,8 @@
 """Helion's tuner with a gate as its accuracy check, so that no tolerance has to be chosen. It needs a GPU.
 
 python examples/helion_gate.py
+
+With PyTorch 2.11, install helion==1.4.0, since later releases need a newer PyTorch.
 """
 
 import helion
@@ -30,10 +32,10 @@ def main():
     kernel = helion.kernel(
         rms_norm,
         autotune_effort="quick",
-        autotune_budget_seconds=20,
+        autotune_max_generations=2,
         autotune_baseline_accuracy_check_fn=lambda actual, expected: gate.check(actual),
     )
-    print(kernel.autotune((x, weight), force=True))  # on the gate's own examples, since the check gets no inputs
+    print(kernel.autotune((x, weight)))  # on the gate's own examples, since the check gets no inputs
     y = kernel(x, weight)
     gate.check(y)
 

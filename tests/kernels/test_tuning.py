@@ -232,6 +232,13 @@ def test_a_pin_may_name_some_settings_and_a_wrong_one_never_passes(module):
     assert not report.ok and "The tuned kernels that were launched: double." in str(report)
 
 
+def test_a_gate_keeps_nothing_of_one_kernels_tuner_for_the_next(module):
+    gate = checks.prepare(twice, X, configs="all", **FEW)
+    assert blamed(gate(Doubling(off_in((8, 2))))) == [f"double with {label(8, 2)}"]
+    report = gate(Doubling())
+    assert report.ok and "12 of 12 for double" in str(report) and not gate(twice).ok
+
+
 def test_all_configurations_of_a_kernel_without_a_tuner_are_not_ok():
     report = verify(twice, configs="all")
     assert not report.ok and not report.failures and "launched nothing through Triton's tuner" in str(report)
