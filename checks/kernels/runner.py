@@ -48,7 +48,8 @@ class Runner:
         self._successor: Runner | None = None  # it runs the other cases, if the plain one needs a contract
         self._device = job.devices[0]
         self._faults: list[Result] = []  # so far
-        self._tuning, self._turns = Tuning(job), dict[str, Turn]()  # by the names of the cases
+        self._tuning = Tuning(job)
+        self._turns: dict[str, Turn] = {}  # the usual one of each case, by its name
         self._done: Sequence[str] = ()
 
     @property

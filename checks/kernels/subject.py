@@ -177,7 +177,7 @@ class Subject:
             if is_out_of_memory(error) and (case.families & _LARGE or self.job.is_a_solution):
                 raise TooLarge(first_line(error)) from None
             if loses_the_device(error):
-                self.fatal = quantity, self._error(error, case)
+                self.fatal = quantity, self._error(error, case).but(configs=dict(self.tuning.turn.launched))
             return _Raised(is_refusal(error, case), says_no_derivative(error), without_frames(error))
 
     def _try(self, case: Case, quantity: Quantity, mode: Mode | None) -> Outcome | _Raised:

@@ -138,6 +138,16 @@ def test_a_configuration_that_raises_while_it_is_timed_is_named(module):
     assert blamed(verify(kernel, configs="all")) == [f"double with {label(8, 4)}"]
 
 
+def test_a_configuration_that_kills_the_device_while_a_shape_is_tried_is_named(module):
+    def spoil(y, *config):
+        if y.shape[-1] > 99:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    kernel = Doubling(spoil)
+    (finding,) = verify(kernel).failures
+    assert finding.configs == {"double": label(*kernel.launches[-1][1:])} and "configs=" in finding.reproduce
+
+
 def test_a_backward_kernel_in_another_thread_is_reached_and_told_from_the_forward_one(module, torch):
     forward, backward = Doubling(off_in((16, 2)), "forward"), Doubling(off_in((8, 2)), "backward")
 
