@@ -32,7 +32,7 @@ def main():
     kernel = helion.kernel(
         rms_norm,
         autotune_effort="quick",
-        autotune_max_generations=2,
+        autotune_budget_seconds=20,
         autotune_baseline_accuracy_check_fn=lambda actual, expected: gate.check(actual),
     )
     print(kernel.autotune((x, weight)))  # on the gate's own examples, since the check gets no inputs
