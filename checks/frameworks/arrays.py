@@ -11,6 +11,7 @@ import numpy as np
 
 from checks.core.layouts import AnyLayout, Layout, Order, Storage, Strides, far_apart, lay_out
 from checks.frameworks.jax import devices
+from checks.frameworks.numbers import Numbers
 from refops.toolkit import to_numpy
 
 
@@ -85,6 +86,10 @@ class Arrays(abc.ABC):
 
     def has_same_bits(self, a: Any, b: Any) -> bool:
         return to_numpy(a).tobytes() == to_numpy(b).tobytes()
+
+    def as_rows(self, arrays: Sequence[Any]) -> tuple[Any, Any]:
+        """Array functions, and for these a table in float64 with each array as a row."""
+        return np, np.stack([Numbers().wide(to_numpy(x)).ravel() for x in arrays])
 
     def kept(self, y: Any) -> Any:
         """A result that no later call can write to."""

@@ -94,13 +94,17 @@ def _is_off(m: Marked) -> Any:
     return m.having(Mark.INACCURATE) | m.having(Mark.INVALID_SUBGRADIENT)
 
 
+def _norm(x: Any) -> float:
+    """Without BLAS, whose threads would spin."""
+    return float((abs(x) ** 2).sum()) ** 0.5
+
+
 def _is_all_noise(expected: Expected, index: int) -> bool:
     """Of a derivative: no element of the value can be judged, and most draws are hardly better than all zeros."""
     if expected.quantity is Quantity.VALUE or expected.is_assembled:
         return False
-    xp, value = expected.backend.xp, expected.value
-    misses = [float(xp.linalg.norm(expected.departures[index][draw].ravel())) for draw in range(DRAWS)]
-    if not np.median(misses) > xp.linalg.norm(expected.truth[index].ravel()) / 2:
+    value, misses = expected.value, [_norm(expected.departures[index][draw]) for draw in range(DRAWS)]
+    if not np.median(misses) > _norm(expected.truth[index]) / 2:
         return False
     return all(value.units(i).swamped.all() for i, y in enumerate(value.like) if is_floating(y))
 

@@ -19,6 +19,7 @@ from checks.truth.tolerance import Floor, Tolerance
 _MEASURED = (PLAIN, EXAMPLE, GIVEN)  # on these, the judge measures its own power even if every element is right
 _LARGE_SAMPLES = {"pooled", "powers"}  # and on these, where the statistics are sharpest
 _WORTH_FEWER_DRAWS = 2**15  # elements. With fewer, a walk takes as long for two draws as for all.
+_GLANCE = 2**11  # elements
 _POWER_TO_SPARE = 16  # times its tolerance by a few draws. All of them would still leave such an element sharp.
 Settings = tuple[Floor, Tolerance]
 
@@ -57,6 +58,15 @@ def marked_without_draws(
     return marked, is_settled
 
 
+def _begins_with_a_miss(tolerance: Tolerance, actual: Any, truth: np.ndarray) -> bool:
+    """Whether the first rows of a large result show already that it is not rounded only once."""
+    if truth.size < _WORTH_FEWER_DRAWS or not statistics.applies(tolerance, truth):
+        return False
+    actual, truth = (x.reshape(-1, truth.shape[-1])[: max(_GLANCE // truth.shape[-1], 1)] for x in (actual, truth))
+    error = abs(HOST.widen(actual) - truth)
+    return not statistics.is_nearest(tolerance, error, truth, tolerance.least_from_the_row(np, truth)).all()
+
+
 def _marked_with_few_draws(actual: Any, expected: Expected, index: int, where: Any) -> Marked | None:
     """None unless every element passes with their wobble, which more draws could only widen."""
     tolerance, truth = _tolerance(actual, expected, index), expected.truth[index]
@@ -89,9 +99,10 @@ def mark(actual: Any, expected: Expected, index: int, where: Any = True) -> Mark
     backend, tolerance, truth = expected.backend, _tolerance(actual, expected, index), expected.truth[index]
     if backend is HOST and not is_measured(expected):
         with backend.scope():
-            marked, is_settled = marked_without_draws(backend, tolerance, actual, truth, where)
-            if is_settled:
-                return marked
+            if not _begins_with_a_miss(tolerance, actual, truth):
+                marked, is_settled = marked_without_draws(backend, tolerance, actual, truth, where)
+                if is_settled:
+                    return marked
             if nearly := _marked_with_few_draws(actual, expected, index, where):
                 return nearly
     settings = expected.computation.floor, tolerance

@@ -171,6 +171,16 @@ def first(expected: Expected, even_of_a_mean: bool = False) -> Expected:
     return slicer.part(*slicer.spans()[0])
 
 
+def judged_together(expected: Expected) -> list[list[int]]:
+    """Its outputs: those that are judged slice by slice, and then any that are judged at the end."""
+    rows, outputs = _rows(expected), range(len(expected.like))
+    if rows is None:
+        return [list(outputs)]
+    axes = axes_of_outputs(rows, expected)
+    summed = [i for i in outputs if axes[i] is None and expected.case.name != LAST_ROWS]
+    return [group for group in ([i for i in outputs if axes[i] is not None], summed) if group]
+
+
 def joined(expected: Expected) -> Expected | None:
     """Its slices put together again, for a gate that judges many results by them. None unless the gate has room."""
     rows, size = _rows(expected), sum(math.prod(y.shape) for y in expected.like)

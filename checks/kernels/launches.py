@@ -2,25 +2,25 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 import time
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from checks.core.case import Case
-from checks.core.formats import is_floating
 from checks.core.result import Observation
 from checks.core.words import Quantity, Verdict
-from checks.frameworks.function import Evaluation, Outcome
+from checks.frameworks.function import Evaluation, Function, Outcome
 from checks.judge import chance
 from checks.judge.judgement import Judgement
 from checks.kernels.attempt import Attempt
 from checks.kernels.placement import backend_of, prepared
 from checks.kernels.subject import Subject
 from checks.truth.rows import cut, independent_rows
-from refops.toolkit import widen
 
 LAUNCHES = 2500  # a race on 1 launch in 500 escapes these less than 1 time in 100
 _BURST = 64  # launches between two looks at their results
@@ -38,18 +38,23 @@ class Launched(NamedTuple):
     differing: int
 
 
-def _distance(first: Outcome, second: Outcome) -> float:
-    """Relative to each element, and to the mean of its array."""
-    found = [0.0]
-    for a, b in zip([*first.values, *first.derivatives], [*second.values, *second.derivatives], strict=True):
-        if a is None or b is None or a.shape != b.shape:
-            found.append(0.0 if a is b else math.inf)
-        elif a.size:
-            x, y = (widen(own) if is_floating(own) else own.astype(float) for own in (a, b))
-            size = np.nan_to_num(np.abs(x), posinf=0)
-            apart = np.nan_to_num(np.abs(x - y) / (size + size.mean()), nan=math.inf)
-            found.append(float(np.where((x == y) | np.isnan(x) & np.isnan(y), 0, apart).max()))
-    return max(found)
+def _distances(function: Function, first: Evaluation, others: Sequence[Evaluation]) -> np.ndarray:
+    """Of each from the first, relative to each element and to the mean of its array."""
+    found = np.zeros(len(others))
+    for usual, *each in zip(*([*own.values, *own.derivatives] for own in (first, *others)), strict=True):
+        is_alike = np.array([_form(y) == _form(usual) for y in each])
+        found[~is_alike] = math.inf
+        if usual is not None and math.prod(usual.shape) and is_alike.any():
+            xp, rows = function.as_rows([usual, *itertools.compress(each, is_alike)])
+            x, y, size = rows[0], rows[1:], xp.nan_to_num(abs(rows[0]), posinf=0)
+            apart = xp.nan_to_num(abs(x - y) / (size + size.mean()), nan=math.inf)
+            farthest = xp.amax(xp.where((x == y) | xp.isnan(x) & xp.isnan(y), 0, apart), 1)
+            found[is_alike] = np.maximum(found[is_alike], farthest.tolist())
+    return found
+
+
+def _form(y: Any) -> Any:
+    return None if y is None else (tuple(y.shape), y.dtype)
 
 
 def launch(subject: Subject, case: Case, quantity: Quantity) -> Launched:
@@ -67,16 +72,17 @@ def launch(subject: Subject, case: Case, quantity: Quantity) -> Launched:
             return Evaluation(*([y if y is None else function.kept(y) for y in group] for group in found))
 
         first, count = once(), 1
-        oddest, usual = first, function.fetch(first)
-        elements = sum(y.size for y in (*usual.values, *usual.derivatives) if y is not None)
+        oddest = first
+        elements = sum(math.prod(y.shape) for y in (*first.values, *first.derivatives) if y is not None)
         longest = min(_BURST, max(_BURST_ELEMENTS // max(elements, 1), 1))
         while count < LAUNCHES and time.monotonic() < end:
             burst = [once() for _ in range(min(longest, count, LAUNCHES - count))]
             count += len(burst)
-            for other in function.unlike(first, burst):
-                differing += 1
-                if (distance := _distance(usual, function.fetch(other))) >= farthest:
-                    oddest, farthest = other, distance
+            if others := function.unlike(first, burst):
+                differing += len(others)
+                distances = _distances(function, first, others)
+                if distances.max() >= farthest:
+                    oddest, farthest = others[distances.argmax()], distances.max()
         found = function.fetch(oddest, like=case.arrays)
     return Launched(dataclasses.replace(found, derivatives=function.conjugated(found.derivatives)), count, differing)
 

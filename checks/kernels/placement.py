@@ -133,20 +133,22 @@ def rehearse(job: Job, case: Case, device: Device, rounded_once: Collection[Quan
             expected = slices.first(whole)
             if not job.truth.is_traced:
                 _with_shapes_for_a_truth(expected)
-            _rehearse_the_judge(expected, expected is not whole, quantity in rounded_once)
+            for outputs in slices.judged_together(whole):
+                actual = [y if i in outputs else None for i, y in enumerate(expected.like)]
+                _rehearse_the_judge(actual, expected, expected is not whole, quantity in rounded_once)
 
 
-def _rehearse_the_judge(expected: Expected, is_a_slice: bool, is_rounded_once: bool) -> None:
+def _rehearse_the_judge(actual: Sequence[Any], expected: Expected, is_a_slice: bool, is_rounded_once: bool) -> None:
     """Only the first slice is measured."""
     if is_measured(expected) or not (is_rounded_once and may_do_without_draws(expected)):
-        tally_all(expected.like, expected)
+        tally_all(actual, expected)
     if may_do_without_draws(expected) and (is_a_slice or not is_measured(expected)):
-        tally_all(expected.like, expected, with_draws=False)
+        tally_all(actual, expected, with_draws=False)
     if expected.quantity is Quantity.VALUE and not expected.spec.declared:
         leaves_the_numbers(expected)
     if expected.case.name in accuracy.CASES:
-        for index in [i for i, y in enumerate(expected.like) if is_floating(y)]:
-            accuracy.squares_of(expected.like[index], expected, index)
+        for index in [i for i, y in enumerate(actual) if y is not None and is_floating(y)]:
+            accuracy.squares_of(actual[index], expected, index)
 
 
 def is_short_of_memory(job: Job, shapes: Shapes, function: Function) -> bool:

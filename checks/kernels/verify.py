@@ -63,6 +63,8 @@ def verify(
       canonical: applied to both results before they are compared and differentiated, as to fix signs.
       isolate: run in a worker process, where a crash or a hang is an error. A number is the seconds for one call.
       budget: seconds after which no further case is begun. The examples are always judged.
+      configs: "all" runs every configuration of Triton's tuner, on the examples and on one ragged shape. A dict pins
+        some, as {"my_kernel": "BLOCK=128"} does. Default: the tuner's choice on the examples, and one at other shapes.
 
     After a KeyboardInterrupt, it returns the report so far, which is not ok.
     """

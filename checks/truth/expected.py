@@ -24,7 +24,7 @@ from checks.truth.variants import Variant
 _STACK_BUDGET = 2**24  # elements in the draws of one array; larger arrays take their draws a few at a time
 _ON_A_DEVICE = 2  # times as many, for a reference that is not traced
 _FEW_DRAWS = 2
-FIRST_DRAWS = 2
+_FIRST_DRAWS = 3  # of a sound float32 kernel's million elements, hardly one is further off than these allow
 _WORTH_A_THREAD = 2**15  # elements for each. With fewer, the time goes into Python, which runs one thread at a time.
 
 
@@ -130,6 +130,8 @@ class Expected:
 
     def kept(self, label: Hashable, make: Callable[[], Thing]) -> Thing:
         """It follows from the case and the computation alone, so a gate makes it once for all kernels."""
+        if self.is_assembled:
+            return make()
         return self.case.shelf.get((label, self.computation, self.backend), make)
 
     @property
@@ -232,8 +234,14 @@ class Expected:
         return self.run(_other_truth, (self.computation, (rewrite, *settings)), self.operands)
 
     def draw(self, gain: float = 1, seed: int = 0) -> list[Any]:
-        """Each draw's departure from the truth, with the noise times `gain`. Another `seed` gives other draws."""
-        noise = noise_for(self.precision, self.backend, gain, seed)
+        """Each draw's departure from the truth, with the noise times `gain`. Another `seed` gives other draws.
+
+        A gate keeps stronger draws only of an extreme case, where sound kernels need them too.
+        """
+        draw = functools.partial(self._drawn_with, noise_for(self.precision, self.backend, gain, seed))
+        return self.kept(("draws", gain, seed), draw) if gain == 1 or self.case.extreme else draw()
+
+    def _drawn_with(self, noise: Noise) -> list[Any]:
         return self.run(_departures, (self.computation, self._pace(noise.draws)), self.operands, self.truth, noise)
 
     def _pace(self, draws: int) -> Pace:
@@ -250,7 +258,7 @@ class Expected:
 
     @functools.cached_property
     def departures(self) -> list[Any]:
-        return self._assemble_departures() if self._assemble_departures else self.kept("departures", self.draw)
+        return self._assemble_departures() if self._assemble_departures else self.draw()
 
     @property
     def has_drawn(self) -> bool:
@@ -259,12 +267,10 @@ class Expected:
     @functools.cached_property
     def first_departures(self) -> list[Any]:
         """Those of the first few draws, whose wobble is a lower bound."""
-
-        def draw() -> list[Any]:
-            noise = noise_for(self.precision, self.backend).some(self.backend, 0, FIRST_DRAWS)
-            return self.run(_departures, (self.computation, self._pace(FIRST_DRAWS)), self.operands, self.truth, noise)
-
-        return [own[:FIRST_DRAWS] for own in self.departures] if self.has_drawn else self.kept("first draws", draw)
+        if self.has_drawn:
+            return [own[:_FIRST_DRAWS] for own in self.departures]
+        noise = noise_for(self.precision, self.backend)
+        return self.kept("first draws", lambda: self._drawn_with(noise.some(self.backend, 0, _FIRST_DRAWS)))
 
     @functools.cached_property
     def wobble(self) -> list[Any]:

@@ -1,11 +1,13 @@
 """A JAX function that is traced, so that it can be walked. References and models are of this kind."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
+from jax._src.interpreters import partial_eval
 
 from checks.core.call import Call
 from checks.core.case import Operands
@@ -22,6 +24,13 @@ from checks.program.survey import Survey, survey_of
 from refops.toolkit import TEXTBOOK, FlatJaxpr, depends_on_dtype, widen
 
 _MOST_KNOWN = 512  # traces and facts, of about a hundred shapes. An op's are kept for as long as the process runs.
+_TRACES_BETWEEN_CLEARINGS = 1024  # they leave some 50 MB in JAX
+_traces = itertools.count(1)
+
+
+def _forget_traces() -> None:
+    """JAX keeps its trace of each `jnp` function at each shape for good. This leaves compiled code alone."""
+    partial_eval.trace_to_jaxpr.cache_clear()  # type: ignore[attr-defined]
 
 
 class TracedFunction(JaxFunction):
@@ -55,6 +64,8 @@ class TracedFunction(JaxFunction):
 
     def _trace(self, function: Callable[[Operands], Any], operands: Operands) -> tuple[Any, Any]:
         """The jaxpr, and the shapes and dtypes of its results."""
+        if next(_traces) % _TRACES_BETWEEN_CLEARINGS == 0:
+            _forget_traces()
         with self.scope(), plain_settings(self._device, self._x64 or needs_x64(operands.arrays)):
             return jax.make_jaxpr(function, return_shape=True)(operands.map(self._abstract))
 

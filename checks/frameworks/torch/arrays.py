@@ -1,5 +1,6 @@
 """Tensors on one device."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from checks.core.devices import missing, split
 from checks.core.layouts import AnyLayout, Storage, Strides
 from checks.frameworks.arrays import Arrays
 from checks.frameworks.torch import tensors
+from checks.frameworks.torch.numbers import TORCH
 from checks.frameworks.torch.tensors import to_torch
 
 
@@ -60,6 +62,9 @@ class TorchArrays(Arrays):
 
     def copy(self, own: Any) -> Any:
         return own.detach().clone()
+
+    def as_rows(self, arrays: Sequence[Any]) -> tuple[Any, Any]:
+        return torch, torch.stack([TORCH.wide(x).flatten().to(arrays[0].device) for x in arrays])
 
     def has_same_bits(self, a: Any, b: Any) -> bool:
         return a.device == b.device and torch.equal(tensors.bits_of(a), tensors.bits_of(b))
