@@ -91,12 +91,14 @@ class Judgement:
         amiss = [(index, pattern) for index in range(len(self.summaries)) if (pattern := self._pattern_of(index))]
         return max(amiss, key=lambda pair: pair[1][:2], default=None)
 
-    @property
+    @functools.cached_property
     def inaccurate_outputs(self) -> list[int]:
         """Those that fail for the size of their errors, and for nothing else."""
+        if self.worst < Mark.INACCURATE:
+            return []
         return [i for i in range(len(self.summaries)) if self.of_output(i).worst is Mark.INACCURATE]
 
-    @property
+    @functools.cached_property
     def _worst_element(self) -> Mark:
         return Mark(int(np.flatnonzero(self.counts).max(initial=0)))
 

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from checks.core.result import ABANDONED, REMARK, Observation, Result, Topic
@@ -13,7 +13,7 @@ from checks.core.spec import Shapes
 from checks.core.words import Quantity, Verdict
 from checks.kernels.job import Job
 from checks.kernels.progress import progress_line
-from checks.kernels.reproduce import reproducer
+from checks.kernels.reproduce import reproducer, with_configs
 from checks.kernels.runner import Runner
 from checks.kernels.subject import Announce, shapes_line
 from checks.kernels.workers import News, Pool, Send, Task
@@ -58,13 +58,17 @@ class WorkerSite(Site):
         number, line_for = self._number, functools.cache(functools.partial(reproducer, job))
         self._number += 1
 
-        def announce(case: str, quantity: Quantity, device: str, shapes: Shapes = ()) -> None:
+        def announce(
+            case: str, quantity: Quantity, device: str, shapes: Shapes = (), configs: Mapping[str, str] | None = None
+        ) -> None:
             seen = Observation(Verdict.ERROR)
             if shapes:
                 names = job.call.names
                 sizes = job.suite.spec.sizes_or_axes(names, job.suite.abstract(shapes))
                 seen = seen.but(evidence=(shapes_line(names, shapes),), sizes=sizes)
-            lost = if_lost or job.topic.result(case, quantity, device, seen, line_for(case))
+            lost = if_lost or with_configs(
+                job, job.topic.result(case, quantity, device, seen, line_for(case)), configs or {}
+            )
             self.send(News.RUNNING, ((number, case), lost))
 
         return announce

@@ -40,7 +40,7 @@ from checks.kernels.refusal import is_refusal, says_no_derivative
 from checks.kernels.tuning import Tuning
 from checks.truth.expected import Expected
 
-Announce = Callable[..., None]  # gets the case, the quantity, the device and the shapes, before the kernel runs
+Announce = Callable[..., None]  # gets the case, the quantity, the device, and any shapes and configurations
 _LIBRARY_LACKS = (
     "not implemented",
     "not supported",
@@ -163,7 +163,7 @@ class Subject:
 
     def _call(self, case: Case, quantity: Quantity, action: Callable[[], Found]) -> Found | _Raised:
         announce = functools.partial(self._announce, case.name, quantity, self.device, _shapes_of(case))
-        announce()
+        announce(self.tuning.turn.launched)
         is_chosen_by_refops = "huge" in case.families and not self.job.only and self.job.effort is not Effort.THOROUGH
         try:
             with (

@@ -25,6 +25,7 @@ _NO_TUNER = (
     'Not judged: `configs` is "all", but the kernel launched nothing through Triton\'s tuner. '
     "What torch.compile or Helion tunes is out of its reach. Leave the option out."
 )
+Announce = Callable[[Mapping[str, str]], None]  # gets the configurations, by kernel
 
 
 class _TooManyToTime(Exception):
@@ -64,22 +65,25 @@ class Tuning:
         self._unfit: dict[str, dict[str, str]] = collections.defaultdict(dict)  # at some shape, with the reason
         self._timed: dict[str, int] = {}  # how many configurations each kernel's tuner has had to choose from
         self._untimed: dict[str, None] = {}  # the kernels that had too many
-        self._keep_alive: Callable[[], None] | None = None  # it is set while the tuners are taken over
+        self._announce: Announce | None = None  # it is set while the tuners are taken over
         if job.kernel is not None and job.framework == "torch" and any(map(is_gpu, job.devices)):
             autotuner.load_triton()
 
     @contextlib.contextmanager
-    def taken_over(self, keep_alive: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """For a call of the kernel. `keep_alive` is called before each timing, so that tuning counts as no hang."""
-        if self._keep_alive:
+    def taken_over(self, announce: Announce = lambda configs: None) -> Iterator[None]:
+        """For a call of the kernel. Each configuration is announced before its first launch, and before its timing.
+
+        So a crash or a hang can name it, and tuning counts as no hang.
+        """
+        if self._announce:
             yield
             return
-        self._keep_alive = keep_alive
+        self._announce = announce
         try:
             with autotuner.taken_over(self._launch):
                 yield
         finally:
-            self._keep_alive = None
+            self._announce = None
 
     @contextlib.contextmanager
     def aside(self, shapes: Shapes) -> Iterator[Turn]:
@@ -136,7 +140,13 @@ class Tuning:
         """Those that have all the settings which the user has named."""
         return [label for label in labels if name in self._pins and _settings(self._pins[name]) <= _settings(label)]
 
+    def _announce_with(self, name: str, config: Any) -> None:
+        if self._announce:
+            self._announce({**self.turn.launched, name: label_of(config)})
+
     def _with_config(self, launch: Launch, name: str, config: Any) -> Any:
+        if name not in self.turn.launched:
+            self._announce_with(name, config)
         try:
             result = launch.with_config(config)
         except Exception as error:
@@ -157,8 +167,7 @@ class Tuning:
                 raise _TooManyToTime
             latest[:], self._timed[name], self.turn.has_timed = [config], len(allowed), True
             self._compile_once(launch, name, list(allowed.values()))
-            if self._keep_alive:
-                self._keep_alive()
+            self._announce_with(name, config)
 
         try:
             result = launch.as_tuned(before_timing)

@@ -5,7 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from checks.core.case import Operands
-from checks.core.formats import FLOAT16, Format, Precision
+from checks.core.formats import FLOAT16, FLOAT32, FLOAT64, Format, Precision
 from checks.frameworks.backend import Backend
 
 # How far flushing an intermediate to zero can move a result, in smallest normal numbers.
@@ -18,6 +18,7 @@ _ACCUMULATOR = 1 / 64
 _SWAMPING = 1 / 2
 # The floor of an activation's derivative grows as |x| / 1.5, up to fourfold. By |x| = 6 its gate rounds to 0 or 1.
 _LEVER, _MOST_LEVERAGE = 1.5, 4
+_BEYOND_FLOAT32 = 2 ** (FLOAT64.fraction_bits - FLOAT32.fraction_bits) - 1  # the bits of a float64 that it lacks
 
 USUAL_MASK = -0.99e9  # libraries mask a score with -1e9 or less, as any format rounds it
 
@@ -97,15 +98,16 @@ class Tolerance:
     def least_from_the_row(self, xp: Any, truth: Any) -> Any:
         """What an element's row adds to its tight unit at least, whatever the wobble is.
 
-        A constant adds nothing. Without the wobble none can be told, so the row's largest number is taken for one.
+        A constant adds nothing, and only the wobble would tell one. So the row's largest number is taken for one, and
+        so is any that float32 holds.
         """
         if not self.precision.is_half or self.precision.only_stores_half or self.elementwise or self.exact:
             return 0.0
         if self.format is None or self.format.only_stores or not (truth.ndim and truth.size):
             return 0.0
         size = xp.where(xp.isfinite(truth) & ~is_a_mask(truth), abs(truth), 0)
-        lesser = xp.where(size < size.max(-1, keepdims=True), size, 0)
-        return _ACCUMULATOR * self.precision.eps * lesser.mean(-1, keepdims=True)
+        is_computed = (size < size.max(-1, keepdims=True)) & (size.view("int64") & _BEYOND_FLOAT32 != 0)
+        return _ACCUMULATOR * self.precision.eps * (size * is_computed).mean(-1, keepdims=True)
 
     @property
     def flush(self) -> float:

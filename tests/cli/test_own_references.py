@@ -126,6 +126,22 @@ def test_a_model_with_dropout_is_judged_without_it(gain):
     assert report.ok == (gain == 1) and "Not checked: dropout" in str(report), report
 
 
+def test_a_problem_is_prepared_once_and_a_solution_that_changes_pytorch_spoils_no_other():
+    def noting(file):
+        return f"print(__import__('os').getpid(), file=open('{file}', 'a'), flush=True)"
+
+    write("level1/1_Tanh.py", PROBLEM, f"{noting('runs')} or x.tanh()")
+    write("new/1_a.py", SOLUTION, "x.tanh()", noting("built"))
+    write("new/1_b.py", SOLUTION, "x.tanh().double()[0]", noting("built"))
+    write("new/1_c.py", SOLUTION, "x.tanh()", f"torch.nn.functional.tanh = torch.relu; {noting('built')}")
+    write("new/1_d.py", SOLUTION, "torch.nn.functional.tanh(x)", noting("built"))
+    command = "--problem level1 --subject new --device cpu --workers 1 --json out.json"
+    assert main(command.split()) == 1
+    assert {one["subject"] for one in stored("out.json")["failures"]} == {"new/1_b.py"}
+    (a, b, c, d), runs = (pathlib.Path(file).read_text().split() for file in ("built", "runs"))
+    assert a == b == c != d and runs.count(a) == runs.count(d)
+
+
 def test_folders_run_into_one_report():
     for name in ("1_Sound", "2_Hangs", "3_Broken", "4_Unsolved"):
         write(f"level1/{name}.py", PROBLEM, "x.tanh()")

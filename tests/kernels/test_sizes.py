@@ -8,7 +8,6 @@ import pytest
 import checks
 import refops
 from checks.cases import sizes
-from checks.core.spec import Cost
 from checks.core.words import Effort
 from checks.judge import slices
 from checks.kernels.job import Job
@@ -110,15 +109,6 @@ def test_a_giant_case_needs_a_gpu():
         checks.verify(jax.nn.relu, refops.relu, cases="giant")
     report = checks.verify(np.abs, refops.abs, framework="numpy", effort="thorough", skip=["offset"])
     assert report.ok and "giant could not run" in str(report)
-
-
-@pytest.fixture
-def sliced(monkeypatch):
-    """Sends small cases down the path of large ones: made on a device from blocks, and judged in slices."""
-    for limit in ("HOST_BESIDE_A_GPU", "HOST_ALONE"):
-        monkeypatch.setattr(f"checks.kernels.backends.{limit}", Cost(2**30, 2**13, 2**6))
-    monkeypatch.setattr("checks.judge.slices.LARGEST_ON_A_CPU", 2**13)
-    monkeypatch.setattr("checks.cases.blocks.LARGEST_BLOCK", 2**12)
 
 
 def test_slices_add_up_to_a_shared_gradient_and_place_a_wrong_element(torch, sliced):

@@ -330,7 +330,8 @@ def test_the_command_pins_its_finding(file):
 def test_a_configuration_that_kills_its_worker_hides_no_later_one(file, monkeypatch):
     monkeypatch.setenv("TUNED_KERNEL_CRASHES", "1")
     _, report = run_command(file, "--configs", "all", "--effort", "quick", "--device", "cpu")
-    assert report.complete and "crashed" in {finding.kind for finding in report.failures}
+    (crash,) = [finding for finding in report.failures if finding.kind == "crashed"]
+    assert report.complete and crash.configs == {"double": label(32, 1)} and label(32, 1) in crash.reproduce
     assert {f"double with {label(64, 1)}", f"double with {label(64, 4)}"} <= set(blamed(report))
 
 

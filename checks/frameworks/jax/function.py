@@ -87,7 +87,7 @@ class JaxFunction(Function):
 
     def has_same_bits(self, a: Any, b: Any) -> bool:
         if a.size <= _MOST_FETCHED:
-            return super().has_same_bits(a, b)
+            return np.asarray(a).tobytes() == np.asarray(b).tobytes()
         with devices.plain_settings(self._device):
             return bool(_are_equal(a, b))
 
