@@ -1,14 +1,18 @@
 """What `verify`, a gate and `assert_close` take at training size on a GPU, in bfloat16.
 
-python -m benchmarks.in_the_loop [--release FOLDER] [--side-by-side N] [--ops | --plain] [SUBJECT ...]
+python -m benchmarks.in_the_loop runs|results|crowd [SUBJECT ...] [--release FOLDER] [--at-once N]
 
-Each figure comes from a fresh process. It leaves out imports, and the first call of the kernel. The references are
-plain PyTorch functions, and refops' ops. FOLDER holds another release of refops, whose figures are put beside these.
-With --side-by-side, a small `verify` is timed alone and as one of N at once.
-Without a GPU, the sizes are small.
+`runs` times a cold `verify` in a fresh process, and then a gate's second kernel, in N processes at once.
+`results` times `gate.check` and `assert_close`, beside PyTorch's.
+`crowd` times a small `verify` alone, and as one of N.
+
+The references are plain PyTorch functions, and refops' ops. FOLDER holds another release of refops, whose figures are
+put beside these. Imports and the kernel's first call are left out. Without a GPU, the sizes are small.
 """
 
 import argparse
+import concurrent.futures
+import functools
 import importlib
 import json
 import os
@@ -106,76 +110,82 @@ class Subject:
             torch.autograd.forward_ad.make_dual(torch.ones(1), torch.ones(1))
 
     def verify(self, **options):
-        seconds, report = finished(
-            lambda: checks.verify(self.kernel, self.reference, *self.examples, params=self.params, **options)
-        )
-        return {
-            "verify": seconds,
-            "report": repr(report),
-            "findings": [f"{r.case}: {r.message}" for r in report.failures],
-        }
+        options |= {"params": self.params}
+        seconds, report = finished(lambda: checks.verify(self.kernel, self.reference, *self.examples, **options))
+        return {"verify": seconds, "report": repr(report), "in": [finding.case for finding in report.failures]}
+
+    def gate(self, **options):
+        """Each kernel is another function, so nothing can be known of it from the one before."""
+        with checks.prepare(self.reference, *self.examples, params=self.params, **options) as gate:
+            return warm_seconds(lambda: gate(lambda *arrays: self.kernel(*arrays)), 1), gate.kept
 
     def assert_close(self):
-        call = lambda: checks.assert_close(self.result, self.reference, *self.examples, params=self.params)  # noqa: E731
-        return {"assert_close": warm_seconds(call, 3)}
+        return warm_seconds(
+            lambda: checks.assert_close(self.result, self.reference, *self.examples, params=self.params), 3
+        )
 
-    def gate(self):
-        """Each kernel is another function, so nothing can be known of it from the one before."""
-        gate = checks.prepare(self.reference, *self.examples, params=self.params)
-        found = {"gate.check": warm_seconds(lambda: gate.check(self.result))}
-        found["torch"] = warm_seconds(lambda: torch.testing.assert_close(self.result, self.plain, atol=1, rtol=1e-2))
-        found["gate(kernel)"] = warm_seconds(lambda: gate(lambda *arrays: self.kernel(*arrays)), 2)
-        return found | {"GiB kept": gate.kept}
-
-
-def measure(name, against, work):
-    """In a process of its own."""
-    if work == "small":
-        return Subject(name, against, is_small=True).verify(skip=["giant"])
-    subject = Subject(name, against)
-    return subject.verify() | subject.assert_close() | (subject.gate() if hasattr(checks, "prepare") else {})
+    def check(self):
+        with checks.prepare(self.reference, *self.examples, params=self.params) as gate:
+            own = warm_seconds(lambda: gate.check(self.result))
+        peer = warm_seconds(lambda: torch.testing.assert_close(self.result, self.plain, atol=1, rtol=1e-2))
+        return {"gate.check": own, "torch.testing.assert_close": peer, "ratio": own / peer}
 
 
-def start(folder, *arguments):
+def measure(work, name, against):
+    subject, has_gates = Subject(name, against, is_small=work == "crowd"), hasattr(checks, "prepare")
+    if work == "crowd":
+        return subject.verify(skip=["giant"])
+    if work == "results":
+        return (subject.check() if has_gates else {}) | {"assert_close": subject.assert_close()}
+    found = subject.verify()
+    if has_gates:
+        found["gate"], found["GiB kept"] = subject.gate()
+        found["quick gate"], _ = subject.gate(effort="quick")
+    return found
+
+
+def in_a_process(folder, work, pairs):
     """This file, with the refops in `folder`, and with no variable that limits threads."""
     variables = {name: x for name, x in os.environ.items() if not name.endswith("_NUM_THREADS")}
-    command = [sys.executable, __file__, "--measure", *arguments]
-    return subprocess.Popen(command, env=variables | {"PYTHONPATH": str(folder)}, stdout=subprocess.PIPE, text=True)
+    command = [sys.executable, __file__, work, "--measure", json.dumps(pairs)]
+    printed = subprocess.run(command, env=variables | {"PYTHONPATH": str(folder)}, stdout=subprocess.PIPE, check=True)
+    return json.loads(printed.stdout.splitlines()[-1])
 
 
-def figures_of(process):
-    return json.loads(process.communicate()[0].splitlines()[-1])
+def show(label, pair, found):
+    figures = ", ".join(f"{what} {x:.3g}" if isinstance(x, float) else f"{what} {x}" for what, x in found.items() if x)
+    print(f"{label}, {pair[0]}, {pair[1]} reference: {figures}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("work", choices=["runs", "results", "crowd"])
     parser.add_argument("subjects", nargs="*", default=list(SUBJECTS))
     parser.add_argument("--release", type=pathlib.Path)
-    parser.add_argument("--side-by-side", type=int)
-    parser.add_argument("--ops", dest="against", action="store_const", const=["op"], default=["plain", "op"])
-    parser.add_argument("--plain", dest="against", action="store_const", const=["plain"])
-    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--at-once", type=int, default=1)
+    parser.add_argument("--against", nargs="+", choices=["plain", "op"], default=["plain", "op"])
+    parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.measure:
-        print(json.dumps(measure(*given.measure)))
+        print(json.dumps([measure(given.work, *pair) for pair in given.measure]))
         return
+    pairs = [(name, against) for against in given.against for name in given.subjects]
     folders = {"this": pathlib.Path(__file__).parents[1], **({"release": given.release} if given.release else {})}
-    for name in given.subjects:
-        for against in given.against:
-            for label, folder in folders.items():
-                if given.side_by_side:
-                    alone = figures_of(start(folder, name, against, "small"))["verify"]
-                    runs = [start(folder, name, against, "small") for _ in range(given.side_by_side)]
-                    found = {
-                        "alone": alone,
-                        "side by side": statistics.median(figures_of(own)["verify"] for own in runs),
-                    }
-                else:
-                    found = figures_of(start(folder, name, against, "all"))
-                shown = ", ".join(
-                    f"{what} {x:.3g}" if isinstance(x, float) else f"{x}" for what, x in found.items() if x
-                )
-                print(f"{name}, {against} reference, {label}: {shown}", flush=True)
+    with concurrent.futures.ThreadPoolExecutor(given.at_once) as pool:
+        for label, folder in folders.items():
+            run = functools.partial(in_a_process, folder, given.work)
+            if given.work == "results":
+                for pair, found in zip(pairs, run(pairs), strict=True):
+                    show(label, pair, found)
+            elif given.work == "runs":
+                for pair, (found,) in zip(pairs, pool.map(run, [[pair] for pair in pairs]), strict=True):
+                    show(label, pair, found)
+            else:
+                for pair in pairs:
+                    alone, *crowd = (
+                        own["verify"] for (own,) in (run([pair]), *pool.map(run, [[pair]] * given.at_once))
+                    )
+                    show(label, pair, {"alone": alone, f"one of {given.at_once}": statistics.median(crowd)})
 
 
 if __name__ == "__main__":
