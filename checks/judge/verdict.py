@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from checks.core.case import CONFIDENT
+from checks.core.case import CONFIDENT, GIVEN
 from checks.core.formats import Format, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
@@ -85,7 +85,8 @@ def _in_one_program(actual: Sequence[Any | None], expected: Expected) -> list[Su
 
 def _passing_at_once(actual: Sequence[Any | None], expected: Expected) -> Judgement | None:
     """Of a result that a gate would else judge in slices. None unless it passes with nothing left to look into."""
-    whole = None if expected.case.may_be_measured else slices.joined(expected)
+    is_for_a_gate = expected.case.name == GIVEN and not expected.case.may_be_measured
+    whole = slices.joined(expected) if is_for_a_gate else None
     if whole is None:
         return None
     found = Judgement(expected, _in_one_program(actual, whole), actual=actual)

@@ -124,6 +124,11 @@ class Job:
         return self.effort is Effort.QUICK
 
     @property
+    def runs_its_whole_plan(self) -> bool:
+        """Or at least the plain case, at a shape of refops' own choice."""
+        return not self.only and self.shapes is None and PLAIN not in self.skip and self.deadline == math.inf
+
+    @property
     def has_large_tangents(self) -> bool:
         """Forward mode and second order are checked at a large size only if the user has pinned it."""
         return self.shapes is not None and not self.is_a_solution

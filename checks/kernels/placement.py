@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from checks.core.case import PLAIN, STALE, Case
+from checks.core.case import EXAMPLE, PLAIN, STALE, Case
 from checks.core.devices import GIB, is_gpu
 from checks.core.errors import Unsupported
 from checks.core.formats import is_floating
@@ -92,6 +92,8 @@ def _with_stale_slots(value: Expected) -> tuple[Any, ...]:
 def prepared(job: Job, case: Case, backend: Backend = HOST) -> Expected:
     """The expected value of a case. Its `case` is the one to run."""
     case = placed(case, backend, with_tangents=backend is HOST or job.has_large_tangents)
+    if case.name == EXAMPLE and backend is not HOST and job.runs_its_whole_plan:  # others are cheaper to measure
+        case = dataclasses.replace(case, may_be_measured=False).on(case.shelf)
     value = Expected(job.truth, case, Quantity.VALUE, job.precision, backend)
     is_whole = backend is HOST or not slices.is_too_large(value)
     if STALE in case.families and is_whole and not isinstance(backend, Rehearsal):
@@ -140,8 +142,6 @@ def rehearse(job: Job, case: Case, device: Device, rounded_once: Collection[Quan
 
 def _rehearse_the_judge(actual: Sequence[Any], expected: Expected, is_a_slice: bool, is_rounded_once: bool) -> None:
     """Only the first slice is measured."""
-    if is_measured(expected) or not (is_rounded_once and may_do_without_draws(expected)):
-        tally_all(actual, expected)
     if may_do_without_draws(expected) and (is_a_slice or not is_measured(expected)):
         tally_all(actual, expected, with_draws=False)
     if expected.quantity is Quantity.VALUE and not expected.spec.declared:
@@ -149,6 +149,8 @@ def _rehearse_the_judge(actual: Sequence[Any], expected: Expected, is_a_slice: b
     if expected.case.name in accuracy.CASES:
         for index in [i for i, y in enumerate(actual) if y is not None and is_floating(y)]:
             accuracy.squares_of(actual[index], expected, index)
+    if is_measured(expected) or not (is_rounded_once and may_do_without_draws(expected)):
+        tally_all(actual, expected)
 
 
 def is_short_of_memory(job: Job, shapes: Shapes, function: Function) -> bool:

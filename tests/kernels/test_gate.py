@@ -64,6 +64,15 @@ def test_so_does_a_kernel_that_is_judged_in_slices(examples, sliced):
         assert gate(kernel).results == checks.verify(kernel, wide_norm, *examples, cases=["example"]).results
 
 
+def test_large_examples_are_measured_only_where_no_other_case_would_be(examples, sliced):
+    examples = examples[0].reshape(-1, 32), examples[1][:32].clone()
+    gate = checks.prepare(wide_norm, *examples, effort="quick", skip=["ragged", "full", "extreme"], order=0)
+    whole, alone = gate(wide_norm), checks.verify(wide_norm, wide_norm, *examples, cases=["example"], order=0)
+    assert whole.ok and whole.accuracy == alone.accuracy and whole.coverage.sensitivity < 0.02
+    assert whole.results[0].sensitivity == 0 < alone.results[0].sensitivity
+    assert gate(lambda x, w: 1.01 * wide_norm(x, w)).failures[0].case == "example"
+
+
 def test_a_second_kernel_makes_no_truth_and_keeps_no_more(examples, walks):
     gate = checks.prepare(wide_norm, *examples, effort="quick", skip=["extreme"])
     assert gate(wide_norm).ok and walks and 0 < gate.kept < gate.memory
