@@ -33,6 +33,10 @@ _FLAG_BITS = 15  # the low bits of a float32 score, which give way to the flags
 _HIGHEST = 1e38  # an error or a score is kept as a float32
 _FLAGS_IN_A_WORD = 4
 _SPREAD, _LANES = 0x200040008001, 0x1000100010001  # x * _SPREAD & _LANES puts each of four bits at a multiple of 16
+# Elements that a CPU screens at a time. XLA stores several float64 intermediates for each. Those of a whole chunk are
+# more than the allocator keeps, so the system would have to clear fresh pages for every chunk.
+_BLOCK = 2**18
+_WIDEST_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # XLA stops at 256 bits, even on a CPU that has more
 
 
 class Line(enum.IntEnum):
@@ -89,7 +93,20 @@ class Screen:
     @functools.cached_property
     def _compiled(self) -> Any:
         """A program of its own: fused with the subject, the compiler could drop the subject's final rounding."""
-        return jax.jit(self._reduce)
+        if self.backend.device.platform != "cpu":
+            return jax.jit(self._reduce)
+        has_blocks = self.sharding.num_devices == 1 and self.rows * self.width > _BLOCK
+        return jax.jit(self._reduce_by_blocks if has_blocks else self._reduce, compiler_options=_WIDEST_VECTORS)
+
+    def _reduce_by_blocks(self, start: Array, results: list[Array], ceilings: Array, truths: Any) -> Array:
+        block = dataclasses.replace(self, rows=_BLOCK // self.width)
+
+        def reduce(number: Array) -> Array:
+            own, wide = jax.tree.map(lambda y: lax.dynamic_slice_in_dim(y, number * _BLOCK, _BLOCK), (results, truths))
+            limits = lax.dynamic_slice_in_dim(ceilings, number * block.rows, block.rows, 1)
+            return block._reduce(start + number * _BLOCK, own, limits, wide)
+
+        return jnp.concatenate(lax.map(reduce, jnp.arange(self.rows // block.rows, dtype="uint32")), -1)
 
     def _truths(self, given: Sequence[Array], with_gradients: bool) -> tuple[Truth, list[Array]]:
         operands = Operands(given, [jnp.full_like(given[0], COTANGENT)])

@@ -9,7 +9,8 @@ import pytest
 import checks
 import refops
 from checks.kernels.job import Job
-from checks.sweeps import driver
+from checks.sweeps import driver, passes, screen
+from checks.truth.reference import JaxReference
 
 NEEDLE = float(np.float32(1.2345678))
 
@@ -32,6 +33,22 @@ def test_one_wrong_value_and_one_wrong_gradient_are_named():
         and "x = 1.2345678" in str(swept)
         and [f.quantity for f in swept.failures] == ["grad"]
     )
+
+
+@pytest.mark.parametrize("is_traced", [True, False])
+def test_blocks_give_the_table_of_a_whole_chunk(is_traced, monkeypatch):
+    """Also in a further pass, where each row has a ceiling of its own."""
+    job = Job(kernel=jnp.tanh, reference=refops.tanh, framework="jax", sweep=True)
+    monkeypatch.setattr(JaxReference, "is_traced", is_traced)
+    monkeypatch.setattr(passes, "_screen", passes._screen.__wrapped__)
+    found = []
+    for block in (2 * screen.WIDEST_ROW, 2**32):
+        monkeypatch.setattr(screen, "_BLOCK", block)
+        with driver._function(job, 1, "cpu") as function:
+            each = passes.Passes(job, [function], range(0x40400000, 0x40440000), lambda *where: None, parts=1)
+            first = each.table()
+            found.append([first, each.table(first[:, screen.Line.SCORE])])
+    assert np.array_equal(*found) and not np.array_equal(*found[0])
 
 
 def test_a_valid_subgradient_hides_no_fault_beside_it():
