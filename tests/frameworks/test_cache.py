@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import Counter
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,11 @@ import numpy as np
 
 import checks
 import refops
+from checks.core.case import Case
+from checks.core.words import QUANTITIES_OF_ORDER
 from checks.frameworks.jax import cache
+from checks.kernels.job import Job
+from checks.kernels.runner import Runner
 
 
 def test_a_sweep_runs_no_earlier_kernels_constants():
@@ -21,6 +26,22 @@ def test_a_sweep_runs_no_earlier_kernels_constants():
         return checks.sweep(lookup, refops.tanh, dtype="bfloat16", order=0).ok
 
     assert is_ok(table) and not is_ok(np.zeros_like(table))
+
+
+def test_forward_mode_is_compiled_only_at_the_shapes_where_it_is_checked(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(cache, "compiled", lambda key, device, compile: compiled.append(key[1][0]) or compile())
+    results = list(Runner(Job(reference=refops.square, only=("random", "long"), brief=True)).results())
+    assert Counter(result.case.partition(".")[0] for result in results) == {"random": 3, "long": 2}
+    assert compiled == [("value", "grad", "jvp"), ("value", "grad")]
+
+
+def test_a_long_case_has_forward_mode_if_that_is_asked_for():
+    x = np.arange(3, dtype="float32")
+    case = Case("long.3", (x,), (np.ones_like(x),), (-np.ones_like(x),))
+    with Job(reference=refops.square).function("cpu") as function:
+        found = [function.run(case, quantity).of(quantity)[0].tolist() for quantity in QUANTITIES_OF_ORDER[1]]
+    assert found == [[0, 1, 4], [0, 2, 4], [0, -2, -4]]
 
 
 def test_an_edited_jax_has_another_cache(tmp_path, monkeypatch):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from checks.core.call import Call
 from checks.core.case import Case, Operands
@@ -17,37 +16,49 @@ from checks.frameworks.jax.devices import quick_compilation
 from checks.frameworks.jax.function import JaxFunction
 
 _KEPT = 16  # compiled kernels: those of the last few sweeps
+# Families with shapes of their own, at which forward mode and second order are not checked, so need not be compiled.
+_WITHOUT_TANGENTS = {"long", "tall"}
 
 
 class PackedFunction(JaxFunction):
-    """Compiling dominates, so all quantities of a shape share one program, which is kept on disk under `identity`."""
+    """Compiling dominates, so the quantities of a shape share one program, which is kept on disk under `identity`."""
 
     def __init__(
         self, fn: Callable[..., Any], call: Call, device: str, quantities: Sequence[Quantity], identity: Any
     ) -> None:
         super().__init__(fn, call, device)
-        self._quantities, self._identity = quantities, (identity, quantities)
+        self._quantities, self._identity = quantities, identity
         self._executables: dict[Any, Any] = {}
-        self._latest: tuple[Case | None, Any] = (None, None)
+        self._case: Case | None = None
+        self._outcomes: dict[Quantity, Outcome] = {}  # of that case
 
-    def _build(self, operands: Any) -> Any:
+    def _build(self, quantities: Sequence[Quantity], operands: Operands) -> Any:
         def everything(*operands: Any) -> list[Any]:
-            return [tuple(measure(self.flat, quantity, Operands(*operands))) for quantity in self._quantities]
+            return [tuple(measure(self.flat, quantity, Operands(*operands))) for quantity in quantities]
 
         return jax.jit(everything, keep_unused=True).lower(*operands).compile(quick_compilation(self.device))
 
+    def _run_together(self, case: Case, quantities: Sequence[Quantity]) -> dict[Quantity, Outcome]:
+        with self._settings(case.arrays):
+            operands = jax.device_put(Operands(case.arrays, case.cotangents, case.tangents), self._device)
+            key = quantities, operands.signature()
+            if key not in self._executables:
+                build = functools.partial(self._build, quantities, operands)
+                self._executables[key] = cache.compiled((self._identity, key), self._device, build)
+            results = self._executables[key](*operands)
+        fetched = jax.device_get(results)  # all at once, since each wait for a shared GPU is long
+        return {
+            quantity: Outcome(values, derivatives, self._places(Evaluation(*own).of(quantity)))
+            for quantity, own, (values, derivatives) in zip(quantities, results, fetched, strict=True)
+        }
+
     def run(self, case: Case, quantity: Quantity, inference: bool = False) -> Outcome:
-        if self._latest[0] is not case:
-            with self._settings(case.arrays):
-                operands = jax.device_put((case.arrays, case.cotangents, case.tangents), self._device)
-                key = Operands(*operands).signature()
-                if key not in self._executables:
-                    build = functools.partial(self._build, operands)
-                    self._executables[key] = cache.compiled((self._identity, key), self._device, build)
-                self._latest = case, self._executables[key](*operands)
-        found = Evaluation(*self._latest[1][self._quantities.index(quantity)])
-        values, derivatives = (list(map(np.asarray, group)) for group in found)
-        return Outcome(values, derivatives, self._places(found.of(quantity)))
+        if case is not self._case or quantity not in self._outcomes:
+            fewer = tuple(one for one in self._quantities if not one.takes_tangents)
+            are_enough = quantity in fewer and case.families & _WITHOUT_TANGENTS
+            self._outcomes = self._run_together(case, fewer if are_enough else self._quantities)
+            self._case = case
+        return self._outcomes[quantity]
 
 
 class _Lowered:
