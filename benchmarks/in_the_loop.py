@@ -3,7 +3,7 @@
 python -m benchmarks.in_the_loop runs|results|crowd [SUBJECT ...] [--release FOLDER] [--at-once N]
 
 `runs` times a cold `verify` in a fresh process, and then a gate's second kernel, in N processes at once.
-`results` times `gate.check` and `assert_close`, beside PyTorch's.
+`results` times `gate.check` beside PyTorch's `assert_close`, and refops' own on the norm.
 `crowd` times a small `verify` alone, and as one of N.
 
 The references are plain PyTorch functions, and refops' ops. FOLDER holds another release of refops, whose figures are
@@ -114,9 +114,9 @@ class Subject:
         seconds, report = finished(lambda: checks.verify(self.kernel, self.reference, *self.examples, **options))
         return {"verify": seconds, "report": repr(report), "in": [finding.case for finding in report.failures]}
 
-    def gate(self, **options):
+    def gate(self):
         """Each kernel is another function, so nothing can be known of it from the one before."""
-        with checks.prepare(self.reference, *self.examples, params=self.params, **options) as gate:
+        with checks.prepare(self.reference, *self.examples, params=self.params) as gate:
             return warm_seconds(lambda: gate(lambda *arrays: self.kernel(*arrays)), 1), gate.kept
 
     def assert_close(self):
@@ -136,11 +136,11 @@ def measure(work, name, against):
     if work == "crowd":
         return subject.verify(skip=["giant"])
     if work == "results":
-        return (subject.check() if has_gates else {}) | {"assert_close": subject.assert_close()}
+        found = subject.check() if has_gates else {}
+        return found | ({"assert_close": subject.assert_close()} if name == "rms_norm" else {})
     found = subject.verify()
     if has_gates:
         found["gate"], found["GiB kept"] = subject.gate()
-        found["quick gate"], _ = subject.gate(effort="quick")
     return found
 
 
@@ -176,7 +176,8 @@ def main():
             run = functools.partial(in_a_process, folder, given.work)
             if given.work == "results":
                 for pair, found in zip(pairs, run(pairs), strict=True):
-                    show(label, pair, found)
+                    if found:
+                        show(label, pair, found)
             elif given.work == "runs":
                 for pair, (found,) in zip(pairs, pool.map(run, [[pair] for pair in pairs]), strict=True):
                     show(label, pair, found)

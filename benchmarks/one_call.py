@@ -1,18 +1,22 @@
 """Single calls in a fresh process, imports left out: verify, and assert_gradients beside gradcheck.
 
-python -m benchmarks.one_call
+python -m benchmarks.one_call [FOLDER]
+
+FOLDER holds another release of refops, whose `verify` is timed too. The time in which JAX compiles is given apart. In
+`verify`, all of that is for the kernel.
 """
 
 import concurrent.futures
 import multiprocessing
 import resource
+import sys
 
 import jax
 import numpy as np
 
-import checks
-import refops
 from benchmarks.timing import seconds
+
+COMPILING = ("jaxpr_to_mlir_module_duration", "backend_compile_duration")
 
 
 def layer_norm(x, w, b):
@@ -28,10 +32,19 @@ def sines(arrays):
     return sum(x.sin().sum() for x in arrays)
 
 
-def measure(name, framework, rows):
+def measure(name, framework, rows, release):
+    sys.path[:0] = release
+    import checks
+    import refops
+
+    compiling = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, duration, **details: compiling.append(duration) if event.endswith(COMPILING) else None
+    )
     arrays = [np.random.default_rng(0).normal(size=shape).astype("float32") for shape in ((rows, 256), 256, 256)]
     if framework == "torch":
         import torch
+        import torch._dynamo  # PyTorch would import it during the call
 
         arrays = list(map(torch.from_numpy, arrays))
     calls = {
@@ -42,7 +55,7 @@ def measure(name, framework, rows):
         "each row an array": lambda: checks.assert_gradients(sines, list(arrays[0])),
         "gradcheck": lambda: torch.autograd.gradcheck(layer_norm, [x.double().requires_grad_() for x in arrays]),
     }
-    return seconds(calls[name]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return seconds(calls[name]), sum(compiling), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def main():
@@ -56,12 +69,11 @@ def main():
     work += [("each row an array", "torch", rows) for rows in (100, 1000)]
     work += [("gradcheck", "torch", 16)]  # at 64 rows its Jacobians take 16 times the memory
     for name, framework, rows in work:
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            time, memory = pool.submit(measure, name, framework, rows).result()
-        print(
-            f"{name:<18} {framework:<6} {f'{rows} x 256' if rows else '':<10} {time:5.1f} s  {memory:.2f} GiB",
-            flush=True,
-        )
+        for release in [[], sys.argv[1:]] if sys.argv[1:] and name.startswith("verify") else [[]]:
+            with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                time, compiling, memory = pool.submit(measure, name, framework, rows, release).result()
+            what = f"{name:<18} {framework:<6} {f'{rows} x 256' if rows else 'release' if release else '':<10}"
+            print(f"{what} {time - compiling:5.1f} s and {compiling:.1f} s of compiling  {memory:.2f} GiB", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import ctypes
+import inspect
 import multiprocessing
 import os
 import pickle
@@ -45,6 +46,11 @@ def walks(monkeypatch):
 def in_slices(sliced, monkeypatch):
     """For results too."""
     monkeypatch.setattr("checks.kernels.closeness.HOST_LIMIT", 2**12)
+
+
+def test_prepare_takes_the_options_of_verify():
+    own, of_verify = (dict(inspect.signature(f).parameters) for f in (checks.prepare, checks.verify))
+    assert own.pop("memory") and of_verify.pop("fn") and own == of_verify
 
 
 @pytest.mark.parametrize("reference", [wide_norm, refops.rms_norm])
