@@ -78,6 +78,8 @@ class Backend(Numbers):
 
     def occurrences(self, x: Any, length: int) -> Any:
         """How often each of the whole numbers below `length` occurs."""
+        if not x.any():  # as with the marks of a sound result
+            return np.eye(length, dtype=int)[0] * x.size
         return np.bincount(x.ravel(), minlength=length)
 
     def concatenated(
@@ -99,6 +101,10 @@ class Backend(Numbers):
         """`function(self, settings, *arrays)`. A device compiles it once for each (hashable) `settings`."""
         with self.scope():
             return function(self, settings, *arrays)
+
+    def run_and_fetch(self, function: Callable[..., Any], settings: Any, *arrays: Any) -> Any:
+        """Like `run`, for results of a few numbers each, which it brings to the host."""
+        return self.run(function, settings, *arrays)
 
 
 HOST = Backend()

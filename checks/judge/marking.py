@@ -1,6 +1,7 @@
 """Applies the rule table to whole outputs, and sums each one up."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,12 +36,27 @@ def _tolerance(actual: Any, expected: Expected, index: int) -> Tolerance:
 def mark_with(
     backend: Backend, settings: Settings, actual: Any, truth: Any, where: Any, operands: Operands, departures: Any
 ) -> Marked:
-    (floor, tolerance), xp, actual = settings, backend.xp, backend.widen(actual)
+    floor, tolerance = settings
     least = floor.at(backend, operands)
-    units = tolerance.units(xp, truth, 0.0 if tolerance.exact else wobble_of(departures), least)
-    found, unit = rules.marks(xp, tolerance, actual, truth, units, where), xp.broadcast_to(units.loose, truth.shape)
-    errors = rules.error_in_units(xp, actual, truth, unit, found)
-    return Marked(actual, found, tolerance.limit * unit, errors, Drawn(units, departures, least))
+    units = tolerance.units(backend.xp, truth, 0.0 if tolerance.exact else wobble_of(departures), least)
+    return _marked_by(backend, tolerance, actual, truth, where, Drawn(units, departures, least))
+
+
+def _marked_by(backend: Backend, tolerance: Tolerance, actual: Any, truth: Any, where: Any, drawn: Drawn) -> Marked:
+    xp, actual = backend.xp, backend.widen(actual)
+    found = rules.marks(xp, tolerance, actual, truth, drawn.units, where)
+    unit = xp.broadcast_to(drawn.units.loose, truth.shape)
+    return Marked(actual, found, tolerance.limit * unit, rules.error_in_units(xp, actual, truth, unit, found), drawn)
+
+
+def _drawn_on_the_host(expected: Expected, index: int) -> Drawn:
+    """With what every result of this output shares, which is worked out once."""
+    units, departures = expected.units(index), _departures(expected, index)
+    floor, tolerance = expected.computation.floor.at(HOST, expected.operands), expected.tolerances[index]
+    scales = functools.partial(statistics.scales_of, np, tolerance, expected.truth[index], departures, floor)
+    return Drawn(
+        units, departures, floor, lambda: expected.once(("scales", index), lambda: scales(True, units.swamped))
+    )
 
 
 def marked_without_draws(
@@ -105,6 +121,9 @@ def mark(actual: Any, expected: Expected, index: int, where: Any = True) -> Mark
                     return marked
             if nearly := _marked_with_few_draws(actual, expected, index, where):
                 return nearly
+    if backend is HOST and tolerance == expected.tolerances[index]:
+        with backend.scope():
+            return _marked_by(backend, tolerance, actual, truth, where, _drawn_on_the_host(expected, index))
     settings = expected.computation.floor, tolerance
     return backend.run(mark_with, settings, actual, truth, where, expected.operands, _departures(expected, index))
 
@@ -121,7 +140,7 @@ def mark_all(actual: Sequence[Any | None], expected: Expected) -> list[Marked]:
 
 def summarise(marked: Marked, expected: Expected, index: int) -> Summary:
     backend, truth = expected.backend, expected.truth[index]
-    return Summary.of(backend.fetch(backend.run(tally, expected.tolerances[index], marked, truth)), truth.shape)
+    return Summary.of(backend.run_and_fetch(tally, expected.tolerances[index], marked, truth), truth.shape)
 
 
 def _tally_all(
@@ -156,7 +175,7 @@ def tally_all(actual: Sequence[Any | None], expected: Expected, with_draws: bool
     settings = expected.computation.floor, Holding.of(expected), tolerances
     departures = [_departures(expected, index) for index in range(len(actual))] if with_draws else None
     arrays = list(actual), expected.operands, expected.value.truth, expected.truth, departures
-    return expected.backend.run(_tally_all, settings, *arrays)
+    return expected.backend.run_and_fetch(_tally_all, settings, *arrays)
 
 
 def may_do_without_draws(expected: Expected) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -63,6 +64,7 @@ class Drawn(NamedTuple):
     units: Units
     departures: Any
     floor: Any
+    usual_scales: Callable[[], Any] | None = None  # on the host: for the statistics, if all elements are usable
 
 
 @jax.tree_util.register_dataclass

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from checks.core.formats import Format, is_floating
 from checks.judge.marks import Mark
 from checks.truth.tolerance import Tolerance, Units
@@ -33,10 +35,13 @@ def _rules_without_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any
     else:
         close = error <= tolerance.limit * (tolerance.rounding(xp, truth) if unit is None else unit)
     rules = [(~xp.asarray(held), Mark.NOT_HELD)]
-    if tolerance.is_value:
+    if tolerance.is_value and (xp is not np or not truth.all()):
         signs_differ = xp.signbit(actual.real) != xp.signbit(truth.real)
         rules.append(((actual == 0) & (truth == 0) & signs_differ, Mark.ZERO_SIGN))
-    return [*rules, (is_same(xp, format, actual, truth) | close & xp.isfinite(error), Mark.PASS)]
+    passes = close & xp.isfinite(error)
+    if xp is not np or not xp.isfinite(error).all():
+        passes = passes | is_same(xp, format, actual, truth)
+    return [*rules, (passes, Mark.PASS)]
 
 
 def is_within_reach(tolerance: Tolerance, actual: Any, truth: Any) -> Any:
@@ -52,6 +57,8 @@ def _rules_with_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, u
         return [(units.swamped & is_within_reach(tolerance, actual, truth), Mark.SWAMPED)]
     error, size, finite = abs(actual - truth), abs(truth), xp.isfinite(actual) & xp.isfinite(truth)
     tight, loose = tolerance.limit * units.tight, tolerance.limit * units.loose
+    if xp is np and (finite & (error <= tight) & ~units.swamped).all():  # the host can tell that no other rule applies
+        return [(True, Mark.PASS)]
     # A result at the very end of the range may be rounded either way.
     may_overflow = xp.isinf(actual) & (xp.sign(actual.real) == xp.sign(truth.real)) & (size + tight >= format.largest)
     return [
@@ -79,7 +86,8 @@ def marks(
         rules += _rules_with_wobble(xp, tolerance, actual, truth, units)
     found = xp.full(truth.shape, Mark.INACCURATE, "int8")
     for where, mark in reversed(rules):
-        found = xp.where(where, xp.int8(mark), found)
+        if xp is not np or np.any(where):
+            found = xp.where(where, xp.int8(mark), found)
     return found
 
 

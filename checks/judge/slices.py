@@ -94,7 +94,7 @@ class _Slicer:
             parts = [self.cut(expected.case.arrays, self.rows.arguments, *span) for span in spans]
             return shares_of(expected.reference, parts, self.rows, expected.backend)
 
-        found = expected.value.kept("shares", weighed)
+        found = expected.value.once("shares", weighed)
         if not np.isfinite(found).all():
             raise TooLarge(
                 "The reference takes a mean that is too large for one pass, and its rows could not be weighed."
@@ -187,7 +187,7 @@ def joined(expected: Expected) -> Expected | None:
     if rows is None or size > LARGEST_ON_A_GPU:
         return None
     slicer = _Slicer(expected, rows)
-    has_room = expected.kept("has room", lambda: expected.case.shelf.has_room(size * _BYTES_TO_JOIN))
+    has_room = expected.once("has room", lambda: expected.case.shelf.has_room(size * _BYTES_TO_JOIN))
     if None in slicer.outputs or not has_room:
         return None
     unkept = _Slicer(expected.for_case(expected.case.on(NOWHERE)), rows)
@@ -197,9 +197,9 @@ def joined(expected: Expected) -> Expected | None:
         return expected.backend.run(_joined, axes, [arrays_of(unkept.part(*span)) for span in slicer.spans()])
 
     return expected.knowing(
-        expected.kept("whole truth", lambda: whole(lambda part: part.truth, 0)),
-        lambda: expected.kept("whole departures", lambda: whole(lambda part: part.departures, 1)),
-        expected.kept("tolerances", lambda: unkept.part(*slicer.spans()[0]).tolerances),
+        expected.once("whole truth", lambda: whole(lambda part: part.truth, 0)),
+        lambda: expected.once("whole departures", lambda: whole(lambda part: part.departures, 1)),
+        expected.once("tolerances", lambda: unkept.part(*slicer.spans()[0]).tolerances),
     )
 
 

@@ -54,6 +54,21 @@ class Gain(NamedTuple):
         return Gain(*(a + b for a, b in zip(self, other, strict=True)))
 
 
+class Scales(NamedTuple):
+    """The half of one output's statistics that needs no result, as tables of its rows. A gate keeps it."""
+
+    usable: Any
+    stable: Any  # usable, and not swamped
+    steady: Any  # stable, and in a row that has a typical error
+    scale: Any  # 1 / σ
+    signal: Any  # truth / σ
+    from_the_row: Any  # for `is_nearest`
+    squares: Any  # Σ z² of each draw in each row
+    products: Any  # Σ z · truth / σ of each draw
+    weight: Any  # Σ (truth / σ)²
+    truths: Any  # Σ truth² in each row
+
+
 class Sums(NamedTuple):
     """Of one output. An array has the kernel's number first, and then each draw's."""
 
@@ -157,66 +172,74 @@ def _by_row(xp: Any, layers: Any, weights: Any) -> Any:
     return np.einsum("lrn,rn->lr", layers, weights) if xp is np else (layers * weights).sum(-1)
 
 
-def sums_of(
-    xp: Any,
-    tolerance: Tolerance,
-    actual: Any,
-    truth: Any,
-    departures: Any,
-    floor: Any,
-    usable: Any,
-    swamped: Any,
-    along: Any = None,
-) -> Sums:
-    """Of the `usable` elements. Those that are `swamped` count only for the slope, which is on `along` or the truth."""
-    format: Format = tolerance.format  # type: ignore[assignment]
-    if truth.dtype.kind == "c":  # each number counts with its part in the truth's direction
-        turn = xp.exp(-1j * xp.angle(truth))
-        actual, departures, truth = (actual * turn).real, (departures * turn).real, abs(truth)
+def _in_rows(xp: Any, tolerance: Tolerance, x: Any, truth: Any) -> Any:
+    """As a table. Without rows, that has a single one."""
     has_rows = not tolerance.elementwise and truth.ndim > 0
-    shape = (-1, truth.shape[-1] if has_rows else truth.size)
-    actual, truth, floor, usable, swamped = (
-        xp.broadcast_to(x, truth.shape).reshape(shape) for x in (actual, truth, floor, usable, swamped)
-    )
+    return xp.broadcast_to(x, truth.shape).reshape(-1, truth.shape[-1] if has_rows else truth.size)
+
+
+def _along_the_truth(xp: Any, x: Any, truth: Any) -> Any:
+    """A complex number counts with its part in the truth's direction."""
+    return (x * xp.exp(-1j * xp.angle(truth))).real if truth.dtype.kind == "c" else x
+
+
+def scales_of(
+    xp: Any, tolerance: Tolerance, truth: Any, departures: Any, floor: Any, usable: Any, swamped: Any, along: Any = None
+) -> Scales:
+    """Of the `usable` elements. Those that are `swamped` count only for the slope, which is on `along` or the truth."""
+    assert tolerance.format
+    has_rows, departures = not tolerance.elementwise and truth.ndim > 0, _along_the_truth(xp, departures, truth)
+    size = abs(truth) if truth.dtype.kind == "c" else truth
+    truth, floor, usable, swamped = (_in_rows(xp, tolerance, x, truth) for x in (size, floor, usable, swamped))
     from_the_row = tolerance.least_from_the_row(xp, truth)
     drawn = departures.reshape(DRAWS + 1, *truth.shape).astype(float, copy=False)
     squared = drawn * drawn
     variance = _TO_REAL[0] ** 2 * squared[:DRAWS].mean(0) + _TO_REAL[DRAWS] ** 2 * squared[DRAWS]
-    least = _LAST_ROUNDING * (tolerance.precision.eps * abs(truth) + floor) + format.subnormal + tolerance.flush
+    least = _LAST_ROUNDING * (tolerance.precision.eps * abs(truth) + floor)
+    least += tolerance.format.subnormal + tolerance.flush
     is_drawn = xp.isfinite(variance)
     if xp is not np or not is_drawn.all():
         drawn, squared = xp.where(is_drawn, drawn, 0), xp.where(is_drawn, squared, 0)
-    usable = usable & is_drawn & xp.isfinite(actual) & xp.isfinite(truth)
+    usable = usable & is_drawn & xp.isfinite(truth)
     usable = usable & (truth != 0) & ~is_a_mask(truth)  # an exact zero is structural, and has a rule of its own
     variance = xp.where(usable, variance + least**2, 0)
     if has_rows:
         variance = variance + variance.mean(-1, keepdims=True)
-    error, truth = xp.where(usable, actual - truth, 0), xp.where(usable, truth, 0)
-    scale, stable = xp.where(usable, 1 / xp.sqrt(variance), 0), usable & ~swamped
+    truth, scale, stable = xp.where(usable, truth, 0), xp.where(usable, 1 / xp.sqrt(variance), 0), usable & ~swamped
     signal, steady = truth * scale, stable
     if along is not None:  # without its part along the truth, which a store that truncates would show too
-        along = scale * xp.where(usable, along.reshape(shape), 0)
+        along = scale * xp.where(usable, along.reshape(truth.shape), 0)
         signal = along - signal * (along * signal).sum() / (signal**2).sum()
     if has_rows:  # a row that drowns in its own noise, as a tiny softmax weight can, has no typical error
         steady = stable & ((signal**2).sum(-1, keepdims=True) > _LEAST_SIGNAL**2 * usable.sum(-1, keepdims=True))
-    z = xp.clip(error * scale, -_LARGEST_Z, _LARGEST_Z)[None]  # a draw is part of the variance, and never so far off
-    to_real = _TO_REAL[:, None]
-    squares = xp.concatenate([_by_row(xp, z, z[0] * steady), _by_row(xp, squared, scale**2 * steady) * to_real**2])
-    products = xp.concatenate([_by_row(xp, z, signal), _by_row(xp, drawn, scale * signal) * to_real])
-    errors, truths = ((x * x * stable).sum(-1) for x in (error, truth))
-    worst = squares[0].argmax()
+    # A draw is part of the variance, and so never far enough off to be cut.
+    squares = _by_row(xp, squared, scale**2 * steady) * _TO_REAL[:, None] ** 2
+    products = _by_row(xp, drawn, scale * signal).sum(1) * _TO_REAL
+    truths = (truth * truth * stable).sum(-1)
+    return Scales(usable, stable, steady, scale, signal, from_the_row, squares, products, (signal**2).sum(), truths)
+
+
+def sums_of(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, scales: Scales) -> Sums:
+    """`actual` must be finite where `scales` takes it for usable."""
+    assert tolerance.format
+    actual, size = _along_the_truth(xp, actual, truth), abs(truth) if truth.dtype.kind == "c" else truth
+    actual, truth = (_in_rows(xp, tolerance, x, truth) for x in (actual, size))
+    error = xp.where(scales.usable, actual - truth, 0)
+    z = xp.clip(error * scales.scale, -_LARGEST_Z, _LARGEST_Z)[None]
+    squares = xp.concatenate([_by_row(xp, z, z[0] * scales.steady), scales.squares])
+    errors, worst = _by_row(xp, error[None], error * scales.stable)[0], squares[0].argmax()
     return Sums(
-        misrounded=(~is_nearest(tolerance, abs(error), truth, from_the_row)).sum(),
-        stable=stable.sum(),
-        truncated=(stable & (actual == _cut_off(truth, format))).sum(),
+        misrounded=(~is_nearest(tolerance, abs(error), truth, scales.from_the_row)).sum(),
+        stable=scales.stable.sum(),
+        truncated=(scales.stable & (actual == _cut_off(truth, tolerance.format))).sum(),
         squares=squares.sum(1),
-        products=products.sum(1),
-        weight=(signal**2).sum(),
-        rows=xp.sqrt(squares.max(1) / shape[1]),
-        row_length=xp.asarray(shape[1]),
-        row_error=xp.sqrt(errors[worst] / truths[worst]),
+        products=xp.concatenate([_by_row(xp, z, scales.signal).sum(1), scales.products]),
+        weight=scales.weight,
+        rows=xp.sqrt(squares.max(1) / truth.shape[1]),
+        row_length=xp.asarray(truth.shape[1]),
+        row_error=xp.sqrt(errors[worst] / scales.truths[worst]),
         errors=errors.sum(),
-        truths=truths.sum(),
+        truths=scales.truths.sum(),
     )
 
 

@@ -22,7 +22,7 @@ _LARGEST_UNITS = 1e12  # beyond these, float64 no longer tells which element is 
 
 
 class Tally(NamedTuple):
-    """In the arrays of a backend."""
+    """In the arrays of a backend, or in NumPy's once it has been fetched."""
 
     counts: Any  # for each mark
     units: Any  # the largest error, in loose units
@@ -44,15 +44,24 @@ def tally(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any) -> Tall
     counts = backend.occurrences(marks, len(Mark))
     if not truth.size:
         return Tally(counts, 0.0, 0.0, 0, 0.0, 0.0, False, False, False, 0.0, None)
-    units = xp.minimum(m.units, _LARGEST_UNITS)
-    scores = (xp.where(marks > int(Mark.SWAMPED), marks, 0) + units / (1 + units)).ravel()
-    position, is_held = scores.argmax(), marks != int(Mark.NOT_HELD)
+    position, score = _worst(xp, m, is_all_fine=xp is np and not counts[Mark.SWAMPED + 1 :].any())
     there, actual = truth.ravel()[position], m.actual.ravel()[position]
-    found = Tally(counts, m.units.max(), scores[position], position, there, 0.0, False, False, False, 0.0, None)
+    found = Tally(counts, m.units.max(), score, position, there, 0.0, False, False, False, 0.0, None)
     if not is_floating(truth):
-        signal = is_held & (truth != 0)
+        signal = (marks != int(Mark.NOT_HELD)) & (truth != 0)
         return found._replace(has_signal=signal.any(), has_power=(signal & ~m.having(Mark.SWAMPED)).any())
     return _with_power(backend, tolerance, m, truth, found._replace(error=abs(actual - there)))
+
+
+def _worst(xp: Any, m: Marked, is_all_fine: bool) -> tuple[Any, Any]:
+    """The position of the worst element, and its score."""
+    if is_all_fine:
+        position = m.units.argmax()
+        units = min(m.units.ravel()[position], _LARGEST_UNITS)
+        return position, units / (1 + units)
+    units = xp.minimum(m.units, _LARGEST_UNITS)
+    scores = (xp.where(m.marks > int(Mark.SWAMPED), m.marks, 0) + units / (1 + units)).ravel()
+    return scores.argmax(), scores.max()
 
 
 def short_tally(backend: Backend, m: Marked, is_settled: Any, truth: Any) -> Tally:
@@ -70,11 +79,12 @@ def short_tally(backend: Backend, m: Marked, is_settled: Any, truth: Any) -> Tal
 def _with_power(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any, found: Tally) -> Tally:
     xp, is_held = backend.xp, m.marks != int(Mark.NOT_HELD)
     finite = is_held & xp.isfinite(truth)
-    size, error = xp.where(finite, abs(truth), 0), xp.where(finite, abs(m.actual - truth), 0)
     found = found._replace(has_specials=(is_held & ~finite).any())
     if m.drawn is None:  # no element needed the wobble, so each is right to a few roundings
-        return found._replace(has_signal=size.any(), has_power=size.any())
-    units, departures, floor = m.drawn
+        has_signal = (finite & (truth != 0)).any()
+        return found._replace(has_signal=has_signal, has_power=has_signal)
+    size, error = xp.where(finite, abs(truth), 0), xp.where(finite, abs(m.actual - truth), 0)
+    units, departures, floor, usual_scales = m.drawn
     tight = tolerance.limit * units.tight
     has_signal = (size > ONLY_NOISE * xp.where(xp.isfinite(tight), tight, 0)).any()
     is_close = (error <= tolerance.limit * tolerance.rounding(xp, size)).all()
@@ -92,9 +102,12 @@ def _with_power(backend: Backend, tolerance: Tolerance, m: Marked, truth: Any, f
         return found._replace(gain=statistics.gain_of(xp, m.actual, truth, departures, has_no_excuse & ~swamped))
     if not statistics.applies(tolerance, truth):
         return found
-    return found._replace(
-        sums=statistics.sums_of(xp, tolerance, m.actual, truth, departures, floor, has_no_excuse, swamped)
-    )
+    usable = has_no_excuse & xp.isfinite(m.actual)
+    if usual_scales and usable.all() and np.array_equal(swamped, units.swamped):
+        scales = usual_scales()
+    else:
+        scales = statistics.scales_of(xp, tolerance, truth, departures, floor, usable, swamped)
+    return found._replace(sums=statistics.sums_of(xp, tolerance, m.actual, truth, scales))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,8 +32,11 @@ def _sums(
     assert m.drawn
     units, direction = m.drawn.units, finite_part(backend.xp, (moved - truth) / _STEP)
     usable = (m.having(Mark.PASS) | m.having(Mark.LOOSE)) & ~units.swamped
-    arrays = m.actual, truth, departures, m.drawn.floor, usable, units.swamped, direction
-    return statistics.sums_of(backend.xp, settings[1], *arrays)
+    usable &= backend.xp.isfinite(m.actual)
+    scales = statistics.scales_of(
+        backend.xp, settings[1], truth, departures, m.drawn.floor, usable, units.swamped, direction
+    )
+    return statistics.sums_of(backend.xp, settings[1], m.actual, truth, scales)
 
 
 def suspects(found: Judgement) -> list[int]:
@@ -53,13 +56,13 @@ def tested(found: Judgement) -> Judgement:
     outputs = suspects(found)
     for group in range(_GROUPS if outputs else 0):
         variant = functools.partial(expected.as_variant, LargerExponents(1 + _STEP, group, _GROUPS))
-        moved = expected.kept(("larger exponents", group), variant)
+        moved = expected.once(("larger exponents", group), variant)
         with backend.scope():
             if all(backend.xp.array_equal(*pair, equal_nan=True) for pair in zip(moved, expected.truth, strict=True)):
                 break
         for i in outputs:
             arrays = found.actual[i], expected.truth[i], moved[i], expected.operands, expected.departures[i]
-            sums = backend.fetch(backend.run(_sums, (expected.computation.floor, expected.tolerances[i]), *arrays))
+            sums = backend.run_and_fetch(_sums, (expected.computation.floor, expected.tolerances[i]), *arrays)
             if pattern := statistics.pattern_of_a_temperature(sums, expected.precision.eps):
                 summaries[i] = dataclasses.replace(summaries[i], pattern=pattern)
     return dataclasses.replace(found, summaries=summaries)

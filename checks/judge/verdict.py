@@ -73,7 +73,7 @@ def _has_failures(summaries: Sequence[Summary]) -> bool:
 def _in_one_program(actual: Sequence[Any | None], expected: Expected) -> list[Summary]:
     """A result that is rounded only once needs no draws."""
     for with_draws in (False, True) if may_do_without_draws(expected) and not is_measured(expected) else (True,):
-        tallies = expected.backend.fetch(tally_all(actual, expected, with_draws))
+        tallies = tally_all(actual, expected, with_draws)
         summaries = [
             Summary.all_marked(Mark.NOT_HELD, math.prod(y.shape)) if found is None else Summary.of(found, y.shape)
             for found, y in zip(tallies, expected.like, strict=True)

@@ -1,5 +1,6 @@
 """`assert_close`: judging a result that the user already has."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -78,11 +79,22 @@ def judged(outputs: Sequence[Any], binding: Binding, declared: Format | None, is
     found: list[Any] = [shared(y, backend) if isinstance(backend, Device) else to_numpy(y) for y in outputs]
     if truth.call and truth.call.returns == len(found):  # the arguments that it also writes are not at hand
         found += [None] * len(truth.call.written)
-    case = Case(GIVEN, tuple(map(backend.put, arrays)), may_be_measured=is_measured).on(binding.shelf)
+    case = Case(GIVEN, _placed(binding, backend), may_be_measured=is_measured).on(binding.shelf)
     seen = observe(found, truth, case, declared, backend, device)
     topic = Topic(truth.name, subject, found[0].dtype.name, truth.params)
     sizes = truth.spec.sizes_or_axes(truth.argument_names(len(arrays)), arrays)
     return [topic.result(GIVEN, Quantity.VALUE, device, one.but(sizes=sizes)) for one in seen]
+
+
+def _placed(binding: Binding, backend: Backend) -> tuple[Any, ...]:
+    """Its examples. Large ones lie on the device already, and a gate keeps the others there."""
+    found = list(binding.examples)
+    for i, x in enumerate(found):
+        is_to_be_sent = backend is not HOST and isinstance(x, np.ndarray)
+        found[i] = (
+            binding.shelf.get((i, backend), functools.partial(backend.put, x)) if is_to_be_sent else backend.put(x)
+        )
+    return tuple(found)
 
 
 def _backend_for(truth: Reference, outputs: Sequence[Any], arrays: Sequence[Any], device: str) -> Backend:

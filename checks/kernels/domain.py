@@ -46,7 +46,7 @@ def leaves_the_numbers(value: Expected) -> tuple[Any, Any]:
 
 def require_inside(value: Expected) -> None:
     """Raises OutsideDomain. An op says for itself where NaN is due."""
-    if not value.spec.declared and (problem := value.kept("outside", lambda: _why_outside(value))):
+    if not value.spec.declared and (problem := value.once("outside", lambda: _why_outside(value))):
         raise OutsideDomain(f"{the_reference(value.reference.name)} {problem}")
 
 

@@ -11,7 +11,7 @@ from checks.core.case import Case, Operands
 from checks.core.devices import cores, require_room
 from checks.core.errors import OutsideDomain
 from checks.core.formats import Format, Precision, coarsest, formats_of, is_floating
-from checks.core.shelf import Thing
+from checks.core.shelf import NOWHERE, Thing
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
 from checks.program.step import StepKind, Tag
@@ -111,7 +111,7 @@ class Expected:
         if backend is HOST:
             require_room(self.largest)
         self._assemble_departures: Callable[[], list[Any]] | None = None
-        self._units: dict[int, Units] = {}
+        self._made: dict[Hashable, Any] = {}
         self._value: Expected | None = None
 
     def run(self, function: Callable[..., Any], settings: Any, *arrays: Any) -> Any:
@@ -128,11 +128,12 @@ class Expected:
     def is_assembled(self) -> bool:
         return self._assemble_departures is not None
 
-    def kept(self, label: Hashable, make: Callable[[], Thing]) -> Thing:
-        """It follows from the case and the computation alone, so a gate makes it once for all kernels."""
-        if self.is_assembled:
-            return make()
-        return self.case.shelf.get((label, self.computation, self.backend), make)
+    def once(self, label: Hashable, make: Callable[[], Thing]) -> Thing:
+        """It follows from the case and the computation alone, so it is made once: by a gate, for all kernels."""
+        if label not in self._made:
+            shelf = NOWHERE if self.is_assembled else self.case.shelf
+            self._made[label] = shelf.get((label, self.computation, self.backend), make)
+        return self._made[label]
 
     @property
     def stated_error(self) -> float:
@@ -141,7 +142,7 @@ class Expected:
 
     @functools.cached_property
     def _computed(self) -> Truth:
-        return self.kept("truth", lambda: self.run(_truth, self.computation, self.operands, None))
+        return self.once("truth", lambda: self.run(_truth, self.computation, self.operands, None))
 
     @functools.cached_property
     def truth(self) -> list[Any]:
@@ -239,7 +240,7 @@ class Expected:
         A gate keeps stronger draws only of an extreme case, where sound kernels need them too.
         """
         draw = functools.partial(self._drawn_with, noise_for(self.precision, self.backend, gain, seed))
-        return self.kept(("draws", gain, seed), draw) if gain == 1 or self.case.extreme else draw()
+        return self.once(("draws", gain, seed), draw) if gain == 1 or self.case.extreme else draw()
 
     def _drawn_with(self, noise: Noise) -> list[Any]:
         return self.run(_departures, (self.computation, self._pace(noise.draws)), self.operands, self.truth, noise)
@@ -270,7 +271,7 @@ class Expected:
         if self.has_drawn:
             return [own[:_FIRST_DRAWS] for own in self.departures]
         noise = noise_for(self.precision, self.backend)
-        return self.kept("first draws", lambda: self._drawn_with(noise.some(self.backend, 0, _FIRST_DRAWS)))
+        return self.once("first draws", lambda: self._drawn_with(noise.some(self.backend, 0, _FIRST_DRAWS)))
 
     @functools.cached_property
     def wobble(self) -> list[Any]:
@@ -278,10 +279,11 @@ class Expected:
             return list(map(wobble_of, self.departures))
 
     def units(self, index: int) -> Units:
-        if index not in self._units:
+        def make() -> Units:
             tolerance = self.tolerances[index]
             with self.backend.scope():
                 wobble = 0.0 if tolerance.exact else self.wobble[index]
                 floor = self.computation.floor.at(self.backend, self.operands)
-                self._units[index] = tolerance.units(self.backend.xp, self.truth[index], wobble, floor)
-        return self._units[index]
+                return tolerance.units(self.backend.xp, self.truth[index], wobble, floor)
+
+        return self.once(("units", index), make)

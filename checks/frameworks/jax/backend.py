@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,14 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from checks.core.case import Like
 from checks.core.devices import GIB, cores
 from checks.core.errors import TooLarge
 from checks.core.formats import BFLOAT16, FLOAT32, Format, is_floating
 from checks.frameworks.backend import Backend
 from checks.frameworks.jax.devices import free_memory, jax_device, judging_device, plain_settings, quick_compilation
 from checks.program.step import draw
+from refops.toolkit import widen
 
 _COPIES = 3  # of an argument: its own, the kernel's and a gradient. Of an output: two values and a cotangent.
+_ALWAYS_FITS = 2**20  # bytes, for which the device is not asked
 _KEPT = 256  # compiled programs: those of a few runs of `verify`
 
 
@@ -28,6 +32,7 @@ class Device(Backend):
 
     def __init__(self, name: str) -> None:
         self.name, self.device = name, jax_device(name)
+        self._sharding = jax.sharding.SingleDeviceSharding(self.device)
         self.fuses = self.device.platform != "cpu"
 
     def __hash__(self) -> int:
@@ -40,6 +45,8 @@ class Device(Backend):
         return plain_settings(self.device)
 
     def put(self, x: Any) -> Any:
+        if isinstance(x, jax.Array) and x.committed and x.sharding == self._sharding:
+            return x
         with self.scope():
             return jax.device_put(x, self.device)
 
@@ -105,16 +112,47 @@ class Device(Backend):
             leaves, tree = jax.tree.flatten(arrays)
             leaves = [x if isinstance(x, jax.Array) else np.asarray(x) for x in leaves]
             compiled, needed = self._program(function, settings, tree, leaves)[1].result()
-            if needed > self.free_memory():
+            if needed > _ALWAYS_FITS and needed > self.free_memory():
                 raise TooLarge(
                     f"The float64 truth would need {needed / GIB:.1f} GiB on {self.name}, which has "
                     f"{self.free_memory() / GIB:.1f} GiB free. Use smaller arrays."
                 )
             return compiled(*leaves)
 
+    def run_and_fetch(self, function: Callable[..., Any], settings: Any, *arrays: Any) -> Any:
+        """They travel as one array, since each copy from a GPU takes as long as a pass over a large result."""
+        form, bits = self.run(_in_one_array, (function, settings), *arrays)
+        return form.of(self.fetch(bits))
+
     def _program(self, function: Callable[..., Any], settings: Any, tree: Any, leaves: Sequence[Any]) -> Any:
         like = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
         return _program(Device(self.name), function, settings, tree, like)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    """Of a tree of arrays that have been joined."""
+
+    tree: Any
+    leaves: tuple[Like, ...]
+
+    def of(self, bits: np.ndarray) -> Any:
+        found, start = [], 0
+        for like in self.leaves:
+            wide = widen(np.empty(0, like.dtype)).dtype if is_floating(like) else np.dtype("int64")
+            end = start + like.size * wide.itemsize // bits.itemsize
+            found.append(bits[start:end].view(wide).astype(like.dtype).reshape(like.shape))
+            start = end
+        return jax.tree.unflatten(self.tree, found)
+
+
+def _in_one_array(backend: Device, call: tuple[Callable[..., Any], Any], *arrays: Any) -> tuple[_Form, Any]:
+    function, settings = call
+    leaves, tree = jax.tree.flatten(function(backend, settings, *arrays))
+    leaves = list(map(jnp.asarray, leaves))
+    bits = [backend.widen(x).ravel().view("int64") if is_floating(x) else x.ravel().astype("int64") for x in leaves]
+    return _Form(tree, tuple(Like(x.shape, x.dtype) for x in leaves)), jnp.concatenate([np.zeros(0, "int64"), *bits])
 
 
 class Rehearsal(Device):
@@ -128,6 +166,9 @@ class Rehearsal(Device):
             leaves, tree = jax.tree.flatten(arrays)
             leaves = [x if hasattr(x, "dtype") else np.asarray(x) for x in leaves]
             return self._program(function, settings, tree, leaves)[0]
+
+    def run_and_fetch(self, function: Callable[..., Any], settings: Any, *arrays: Any) -> None:
+        self.run(_in_one_array, (function, settings), *arrays)
 
 
 def require_room_for(arrays: Sequence[Any], outputs: Sequence[Any], device: str) -> None:

@@ -1,6 +1,7 @@
 """JAX's devices, and the settings under which refops' own programs run."""
 
 import contextlib
+import contextvars
 import functools
 import os
 from collections.abc import Iterator
@@ -76,9 +77,22 @@ def keep_jax_off_the_gpu() -> None:
     jax.config.update("jax_platforms", "cpu")
 
 
+_is_plain = contextvars.ContextVar("is_plain", default=False)
+
+
+def plain_settings(device: Any, x64: bool = True) -> contextlib.AbstractContextManager[None]:
+    """JAX as the truth needs it, whatever the caller has switched on. Most calls come from inside another."""
+    if _is_plain.get() and jax.enable_x64.value == x64 and jax.default_device.value is device:
+        return contextlib.nullcontext()
+    return _plain_settings(device, x64)
+
+
 @contextlib.contextmanager
-def plain_settings(device: Any, x64: bool = True) -> Iterator[None]:
-    """JAX as the truth needs it, whatever the caller has switched on."""
+def _plain_settings(device: Any, x64: bool) -> Iterator[None]:
     with jax.enable_x64(x64), jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
         with standard_promotion(), jax.transfer_guard("allow"), jax.default_device(device):
-            yield
+            outside = _is_plain.set(True)
+            try:
+                yield
+            finally:
+                _is_plain.reset(outside)
