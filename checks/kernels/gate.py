@@ -32,7 +32,7 @@ from checks.kernels.store import Store, usual_limit
 from checks.report.report import Report, any_abandoned, require_ok
 from checks.truth.reading import as_an_op
 
-INTERRUPTED = "Interrupted, so the remaining cases were not run."
+_INTERRUPTED = "Interrupted, so the remaining cases were not run."
 _MOST_GIB = 2**14  # no machine has so much, so a larger `memory` was meant as bytes
 _RECEIVED = 2  # gates from other processes that stay prepared in this one
 
@@ -146,7 +146,10 @@ class Gate:
         return f"<Gate for {name_of(self._terms.job.reference)}: keeps {self.kept:.2f} of {self.memory:.2f} GiB>"
 
     def __call__(self, kernel: Callable[..., Any]) -> Report:
-        """Check a kernel as `verify` does, and return the Report."""
+        """Check a kernel as `verify` does, and return the Report. Ctrl-C is passed on, so that it ends a loop."""
+        return unless_interrupted(self._report_on(kernel))
+
+    def _report_on(self, kernel: Callable[..., Any]) -> Report:
         if not callable(kernel):
             raise UsageError(
                 f"The kernel must be a function, not {type(kernel).__name__}. "
@@ -247,6 +250,13 @@ class _Isolated(Work):
         return gate._results(dataclasses.replace(unsealed(self.job), reference=gate._terms.job.reference), site)
 
 
+def unless_interrupted(report: Report) -> Report:
+    """Raises KeyboardInterrupt, with the findings so far."""
+    if report.results and report.results[-1].message == _INTERRUPTED:
+        raise KeyboardInterrupt(str(report))
+    return report
+
+
 def _collected(found: Generator[Result, None, None], strict: bool) -> Report:
     """Whatever ends the run, the findings before it are not lost."""
     results: list[Result] = []
@@ -258,7 +268,7 @@ def _collected(found: Generator[Result, None, None], strict: bool) -> Report:
         return Report(results, strict, complete=False)
     except KeyboardInterrupt:
         like = results[0] if results else Topic("", "", "")
-        stop = Topic(like.op, like.subject, like.dtype).result("", Quantity.VALUE, "", Observation.remark(INTERRUPTED))
+        stop = Topic(like.op, like.subject, like.dtype).result("", Quantity.VALUE, "", Observation.remark(_INTERRUPTED))
         return Report([*results, stop], strict, complete=False)
     except Exception as error:
         if any(result.symptom == FATAL for result in results):  # whatever touches that device now fails

@@ -6,7 +6,7 @@ from typing import Any
 
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.registry import adapter
-from checks.kernels.gate import INTERRUPTED, prepare
+from checks.kernels.gate import prepare, unless_interrupted
 from checks.report.report import Report, require_ok
 
 
@@ -93,16 +93,13 @@ def verify(
         configs=configs,
     )
     with gate:
-        return gate(fn)
+        return gate._report_on(fn)
 
 
 def assert_matches(fn: Callable[..., Any], reference: Callable[..., Any], *example_args: Any, **options: Any) -> Report:
     """Like `verify`, but raises AssertionError unless the report is ok. It warns if the kernel gave no gradient."""
     __tracebackhide__ = True
-    report = verify(fn, reference, *example_args, **options)
-    if report.results and report.results[-1].message == INTERRUPTED:  # a test run has to stop too
-        raise KeyboardInterrupt(str(report))
-    require_ok(report)
+    report = require_ok(unless_interrupted(verify(fn, reference, *example_args, **options)))
     gradients = [r for r in report.results if r.quantity == Quantity.GRAD]
     if gradients and all(r.verdict == Verdict.UNSUPPORTED for r in gradients):
         first = gradients[0]

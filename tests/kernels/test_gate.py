@@ -223,6 +223,18 @@ def test_a_request_that_cannot_be_met_says_why(call, message):
         call()
 
 
+def test_an_interrupt_ends_a_loop_over_kernels_and_spoils_no_later_one():
+    def interrupted(x):
+        if np.isnan(x).any():
+            raise KeyboardInterrupt
+        return x * x * x
+
+    gate = checks.prepare(refops.square, framework="numpy", cases=["random", "nan"])
+    with pytest.raises(KeyboardInterrupt, match="FAIL"):
+        gate(interrupted)
+    assert gate(squares).ok
+
+
 def squares(x):
     return x * x
 
