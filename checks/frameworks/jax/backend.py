@@ -32,7 +32,6 @@ class Device(Backend):
 
     def __init__(self, name: str) -> None:
         self.name, self.device = name, jax_device(name)
-        self._sharding = jax.sharding.SingleDeviceSharding(self.device)
         self.fuses = self.device.platform != "cpu"
 
     def __hash__(self) -> int:
@@ -45,7 +44,7 @@ class Device(Backend):
         return plain_settings(self.device)
 
     def put(self, x: Any) -> Any:
-        if isinstance(x, jax.Array) and x.committed and x.sharding == self._sharding:
+        if isinstance(x, jax.Array) and x.committed and x.device == self.device:
             return x
         with self.scope():
             return jax.device_put(x, self.device)
