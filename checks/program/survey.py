@@ -50,6 +50,7 @@ class Survey:
     loops_in_half: bool = False  # it has a loop that computes in a half type
     mixes: bool = True  # an element of its result may depend on several positions of an argument
     reads_values: bool = False  # Python code looks at its floating values, so no part of a batch stands for itself
+    may_return_constants: bool = False  # some elements of a result may be picked or filled in, and not computed
     cuts_factors: bool = False  # the library's settings let one of its products run in TF32
     logits: frozenset[int] = frozenset()  # the arguments that are added into the scores of a softmax
     gates: frozenset[int] = frozenset()  # the arguments that are only made into gates
@@ -98,6 +99,7 @@ def survey_of(recording: Recording, arguments: Sequence[Source], outputs: Sequen
         loops_in_half=any(step.kind.computes and _is_half(step.format) for step in looped.values()),
         mixes=any(Tag.MIXES in step.tags for step in moved),
         reads_values=any(x.node in varying for x in recording.reads),
+        may_return_constants=not _are_all_computed(outputs),
         cuts_factors=any(step.factors for step in real.values()),
         logits=frozenset(i for i, own in enumerate(readers) if _make_a_softmax([steps[node] for node in own])),
         gates=frozenset(i for i, own in enumerate(readers) if _make_only_gates([steps[node] for node in own])),
@@ -108,6 +110,23 @@ def survey_of(recording: Recording, arguments: Sequence[Source], outputs: Sequen
             n for node, step in steps.items() for i, n in step.indexes if node.inputs[i].node in counted
         ),
     )
+
+
+def _are_all_computed(outputs: Sequence[Source]) -> bool:
+    """Whether the last step of each element rounds, casts and views aside."""
+    waiting, seen = [source.node for source in outputs], set[Node]()
+    while waiting:
+        node = waiting.pop()
+        step = node.step
+        if step is None or Tag.BRANCHES in step.tags:
+            return False
+        if step.kind.computes or node in seen:
+            continue
+        if step.kind is not StepKind.CAST and Tag.VIEW not in step.tags:
+            return False
+        seen.add(node)
+        waiting += [source.node for source in node.inputs]
+    return True
 
 
 def squares_in(steps: Collection[Step]) -> int:

@@ -51,6 +51,7 @@ class Computation:
     loops_in_half: bool = False
     squares: int = 0  # if it is a norm, the terms of its longest sum
     float32_softmax: bool = False
+    has_constants: bool = False  # its value may hold some of any size. Those of an op are zeros and masks.
 
     @property
     def rules(self) -> Rules:
@@ -139,7 +140,10 @@ class Computation:
         exact = bool(exact) and is_value and not self.precision.is_reduced
         format = Format.of(like.dtype) if is_floating(like) else None
         counts_steps, squares = like.dtype in (np.int8, np.uint8), self.squares if is_value else 0
-        return Tolerance(self.precision, format, exact, self.elementwise, is_value, counts_steps, squares)
+        has_constants = self.has_constants and is_value
+        return Tolerance(
+            self.precision, format, exact, self.elementwise, is_value, counts_steps, squares, has_constants
+        )
 
     @property
     def floor(self) -> Floor:

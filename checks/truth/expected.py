@@ -49,7 +49,16 @@ def computation_of(
         precision = dataclasses.replace(precision, only_stores_half=True)
     is_a_tail = not is_an_op and computing == {StepKind.TAIL}
     return Computation(
-        reference, quantity, precision, elementwise, is_a_tail, 1, has_float8, survey.loops_in_half, survey.squares
+        reference,
+        quantity,
+        precision,
+        elementwise,
+        is_a_tail,
+        1,
+        has_float8,
+        survey.loops_in_half,
+        survey.squares,
+        has_constants=survey.may_return_constants and not is_an_op,
     )
 
 

@@ -75,6 +75,7 @@ class Tolerance:
     is_value: bool = True  # only a value's zeros have a sign
     counts_steps: bool = False  # it holds integers that stand for numbers, as int8 does, and not for positions
     squares: int = 0  # of a norm's value: how many its longest sum adds up
+    has_constants: bool = False  # it may hold large numbers that no step has computed
 
     @property
     def limit(self) -> int:
@@ -98,12 +99,12 @@ class Tolerance:
     def least_from_the_row(self, xp: Any, truth: Any) -> Any:
         """What an element's row adds to its tight unit at least, whatever the wobble is.
 
-        A constant adds nothing, and only the wobble would tell one. So the row's largest number is taken for one, and
-        so is any that float32 holds.
+        A constant adds nothing, and only the wobble would tell one. So nothing is counted where there may be any.
+        Nor is a row's largest number, or one that float32 holds, which a cast may have kept from moving.
         """
         if not self.precision.is_half or self.precision.only_stores_half or self.elementwise or self.exact:
             return 0.0
-        if self.format is None or self.format.only_stores or not (truth.ndim and truth.size):
+        if self.format is None or self.format.only_stores or self.has_constants or not (truth.ndim and truth.size):
             return 0.0
         size = xp.where(xp.isfinite(truth) & ~is_a_mask(truth), abs(truth), 0)
         is_computed = (size < size.max(-1, keepdims=True)) & (size.view("int64") & _BEYOND_FLOAT32 != 0)

@@ -53,7 +53,7 @@ def test_a_half_result_that_is_rounded_once_needs_no_draws(backend, how, rows):
     assert spared.expected.has_drawn == (how != "right")
 
 
-@pytest.mark.parametrize("fill", [-1e4, 123456.7, 1e30, np.resize([-1e4, -3e4], 64)])
+@pytest.mark.parametrize("fill", [-1e4, 123456.7, 1e30, np.resize([-1e4, -3e4], 64), np.linspace(1e5, 2e5, 64)])
 def test_a_constant_in_a_row_lends_it_nothing(fill):
     def filled(x):
         return jnp.where(np.arange(64) > 7, jnp.asarray(fill, x.dtype), x * 0.3)
