@@ -38,8 +38,9 @@ def _rules_without_wobble(xp: Any, tolerance: Tolerance, actual: Any, truth: Any
     if tolerance.is_value and (xp is not np or not truth.all()):
         signs_differ = xp.signbit(actual.real) != xp.signbit(truth.real)
         rules.append(((actual == 0) & (truth == 0) & signs_differ, Mark.ZERO_SIGN))
-    passes = close & xp.isfinite(error)
-    if xp is not np or not xp.isfinite(error).all():
+    is_finite = xp.isfinite(error)
+    passes = close & is_finite
+    if xp is not np or not is_finite.all():
         passes = passes | is_same(xp, format, actual, truth)
     return [*rules, (passes, Mark.PASS)]
 

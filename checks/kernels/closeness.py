@@ -88,12 +88,11 @@ def judged(outputs: Sequence[Any], binding: Binding, declared: Format | None, is
 
 def _placed(binding: Binding, backend: Backend) -> tuple[Any, ...]:
     """Its examples. Large ones lie on the device already, and a gate keeps the others there."""
-    found = list(binding.examples)
-    for i, x in enumerate(found):
+    found = []
+    for i, x in enumerate(binding.examples):
         is_to_be_sent = backend is not HOST and isinstance(x, np.ndarray)
-        found[i] = (
-            binding.shelf.get((i, backend), functools.partial(backend.put, x)) if is_to_be_sent else backend.put(x)
-        )
+        shelf = binding.shelf if is_to_be_sent else NOWHERE
+        found.append(shelf.get((i, backend), functools.partial(backend.put, x)))
     return tuple(found)
 
 

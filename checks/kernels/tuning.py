@@ -25,7 +25,7 @@ _NO_TUNER = (
     'Not judged: `configs` is "all", but the kernel launched nothing through Triton\'s tuner. '
     "What torch.compile or Helion tunes is out of its reach. Leave the option out."
 )
-Announce = Callable[[Mapping[str, str]], None]  # gets the configurations, by kernel
+AnnounceConfigs = Callable[[Mapping[str, str]], None]  # gets the configurations, by kernel
 
 
 class _TooManyToTime(Exception):
@@ -65,12 +65,12 @@ class Tuning:
         self._unfit: dict[str, dict[str, str]] = collections.defaultdict(dict)  # at some shape, with the reason
         self._timed: dict[str, int] = {}  # how many configurations each kernel's tuner has had to choose from
         self._untimed: dict[str, None] = {}  # the kernels that had too many
-        self._announce: Announce | None = None  # it is set while the tuners are taken over
+        self._announce: AnnounceConfigs | None = None  # it is set while the tuners are taken over
         if job.kernel is not None and job.framework == "torch" and any(map(is_gpu, job.devices)):
             autotuner.load_triton()
 
     @contextlib.contextmanager
-    def taken_over(self, announce: Announce = lambda configs: None) -> Iterator[None]:
+    def taken_over(self, announce: AnnounceConfigs = lambda configs: None) -> Iterator[None]:
         """For a call of the kernel. Each configuration is announced before its first launch, and before its timing.
 
         So a crash or a hang can name it, and tuning counts as no hang.
