@@ -8,14 +8,18 @@ the same wobble.
 import dataclasses
 import math
 import random
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from checks.core.formats import Precision, is_floating
-from checks.frameworks.backend import Backend
+from checks.frameworks.backend import HOST, Backend
 from checks.program.step import Stack
 from checks.truth.noise import PERIOD, Noise, keys_of
 
-_AT_ONCE = 2**25  # elements of an array whose noise is looked up together
+# Elements of an array whose noise is looked up together. On the host, their keys and factors then stay in the cache.
+_AT_ONCE, _AT_ONCE_ON_THE_HOST = 2**25, 2**14
 
 
 class Draws(NamedTuple):
@@ -66,6 +70,10 @@ class Nudges:
         self.backend, self.xp, self.rules, self.noise = backend, backend.xp, rules, noise
         self.turn: Any = 0  # moves the noise on, in a loop whose steps are traced only once
         self._offsets = random.Random(0)
+        self._in_numpy: Nudges | None = None  # PyTorch takes several times as long for each of these small steps
+        if backend is not HOST and backend.is_in_host_memory:
+            self._in_numpy = Nudges(HOST, rules, Noise(*map(backend.as_numpy, noise)))
+            self._in_numpy._offsets = self._offsets
 
     def by_position(self, shape: tuple[int, ...]) -> Stack:
         """u for each position. The first layer, for the truth, is zero."""
@@ -75,48 +83,68 @@ class Nudges:
         """With `other` in the layer that adds no noise. An error that goes one way is tried there, and not drawn."""
         return self.xp.where(self.noise.rounding_layer(stack.ndim) & where, other, stack)
 
-    def __call__(self, stack: Stack, eps: float, size: Stack | None = None) -> Stack:
-        """Times 1 + eps · u, or plus `size` · u."""
+    def __call__(
+        self, stack: Stack, eps: float, size: Stack | None = None, made_of: Sequence[Stack] | None = None
+    ) -> Stack:
+        """Times 1 + eps · u, or plus `size` · u.
+
+        With `made_of`, a step has just made the stack of those, and nothing else will read it. The host then moves it
+        where it lies, since new memory costs more than the arithmetic does.
+        """
         if not eps or not is_floating(stack):
             return stack
+        if self._in_numpy:
+            return self._through_numpy(self._in_numpy, stack, eps, size, made_of)
         if self.xp.iscomplexobj(stack):  # the two parts move separately
             return self.backend.join(self(stack.real, eps, size), self(stack.imag, eps, size))
         precision, count = self.rules.precision, math.prod(stack.shape[1:])
-        is_plain = size is None and not self.backend.traces
+        is_long = count > PERIOD and size is None and not self.backend.traces
         if precision.is_half and eps >= precision.eps:
-            if is_plain and count > PERIOD:
-                return self._scaled_by_value(stack, eps)
+            if is_long:
+                return self._scaled_by_value(stack, eps, self._room_for(stack, made_of))
             offset, apart = self._offsets.randrange(PERIOD), not self.rules.elementwise
             keys = keys_of(self.xp, stack[0], precision.compute, apart)
             u = self.backend.look_up(self.noise.u, keys + offset)
         elif self.rules.elementwise:
             u = self.by_position((1,) * (stack.ndim - 1))
-        elif is_plain and count > PERIOD:
-            return self.noise.scaled_by_position(self.backend, self._offsets.randrange(PERIOD), stack, eps)
+        elif is_long:
+            offset = self._offsets.randrange(PERIOD)
+            return self.noise.scaled_by_position(self.backend, offset, stack, eps, self._room_for(stack, made_of))
         else:
             u = self.by_position(stack.shape[1:])
         return self.backend.moved(stack, u, eps, size)
 
-    def _scaled_by_value(self, stack: Stack, eps: float) -> Stack:
-        """For a long array, the factors themselves are looked up, and then become the result.
+    def results(self, made: Sequence[Stack], eps: float, operands: Sequence[Stack]) -> list[Stack]:
+        """Those that a step has just made of these operands. Several may share their memory."""
+        return [self(y, eps, made_of=operands if len(made) == 1 else None) for y in made]
 
-        A very long one goes in parts, since its keys would take several times its own memory.
-        """
+    def _through_numpy(
+        self, nudge: "Nudges", stack: Stack, eps: float, size: Stack | None, made_of: Sequence[Stack] | None
+    ) -> Stack:
+        shared = self.backend.as_numpy
+        operands = None if made_of is None else [shared(x) for x in made_of]
+        with HOST.scope():
+            return self.backend.share(nudge(shared(stack), eps, None if size is None else shared(size), operands))
+
+    def _room_for(self, stack: Stack, made_of: Sequence[Stack] | None) -> Stack:
+        """For a long stack once it is moved: itself, if it has a layer for each draw in memory of its own."""
+        layers = len(self.noise.u)
+        if made_of is not None and self.backend is HOST and len(stack) == layers:
+            is_dense = stack.flags.c_contiguous and stack.flags.writeable
+            if is_dense and not any(np.may_share_memory(stack, x) for x in made_of):
+                return stack
+        return self.xp.empty((layers, *stack.shape[1:]), dtype=stack.dtype, device=stack.device)
+
+    def _scaled_by_value(self, stack: Stack, eps: float, into: Stack) -> Stack:
+        """For a long array, the factors themselves are looked up. It goes in parts, which bounds their memory."""
         offset, apart = self._offsets.randrange(PERIOD), not self.rules.elementwise
-        factors, flat = eps * self.noise.by_key(offset) + 1, stack.reshape(len(stack), -1)
-
-        def scaled(first: int) -> Stack:
-            part = flat[:, first : first + _AT_ONCE]
-            found = self.backend.look_up(factors, keys_of(self.xp, part[0], self.rules.precision.compute, apart, first))
-            found *= part
-            return found
-
-        if flat.shape[1] <= _AT_ONCE:
-            return scaled(0).reshape(-1, *stack.shape[1:])
-        found = self.xp.empty((len(self.noise.u), flat.shape[1]), dtype=flat.dtype, device=flat.device)
-        for first in range(0, flat.shape[1], _AT_ONCE):
-            found[:, first : first + _AT_ONCE] = scaled(first)
-        return found.reshape(-1, *stack.shape[1:])
+        factors, at_once = eps * self.noise.by_key(offset) + 1, _AT_ONCE_ON_THE_HOST if self.xp is np else _AT_ONCE
+        flat, found = stack.reshape(len(stack), -1), into.reshape(len(into), -1)
+        for first in range(0, flat.shape[1], at_once):
+            part = slice(first, first + at_once)
+            keys = keys_of(self.xp, flat[0, part], self.rules.precision.compute, apart, first)
+            self.xp.multiply(flat[:, part], self.backend.look_up(factors, keys), out=found[:, part])
+        return into
 
 
 def finite_part(xp: Any, stack: Stack) -> Stack:

@@ -33,7 +33,7 @@ class Noise(NamedTuple):
         return self.rounds_constants.reshape(-1, *[1] * (rank - 1))
 
     def on(self, backend: Backend) -> "Noise":
-        return self if backend.traces else Noise(*map(backend.put, self))
+        return self if backend.traces else Noise(*map(backend.share, self))
 
     def some(self, backend: Backend, first: Any, count: int) -> "Noise":
         """`count` of the draws."""
@@ -53,20 +53,24 @@ class Noise(NamedTuple):
             window = backend.xp.tile(window, (math.ceil(size / PERIOD),))[:, :size]
         return window.reshape(len(window), *shape)
 
-    def scaled_by_position(self, backend: Backend, offset: int, stack: Any, eps: float) -> Any:
+    def scaled_by_position(self, backend: Backend, offset: int, stack: Any, eps: float, into: Any) -> Any:
         """stack · (1 + eps · u) for a long array, in one pass over it: its u is never written out."""
-        xp, flat = backend.xp, stack.reshape(len(stack), -1)
+        xp, flat, found = backend.xp, stack.reshape(len(stack), -1), into.reshape(len(into), -1)
         factors = eps * self.u[:, offset : offset + PERIOD] + 1
+        if xp is np:  # with a third axis, NumPy would copy the operands into buffers, and take five times as long
+            for first in range(0, flat.shape[1], PERIOD):
+                part = flat[:, first : first + PERIOD]
+                np.multiply(part, factors[:, : part.shape[1]], out=found[:, first : first + PERIOD])
+            return into
         periods, rest = divmod(flat.shape[1], PERIOD)
         end = periods * PERIOD
-        found = xp.empty((len(factors), end + rest), dtype=flat.dtype, device=flat.device)
         xp.multiply(
             flat[:, :end].reshape(-1, periods, PERIOD),
             factors[:, None],
             out=found[:, :end].reshape(-1, periods, PERIOD),
         )
         xp.multiply(flat[:, end:], factors[:, :rest], out=found[:, end:])
-        return found.reshape(len(found), *stack.shape[1:])
+        return into
 
     def by_key(self, offset: int) -> Any:
         """A table of u for each of the keys."""
@@ -84,8 +88,9 @@ def keys_of(xp: Any, truth: Any, format: Format, apart: bool, first: int = 0) ->
     keys = (bits + int(_OFF_CENTRE * 2**dropped)) >> dropped
     if apart:
         is_held = (bits + _LAST_PLACES) & (2 ** (dropped + _KEY_BITS) - 1) < 2 * _LAST_PLACES
-        positions = first + xp.arange(math.prod(truth.shape)).reshape(truth.shape)
-        keys = xp.where(is_held, (keys + positions) % _POSITIONS, keys)
+        if xp is not np or is_held.any():
+            positions = first + xp.arange(math.prod(truth.shape)).reshape(truth.shape)
+            keys = xp.where(is_held, (keys + positions) % _POSITIONS, keys)
     return keys & (_KEYS - 1)
 
 

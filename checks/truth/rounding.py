@@ -287,7 +287,7 @@ class Rounding(InFloat64):
         results = step.run_wide(stacks, self._xp)
         if step.kind is StepKind.ROUNDED:
             results = list(map(self._within_the_domain, results))
-        return [nudge(y, eps) for y in results]
+        return nudge.results(results, eps, stacks)
 
     def _on_the_slope(self, stack: Stack) -> Stack:
         """A draw that could step over a gate's whole slope lands on it, as a kernel's own rounding may."""

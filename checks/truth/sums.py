@@ -42,15 +42,16 @@ def drawn(nudge: Nudges, step: Step, inputs: Sequence[Draws], eps: float) -> lis
         eps = max(step.factors.eps * _UNITS_OF_CUT_FACTORS, _truncation(rules, step)) / rules.precision.limit
         stacks = [nudge(x, eps) for x in stacks]
     drift = min(eps, FLOAT32.eps) * round(math.sqrt(step.terms) * _DRIFT_PER_ROOT)
+    terms = stacks[0]
     if drift >= eps and step.summed_axes:
-        stacks[0] = _in_runs(nudge, step, stacks[0], drift)
+        stacks[0] = _in_runs(nudge, step, terms, drift)
     if drift > eps:
-        stacks[0], eps = nudge(stacks[0], drift), drift
+        stacks[0], eps = nudge(stacks[0], drift, made_of=[terms]), drift
     if step.kind is StepKind.PRODUCT and (rules.float8 or Tag.TAKES_FLOAT8 in step.tags):
         return _in_float8_cores(nudge, step, stacks, eps)
     if step.kind is StepKind.PRODUCT and rules.precision.has_statistics and _truncation(rules, step) > _SLIGHT * eps:
         return _in_half_cores(nudge, step, stacks, eps)
-    return [nudge(y, eps) for y in step.run_wide(stacks, nudge.xp)]
+    return nudge.results(step.run_wide(stacks, nudge.xp), eps, stacks)
 
 
 def _truncation(rules: Rules, product: Step) -> float:
@@ -89,7 +90,8 @@ def _in_runs(nudge: Nudges, step: Step, terms: Stack, drift: float) -> Stack:
     """A drift follows the partial sums, which can be far larger than the total. So whole runs move together."""
     axis = 1 + max(step.summed_axes, key=lambda axis: terms.shape[axis + 1])
     length, others = terms.shape[axis], [i for i in range(1, terms.ndim) if i != axis]
-    factors = (1 + drift * nudge.by_position((_RUNS,)))[:, np.arange(length) * _RUNS // max(length, 1)]
+    factors, runs = 1 + drift * nudge.by_position((_RUNS,)), np.arange(length) * _RUNS // max(length, 1)
+    factors = factors.take(runs, 1) if nudge.xp is np else factors[:, runs]  # NumPy's index would transpose them
     return terms * nudge.xp.expand_dims(factors, others)
 
 
@@ -125,7 +127,10 @@ def _in_float8_cores(nudge: Nudges, step: Step, stacks: list[Stack], eps: float)
 def joined(nudge: Nudges, step: Step, stacks: Sequence[Stack], eps: float) -> Stack:
     """The sum of two gradients. Those of slices are each among zeros, and adding a zero rounds nothing."""
     (y,), (a, b) = step.run_wide(stacks, nudge.xp), aligned([x[:1] for x in stacks])
-    return nudge.xp.where((a == 0) | (b == 0), y, nudge(y, eps))
+    is_exact = (a == 0) | (b == 0)
+    if nudge.backend.is_in_host_memory and not is_exact.any():
+        return nudge(y, eps, made_of=stacks)
+    return nudge.xp.where(is_exact, y, nudge(y, eps))
 
 
 @dataclasses.dataclass

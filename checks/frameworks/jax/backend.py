@@ -29,6 +29,7 @@ _KEPT = 256  # compiled programs: those of a few runs of `verify`
 class Device(Backend):
     xp = jnp
     traces = True
+    is_in_host_memory = False
 
     def __init__(self, name: str) -> None:
         self.name, self.device = name, jax_device(name)

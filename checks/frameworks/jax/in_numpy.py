@@ -19,6 +19,7 @@ from checks.program.step import aligned, depth_of, draw
 from refops.toolkit import Equation, widen
 
 Stack = np.ndarray
+_SHORT_ROW, _MANY_ROWS = 16, 2**10  # NumPy's reductions take longer to begin such a row than to go through it
 
 
 def _times(a: Stack, b: Stack) -> Stack:
@@ -113,6 +114,9 @@ def _scan(ufunc: Any, x: Stack, *, axis: int, reverse: bool) -> Stack:
 
 
 def _reduce(ufunc: Any, x: Stack, *, axes: Sequence[int], **_: Any) -> Stack:
+    is_along_short_rows = tuple(axes) == (x.ndim - 2,) and 1 < x.shape[-1] <= _SHORT_ROW
+    if is_along_short_rows and x.dtype == float and x.size >= _MANY_ROWS * x.shape[-1]:
+        return np.einsum("...n->...", x) if ufunc is np.add else functools.reduce(ufunc, np.moveaxis(x, -1, 0))
     start = {np.maximum: {"initial": -np.inf}, np.minimum: {"initial": np.inf}}.get(ufunc, {}) if is_floating(x) else {}
     return ufunc.reduce(x, _after_stack(axes), dtype=x.dtype, **start)
 

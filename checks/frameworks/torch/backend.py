@@ -47,12 +47,19 @@ class TorchBackend(TorchNumbers, Backend):
 
     def __init__(self, device: torch.device, judge: Backend) -> None:
         self.device, self.xp, self._judge = device, _AsInNumpy(device), judge
+        self.is_in_host_memory = device.type == "cpu"
 
     def put(self, x: Any) -> Any:
         """It may share the memory of a JAX array."""
         if isinstance(x, jax.Array):
             x = from_jax(x)
         return x.to(self.device) if torch.is_tensor(x) else to_torch(np.asarray(x), self.device)
+
+    def share(self, x: Any) -> Any:
+        return torch.from_numpy(x) if self.is_in_host_memory and isinstance(x, np.ndarray) else self.put(x)
+
+    def as_numpy(self, x: Any) -> np.ndarray:
+        return x.numpy(force=True)
 
     def widen(self, x: Any) -> Any:
         x = self.put(x)
@@ -75,9 +82,6 @@ class TorchBackend(TorchNumbers, Backend):
         return torch.complex(*torch.broadcast_tensors(real, imag))
 
     def look_up(self, table: Any, positions: Any) -> Any:
-        """On the CPU, NumPy does this in a third of the time."""
-        if self.device.type == "cpu":
-            return torch.from_numpy(table.numpy().take(positions.numpy(), 1))
         return table.index_select(1, positions.reshape(-1)).reshape(len(table), *positions.shape)
 
     def moved(self, stack: Any, u: Any, eps: float, size: Any | None) -> Any:
