@@ -29,6 +29,16 @@ def standard_promotion() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def inside_a_reference() -> Iterator[None]:
+    """Each `jnp` function is a `jit` of its own, and tracing these apart would double the time for each new shape.
+
+    A loop must switch `jit` on again, or JAX unrolls it.
+    """
+    with standard_promotion(), jax.disable_jit():
+        yield
+
+
 def barrier(x: Any) -> Any:
     """Keeps XLA from regrouping a product or quotient into one that overflows. It also prevents fusion."""
     return x if TEXTBOOK.value else lax.optimization_barrier(x)

@@ -15,7 +15,7 @@ from jax import Array
 from refops._arguments import as_array, prepare, static
 from refops._display import as_html
 from refops._inputs import Inputs
-from refops._numerics import standard_promotion
+from refops._numerics import inside_a_reference
 from refops._outputs import Convention, Outputs
 from refops._rules import Function, with_partials
 
@@ -102,7 +102,7 @@ def declaration_of(reference: Op) -> Declaration:
 @functools.lru_cache(maxsize=4096)
 def _jitted(reference: Op, params: tuple[tuple[str, Any], ...], text: str) -> Function:
     def run(arrays: dict[str, Array]) -> Any:
-        with standard_promotion():
+        with inside_a_reference():
             inputs = reference._declared.inputs
             working, dtype = prepare(inputs, arrays)
             result = reference._function(*(working.get(name) for name in inputs.args), **dict(params))

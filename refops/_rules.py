@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from refops._numerics import standard_promotion
+from refops._numerics import inside_a_reference
 from refops._product import times
 
 Function = Callable[..., Any]
@@ -52,7 +52,7 @@ def _attach(function: Function, tangent: Function) -> Function:
             return function(*arrays, **params)
 
         def rule(arrays: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-            with standard_promotion():
+            with inside_a_reference():
                 value = bound(*arrays)
                 return value, tangent(value, arrays, tangents, params)
 

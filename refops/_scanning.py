@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,7 +16,9 @@ _CHUNK = 64  # steps that a kernel takes at once
 def over_time(turn: Callable[..., tuple[Array, Array]], state: Array, *arrays: Array) -> tuple[Array, Array]:
     """Kernels keep their state in float32. It is the terms that they add, and what they read, that they round."""
     with in_float32():
-        last, results = lax.scan(lambda state, items: turn(state, *items), state, [x.swapaxes(0, 1) for x in arrays])
+        steps = [x.swapaxes(0, 1) for x in arrays]
+        with jax.disable_jit(False):
+            last, results = lax.scan(lambda state, items: turn(state, *items), state, steps)
     return stored(results.swapaxes(0, 1)), last
 
 
