@@ -16,7 +16,9 @@ TORCH ?= torch==2.13.0
 run: $(VENV)/.run$(CUDA)
 	$(VENV)/bin/python -m checks.run $(if $(CUDA),--device gpu) $(ARGS)
 
-# The workers fill the cores, so further threads would only spin beside them.
+# The workers fill the cores, so further threads would only spin beside them. And glibc keeps the memory of large
+# arrays, since fresh pages cost more than the arithmetic on them does.
+test: export GLIBC_TUNABLES = glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=2147483648:glibc.malloc.arena_max=1
 test: $(VENV)/.test
 	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 

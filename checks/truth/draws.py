@@ -129,7 +129,7 @@ class Nudges:
     def _room_for(self, stack: Stack, made_of: Sequence[Stack] | None) -> Stack:
         """For a long stack once it is moved: itself, if it has a layer for each draw in memory of its own."""
         layers = len(self.noise.u)
-        if made_of is not None and self.backend is HOST and len(stack) == layers:
+        if made_of is not None and self.backend is HOST and len(stack) == layers > 1:
             is_dense = stack.flags.c_contiguous and stack.flags.writeable
             if is_dense and not any(np.may_share_memory(stack, x) for x in made_of):
                 return stack

@@ -59,3 +59,13 @@ def test_triangular_solves():
     for values in itertools.product([False, True], repeat=len(OPTIONS)):
         options = dict(zip(OPTIONS, values, strict=True))
         assert_alike(lambda a, b, options=options: lax.linalg.triangular_solve(a, b, **options), SQUARES, SQUARES[::-1])
+
+
+@pytest.mark.parametrize("reduce", [lax.reduce_sum, lax.reduce_prod, lax.reduce_max, lax.reduce_min])
+@pytest.mark.parametrize("length", [2, 16])
+def test_many_short_rows_are_reduced_as_few_are(reduce, length):
+    rows = RNG.choice([np.nan, np.inf, -np.inf, 0, *RNG.normal(size=60)], (2, 1000, length))
+    (equation,) = FlatJaxpr(jax.make_jaxpr(lambda x: reduce(x, (1,)))(rows[0])).equations
+    with np.errstate(invalid="ignore"):
+        (together,), apart = in_numpy.evaluate(equation, [rows]), [in_numpy.evaluate(equation, [x[None]]) for x in rows]
+    np.testing.assert_allclose(together, np.concatenate([y for (y,) in apart]), rtol=0, atol=1e-13, strict=True)

@@ -246,7 +246,7 @@ def test_an_argument_that_can_have_no_gradient_gets_none(torch, mlp, steeper):
 
 def test_a_vast_segment_gets_the_same_verdicts(torch, transformer, monkeypatch):
     monkeypatch.setattr("checks.models.segments._VAST", 0)
-    monkeypatch.setattr("checks.truth.draws._AT_ONCE", 1000)
+    monkeypatch.setattr("checks.truth.draws._AT_ONCE_ON_THE_HOST", 1000)
     model = transformer("bfloat16")
     model.blocks[2].attention.scale = 0.27
     assert [one.path for one in compared(model, transformer).layers if one.verdict == "fail"] == ["blocks.2.attention"]

@@ -205,3 +205,11 @@ class TestOracle:
     def test_refuses_to_be_traced(self):
         with pytest.raises(TypeError, match="inside"):
             jax.grad(refops.oracle(refops.exp))(1.0)
+
+
+@pytest.mark.parametrize("op", [refops.gated_linear_attention, refops.gated_delta_rule, refops.selective_scan])
+def test_a_recurrence_stays_one_loop_in_value_and_gradient(op):
+    arrays = small_arguments(op, {}, np.random.default_rng(0))
+    text = lambda function: str(jax.make_jaxpr(function)(*arrays))
+    assert text(op).count(" scan[") == 1
+    assert "reverse=True" in text(jax.grad(lambda *xs: total(op(*xs), "float32")))

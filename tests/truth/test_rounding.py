@@ -9,9 +9,12 @@ import checks
 import refops
 from checks.core.case import Case
 from checks.core.formats import Precision
+from checks.core.words import Quantity
 from checks.frameworks.backend import HOST
 from checks.frameworks.jax.backend import Device
 from checks.frameworks.subjects import model_of
+from checks.truth.draws import Nudges, Rules
+from checks.truth.eager import EagerReference
 from checks.truth.expected import Expected
 from checks.truth.noise import PERIOD, noise_for
 from checks.truth.reference import JaxReference, OwnReference
@@ -125,7 +128,40 @@ def test_pytorch_steps_whose_shapes_follow_the_values_or_the_mode(torch):
 def test_a_long_array_gets_the_same_noise_in_one_pass(shape):
     stack, noise = normal(*shape).astype(float), noise_for(Precision.of([normal(1)], [], None))
     written_out = stack * (1 + 1e-3 * noise.by_position(HOST, 777, shape[1:]))
-    assert np.array_equal(noise.scaled_by_position(HOST, 777, stack, 1e-3), written_out)
+    assert np.array_equal(noise.scaled_by_position(HOST, 777, stack, 1e-3, np.empty_like(written_out)), written_out)
+
+
+@pytest.mark.parametrize("rows", [4, 1100], ids=["short", "long"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_hosts_shortcuts_give_the_draws_of_a_gpus_steps(torch, monkeypatch, dtype, rows):
+    from checks.frameworks.torch.backend import TorchBackend
+
+    def norm(x, w):
+        wide = x.float()
+        return ((wide - wide.mean(0)).mT.sin().mT * w.float() + wide * wide.sum(-1, keepdim=True)).to(x.dtype)
+
+    def departures():
+        x, w = normal(rows, 64).astype(dtype), normal(64, seed=1).astype(dtype)
+        reference = EagerReference(norm, {}, None, "cpu", elementwise=False)
+        return Expected(reference, Case("given", (x, w), (x[::-1],)), Quantity.GRAD).departures
+
+    in_numpy = departures()
+    monkeypatch.setattr(TorchBackend, "is_in_host_memory", False)
+    monkeypatch.setattr("checks.truth.draws._AT_ONCE", 50_000)
+    for ours, theirs in zip(in_numpy, departures(), strict=True):
+        assert ours.any() and np.array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_result_is_moved_in_place_only_if_it_has_memory_of_its_own(dtype):
+    precision = Precision.of([normal(1).astype(dtype)], [], None)
+    noise = noise_for(precision)
+    operand = normal(len(noise.u), 2, PERIOD).astype(float)
+    before, made = operand.copy(), operand.copy()
+    moved = lambda y: Nudges(HOST, Rules(precision), noise).results([y], precision.eps, [operand])[0]
+    of_a_view = moved(operand.view())
+    assert np.array_equal(operand, before) and not np.array_equal(of_a_view, before)
+    assert moved(made) is made and np.array_equal(made, of_a_view)
 
 
 def test_the_gradient_of_many_scores_may_be_subnormal_in_float16_but_not_flushed():

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import ml_dtypes
 import numpy as np
-from scipy import special
 
 from checks.core.formats import is_floating, join
 from checks.frameworks.jax import elimination_in_numpy, indexing_in_numpy
@@ -32,6 +31,12 @@ def _divide(a: Stack, b: Stack) -> Stack:
     return a / b if is_floating(a) else (a - np.fmod(a, b)) // b
 
 
+def _special(name: str, x: Stack) -> Stack:
+    from scipy import special  # it takes a tenth of the time in which a worker starts
+
+    return getattr(special, name)(x)
+
+
 def _select(which: Stack, *cases: Stack) -> Stack:
     return np.where(which, cases[1], cases[0]) if len(cases) == 2 else np.choose(which, cases)
 
@@ -47,7 +52,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{"div": _divide, "refops_times": _times, "select_n": _select, "complex": join},
     "sign": lambda x: np.where(x == 0, x, np.sign(x)),
     "shift_right_arithmetic": lambda x, n: (x.view(f"i{x.itemsize}") >> n.view(f"i{n.itemsize}")).view(x.dtype),
-    **{"erf": special.erf, "erfc": special.erfc, "erf_inv": special.erfinv},
+    **{name: functools.partial(_special, name.replace("_", "")) for name in ("erf", "erfc", "erf_inv")},
     "name": lambda x: x,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),

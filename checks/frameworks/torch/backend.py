@@ -47,7 +47,10 @@ class TorchBackend(TorchNumbers, Backend):
 
     def __init__(self, device: torch.device, judge: Backend) -> None:
         self.device, self.xp, self._judge = device, _AsInNumpy(device), judge
-        self.is_in_host_memory = device.type == "cpu"
+
+    @property
+    def is_in_host_memory(self) -> bool:  # type: ignore[override]
+        return self.device.type == "cpu"
 
     def put(self, x: Any) -> Any:
         """It may share the memory of a JAX array."""

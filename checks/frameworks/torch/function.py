@@ -108,9 +108,10 @@ class TorchFunction(TorchArrays, Function):
         differs = torch.zeros(len(others), dtype=torch.bool)
         for usual, *each in zip(*([*own.values, *own.derivatives] for own in (first, *others)), strict=True):
             if usual is not None and usual.numel():
-                differs |= (
-                    (tensors.bits_of(torch.stack(each)) != tensors.bits_of(usual)).reshape(len(each), -1).any(1).cpu()
-                )
+                rows: Any = tensors.bits_of(torch.stack([usual, *each])).reshape(len(each) + 1, -1)
+                if rows.device.type == "cpu":  # NumPy compares them several times as fast
+                    rows = rows.numpy()
+                differs |= torch.as_tensor((rows[1:] != rows[0]).any(1), device="cpu")
         return list(itertools.compress(others, differs.tolist()))
 
     @staticmethod
