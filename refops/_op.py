@@ -104,7 +104,7 @@ def _jitted(reference: Op, params: tuple[tuple[str, Any], ...], text: str) -> Fu
     def run(arrays: dict[str, Array]) -> Any:
         with inside_a_reference():
             inputs = reference._declared.inputs
-            working, dtype = prepare(inputs, arrays)
+            working, dtype = prepare(inputs, {name: jnp.asarray(x) for name, x in arrays.items()})  # as `jit` does
             result = reference._function(*(working.get(name) for name in inputs.args), **dict(params))
             outputs, tree = jax.tree.flatten(result)
             for i, y in enumerate(outputs):

@@ -21,7 +21,6 @@ _HASTY_FILES = (
     "test_modules.py",
     "test_one_judge.py",
     "test_random_programs.py",
-    "test_power.py",
     "test_truth.py",
 )
 

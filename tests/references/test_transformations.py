@@ -92,6 +92,12 @@ def test_python_scalars_take_the_dtype_of_the_array():
     assert refops.sqrt(4) == 2
 
 
+def test_python_scalars_and_numpy_arrays_are_taken_with_jit_off():
+    with jax.disable_jit():
+        assert refops.divide(jnp.ones(2, "bfloat16"), 2.0).dtype == "bfloat16"
+        assert refops.cumsum(np.ones(3)).tolist() == [1, 2, 3] and refops.cumsum(np.ones(3)).dtype == "float32"
+
+
 def test_broadcast_arguments_get_summed_gradients():
     gradients = jax.grad(lambda x, y: refops.hypot(x, y).sum(), (0, 1))(jnp.full((2, 1), 3.0), jnp.full(3, 4.0))
     np.testing.assert_allclose(gradients[0], [[1.8], [1.8]], rtol=1e-6)
