@@ -2,7 +2,8 @@
 
 python -m benchmarks.in_the_loop runs|results|crowd [SUBJECT ...] [--release FOLDER] [--at-once N]
 
-`runs` times a cold `verify` in a fresh process, and then a gate's second kernel, in N processes at once.
+`runs` times a cold `verify` in a fresh process, and then a gate's second kernel, in N processes at once. The time of
+each is also split into its stages.
 `results` times `gate.check` beside PyTorch's `assert_close`, and refops' own on the norm.
 `crowd` times a small `verify` alone, and as one of N.
 
@@ -114,10 +115,12 @@ class Subject:
         seconds, report = finished(lambda: checks.verify(self.kernel, self.reference, *self.examples, **options))
         return {"verify": seconds, "report": repr(report), "in": [finding.case for finding in report.failures]}
 
-    def gate(self):
+    def gate(self, parts):
         """Each kernel is another function, so nothing can be known of it from the one before."""
         with checks.prepare(self.reference, *self.examples, params=self.params) as gate:
-            return warm_seconds(lambda: gate(lambda *arrays: self.kernel(*arrays)), 1), gate.kept
+            gate(lambda *arrays: self.kernel(*arrays))
+            with parts.watching():
+                return finished(lambda: gate(lambda *arrays: self.kernel(*arrays)))[0], gate.kept
 
     def assert_close(self):
         return warm_seconds(
@@ -138,10 +141,15 @@ def measure(work, name, against):
     if work == "results":
         found = subject.check() if has_gates else {}
         return found | ({"assert_close": subject.assert_close()} if name == "rms_norm" else {})
-    found = subject.verify()
-    if has_gates:
-        found["gate"], found["GiB kept"] = subject.gate()
-    return found
+    if not has_gates:
+        return subject.verify()
+    from benchmarks.parts import Parts  # the folder of a release has no benchmarks
+
+    cold, warm = Parts(), Parts()
+    with cold.watching():
+        found = subject.verify()
+    seconds, kept = subject.gate(warm)
+    return found | {"of that": f"({cold})", "gate": seconds, "of which": f"({warm})", "GiB kept": kept}
 
 
 def in_a_process(folder, work, pairs):

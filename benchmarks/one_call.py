@@ -3,10 +3,11 @@
 python -m benchmarks.one_call [FOLDER]
 
 FOLDER holds another release of refops, whose `verify` is timed too. The time in which JAX compiles is given apart. In
-`verify`, all of that is for the kernel.
+`verify`, all of that is for the kernel. A run is also split into its stages, of which `kernel` includes that.
 """
 
 import concurrent.futures
+import contextlib
 import multiprocessing
 import resource
 import sys
@@ -14,6 +15,7 @@ import sys
 import jax
 import numpy as np
 
+from benchmarks.parts import Parts
 from benchmarks.timing import seconds
 
 COMPILING = ("jaxpr_to_mlir_module_duration", "backend_compile_duration")
@@ -46,6 +48,8 @@ def measure(name, framework, rows, release):
         import torch
         import torch._dynamo  # PyTorch would import it during the call
 
+        with torch.autograd.forward_ad.dual_level():  # and the rules of its forward mode
+            torch.autograd.forward_ad.make_dual(torch.ones(1), torch.ones(1))
         arrays = list(map(torch.from_numpy, arrays))
     calls = {
         "verify relu": lambda: checks.assert_matches(jax.nn.relu, refops.relu),
@@ -55,7 +59,10 @@ def measure(name, framework, rows, release):
         "each row an array": lambda: checks.assert_gradients(sines, list(arrays[0])),
         "gradcheck": lambda: torch.autograd.gradcheck(layer_norm, [x.double().requires_grad_() for x in arrays]),
     }
-    return seconds(calls[name]), sum(compiling), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    parts = Parts()
+    with parts.watching() if name.startswith("verify") and not release else contextlib.nullcontext():
+        time = seconds(calls[name])
+    return time, sum(compiling), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, str(parts)
 
 
 def main():
@@ -71,9 +78,10 @@ def main():
     for name, framework, rows in work:
         for release in [[], sys.argv[1:]] if sys.argv[1:] and name.startswith("verify") else [[]]:
             with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                time, compiling, memory = pool.submit(measure, name, framework, rows, release).result()
+                time, compiling, memory, parts = pool.submit(measure, name, framework, rows, release).result()
             what = f"{name:<18} {framework:<6} {f'{rows} x 256' if rows else 'release' if release else '':<10}"
-            print(f"{what} {time - compiling:5.1f} s and {compiling:.1f} s of compiling  {memory:.2f} GiB", flush=True)
+            times = f"{time - compiling:5.1f} s and {compiling:.1f} s of compiling"
+            print(f"{what} {times}  {memory:.2f} GiB  {parts}", flush=True)
 
 
 if __name__ == "__main__":

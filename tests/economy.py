@@ -21,6 +21,7 @@ _HASTY_FILES = (
     "test_modules.py",
     "test_one_judge.py",
     "test_random_programs.py",
+    "test_power.py",
     "test_truth.py",
 )
 
