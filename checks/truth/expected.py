@@ -25,6 +25,7 @@ _STACK_BUDGET = 2**24  # elements in the draws of one array; larger arrays take 
 _ON_A_DEVICE = 2  # times as many, for a reference that is not traced
 _FEW_DRAWS = 2
 _FIRST_DRAWS = 3  # of a sound float32 kernel's million elements, hardly one is further off than these allow
+_ROOM_TO_SPARE = 64  # times their size, so that the draws for faulty kernels crowd out nothing that all kernels need
 _WORTH_A_THREAD = 2**15  # elements for each. With fewer, the time goes into Python, which runs one thread at a time.
 
 
@@ -246,10 +247,15 @@ class Expected:
     def draw(self, gain: float = 1, seed: int = 0) -> list[Any]:
         """Each draw's departure from the truth, with the noise times `gain`. Another `seed` gives other draws.
 
-        A gate keeps stronger draws only of an extreme case, where sound kernels need them too.
+        Sound kernels need stronger draws only in an extreme case. A gate keeps the others if it has room to spare.
         """
         draw = functools.partial(self._drawn_with, noise_for(self.precision, self.backend, gain, seed))
-        return self.once(("draws", gain, seed), draw) if gain == 1 or self.case.extreme else draw()
+        is_kept = gain == 1 or self.case.extreme or self.once("has room to spare", self._has_room_to_spare)
+        return self.once(("draws", gain, seed), draw) if is_kept else draw()
+
+    def _has_room_to_spare(self) -> bool:
+        size = DRAWS * sum(y.nbytes for y in self.truth) if self.backend is HOST else math.inf
+        return not self.is_assembled and self.case.shelf.has_room(_ROOM_TO_SPARE * size)
 
     def _drawn_with(self, noise: Noise) -> list[Any]:
         return self.run(_departures, (self.computation, self._pace(noise.draws)), self.operands, self.truth, noise)

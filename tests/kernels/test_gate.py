@@ -87,6 +87,20 @@ def test_a_second_kernel_makes_no_truth_and_keeps_no_more(examples, walks):
     assert (gate.kept, len(walks)) == (kept, count)
 
 
+@pytest.mark.parametrize("memory", [None, 0.02], ids=["with room to spare", "without"])
+def test_a_second_faulty_kernel_gets_the_stronger_draws_of_the_first(examples, monkeypatch, memory):
+    monkeypatch.setattr("checks.kernels.explain.Explainer.explained", lambda self, subject, attempt, seen: seen)
+    examples, options = [x.float() for x in examples], {"cases": ["ragged.all"], "order": 0}
+    gate = checks.prepare(norm, *examples, memory=memory, **options)
+    wrong = lambda x, w: 1.03 * norm(x, w)
+    assert gate(wrong).failures
+    drawn, departures = [], Computation.departures
+    monkeypatch.setattr(Computation, "departures", lambda *given: drawn.append(1) or departures(*given))
+    report = gate(wrong)
+    assert len(drawn) == (2 if memory else 0)  # one for each direction
+    assert report.results == checks.verify(wrong, norm, *examples, **options).results
+
+
 def test_kernels_of_several_frameworks_and_signatures_share_a_gate():
     gate = checks.prepare(refops.layer_norm, cases=["random"])
     assert gate(lambda x: refops.layer_norm(x)).coverage.gradients == ("x",)
