@@ -7,7 +7,6 @@ import gc
 import jax
 import pytest
 from jax._src import compiler
-from jax._src.interpreters import mlir
 
 # XLA's default CPU code generator takes longer over each fusion than its older one does, whatever LLVM is asked to do.
 _HASTY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
@@ -30,7 +29,6 @@ def pytest_configure():
     """Changes no result. Traces are many long-lived objects, which the collector would walk again and again."""
     gc.set_threshold(100_000, 20, 20)
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    mlir.make_ir_context = functools.cache(mlir.make_ir_context)  # a new one takes longer than a small program does
 
 
 @functools.cache
