@@ -17,7 +17,7 @@ class Backend(Numbers):
 
     fuses = False  # whether a chain of elementwise steps stores none of its intermediate results
     traces = False  # whether its programs are traced, and so see no values
-    is_in_host_memory = True  # whether NumPy can work on its arrays where they lie
+    is_in_host_memory = True  # if so, `on_the_host` gives the same memory
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         return np.errstate(all="ignore")
@@ -50,10 +50,6 @@ class Backend(Numbers):
     def share(self, x: Any) -> Any:
         """Like `put`, for an array that nothing will write to. It need not be copied."""
         return self.put(x)
-
-    def as_numpy(self, x: Any) -> np.ndarray:
-        """The same memory, if `is_in_host_memory`."""
-        return np.asarray(x)
 
     def fetch(self, tree: Any) -> Any:
         """Its arrays on the host."""

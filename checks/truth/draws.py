@@ -8,7 +8,7 @@ the same wobble.
 import dataclasses
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +72,7 @@ class Nudges:
         self._offsets = random.Random(0)
         self._in_numpy: Nudges | None = None  # PyTorch takes several times as long for each of these small steps
         if backend is not HOST and backend.is_in_host_memory:
-            self._in_numpy = Nudges(HOST, rules, Noise(*map(backend.as_numpy, noise)))
+            self._in_numpy = Nudges(HOST, rules, Noise(*map(backend.on_the_host, noise)))
             self._in_numpy._offsets = self._offsets
 
     def by_position(self, shape: tuple[int, ...]) -> Stack:
@@ -84,7 +84,7 @@ class Nudges:
         return self.xp.where(self.noise.rounding_layer(stack.ndim) & where, other, stack)
 
     def __call__(
-        self, stack: Stack, eps: float, size: Stack | None = None, made_of: Sequence[Stack] | None = None
+        self, stack: Stack, eps: float, size: Stack | None = None, made_of: Iterable[Stack] | None = None
     ) -> Stack:
         """Times 1 + eps · u, or plus `size` · u.
 
@@ -119,14 +119,14 @@ class Nudges:
         return [self(y, eps, made_of=operands if len(made) == 1 else None) for y in made]
 
     def _through_numpy(
-        self, nudge: "Nudges", stack: Stack, eps: float, size: Stack | None, made_of: Sequence[Stack] | None
+        self, nudge: "Nudges", stack: Stack, eps: float, size: Stack | None, made_of: Iterable[Stack] | None
     ) -> Stack:
-        shared = self.backend.as_numpy
-        operands = None if made_of is None else [shared(x) for x in made_of]
+        shared = self.backend.on_the_host
+        operands = None if made_of is None else map(shared, made_of)  # only a long stack looks at them
         with HOST.scope():
             return self.backend.share(nudge(shared(stack), eps, None if size is None else shared(size), operands))
 
-    def _room_for(self, stack: Stack, made_of: Sequence[Stack] | None) -> Stack:
+    def _room_for(self, stack: Stack, made_of: Iterable[Stack] | None) -> Stack:
         """For a long stack once it is moved: itself, if it has a layer for each draw in memory of its own."""
         layers = len(self.noise.u)
         if made_of is not None and self.backend is HOST and len(stack) == layers > 1:

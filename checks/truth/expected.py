@@ -254,8 +254,9 @@ class Expected:
         return self.once(("draws", gain, seed), draw) if is_kept else draw()
 
     def _has_room_to_spare(self) -> bool:
-        size = DRAWS * sum(y.nbytes for y in self.truth) if self.backend is HOST else math.inf
-        return not self.is_assembled and self.case.shelf.has_room(_ROOM_TO_SPARE * size)
+        if self.backend is not HOST:
+            return False
+        return self.case.shelf.has_room(_ROOM_TO_SPARE * DRAWS * sum(y.nbytes for y in self.truth))
 
     def _drawn_with(self, noise: Noise) -> list[Any]:
         return self.run(_departures, (self.computation, self._pace(noise.draws)), self.operands, self.truth, noise)

@@ -61,9 +61,6 @@ class TorchBackend(TorchNumbers, Backend):
     def share(self, x: Any) -> Any:
         return torch.from_numpy(x) if self.is_in_host_memory and isinstance(x, np.ndarray) else self.put(x)
 
-    def as_numpy(self, x: Any) -> np.ndarray:
-        return x.numpy(force=True)
-
     def widen(self, x: Any) -> Any:
         x = self.put(x)
         return x.to(wide_dtype(x.dtype))
