@@ -12,8 +12,9 @@ from checks.core.shelf import Shelf, Thing
 from checks.frameworks.jax.devices import free_memory, judging_device, plain_settings
 
 _USUAL_SHARE = 1 / 4  # of the free memory. The kernel, and the judging of one case, need the rest.
-# Small cases come after the large ones, and save the most time for their bytes. So a share is left for them.
-_LARGE, _FOR_SMALL_THINGS = 2**26, 1 / 8
+# Small things come after the large ones, and save the most time for their bytes. So each thing leaves room for smaller
+# ones: so many times its own size, up to a share of the limit.
+_TIMES_LEFT, _MOST_LEFT = 64, 1 / 8
 
 
 def usual_limit(device: str) -> float:
@@ -62,7 +63,7 @@ class Store(Shelf):
             return contents.things[key]
         thing = make()
         size = sum(x.nbytes for x in _arrays_in(thing))
-        if not self.has_room(size if size < _LARGE else size + _FOR_SMALL_THINGS * self.limit):
+        if not self.has_room(size + min(_TIMES_LEFT * size, _MOST_LEFT * self.limit)):
             return thing
         if size:
             thing = jax.tree.map(_out_of_the_kernels_reach, thing)
