@@ -7,7 +7,7 @@ from checks.core.case import Case
 from checks.core.errors import NO_KERNEL_IN_CUBLAS, Unsupported, is_a_device_error, mentions
 from checks.frameworks.triton import SlowToCompile, is_a_static_assert
 
-_NO_KERNEL = ("no available kernel", "no viable backend", "no execution plans support")
+_NO_KERNEL = ("no available kernel", "no kernel found to launch", "no viable backend", "no execution plans support")
 _OF_THE_ALIGNMENT = ("not correctly aligned", "must be 16-byte aligned")  # the second is of Triton's descriptors
 _NO_ROOM = ("out of resource: shared memory",)  # Triton's word that a tile of this size does not fit the GPU
 _OF_THE_SHAPE = ("shape should be", "must be a multiple of")  # in checks whose frames a framework hides

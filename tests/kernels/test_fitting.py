@@ -335,3 +335,16 @@ def test_a_head_stays_a_tile_wide_where_nothing_else_can_give_way(torch):
     examples = *(torch.randn(2, 4, 256, 64).bfloat16() for _ in range(3)), torch.rand(2, 4, 4, 4).topk(2).indices
     sizes = checks.verify(attention, attention, *examples, cases=["zeros.all"], order=0).coverage.sizes
     assert list(sizes["q[3]"]) == [16] and list(sizes["q[2]"]) == [128]
+
+
+@pytest.mark.parametrize(
+    ("words", "is_a_gap"),
+    [("cutlassF: no kernel found to launch!", True), ("query is not correctly aligned", True), ("bad stride", False)],
+)
+def test_a_library_that_says_it_has_no_kernel_for_an_odd_address_refuses_it(torch, words, is_a_gap):
+    def kernel(x):
+        torch._check(x.storage_offset() == 0, lambda: words)  # raised inside the framework, as from C++
+        return x.tanh()
+
+    report = checks.verify(kernel, torch.tanh, torch.randn(4, 8), cases=["random", "offset.odd"], order=0)
+    assert report.ok == bool(report.coverage.refused) == is_a_gap
