@@ -190,16 +190,18 @@ def joined(expected: Expected) -> Expected | None:
     has_room = expected.once("has room", lambda: expected.case.shelf.has_room(size * _BYTES_TO_JOIN))
     if None in slicer.outputs or not has_room:
         return None
-    unkept = _Slicer(expected.for_case(expected.case.on(NOWHERE)), rows)
+
+    def unkept(span: tuple[int, int]) -> Expected:
+        return _Slicer(expected.for_case(expected.case.on(NOWHERE)), rows).part(*span)
 
     def whole(arrays_of: Callable[[Expected], list[Any]], first_axis: int) -> list[Any]:
         axes = tuple(first_axis + axis for axis in slicer.outputs if axis is not None)
-        return expected.backend.run(_joined, axes, [arrays_of(unkept.part(*span)) for span in slicer.spans()])
+        return expected.backend.run(_joined, axes, [arrays_of(unkept(span)) for span in slicer.spans()])
 
     return expected.knowing(
         expected.once("whole truth", lambda: whole(lambda part: part.truth, 0)),
         lambda: expected.once("whole departures", lambda: whole(lambda part: part.departures, 1)),
-        expected.once("tolerances", lambda: unkept.part(*slicer.spans()[0]).tolerances),
+        expected.once("tolerances", lambda: unkept(slicer.spans()[0]).tolerances),
     )
 
 

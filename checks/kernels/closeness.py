@@ -76,11 +76,12 @@ def judged(outputs: Sequence[Any], binding: Binding, declared: Format | None, is
     subject, device = framework_of(outputs[0]) or "array", place_of(outputs[0]) or "cpu"
     truth.outputs(arrays)  # says why, if the reference refuses them
     backend = _backend_for(truth, outputs, arrays, device)
-    found: list[Any] = [shared(y, backend) if isinstance(backend, Device) else to_numpy(y) for y in outputs]
-    if truth.call and truth.call.returns == len(found):  # the arguments that it also writes are not at hand
-        found += [None] * len(truth.call.written)
-    case = Case(GIVEN, _placed(binding, backend), may_be_measured=is_measured).on(binding.shelf)
-    seen = observe(found, truth, case, declared, backend, device)
+    with backend.scope():  # once for all the steps, since entering it takes as long as one of them
+        found: list[Any] = [shared(y, backend) if isinstance(backend, Device) else to_numpy(y) for y in outputs]
+        if truth.call and truth.call.returns == len(found):  # the arguments that it also writes are not at hand
+            found += [None] * len(truth.call.written)
+        case = Case(GIVEN, _placed(binding, backend), may_be_measured=is_measured).on(binding.shelf)
+        seen = observe(found, truth, case, declared, backend, device)
     topic = Topic(truth.name, subject, found[0].dtype.name, truth.params)
     sizes = truth.spec.sizes_or_axes(truth.argument_names(len(arrays)), arrays)
     return [topic.result(GIVEN, Quantity.VALUE, device, one.but(sizes=sizes)) for one in seen]

@@ -19,7 +19,6 @@ from checks.core.formats import BFLOAT16, FLOAT32, Format, is_floating
 from checks.frameworks.backend import Backend
 from checks.frameworks.jax.devices import free_memory, jax_device, judging_device, plain_settings, quick_compilation
 from checks.program.step import draw
-from refops.toolkit import widen
 
 _COPIES = 3  # of an argument: its own, the kernel's and a gradient. Of an output: two values and a cotangent.
 _ALWAYS_FITS = 2**20  # bytes, for which the device is not asked
@@ -122,7 +121,8 @@ class Device(Backend):
     def run_and_fetch(self, function: Callable[..., Any], settings: Any, *arrays: Any) -> Any:
         """They travel as one array, since each copy from a GPU takes as long as a pass over a large result."""
         form, bits = self.run(_in_one_array, (function, settings), *arrays)
-        return form.of(self.fetch(bits))
+        with self.scope():
+            return form.of(np.asarray(bits))
 
     def _program(self, function: Callable[..., Any], settings: Any, tree: Any, leaves: Sequence[Any]) -> Any:
         like = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
@@ -135,12 +135,11 @@ class _Form:
     """Of a tree of arrays that have been joined."""
 
     tree: Any
-    leaves: tuple[Like, ...]
+    leaves: tuple[tuple[Like, np.dtype], ...]  # each with the dtype in which it travels
 
     def of(self, bits: np.ndarray) -> Any:
         found, start = [], 0
-        for like in self.leaves:
-            wide = widen(np.empty(0, like.dtype)).dtype if is_floating(like) else np.dtype("int64")
+        for like, wide in self.leaves:
             end = start + like.size * wide.itemsize // bits.itemsize
             found.append(bits[start:end].view(wide).astype(like.dtype).reshape(like.shape))
             start = end
@@ -151,8 +150,9 @@ def _in_one_array(backend: Device, call: tuple[Callable[..., Any], Any], *arrays
     function, settings = call
     leaves, tree = jax.tree.flatten(function(backend, settings, *arrays))
     leaves = list(map(jnp.asarray, leaves))
-    bits = [backend.widen(x).ravel().view("int64") if is_floating(x) else x.ravel().astype("int64") for x in leaves]
-    return _Form(tree, tuple(Like(x.shape, x.dtype) for x in leaves)), jnp.concatenate([np.zeros(0, "int64"), *bits])
+    wide = [backend.widen(x) if is_floating(x) else x.astype("int64") for x in leaves]
+    form = _Form(tree, tuple((Like(x.shape, x.dtype), own.dtype) for x, own in zip(leaves, wide, strict=True)))
+    return form, jnp.concatenate([np.zeros(0, "int64"), *(x.ravel().view("int64") for x in wide)])
 
 
 class Rehearsal(Device):
