@@ -1,10 +1,9 @@
 """What `verify`, a gate and `assert_close` take at training size on a GPU, in bfloat16.
 
-python -m benchmarks.in_the_loop runs|results|crowd [SUBJECT ...] [--release FOLDER] [--at-once N]
+python -m benchmarks.in_the_loop runs|crowd [SUBJECT ...] [--release FOLDER] [--at-once N]
 
-`runs` times a cold `verify` in a fresh process, and then a gate's second kernel, in N processes at once. The time of
-each is also split into its stages.
-`results` times `gate.check` beside PyTorch's `assert_close`, and refops' own on the norm.
+`runs` times a cold `verify` in a fresh process, and then a gate's second kernel. Both are also split into their stages.
+Then it times `gate.check` beside PyTorch's `assert_close`, and refops' own on the norm.
 `crowd` times a small `verify` alone, and as one of N.
 
 The references are plain PyTorch functions, and refops' ops. FOLDER holds another release of refops, whose figures are
@@ -13,7 +12,6 @@ put beside these. Imports and the kernel's first call are left out. Without a GP
 
 import argparse
 import concurrent.futures
-import functools
 import importlib
 import json
 import os
@@ -120,44 +118,58 @@ class Subject:
         with checks.prepare(self.reference, *self.examples, params=self.params) as gate:
             gate(lambda *arrays: self.kernel(*arrays))
             with parts.watching():
-                return finished(lambda: gate(lambda *arrays: self.kernel(*arrays)))[0], gate.kept
+                seconds, _ = finished(lambda: gate(lambda *arrays: self.kernel(*arrays)))
+            found = {"gate": seconds, "of which": f"({parts})", "GiB kept": gate.kept}
+            found["gate.check"] = own = warm_seconds(lambda: gate.check(self.result))
+        peer = warm_seconds(lambda: torch.testing.assert_close(self.result, self.plain, atol=1, rtol=1e-2))
+        return found | {"torch.testing.assert_close": peer, "ratio": own / peer}
 
     def assert_close(self):
         return warm_seconds(
             lambda: checks.assert_close(self.result, self.reference, *self.examples, params=self.params), 3
         )
 
-    def check(self):
-        with checks.prepare(self.reference, *self.examples, params=self.params) as gate:
-            own = warm_seconds(lambda: gate.check(self.result))
-        peer = warm_seconds(lambda: torch.testing.assert_close(self.result, self.plain, atol=1, rtol=1e-2))
-        return {"gate.check": own, "torch.testing.assert_close": peer, "ratio": own / peer}
-
 
 def measure(work, name, against):
-    subject, has_gates = Subject(name, against, is_small=work == "crowd"), hasattr(checks, "prepare")
+    """In a process of its own. It says when it is ready, and then waits for its turn."""
+    subject = Subject(name, against, is_small=work == "crowd")
+    torch.cuda.empty_cache()
+    print(flush=True)
+    input()
     if work == "crowd":
         return subject.verify(skip=["giant"])
-    if work == "results":
-        found = subject.check() if has_gates else {}
-        return found | ({"assert_close": subject.assert_close()} if name == "rms_norm" else {})
-    if not has_gates:
-        return subject.verify()
-    from benchmarks.parts import Parts  # the folder of a release has no benchmarks
+    if hasattr(checks, "prepare"):
+        from benchmarks.parts import Parts  # the folder of a release has no benchmarks
 
-    cold, warm = Parts(), Parts()
-    with cold.watching():
+        cold = Parts()
+        with cold.watching():
+            found = subject.verify()
+        found |= {"of that": f"({cold})"} | subject.gate(Parts())
+    else:
         found = subject.verify()
-    seconds, kept = subject.gate(warm)
-    return found | {"of that": f"({cold})", "gate": seconds, "of which": f"({warm})", "GiB kept": kept}
+    return found | ({"assert_close": subject.assert_close()} if name == "rms_norm" else {})
 
 
-def in_a_process(folder, work, pairs):
-    """This file, with the refops in `folder`, and with no variable that limits threads."""
+def ready_processes(folder, work, pairs):
+    """This file, with the refops in `folder`, and with no variable that limits threads. They import side by side."""
     variables = {name: x for name, x in os.environ.items() if not name.endswith("_NUM_THREADS")}
-    command = [sys.executable, __file__, work, "--measure", json.dumps(pairs)]
-    printed = subprocess.run(command, env=variables | {"PYTHONPATH": str(folder)}, stdout=subprocess.PIPE, check=True)
-    return json.loads(printed.stdout.splitlines()[-1])
+    options = {"env": variables | {"PYTHONPATH": str(folder)}, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    processes = [subprocess.Popen([sys.executable, __file__, work, "--measure", *pair], **options) for pair in pairs]
+    for process in processes:
+        process.stdout.readline()
+    return processes
+
+
+def figures_of(process):
+    return json.loads(process.communicate(b"\n")[0].splitlines()[-1])
+
+
+def crowded(folder, pair, count):
+    first, *others = ready_processes(folder, "crowd", [pair] * (1 + count))
+    alone = figures_of(first)["verify"]
+    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+        each = [found["verify"] for found in pool.map(figures_of, others)]
+    return {"alone": alone, f"one of {count}": statistics.median(each)}
 
 
 def show(label, pair, found):
@@ -167,34 +179,25 @@ def show(label, pair, found):
 
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("work", choices=["runs", "results", "crowd"])
+    parser.add_argument("work", choices=["runs", "crowd"])
     parser.add_argument("subjects", nargs="*", default=list(SUBJECTS))
     parser.add_argument("--release", type=pathlib.Path)
-    parser.add_argument("--at-once", type=int, default=1)
+    parser.add_argument("--at-once", type=int, default=os.cpu_count())
     parser.add_argument("--against", nargs="+", choices=["plain", "op"], default=["plain", "op"])
-    parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
+    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.measure:
-        print(json.dumps([measure(given.work, *pair) for pair in given.measure]))
+        print(json.dumps(measure(given.work, *given.measure)))
         return
     pairs = [(name, against) for against in given.against for name in given.subjects]
     folders = {"this": pathlib.Path(__file__).parents[1], **({"release": given.release} if given.release else {})}
-    with concurrent.futures.ThreadPoolExecutor(given.at_once) as pool:
-        for label, folder in folders.items():
-            run = functools.partial(in_a_process, folder, given.work)
-            if given.work == "results":
-                for pair, found in zip(pairs, run(pairs), strict=True):
-                    if found:
-                        show(label, pair, found)
-            elif given.work == "runs":
-                for pair, (found,) in zip(pairs, pool.map(run, [[pair] for pair in pairs]), strict=True):
-                    show(label, pair, found)
-            else:
-                for pair in pairs:
-                    alone, *crowd = (
-                        own["verify"] for (own,) in (run([pair]), *pool.map(run, [[pair]] * given.at_once))
-                    )
-                    show(label, pair, {"alone": alone, f"one of {given.at_once}": statistics.median(crowd)})
+    for label, folder in folders.items():
+        if given.work == "runs":
+            for pair, process in zip(pairs, ready_processes(folder, "runs", pairs), strict=True):
+                show(label, pair, figures_of(process))
+        else:
+            for pair in pairs:
+                show(label, pair, crowded(folder, pair, given.at_once))
 
 
 if __name__ == "__main__":
