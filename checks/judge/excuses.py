@@ -44,19 +44,16 @@ def _is_zero(expected: Expected, index: int) -> Any:
 
 
 def structural_zero(marked: Sequence[Marked], expected: Expected) -> None:
-    """A position that is masked stays exact. It is told apart by giving 0 even for a cotangent or tangent of NaN."""
-    if expected.quantity is Quantity.VALUE or expected.elementwise or expected.is_assembled:
+    """A position that is masked stays exact."""
+    if expected.quantity is Quantity.VALUE or expected.elementwise:
         return
     xp, truths = expected.backend.xp, expected.truth
     suspects = [m.having(Mark.INACCURATE) & _is_zero(expected, i) for i, m in enumerate(marked)]
     if not any(own.any() for own in suspects):
         return
-    arrays, cotangents, tangents = expected.wide
-    tainted = expected.at(arrays, [t if t is None else t * np.nan for t in tangents], [g * np.nan for g in cotangents])
-    for index, (m, truth) in enumerate(zip(marked, truths, strict=True)):
-        is_reached = xp.isnan(tainted[index])
+    for index, (m, truth, is_reached) in enumerate(zip(marked, truths, expected.reached(), strict=True)):
         if expected.positions:
-            is_reached &= xp.isfinite(arrays[expected.positions[index]])
+            is_reached = is_reached & xp.isfinite(expected.wide.arrays[expected.positions[index]])
         scale = abs(xp.where(xp.isfinite(truth), truth, 0)).max(initial=0)
         is_noise = abs(m.actual) <= expected.precision.limit * expected.precision.eps * scale
         m.remark(suspects[index] & is_reached & is_noise, Mark.NOT_HELD)

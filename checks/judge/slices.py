@@ -112,7 +112,8 @@ class _Slicer:
         if not self.rows.averaged:
             return found
         scaled = functools.partial(found.backend.run, _scaled, None, self.shares[start])
-        return found.knowing(scaled(found.truth), lambda: scaled(found.departures), found.tolerances)
+        reached = found.reached if self.shares[start] else None
+        return found.knowing(scaled(found.truth), lambda: scaled(found.departures), found.tolerances, reached)
 
 
 class _Total:
@@ -141,6 +142,14 @@ class _Total:
             self._departures = self._plus(self._departures, self._slicer.part(*self._undrawn.pop()).departures)
         return self._departures
 
+    def _reached(self) -> dict[int, Any]:
+        """By any slice."""
+        found: dict[int, Any] = {}
+        for span in self._slicer.spans():
+            own = self._slicer.part(*span).reached()
+            found = {i: found.get(i, False) | own[i] for i in self._summed}
+        return found
+
     def in_place_of(self, last: Expected) -> Expected:
         """The last slice, with the sums over all slices in place of its own."""
 
@@ -150,8 +159,12 @@ class _Total:
         tolerances = [
             dataclasses.replace(own, exact=own.exact and i not in self._summed) for i, own in enumerate(last.tolerances)
         ]
-        truth = with_sums(self._truth, last.truth)
-        found = last.knowing(truth, lambda: with_sums(self._all_departures(), last.departures), tolerances)
+        found = last.knowing(
+            with_sums(self._truth, last.truth),
+            lambda: with_sums(self._all_departures(), last.departures),
+            tolerances,
+            lambda: with_sums(self._reached(), [False] * len(last.truth)),
+        )
         found.case = dataclasses.replace(last.case, may_be_measured=self._slicer.expected.case.may_be_measured)
         return found
 

@@ -121,6 +121,7 @@ class Expected:
         if backend is HOST:
             require_room(self.largest)
         self._assemble_departures: Callable[[], list[Any]] | None = None
+        self._assemble_reached: Callable[[], list[Any]] | None = None
         self._made: dict[Hashable, Any] = {}
         self._value: Expected | None = None
 
@@ -215,11 +216,17 @@ class Expected:
     def on_the_host(self) -> "Expected":
         return self.for_case(self.case.map(HOST.put), HOST)
 
-    def knowing(self, truth: list[Any], departures: Callable[[], list[Any]], tolerances: list[Tolerance]) -> "Expected":
+    def knowing(
+        self,
+        truth: list[Any],
+        departures: Callable[[], list[Any]],
+        tolerances: list[Tolerance],
+        reached: Callable[[], list[Any]] | None = None,
+    ) -> "Expected":
         """With results that were put together from slices, or masked. The reference cannot be asked about them."""
         other = self.for_case(self.case)
         other.truth, other._assemble_departures, other.tolerances = truth, departures, tolerances
-        other._value = self._value
+        other._assemble_reached, other._value = reached, self._value
         return other
 
     def allowing(self, returned: Sequence[Any]) -> "Expected":
@@ -239,6 +246,16 @@ class Expected:
             return self.run(_truth, self.computation, own, moved).arrays
         except OutsideDomain:
             return [self.backend.xp.full(y.shape, math.nan) for y in self.truth]
+
+    def reached(self) -> list[Any]:
+        """The elements of a derivative that are known not to be masked: a cotangent or tangent of NaN shows in them."""
+        if self.is_assembled:
+            return self._assemble_reached() if self._assemble_reached else [False] * len(self.like)
+        arrays, cotangents, tangents = self.wide
+        tainted = self.at(
+            arrays, [t if t is None else t * math.nan for t in tangents], [g * math.nan for g in cotangents]
+        )
+        return list(map(self.backend.xp.isnan, tainted))
 
     def as_variant(self, rewrite: Callable[..., Any], *settings: Any) -> list[Any]:
         """The truth if its steps were done otherwise, by one of the rewrites of `variants`."""

@@ -274,3 +274,20 @@ def test_a_giant_case_is_left_out_if_its_workers_share_of_the_gpu_is_too_small(t
     monkeypatch.setenv("PYTEST_XDIST_WORKER_COUNT", "8")
     report = checks.verify(torch.tanh, torch.tanh, torch.randn(8, 64), cases=["random", "giant.end"], order=0)
     assert report.ok and "of free memory on the GPU for each of 8 workers" in str(report)
+
+
+@pytest.mark.parametrize("rows", [8, 512], ids=["whole", "in slices"])
+@pytest.mark.parametrize("reduce", [lambda y: y, jnp.mean], ids=["rows", "mean"])
+def test_a_zero_in_a_gradient_that_all_rows_add_to_may_be_noise_unless_it_is_masked(sliced, rows, reduce):
+    times_zero, masked = np.arange(8)[:, None] < 3, np.arange(8)[:, None] >= 5  # too many to carry a row
+    reference = lambda x, w: reduce(jnp.where(masked, 0, jnp.square(x) * w * (~times_zero).astype(x.dtype)))
+
+    def failures(where, share):
+        noisy = jax.custom_vjp(lambda w: w)
+        noisy.defvjp(lambda w: (w, None), lambda _, g: (g + where * share * abs(g).max(),))
+        kernel = lambda x, w: reference(x, noisy(w))
+        return checks.verify(kernel, reference, normal(rows, 8, 8), normal(8, 8), cases=["example"]).failures
+
+    assert not failures(times_zero, 5e-7)
+    assert [finding.at for finding in failures(times_zero, 1e-5)] == [(1, 0, 0)]
+    assert [finding.at for finding in failures(masked, 5e-7)] == [(1, 5, 0)]
