@@ -81,9 +81,8 @@ def _with_stale_slots(value: Expected) -> tuple[Any, ...]:
     """The arguments, with NaN in each row that no result reads. Not even a cotangent of NaN reaches such a row."""
     gradient, arrays, xp = value.of(Quantity.GRAD), list(value.case.arrays), value.backend.xp
     with value.backend.scope(), contextlib.suppress(Unsupported):
-        reached = gradient.at(gradient.wide.arrays, cotangents=[g * np.nan for g in gradient.wide.cotangents])
-        for i, own in zip(gradient.positions, reached, strict=True):
-            is_unread = (own == 0).all(-1, keepdims=True) if own.ndim > 1 else np.False_
+        for i, is_reached in zip(gradient.positions, gradient.reached(), strict=True):
+            is_unread = ~is_reached.any(-1, keepdims=True) if is_reached.ndim > 1 else np.False_
             if not is_unread.all():  # if it were, the reference would only have no gradient for it
                 arrays[i] = xp.where(is_unread, np.nan, gradient.wide.arrays[i]).astype(arrays[i].dtype)
     return tuple(arrays)
