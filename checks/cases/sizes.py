@@ -51,7 +51,7 @@ class Sizer:
     cost: Callable[[Shapes], Cost | None]  # None for shapes that the reference refuses
     budget: Cost
     on_a_gpu: bool = False
-    floor: int = 1  # below which a dimension does not give way, if it is usually that long and is no batch
+    floor: int = 1  # below which a dimension does not give way, if it is usually that long and may be tiled
 
     @property
     def _varying(self) -> list[str]:
@@ -100,7 +100,8 @@ class Sizer:
                 yield widest, sizes
 
     def _floor_of(self, name: str) -> int:
-        floor = self.floor if name not in self.spec.batch and self.spec.sizes[name] >= self.floor else 1
+        is_never_tiled = name in (*self.spec.batch, *self.spec.shared.values())  # those that are grouped count heads
+        floor = self.floor if not is_never_tiled and self.spec.sizes[name] >= self.floor else 1
         if self.on_a_gpu and name in self.spec.arg_list[0].dims.split()[1:][-1:]:  # as for a width
             floor = max(floor, min(self.spec.sizes[name], _SMALLEST_TILE))
         return max(floor, self.spec.nearest_size(name, 1))

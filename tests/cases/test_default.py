@@ -55,6 +55,14 @@ def test_a_quick_run_has_three_shapes_and_one_is_odd_on_every_axis(name):
     assert len(shapes) == 3 and any(all(n % 2 and n > 1 for shape in own for n in shape) for own in shapes)
 
 
+@pytest.mark.parametrize(("groups", "width"), [(16, 128), (4, 128), (16, 64)])
+def test_heads_give_way_before_the_queries_of_the_usual_shape_do(groups, width):
+    """With two causal queries, hard values would reach only two keys."""
+    examples = tuple(np.zeros((2, heads, 512, width), np.float16) for heads in (16, groups, groups))
+    job = Job(kernel=attention, reference=refops.attention, framework="numpy", examples=examples)
+    assert [shape[2:] for shape in job.suite.plan.bases[0]] == [(16, width)] * 3
+
+
 @pytest.mark.full_effort
 def test_a_filters_width_varies_modestly_and_its_length_passes_the_limit():
     shapes = [entry.shapes for entry in planned("filter")]
