@@ -16,7 +16,7 @@ def light_effort(request, monkeypatch):
         monkeypatch.setattr("checks.cases.sizes.Sizer.huge", lambda sizer, names=(): [])
         monkeypatch.setattr("checks.cases.sizes.Sizer.tiled", lambda sizer: [])
         monkeypatch.setattr("checks.kernels.launches.LAUNCHES", 4)
-        monkeypatch.setattr("checks.kernels.launches._MOST_POOLED", 2)
+        monkeypatch.setattr("checks.kernels.pool._MOST_CALLS", 2)
 
 
 def pytest_configure(config):

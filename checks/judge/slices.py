@@ -11,7 +11,6 @@ import numpy as np
 
 from checks.core.case import LAST_ROWS, Case, Operands
 from checks.core.errors import TooLarge
-from checks.core.formats import is_floating
 from checks.core.shelf import NOWHERE
 from checks.frameworks.backend import Backend
 from checks.judge.judgement import Judgement
@@ -19,7 +18,7 @@ from checks.judge.marking import is_measured
 from checks.judge.marks import Mark
 from checks.judge.summary import Summary
 from checks.truth.expected import Expected
-from checks.truth.rows import Axes, Rows, axes_of_outputs, independent_rows, shares_of
+from checks.truth.rows import Axes, Rows, axes_of_cotangents, axes_of_outputs, independent_rows, shares_of
 
 # Elements in the largest array of a slice: enough to fill a GPU, and a few GB with the draws. A CPU fuses less.
 LARGEST_ON_A_GPU, LARGEST_ON_A_CPU = 2**25, 2**22
@@ -62,11 +61,6 @@ class _Slicer:
     rows: Rows
 
     @property
-    def floating_values(self) -> Axes:
-        pairs = zip(self.rows.values, self.expected.value.like, strict=True)
-        return tuple(axis for axis, y in pairs if is_floating(y))
-
-    @property
     def outputs(self) -> Axes:
         """The axis of the rows in each output of the quantity."""
         return axes_of_outputs(self.rows, self.expected)
@@ -102,7 +96,7 @@ class _Slicer:
         return {start: share for (start, _), share in zip(spans, found, strict=True)}
 
     def part(self, start: int, length: int, may_be_measured: bool = True) -> Expected:
-        axes = self.rows.arguments, self.floating_values, self.rows.arguments
+        axes = self.rows.arguments, axes_of_cotangents(self.rows, self.expected), self.rows.arguments
         groups = [tuple(self.cut(*pair, start, length)) for pair in zip(self.expected.operands, axes, strict=True)]
         case: Case = self.expected.case.with_operands(Operands(*groups))
         case = dataclasses.replace(case, may_be_measured=case.may_be_measured and may_be_measured)

@@ -1,10 +1,8 @@
-"""Many runs of one small case: for a race, for an error that one result is too small to show, and for facts."""
+"""Many runs of one small case: for a race, for the masks that it draws, and for facts."""
 
 import dataclasses
-import functools
 import itertools
 import math
-import operator
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,12 +11,9 @@ import numpy as np
 
 from checks.core.case import Case
 from checks.core.result import Observation
-from checks.core.words import Quantity, Verdict
+from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Function, Outcome
 from checks.judge import chance
-from checks.judge.judgement import Judgement
-from checks.kernels.attempt import Attempt
-from checks.kernels.placement import backend_of, prepared
 from checks.kernels.subject import Subject
 from checks.truth.rows import cut, independent_rows
 
@@ -26,8 +21,6 @@ LAUNCHES = 2500  # a race on 1 launch in 500 escapes these less than 1 time in 1
 _BURST = 64  # launches between two looks at their results
 _BURST_ELEMENTS = 2**26  # a burst is shorter if its results would hold more
 _PATIENCE = 2.0  # seconds for the launches of a slow kernel. The coverage says how many there were.
-_POOLED_ELEMENTS, _MOST_POOLED = 512, 64  # a result is pooled over calls until it has about so many elements
-_POOLED_IN_ALL, _FEWEST_POOLED = 2**20, 8  # there are fewer calls if their largest arrays have more elements than this
 _DRAWN_ELEMENTS, _FEWEST_DRAWN, _MOST_DRAWN = 2**20, 2, 256  # of the masks that are pooled, and of their calls
 _ALWAYS_THE_SAME = "It is a pure function, and draws the same mask at each call. Whether calls differ was not checked."
 
@@ -85,34 +78,6 @@ def launch(subject: Subject, case: Case, quantity: Quantity) -> Launched:
                     oddest, farthest = others[distances.argmax()], distances.max()
         found = function.fetch(oddest, like=case.arrays)
     return Launched(dataclasses.replace(found, derivatives=function.conjugated(found.derivatives)), count, differing)
-
-
-def pooled(subject: Subject, case: Case, quantity: Quantity) -> Observation | None:
-    """The statistics of many calls. In a half type, one loss cannot tell an error of 1% from its own rounding."""
-    backend = backend_of(subject.job, case, subject.device)
-    value = prepared(subject.job, case, backend)
-    sizes = [math.prod(y.shape) for y in value.like]  # one rounding of a loss's cotangent moves its whole gradient
-    count = min(_POOLED_ELEMENTS // max(min(sizes), 1), _MOST_POOLED)
-    count = min(count, max(_POOLED_IN_ALL // max(value.largest, 1), _FEWEST_POOLED))
-    if not value.precision.has_statistics or count < 2:
-        return None
-    attempts = []
-    for draw in range(count):
-        value = prepared(subject.job, subject.job.suite.redrawn(case, draw + 1), backend)
-        outcome = subject.run(value.case, quantity)
-        if isinstance(outcome, Observation):
-            return outcome
-        attempts.append(Attempt.of(subject, outcome, value.of(quantity)))
-    shown = max(attempts, key=lambda attempt: (attempt.judgement.worst, attempt.judgement.units))
-    if shown.judgement.verdict is Verdict.FAIL or shown.judgement.is_misshapen:
-        return shown.judgement.observation({subject.device: shown.arrays})
-    each_output = zip(*(attempt.judgement.summaries for attempt in attempts), strict=True)
-    summaries = [
-        functools.reduce(operator.add, group).at_the_place_of(own)
-        for group, own in zip(each_output, shown.judgement.summaries, strict=True)
-    ]
-    seen = Judgement(shown.judgement.expected, summaries).observation({subject.device: shown.arrays})
-    return seen.but(message=f"Over {count} calls: {seen.message}") if seen and seen.message else seen
 
 
 def independence(subject: Subject, case: Case) -> list[Observation]:

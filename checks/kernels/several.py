@@ -9,7 +9,7 @@ from checks.core.result import Observation
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.backend import HOST
 from checks.frameworks.function import Outcome
-from checks.kernels import launches, state
+from checks.kernels import launches, pool, state
 from checks.kernels.attempt import Attempt
 from checks.kernels.backends import placed
 from checks.kernels.domain import require_inside
@@ -43,7 +43,7 @@ def observe(subject: Subject, case: Case) -> Iterator[tuple[Quantity, Observatio
         if (is_invariant := launches.is_batch_invariant(subject, case)) is not None:
             yield Quantity.VALUE, Observation(Verdict.PASS, facts={"batch_invariant": is_invariant})
     else:
-        observe_one = launches.pooled if "pooled" in case.families else _repeated
+        observe_one = pool.pooled if "pooled" in case.families else _repeated
         for quantity in quantities:
             if subject.can_run_again and (seen := observe_one(subject, case, quantity)):
                 yield quantity, seen

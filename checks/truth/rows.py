@@ -45,8 +45,12 @@ def axes_of_outputs(rows: Rows, expected: Expected) -> Axes:
     """The axis of the rows in each output of a quantity."""
     if expected.quantity.takes_cotangents:
         return tuple(rows.arguments[i] for i in expected.positions)
-    pairs = zip(rows.values, expected.value.like, strict=True)
-    return tuple(axis for axis, y in pairs if expected.quantity is Quantity.VALUE or is_floating(y))
+    return rows.values if expected.quantity is Quantity.VALUE else axes_of_cotangents(rows, expected)
+
+
+def axes_of_cotangents(rows: Rows, expected: Expected) -> Axes:
+    """The axis of the rows in each floating value."""
+    return tuple(axis for axis, y in zip(rows.values, expected.value.like, strict=True) if is_floating(y))
 
 
 def in_the_rows_of(expected: Expected, arguments: Sequence[Any] = (), values: Sequence[Any] = ()) -> list[Any]:
