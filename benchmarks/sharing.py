@@ -74,11 +74,12 @@ def take_turns_at_the_giant_case():
     """That case fills a GPU, so a process waits for its turn, and keeps it until it ends. Returns the time waited."""
     import torch
 
-    from checks.kernels import runner
+    from checks.core.case import LAST_ROWS
+    from checks.kernels.runner import Runner
 
-    stopwatch, why_not, held = Stopwatch(), runner.why_not_giant, []
+    stopwatch, check, held = Stopwatch(), Runner._checked, []
 
-    def in_turn(*args):
+    def wait():
         start, count = time.monotonic(), max(torch.cuda.mem_get_info()[1] // MEMORY_FOR_A_GIANT, 1)
         for number in itertools.cycle(range(count)):
             file = Path(tempfile.gettempdir(), f"refops-giant-{number}").open("w")  # noqa: SIM115
@@ -89,7 +90,11 @@ def take_turns_at_the_giant_case():
             file.close()
             time.sleep(PAUSE)
         stopwatch.seconds += time.monotonic() - start
-        return why_not(*args)
 
-    runner.why_not_giant = in_turn
+    def in_turn(runner, entry):
+        if entry.name == LAST_ROWS and not held:  # two that each waited for a second turn would wait for ever
+            wait()
+        return check(runner, entry)
+
+    Runner._checked = in_turn
     return stopwatch
