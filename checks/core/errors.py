@@ -112,6 +112,20 @@ def loses_the_device(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
+def needing_a_live_device() -> Iterator[None]:
+    """Turns a framework's word that the GPU is lost into a UsageError. It is for work that runs no kernel."""
+    try:
+        yield
+    except Exception as error:
+        if not loses_the_device(error) or isinstance(error, UsageError):
+            raise
+        raise UsageError(
+            f"An earlier kernel has left the GPU of no more use to this process: {first_line(error)}\n"
+            "Start a new process. With isolate=True, such a kernel takes down only a worker, which is replaced."
+        ) from None
+
+
+@contextlib.contextmanager
 def no_rule_if(phrases: Sequence[str], accidents: Sequence[str]) -> Iterator[None]:
     """Turns a framework's word that a derivative rule is missing into Unsupported.
 

@@ -13,11 +13,11 @@ from checks.core.arguments import checked_order, checked_seed, deadline_after, p
 from checks.core.call import name_of
 from checks.core.case import parse_cases
 from checks.core.devices import GIB, parse_device
-from checks.core.errors import UsageError
+from checks.core.errors import UsageError, needing_a_live_device
 from checks.core.formats import parse_dtype, parse_precision
 from checks.core.result import FATAL, REMARK, Observation, Result, Topic
 from checks.core.words import Quantity
-from checks.frameworks.jax.devices import start_jax_frugally
+from checks.frameworks.jax.devices import require_alive, start_jax_frugally
 from checks.frameworks.registry import parse_framework
 from checks.kernels import closeness
 from checks.kernels.binding import Given, require_usable, with_copies
@@ -170,7 +170,7 @@ class Gate:
         outputs = closeness.outputs_of(result, self._given_once)
         if not outputs:
             raise UsageError(f"`check` takes the arrays that a kernel has returned, not {type(result).__name__}.")
-        with self._one_at_a_time:
+        with self._one_at_a_time, needing_a_live_device():
             report = self._judged(outputs)
             if not report.ok and self._store.drop_if_damaged():
                 report = self._judged(outputs)
@@ -216,6 +216,8 @@ class Gate:
         return dataclasses.replace(job, kernel=kernel, framework=framework, devices=devices, deadline=deadline)
 
     def _results(self, job: Job, site: Site) -> Generator[Result, None, None]:
+        for device in job.devices:
+            require_alive(device)
         self._store.drop_if_damaged()
         return Request(job, self._terms.given, self._terms.dtypes, self._store).results(site)
 

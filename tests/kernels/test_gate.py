@@ -6,6 +6,8 @@ import inspect
 import multiprocessing
 import os
 import pickle
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -298,3 +300,38 @@ def test_on_a_gpu_a_kernel_that_writes_nothing_fails_after_a_sound_one(torch, re
         with pytest.raises(AssertionError):
             gate.check(wrong)
     assert pickle.loads(pickle.dumps(gate))(wide_norm).ok
+
+
+AFTER_A_FATAL_KERNEL = """
+import torch, checks, refops
+
+x = torch.randn(2048, 1024, device="cuda")
+gate, result = checks.prepare(torch.relu, x, cases=["random"]), x.relu()
+gate.check(result)
+assert not gate(lambda x: x[torch.tensor([2**20], device=x.device)]).ok
+for call in (
+    lambda: gate(torch.relu),
+    lambda: gate.check(result),
+    lambda: checks.verify(torch.relu, torch.relu, x),
+    lambda: checks.verify(torch.relu, refops.relu, framework="torch", device="gpu"),
+):
+    try:
+        print(call())
+    except ValueError as error:
+        print(str(error).partition(":")[0])
+"""
+
+
+@pytest.mark.gpu
+def test_no_kernel_is_blamed_for_a_gpu_that_the_one_before_has_killed(torch):
+    ran = subprocess.run([sys.executable, "-c", AFTER_A_FATAL_KERNEL], stdout=subprocess.PIPE, text=True, check=False)
+    assert ran.stdout.splitlines() == ["An earlier kernel has left the GPU of no more use to this process"] * 4
+
+
+def test_a_check_on_a_dead_gpu_names_the_cause_and_the_remedy(examples, monkeypatch):
+    def dead(*args, **options):
+        raise RuntimeError("CUDA error: misaligned address")
+
+    monkeypatch.setattr(gates.closeness, "judged", dead)
+    with pytest.raises(ValueError, match=r"(?s)An earlier kernel.*misaligned address.*isolate=True"):
+        checks.prepare(norm, *examples).check(norm(*examples))

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from checks.core.devices import device_name, host_memory, is_gpu, missing, split
-from checks.core.errors import UsageError
+from checks.core.errors import UsageError, needing_a_live_device
 from refops.toolkit import standard_promotion
 
 
@@ -75,6 +75,13 @@ def judging_device(device: str) -> str:
 def keep_jax_off_the_gpu() -> None:
     """For a worker process of our own, before JAX has started in it."""
     jax.config.update("jax_platforms", "cpu")
+
+
+def require_alive(device: str) -> None:
+    """Refuses a GPU that a kernel has killed, where the next one would be blamed for the same error."""
+    if is_gpu(device := judging_device(device)):
+        with needing_a_live_device(), plain_settings(jax_device(device)):
+            jax.device_get(jax.device_put(0, jax_device(device)))
 
 
 _is_plain = contextvars.ContextVar("is_plain", default=False)
