@@ -12,7 +12,6 @@ from checks.core.spec import Shapes, Sizes, Spec
 from checks.truth.dimensions import PAST_A_CHUNK, PAST_A_TILE
 from checks.truth.modest import SMALL
 
-MOST_SHAPES = 10  # with the usual one, the examples', and the single row that `alone` takes
 # Odd sizes just past a tile, for a batch, a row and a second length. The first that can be afforded is taken.
 _RAGGED = (
     (33, 257, 263),
@@ -100,9 +99,15 @@ class ChosenShapes:
         found = list(self.plan.sizer().tiled())
         firsts = {own.family: own for own in reversed(found)}
         rest = [own for own in found if own not in firsts.values()]
+        if not self._spec.tiles:  # then the rest is there for its long rows
+            rest = [own for own in rest if self._outgrows_the_examples(own)]
         rest.sort(key=lambda own: -self._widest_head(own))
         chosen = [*(firsts[family] for family in ("tiled", "powers") if family in firsts), *rest[:1]]
         return chosen[:1] + [own for own in chosen[1:] if not self.is_slow(own)]
+
+    def _outgrows_the_examples(self, variation: Variation) -> bool:
+        given, found = self.plan.maker.spec.sizes, self._spec.sizes_of(variation.shapes) or {}
+        return any(n > given[name] for name, n in found.items())
 
     def is_slow(self, variation: Variation) -> bool:
         cost = self.plan.cost(variation.shapes)

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from checks.cases.arrays import LADDER
-from checks.cases.chosen_shapes import MOST_SHAPES, ChosenShapes
+from checks.cases.chosen_shapes import ChosenShapes
 from checks.cases.integers import PADDED
 from checks.cases.plan import DENSE, CasePlan, Entry, case_name
 from checks.cases.sizes import Variation
@@ -106,16 +106,12 @@ class DefaultPlan:
 
     def _further(self, count: int) -> list[Variation]:
         """Of ordinary sizes, when there are so many shapes already."""
-        shapes, spec = self._shapes, self.plan.spec
-        tiles = shapes.tiles()
+        tiles = self._shapes.tiles()
         if self.plan.scope.effort is Effort.QUICK:
             return [own for own in tiles if own.family == "powers"][: max(3 - count, 0)]
-        narrow = shapes.narrow_ones()
-        to_come = len(narrow) + len(shapes.empty()) + len({*spec.batch[:1], *spec.along[:1], *spec.others[:1]})
-        room = len(tiles) if spec.tiles else max(MOST_SHAPES - count - to_come - 1, 2)
         if tiles and self._is_slow:
-            room = 1
-        return [*tiles[:room], *narrow, *shapes.listed()]
+            tiles = tiles[:1]
+        return [*tiles, *self._shapes.narrow_ones(), *self._shapes.listed()]
 
     def _huge(self, seen: set[Shapes]) -> Iterator[Entry]:
         for longest, *shorter in itertools.islice(self._shapes.huge(seen), 2 if self._is_slow else None):

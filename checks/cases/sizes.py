@@ -147,8 +147,14 @@ class Sizer:
         for floor in _FLOORS if self.on_a_gpu else _FLOORS[1:]:
             sizes = dataclasses.replace(self, budget=budget, floor=floor).fitted(wanted, wanted)
             if any(limit.holds(sizes) for limit in limits):
-                return self.spec.shapes(sizes)
+                return self.spec.shapes(self._with_a_second_row(sizes))
         return None
+
+    def _with_a_second_row(self, sizes: Sizes) -> Sizes:
+        """Where that is no further over the budget, as in a product. A kernel may have its own path for one row."""
+        doubled = {**sizes, **{name: 2 for name in self.spec.batch[-1:] if sizes[name] == 1}}
+        excess = self._excess(doubled)
+        return doubled if excess is not None and excess == self._excess(sizes) else sizes
 
     def _longest(self, name: str, size: int) -> Shapes | None:
         """With this dimension as near to `size` as the work allows."""

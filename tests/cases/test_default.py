@@ -55,6 +55,34 @@ def test_a_quick_run_has_three_shapes_and_one_is_odd_on_every_axis(name):
     assert len(shapes) == 3 and any(all(n % 2 and n > 1 for shape in own for n in shape) for own in shapes)
 
 
+@pytest.mark.full_effort
+@pytest.mark.parametrize(
+    ("reference", "shapes", "takes_the_path"),
+    [
+        (jnp.matmul, [(24, 32), (32, 48)], lambda a, b: a[0] > 16 and a[1] > 1024),
+        (jnp.matmul, [(24, 32), (32, 48)], lambda a, b: a[0] > 1 and a[1] > 2**16),
+        (jnp.matmul, [(24, 32), (32, 48)], lambda a, b: a[0] > 1 and b[1] > 1024),
+        (norm, [(2, 16, 64), (64,)], lambda x, weight: x[2] > 1024 and x[2] % 8 == 0),
+    ],
+    ids=["split sum", "huge sum", "many columns", "long aligned row"],
+)
+def test_a_default_run_finds_a_fault_in_a_path_for_long_rows(reference, shapes, takes_the_path):
+    def kernel(*arrays):
+        return np.asarray(reference(*arrays)) * (1.01 if takes_the_path(*(x.shape for x in arrays)) else 1)
+
+    examples = [normal(*shape) for shape in shapes]
+    report = checks.verify(kernel, reference, *examples, framework="numpy", skip=["repeated", "pooled"])
+    (finding,) = report.failures
+    assert finding.case.startswith(("powers.along", "huge"))
+
+
+@pytest.mark.full_effort
+def test_examples_that_have_many_long_rows_need_no_other_such_shape():
+    job = Job(kernel=norm, reference=norm, framework="numpy", examples=(normal(128, 4096), normal(4096)))
+    names = {entry.name for entry in job.suite.planned((), ())}
+    assert "powers.all" in names and "powers.along" not in names
+
+
 @pytest.mark.parametrize(("groups", "width"), [(16, 128), (4, 128), (16, 64)])
 def test_heads_give_way_before_the_queries_of_the_usual_shape_do(groups, width):
     """With two causal queries, hard values would reach only two keys."""
