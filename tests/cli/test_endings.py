@@ -104,6 +104,24 @@ def test_a_misspelt_op_leaves_no_old_report(run):
     assert status == 2 and "r.json is of a run that ended before it had any result" in printed
 
 
+def test_no_solution_is_blamed_if_jax_cannot_start(run, monkeypatch):
+    """As on a GPU that others have filled."""
+    pytest.importorskip("torch")
+    pathlib.Path("problem.py").write_text(
+        "import torch\nModel = torch.nn.Tanh\nget_init_inputs = list\nget_inputs = lambda: [torch.rand(4, 16)]"
+    )
+    pathlib.Path("solution.py").write_text("import torch\nModelNew = torch.nn.Tanh")
+    monkeypatch.setenv("JAX_PLATFORMS", "absent")
+    status, printed = run("--problem problem.py --subject solution.py")
+    assert status == 2 and "JAX could not start" in printed and "Traceback" not in printed, printed
+
+
+def test_jax_without_a_cpu_is_refused(run, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda")
+    status, printed = run("--op relu --device cpu")
+    assert status == 2 and "Add cpu to JAX_PLATFORMS" in printed and "Traceback" not in printed, printed
+
+
 def test_one_unwritable_report_costs_no_other(run):
     status, printed = run(f"--merge {OLD_REPORT} --json /dev/full --html r.html --junit r.xml")
     assert status == 2 and "Cannot write /dev/full" in printed and "FAIL vector_norm" in printed

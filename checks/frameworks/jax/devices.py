@@ -10,14 +10,16 @@ from typing import Any
 import jax
 
 from checks.core.devices import device_name, host_memory, is_gpu, missing, split
-from checks.core.errors import UsageError, needing_a_live_device
+from checks.core.errors import UsageError, first_line, needing_a_live_device
 from refops.toolkit import standard_promotion
+
+_NO_BACKEND = RuntimeError, AssertionError  # JAX asserts if JAX_PLATFORMS names only a GPU, and there is none
 
 
 def devices_of(kind: str) -> list[Any]:
     try:
         return jax.local_devices(backend=kind)
-    except RuntimeError:
+    except _NO_BACKEND:
         return []
 
 
@@ -53,6 +55,11 @@ def start_jax_frugally() -> None:
     os.environ.setdefault(name, "false")
     try:
         jax.devices()
+    except _NO_BACKEND as error:
+        raise UsageError(
+            f"JAX could not start: {first_line(error)}\n"
+            "If the GPU is full, free some of its memory. With JAX_PLATFORMS=cpu, JAX does without the GPU."
+        ) from error
     finally:
         if not was_set:
             os.environ.pop(name, None)
