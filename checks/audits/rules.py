@@ -8,9 +8,9 @@ from checks.audits.findings import Inputs, dtype_of, result_at
 from checks.core.errors import first_line, is_out_of_memory
 from checks.core.result import Observation, Result
 from checks.core.words import Kind, Quantity, Verdict
+from checks.differences import rules
 from checks.frameworks.model import Rule
 from checks.frameworks.watching import Run, Watchable
-from checks.gradients import rules
 from checks.judge.due import Due, Item
 from checks.models.origin import origin_in
 from checks.program.step import Frame

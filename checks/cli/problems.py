@@ -25,7 +25,7 @@ from checks.frameworks import registry
 from checks.frameworks.backend import HOST
 from checks.frameworks.jax.devices import start_jax_frugally
 from checks.frameworks.matching import ParametersDiffer
-from checks.kernels.backends import backend_for
+from checks.judge.backends import backend_for
 from checks.kernels.binding import Given
 from checks.kernels.job import Job
 from checks.kernels.loading import module_at

@@ -14,15 +14,15 @@ from checks.core.errors import UsageError, first_line, mentions
 from checks.core.formats import narrow
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
+from checks.differences.orders import Checked, Maps
+from checks.differences.own_dtype import is_half
+from checks.differences.real_map import Arrays, to_real
+from checks.differences.rules import has_reverse_mode
+from checks.differences.runs import topic_of
 from checks.frameworks.model import Model
 from checks.frameworks.subjects import model_of
 from checks.gradients import scope
 from checks.gradients.culprit import guilty_rule, origin_of_nan, rules_of, wrong_in_a_half_type
-from checks.gradients.orders import Checked, Maps
-from checks.gradients.own_dtype import is_half
-from checks.gradients.real_map import Arrays, to_real
-from checks.gradients.rules import has_reverse_mode
-from checks.gradients.runs import topic_of
 from checks.judge.due import Due, Item
 from checks.report.report import Report
 

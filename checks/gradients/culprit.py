@@ -9,13 +9,13 @@ import numpy as np
 from checks.core.errors import UsageError, describe
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
+from checks.differences import rules
+from checks.differences.orders import Maps
+from checks.differences.own_dtype import is_half
+from checks.differences.real_map import Arrays
+from checks.differences.runs import case_for
 from checks.frameworks.model import Rule
 from checks.frameworks.subjects import model_of, subjects_of
-from checks.gradients import rules
-from checks.gradients.orders import Maps
-from checks.gradients.own_dtype import is_half
-from checks.gradients.real_map import Arrays
-from checks.gradients.runs import case_for
 from checks.models.locate import watched
 from checks.models.origin import origin_in
 

@@ -7,8 +7,8 @@ from checks.core.errors import UsageError, unknown
 from checks.core.formats import Format
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
+from checks.differences.own_dtype import is_half
 from checks.frameworks.model import LeftOut
-from checks.gradients.own_dtype import is_half
 
 _MOST_LISTED = 6  # names in a sentence
 

@@ -13,9 +13,9 @@ from checks.frameworks.backend import HOST
 from checks.frameworks.function import Outcome
 from checks.judge import agreement, assertions
 from checks.judge.accuracy import is_far_off
+from checks.judge.backends import in_the_kernels_memory
 from checks.kernels import giant, several
 from checks.kernels.attempt import Attempt
-from checks.kernels.backends import in_the_kernels_memory
 from checks.kernels.domain import require_inside, require_no_stand_in
 from checks.kernels.explain import Explainer
 from checks.kernels.job import Job

@@ -19,8 +19,8 @@ from checks.frameworks.function import flatten
 from checks.frameworks.jax.backend import Device
 from checks.frameworks.jax.devices import judging_device, start_jax_frugally
 from checks.frameworks.registry import framework_of, place_of
+from checks.judge.backends import needs_the_host
 from checks.judge.given import observe
-from checks.kernels.backends import needs_the_host
 from checks.kernels.binding import HOST_LIMIT, Binding, Given, binding_of, shared
 from checks.report.report import Report, require_ok
 from checks.truth.reading import as_an_op

@@ -12,7 +12,7 @@ from checks.core.words import Kind, Mode, Quantity, Verdict
 from checks.frameworks.backend import Backend
 from checks.frameworks.jax.backend import Device
 from checks.frameworks.jax.devices import judging_device
-from checks.kernels.backends import placed
+from checks.judge.backends import placed
 from checks.kernels.subject import Subject, shapes_line
 
 _NOT_JUDGED = (

@@ -15,7 +15,6 @@ from checks.cases.shapes import pinned_candidates
 from checks.cases.suite import Suite
 from checks.core.call import COTANGENT, Call, Leaf, Role, name_of, the_reference
 from checks.core.case import NOISE, PLAIN
-from checks.core.devices import is_gpu
 from checks.core.errors import OutsideDomain, Unsupported, UsageError
 from checks.core.formats import Format, is_floating, is_floating_dtype, only_stores
 from checks.core.result import Topic
@@ -25,10 +24,9 @@ from checks.core.words import QUANTITIES_OF_ORDER, Effort
 from checks.frameworks import registry
 from checks.frameworks.function import Function
 from checks.frameworks.jax.backend import require_room_for
-from checks.frameworks.jax.devices import judging_device
 from checks.frameworks.jax.packed import PackedFunction
+from checks.judge.backends import backend_for, is_judged_on_a_gpu, placed
 from checks.kernels import signatures
-from checks.kernels.backends import backend_for, placed
 from checks.kernels.binding import Binding
 from checks.kernels.domain import require_inside, require_structures, widest_that_works, within
 from checks.kernels.loading import load
@@ -133,9 +131,7 @@ class Job:
         """Forward mode and second order are checked at a large size only if the user has pinned it."""
         return self.shapes is not None and not self.is_a_solution
 
-    @staticmethod
-    def is_judged_on_a_gpu(device: str) -> bool:
-        return is_gpu(device) and is_gpu(judging_device(device))
+    is_judged_on_a_gpu = staticmethod(is_judged_on_a_gpu)
 
     def callable(self) -> Callable[..., Any]:
         if self.kernel is not None:

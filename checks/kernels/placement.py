@@ -20,8 +20,8 @@ from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import Function
 from checks.frameworks.jax.backend import Device, Rehearsal
 from checks.judge import accuracy, slices
+from checks.judge.backends import backend_for, needs_the_host, placed
 from checks.judge.marking import is_measured, may_do_without_draws, tally_all
-from checks.kernels.backends import backend_for, needs_the_host, placed
 from checks.kernels.domain import leaves_the_numbers
 from checks.kernels.job import Job
 from checks.program.step import StepKind

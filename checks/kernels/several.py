@@ -9,9 +9,9 @@ from checks.core.result import Observation
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.backend import HOST
 from checks.frameworks.function import Outcome
+from checks.judge.backends import placed
 from checks.kernels import launches, pool, state
 from checks.kernels.attempt import Attempt
-from checks.kernels.backends import placed
 from checks.kernels.domain import require_inside
 from checks.kernels.placement import backend_of, prepared
 from checks.kernels.state import Stage

@@ -10,7 +10,7 @@ from checks.core.layouts import Layout
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST
 from checks.frameworks.function import Evaluation, Outcome
-from checks.kernels.backends import placed
+from checks.judge.backends import placed
 from checks.kernels.placement import backend_of
 from checks.kernels.subject import Subject
 

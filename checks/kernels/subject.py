@@ -28,15 +28,15 @@ from checks.core.spec import Shapes
 from checks.core.words import Effort, Kind, Mode, Quantity, Verdict
 from checks.frameworks.backend import HOST
 from checks.frameworks.function import Function, Outcome
+from checks.frameworks.refusal import is_refusal, says_no_derivative
 from checks.frameworks.triton import without_huge_blocks
 from checks.judge import slices
-from checks.kernels.backends import placed
+from checks.judge.backends import placed
 from checks.kernels.control import Control
 from checks.kernels.domain import require_inside
 from checks.kernels.fitting import Fitter
 from checks.kernels.job import Job
 from checks.kernels.placement import backend_of, prepared
-from checks.kernels.refusal import is_refusal, says_no_derivative
 from checks.kernels.tuning import Tuning
 from checks.truth.expected import Expected
 

@@ -6,8 +6,8 @@ import types
 import pytest
 
 from checks.core.case import Case
+from checks.frameworks.refusal import is_refusal
 from checks.frameworks.triton import SlowToCompile, without_huge_blocks
-from checks.kernels.refusal import is_refusal
 
 
 @pytest.fixture

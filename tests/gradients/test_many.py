@@ -35,9 +35,9 @@ def test_kinks_among_many_arrays():
 
 @pytest.fixture
 def in_blocks(monkeypatch):
-    monkeypatch.setattr("checks.gradients.orders._MOST_ELEMENTS", 100)
-    monkeypatch.setattr("checks.gradients.blocks._BLOCKS_IN_AN_OUTPUT", 16)
-    monkeypatch.setattr("checks.gradients.blocks._PERIOD", 101)
+    monkeypatch.setattr("checks.differences.orders._MOST_ELEMENTS", 100)
+    monkeypatch.setattr("checks.differences.blocks._BLOCKS_IN_AN_OUTPUT", 16)
+    monkeypatch.setattr("checks.differences.blocks._PERIOD", 101)
 
 
 def masked(x, w, factor=1):

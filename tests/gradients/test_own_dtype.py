@@ -61,7 +61,7 @@ def test_a_function_that_rounding_makes_another_is_a_note_and_hides_no_wrong_rul
 
 
 def test_two_percent_where_products_may_be_in_tf32(monkeypatch):
-    monkeypatch.setattr("checks.gradients.as_run.is_gpu", lambda device: True)
+    monkeypatch.setattr("checks.differences.as_run.is_gpu", lambda device: True)
     layer = lambda factor: lambda x: x + fused(x @ x.T, factor) / 64
     assert checks.assert_gradients(layer(1), seeded(8, 8)).ok
     with pytest.raises(AssertionError, match="own dtype"):

@@ -188,8 +188,8 @@ def test_the_oracle_takes_it_and_refops_does_not_import_pytorch():
 
 @pytest.mark.parametrize("has_a_gradient", [True, False])
 def test_no_large_case_stays_in_memory_beside_the_next(has_a_gradient, monkeypatch):
-    monkeypatch.setattr("checks.kernels.backends.HOST_BESIDE_A_GPU", (0, 0, 0))
-    monkeypatch.setattr("checks.kernels.backends.HOST_ALONE", (0, 0, 0))
+    monkeypatch.setattr("checks.judge.backends.HOST_BESIDE_A_GPU", (0, 0, 0))
+    monkeypatch.setattr("checks.judge.backends.HOST_ALONE", (0, 0, 0))
     monkeypatch.setattr("checks.kernels.runner._WORTH_A_COLLECTION", 0)
     monkeypatch.setattr("checks.judge.slices.LARGEST_ON_A_CPU", 2**9)
     x, counts = randn(6, 1, 11 + has_a_gradient, 11), []

@@ -105,7 +105,7 @@ def test_a_device_that_was_not_asked_for_gets_only_the_cases_that_vary_the_value
 @pytest.fixture
 def too_large_for_the_host(monkeypatch):
     for limit in ("HOST_BESIDE_A_GPU", "HOST_ALONE"):
-        monkeypatch.setattr(f"checks.kernels.backends.{limit}", (0, 0, 0))
+        monkeypatch.setattr(f"checks.judge.backends.{limit}", (0, 0, 0))
 
 
 @pytest.mark.full_effort

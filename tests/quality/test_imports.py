@@ -22,6 +22,8 @@ PARTS = [
     "truth",
     "cases",
     "judge",
+    "differences",
+    "laws",
     "kernels",
     "sweeps",
     "models",

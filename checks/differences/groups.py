@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from checks.gradients.differences import Vector
-from checks.gradients.search import NEGLIGIBLE, SMALL_SHARE, Search, Trial
+from checks.differences.search import NEGLIGIBLE, SMALL_SHARE, Search, Trial
+from checks.differences.slopes import Vector
 
 FEW_ARRAYS = 8  # up to so many are each compared by itself
 _RESOLUTION = 1e-4  # of its smallest slope: a group whose estimate is less certain than this is not clearly right

@@ -8,10 +8,10 @@ import numpy as np
 
 from checks.cases.numbers import direction
 from checks.core.formats import FLOAT64, Format
-from checks.gradients.blocks import Blocks, usual_size
-from checks.gradients.differences import ROUNDINGS, Slope, Vector, slope
-from checks.gradients.real_map import Arrays, RealMap
-from checks.gradients.search import along, only
+from checks.differences.blocks import Blocks, usual_size
+from checks.differences.real_map import Arrays, RealMap
+from checks.differences.search import along, only
+from checks.differences.slopes import ROUNDINGS, Slope, Vector, slope
 
 # How far a point "just beside" is, as a share of the arguments' size. It is well beyond the steps that decide.
 BESIDE_IN_FLOAT64, _BESIDE_IF_NARROW = 2.0**-11, 2.0**-4

@@ -5,6 +5,7 @@ from typing import Any
 
 from checks.cases.blocks import Repeated, repeat
 from checks.core.case import Case, Operands
+from checks.core.devices import is_gpu
 from checks.core.formats import is_floating
 from checks.core.spec import Cost
 from checks.frameworks.arrays import Arrays
@@ -17,6 +18,10 @@ from checks.truth.reference import Reference
 # Up to these, NumPy is done before a GPU has compiled. XLA on a CPU is no quicker, but it works in slices.
 HOST_BESIDE_A_GPU = Cost(work=2**25, largest=5 * 2**18, turns=2**13)
 HOST_ALONE = Cost(work=2**30, largest=2**22, turns=2**14)
+
+
+def is_judged_on_a_gpu(device: str) -> bool:
+    return is_gpu(device) and is_gpu(judging_device(device))
 
 
 def _is_within(cost: Cost, limit: Cost) -> bool:

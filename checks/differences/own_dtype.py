@@ -13,8 +13,8 @@ import numpy as np
 from checks.core.formats import FLOAT32, Format
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
-from checks.gradients.blocks import usual_size
-from checks.gradients.real_map import Arrays, RealMap, are_alike, from_real, to_real
+from checks.differences.blocks import usual_size
+from checks.differences.real_map import Arrays, RealMap, are_alike, from_real, to_real
 from checks.truth.expected import Expected
 from checks.truth.reference import OwnReference
 

@@ -10,9 +10,9 @@ from checks.core.errors import Unsupported
 from checks.core.formats import TF32, Format, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Mode, Quantity, Verdict
-from checks.gradients import runs
-from checks.gradients.own_dtype import allowed_departure
-from checks.gradients.real_map import Arrays, RealMap, to_real
+from checks.differences import runs
+from checks.differences.own_dtype import allowed_departure
+from checks.differences.real_map import Arrays, RealMap, to_real
 from checks.program.step import StepKind
 
 _FURTHER = 4  # two sound runs are at most so many times as far apart as the plain one is from float64

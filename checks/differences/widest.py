@@ -8,9 +8,9 @@ import numpy as np
 from checks.core.case import Like
 from checks.core.errors import Unsupported, is_out_of_memory
 from checks.core.formats import FLOAT32, FLOAT64
+from checks.differences.own_dtype import allowed_departure, is_half
+from checks.differences.real_map import Arrays, RealMap, are_alike, to_real
 from checks.frameworks.model import Model
-from checks.gradients.own_dtype import allowed_departure, is_half
-from checks.gradients.real_map import Arrays, RealMap, are_alike, to_real
 from refops.toolkit import widen
 
 # Two shares by which the arguments are moved: one that float32 cannot see, and one that it can.

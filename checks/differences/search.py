@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from checks.gradients.differences import Slope, Vector
+from checks.differences.slopes import Slope, Vector
 
 Claim = Callable[[Vector], tuple[float, float]]  # a direction's slope by the rule, and the size of its terms
 NEGLIGIBLE = 1e-3  # of the tolerance of the largest argument's slope: a smaller gap is not looked into

@@ -13,7 +13,7 @@ import numpy as np
 
 from checks.cases.numbers import direction
 from checks.core.formats import Format
-from checks.gradients.real_map import Arrays, RealMap
+from checks.differences.real_map import Arrays, RealMap
 
 _BLOCKS_IN_AN_ARGUMENT = 4  # with one, its slope could be near zero by chance; each halving costs 36 calls on a fault
 _BLOCKS_IN_AN_OUTPUT = 2**12  # each takes a step of its own, so that one kink spoils few elements

@@ -11,15 +11,14 @@ from checks.core.errors import Unsupported, UsageError
 from checks.core.formats import FLOAT32, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
+from checks.differences.orders import Checked, Maps
+from checks.differences.own_dtype import allowed_departure, is_half
+from checks.differences.real_map import are_alike
+from checks.differences.runs import case_for, results_of
 from checks.frameworks.model import Model, Rule
 from checks.frameworks.subjects import model_of
-from checks.gradients.orders import Checked, Maps
-from checks.gradients.own_dtype import allowed_departure, is_half
-from checks.gradients.real_map import are_alike
-from checks.gradients.runs import case_for, results_of
+from checks.judge.backends import backend_for, is_judged_on_a_gpu
 from checks.judge.verdict import judge
-from checks.kernels.backends import backend_for
-from checks.kernels.job import Job
 from checks.truth.expected import Expected
 from checks.truth.reading import reading_of
 
@@ -77,7 +76,7 @@ def _against_autodiff(rule: Rule, maps: Maps, seed: int) -> Iterator[Observation
 
     call = Call.of_arrays(dict.fromkeys(model.call.names, Role.DATA))
     reference = reading_of(forward, {}, call, arrays, model.device, model.framework == "torch")
-    backend = backend_for(reference, arrays, model.device, Job.is_judged_on_a_gpu(model.device))
+    backend = backend_for(reference, arrays, model.device, is_judged_on_a_gpu(model.device))
     actual = list(map(backend.put, results_of(model.run(case, Quantity.GRAD), case, Quantity.GRAD)))
     judgement = judge(actual, Expected(reference, case.map(backend.put), Quantity.GRAD, backend=backend))
     seen = judgement.observation({model.device: actual})

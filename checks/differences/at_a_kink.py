@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from checks.gradients.differences import ROUNDINGS, Vector
-from checks.gradients.point import Point, joined, split
+from checks.differences.point import Point, joined, split
+from checks.differences.slopes import ROUNDINGS, Vector
 from checks.judge import subgradients
 
 _SHORTEST_PROBE = 2.0**-34  # of the arguments' size: far above float64's rounding, far below any curvature

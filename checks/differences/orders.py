@@ -11,14 +11,14 @@ from checks.core.errors import Unsupported, first_line
 from checks.core.formats import FLOAT64, Format
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
+from checks.differences import as_run
+from checks.differences.blocks import Blocks
+from checks.differences.checker import Checker
+from checks.differences.own_dtype import OwnDtype, allowed_departure, passes
+from checks.differences.point import Point, element_of
+from checks.differences.real_map import Arrays, RealMap, in_parts, to_real
+from checks.differences.widest import widest
 from checks.frameworks.model import Model
-from checks.gradients import as_run
-from checks.gradients.blocks import Blocks
-from checks.gradients.checker import Checker
-from checks.gradients.own_dtype import OwnDtype, allowed_departure, passes
-from checks.gradients.point import Point, element_of
-from checks.gradients.real_map import Arrays, RealMap, in_parts, to_real
-from checks.gradients.widest import widest
 
 # A rule that is meant for float32 may carry constants and approximations that are good to float32 only.
 _RTOL_IN_FLOAT64, _RTOL_IF_NARROW = 1e-7, 2e-5

@@ -10,11 +10,11 @@ from checks.core.errors import Unsupported, first_line
 from checks.core.formats import FLOAT32, FLOAT64
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
-from checks.gradients import at_a_kink
-from checks.gradients.differences import ROUNDINGS, Slope, Vector, confirmed
-from checks.gradients.groups import FEW_ARRAYS, Groups
-from checks.gradients.point import BESIDE_IN_FLOAT64, Point
-from checks.gradients.search import NEGLIGIBLE, SMALL_SHARE, Search, Trial, along, only
+from checks.differences import at_a_kink
+from checks.differences.groups import FEW_ARRAYS, Groups
+from checks.differences.point import BESIDE_IN_FLOAT64, Point
+from checks.differences.search import NEGLIGIBLE, SMALL_SHARE, Search, Trial, along, only
+from checks.differences.slopes import ROUNDINGS, Slope, Vector, confirmed
 
 _RULES = {Quantity.GRAD: "reverse-mode rule", Quantity.JVP: "forward-mode rule"}
 # Differences that resolve less than this share of the gradient decide nothing.

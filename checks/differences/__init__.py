@@ -1,0 +1,1 @@
+"""Finite differences: a function's derivatives against its own values."""
