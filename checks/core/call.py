@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from checks.core.domains import Structure
+from checks.core.domains import Domain, Structure
 
 COTANGENT = "cotangent"  # its name in `writes`
 
@@ -39,6 +39,7 @@ class Leaf:
     role: Role
     value: Any = None  # None for an array that each case brings
     slot: Slot | None = None
+    domain: Domain = dataclasses.field(default=Domain(), kw_only=True)  # of a model's array, as `arg` has declared it
 
 
 @dataclasses.dataclass(frozen=True)

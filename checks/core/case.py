@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from checks.core.errors import unknown
 from checks.core.layouts import AnyLayout, Layout
 from checks.core.shelf import Shelved
-from checks.core.words import Quantity, Reach
+from checks.core.words import Law, Quantity, Reach
 
 FAMILIES = {
     "random": "random values: normally distributed, or spread as the examples' are",
@@ -54,6 +54,14 @@ FAMILIES = {
     "streams": "a result that is read on the caller's stream, with no wait for the device",
     "twice": "a second backward pass",
     "frozen": "each argument in turn without a gradient",
+    "linearity": "a law: large and small cotangents and tangents, and rules that can be transposed",
+    "wanted": "a law: each gradient alone, and each output alone",
+    "batching": "a law: vmap against a loop",
+    "staging": "a law: without jit, under checkpoint, in a scan, and PyTorch's opcheck",
+    "modes": "a law: each pair of forward and reverse mode (with order=2)",
+    "sharding": "a law: a mesh against one device",
+    "capture": "a law: a CUDA graph that is replayed (GPU only)",
+    "rules": "the reference's own hand-written derivatives",
     "repeated": "thousands of launches on one input",
     "pooled": "a small half-type result, over many calls",
     "independent": "the masks that a kernel draws, over many calls and rows",
@@ -75,6 +83,8 @@ SIZE_FAMILIES = {"empty", "single", "ragged", "long", "tall", "tiled", "powers",
 SIZE_FAMILIES |= {"listed"}
 SHAPE_FAMILIES = {*SIZE_FAMILIES, "strided", "broadcast", "offset"}
 WAYS_OF_CALLING = {"overlapped", "refilled", "streams", "twice", "frozen", "repeated"}
+LAWS = {law.value for law in Law}
+RULES = "rules"
 LAST_ROWS = "giant.end"  # the giant case of which only the rows beyond the limit are judged
 LARGEST_ORDINARY = 65_535  # size of a dimension: grids and 16-bit counters end here
 _ALWAYS_EDGES = ("empty", "nan", "inf", "range", "subnormal", "giant")

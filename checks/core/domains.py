@@ -62,6 +62,18 @@ class Domain:
         """Whether NaN, infinities and masks are tried."""
         return not self.declared and self.structure is None
 
+    def restored(self, xp: Any, x: Any) -> Any:
+        """An array that has been moved a little, brought back into the domain. This can be differentiated."""
+        if math.isfinite(self.low):
+            x = xp.where(x < self.low, self.low, x)
+        if math.isfinite(self.high):
+            x = xp.where(x > self.high, self.high, x)
+        if self.structure is Structure.UNIT_ROWS:
+            return x / (x * x.conj()).real.sum(-1, keepdims=True) ** 0.5
+        if self.structure is Structure.PROBABILITIES:
+            return x / x.sum(-1, keepdims=True)
+        return self.structure.project(xp, x) if self.structure else x
+
     def keywords(self) -> str:
         """As `arg` takes them."""
         if self.fixed:

@@ -115,3 +115,20 @@ class Effort(Word):
     QUICK = enum.auto()  # three shapes, for kernels that compile or tune at each
     DEFAULT = enum.auto()  # about ten
     THOROUGH = enum.auto()  # every case by itself, and offsets and sizes above 2^31
+
+
+class Law(Word):
+    """Something in which a function must agree with itself. Each is also the name of a case family."""
+
+    LINEARITY = enum.auto()
+    WANTED = enum.auto()
+    BATCHING = enum.auto()
+    STAGING = enum.auto()
+    MODES = enum.auto()
+    SHARDING = enum.auto()
+    CAPTURE = enum.auto()  # it comes last, since a capture that fails may leave a device in disorder
+
+    @property
+    def subject(self) -> str:
+        """It is "the law of" this."""
+        return "wanted gradients" if self is Law.WANTED else self.value

@@ -105,8 +105,14 @@ class Blocks:
         return [cut.summed(g) for cut, g in zip(self._arguments, gradients, strict=True)]
 
     def push(self, xs: Arrays, tangents: Arrays) -> list[np.ndarray]:
-        whole = [cut.spread(t, np.empty(cut.shape)) for cut, t in zip(self._arguments, tangents, strict=True)]
-        return self._summed(self._whole.push(self._moved(xs), whole))
+        return self._summed(self._whole.push(self._moved(xs), self._whole_tangents(tangents)))
+
+    def _whole_tangents(self, tangents: Arrays) -> list[np.ndarray]:
+        return [cut.spread(t, np.empty(cut.shape)) for cut, t in zip(self._arguments, tangents, strict=True)]
+
+    def pushed(self, tangents: Arrays) -> "Blocks":
+        self.release()
+        return Blocks(self._whole.pushed(self._whole_tangents(tangents)), self._arrays, self._rng)
 
     def gradient(self, cotangents: Arrays) -> "Blocks":
         self.release()

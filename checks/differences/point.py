@@ -120,10 +120,17 @@ class Point:
 
     def next_order(self) -> "Point":
         """The same point of the gradient."""
+        return self._of_a_derivative(self.map.gradient(self.cotangents))
+
+    def next_order_forwards(self) -> "Point":
+        """The same point of the derivative along a random line, in forward mode."""
+        return self._of_a_derivative(self.map.pushed(split(direction(self.rng, len(self.x), np.dtype(float)), self.arrays)))
+
+    def _of_a_derivative(self, map: RealMap | Blocks) -> "Point":
         rounding = ROUNDINGS * FLOAT64.eps * float(np.linalg.norm(np.nan_to_num(self.cotangent * self.centre)))
         # Each derivative of a product brings another factor of the size of the arguments.
         growth = np.abs(self.x).max(where=self.scale > 0, initial=1) / (self.scale.max() or 1)
-        return dataclasses.replace(self, map=self.map.gradient(self.cotangents), floor=(self.floor + rounding) * growth)
+        return dataclasses.replace(self, map=map, floor=(self.floor + rounding) * growth)
 
     def element(self, index: int) -> tuple[str, str]:
         """The argument's name, and the element with its value."""

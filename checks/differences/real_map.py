@@ -116,6 +116,10 @@ class RealMap:
         found = self.model.borrowing().run(self.case(xs, tangents=tangents), Quantity.JVP).derivatives
         return list(map(to_real, zeros_for_missing(found, self.outputs)))
 
+    def pushed(self, tangents: Arrays) -> "RealMap":
+        """The map from the arguments to the outputs' tangents for these."""
+        return RealMap(self.model.pushed(self.case((), (), tangents).tangents), self._given, self.like)
+
     def gradient(self, cotangents: Arrays) -> "RealMap":
         """The map from the arguments to their gradients for these cotangents."""
         return RealMap(self.model.gradient(self.case((), cotangents).cotangents), self._given, self.like)

@@ -1,6 +1,7 @@
 """Holds one hand-written derivative to its own forward function, on the arguments that it got."""
 
 import contextlib
+import dataclasses
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -30,24 +31,33 @@ def form_of(rule: Rule) -> Hashable:
 
 
 @contextlib.contextmanager
-def _as_a_model(rule: Rule, function: Any) -> Iterator[Model]:
+def as_a_model(rule: Rule, function: Any) -> Iterator[Model]:
     """Its arrays are the arguments whose gradients are wanted."""
     with model_of(lambda *inputs: function(*inputs), rule.args) as model:
         yield model.without({f"args[{i}]" for i in range(len(rule.args)) if i not in rule.wanted})
 
 
-def has_reverse_mode(rule: Rule, function: Any) -> bool:
-    """Of a function that takes the rule's arguments."""
-    with contextlib.suppress(Unsupported), _as_a_model(rule, function) as model:
-        arrays = model.given_arrays()
-        model.run(case_for(arrays, model.outputs(arrays), 0), Quantity.GRAD)
-        return True
-    return False
+def one_of_each_form(model: Model) -> list[Rule]:
+    """On the user's own arguments. None are found in a function that cannot be taken apart."""
+    with contextlib.suppress(UsageError):
+        return list({form_of(rule): rule for rule in model.rules(model.given_arrays())}.values())
+    return []
+
+
+def error_in(rule: Rule, function: Any, quantity: Quantity) -> Exception | None:
+    """What this derivative of a function raises, which takes the rule's arguments."""
+    try:
+        with as_a_model(rule, function) as model:
+            arrays = model.given_arrays()
+            model.run(dataclasses.replace(case_for(arrays, model.outputs(arrays), 0), tangents=arrays), quantity)
+    except Exception as error:
+        return error
+    return None
 
 
 def check(rule: Rule, order: int = 1, seed: int = 0) -> list[Checked]:
     """Raises whatever the rule raises, if it cannot be called by itself."""
-    with _as_a_model(rule, rule.function) as model:
+    with as_a_model(rule, rule.function) as model:
         maps = Maps(model, is_one_rule=True)
         found = list(maps.check(maps.given, order, seed))
         if rule.plain and is_half(maps.native.format) and not any(one.seen.verdict.is_fault for one in found):
@@ -63,7 +73,7 @@ def _against_autodiff(rule: Rule, maps: Maps, seed: int) -> Iterator[Observation
     """
     model, arrays = maps.model, maps.model.given_arrays()
     case = case_for(arrays, model.outputs(arrays), seed)
-    with _as_a_model(rule, rule.plain) as plain:
+    with as_a_model(rule, rule.plain) as plain:
         given = maps.given, [np.asarray(g, float) for g in case.cotangents]
         by_autodiff, by_the_rule = (own.wide.pull(*given) for own in (Maps(plain), maps))
     if not are_alike(by_autodiff, by_the_rule, allowed_departure(FLOAT32)):

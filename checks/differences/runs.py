@@ -50,8 +50,14 @@ def compare(
             yield index, Observation(Verdict.PASS, elements=a.size)
             continue
         expected = expected or Expected(OwnReference(model), case, quantity, declared).allowing([*first, *second])
-        with np.errstate(all="ignore"):
-            found = agreement.apart(mark(a, expected, index), mark(b, expected, index), expected, index)
-            jumps.excuse_one(found, index, expected)
-        if seen := Judgement.of(expected, [found], index).observation(runs):
+        if seen := apart(expected, index, runs):
             yield index, seen
+
+
+def apart(expected: Expected, index: int, runs: Mapping[str, Sequence[np.ndarray]]) -> Observation | None:
+    """What the judge says of one output of two labelled runs."""
+    with np.errstate(all="ignore"):
+        first, second = (mark(results[index], expected, index) for results in runs.values())
+        found = agreement.apart(first, second, expected, index)
+        jumps.excuse_one(found, index, expected)
+    return Judgement.of(expected, [found], index).observation(runs)

@@ -8,10 +8,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from checks.core.call import Role
+from checks.core.call import Leaf, Role
+from checks.core.domains import Domain
 from checks.core.errors import UsageError
+from checks.core.formats import is_floating
 from checks.frameworks.function import Function
 from checks.program.step import Frame
+from refops.toolkit import is_array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +60,40 @@ class Model(Function):
         positions = [i for i, name in enumerate(self.call.names) if name in names]
         return self._variant(call=self.call.with_role(Role.SETTING, positions))
 
+    def with_domains(self, domains: Mapping[int, Domain]) -> Self:
+        """For the arrays with these identities. However they are moved, the function gets them inside their domains."""
+        leaves = [dataclasses.replace(leaf, domain=domains.get(id(leaf.value), leaf.domain)) for leaf in self.call.leaves]
+        return self._variant(call=self.call.but(leaves=tuple(leaves)))
+
+    def _in_their_domains(self, arrays: Sequence[Any]) -> list[Any]:
+        pairs = zip(self.call.arrays, arrays, strict=True)
+        return [leaf.domain.restored(self.xp, x) if is_floating(x) else x for leaf, x in pairs]
+
+    def with_integers(self) -> Self:
+        """Its arrays of integers and booleans are among its arrays too, so that they can be varied."""
+
+        def is_one(leaf: Leaf) -> bool:
+            x = leaf.value
+            if leaf.slot or not is_array(x) or not len(x.shape) or is_floating(x) or str(x.dtype).startswith("key"):
+                return False
+            return self._can_be_varied(x)
+
+        leaves = [dataclasses.replace(leaf, role=Role.FIXED) if is_one(leaf) else leaf for leaf in self.call.leaves]
+        return self._variant(call=self.call.but(leaves=tuple(leaves))) if any(map(is_one, self.call.leaves)) else self
+
+    def _can_be_varied(self, x: Any) -> bool:
+        """Whether the function would take one of its own device's arrays in place of this one."""
+        return True
+
+    def floats(self) -> tuple[list[str], list[str]]:
+        """The names of the Python floats by which its framework could differentiate it: positional ones, and keywords."""
+        return [], []
+
+    def of_floats(self, names: Collection[str]) -> Self:
+        """A function of these Python floats alone."""
+        leaves = [dataclasses.replace(x, role=Role.DATA if x.name in names else Role.SETTING) for x in self.call.leaves]
+        return self._variant(call=self.call.but(leaves=tuple(leaves)))
+
     @abc.abstractmethod
     def left_out(self) -> LeftOut:
         """What a gradient with respect to its arrays does not cover."""
@@ -96,6 +133,10 @@ class Model(Function):
     @abc.abstractmethod
     def gradient(self, cotangents: Sequence[np.ndarray]) -> Self:
         """The function from the same arrays to their gradients for these cotangents."""
+
+    @abc.abstractmethod
+    def pushed(self, tangents: Sequence[np.ndarray]) -> Self:
+        """The function from the same arrays to the tangents of its floating results, for these of its arrays."""
 
     @abc.abstractmethod
     def rules(self, arrays: Sequence[np.ndarray]) -> list[Rule]:

@@ -34,7 +34,7 @@ _NOT_IN_FLOAT8 = ("not implemented for 'float8",)  # PyTorch has no arithmetic i
 _SPENT = ("modified by an inplace operation", "backward through the graph a second time")
 
 
-def _is_deliberate(error: BaseException) -> bool:
+def is_deliberate(error: BaseException) -> bool:
     """Whether the innermost frame is the kernel's own, and stands at a `raise` or an `assert`."""
     trace: types.TracebackType | None = error.__traceback__
     while trace and trace.tb_next:
@@ -54,7 +54,7 @@ def _is_meant(error: BaseException) -> bool:
         return True
     if mentions(error, (*_NO_KERNEL, *_OF_THE_ALIGNMENT, *_NO_ROOM, *_OF_THE_SHAPE, *_OF_THE_LAYOUT, *_OF_FLOAT8)):
         return True
-    return _is_deliberate(error) and (earlier is None or isinstance(earlier, KeyError) or _is_meant(earlier))
+    return is_deliberate(error) and (earlier is None or isinstance(earlier, KeyError) or _is_meant(earlier))
 
 
 def says_no_derivative(error: BaseException) -> bool:
@@ -65,7 +65,7 @@ def says_no_derivative(error: BaseException) -> bool:
         return False
     if not isinstance(error, RuntimeError | ValueError | AssertionError):
         return False
-    return mentions(error, _LACKING) or (_is_deliberate(error) and mentions(error, _NOT_FOR_TRAINING))
+    return mentions(error, _LACKING) or (is_deliberate(error) and mentions(error, _NOT_FOR_TRAINING))
 
 
 def is_refusal(error: BaseException, case: Case) -> bool:

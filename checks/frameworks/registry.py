@@ -5,6 +5,7 @@ from typing import Any
 
 from checks.core.errors import UsageError, describe, unknown
 from checks.frameworks.function import Function
+from checks.frameworks.transforms import Transforms
 
 # name: (package, adapter class)
 FRAMEWORKS = {
@@ -16,6 +17,7 @@ FRAMEWORKS = {
     "cupy": ("cupy", "CupyFunction"),
     "tensorflow": ("tensorflow", "TensorflowFunction"),
 }
+_TRANSFORMS = {"JAX": ("jax", "JaxTransforms"), "PyTorch": ("torch", "TorchTransforms")}
 _ALIASES = {"pytorch": "torch", "triton": "torch", "np": "numpy", "tf": "tensorflow", "jnp": "jax"}
 
 
@@ -46,6 +48,14 @@ def part_of(framework: str, part: str) -> Any:
 
 def adapter(framework: str) -> type[Function]:
     return getattr(part_of(framework, "function"), FRAMEWORKS[framework][1])
+
+
+def transforms_of(function: Function) -> Transforms | None:
+    """None for a framework that has no transformations."""
+    if function.library not in _TRANSFORMS:
+        return None
+    framework, name = _TRANSFORMS[function.library]
+    return getattr(part_of(framework, "transforms"), name)(function)
 
 
 def table(framework: str) -> dict[str, Any]:

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from checks.core.case import families_of
 from checks.core.result import OUTSIDE, REFUSED, Result
 from checks.core.text import printable
-from checks.core.words import Kind, Quantity, Verdict
+from checks.core.words import Kind, Law, Quantity, Verdict
 
 _MOST_DIMENSIONS, _MOST_NAMES, _MOST_FIXED = 8, 6, 12  # in a printed line
 
@@ -25,6 +26,7 @@ class Coverage:
     refused: Mapping[str, str]  # cases that the kernel turned down, and its reason for each
     outside: Mapping[str, str] = dataclasses.field(default_factory=dict)  # cases outside the reference's domain
     fixed: tuple[str, ...] = ()  # the arguments and dimensions that never varied
+    laws: tuple[str, ...] = ()  # those that were tried
 
     @classmethod
     def _of(cls, results: Sequence[Result]) -> "Coverage":
@@ -44,6 +46,7 @@ class Coverage:
             refused={r.case: r.message for r in results if r.symptom == REFUSED},
             outside={r.case: r.message for r in results if r.symptom == OUTSIDE},
             fixed=_in_all([r.fixed for r in ran if r.elements]),
+            laws=tuple(law.value for law in Law if any(law in families_of(r.case) for r in ran)),
         )
 
     def _lines(self) -> list[str]:
@@ -59,6 +62,8 @@ class Coverage:
             scope.append(", ".join(spans) if len(spans) <= _MOST_DIMENSIONS else f"{len(spans)} dimensions")
         if self.gradients:
             scope.append(f"gradients of {_listed(self.gradients)}")
+        if self.laws:
+            scope.append(f"laws of {', '.join(Law(law).subject for law in self.laws)}")
         lines = [f"Covered: {'; '.join(scope)}.", " ".join(self._power())]
         if self.fixed:
             lines.append(f"Never varied: {_listed(self.fixed, _MOST_FIXED)}.")

@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from checks.core.case import EXAMPLE, PLAIN, SHAPE_FAMILIES, SIZE_FAMILIES, WAYS_OF_CALLING, families_of
+from checks.core.case import EXAMPLE, PLAIN, RULES, SHAPE_FAMILIES, SIZE_FAMILIES, WAYS_OF_CALLING, families_of
 from checks.core.result import Result
-from checks.core.words import Kind, Mode, Quantity, Reach, Verdict
+from checks.core.words import Kind, Law, Mode, Quantity, Reach, Verdict
 
 _WRONG = (Kind.INACCURATE, Kind.INFINITY, Kind.NAN)  # overflow, cancellation and stray reads each show as any of these
 OF_THE_NUMBERS = (*_WRONG, Kind.NAN_DROPPED, Kind.INVALID_SUBGRADIENT)
@@ -15,6 +15,7 @@ _OF_THE_FORM = (Kind.SHAPE, Kind.DTYPE, Kind.DEVICE, Kind.OVERWRITTEN)
 _FAR_WORSE = 10  # times the error on the plain case
 _OF_PRECISION = ("precision=", "accumulator")  # in the likely causes that blame a kernel's precision
 _LONG_SUMS = {"long", "tall", "huge", "full"}
+_APART = (*Mode, *Law, RULES)  # the symptoms of faults that a plain call does not have
 _REACHES: list[str] = list(Reach)
 
 
@@ -24,7 +25,7 @@ def _is_value(result: Result) -> bool:
 
 def _family(result: Result) -> Any:
     """One fault may show as several kinds of a family. A finding never stands for a result of another family."""
-    mode = result.symptom if result.symptom in list(Mode) else ""
+    mode = result.symptom if result.symptom in _APART else ""
     if result.kind in OF_THE_NUMBERS:
         return "numbers", mode
     return result.kind, result.symptom

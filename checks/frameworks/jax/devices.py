@@ -14,6 +14,9 @@ from checks.core.errors import UsageError, first_line, needing_a_live_device
 from refops.toolkit import standard_promotion
 
 _NO_BACKEND = RuntimeError, AssertionError  # JAX asserts if JAX_PLATFORMS names only a GPU, and there is none
+# XLA's default code generator takes longer over each fusion than its older one does, whatever LLVM is asked to do.
+_HASTY_ON_A_CPU = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+_HASTY_ON_A_CPU["xla_cpu_parallel_codegen_split_count"] = 1
 
 
 def devices_of(kind: str) -> list[Any]:
@@ -71,6 +74,17 @@ def quick_compilation(device: str) -> Any:
     Untuned, XLA's own products take eight times as long in float64 as those of cuBLAS.
     """
     return {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False} if is_gpu(device) else None
+
+
+@functools.cache
+def hasty_compilation(device: str) -> dict[str, Any]:
+    """Options for a program that runs a few times on a few numbers. On a CPU they save three quarters of the time."""
+    known = {}
+    for name, value in _HASTY_ON_A_CPU.items() if not is_gpu(device) else ():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA refuses an option that it has retired
+            jax.jit(lambda: 0).lower().compile({name: value})
+            known[name] = value
+    return quick_compilation(device) or known
 
 
 def judging_device(device: str) -> str:

@@ -54,6 +54,7 @@ class JaxFunction(Function):
     strided = False
     compiles = True
     keeps_state = False
+    is_jitted = True
     xp = jnp
     find_device = staticmethod(devices.jax_device)
     bound_class = JaxBound
@@ -116,7 +117,7 @@ class JaxFunction(Function):
         return [y if hasattr(y, "dtype") else jnp.asarray(y) for y in outputs]
 
     def _compile(self, function: Callable[..., Evaluation]) -> Callable[..., Evaluation]:
-        return jax.jit(function)
+        return jax.jit(function) if self.is_jitted else function
 
     @contextlib.contextmanager
     def _settings(self, arrays: Sequence[Any]) -> Iterator[None]:
@@ -134,5 +135,4 @@ class JaxFunction(Function):
 class EagerJaxFunction(JaxFunction):
     """Called as it is, for a function that cannot be jitted."""
 
-    def _compile(self, function: Callable[..., Evaluation]) -> Callable[..., Evaluation]:
-        return function
+    is_jitted = False

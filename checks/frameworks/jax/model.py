@@ -33,6 +33,11 @@ def _is_floating_array(x: Any) -> bool:
     return is_array(x) and is_floating(x)
 
 
+def _weak(x: Any) -> Any:
+    """Like a Python float, it takes on the dtype of the arrays that it meets."""
+    return jax.lax.full_like(0.0, x)
+
+
 class JaxModel(TracedFunction, Model):
     """It is jitted if it allows that. One that branches on values is called as it is, and is a single step."""
 
@@ -62,7 +67,7 @@ class JaxModel(TracedFunction, Model):
         try:
             model.outputs(model.given_arrays())
         except NEEDS_VALUES as error:
-            model._untraceable = error
+            model._untraceable, model.is_jitted = error, False
         except Exception:  # the first real run raises it again, where the caller can say on which device
             pass
         return model
@@ -74,6 +79,8 @@ class JaxModel(TracedFunction, Model):
 
     def _result(self, arrays: Sequence[Any]) -> list[Any]:
         """Its leaves, through other mappings and dataclasses too."""
+        pairs = zip(self.call.arrays, self._in_their_domains(arrays), strict=True)
+        arrays = [_weak(x) if type(leaf.value) is float else x for leaf, x in pairs]
         leaves = jax.tree.leaves(self.bound.run(self.call, arrays, self._as_setting))
         return jax.tree.leaves([part for leaf in leaves for _, part in trees.leaves(leaf)])
 
@@ -82,6 +89,12 @@ class JaxModel(TracedFunction, Model):
         if self._wide and _is_floating_array(x):
             return jnp.asarray(widen(np.asarray(x)))
         return jnp.asarray(x) if isinstance(x, np.ndarray) and x.dtype.kind in "iub" else x
+
+    def floats(self) -> tuple[list[str], list[str]]:
+        leaves = self.call.leaves[: self.call.tree.num_leaves]
+        groups = map(jax.tree.leaves, jax.tree.unflatten(self.call.tree, leaves))
+        positional, keywords = ([x.name for x in own if type(x.value) is float and x.role is Role.SETTING] for own in groups)
+        return positional, keywords
 
     def left_out(self) -> LeftOut:
         return LeftOut(*self.bound.out_of_reach([leaf.value for leaf in self.call.leaves]))
@@ -94,17 +107,21 @@ class JaxModel(TracedFunction, Model):
         self._require_a_trace()
         return ThroughCasts.of(self)
 
-    def _compile(self, function: Callable[..., Evaluation]) -> Callable[..., Evaluation]:
-        return function if self._untraceable else jax.jit(function)
-
     def gradient(self, cotangents: Sequence[np.ndarray]) -> Self:
-        def gradients(*arrays: Any) -> Sequence[Any]:
-            operands = Operands(arrays, list(map(jnp.asarray, cotangents)))
-            with no_rule_for(Quantity.GRAD):
-                return measure(self.flat, Quantity.GRAD, operands).derivatives
+        return self._derivative(Quantity.GRAD, Operands((), cotangents))
+
+    def pushed(self, tangents: Sequence[np.ndarray]) -> Self:
+        return self._derivative(Quantity.JVP, Operands((), (), tangents))
+
+    def _derivative(self, quantity: Quantity, directions: Operands) -> Self:
+        def derivatives(*arrays: Any) -> Sequence[Any]:
+            _, cotangents, tangents = directions.map(jnp.asarray)
+            tangents = [t.astype(x.dtype) for t, x in zip(tangents, arrays, strict=False)]
+            with no_rule_for(quantity):
+                return measure(self.flat, quantity, Operands(arrays, cotangents, tangents)).derivatives
 
         call = Call.of_arrays({leaf.name: Role.DATA for leaf in self.call.arrays})
-        return self._variant(fn=gradients, call=call, bound=JaxBound(gradients, {}))
+        return self._variant(fn=derivatives, call=call, bound=JaxBound(derivatives, {}))
 
     def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
         return Function.outputs(self, arrays) if self._untraceable else super().outputs(arrays)
@@ -171,5 +188,5 @@ class ThroughCasts(JaxModel):
             found: Any = self._compiled[quantity](operands.flat())
         return Evaluation(found[: len(outputs)], found[len(outputs) :])
 
-    def gradient(self, cotangents: Sequence[np.ndarray]) -> Self:
-        return self._variant(_source=self._source.gradient(cotangents))
+    def _derivative(self, quantity: Quantity, directions: Operands) -> Self:
+        return self._variant(_source=self._source._derivative(quantity, directions))

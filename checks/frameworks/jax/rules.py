@@ -10,29 +10,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import hijax
-from jax.extend import core
 
 from checks.core.formats import is_floating
 from checks.core.patching import intercepted
 from checks.frameworks.jax.record import JaxOp, JaxRecorder
 from checks.frameworks.jax.shards import by_itself, without_shards
+from checks.frameworks.jax.written import equations_of, inside, is_by_hand, parts_of, written_in
 from checks.frameworks.layers import definition_of
 from checks.frameworks.model import Rule, Unseen
+from checks.frameworks.transforms import Part
 from checks.program.step import Frame, Interpreter, Step
 from refops.toolkit import FlatJaxpr, expanded, is_key
 
-_NOT_BY_HAND = (*jax.__path__, __file__.rpartition("/")[0])  # JAX's own rules, and refops' markers
 _HI_PRIMITIVE = getattr(hijax, "VJPHiPrimitive", None) or hijax.HiPrim  # type: ignore[attr-defined]
 _INSIDE_A_GRADIENT = "it is inside a gradient that the function takes itself. Pass the loss instead."
 
 
-def _written_in(info: Any) -> Frame:
-    return info.func_filename or "", info.func_lineno or 0
-
-
 def _by_hand(name: str, *definitions: Frame) -> tuple[str, Frame] | None:
     """With the first of these definitions that is not JAX's own."""
-    return next(((name, own) for own in definitions if own[0] and not own[0].startswith(_NOT_BY_HAND)), None)
+    return next(((name, own) for own in definitions if is_by_hand(own)), None)
 
 
 def _of_an_object(thing: Any) -> tuple[str, Frame] | None:
@@ -52,21 +48,15 @@ def _of_an_equation(eqn: Any) -> tuple[str, Frame] | None:
         return _of_an_object(params["_prim"])
     if name == "custom_linear_solve":
         parts = [own.jaxpr.debug_info for own in (params["jaxprs"].transpose_solve, params["jaxprs"].solve) if own]
-        return _by_hand(name, *map(_written_in, parts))
-    if name not in ("custom_jvp_call", "custom_vjp_call"):
-        return None
+        return _by_hand(name, *map(written_in, parts))
+    if name not in ("custom_jvp_call", "custom_vjp_call"):  # a foreign primitive, or a `linear_call`
+        derivatives = (one for one in parts_of(eqn) if one.part in (Part.FORWARD_MODE, Part.TRANSPOSE))
+        return next(((one.name, one.place) for one in derivatives), None)
     function = params["call_jaxpr"].jaxpr.debug_info
     if function.func_name == "_custom_root":  # the user has written its `tangent_solve`
         return "custom_root", ("", 0)
     rule = (params.get("bwd") or params["jvp_jaxpr_fun"]).debug_info
-    return _by_hand(function.func_name, _written_in(rule), _written_in(function))
-
-
-def _inside(eqn: Any) -> Iterator[Any]:
-    for jaxpr in core.jaxprs_in_params(eqn.params):
-        for inner in jaxpr.eqns:
-            yield inner
-            yield from _inside(inner)
+    return _by_hand(function.func_name, written_in(rule), written_in(function))
 
 
 class _Finder(Interpreter[Any]):
@@ -90,7 +80,7 @@ class _Finder(Interpreter[Any]):
     def _note(self, op: JaxOp, inputs: list[Any]) -> None:
         found = _of_an_equation(op.eqn)
         if found is None and not op.primitive.startswith("custom_"):
-            hidden = filter(None, map(_of_an_equation, _inside(op.eqn)))
+            hidden = filter(None, map(_of_an_equation, inside(op.eqn)))
             self.unseen |= dict.fromkeys(hidden, f"it is inside a {op.primitive}, which cannot be taken apart.")
         # What a solver closes over, such as a factorisation, cannot be moved apart from its matrix.
         fixed = op.eqn.params.get("num_consts", sum(op.eqn.params.get("const_lengths", ())))
@@ -107,8 +97,8 @@ class _Finder(Interpreter[Any]):
 
 def _on_the_first_shard(op: JaxOp, inputs: list[Any]) -> tuple[JaxOp, list[Any]]:
     """Inside a `shard_map`, the walk takes all shards as one batch. The rule was written for one of them."""
-    inside = [eqn for caller in op.callers if caller.primitive.name == "shard_map" for eqn in _inside(caller)]
-    for eqn in inside:
+    within = [eqn for caller in op.callers if caller.primitive.name == "shard_map" for eqn in inside(caller)]
+    for eqn in within:
         if eqn.primitive is op.eqn.primitive and eqn.source_info.traceback is op.eqn.source_info.traceback:
             first = [x[(0,) * (x.ndim - v.aval.ndim)] for x, v in zip(inputs, eqn.invars, strict=True)]
             return dataclasses.replace(op, eqn=eqn), first
@@ -162,8 +152,7 @@ def rules_in(closed: Any, arrays: Sequence[Any], device: Any) -> tuple[list[Rule
 
 def is_differentiated(closed: Any) -> bool:
     """Whether a trace takes a derivative itself. The rules that this has used are then no longer in it."""
-    equations = [inner for eqn in closed.jaxpr.eqns for inner in (eqn, *_inside(eqn))]
-    return any("jvp(" in str(eqn.source_info.name_stack) for eqn in equations)
+    return any("jvp(" in str(eqn.source_info.name_stack) for eqn in equations_of(closed))
 
 
 def rules_called_by(run: Callable[[], Any]) -> tuple[list[Rule], Unseen]:

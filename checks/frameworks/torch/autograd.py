@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch.autograd import forward_ad
 
-from checks.core.case import cotangents_for
+from checks.core.case import Operands, cotangents_for
 from checks.core.errors import Unsupported, mentions, no_rule_if
+from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation
 from checks.frameworks.torch import private
 from checks.frameworks.torch.tensors import is_floating_tensor
@@ -29,6 +30,7 @@ _NO_FORWARD_MODE = (*_NO_DOUBLE_BACKWARD, "forward ad", "forward-mode ad", "has 
 _BROKEN_RULE = ("not implemented for '",)  # the rule exists, but gives an op a dtype that the op does not take
 _OF_A_CONSTANT = ("is not differentiable with respect to argument",)  # as a loss says of its class weights
 _NEEDS_BACKWARD = ("use_reentrant=true",)
+_NOT_FOR_FUNCTORCH = ("functorch", "torch.func", "have storage", "cannot access storage")
 
 
 class Intermediate(torch.autograd.Function):
@@ -193,3 +195,43 @@ def forward_mode(function: Flat, arrays: Sequence[Any], tangents: Sequence[Any])
         if all(t is None for t in pushed):
             raise Unsupported("the result carries no forward-mode derivative")
         return Evaluation([y for y, _ in pairs], [t if t is None else t.clone() for t in pushed])
+
+
+def by_functorch(function: Flat, quantity: Quantity, operands: Operands, chosen: Sequence[int]) -> Evaluation:
+    """Through `torch.func`, which alone can be nested. GRAD is for the `chosen` arrays, and JVP for those that move."""
+    arrays, cotangents, tangents = operands
+    if quantity is Quantity.JVP:
+        chosen = [i for i, t in enumerate(tangents) if t is not None]
+    primals = tuple(arrays[i] for i in chosen)
+
+    def floating_and_all(*moved: Any) -> tuple[list[Any], list[Any]]:
+        replaced = dict(zip(chosen, moved, strict=True))
+        outputs = function(*(replaced.get(i, x) for i, x in enumerate(arrays)))
+        return list(filter(is_floating_tensor, outputs)), outputs
+
+    if quantity is Quantity.JVP:
+        with no_rule_if((*_NO_FORWARD_MODE, *_NOT_FOR_FUNCTORCH), _BROKEN_RULE):
+            _, pushed, values = torch.func.jvp(floating_and_all, primals, tuple(tangents[i] for i in chosen), has_aux=True)
+        return Evaluation(values, pushed)
+    with no_rule_if((*_NO_BACKWARD, *_NOT_FOR_FUNCTORCH), _BROKEN_RULE):
+        floating, pull_back, values = torch.func.vjp(floating_and_all, *primals, has_aux=True)
+        return Evaluation(values, list(pull_back(list(cotangents_for(floating, cotangents)))))
+
+
+def or_zeros(derivatives: Sequence[Any], like: Sequence[Any]) -> list[Any]:
+    pairs = zip(derivatives, like, strict=True)
+    return [torch.zeros_like(x) if y is None else y if y.layout == torch.strided else y.to_dense() for y, x in pairs]
+
+
+def derive(function: Flat, quantity: Quantity, operands: Operands, chosen: Sequence[int]) -> Evaluation:
+    """A value or a first derivative, with zeros for one that is missing. It may be called inside `torch.func`."""
+    arrays, cotangents, tangents = operands
+    if quantity is Quantity.VALUE:
+        return Evaluation(function(*arrays), [])
+    if private.is_inside_a_transform():
+        return by_functorch(function, quantity, operands, chosen)
+    if quantity is Quantity.GRAD:
+        values, gradients = reverse(function, arrays, chosen, cotangents)
+        return Evaluation(values, or_zeros(gradients, [arrays[i] for i in chosen]))
+    values, pushed = forward_mode(function, arrays, tangents)
+    return Evaluation(values, or_zeros(pushed, list(filter(is_floating_tensor, values))))

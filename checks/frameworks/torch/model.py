@@ -22,7 +22,7 @@ from checks.frameworks.torch.embeddings import TrueSlopes
 from checks.frameworks.torch.function import TorchFunction, callable_of
 from checks.frameworks.torch.private import pytree
 from checks.frameworks.torch.rules import is_written_by_hand, rule_of
-from checks.frameworks.torch.tensors import is_floating_tensor, place_of
+from checks.frameworks.torch.tensors import is_floating_tensor, is_plain, place_of
 from checks.frameworks.torch.widening import WideConstants, doubled, wide_casts
 from refops.toolkit import to_numpy
 
@@ -43,7 +43,7 @@ def _hides_tensors(part: Any) -> bool:
 class TorchModel(TorchFunction, Model):
     framework = "torch"
     _wide = _through_casts = _eager = _true_slopes = _borrows = False
-    _is_a_gradient = False  # of another model, which puts the stand-ins in their places
+    _derivative: Quantity | None = None  # which one it is of another model, which puts the stand-ins in their places
     _fixed: Sequence[str] = ()  # the names of what it holds, and cannot differentiate
 
     @classmethod
@@ -127,10 +127,10 @@ class TorchModel(TorchFunction, Model):
 
         with WideConstants() if self._wide else contextlib.nullcontext():
             with TrueSlopes() if self._true_slopes else contextlib.nullcontext():
-                return self.bound.run_apart(self.call, arrays, copy_of)
+                return self.bound.run_apart(self.call, self._in_their_domains(arrays), copy_of)
 
     def flat(self, *arrays: torch.Tensor) -> list[torch.Tensor]:
-        if self._is_a_gradient:
+        if self._derivative:
             return self.fn(*arrays)
         return [_dense(y) for y in _parts_of(self._result(arrays)) if torch.is_tensor(y)]
 
@@ -140,8 +140,26 @@ class TorchModel(TorchFunction, Model):
             found = autograd.differentiable_gradients(self.flat, arrays, range(len(arrays)), own).derivatives
             return [torch.zeros_like(x) if g is None else _dense(g).conj() for g, x in zip(found, arrays, strict=True)]
 
+        return self._as_a_derivative(Quantity.GRAD, gradients)
+
+    def pushed(self, tangents: Sequence[np.ndarray]) -> Self:
+        def pushed(*arrays: torch.Tensor) -> list[torch.Tensor]:
+            operands = Operands([x.clone() for x in arrays], (), list(map(self.put, tangents)))
+            return list(autograd.derive(self.flat, Quantity.JVP, operands, ()).derivatives)
+
+        return self._as_a_derivative(Quantity.JVP, pushed)
+
+    def _as_a_derivative(self, quantity: Quantity, function: Callable[..., Any]) -> Self:
         call = Call.of_arrays({leaf.name: Role.DATA for leaf in self.call.arrays})
-        return self._variant(fn=gradients, call=call, _is_a_gradient=True)
+        return self._variant(fn=function, call=call, _derivative=quantity)
+
+    def _measure(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
+        if quantity is self._derivative is Quantity.JVP:
+            return autograd.by_functorch(self.flat, quantity, operands, ())
+        return super()._measure(quantity, operands, inference)
+
+    def _can_be_varied(self, x: Any) -> bool:
+        return torch.is_tensor(x) and is_plain(x) and place_of(x) == self.device
 
     def left_out(self) -> LeftOut:
         parts, conventions = self._watched()

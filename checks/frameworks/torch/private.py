@@ -145,6 +145,12 @@ def custom_op_of(function: Any) -> tuple[Any, Callable[..., Any]]:
     return held["op"], held["info"]._backward_fn
 
 
+def functions_of_a_custom_op(op: Any) -> tuple[Any, Any, Any]:
+    """Its implementation, backward and batching rule. Each is None unless `torch.library.custom_op` has been given it."""
+    known = torch._library.custom_ops.OPDEFS.get(op._name)
+    return (known._init_fn, known._backward_fn, known._vmap_fn) if known else (None, None, None)
+
+
 def custom_op_arguments(frame: Any) -> tuple[Any, Any]:
     """The positional and keyword arguments of the custom op inside which this frame runs."""
     while frame.f_code.co_name != "autograd_impl":

@@ -11,9 +11,11 @@ from checks.frameworks.model import Rule, Unseen
 from checks.frameworks.torch import private
 from checks.frameworks.torch.follower import frames_of_the_model
 from checks.frameworks.torch.tensors import is_floating_tensor
+from checks.frameworks.transforms import Part, Written
 from checks.program.step import Frame
 
 _PLUMBING = ("torch.", f"{__package__}.")  # checkpoints, hooks and markers
+_METHODS = {Part.FORWARD: "forward", Part.BACKWARD: "backward", Part.FORWARD_MODE: "jvp", Part.BATCHING: "vmap"}
 
 
 def is_written_by_hand(function: Any) -> bool:
@@ -27,6 +29,28 @@ def _name_and_place(function: Any) -> tuple[str, Frame]:
         op, backward = private.custom_op_of(function)
         return str(op), definition_of(backward)
     return function.__name__, definition_of(function.backward)
+
+
+def parts_of(function: Any) -> list[Written]:
+    """The hand-written ones of a Function. A custom op's are listed by `parts_of_a_custom_op`."""
+    function = private.without_vmap(function)
+    if not is_written_by_hand(function) or private.is_of_a_custom_op(function):
+        return []
+    own = {part: getattr(function, name) for part, name in _METHODS.items()}
+    if function.generate_vmap_rule:  # that is a claim that its forward can be batched
+        own[Part.BATCHING] = function.forward
+    places = {part: definition_of(method) for part, method in own.items()}
+    return [Written(function.__name__, part, place) for part, place in places.items() if _is_by_hand(place)]
+
+
+def parts_of_a_custom_op(op: Any) -> list[Written]:
+    """One that is not defined in Python has none that could be pointed at."""
+    parts = dict(zip((Part.FORWARD, Part.BACKWARD, Part.BATCHING), private.functions_of_a_custom_op(op), strict=True))
+    return [Written(str(op), part, definition_of(function)) for part, function in parts.items() if function]
+
+
+def _is_by_hand(place: Frame) -> bool:
+    return bool(place[0]) and not place[0].startswith(tuple(torch.__path__))
 
 
 def _forward_of(function: Any) -> Callable[..., Any]:

@@ -1,0 +1,137 @@
+"""Holds what some way gives to what the plain call gives."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from checks.core.case import Case
+from checks.core.errors import UsageError
+from checks.core.formats import FLOAT32, Format, coarsest, formats_of, is_floating, narrow
+from checks.core.result import Observation
+from checks.core.words import Kind, Quantity, Verdict
+from checks.differences import runs
+from checks.differences.own_dtype import allowed_departure
+from checks.judge import assertions
+from checks.judge.verdict import judge
+from checks.laws.trial import Claim, Trial
+from checks.truth.expected import Expected
+from refops.toolkit import widen
+
+# Two results are not worth the judge's time if they differ by one last rounding, and by so many roundings of float32
+# at the size of the whole array. The judge itself allows each of them four times as many.
+_ROUNDINGS = 8
+_MOST_JUDGED = 2**22  # elements of a case. The judge keeps nine copies of it, so a larger one is compared by norms.
+_FURTHER = 4  # two sound runs are at most so many times as far apart as those on inputs that differ by a rounding
+_PLAIN, _OTHER = "plainly", "this way"  # their labels in the evidence
+
+
+def is_close(plain: np.ndarray, other: np.ndarray) -> bool:
+    if not is_floating(plain) or plain.tobytes() == other.tobytes():
+        return plain.tobytes() == other.tobytes()
+    eps, is_finite = Format.of(plain.dtype).eps, np.isfinite(plain)
+    a, b = widen(plain)[is_finite], widen(other)[is_finite]
+    size = np.sqrt(np.mean(abs(a) ** 2)) if a.size else 0
+    return bool((abs(a - b) <= eps * abs(a) + _ROUNDINGS * min(eps, FLOAT32.eps) * (abs(a) + size)).all())
+
+
+class Agreement:
+    """For the ways of one trial."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self._expected = functools.cache(lambda case, quantity: Expected(trial.reference, case, quantity, trial.declared))
+
+    def fault_in(self, claims: Sequence[Claim], quantity: Quantity) -> tuple[Quantity, Observation] | None:
+        """The first: in a value if there is one, since that spoils the derivatives."""
+        plain = [self._trial.plain(claim.case, quantity) for claim in claims]
+        for own in dict.fromkeys([Quantity.VALUE, quantity]):
+            due = [found.of(own) for found in plain]
+            for claim, results in zip(claims, due, strict=True):
+                given = claim.values if own is Quantity.VALUE else claim.derivatives
+                if given and (seen := self._fault(claim.case, own, results, given, due)):
+                    return own, seen
+        return None
+
+    def _fault(
+        self, case: Case, quantity: Quantity, plain: Sequence[Any], given: Sequence[Any], all_items: Sequence[Any]
+    ) -> Observation | None:
+        """What is not finite in some item may spread to the others in a sum, so it is not compared in any."""
+        if len(given) == len(plain):
+            given = [a if b is None else b for a, b in zip(plain, given, strict=True)]
+        if problem := assertions.wrong_shape(given, plain):
+            return Observation(Verdict.FAIL, Kind.SHAPE, problem)
+        other = []
+        for i, (a, b) in enumerate(zip(plain, given, strict=True)):
+            is_finite = np.logical_and.reduce([np.isfinite(item[i]) for item in all_items if item[i].shape == a.shape])
+            other.append(np.where(is_finite, narrow(b, a.dtype), a))
+        suspects = [i for i, pair in enumerate(zip(plain, other, strict=True)) if not is_close(*pair)]
+        if not suspects:
+            return None
+        seen = self._judged(case, quantity, {_PLAIN: plain, _OTHER: other}, suspects)
+        return seen and _with_its_factor(seen, plain[seen.at[0]], other[seen.at[0]])
+
+    def _judged(
+        self, case: Case, quantity: Quantity, both: Mapping[str, Sequence[Any]], suspects: Sequence[int]
+    ) -> Observation | None:
+        if sum(x.size for x in (*case.arrays, *case.cotangents)) <= _MOST_JUDGED:
+            with contextlib.suppress(UsageError, NotImplementedError):  # its steps cannot be followed
+                return self._by_the_judge(self._expected(case, quantity), both, suspects)
+        return self._by_norms(case, quantity, both, suspects)
+
+    def _by_the_judge(
+        self, expected: Expected, both: Mapping[str, Sequence[Any]], suspects: Sequence[int]
+    ) -> Observation | None:
+        """Two results may differ and both be right, as two subgradients are. So one of them must fail by itself."""
+        if assertions.wrong_shape(both[_PLAIN], expected.like):  # other cases have said so
+            return None
+        expected = expected.allowing(both[_PLAIN])
+        each = (runs.apart(expected, index, both) for index in suspects)
+        seen = next((one for one in each if one and one.verdict is Verdict.FAIL), None)
+        if seen is None:
+            return None
+        values = self._trial.plain(expected.case, expected.quantity).values
+        plain_fails, other_fails = (judge(own, expected, values).verdict is Verdict.FAIL for own in both.values())
+        is_a_fault = other_fails and not plain_fails if self._trial.has_a_truth else plain_fails or other_fails
+        return seen.but(message="", evidence=seen.evidence[:-1] if len(seen.evidence) > 3 else seen.evidence) if is_a_fault else None
+
+    def _by_norms(
+        self, case: Case, quantity: Quantity, both: Mapping[str, Sequence[Any]], suspects: Sequence[int]
+    ) -> Observation | None:
+        format = coarsest([*formats_of([*case.arrays, *case.cotangents]), self._trial.declared]) or FLOAT32
+        twin = self._trial.plain(_a_rounding_away(case), quantity).of(quantity)
+        share = allowed_departure(format) + (self._trial.declared.stated_error if self._trial.declared else 0)
+        for i in suspects:
+            plain, is_finite = widen(both[_PLAIN][i]), np.isfinite(both[_PLAIN][i])
+            apart = (plain - widen(both[_OTHER][i]), plain, np.nan_to_num(plain - widen(twin[i])))
+            gap, size, rounding = (float(np.linalg.norm(y[is_finite])) for y in apart)
+            if not gap <= share * size + _FURTHER * rounding:
+                name = self._trial.names[self._trial.floating[i]] if quantity is Quantity.GRAD else ""
+                message = f"They are {gap / size if size else np.inf:.2g} of its norm apart."
+                return Observation(Verdict.FAIL, Kind.INACCURATE, message, argument=name, at=(i,))
+        return None
+
+
+def _a_rounding_away(case: Case) -> Case:
+    rng = np.random.default_rng(0)
+
+    def moved(x: np.ndarray) -> np.ndarray:
+        if not is_floating(x):
+            return x
+        return narrow(widen(x) * (1 + Format.of(x.dtype).eps * rng.uniform(-2, 2, x.shape)), x.dtype)
+
+    return dataclasses.replace(case, arrays=tuple(map(moved, case.arrays)))
+
+
+def _with_its_factor(seen: Observation, plain: np.ndarray, other: np.ndarray) -> Observation:
+    """If the one is a multiple of the other."""
+    a, b = (np.nan_to_num(widen(y)).ravel() for y in (plain, other))
+    if not is_floating(plain) or a.size < 2 or not a.any():
+        return seen
+    factor = (np.vdot(a, b) / np.vdot(a, a)).real
+    if np.linalg.norm(b - factor * a) > allowed_departure(Format.of(plain.dtype)) * np.linalg.norm(b):
+        return seen
+    return seen.but(message=f"It is {factor + 0.0:.3g} times as large.")

@@ -1,0 +1,77 @@
+"""Which hand-written rule breaks a law, and in which of its branches."""
+
+import contextlib
+import linecache
+import sys
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from checks.core.words import Law, Quantity
+from checks.frameworks.transforms import Part, Written
+from checks.program.step import Frame
+
+_OF_THE_VALUE = (Part.FORWARD, Part.FORWARD_MODE, Part.EAGER, Part.LOWERING)
+_OF_THE_QUANTITY = {
+    Quantity.VALUE: _OF_THE_VALUE,
+    Quantity.GRAD: (Part.BACKWARD, Part.FORWARD_MODE, Part.TRANSPOSE, Part.FORWARD),
+    Quantity.JVP: (Part.FORWARD_MODE,),
+}
+_OF_THE_LAW = {Law.BATCHING: (Part.BATCHING,), Law.SHARDING: (Part.PARTITIONING,), Law.STAGING: (Part.EAGER, Part.LOWERING)}
+_MOST_NAMED = 4  # suspects in a finding
+
+
+def suspects(written: Sequence[Written], law: Law, quantity: Quantity) -> list[Written]:
+    """The parts that are there for this law's transformation, or else those that compute this quantity."""
+    for parts in (_OF_THE_LAW.get(law, ()), _OF_THE_QUANTITY[quantity]):
+        if found := [one for one in written if one.part in parts]:
+            is_linear_part = law is Law.LINEARITY  # a forward rule never sees a cotangent
+            return [one for one in found if not (is_linear_part and one.part is Part.FORWARD)]
+    return []
+
+
+def lines_run(action: Callable[[], Any], files: Collection[str]) -> dict[Frame, Frame]:
+    """The lines of these files that an action runs, in order, each with the place of its function. It may raise."""
+    found: dict[Frame, Frame] = {}
+
+    def follow(frame: Any, event: str, argument: Any) -> Any:
+        code = frame.f_code
+        if code.co_filename not in files:
+            return None
+        if event == "line":
+            found.setdefault((code.co_filename, frame.f_lineno), (code.co_filename, code.co_firstlineno))
+        return follow
+
+    before = sys.gettrace()
+    sys.settrace(follow)
+    try:
+        with contextlib.suppress(Exception):
+            action()
+    finally:
+        sys.settrace(before)
+    return found
+
+
+def branch_taken(
+    written: Sequence[Written], wrong: Callable[[], Any], right: Sequence[Callable[[], Any]]
+) -> tuple[Written, Frame] | None:
+    """The first line that only the wrong way runs, in a part that a right way enters too."""
+    files = {one.place[0] for one in written}
+    usual = {line: owner for action in right for line, owner in lines_run(action, files).items()}
+    for line, owner in lines_run(wrong, files).items():
+        part = next((one for one in written if one.place == owner), None)
+        if part and line not in usual and owner in usual.values():
+            return part, line
+    return None
+
+
+def sentences(found: Sequence[Written], branch: tuple[Written, Frame] | None) -> tuple[str, ...]:
+    if branch:
+        part, (file, line) = branch
+        code = linecache.getline(file, line).strip()
+        return (f"Located in {part}. Only this way takes its branch at line {line}:", f"  {code}")[: 2 if code else 1]
+    if len(found) == 1:
+        return (f"Located in {found[0]}, the only hand-written one that this concerns.",)
+    if not found:
+        return ()
+    more = f" and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
+    return (f"It concerns {'; '.join(map(str, found[:_MOST_NAMED]))}{more}.",)

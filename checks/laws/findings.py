@@ -1,0 +1,27 @@
+"""How a law's findings and gaps are worded."""
+
+from typing import NamedTuple
+
+from checks.core.errors import first_line
+from checks.core.result import Observation
+from checks.core.words import Law, Quantity
+
+_LONGEST_REASON = 200  # characters
+
+
+class Found(NamedTuple):
+    law: Law
+    quantity: Quantity
+    seen: Observation
+    has_several_suspects: bool = False  # of a fault
+
+
+def broken(law: Law, message: str, seen: Observation) -> Observation:
+    """A finding that names its law."""
+    message = f"The law of {law.subject} is broken. {message}"
+    return seen.but(message=message, symptom=law, at=(), gradients=(), sensitivity=0.0, accuracy={})
+
+
+def not_checked(what: str, error: Exception) -> Observation:
+    reason = first_line(error)[:_LONGEST_REASON]
+    return Observation.remark(f"Not checked: {what}. {reason[0].upper()}{reason[1:].removesuffix('.')}.")

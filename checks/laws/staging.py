@@ -1,0 +1,64 @@
+"""The laws of staging, capture and sharding: a function is the same wherever, and however late, its steps are run."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from checks.core.case import Operands
+from checks.core.errors import Unsupported
+from checks.core.words import Quantity
+from checks.frameworks.function import Evaluation
+from checks.frameworks.transforms import Compute, Pending
+from checks.laws.trial import Claim, Trial, Way
+
+_TURNS = 2  # of a loop. What the first one keeps for its backward pass must outlast the second.
+
+
+def _compute(trial: Trial) -> Compute:
+    return trial.computing(trial.transforms.flat, trial.quantity, trial.differentiated)
+
+
+def _run_otherwise(trial: Trial, how: str, run: Pending | None, item: int = 0) -> Iterator[Way]:
+    if run:
+        yield Way(how, trial.quantity, run, trial.claims_for(trial.cases[item], trial.quantity, trial.differentiated))
+
+
+def _in_a_loop(trial: Trial) -> Way:
+    quantity, moved, cases = trial.quantity, trial.differentiated, trial.cases[:_TURNS]
+
+    def stacked(*groups: Sequence[Any]) -> list[Any]:
+        return [None if own[0] is None else np.stack(own) for own in zip(*groups, strict=True)]
+
+    def claims(found: Evaluation) -> Iterator[Claim]:
+        for turn, case in enumerate(cases):
+            values, derivatives = ([np.asarray(y[turn]) for y in group] for group in found)
+            yield Claim(case, values, trial.placed(derivatives, quantity, moved))
+
+    operands = Operands(*map(stacked, *(case.operands(quantity) for case in cases)))
+    compute = trial.computing(trial.transforms.scan(trial.transforms.flat), quantity, moved)
+    return Way(f"In a scan of {_TURNS} turns", quantity, trial.transforms.prepared(compute, operands), claims)
+
+
+def ways(trial: Trial) -> Iterator[Way]:
+    transforms, operands = trial.transforms, trial.case.operands(trial.quantity)
+    if not transforms.can_be_staged:
+        raise Unsupported("it cannot be traced")
+    yield from _run_otherwise(trial, "Without jit", transforms.without_jit(_compute(trial), operands))
+    if trial.quantity is Quantity.GRAD:
+        flat = transforms.checkpoint(transforms.flat)
+        yield trial.way("Under checkpoint", flat, Quantity.GRAD, trial.differentiated, operands, trial.case)
+    # A module has room for one set of stand-ins. And where there is a truth, the family "overlapped" is such a loop.
+    if not trial.function.keeps_state or not (trial.function.call.slots or trial.has_a_truth):
+        yield _in_a_loop(trial)
+
+
+def ways_of_capture(trial: Trial) -> Iterator[Way]:
+    first, second = (case.operands(trial.quantity) for case in trial.cases[:2])
+    run = trial.transforms.replayed(_compute(trial), first, second)
+    yield from _run_otherwise(trial, "In a CUDA graph that is replayed with other numbers in its buffers", run, item=1)
+
+
+def ways_of_sharding(trial: Trial) -> Iterator[Way]:
+    run = trial.transforms.on_one_device(_compute(trial), trial.case.operands(trial.quantity))
+    yield from _run_otherwise(trial, "On one device, without the mesh", run)
