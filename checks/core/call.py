@@ -40,6 +40,7 @@ class Leaf:
     value: Any = None  # None for an array that each case brings
     slot: Slot | None = None
     domain: Domain = dataclasses.field(default=Domain(), kw_only=True)  # of a model's array, as `arg` has declared it
+    sharding: Any = None  # the NamedSharding of a JAX example, which each case's array gets too
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Call:
     writes_cotangent: bool = False
     column_major: tuple[int, ...] = ()  # matrices that the kernel always gets in that order
     on_the_host: tuple[int, ...] = ()  # counts and scalars that it always gets in the CPU's memory
+    mesh: Any = None  # the one that `jax.set_mesh` had set when the function was bound
     canonical: Callable[[Any], Any] | None = None
     projected: Mapping[int, Structure] = dataclasses.field(default_factory=dict)  # read through `Structure.project`
 

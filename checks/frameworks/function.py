@@ -159,6 +159,14 @@ class Function(Arrays):
         """Whether its framework returns derivatives all the same, which pass over the kernel that it calls."""
         return False
 
+    def mesh_sizes(self, arrays: Sequence[Any]) -> dict[str, int]:
+        """The axes of the mesh of devices that it runs over. Empty if it has none."""
+        return {}
+
+    def unsummed_axes(self, quantity: Quantity, operands: Operands) -> dict[str, int]:
+        """The mesh axes along which shards hold different numbers for a result that has to be the same on all."""
+        return {}
+
     def without_waiting(self, stale: Sequence[Any], arrays: Sequence[Any]) -> Evaluation | None:
         """Its value as the caller's next kernel would read it. None where there are no streams."""
         return None
