@@ -14,8 +14,8 @@ from jax.experimental import hijax
 from checks.core.formats import is_floating
 from checks.core.patching import intercepted
 from checks.frameworks.jax.record import JaxOp, JaxRecorder
-from checks.frameworks.jax.shards import by_itself, without_shards
 from checks.frameworks.jax.written import equations_of, inside, is_by_hand, parts_of, written_in
+from checks.frameworks.jax.shards import by_itself
 from checks.frameworks.layers import definition_of
 from checks.frameworks.model import Rule, Unseen
 from checks.frameworks.transforms import Part
@@ -136,17 +136,10 @@ def _forward_of(op: JaxOp) -> Callable[..., Any] | None:
     return functools.partial(_as_traced, op, lambda own: jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *own))
 
 
-class _IntoShards(JaxRecorder[Any]):
-    def apply(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
-        if equation.primitive == "shard_map" and (flat := without_shards(equation, rules=True)):
-            return flat.run(inputs, self)
-        return super().apply(equation, inputs)
-
-
 def rules_in(closed: Any, arrays: Sequence[Any], device: Any) -> tuple[list[Rule], Unseen]:
     """Those that a trace calls on these arrays, and those that it has where they cannot be got at."""
     finder = _Finder()
-    FlatJaxpr(closed, rules=True, equation=JaxOp).run(arrays, _IntoShards(finder, device))
+    FlatJaxpr(closed, rules=True, equation=JaxOp).run(arrays, JaxRecorder(finder, device))
     return finder.rules, finder.unseen
 
 
