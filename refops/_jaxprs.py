@@ -3,12 +3,16 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
+from jax.sharding import AbstractMesh, NamedSharding
+
+from refops import _shards
 
 Value = TypeVar("Value")
 
@@ -17,7 +21,9 @@ _CALLS = {
     **dict.fromkeys(("jit", "pjit", "checkpoint", "remat", "remat2", "remat3"), "jaxpr"),
     **dict.fromkeys(("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
 }
-_IDENTITIES = {"optimization_barrier", "stop_gradient", "copy", "copy_p", "pvary", "sharding_constraint"}
+_IDENTITIES = {"optimization_barrier", "stop_gradient", "copy", "copy_p", "pvary", "sharding_constraint", "reshard"}
+_SHARDING_PARAMETERS = ("sharding", "out_sharding")  # of a step whose result has a type with explicit mesh axes
+_NO_MESH = AbstractMesh((), ())
 _MAKES_A_REF = {"new_ref", "empty_ref"}
 
 
@@ -55,9 +61,10 @@ class Equation:
         return [FlatJaxpr(jaxpr, callers=(*self.callers, self.eqn), **self.options) for jaxpr in jaxprs]
 
     def bind(self, operands: Sequence[Any], **changed: Any) -> list[Any]:
-        """The primitive itself, on JAX arrays."""
+        """The primitive itself, on JAX arrays that lie on no mesh."""
         primitive = self.eqn.primitive
-        params = primitive.get_bind_params(self.eqn.params | changed)
+        unsharded = {name: None for name in _SHARDING_PARAMETERS if name in self.eqn.params}
+        params = primitive.get_bind_params(self.eqn.params | unsharded | changed)
         functions, params = params if isinstance(params, tuple) else ((), params)
         result = primitive.bind(*functions, *operands, **params)
         return list(result) if primitive.multiple_results else [result]
@@ -67,6 +74,9 @@ class FlatJaxpr:
     """Calls are inlined. `prune` drops unused equations, and `merge` those that repeat an earlier one.
 
     With `rules`, a call that has a custom derivative stays one equation. `equation` is the class to make them of.
+
+    It is a program for one device: a `shard_map` is inlined too, with its shards as a batch. Along `summed_axes` of a
+    mesh, results that should be the same on all shards and are not get added up, as a `psum` would have done.
     """
 
     def __init__(
@@ -78,11 +88,17 @@ class FlatJaxpr:
         rules: bool = False,
         equation: type[Equation] = Equation,
         callers: tuple[Any, ...] = (),
+        summed_axes: Collection[str] = (),
     ) -> None:
         self.constants: dict[int, tuple[Any, Any]] = {}  # value and abstract value, by slot
         self.equations: list[Any] = []
         self.arity = self._slots = len(_open(closed)[0].invars)
-        self._options: dict[str, Any] = {"prune": prune, "rules": rules, "equation": equation}
+        self._options: dict[str, Any] = {
+            "prune": prune,
+            "rules": rules,
+            "equation": equation,
+            "summed_axes": summed_axes,
+        }
         self._merge = merge
         self._seen: dict[Any, Any] = {}
         self.outputs = self._inline(closed, list(range(self.arity)), callers)
@@ -136,7 +152,9 @@ class FlatJaxpr:
                 outputs: Sequence[int] = self._inline(eqn.params[_CALLS[name]], inputs, (*callers, eqn))
             elif name == "call_hi_primitive" and not self._options["rules"]:
                 outputs = self._inline(expanded(eqn), inputs, (*callers, eqn))
-            elif name in _IDENTITIES:
+            elif name == "shard_map" and (batched := _without_shards(eqn, self._options)):
+                outputs = self._inline(batched, inputs, (*callers, eqn))
+            elif name in _IDENTITIES or _moves_onto_a_mesh(eqn):
                 outputs = inputs
             else:
                 key = None if eqn.effects else (name, inputs, *eqn.params.items())
@@ -174,6 +192,24 @@ class FlatJaxpr:
 
 def _open(closed: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+
+
+def _moves_onto_a_mesh(eqn: Any) -> bool:
+    return eqn.primitive.name == "device_put" and any(isinstance(one, NamedSharding) for one in eqn.params["devices"])
+
+
+def _without_shards(eqn: Any, options: dict[str, Any]) -> Any:
+    """The jaxpr of a `shard_map` for one device. None if a batch cannot take one of its steps: then it stays whole."""
+
+    def body(*blocks: Any) -> list[Any]:
+        walker = Retracer(tuple(_shards.manual_axes(eqn)))
+        return FlatJaxpr(eqn.params["jaxpr"], **options).run(blocks, walker)
+
+    try:
+        with jax.sharding.use_abstract_mesh(_NO_MESH):
+            return _traced(lambda *xs: _shards.over_shards(eqn, body, xs, options["summed_axes"]), eqn.invars)
+    except Exception:
+        return None
 
 
 def _as_one_call(jaxpr: Any, constants: Sequence[Any]) -> Any:
@@ -253,3 +289,92 @@ class JaxprWalker(abc.ABC, Generic[Value]):
             results = equation.bodies[0].run([*fixed, *state, *items], self)
             state, rows[i] = results[:carried], results[carried:]
         return [*state, *map(self.stack, zip(*(rows[i] for i in turns), strict=True))]
+
+
+class ArrayWalker(JaxprWalker[Any]):
+    """A walker whose values are JAX arrays."""
+
+    def integer(self, value: Any) -> int:
+        return int(value)
+
+    def item(self, value: Any, index: int) -> Any:
+        return value[index]
+
+    def stack(self, items: Sequence[Any]) -> Any:
+        return jnp.stack(list(items))
+
+
+class TracedWalker(ArrayWalker):
+    """A walker that can run inside `jit`, since loops and branches stay JAX's own."""
+
+    def apply(self, equation: Equation, inputs: list[Any]) -> Sequence[Any]:
+        name, params = equation.primitive, equation.eqn.params
+        if name == "cond":
+            branches = [lambda operands, body=body: body.run(operands, self) for body in equation.bodies]
+            return jax.lax.switch(inputs[0], branches, inputs[1:])
+        if name == "while" and params["cond_jaxpr"].out_avals[0].shape == ():
+            (test, body), first = equation.bodies, params["cond_nconsts"]
+            second = first + params["body_nconsts"]
+            return jax.lax.while_loop(
+                lambda state: test.run([*inputs[:first], *state], self)[0],
+                lambda state: body.run([*inputs[first:second], *state], self),
+                inputs[second:],
+            )
+        if name == "scan":
+            fixed, start, scanned = self.scan_operands(equation, inputs)
+
+            def turn(state: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
+                results = equation.bodies[0].run([*fixed, *state, *items], self)
+                return results[: len(state)], results[len(state) :]
+
+            last, rows = jax.lax.scan(turn, start, scanned, params["length"], params["reverse"])
+            return [*last, *rows]
+        return self.primitive(equation, inputs)
+
+
+class Retracer(TracedWalker):
+    """Runs a program as it is, but on no mesh. Inside a `shard_map`, `axes` name the batches that are its shards."""
+
+    def __init__(self, axes: Sequence[str] = ()) -> None:
+        self._axes = axes
+
+    def constant(self, value: Any, aval: Any) -> Any:
+        if is_key(aval) or isinstance(value, jax.core.Tracer):
+            return value
+        return np.asarray(value, aval.dtype)
+
+    def apply(self, equation: Equation, inputs: list[Any]) -> Sequence[Any]:
+        """Each step keeps its source line and its named scopes."""
+        scopes = source_info_util.current_name_stack()
+        for eqn in (*equation.callers[self._depth(equation) :], equation.eqn):
+            scopes += eqn.source_info.name_stack
+        with source_info_util.user_context(equation.eqn.source_info.traceback, name_stack=scopes):
+            return super().apply(equation, inputs)
+
+    @staticmethod
+    def _depth(equation: Equation) -> int:
+        """How many of its callers are written anew around it, and so have their scopes already."""
+        loops = [i for i, eqn in enumerate(equation.callers, 1) if eqn.primitive.name in ("scan", "while", "cond")]
+        return max(loops, default=0)
+
+    def primitive(self, equation: Equation, inputs: list[Any]) -> Sequence[Any]:
+        params = equation.eqn.params
+        if collective := _shards.COLLECTIVES.get(equation.primitive):
+            return [collective(jnp.asarray(x), equation.eqn) for x in inputs]
+        if "call_jaxpr" in params:  # a function with a rule, whose own steps may be collectives
+            return equation.bind(inputs, call_jaxpr=self._retraced(params["call_jaxpr"]))
+        if equation.primitive == "custom_linear_solve":
+            parts = [None if part is None else self._retraced(part) for part in params["jaxprs"]]
+            return equation.bind(inputs, jaxprs=type(params["jaxprs"])(*parts))
+        try:
+            return equation.bind(inputs)
+        except NotImplementedError:
+            if not self._axes:
+                raise
+            return _shards.shard_by_shard(equation.bind, inputs, self._axes)
+
+    def _retraced(self, old: Any) -> Any:
+        """A function that a step holds. It may have no constants of its own, so these stay inside a `jit`."""
+        program = FlatJaxpr(old)
+        new = _traced(jax.jit(lambda *operands: program.run(operands, self)), old.jaxpr.invars)
+        return core.ClosedJaxpr(new.jaxpr.replace(debug_info=old.jaxpr.debug_info), new.consts)

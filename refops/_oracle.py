@@ -1,5 +1,6 @@
 """Evaluation of any JAX or PyTorch function in float64."""
 
+import contextlib
 import functools
 import sys
 import warnings
@@ -55,6 +56,30 @@ def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _in_jax(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Its arguments lie on one device, unless it needs the explicit mesh axes that their types had."""
+    shardings = [_explicit_sharding(x) for x in jax.tree.leaves((args, kwargs))]
+    if all(one is None for one in shardings):
+        return _in_float64(function, args, kwargs)
+
+    def sharded(*args: Any, **kwargs: Any) -> Any:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        leaves = [x if one is None else jax.device_put(x, one) for x, one in zip(leaves, shardings, strict=True)]
+        args, kwargs = jax.tree.unflatten(tree, leaves)
+        return function(*args, **kwargs)
+
+    with contextlib.suppress(Exception):
+        return _in_float64(function, args, kwargs)
+    return _in_float64(sharded, args, kwargs)
+
+
+def _explicit_sharding(x: Any) -> Any:
+    """That of an array on a mesh with explicit axes. None for anything else."""
+    if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer):
+        return None
+    return x.sharding if jax.typeof(x).sharding.mesh.explicit_axes else None
+
+
+def _in_float64(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if not isinstance(function, Op) and (stepwise := _step_by_step(function, args, kwargs)):
         return stepwise[0]
     # A Python float would take on the dtype of whatever it meets. As a keyword it may be static, so it stays.

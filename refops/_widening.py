@@ -16,10 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from refops._jaxprs import Equation, FlatJaxpr, JaxprWalker, is_key
+from refops._jaxprs import ArrayWalker, Equation, FlatJaxpr, TracedWalker, is_key
 
 # JAX and the references choose their series by dtype, but stay the same functions.
 _LIBRARIES = (f"{pathlib.Path(jax.__file__).parent}/", f"{pathlib.Path(__file__).parent}/")
+_WALKER = f"{pathlib.Path(__file__).parent}/_jaxprs.py"  # it writes the user's own loops anew, inside a `shard_map`
 _READS_BITS = {"bitcast_convert_type", "nextafter"}
 _CALLS_OUT = {"pure_callback", "io_callback", "ffi_call"}
 _COMBINES_SCALARS = ("scatter", "reduce", "select_and_scatter")  # with a function in one of these parameters:
@@ -40,7 +41,8 @@ def _wide(dtype: Any) -> Any:
 
 def is_in_a_library(equation: Equation) -> bool:
     bodies = [jaxpr for caller in equation.callers for jaxpr in core.jaxprs_in_params(caller.params)]
-    return any(str(jaxpr.debug_info.func_filename).startswith(_LIBRARIES) for jaxpr in bodies)
+    files = [str(jaxpr.debug_info.func_filename) for jaxpr in bodies]
+    return any(file.startswith(_LIBRARIES) and file != _WALKER for file in files)
 
 
 def _scalars(program: FlatJaxpr) -> list[np.ndarray]:
@@ -116,7 +118,7 @@ def _result_eps(equation: Equation) -> float:
     return max((_eps(v.aval.dtype) for v in equation.eqn.outvars), default=0.0)
 
 
-class _Widener(JaxprWalker[Any]):
+class _Widener(ArrayWalker):
     """Results of a type coarser than `eps` are rounded to it, as that is part of the function."""
 
     def __init__(self, eps: float) -> None:
@@ -134,48 +136,15 @@ class _Widener(JaxprWalker[Any]):
             self.narrow_steps.add(equation.primitive)
         return results
 
-    def integer(self, value: Any) -> int:
-        return int(value)
 
-    def item(self, value: Any, index: int) -> Any:
-        return value[index]
-
-    def stack(self, items: Sequence[Any]) -> Any:
-        return jnp.stack(list(items))
-
-
-class _TracedWidener(_Widener):
-    """Nothing is rounded. Loops and branches stay JAX's own, so it can run inside `jit`."""
-
-    def __init__(self) -> None:
-        super().__init__(np.inf)
+class _TracedWidener(TracedWalker):
+    """Nothing is rounded."""
 
     def constant(self, value: Any, aval: Any) -> Any:
         return value if is_key(aval) else jnp.asarray(value, aval.dtype).astype(_wide(aval.dtype))
 
-    def apply(self, equation: Equation, inputs: list[Any]) -> Sequence[Any]:
-        name, params = equation.primitive, equation.eqn.params
-        if name == "cond":
-            branches = [functools.partial(body.run, interpreter=self) for body in equation.bodies]
-            return jax.lax.switch(inputs[0], branches, inputs[1:])
-        if name == "while" and params["cond_jaxpr"].out_avals[0].shape == ():
-            (test, body), first = equation.bodies, params["cond_nconsts"]
-            second = first + params["body_nconsts"]
-            return jax.lax.while_loop(
-                lambda state: test.run([*inputs[:first], *state], self)[0],
-                lambda state: body.run([*inputs[first:second], *state], self),
-                inputs[second:],
-            )
-        if name == "scan":
-            fixed, start, scanned = self.scan_operands(equation, inputs)
-
-            def turn(state: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
-                results = equation.bodies[0].run([*fixed, *state, *items], self)
-                return results[: len(state)], results[len(state) :]
-
-            last, rows = jax.lax.scan(turn, start, scanned, params["length"], params["reverse"])
-            return [*last, *rows]
-        return self.primitive(equation, inputs)
+    def primitive(self, equation: Equation, inputs: list[Any]) -> Sequence[Any]:
+        return bind_wide(equation, inputs)
 
 
 def run_wide(program: FlatJaxpr, arrays: Sequence[Any]) -> list[Any]:

@@ -1,11 +1,12 @@
 """All that `checks` takes from this package besides its public names. It is no part of the public interface."""
 
 from refops._inputs import Arg
-from refops._jaxprs import Equation, FlatJaxpr, JaxprWalker, expanded, is_key
+from refops._jaxprs import Equation, FlatJaxpr, JaxprWalker, Retracer, expanded, is_key
 from refops._numerics import IN_FLOAT32, SATURATING, TEXTBOOK, standard_promotion
 from refops._op import Declaration, declaration_of
 from refops._oracle import is_array, to_numpy, widen
 from refops._outputs import Outputs
+from refops._shards import axis_names, manual_axes
 from refops._widening import bind_wide, depends_on_dtype, is_in_a_library, run_wide, stays_narrow
 from refops.scaled import block_size
 
@@ -19,6 +20,8 @@ __all__ = [
     "JaxprWalker",
     "Outputs",
     "FlatJaxpr",
+    "Retracer",
+    "axis_names",
     "bind_wide",
     "block_size",
     "declaration_of",
@@ -27,6 +30,7 @@ __all__ = [
     "is_array",
     "is_in_a_library",
     "is_key",
+    "manual_axes",
     "run_wide",
     "standard_promotion",
     "stays_narrow",

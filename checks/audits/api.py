@@ -15,12 +15,14 @@ from checks.core.words import Kind, Verdict
 from checks.frameworks.layers import definition_of
 from checks.frameworks.subjects import subjects_of
 from checks.frameworks.watching import Plan, Tagged, Watchable
+from checks.judge.causes import missing_sum
 from checks.models.births import Birth, Lineage
 from checks.models.origin import Origin, origin_in, origin_of
 from checks.program.step import Frame, Step
 from checks.report.report import Report
 
 _MOST_BIRTHS = 8  # of a NaN or infinity, whose inputs are kept in case it reaches the output
+_SHARDS_DIFFER = "A result or gradient of a shard_map depends on which shard it is read from."
 _COMPILED = "Its compiled code was run as plain ops. `compare` judges it as it is compiled."
 
 
@@ -84,7 +86,7 @@ def audit(
     auditor = _Auditor(subject, definition, parse_precision(precision))
     with contextlib.closing(subject), needing_room("The audit"), np.errstate(all="ignore"):
         try:
-            run = subject.run(Plan(1, observer=auditor, finds_rules=True))
+            run = subject.run(Plan(1, observer=auditor, finds_rules=True, compares_shards=True))
         except Exception as error:
             if isinstance(error, UsageError) or is_out_of_memory(error):
                 raise
@@ -101,6 +103,9 @@ def audit(
     if not run.passes and not run.failure:
         remarks.append("Nothing in it needs a gradient, so there was no backward pass.")
     whole = origin_in(subject.name, (), False, "", definition)
+    if run.unsummed_axes:
+        seen = Observation(Verdict.FAIL, Kind.INACCURATE, _SHARDS_DIFFER, cause=missing_sum(run.unsummed_axes))
+        found.append(result_at(subject, whole, "", seen, None))
     return Report([*found, *(result_at(subject, whole, "", Observation.remark(text), None) for text in remarks)])
 
 

@@ -58,6 +58,7 @@ class Run:
     remarks: list[str] = dataclasses.field(default_factory=list)
     rules: list[Rule] = dataclasses.field(default_factory=list)
     unseen_rules: Unseen = dataclasses.field(default_factory=dict)
+    unsummed_axes: dict[str, int] = dataclasses.field(default_factory=dict)  # the mesh axes that lack a `psum`
     buffers: list[Stored] = dataclasses.field(default_factory=list)  # its floating state, such as running statistics
     written: set[str] = dataclasses.field(default_factory=set)  # the buffers that the forward pass has changed
 
@@ -82,6 +83,7 @@ class Plan:
     observer: Observer | None = None
     sees_steps: bool = True  # if not, the observer gets only the results
     finds_rules: bool = False
+    compares_shards: bool = False  # whether to look for results of a `shard_map` that lack a `psum`
 
 
 class Watchable(abc.ABC):

@@ -5,8 +5,9 @@ Some tests look at the wrong numbers. The others take the suspected cause out of
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,6 +27,7 @@ _MOST_FETCHED = 2**24  # elements of a result on a device that are copied to the
 _NARROWEST_VECTOR = 4  # a block is a multiple of this many elements
 _NEARLY_ALL = 0.9
 _FEWEST_RATIOS = 4  # that make a pattern
+_SAME_FACTOR = 1e-3  # well above the rounding of a float32 sum, and far below the gap between two numbers of shards
 _UNEXPLAINED = 1 / 2  # a cause that is imitated must leave no more than this share of the error
 _ROUNDING_OF_ONE = (1 / 16, 4)  # in eps: the absolute errors that the rounding of a term near 1 leaves
 _FEW_TERMS = 8  # of a long row, which any accumulator adds up well
@@ -46,18 +48,55 @@ class Trials(Protocol):
         """On the failing case, with each dimension cut to a power of two."""
 
 
-def likely_cause(judgement: Judgement, trials: Trials | None = None) -> str:
+def likely_cause(judgement: Judgement, trials: Trials | None = None, mesh: Mapping[str, int] | None = None) -> str:
+    """`mesh` has the sizes of the mesh axes over which the result was computed."""
     if judgement.worst < Mark.INACCURATE:
         return ""
     if not judgement.marked or judgement.counts.sum() > _MOST_FETCHED:
         return ""
     with judgement.expected.backend.scope(), np.errstate(all="ignore"):
-        return _Failure(judgement, trials).cause()
+        return _Failure(judgement, trials, mesh or {}).cause()
 
 
 def precision_option(format: Format) -> str:
     """What declares that a kernel computes in this format."""
     return f'precision="{format.name}"'
+
+
+def _axes_in_words(sizes: Mapping[str, int]) -> str:
+    return ("mesh axis " if len(sizes) == 1 else "mesh axes ") + " and ".join(map(repr, sizes))
+
+
+def factor_of_a_mesh(what: str, factor: float, mesh: Mapping[str, int], tolerance: float = _SAME_FACTOR) -> str:
+    """The cause, if the value or gradient is off by a number of shards. Otherwise it is empty."""
+    names = [name for name, size in mesh.items() if size > 1]
+    groups = [group for count in range(1, len(names) + 1) for group in itertools.combinations(names, count)]
+    alike: dict[int, list[str]] = {}  # the groups of axes that have so many shards
+    for group in groups:
+        sizes = {name: mesh[name] for name in group}
+        alike.setdefault(math.prod(sizes.values()), []).append(_axes_in_words(sizes))
+    for shards, axes in alike.items():
+        size = f"{shards} is the size of {', and of '.join(axes)}"
+        if math.isclose(factor, shards, rel_tol=tolerance):
+            return (
+                f"a psum too many, or psum in place of pmean. The {what} is {shards} times the right one, and {size}."
+            )
+        if math.isclose(factor, 1 / shards, rel_tol=tolerance):
+            return (
+                f"a missing psum, or pmean in place of psum. The {what} is 1/{shards} times the right one, and {size}."
+            )
+    return ""
+
+
+def missing_sum(unsummed: Mapping[str, int]) -> str:
+    """The cause, if shards along these mesh axes differ in a result that has to be the same on all of them."""
+    if not unsummed:
+        return ""
+    shards = math.prod(unsummed.values())
+    return (
+        "a missing psum: shards hold different numbers where they have to agree, and only the first one's count. "
+        f"That is 1/{shards} of the parts, and {shards} is the size of {_axes_in_words(unsummed)}."
+    )
 
 
 def _rms(x: np.ndarray) -> float:
@@ -68,8 +107,8 @@ def _rms(x: np.ndarray) -> float:
 class _Failure:
     """The worst output of a judgement, on the host."""
 
-    def __init__(self, judgement: Judgement, trials: Trials | None) -> None:
-        self.judgement, self.expected = judgement, judgement.expected
+    def __init__(self, judgement: Judgement, trials: Trials | None, mesh: Mapping[str, int]) -> None:
+        self.judgement, self.expected, self.mesh = judgement, judgement.expected, mesh
         self.trials = trials if self.expected.backend is HOST else None
         self._costly_trials = trials if self.expected.largest <= _MOST_FETCHED else None  # a long sum is worth one
         self.case, self.families = self.expected.case, self.expected.case.families
@@ -192,6 +231,8 @@ class _Failure:
         is_derivative = self.expected.quantity is not Quantity.VALUE
         if self.families != {PLAIN} and self.trials and self.trials.passes_when_plain():
             return ""  # the factor is then one of these inputs, and not of the kernel
+        if ratios.size and ratios.size >= np.count_nonzero(self.truth) / 2 and (found := self._by_the_mesh(ratios)):
+            return found
         if ratios.size < max(_FEWEST_RATIOS, np.count_nonzero(self.truth) / 2):
             return ""
         if np.iscomplexobj(self.truth) and is_derivative and self._is_conjugated(ratios):
@@ -203,6 +244,14 @@ class _Failure:
             digits = 3 if self.expected.precision.is_half else 6
             return f"the {'gradient' if is_derivative else 'value'} is off by a constant factor of {factor:.{digits}g}."
         return ""
+
+    def _by_the_mesh(self, ratios: np.ndarray) -> str:
+        """The factor is known beforehand, so the one ratio of a loss is evidence enough."""
+        factor, tolerance = float(np.median(ratios.real)), max(8 * self.expected.precision.eps, _SAME_FACTOR)
+        if np.median(np.abs(ratios - factor)) > tolerance * abs(factor):
+            return ""
+        what = "value" if self.expected.quantity is Quantity.VALUE else "gradient"
+        return factor_of_a_mesh(what, factor, self.mesh, tolerance)
 
     def _is_conjugated(self, ratios: np.ndarray) -> bool:
         """A conjugate changes the phase only. In a sum of products it shows as the gradient at the conjugate input."""

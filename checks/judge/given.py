@@ -1,7 +1,7 @@
 """Judges a value that is already there, of any size."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from checks.core.case import Case, Operands
@@ -23,9 +23,15 @@ _SAMPLE = 256  # elements of a result that a device has cleared, on which the ju
 
 
 def observe(
-    actual: Sequence[Any], reference: Reference, case: Case, declared: Format | None, backend: Backend, device: str
+    actual: Sequence[Any],
+    reference: Reference,
+    case: Case,
+    declared: Format | None,
+    backend: Backend,
+    device: str,
+    mesh: Mapping[str, int],
 ) -> list[Observation]:
-    """`device` is where the value was computed."""
+    """`device` is where the value was computed, and `mesh` has the sizes of its mesh axes."""
     expected = Expected(reference, case, Quantity.VALUE, declared, backend)
     if _is_cleared(actual, expected):
         sensitivity = _sensitivity(actual[0], expected) if case.may_be_measured else 0.0
@@ -37,7 +43,7 @@ def observe(
         return list(judgement.faults)
     if numbers.verdict is not Verdict.FAIL:
         return [*judgement.faults, _with_its_place(numbers, expected), *_left_unjudged(judgement)]
-    return [*judgement.faults, _with_its_place(numbers, expected).but(cause=likely_cause(judgement))]
+    return [*judgement.faults, _with_its_place(numbers, expected).but(cause=likely_cause(judgement, mesh=mesh))]
 
 
 def _left_unjudged(judgement: Judgement) -> list[Observation]:

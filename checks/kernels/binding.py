@@ -19,6 +19,7 @@ from checks.core.layouts import AnyLayout, Layout, Strides
 from checks.core.markers import Described
 from checks.core.shelf import NOWHERE, Shelf, Shelved
 from checks.frameworks.bound import Stored
+from checks.frameworks.jax import shards
 from checks.frameworks.jax.backend import Device
 from checks.frameworks.jax.devices import judging_device
 from checks.frameworks.matching import matched, without_a_partner
@@ -148,6 +149,7 @@ def binding_of(
         canonical=given.canonical,
         column_major=tuple(i for i, x in enumerate(arrays) if _is_for_tensor_cores(x, layouts[i])),
     )
+    call = shards.with_shardings(call, arrays)
     own_call, stored = call, list[Pair]()
     if kernel is not None and not op and given.shares_parameters:
         call, own_call, stored = _with_modules(kernel, reference, call, framework, arrays, given, device)
@@ -261,8 +263,9 @@ def _with_slots(call: Call, pairs: Sequence[Pair], framework: str) -> tuple[Call
     for a, b in pairs:
         role = Role.PARAMETER if a.is_trained and b.is_trained else Role.FIXED
         is_compared = is_floating(a.value) and adapter(framework).keeps_state
-        for_kernel.append(Leaf(a.name, role, slot=Slot(b.name, b.axes_from(a))))
-        for_reference.append(Leaf(a.name, role, slot=Slot(a.name, is_compared=is_compared)))
+        slot, its_slot = Slot(b.name, b.axes_from(a)), Slot(a.name, is_compared=is_compared)
+        for_kernel.append(Leaf(a.name, role, slot=slot, sharding=shards.before_transposing(b.value, slot.axes)))
+        for_reference.append(Leaf(a.name, role, slot=its_slot, sharding=shards.sharding_of(a.value)))
     return call.but(leaves=tuple(for_kernel)), call.but(leaves=tuple(for_reference))
 
 

@@ -13,13 +13,15 @@ from checks.core.errors import UsageError
 from checks.core.formats import Format, parse_precision
 from checks.core.result import Result, Topic
 from checks.core.shelf import NOWHERE, Shelf
-from checks.core.words import Quantity
+from checks.core.words import Quantity, Verdict
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import flatten
+from checks.frameworks.jax import shards
 from checks.frameworks.jax.backend import Device
-from checks.frameworks.jax.devices import judging_device, start_jax_frugally
+from checks.frameworks.jax.devices import first_place, judging_device, start_jax_frugally
 from checks.frameworks.registry import framework_of, place_of
 from checks.judge.backends import needs_the_host
+from checks.judge.causes import missing_sum
 from checks.judge.given import observe
 from checks.kernels.binding import HOST_LIMIT, Binding, Given, binding_of, shared
 from checks.report.report import Report, require_ok
@@ -64,7 +66,7 @@ def outputs_of(result: Any, given: Given) -> list[Any]:
 
 def binding_for(result: Any, reference: Any, given: Given, shelf: Shelf = NOWHERE) -> Binding:
     """The reference's call, for the framework and the device of a result."""
-    framework, device = framework_of(result) or "numpy", (place_of(result) or "cpu").partition(" and ")[0]
+    framework, device = framework_of(result) or "numpy", first_place(place_of(result) or "cpu")
     with np.errstate(all="ignore"):
         return shelf.get((framework, device), lambda: binding_of(None, reference, given, framework, device, shelf))
 
@@ -81,7 +83,9 @@ def judged(outputs: Sequence[Any], binding: Binding, declared: Format | None, is
         if truth.call and truth.call.returns == len(found):  # the arguments that it also writes are not at hand
             found += [None] * len(truth.call.written)
         case = Case(GIVEN, _placed(binding, backend), may_be_measured=is_measured).on(binding.shelf)
-        seen = observe(found, truth, case, declared, backend, device)
+        seen = observe(found, truth, case, declared, backend, device, shards.mesh_sizes_of(outputs))
+    if any(one.verdict is Verdict.FAIL for one in seen) and (cause := missing_sum(shards.unequal_copies(outputs))):
+        seen = [one.but(cause=cause) if one.verdict is Verdict.FAIL else one for one in seen]
     topic = Topic(truth.name, subject, found[0].dtype.name, truth.params)
     sizes = truth.spec.sizes_or_axes(truth.argument_names(len(arrays)), arrays)
     return [topic.result(GIVEN, Quantity.VALUE, device, one.but(sizes=sizes)) for one in seen]

@@ -14,7 +14,7 @@ from checks.core.errors import OutsideDomain, Unsupported
 from checks.core.result import WHILE_TUNING, Observation
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.backend import HOST
-from checks.judge.causes import likely_cause
+from checks.judge.causes import likely_cause, missing_sum
 from checks.judge.marks import Mark
 from checks.kernels.attempt import Attempt
 from checks.kernels.domain import require_inside
@@ -81,6 +81,14 @@ def _heading(shrunk: Observation, index: int, index_at_first: int) -> str:
     return f"Shrunk to this, where it shows in {result}:"
 
 
+def _cause_of(attempt: Attempt, trials: _Trials, may_run_again: bool) -> str:
+    function, operands = trials.subject.function, trials.case.operands(trials.quantity)
+    mesh = function.mesh_sizes(operands.arrays) if trials.subject.can_run_again else {}
+    if mesh and (cause := missing_sum(function.unsummed_axes(trials.quantity, operands))):
+        return cause
+    return likely_cause(attempt.judgement, trials if may_run_again else None, mesh)
+
+
 class _Kind(NamedTuple):
     """Of a failure."""
 
@@ -107,7 +115,7 @@ class Explainer:
             return seen
         self._tested.append(kind)
         is_slow = not expected.reference.is_traced and expected.survey.turns > MOST_TURNS
-        if cause := likely_cause(attempt.judgement, trials if subject.can_run_again and not is_slow else None):
+        if cause := _cause_of(attempt, trials, subject.can_run_again and not is_slow):
             self._explained.add(kind)
         return seen.but(
             cause=cause, evidence=self._smallest(trials, attempt, kind._replace(trigger="")) or seen.evidence

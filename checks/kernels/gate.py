@@ -9,6 +9,8 @@ import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import jax
+
 from checks.core.arguments import checked_order, checked_seed, deadline_after, parse_configs, parse_effort, several
 from checks.core.call import name_of
 from checks.core.case import parse_cases
@@ -17,10 +19,11 @@ from checks.core.errors import UsageError, needing_a_live_device
 from checks.core.formats import parse_dtype, parse_precision
 from checks.core.result import FATAL, REMARK, Observation, Result, Topic
 from checks.core.words import Quantity
-from checks.frameworks.jax.devices import require_alive, start_jax_frugally
+from checks.frameworks.jax.devices import mesh_in_force, require_alive, start_jax_frugally
+from checks.frameworks.jax.shards import sharding_of
 from checks.frameworks.registry import parse_framework
 from checks.kernels import closeness
-from checks.kernels.binding import Given, require_usable, with_copies
+from checks.kernels.binding import Given, example_of, require_usable, with_copies
 from checks.kernels.isolation import WarmWorker, sealed, unsealed
 from checks.kernels.job import Job
 from checks.kernels.progress import shown_as_found
@@ -223,6 +226,12 @@ class Gate:
 
     def _in_the_worker(self, job: Job) -> Generator[Result, None, None]:
         terms = self._terms
+        examples = map(example_of, jax.tree.leaves((terms.given.args, terms.given.kwargs)))
+        if mesh_in_force() is not None or any(map(sharding_of, examples)):
+            raise UsageError(
+                "A mesh cannot be sent to another process, so the kernel would run there without it. Leave out "
+                "`isolate`, or pass plain examples and make the mesh inside the kernel."
+            )
         topic = Topic(name_of(job.reference), job.framework, next(iter(terms.dtypes), ""))
         opening = *names_in_the_caller(job), f"isolate={terms.isolate}"
         job = dataclasses.replace(job, reference="", opening=opening)  # the gate brings the reference

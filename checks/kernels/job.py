@@ -14,16 +14,19 @@ from checks.cases.plan import Entry, Scope
 from checks.cases.shapes import pinned_candidates
 from checks.cases.suite import Suite
 from checks.core.call import COTANGENT, Call, Leaf, Role, name_of, the_reference
-from checks.core.case import NOISE, PLAIN
+from checks.core.case import NOISE, PLAIN, Like
+from checks.core.devices import split
 from checks.core.errors import OutsideDomain, Unsupported, UsageError
 from checks.core.formats import Format, is_floating, is_floating_dtype, only_stores
 from checks.core.result import Topic
 from checks.core.shelf import NOWHERE
-from checks.core.spec import Spec
+from checks.core.spec import Shapes, Spec
 from checks.core.words import QUANTITIES_OF_ORDER, Effort
 from checks.frameworks import registry
 from checks.frameworks.function import Function
 from checks.frameworks.jax.backend import require_room_for
+from checks.frameworks.jax.devices import devices_of
+from checks.frameworks.jax.function import JaxFunction
 from checks.frameworks.jax.packed import PackedFunction
 from checks.judge.backends import backend_for, is_judged_on_a_gpu, placed
 from checks.kernels import signatures
@@ -31,7 +34,7 @@ from checks.kernels.binding import Binding
 from checks.kernels.domain import require_inside, require_structures, widest_that_works, within
 from checks.kernels.loading import load
 from checks.truth import specs
-from checks.truth.allowed_sizes import with_sizes
+from checks.truth.allowed_sizes import in_steps, steps_among, with_sizes
 from checks.truth.eager import EagerReference
 from checks.truth.expected import Expected
 from checks.truth.inference import inferred
@@ -145,7 +148,10 @@ class Job:
 
     @functools.cached_property
     def call(self) -> Call:
-        spec, own = self.suite.spec, self.truth.call
+        return self._call_for(self.suite.spec)
+
+    def _call_for(self, spec: Spec) -> Call:
+        own = self.truth.call
         roles = {name: Role.TARGET if arg.role == "target" else Role.DATA for name, arg in spec.args.items()}
         roles |= {list(roles)[i]: Role.FIXED for i in self.without_gradient}
         if self.binding and self.examples:
@@ -153,8 +159,9 @@ class Job:
             leaves = [leaf if leaf.role is Role.SETTING else _in_its_role(leaf, *next(given)) for leaf in call.leaves]
             call = call.but(leaves=tuple(leaves))
         else:
-            canonical = self.binding.call.canonical if self.binding else None
-            call = Call.of_arrays(roles).but(keywords=self.kwargs, canonical=canonical)
+            call = Call.of_arrays(roles).but(keywords=self.kwargs)
+            if self.binding:
+                call = call.but(canonical=self.binding.call.canonical, mesh=self.binding.call.mesh)
         if own and own.written:
             call = call.but(written=own.written, returns=own.returns)
         return call.but(writable=self._writable(list(roles)), writes_cotangent=COTANGENT in self.writes)
@@ -178,11 +185,31 @@ class Job:
         shelf = self.binding.shelf if self.binding else NOWHERE
         spec = self._declared_spec() if self.truth.op else shelf.get("spec", self._inferred_spec)
         spec = self._as_described(spec)
-        shelf = shelf.part(len(spec.args), spec.written, self.dtype, repr(self.shapes))
+        steps = self._steps_of_its_mesh(spec)
+        spec = in_steps(spec, steps)
+        shelf = shelf.part(len(spec.args), spec.written, self.dtype, repr(self.shapes), *steps.items())
         suite = shelf.get("suite", lambda: self._suite_for(spec).on(shelf))
         if isinstance(self.truth, EagerReference):  # another suite may have lent it its own since
             self.truth.stand_in = suite.maker.stand_in
         return suite
+
+    def _steps_of_its_mesh(self, spec: Spec) -> dict[str, int]:
+        """For each dimension that a JAX kernel splits among shards, the number that its sizes must divide by."""
+        if self.kernel is None or not issubclass(self.adapter, JaxFunction):
+            return {}
+        count = len(devices_of(split(self.devices[0])[0]))
+        if count < 2:
+            return {}
+
+        def like(shapes: Shapes) -> list[Like]:
+            return list(map(Like, shapes, self._dtypes(spec)))
+
+        with self.adapter(self.callable(), self._call_for(spec), self.devices[0]) as function:
+            usual = like(tuple(x.shape for x in self.examples) or spec.shapes())
+            shards = math.prod(function.mesh_sizes(usual).values())
+            if not self.examples and not function.mesh_divides(usual):  # so no trace has shown the mesh
+                shards = max(shards, count)
+            return steps_among(spec, shards, lambda shapes: function.mesh_divides(like(shapes)))
 
     def _suite_for(self, spec: Spec) -> Suite:
         leaves = self.binding.call.arrays if self.binding else []
@@ -292,4 +319,5 @@ class Job:
 
 
 def _in_its_role(leaf: Leaf, name: str, role: Role) -> Leaf:
-    return Leaf(name, role if leaf.role is Role.DATA or role is Role.FIXED else leaf.role, slot=leaf.slot)
+    role = role if leaf.role is Role.DATA or role is Role.FIXED else leaf.role
+    return Leaf(name, role, slot=leaf.slot, sharding=leaf.sharding)

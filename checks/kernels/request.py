@@ -12,6 +12,7 @@ from checks.core.call import Call, Role
 from checks.core.markers import OneOf
 from checks.core.result import Result
 from checks.core.shelf import NOWHERE, Shelf
+from checks.frameworks.jax.devices import first_place, in_mesh
 from checks.frameworks.numpy.function import NumpyFunction
 from checks.frameworks.registry import adapter, framework_of, place_of
 from checks.kernels import selection
@@ -40,9 +41,10 @@ class Request:
     def results(self, site: Site) -> Generator[Result, None, None]:
         with self.job.adapter.bound_class(self.job.kernel, {}).attributes_kept(), np.errstate(all="ignore"):
             jobs = self.jobs()
-            gaps = [gap for job in jobs for gap in selection.gaps(job)]
-            for job in jobs:
-                yield from site.run(job)
+            with in_mesh(None):  # each job has the caller's mesh, for its kernel alone
+                gaps = [gap for job in jobs for gap in selection.gaps(job)]
+                for job in jobs:
+                    yield from site.run(job)
             yield from gaps
 
     def _bound(self, given: Given, shelf: Shelf) -> Job:
@@ -87,7 +89,8 @@ def _things(fn: Any, given: Given) -> list[Any]:
 
 
 def usual_device(fn: Callable[..., Any] | None, given: Given, framework: str) -> str:
-    return max(filter(None, map(place_of, _things(fn, given))), default=adapter(framework).device_kinds[0])
+    places = filter(None, map(place_of, _things(fn, given)))
+    return max(map(first_place, places), default=adapter(framework).device_kinds[0])
 
 
 def usual_framework(fn: Callable[..., Any], given: Given) -> str:

@@ -13,6 +13,7 @@ from checks.core.case import Like
 from checks.core.errors import NoFloat64, UsageError
 from checks.core.spec import Shapes
 from checks.frameworks import registry
+from checks.frameworks.jax import shards
 from checks.truth.eager import EagerReference
 from checks.truth.reference import JaxReference, Reference
 
@@ -58,7 +59,14 @@ def reading_of(
     """The function as a reference. One that both frameworks can run is PyTorch's if its examples are."""
 
     def as_jax() -> Reference:
-        found = JaxReference(function, params, elementwise, call)
+        """It gets the kernel's mesh and shardings only if it needs them. Plain code may refuse explicit axes."""
+        if shards.meshes_of(call):
+            with contextlib.suppress(UsageError):
+                return traced(shards.without_shardings(call))
+        return traced(call)
+
+    def traced(own: Call) -> Reference:
+        found = JaxReference(function, params, elementwise, own)
         found.outputs(examples)
         return found
 

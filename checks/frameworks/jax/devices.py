@@ -17,6 +17,7 @@ _NO_BACKEND = RuntimeError, AssertionError  # JAX asserts if JAX_PLATFORMS names
 # XLA's default code generator takes longer over each fusion than its older one does, whatever LLVM is asked to do.
 _HASTY_ON_A_CPU = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 _HASTY_ON_A_CPU["xla_cpu_parallel_codegen_split_count"] = 1
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def devices_of(kind: str) -> list[Any]:
@@ -43,6 +44,11 @@ def _name_of(device: Any) -> str:
 
 def place_of(x: jax.Array) -> str:
     return " and ".join(sorted(map(_name_of, x.sharding.device_set)))
+
+
+def first_place(place: str) -> str:
+    """The device that stands for a sharded array's, in a report and for the truth."""
+    return place.partition(" and ")[0]
 
 
 def free_memory(device: str) -> float:
@@ -105,12 +111,33 @@ def require_alive(device: str) -> None:
             jax.device_get(jax.device_put(0, jax_device(device)))
 
 
+def mesh_in_force() -> Any:
+    """The one that `jax.set_mesh` has set, or None."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return None
+    mesh = jax.sharding.get_mesh()
+    return None if mesh.empty else mesh
+
+
+@contextlib.contextmanager
+def in_mesh(mesh: Any) -> Iterator[None]:
+    """As `jax.set_mesh`, but also inside a trace, where only the mesh's axes count. None sets the caller's aside."""
+    with contextlib.ExitStack() as stack:
+        if mesh is not None or not jax.sharding.get_abstract_mesh().empty:
+            try:
+                stack.enter_context(jax.set_mesh(mesh))
+            except ValueError:  # JAX has no public way to ask whether it is tracing
+                stack.enter_context(jax.sharding.use_abstract_mesh(_NO_MESH if mesh is None else mesh.abstract_mesh))
+        yield
+
+
 _is_plain = contextvars.ContextVar("is_plain", default=False)
 
 
 def plain_settings(device: Any, x64: bool = True) -> contextlib.AbstractContextManager[None]:
     """JAX as the truth needs it, whatever the caller has switched on. Most calls come from inside another."""
-    if _is_plain.get() and jax.enable_x64.value == x64 and jax.default_device.value is device:
+    is_as_asked = jax.enable_x64.value == x64 and jax.default_device.value is device
+    if _is_plain.get() and is_as_asked and jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
     return _plain_settings(device, x64)
 
@@ -118,7 +145,7 @@ def plain_settings(device: Any, x64: bool = True) -> contextlib.AbstractContextM
 @contextlib.contextmanager
 def _plain_settings(device: Any, x64: bool) -> Iterator[None]:
     with jax.enable_x64(x64), jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
-        with standard_promotion(), jax.transfer_guard("allow"), jax.default_device(device):
+        with standard_promotion(), jax.transfer_guard("allow"), jax.default_device(device), in_mesh(None):
             outside = _is_plain.set(True)
             try:
                 yield

@@ -11,11 +11,12 @@ import numpy as np
 
 from checks.core.call import Call
 from checks.core.case import Operands
+from checks.core.devices import is_gpu
 from checks.core.errors import no_rule_if
 from checks.core.layouts import AnyLayout, Layout
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Function, Pullback
-from checks.frameworks.jax import devices
+from checks.frameworks.jax import devices, shards
 from checks.frameworks.jax.bound import JaxBound
 from checks.frameworks.jax.derivatives import measure
 
@@ -64,6 +65,7 @@ class JaxFunction(Function):
         super().__init__(fn, call, device)
         self._x64 = jax.enable_x64.value
         self._compiled: dict[Quantity, Callable[..., Evaluation]] = {}
+        self._meshes: list[Any] | None = None  # all that it uses, once a trace has shown them
 
     @staticmethod
     def gpu_name(device: str) -> str:
@@ -98,7 +100,7 @@ class JaxFunction(Function):
 
         def pull(cotangents: Sequence[np.ndarray], layout: Layout) -> Sequence[Any]:
             with self._settings(arrays), no_rule_for(Quantity.GRAD):
-                return gradient(Operands(arrays, list(map(self.adopt, cotangents)))).derivatives
+                return gradient(self._for_its_mesh(Operands(arrays, list(map(self.adopt, cotangents))))).derivatives
 
         return self.value(list(map(self.copy, arrays))).values, pull
 
@@ -110,11 +112,62 @@ class JaxFunction(Function):
         return y
 
     def flat(self, *arrays: Any) -> list[Any]:
-        """The function from its arrays to a flat list."""
-        outputs = self._results(arrays, jax.tree.leaves)
+        """The function from its arrays to a flat list. It shards them as the examples were."""
+        outputs = self._results(shards.as_given(self.call, arrays), jax.tree.leaves)
         if not outputs:
             raise TypeError("the function returned no array")
-        return [y if hasattr(y, "dtype") else jnp.asarray(y) for y in outputs]
+        return [shards.gathered(y) if hasattr(y, "dtype") else jnp.asarray(y) for y in outputs]
+
+    def mesh_sizes(self, arrays: Sequence[Any]) -> dict[str, int]:
+        """The mesh axes that it uses, through `shard_map`, `jax.set_mesh` or sharded examples."""
+        return {name: size for mesh in self._meshes_at(arrays) for name, size in mesh.shape.items()}
+
+    def _meshes_at(self, arrays: Sequence[Any]) -> list[Any]:
+        if self._meshes is None:
+            try:
+                self._meshes = [*shards.meshes_of(self.call), *shards.meshes_in(self._traced_at(arrays))]
+            except NEEDS_VALUES:
+                self._meshes = [*shards.meshes_of(self.call), *shards.meshes_among(self.bound.referred_to)]
+            except Exception:  # a run on these arrays raises it again, and others may show more
+                return shards.meshes_of(self.call)
+        return self._meshes
+
+    def _traced_at(self, arrays: Sequence[Any]) -> Any:
+        with self.scope(), self._settings(arrays):
+            like = [jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in arrays]
+            return jax.make_jaxpr(lambda *own: self.flat(*own))(*like)
+
+    def mesh_divides(self, arrays: Sequence[Any]) -> bool:
+        """Whether arrays of these shapes can be split among its shards."""
+        if not shards.can_be_given(self.call, arrays):
+            return False
+        try:
+            self._traced_at(arrays)
+        except Exception as error:  # any other is the function's own, which a run will report
+            return not shards.is_about_dividing(error)
+        return True
+
+    def unsummed_axes(self, quantity: Quantity, operands: Operands) -> dict[str, int]:
+        operands = operands.map(np.asarray)
+        with self.scope(), self._settings(operands.arrays):
+            try:
+                closed = jax.make_jaxpr(functools.partial(measure, self.flat, quantity))(operands)
+            except Exception:  # it cannot be traced, or has no such derivative, so there is no evidence
+                return {}
+            return shards.unsummed_axes(closed, operands)
+
+    def _for_its_mesh(self, operands: Operands) -> Operands:
+        """JAX refuses to spread arrays that are committed to one device, so a mesh gets them by way of the host."""
+        if len(devices.devices_of(self._device.platform)) == 1 or not self._meshes_at(operands.arrays):
+            return operands
+        return operands.map(lambda x: jax.device_put(np.asarray(x)))
+
+    def _places(self, results: Sequence[Any]) -> list[str]:
+        """All devices of a mesh count as its own, if they are of the same kind."""
+        places = super()._places(results)
+        if not self._meshes:
+            return places
+        return [self.device if is_gpu(place) == is_gpu(self.device) else place for place in places]
 
     def _compile(self, function: Callable[..., Evaluation]) -> Callable[..., Evaluation]:
         return jax.jit(function) if self.is_jitted else function
@@ -122,14 +175,14 @@ class JaxFunction(Function):
     @contextlib.contextmanager
     def _settings(self, arrays: Sequence[Any]) -> Iterator[None]:
         with jax.enable_x64(self._x64 or needs_x64(arrays)), jax.default_device(self._device):
-            with jax.debug_nans(False), jax.debug_infs(False):
+            with jax.debug_nans(False), jax.debug_infs(False), devices.in_mesh(shards.mesh_around(self.call)):
                 yield
 
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
         if quantity not in self._compiled:
             self._compiled[quantity] = self._compile(functools.partial(measure, self.flat, quantity))
         with self._settings(operands.arrays), no_rule_for(quantity):
-            return self._compiled[quantity](operands)
+            return self._compiled[quantity](self._for_its_mesh(operands))
 
 
 class EagerJaxFunction(JaxFunction):

@@ -16,9 +16,10 @@ from checks.core.errors import UsageError, describe
 from checks.core.formats import FLOAT64, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Function
+from checks.frameworks.jax import shards
 from checks.frameworks.jax.bound import JaxBound
 from checks.frameworks.jax.derivatives import measure
-from checks.frameworks.jax.devices import place_of
+from checks.frameworks.jax.devices import first_place, in_mesh, place_of
 from checks.frameworks.jax.function import NEEDS_VALUES, no_rule_for
 from checks.frameworks.jax.modules import state_in
 from checks.frameworks.jax.rules import rules_in
@@ -62,7 +63,8 @@ class JaxModel(TracedFunction, Model):
             call = call.with_role(Role.SETTING, range(len(call.arrays)))
         call = call.with_parameters((one.name, one.value) for one in bound.movable())
         on_a_device = next((x.value for x in call.leaves if isinstance(x.value, jax.Array)), jnp.zeros(()))
-        model = cls(fn, call, place_of(on_a_device).partition(" and ")[0], jax.enable_x64.value)
+        call = shards.with_shardings(call, [leaf.value for leaf in call.arrays])
+        model = cls(fn, call, first_place(place_of(on_a_device)), jax.enable_x64.value)
         model.bound = bound
         try:
             model.outputs(model.given_arrays())
@@ -87,7 +89,7 @@ class JaxModel(TracedFunction, Model):
     def _as_setting(self, x: Any) -> Any:
         """A NumPy array cannot be indexed by a traced one."""
         if self._wide and _is_floating_array(x):
-            return jnp.asarray(widen(np.asarray(x)))
+            return shards.sharded_like(jnp.asarray(widen(np.asarray(x))), x)
         return jnp.asarray(x) if isinstance(x, np.ndarray) and x.dtype.kind in "iub" else x
 
     def floats(self) -> tuple[list[str], list[str]]:
@@ -100,7 +102,8 @@ class JaxModel(TracedFunction, Model):
         return LeftOut(*self.bound.out_of_reach([leaf.value for leaf in self.call.leaves]))
 
     def flat(self, *arrays: Any) -> list[Any]:
-        numbers = [jnp.asarray(y) for y in self._result(arrays) if is_array(y) or isinstance(y, float)]
+        results = self._result(shards.as_given(self.call, arrays))
+        numbers = [shards.gathered(jnp.asarray(y)) for y in results if is_array(y) or isinstance(y, float)]
         return [y for y in numbers if jnp.issubdtype(y.dtype, jnp.number) or y.dtype == bool]
 
     def through_casts(self) -> Model:
@@ -121,6 +124,7 @@ class JaxModel(TracedFunction, Model):
                 return measure(self.flat, quantity, Operands(arrays, cotangents, tangents)).derivatives
 
         call = Call.of_arrays({leaf.name: Role.DATA for leaf in self.call.arrays})
+        call = call.but(mesh=shards.mesh_around(self.call))
         return self._variant(fn=derivatives, call=call, bound=JaxBound(derivatives, {}))
 
     def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
@@ -184,7 +188,7 @@ class ThroughCasts(JaxModel):
             with no_rule_for(quantity):
                 traced = self._source._trace(functools.partial(measure, self._source.flat, quantity), like)[0]
             self._compiled[quantity] = jax.jit(functools.partial(run_wide, FlatJaxpr(traced)))
-        with self._settings(operands.arrays), no_rule_for(quantity):
+        with self._settings(operands.arrays), in_mesh(None), no_rule_for(quantity):
             found: Any = self._compiled[quantity](operands.flat())
         return Evaluation(found[: len(outputs)], found[len(outputs) :])
 

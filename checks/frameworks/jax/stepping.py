@@ -8,7 +8,6 @@ import numpy as np
 from checks.core.case import Like
 from checks.core.formats import narrow
 from checks.frameworks.jax.record import JaxRecorder
-from checks.frameworks.jax.shards import without_shards
 from checks.frameworks.layers import Crossing
 from checks.frameworks.watching import Plan, Tagged
 from checks.program.program import Recording, Source
@@ -79,8 +78,3 @@ class SteppingRecorder(JaxRecorder[_Array]):
     def constant(self, value: Any, aval: Any) -> _Array:
         array = value if is_key(aval) else np.asarray(value, aval.dtype)
         return self._stepping.named(array, self._names.get(id(value), ""))
-
-    def apply(self, equation: Any, inputs: list[_Array]) -> Sequence[_Array]:
-        if equation.primitive == "shard_map" and (flat := without_shards(equation)):
-            return flat.run(inputs, self)
-        return super().apply(equation, inputs)

@@ -15,10 +15,11 @@ from checks.core.errors import UsageError, describe, is_out_of_memory
 from checks.core.formats import is_floating
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import ONE_AT_A_TIME, host_random_state_kept
-from checks.frameworks.jax.devices import jax_device, place_of
+from checks.frameworks.jax.devices import first_place, jax_device, place_of
 from checks.frameworks.jax.function import NEEDS_VALUES
 from checks.frameworks.jax.record import JaxOp, mark_backward
 from checks.frameworks.jax.rules import is_differentiated, rules_called_by, rules_in
+from checks.frameworks.jax.shards import unsummed_axes
 from checks.frameworks.jax.stepping import Stepping, SteppingRecorder
 from checks.frameworks.jax.tracing import Tracing, arrays_in, evaluate
 from checks.frameworks.jax.watched import WatchedJax
@@ -38,7 +39,7 @@ class JaxSubject(Watchable):
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._call, self.name = WatchedJax.of_call(fn, args, kwargs), name_of(fn)
         arrays = [leaf.value for leaf in self._call.leaves] or [jax.numpy.zeros(())]
-        self.device = place_of(arrays[0]).partition(" and ")[0]
+        self.device = first_place(place_of(arrays[0]))
         self._is_moved = False
 
     array_from = staticmethod(to_numpy)
@@ -94,6 +95,8 @@ class JaxSubject(Watchable):
             if plan.finds_rules:
                 self._find_rules(tracing)
             self._differentiate(tracing, plan)
+            if plan.compares_shards:
+                tracing.run.unsummed_axes = unsummed_axes(tracing.closed)
             if plan.compiled:
                 self._run_whole(tracing, plan)
             else:

@@ -15,9 +15,10 @@ from checks.core.formats import is_floating
 from checks.core.words import Quantity
 from checks.frameworks.function import ONE_AT_A_TIME
 from checks.frameworks.jax.derivatives import measure
-from checks.frameworks.jax.devices import plain_settings
+from checks.frameworks.jax.devices import in_mesh, plain_settings
 from checks.frameworks.jax.function import JaxFunction, needs_x64, no_rule_for
 from checks.frameworks.jax.record import JaxOp, JaxRecorder
+from checks.frameworks.jax.shards import mesh_around, on_no_mesh
 from checks.program.program import Recording
 from checks.program.step import Interpreter, Value
 from checks.program.survey import Survey, survey_of
@@ -67,7 +68,9 @@ class TracedFunction(JaxFunction):
         if next(_traces) % _TRACES_BETWEEN_CLEARINGS == 0:
             _forget_traces()
         with self.scope(), plain_settings(self._device, self._x64 or needs_x64(operands.arrays)):
-            return jax.make_jaxpr(function, return_shape=True)(operands.map(self._abstract))
+            with in_mesh(mesh_around(self.call)):
+                traced, results = jax.make_jaxpr(function, return_shape=True)(operands.map(self._abstract))
+        return traced, jax.tree.map(on_no_mesh, results)
 
     def _flat_jaxpr(self, quantity: Quantity, operands: Operands) -> tuple[FlatJaxpr, list[Any]]:
         """With the shapes and dtypes of its results."""
