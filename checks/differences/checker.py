@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from checks.differences.groups import FEW_ARRAYS, Groups
 from checks.differences.point import BESIDE_IN_FLOAT64, Point
 from checks.differences.search import NEGLIGIBLE, SMALL_SHARE, Search, Trial, along, only
 from checks.differences.slopes import ROUNDINGS, Slope, Vector, confirmed
+from checks.judge.causes import factor_of_a_mesh
 
 _RULES = {Quantity.GRAD: "reverse-mode rule", Quantity.JVP: "forward-mode rule"}
 # Differences that resolve less than this share of the gradient decide nothing.
@@ -36,15 +37,16 @@ class _IsKinked(Exception):
 class Checker:
     point: Point
     rtol: float
+    mesh: Mapping[str, int] = dataclasses.field(default_factory=dict)  # the sizes of the function's mesh axes
     is_kinked: bool = False
     _residue: float = 0.0  # the rounding that cancelling terms leave in the rule
 
     def next_order(self) -> "Checker":
         """There is no higher derivative at a kink, so it is taken beside one."""
-        return Checker((self.point.beside() if self.is_kinked else self.point).next_order(), self.rtol)
+        return Checker((self.point.beside() if self.is_kinked else self.point).next_order(), self.rtol, self.mesh)
 
     def _beside(self) -> "Checker":
-        return Checker(self.point.beside(), self.rtol)
+        return Checker(self.point.beside(), self.rtol, self.mesh)
 
     def check(self) -> Iterator[tuple[Quantity, Observation]]:
         """What was found of reverse mode, and then of forward mode."""
@@ -225,4 +227,6 @@ class Checker:
         seen = self._failure(Kind.INACCURATE, f"The {ours} disagrees with the {theirs}.{extent}", first, numbers)
         if not estimate or np.isnan(found.claimed / estimate):
             return seen
-        return seen.but(cause=f"the rule gives {found.claimed / estimate + 0.0:.6g} times the slope here.")
+        times = found.claimed / estimate + 0.0
+        cause = factor_of_a_mesh("gradient", times, self.mesh) or f"the rule gives {times:.6g} times the slope here."
+        return seen.but(cause=cause)

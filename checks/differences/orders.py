@@ -64,7 +64,8 @@ class Maps:
     def checker(self, arrays: Arrays, seed: int) -> Checker:
         rtol = _RTOL_IN_FLOAT64 if self.native.format == FLOAT64 else _RTOL_IF_NARROW
         rtol = max(rtol, self.format_of_constants.eps)
-        return Checker(self._point(self.wide, arrays, np.random.default_rng(seed)), rtol)
+        mesh = self.model.mesh_sizes(self.native.like)
+        return Checker(self._point(self.wide, arrays, np.random.default_rng(seed)), rtol, mesh)
 
     def check(self, arrays: Arrays, order: int, seed: int) -> Iterator[Checked]:
         first = checker = self.checker(arrays, seed)
