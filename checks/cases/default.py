@@ -85,6 +85,7 @@ class DefaultPlan:
         for entry in calls:
             if not (self._is_slow and entry in frozen[_MOST_OF_A_KIND:]):
                 yield dataclasses.replace(entry, is_minor=entry in frozen)
+        yield from plan.by_law()
         yield from edges
         if not scope.pinned and scope.effort is not Effort.QUICK:
             yield from self._at(self._new(self._shapes.empty(), seen))

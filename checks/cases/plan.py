@@ -19,7 +19,7 @@ from checks.core.domains import Domain
 from checks.core.formats import is_floating_dtype
 from checks.core.layouts import AnyLayout, Layout, Order
 from checks.core.spec import Cost, Shapes, Sizes
-from checks.core.words import Effort
+from checks.core.words import Effort, Law
 
 # Wrong padding, accumulators and block loops show only when an awkward size meets awkward values.
 _AT_SIZE = {
@@ -54,6 +54,7 @@ class Scope:
     example_layouts: tuple[AnyLayout, ...] = ()
     loops_in_python: bool = False  # if the reference loops at all
     tries_a_giant: bool = False  # at the end of a default run, if there is room then
+    laws: tuple[str, ...] = ()  # the families of this kind that there are for the subject
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +141,8 @@ class CasePlan:
             yield from self._at_sizes(self._variations(_possible_sizes(only, skip)))
         if not scope.only_small:
             yield from self.by_call()
+        yield from self.by_law()
+        if not scope.only_small:
             for number, base in enumerate(self.bases):
                 yield from self.numbered(self.by_offset(base), number)
         if not scope.pinned and ("giant" in only or scope.effort is Effort.THOROUGH):
@@ -303,6 +306,13 @@ class CasePlan:
             )
         elif self.scope.on_a_gpu and not self.scope.pinned:
             yield Entry("repeated.wide", PLAIN, self.sizer().within_budget(wide(self.spec)))
+
+    def by_law(self) -> Iterator[Entry]:
+        """A kernel that skips "frozen" does not claim to know which gradients are wanted."""
+        if self.scope.laws:
+            shapes = self.bases[0] if self.scope.pinned else self.sizer().within_budget(self.bases[0])
+            names = (f"frozen+{law}" if law == Law.WANTED else law for law in self.scope.laws)
+            yield from (Entry(name, PLAIN, shapes, is_minor=True) for name in names)
 
 
 def _possible_sizes(only: Sequence[str], skip: Sequence[str]) -> set[str]:

@@ -11,7 +11,7 @@ import numpy as np
 import refops
 from checks.core.errors import UsageError, unknown
 from checks.core.formats import is_floating
-from checks.core.words import QUANTITIES_OF_ORDER, Effort
+from checks.core.words import QUANTITIES_OF_ORDER, Effort, Law
 from refops.toolkit import is_array
 
 ALL_CONFIGS = "all"
@@ -37,6 +37,16 @@ def parse_effort(given: Any) -> Effort:
     if str(given).strip().lower() not in list(Effort):
         raise unknown("effort", given, Effort)
     return Effort(str(given).strip().lower())
+
+
+def parse_laws(given: Any) -> list[Law]:
+    """True is all of them, and False or an empty list none."""
+    if isinstance(given, bool) or (isinstance(given, list | tuple | set) and not given):
+        return list(Law) if given else []
+    names = [str(name).strip().lower() for name in several(given, "laws")]
+    for name in set(names) - set(Law):
+        raise unknown("law", name, Law)
+    return [law for law in Law if law in names]
 
 
 def parse_configs(given: Any) -> str | dict[str, str] | None:

@@ -132,3 +132,8 @@ class Law(Word):
     def subject(self) -> str:
         """It is "the law of" this."""
         return "wanted gradients" if self is Law.WANTED else self.value
+
+    @property
+    def is_broken(self) -> str:
+        """The sentence with which a finding begins."""
+        return f"The law of {self.subject} is broken."

@@ -9,8 +9,8 @@ import numpy as np
 from checks.core.errors import Unsupported, first_line
 from checks.core.formats import FLOAT32, FLOAT64
 from checks.core.result import Observation
-from checks.core.words import Kind, Quantity, Verdict
-from checks.differences import at_a_kink
+from checks.core.words import Kind, Law, Quantity, Verdict
+from checks.differences import at_a_kink, solvers
 from checks.differences.groups import FEW_ARRAYS, Groups
 from checks.differences.point import BESIDE_IN_FLOAT64, Point
 from checks.differences.search import NEGLIGIBLE, SMALL_SHARE, Search, Trial, along, only
@@ -38,15 +38,20 @@ class Checker:
     point: Point
     rtol: float
     mesh: Mapping[str, int] = dataclasses.field(default_factory=dict)  # the sizes of the function's mesh axes
+    stated_error: float = 0.0  # that the function's values are meant to have
+    may_be_a_solver: bool = False  # it has a loop that runs until its values say that it is done
     is_kinked: bool = False
     _residue: float = 0.0  # the rounding that cancelling terms leave in the rule
 
     def next_order(self) -> "Checker":
         """There is no higher derivative at a kink, so it is taken beside one."""
-        return Checker((self.point.beside() if self.is_kinked else self.point).next_order(), self.rtol, self.mesh)
+        return self.at((self.point.beside() if self.is_kinked else self.point).next_order())
+
+    def at(self, point: Point) -> "Checker":
+        return dataclasses.replace(self, point=point, is_kinked=False)
 
     def _beside(self) -> "Checker":
-        return Checker(self.point.beside(), self.rtol, self.mesh)
+        return self.at(self.point.beside())
 
     def check(self) -> Iterator[tuple[Quantity, Observation]]:
         """What was found of reverse mode, and then of forward mode."""
@@ -54,14 +59,14 @@ class Checker:
             claimed = self.point.gradient(self.point.x)
         except Unsupported as error:
             yield Quantity.GRAD, Observation.unsupported(first_line(error))
-            yield Quantity.JVP, self._forward_mode(None)
+            yield Quantity.JVP, self.forward_mode(None)
             return
         seen = self.reverse_mode(claimed)
         yield Quantity.GRAD, seen
         if seen.verdict is Verdict.FAIL:
             return
         if np.isfinite(claimed).all():
-            yield Quantity.JVP, self._forward_mode(claimed)
+            yield Quantity.JVP, self.forward_mode(claimed)
         else:
             yield Quantity.JVP, Observation.unsupported("The gradient is not finite, so the modes cannot be compared.")
 
@@ -136,10 +141,32 @@ class Checker:
                 found = None if is_negligible else search.culprit(whole, self.rtol)
                 if found is None or self._is_rounding(found, search.line, [mode]):
                     continue
-                if careful or second_opinion.compare(found.span).exceeds(self.rtol):
-                    return self._wrong(found, search.line, _RULES[mode], "finite differences")
-                return self._against_differences(gradient, may_move, careful=True)
+                if not careful and not second_opinion.compare(found.span).exceeds(self.rtol):
+                    return self._against_differences(gradient, may_move, careful=True)
+                if fault := self._unless_a_tolerance(found, whole, search.line, mode):
+                    return fault
         return self._as_far_as_resolved(wholes, max(SMALL_SHARE * largest, _FLAT * length, FLOAT64.tiny))
+
+    def _unless_a_tolerance(self, found: Trial, whole: Trial, line: Vector, mode: Quantity) -> Observation | None:
+        """The fault. None if the stated error of the values explains it, and any gap of the `whole` array too."""
+
+        def long_step(trial: Trial) -> solvers.LongStep | None:
+            own = only(line, trial.span)
+            return solvers.long_step(self.point, trial, own, functools.partial(self._claimed, mode, own))
+
+        seen = self._wrong(found, line, _RULES[mode], "finite differences")
+        if self.stated_error:
+            steps = map(long_step, [found, whole] if whole.exceeds(self.rtol) else [found])
+            return None if all(step and step.is_explained_by(self.stated_error) for step in steps) else seen
+        step = long_step(found) if self.may_be_a_solver else None
+        return seen.but(cause=step.advice, symptom=solvers.TOLERANCE) if step and step.has_shrunk else seen
+
+    def _claimed(self, mode: Quantity, line: Vector, x: Vector) -> float:
+        """The slope along a line by the rule, at any point."""
+        if mode is Quantity.JVP:  # a rule is linear in its tangent, and its rounding is not
+            length = self.point.rng.uniform(0.5, 1.5)
+            return self.point.forward(length * line, x)[0] / length
+        return np.nan_to_num(self.point.gradient(x))[line != 0] @ line[line != 0]
 
     def _proven(self, compare: Callable[[range], Trial]) -> list[range]:
         smooth = [whole for whole in map(compare, filter(None, self.point.spans)) if whole.is_smooth(self.rtol)]
@@ -167,7 +194,7 @@ class Checker:
             return Observation(Verdict.NOTE, Kind.LOOSE, message)
         return Observation(Verdict.PASS)
 
-    def _forward_mode(self, reverse: Vector | None) -> Observation:
+    def forward_mode(self, reverse: Vector | None) -> Observation:
         """Against reverse mode if there is one, else against differences."""
         try:
             pushed = self.point.forward(self.point.random_line())[0]
@@ -180,7 +207,7 @@ class Checker:
         beside = self._beside()  # at a kink the two modes may each pick their own subgradient
         if reverse is None:
             return beside._against_differences(None, may_move=False)
-        return beside._forward_mode(np.nan_to_num(beside.point.gradient(beside.point.x)))
+        return beside.forward_mode(np.nan_to_num(beside.point.gradient(beside.point.x)))
 
     def _against_reverse_mode(self, reverse: Vector) -> Observation:
         point = self.point
@@ -195,9 +222,11 @@ class Checker:
         search = Search(point.forward, lambda line: Slope(float(reverse @ line), noise), line)
         groups = self._groups(search, reverse)
         for span in groups.doubtful() if groups else filter(None, point.spans):
-            found = search.culprit(search.compare(span), max(self.rtol, rounding))
+            rtol = max(self.rtol, rounding, solvers.BEYOND_THE_TOLERANCE * self.stated_error)
+            found = search.culprit(search.compare(span), rtol)
             if found and not self._is_rounding(found, line, list(_RULES)):
-                return self._wrong(found, line, _RULES[Quantity.JVP], _RULES[Quantity.GRAD])
+                seen = self._wrong(found, line, _RULES[Quantity.JVP], _RULES[Quantity.GRAD])
+                return seen.but(message=f"{Law.MODES.is_broken} {seen.message}")
         return Observation(Verdict.PASS, elements=len(reverse))
 
     def _is_rounding(self, found: Trial, line: Vector, modes: Sequence[Quantity]) -> bool:
@@ -205,13 +234,7 @@ class Checker:
         point, line = self.point, only(line, found.span)
         twins = point.x * (1 + _TWIN_DISTANCE * FLOAT64.eps * point.rng.uniform(-1, 1, (_TWINS, len(line))))
 
-        def claimed(mode: Quantity, x: Vector) -> float:
-            if mode is Quantity.JVP:  # a rule is linear in its tangent, and its rounding is not
-                length = point.rng.uniform(0.5, 1.5)
-                return point.forward(length * line, x)[0] / length
-            return np.nan_to_num(point.gradient(x))[line != 0] @ line[line != 0]
-
-        return any(found.gap < _SCATTER * np.ptp([claimed(mode, x) for x in twins]) for mode in modes)
+        return any(found.gap < _SCATTER * np.ptp([self._claimed(mode, line, x) for x in twins]) for mode in modes)
 
     def _failure(self, kind: Kind, message: str, index: int, evidence: str) -> Observation:
         name, element = self.point.element(index)

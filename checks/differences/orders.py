@@ -15,10 +15,12 @@ from checks.differences import as_run
 from checks.differences.blocks import Blocks
 from checks.differences.checker import Checker
 from checks.differences.own_dtype import OwnDtype, allowed_departure, passes
-from checks.differences.point import Point, element_of
+from checks.differences.point import Point, element_of, off_its_bounds
 from checks.differences.real_map import Arrays, RealMap, in_parts, to_real
+from checks.differences.solvers import BEYOND_THE_TOLERANCE
 from checks.differences.widest import widest
 from checks.frameworks.model import Model
+from checks.program.step import Tag
 
 # A rule that is meant for float32 may carry constants and approximations that are good to float32 only.
 _RTOL_IN_FLOAT64, _RTOL_IF_NARROW = 1e-7, 2e-5
@@ -35,8 +37,10 @@ class Checked(NamedTuple):
 class Maps:
     """A model as the user runs it, and as it runs in float64, as far as it does."""
 
-    def __init__(self, model: Model, has_conventions: bool = False, is_one_rule: bool = False) -> None:
-        self.model, own = model, model.given_arrays()
+    def __init__(
+        self, model: Model, has_conventions: bool = False, is_one_rule: bool = False, declared: Format | None = None
+    ) -> None:
+        self.model, self.declared, own = model, declared, model.given_arrays()
         self.given = list(map(in_parts, own))
         self.native = RealMap(model, self.given, [Like(x.shape, x.dtype) for x in own])
         self.names = [(leaf.name, np.iscomplexobj(x)) for leaf, x in zip(model.call.arrays, own, strict=True)]
@@ -47,17 +51,24 @@ class Maps:
     @property
     def own_format(self) -> Format:
         """The coarsest that the function may round to, as the user runs it."""
-        return self.native.no_finer_than(as_run.products_format(self.native)).format
+        return self.native.no_finer_than(as_run.products_format(self.native)).no_finer_than(self.declared).format
 
     @property
     def format_of_constants(self) -> Format:
         """Steps that were traced in a narrow dtype and run in float64 still have the constants of that dtype."""
         return (self.wide.survey.computed if self.wide.format == FLOAT64 else None) or FLOAT64
 
+    @property
+    def _stated_error(self) -> float:
+        return self.declared.stated_error if self.declared else 0.0
+
     def _point(self, map: RealMap, arrays: Arrays, rng: np.random.Generator) -> Point:
         map = map.with_true_slopes() if self._has_conventions else map
         if not self.is_large:
-            return Point(map, [to_real(x) for x in arrays], self.names, rng)
+            pairs = zip(arrays, self.model.call.arrays, strict=True)
+            return Point(
+                map, [off_its_bounds(to_real(x), leaf.domain, map.format) for x, leaf in pairs], self.names, rng
+            )
         blocks = Blocks(map, arrays, rng)
         return Point(blocks, blocks.centre, self.names, rng)
 
@@ -65,7 +76,9 @@ class Maps:
         rtol = _RTOL_IN_FLOAT64 if self.native.format == FLOAT64 else _RTOL_IF_NARROW
         rtol = max(rtol, self.format_of_constants.eps)
         mesh = self.model.mesh_sizes(self.native.like)
-        return Checker(self._point(self.wide, arrays, np.random.default_rng(seed)), rtol, mesh)
+        may_be_a_solver = Tag.BRANCHES in self.native.survey.tags or self.native.survey.reads_values
+        point = self._point(self.wide, arrays, np.random.default_rng(seed))
+        return Checker(point, max(rtol, self._stated_error), mesh, self._stated_error, may_be_a_solver)
 
     def check(self, arrays: Arrays, order: int, seed: int) -> Iterator[Checked]:
         first = checker = self.checker(arrays, seed)
@@ -126,11 +139,13 @@ class Maps:
 
     def _departure(self, own: OwnDtype, native: RealMap, checker: Checker) -> Observation | None:
         """Where float64 cannot vouch for the function in its own dtype, differences are taken there too."""
-        found = own.departure(checker.point.rng, self._is_one_rule, self.is_large)
+        found = own.departure(
+            checker.point.rng, self._is_one_rule, self.is_large, BEYOND_THE_TOLERANCE * self._stated_error
+        )
         if found is None or found.verdict is Verdict.FAIL or self.is_large:
             return found
         point = dataclasses.replace(checker.point, map=native.with_true_slopes() if self._has_conventions else native)
-        there = Checker(point, max(checker.rtol, allowed_departure(native.format)))
+        there = dataclasses.replace(checker.at(point), rtol=max(checker.rtol, allowed_departure(native.format)))
         seen = there.reverse_mode(point.gradient(point.x))
         if seen.kind is Kind.INACCURATE:
             return seen.but(message=f"In the arguments' own dtype, as it is run: {seen.message}")

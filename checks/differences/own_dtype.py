@@ -132,9 +132,15 @@ class OwnDtype:
                 return i, at, f"gradient {own.flat[at]}   in float64 {truth.flat[at]:.7g}"
         return None
 
-    def departure(self, rng: np.random.Generator, is_one_rule: bool, is_large: bool) -> Observation | None:
-        """A failure, or a note if a lasting gap could not be shown to be one. It can be asked once."""
-        gaps, format = self._lasting_gaps(rng), self._native.format
+    def departure(
+        self, rng: np.random.Generator, is_one_rule: bool, is_large: bool, meant: float
+    ) -> Observation | None:
+        """A failure, or a note if a lasting gap could not be shown to be one. It can be asked once.
+
+        A gap up to the share `meant` of a gradient's norm is one that the function has on purpose.
+        """
+        gaps = {i: gap for i, gap in self._lasting_gaps(rng).items() if gap.lasting > meant}
+        format = self._native.format
         if not gaps:
             return None
         by_effect = sorted(gaps, key=lambda i: -gaps[i].lasting * gaps[i].size * usual_size(self._arrays[i]))

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from checks.cases.numbers import direction
-from checks.core.formats import FLOAT64, Format
+from checks.core.domains import Domain
+from checks.core.formats import FLOAT32, FLOAT64, Format
 from checks.differences.blocks import Blocks, usual_size
 from checks.differences.real_map import Arrays, RealMap
 from checks.differences.search import along, only
@@ -31,6 +32,21 @@ def _even_weights(outputs: Arrays) -> Vector:
     """Each output counts alike, or a million logits would drown the loss beside them."""
     fewest = min((y.size for y in outputs if y.size), default=1)
     return joined([np.full(y.size, np.sqrt(fewest / y.size)) for y in outputs if y.size])
+
+
+def _distance_beside(format: Format) -> float:
+    return BESIDE_IN_FLOAT64 if format == FLOAT64 else _BESIDE_IF_NARROW
+
+
+def off_its_bounds(x: np.ndarray, domain: Domain, format: Format) -> np.ndarray:
+    """Differences need room on both sides, so an element on a bound is moved in, further than `beside` moves one."""
+    low, high = domain.low, domain.high
+    if not domain.declared or (low, high) == (-np.inf, np.inf):
+        return x
+    room = min(2 * _distance_beside(format) * usual_size(x), (high - low) / 2)
+    return np.where(
+        x <= low + FLOAT32.eps * abs(low), low + room, np.where(x >= high - FLOAT32.eps * abs(high), high - room, x)
+    )
 
 
 def element_of(name: str, is_complex: bool, x: np.ndarray, index: int) -> str:
@@ -113,7 +129,7 @@ class Point:
 
     def beside(self) -> "Point":
         """A point just beside this one, inwards, where no kink is hit."""
-        distance = BESIDE_IN_FLOAT64 if self.format == FLOAT64 else _BESIDE_IF_NARROW
+        distance = _distance_beside(self.format)
         inwards = np.where(self.x == 0, self.scale, -np.sign(self.x) * np.minimum(self.scale, np.abs(self.x)))
         moved = self.x + inwards * distance * self.rng.uniform(0.25, 1, len(self.x))
         return dataclasses.replace(self, arrays=split(moved, self.arrays))
@@ -124,7 +140,9 @@ class Point:
 
     def next_order_forwards(self) -> "Point":
         """The same point of the derivative along a random line, in forward mode."""
-        return self._of_a_derivative(self.map.pushed(split(direction(self.rng, len(self.x), np.dtype(float)), self.arrays)))
+        return self._of_a_derivative(
+            self.map.pushed(split(direction(self.rng, len(self.x), np.dtype(float)), self.arrays))
+        )
 
     def _of_a_derivative(self, map: RealMap | Blocks) -> "Point":
         rounding = ROUNDINGS * FLOAT64.eps * float(np.linalg.norm(np.nan_to_num(self.cotangent * self.centre)))

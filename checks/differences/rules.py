@@ -55,6 +55,14 @@ def error_in(rule: Rule, function: Any, quantity: Quantity) -> Exception | None:
     return None
 
 
+def has_a_right_forward_mode(rule: Rule, seed: int) -> bool:
+    with contextlib.suppress(Exception), as_a_model(rule, rule.function) as model:
+        maps = Maps(model, is_one_rule=True)
+        seen = maps.checker(maps.given, seed).forward_mode(None)
+        return seen.verdict is Verdict.PASS or seen.kind is Kind.LOOSE
+    return False
+
+
 def check(rule: Rule, order: int = 1, seed: int = 0) -> list[Checked]:
     """Raises whatever the rule raises, if it cannot be called by itself."""
     with as_a_model(rule, rule.function) as model:

@@ -17,6 +17,7 @@ from checks.differences.search import Trial
 from checks.differences.slopes import Vector
 
 BEYOND_THE_TOLERANCE = 16  # a solver bounds its last step, and may be so many steps away from its answer
+TOLERANCE = "tolerance"  # the symptom of a gap that has shrunk
 _LONG_STEPS = (1 / 8, 1 / 4, 1 / 2)  # to either side, as shares of the arguments' size
 _NODES = 8  # of the quadrature that adds the rule's slopes up along a step
 _SHRUNK = 1 / 2  # of the gap over short steps
@@ -41,9 +42,9 @@ class LongStep(NamedTuple):
     @property
     def advice(self) -> str:
         return (
-            f"a solver's tolerance. The gap shrinks from {self.short_gap:.2g} of the slope to {self.long_gap:.2g} over a "
-            f"long step, as an error of {self.value_error:.1g} in the values would explain. If the function is only that "
-            "accurate on purpose, pass its tolerance as `precision=`."
+            f"a solver's tolerance. The gap shrinks from {self.short_gap:.2g} of the slope to {self.long_gap:.2g} "
+            f"over a long step, as an error of {self.value_error:.1g} in the values would explain. If the function is "
+            "only that accurate on purpose, pass its tolerance as `precision=`."
         )
 
 
@@ -58,7 +59,7 @@ def _over(point: Point, line: Vector, step: float, slope_at: Callable[[Vector], 
 
 
 def long_step(point: Point, found: Trial, line: Vector, slope_at: Callable[[Vector], float]) -> LongStep | None:
-    """`slope_at` gives the rule's slope along the line at any point. None if the function is defined on no long step."""
+    """`slope_at` gives the rule's slope along the line at any point. None if no long step stays in the domain."""
     short_gap = found.gap / max(abs(found.claimed), abs(found.estimate.value))
     for step in reversed(_LONG_STEPS):
         with contextlib.suppress(Exception):  # a solver raises where it does not converge

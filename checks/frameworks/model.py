@@ -30,6 +30,9 @@ class Rule:
     args: Sequence[Any]
     wanted: Sequence[int]  # the arguments that need a gradient
 
+    def __str__(self) -> str:
+        return self.name + (" at {}:{}".format(*self.written) if self.written[0] else "")
+
 
 Unseen = dict[tuple[str, Frame], str]  # rules that cannot be called by themselves, by name and place, with the reason
 
@@ -46,6 +49,7 @@ class LeftOut:
 
 class Model(Function):
     framework: ClassVar[str]  # as a user names it
+    transposes: ClassVar[bool] = False  # whether its gradients can be made of forward-mode rules
 
     @classmethod
     @abc.abstractmethod
@@ -62,7 +66,9 @@ class Model(Function):
 
     def with_domains(self, domains: Mapping[int, Domain]) -> Self:
         """For the arrays with these identities. However they are moved, the function gets them inside their domains."""
-        leaves = [dataclasses.replace(leaf, domain=domains.get(id(leaf.value), leaf.domain)) for leaf in self.call.leaves]
+        leaves = [
+            dataclasses.replace(leaf, domain=domains.get(id(leaf.value), leaf.domain)) for leaf in self.call.leaves
+        ]
         return self._variant(call=self.call.but(leaves=tuple(leaves)))
 
     def _in_their_domains(self, arrays: Sequence[Any]) -> list[Any]:
@@ -86,7 +92,7 @@ class Model(Function):
         return True
 
     def floats(self) -> tuple[list[str], list[str]]:
-        """The names of the Python floats by which its framework could differentiate it: positional ones, and keywords."""
+        """The names of its positional Python floats, and of its keywords, if its framework can differentiate such."""
         return [], []
 
     def of_floats(self, names: Collection[str]) -> Self:

@@ -50,9 +50,13 @@ def adapter(framework: str) -> type[Function]:
     return getattr(part_of(framework, "function"), FRAMEWORKS[framework][1])
 
 
+def has_transforms(adapter: type[Function]) -> bool:
+    return adapter.library in _TRANSFORMS
+
+
 def transforms_of(function: Function) -> Transforms | None:
     """None for a framework that has no transformations."""
-    if function.library not in _TRANSFORMS:
+    if not has_transforms(type(function)):
         return None
     framework, name = _TRANSFORMS[function.library]
     return getattr(part_of(framework, "transforms"), name)(function)

@@ -65,6 +65,10 @@ class Transforms(abc.ABC):
         """The parts that its value and its gradient call on."""
 
     @abc.abstractmethod
+    def cuts(self, case: Case) -> list[tuple[str, Frame]]:
+        """Where the user's own code cuts a gradient off, each with the name of the call that does it."""
+
+    @abc.abstractmethod
     def derive(self, flat: Flat, quantity: Quantity, operands: Operands, chosen: Sequence[int]) -> Evaluation:
         """GRAD is for the `chosen` arrays, and JVP for those that have a tangent. A missing derivative is zeros."""
 

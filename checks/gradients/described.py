@@ -1,5 +1,6 @@
 """Reads `checks.arg` among the arguments of `assert_gradients`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from checks.frameworks.model import Model
 
 
 def plain(arguments: Any) -> tuple[Any, dict[int, Domain]]:
-    """The arguments with their examples in place of the descriptions, and the domain of each example by its identity."""
+    """The arguments with their examples in place of the descriptions, and the domain of each by its identity."""
     leaves = jax.tree.leaves(arguments)
     if any(isinstance(x, OneOf) for x in leaves):
         raise UsageError("`one_of` is for `verify`. Call assert_gradients once with each of the values.")
@@ -22,8 +23,9 @@ def plain(arguments: Any) -> tuple[Any, dict[int, Domain]]:
     return arguments, {id(x.example): x.domain for x in described if x.domain}
 
 
-def require_inside(model: Model) -> None:
-    """The function gets its arrays inside their domains, so one that lies outside would be checked at another point."""
+def inside(model: Model, domains: Mapping[int, Domain]) -> Model:
+    """It gets its arrays inside these domains. One that lies outside is refused: that would be another point."""
+    model = model.with_domains(domains) if domains else model
     for leaf in model.call.arrays:
         domain = leaf.domain
         if not domain.declared:
@@ -31,6 +33,9 @@ def require_inside(model: Model) -> None:
         (x,) = model.without(set(model.call.names) - {leaf.name}).given_arrays()
         low, high = (x.dtype.type(bound) for bound in (domain.low, domain.high))
         is_outside = x.dtype.kind != "c" and ((x < low) | (x > high)).any()
-        can_tell = domain.structure and x.any() and min(x.shape[-2:] if domain.structure.is_of_a_matrix else x.shape[-1:]) > 1
+        can_tell = (
+            domain.structure and x.any() and min(x.shape[-2:] if domain.structure.is_of_a_matrix else x.shape[-1:]) > 1
+        )
         if is_outside or (domain.structure and can_tell and not has_structure(x, domain.structure)):
             raise UsageError(f"{leaf.name} is declared with {domain.keywords()}, but is not so. Pass an array that is.")
+    return model

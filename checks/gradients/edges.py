@@ -29,7 +29,9 @@ def _with(maps: Maps, changed: dict[int, np.ndarray]) -> Arrays:
     for i, x in changed.items():
         domain, is_complex = maps.model.call.arrays[i].domain, maps.names[i][1]
         if not domain.fixed:
-            arrays[i] = narrow(x if is_complex else imposed(np.asarray(x, float), domain, arrays[i].dtype), arrays[i].dtype)
+            arrays[i] = narrow(
+                x if is_complex else imposed(np.asarray(x, float), domain, arrays[i].dtype), arrays[i].dtype
+            )
     return arrays
 
 

@@ -4,11 +4,12 @@ import fnmatch
 from collections.abc import Iterable, Sequence
 
 from checks.core.errors import UsageError, unknown
-from checks.core.formats import Format
 from checks.core.result import Observation
-from checks.core.words import Kind, Verdict
+from checks.core.words import Kind, Law, Verdict
+from checks.differences.orders import Maps
 from checks.differences.own_dtype import is_half
 from checks.frameworks.model import LeftOut
+from checks.judge.statistics import percent
 
 _MOST_LISTED = 6  # names in a sentence
 
@@ -28,29 +29,36 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(_dotted(name), f"*{_dotted(pattern)}*")
 
 
-def skipped(skip: str | Iterable[str], names: Sequence[str], not_checked: Sequence[str]) -> list[str]:
-    """Those of the `names` that `skip` matches. It may also name what is `not_checked` anyway."""
+def skipped(
+    skip: str | Iterable[str], names: Sequence[str], not_checked: Sequence[str], floats: Sequence[str]
+) -> list[str]:
+    """Those of the arrays' `names`, and of the `floats`, that `skip` matches. It may name what is `not_checked` too."""
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise UsageError(f'`skip` takes names or patterns, such as "*.bias", not {type(pattern).__name__}.')
-        if not any(_matches(name, pattern) for name in (*names, *not_checked)):
+        if not any(_matches(name, pattern) for name in (*names, *floats, *not_checked)):
             raise unknown("name in `skip`:", pattern, names, f"It matches none of {_listed(names)}")
     found = [name for name in names if any(_matches(name, pattern) for pattern in patterns)]
     if len(found) == len(names):
         raise UsageError(f"`skip` leaves out every array ({_listed(names)}), so nothing would be checked.")
-    return found
+    return [*found, *(name for name in floats if any(_matches(name, pattern) for pattern in patterns))]
 
 
 def _note(kind: Kind, message: str) -> Observation:
     return Observation(Verdict.NOTE, kind, message, symptom=message)
 
 
-def observations(skipped: Sequence[str], left_out: LeftOut, constants: Format) -> list[Observation]:
+def observations(skipped: Sequence[str], left_out: LeftOut, maps: Maps, laws: Sequence[Law]) -> list[Observation]:
     """A remark for what the user has chosen, and a note for what they may not expect."""
-    found = []
+    found, constants = [], maps.format_of_constants
     if skipped:
         found.append(Observation.remark(f"Left out by `skip`: {_listed(skipped)}."))
+    if omitted := [law.subject for law in Law if law not in laws]:
+        found.append(Observation.remark(f"Left out by `laws`: {', '.join(omitted)}."))
+    if maps.declared and maps.declared.stated_error:
+        error = percent(maps.declared.stated_error)
+        found.append(Observation.remark(f"Held only to the relative error that `precision` states: {error}."))
     if left_out.fixed:
         found.append(Observation.remark(f"Taken as constants, and so not checked: {_listed(left_out.fixed)}."))
     if left_out.results:

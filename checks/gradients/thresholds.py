@@ -81,7 +81,9 @@ def _roots(margin: Callable[[float], float], grid: Sequence[float]) -> Iterator[
     for before, at, after in zip(grid, grid[1:], grid[2:], strict=False):
         sign = math.copysign(1, margin(at))
         if 0 < sign * margin(at) < (1 - _ALIKE) * min(sign * margin(before), sign * margin(after)):
-            points.append(optimize.fminbound(lambda x, sign=sign: sign * margin(x), before, after, xtol=_DIGITS * abs(at)))
+            points.append(
+                optimize.fminbound(lambda x, sign=sign: sign * margin(x), before, after, xtol=_DIGITS * abs(at))
+            )
     for low, high in itertools.pairwise(sorted(points)):
         if margin(low) * margin(high) < 0:
             with contextlib.suppress(ValueError, RuntimeError):  # it is not defined all the way

@@ -14,7 +14,7 @@ from checks.frameworks.function import Outcome
 from checks.judge import agreement, assertions
 from checks.judge.accuracy import is_far_off
 from checks.judge.backends import in_the_kernels_memory
-from checks.kernels import giant, several
+from checks.kernels import giant, laws, several
 from checks.kernels.attempt import Attempt
 from checks.kernels.domain import require_inside, require_no_stand_in
 from checks.kernels.explain import Explainer
@@ -50,6 +50,7 @@ class Checker:
         self.job, self.suite, self._announce = job, job.suite, announce
         self.subjects: dict[str, Subject] = {}
         self.owed: Owed | None = None
+        self._laws: dict[str, laws.KernelLaws] = {}
         self._gaps: set[Seen] = set()  # each is reported once
         self._invited: str | None = None  # the device that was not asked for
         self._explainer = Explainer()
@@ -105,7 +106,7 @@ class Checker:
             quantity, device, observation = seen
             if device == self._invited:
                 observation = observation.beside_a_gpu()
-            if self.owed:
+            if self.owed and not case.families & laws.FAMILIES:  # they judge nothing that is due
                 self.owed.note_observation(quantity, device, observation)
             if observation.verdict not in (Verdict.PASS, Verdict.UNSUPPORTED):
                 observation = observation.but(reach=reach)
@@ -144,7 +145,11 @@ class Checker:
         So it takes part only in the small cases of one call that vary the values.
         """
         job = self.job
-        if case.families & several.FAMILIES:
+        if case.families & laws.FAMILIES:
+            for device in job.devices:
+                tried = self._laws.setdefault(device, laws.KernelLaws(self.subjects[device]))
+                yield from ((quantity, device, seen) for quantity, seen in tried.observe(case))
+        elif case.families & several.FAMILIES:
             for device in job.devices:
                 yield from ((quantity, device, seen) for quantity, seen in several.observe(self.subjects[device], case))
         elif case.name == LAST_ROWS and not has_rows_to_judge(job, case.arrays):

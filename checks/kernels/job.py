@@ -14,14 +14,14 @@ from checks.cases.plan import Entry, Scope
 from checks.cases.shapes import pinned_candidates
 from checks.cases.suite import Suite
 from checks.core.call import COTANGENT, Call, Leaf, Role, name_of, the_reference
-from checks.core.case import NOISE, PLAIN, Like
-from checks.core.devices import split
+from checks.core.case import LAWS, NOISE, PLAIN, RULES, Like, families_of
+from checks.core.devices import is_gpu, split
 from checks.core.errors import OutsideDomain, Unsupported, UsageError
 from checks.core.formats import Format, is_floating, is_floating_dtype, only_stores
 from checks.core.result import Topic
 from checks.core.shelf import NOWHERE
 from checks.core.spec import Shapes, Spec
-from checks.core.words import QUANTITIES_OF_ORDER, Effort
+from checks.core.words import QUANTITIES_OF_ORDER, Effort, Law
 from checks.frameworks import registry
 from checks.frameworks.function import Function
 from checks.frameworks.jax.backend import require_room_for
@@ -223,6 +223,7 @@ class Job:
         scope = Scope((), self.effort, on_a_gpu, self.adapter.strided, self.brief, only_small)
         tries_a_giant = on_a_gpu and self.kernel is not None
         scope = dataclasses.replace(scope, loops_in_python=not self.truth.is_traced, tries_a_giant=tries_a_giant)
+        scope = dataclasses.replace(scope, laws=self._laws())
         if self.binding and self.adapter.strided:
             scope = dataclasses.replace(scope, example_layouts=self.binding.layouts)
         suite = Suite(maker, self.truth.outputs, self.truth.cost, scope, self.seed)
@@ -239,6 +240,17 @@ class Job:
             for device in self.devices:
                 require_room_for(arrays, outputs, device)
         return dataclasses.replace(suite, scope=dataclasses.replace(scope, pinned=pinned))
+
+    def _laws(self) -> tuple[str, ...]:
+        """Those of a user's kernel are always tried. Those of hundreds of ops take too long for that."""
+        is_asked_for = self.effort is Effort.THOROUGH or any(families_of(name) & LAWS for name in self.only)
+        if self.is_a_solution or self.sweep or (self.kernel is None and not is_asked_for):
+            return ()
+        left_out = {Law.MODES} if self.order < 2 else set()
+        left_out |= {Law.LINEARITY, Law.WANTED} if not self.order else set()
+        left_out |= set() if any(map(is_gpu, self.devices)) else {Law.CAPTURE}
+        laws = [law.value for law in Law if law not in left_out] if registry.has_transforms(self.adapter) else []
+        return (*([RULES] if self.order and not self.truth.op else []), *laws)
 
     def _is_inside(self, suite: Suite) -> bool:
         """Whether the reference takes plain values, of either sign unless the suite has other domains."""

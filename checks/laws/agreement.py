@@ -43,7 +43,9 @@ class Agreement:
 
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
-        self._expected = functools.cache(lambda case, quantity: Expected(trial.reference, case, quantity, trial.declared))
+        self._expected = functools.cache(
+            lambda case, quantity: Expected(trial.reference, case, quantity, trial.declared)
+        )
 
     def fault_in(self, claims: Sequence[Claim], quantity: Quantity) -> tuple[Quantity, Observation] | None:
         """The first: in a value if there is one, since that spoils the derivatives."""
@@ -96,7 +98,11 @@ class Agreement:
         values = self._trial.plain(expected.case, expected.quantity).values
         plain_fails, other_fails = (judge(own, expected, values).verdict is Verdict.FAIL for own in both.values())
         is_a_fault = other_fails and not plain_fails if self._trial.has_a_truth else plain_fails or other_fails
-        return seen.but(message="", evidence=seen.evidence[:-1] if len(seen.evidence) > 3 else seen.evidence) if is_a_fault else None
+        return (
+            seen.but(message="", evidence=seen.evidence[:-1] if len(seen.evidence) > 3 else seen.evidence)
+            if is_a_fault
+            else None
+        )
 
     def _by_norms(
         self, case: Case, quantity: Quantity, both: Mapping[str, Sequence[Any]], suspects: Sequence[int]

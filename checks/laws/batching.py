@@ -116,7 +116,9 @@ def _value_alone(batch: _Batch) -> Way:
     def claims(found: Evaluation) -> list[Claim]:
         return [Claim(batch.case_at(index), _at(found.values, index)) for index in batch.compared]
 
-    run = batch.trial.transforms.prepared(batch.trial.computing(batch.flat, Quantity.VALUE, ()), Operands(batch.arrays()))
+    run = batch.trial.transforms.prepared(
+        batch.trial.computing(batch.flat, Quantity.VALUE, ()), Operands(batch.arrays())
+    )
     return Way(f"Under {batch}", Quantity.VALUE, run, claims)
 
 
@@ -141,12 +143,14 @@ def _vmap_outside(batch: _Batch) -> Way:
     if quantity is Quantity.GRAD:
         operands = Operands(batch.arrays(), batch.in_front(lambda at: batch.case_at(at).cotangents))
     else:
-        operands = Operands(batch.arrays(), (), batch.in_front(lambda at: [batch.case_at(at).tangents[i] for i in moved]))
+        operands = Operands(
+            batch.arrays(), (), batch.in_front(lambda at: [batch.case_at(at).tangents[i] for i in moved])
+        )
     return Way(f"Under {batch}, around the derivative", quantity, trial.transforms.prepared(compute, operands), claims)
 
 
 def _vmap_inside(batch: _Batch) -> Way:
-    """Only one item has a cotangent. So an array that all items share has that item's gradient, and others have none."""
+    """Only one item has a cotangent. So an array that all share has that item's gradient, and other items have none."""
     trial, moved = batch.trial, batch.trial.differentiated
     chosen = tuple(min(1, level.size - 1) for level in batch.levels)
     zeros = tuple(map(np.zeros_like, trial.case.cotangents))

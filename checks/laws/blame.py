@@ -4,7 +4,7 @@ import contextlib
 import linecache
 import sys
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from checks.core.words import Law, Quantity
 from checks.frameworks.transforms import Part, Written
@@ -16,7 +16,11 @@ _OF_THE_QUANTITY = {
     Quantity.GRAD: (Part.BACKWARD, Part.FORWARD_MODE, Part.TRANSPOSE, Part.FORWARD),
     Quantity.JVP: (Part.FORWARD_MODE,),
 }
-_OF_THE_LAW = {Law.BATCHING: (Part.BATCHING,), Law.SHARDING: (Part.PARTITIONING,), Law.STAGING: (Part.EAGER, Part.LOWERING)}
+_OF_THE_LAW = {
+    Law.BATCHING: (Part.BATCHING,),
+    Law.SHARDING: (Part.PARTITIONING,),
+    Law.STAGING: (Part.EAGER, Part.LOWERING),
+}
 _MOST_NAMED = 4  # suspects in a finding
 
 
@@ -29,16 +33,24 @@ def suspects(written: Sequence[Written], law: Law, quantity: Quantity) -> list[W
     return []
 
 
-def lines_run(action: Callable[[], Any], files: Collection[str]) -> dict[Frame, Frame]:
-    """The lines of these files that an action runs, in order, each with the place of its function. It may raise."""
-    found: dict[Frame, Frame] = {}
+class _Instruction(NamedTuple):
+    """Of Python's bytecode. One line may hold several branches."""
+
+    function: Frame
+    line: int
+    offset: int
+
+
+def _run_by(action: Callable[[], Any], functions: Collection[Frame]) -> list[_Instruction]:
+    """What an action runs of these functions, in order. It may raise."""
+    found: dict[_Instruction, None] = {}
 
     def follow(frame: Any, event: str, argument: Any) -> Any:
-        code = frame.f_code
-        if code.co_filename not in files:
+        function = frame.f_code.co_filename, frame.f_code.co_firstlineno
+        if function not in functions:
             return None
-        if event == "line":
-            found.setdefault((code.co_filename, frame.f_lineno), (code.co_filename, code.co_firstlineno))
+        frame.f_trace_opcodes = True
+        found[_Instruction(function, frame.f_lineno, frame.f_lasti)] = None
         return follow
 
     before = sys.gettrace()
@@ -48,19 +60,19 @@ def lines_run(action: Callable[[], Any], files: Collection[str]) -> dict[Frame, 
             action()
     finally:
         sys.settrace(before)
-    return found
+    return list(found)
 
 
 def branch_taken(
     written: Sequence[Written], wrong: Callable[[], Any], right: Sequence[Callable[[], Any]]
 ) -> tuple[Written, Frame] | None:
-    """The first line that only the wrong way runs, in a part that a right way enters too."""
-    files = {one.place[0] for one in written}
-    usual = {line: owner for action in right for line, owner in lines_run(action, files).items()}
-    for line, owner in lines_run(wrong, files).items():
-        part = next((one for one in written if one.place == owner), None)
-        if part and line not in usual and owner in usual.values():
-            return part, line
+    """The first line on which only the wrong way runs something, in a part that a right way enters too."""
+    parts = {one.place: one for one in written}
+    usual = {instruction for action in right for instruction in _run_by(action, parts)}
+    entered = {instruction.function for instruction in usual}
+    for instruction in _run_by(wrong, parts):
+        if instruction not in usual and instruction.function in entered:
+            return parts[instruction.function], (instruction.function[0], instruction.line)
     return None
 
 

@@ -110,7 +110,9 @@ class _Law:
             yield Found(self.law, self._passed[0].quantity, Observation(Verdict.PASS))
         if self._gaps:
             more = f" {len(self._gaps) - 1} more ways of the law of {self.law.subject} were not checked either."
-            seen = self._gaps[0].but(message=self._gaps[0].message + more * (len(self._gaps) > 1 and bool(self._passed)))
+            seen = self._gaps[0].but(
+                message=self._gaps[0].message + more * (len(self._gaps) > 1 and bool(self._passed))
+            )
             yield Found(self.law, Quantity.VALUE, seen)
 
 
@@ -123,14 +125,16 @@ def _of_custom_ops(trial: Trial) -> Iterator[Found]:
     chosen = trial.differentiated if trial.quantity is Quantity.GRAD else ()
     for seen in trial.transforms.custom_ops(trial.case, chosen):
         if seen.verdict is not Verdict.PASS:
-            yield Found(Law.STAGING, Quantity.VALUE, broken(Law.STAGING, seen.message, seen) if seen.verdict.is_fault else seen)
+            yield Found(
+                Law.STAGING, Quantity.VALUE, broken(Law.STAGING, seen.message, seen) if seen.verdict.is_fault else seen
+            )
 
 
 class Laws:
     """These laws on one trial. Raises what a plain call of its function raises."""
 
     def __init__(self, trial: Trial, laws: Sequence[Law]) -> None:
-        self._trial, agreement = trial, Agreement(trial)
+        self.trial, agreement = trial, Agreement(trial)
         self._is_repeatable = _is_repeatable(trial)
         self._laws = {law: _Law(trial, law, agreement) for law in laws if law in _WAYS and self._is_repeatable}
 
@@ -140,6 +144,6 @@ class Laws:
             yield Found(law, Quantity.VALUE, not_checked("the laws", reason))
             return
         if law is Law.STAGING:
-            yield from _of_custom_ops(self._trial)
+            yield from _of_custom_ops(self.trial)
         if law in self._laws:
             yield from self._laws[law].results()

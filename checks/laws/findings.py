@@ -18,7 +18,7 @@ class Found(NamedTuple):
 
 def broken(law: Law, message: str, seen: Observation) -> Observation:
     """A finding that names its law."""
-    message = f"The law of {law.subject} is broken. {message}"
+    message = f"{law.is_broken} {message.replace(f'{law.is_broken} ', '')}"
     return seen.but(message=message, symptom=law, at=(), gradients=(), sensitivity=0.0, accuracy={})
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from checks.core.formats import Format
 from checks.core.result import Observation
 from checks.core.words import Kind, Law, Quantity, Verdict
 from checks.differences.orders import Maps
@@ -26,14 +27,16 @@ def _having_gradients(model: Model, names: Sequence[str], seed: int) -> list[str
     return [name for one in names for name in _having_gradients(model, [one], seed)]
 
 
-def results(model: Model, names: Sequence[str], seed: int) -> Iterator[Found]:
+def results(model: Model, names: Sequence[str], declared: Format | None, seed: int) -> Iterator[Found]:
     """A pass names the floats that it has judged. The others are constants."""
     if not (names := names and _having_gradients(model, names, seed)):
         return
-    maps = Maps(model.of_floats(names))
+    maps = Maps(model.of_floats(names), declared=declared)
     checker = maps.checker(maps.given, seed)
     seen = checker.reverse_mode(checker.point.gradient(checker.point.x))
     if seen.kind is Kind.INACCURATE:
-        yield Found(Law.WANTED, Quantity.GRAD, broken(Law.WANTED, f"{seen.argument} is a Python float. {seen.message}", seen))
+        yield Found(
+            Law.WANTED, Quantity.GRAD, broken(Law.WANTED, f"{seen.argument} is a Python float. {seen.message}", seen)
+        )
     elif not seen.verdict.is_fault and seen.kind is not Kind.SWAMPED:
         yield Found(Law.WANTED, Quantity.GRAD, Observation(Verdict.PASS, gradients=tuple(names)))

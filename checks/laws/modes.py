@@ -12,6 +12,7 @@ from checks.differences.checker import Checker
 from checks.differences.orders import Maps
 from checks.differences.point import Point, joined, split
 from checks.differences.slopes import ROUNDINGS
+from checks.differences.solvers import BEYOND_THE_TOLERANCE
 from checks.laws.findings import Found, broken, not_checked
 
 _NAMES = {Quantity.GRAD: "reverse", Quantity.JVP: "forward"}
@@ -19,10 +20,10 @@ _SCATTER = 4  # a gap within this many times its own scatter, over points that h
 _TWINS, _TWIN_DISTANCE = 4, 16  # such points, and by how many roundings they differ
 
 
-def _over(inner: Quantity, derived: Callable[[], Point], rtol: float) -> Iterator[Found]:
+def _over(inner: Quantity, derived: Callable[[], Point], checker: Checker) -> Iterator[Found]:
     """`derived` gives the point of the first derivative in the `inner` mode."""
     try:
-        found = list(Checker(derived(), rtol).check())
+        found = list(checker.at(derived()).check())
     except Unsupported as error:
         yield Found(Law.MODES, Quantity.VALUE, not_checked(f"second derivatives over {_NAMES[inner]} mode", error))
         return
@@ -41,7 +42,9 @@ def _asymmetry(point: Point, rtol: float) -> Observation | None:
     """Of the point of a gradient: u·Hv against v·Hu. In JAX's convention, a complex gradient is a conjugate."""
     if not point.has_elements:  # its arrays and its results are cut into different blocks
         return None
-    signs = joined([np.ones(x.shape) * ([1, -1] if own else 1) for x, (_, own) in zip(point.arrays, point.names, strict=True)])
+    signs = joined(
+        [np.ones(x.shape) * ([1, -1] if own else 1) for x, (_, own) in zip(point.arrays, point.names, strict=True)]
+    )
     u, v = point.random_line(), point.random_line()
 
     def sides(x: np.ndarray) -> list[np.ndarray]:
@@ -57,7 +60,9 @@ def _asymmetry(point: Point, rtol: float) -> Observation | None:
     if gap < _SCATTER * np.ptp([np.sum(np.subtract(*sides(point.x * (1 + move)))) for move in moves]):
         return None
     evidence = f"For two random directions, u·Hv = {first.sum():.7g}, but v·Hu = {second.sum():.7g}."
-    return broken(Law.MODES, "The Hessian is not symmetric.", Observation(Verdict.FAIL, Kind.INACCURATE, evidence=(evidence,)))
+    return broken(
+        Law.MODES, "The Hessian is not symmetric.", Observation(Verdict.FAIL, Kind.INACCURATE, evidence=(evidence,))
+    )
 
 
 def results(maps: Maps, seed: int, over_reverse_mode: bool) -> Iterator[Found]:
@@ -69,10 +74,10 @@ def results(maps: Maps, seed: int, over_reverse_mode: bool) -> Iterator[Found]:
     point = checker.point.beside()
     of_the_gradient = functools.cache(point.next_order)
     if over_reverse_mode:
-        yield from _over(Quantity.GRAD, of_the_gradient, checker.rtol)
-    yield from _over(Quantity.JVP, point.next_order_forwards, checker.rtol)
+        yield from _over(Quantity.GRAD, of_the_gradient, checker)
+    yield from _over(Quantity.JVP, point.next_order_forwards, checker)
     try:
-        if seen := _asymmetry(of_the_gradient(), checker.rtol):
+        if seen := _asymmetry(of_the_gradient(), max(checker.rtol, BEYOND_THE_TOLERANCE * checker.stated_error)):
             yield Found(Law.MODES, Quantity.GRAD2, seen)
     except Unsupported:  # the check of that pair has said so
         return

@@ -19,20 +19,16 @@ _MOST_ELEMENTS_IN_A_RULE = 2**24  # the laws keep about twenty copies of them
 _OF_ONE_RULE = (Law.LINEARITY, Law.WANTED, Law.BATCHING, Law.STAGING)
 
 
-def _where(rule: Rule) -> str:
-    return rule.name + (" at {}:{}".format(*rule.written) if rule.written[0] else "")
-
-
 def untransposable(model: Model) -> Found | None:
     """For a function whose gradient raises. Is a rule why, which has forward mode but cannot be run backwards?"""
-    for rule in rules.one_of_each_form(model)[:_MOST_RULES]:
+    for rule in rules.one_of_each_form(model)[:_MOST_RULES] if model.transposes else ():
         error = rules.error_in(rule, rule.function, Quantity.GRAD)
-        if error is None or rules.error_in(rule, rule.function, Quantity.JVP) or model.keeps_state:
-            continue  # PyTorch transposes nothing
+        if error is None or rules.error_in(rule, rule.function, Quantity.JVP):
+            continue
         if isinstance(error, Unsupported) and (not rule.plain or rules.error_in(rule, rule.plain, Quantity.GRAD)):
             continue  # it has no reverse mode without its rule either
         message = (
-            f"The rule of {_where(rule)} cannot be transposed, so there is no gradient: as JAX reads it, it is not "
+            f"The rule of {rule} cannot be transposed, so there is no gradient: as JAX reads it, it is not "
             "linear in its tangent. A tangent may be scaled, added and rearranged, but not tested, and not be given "
             "to a callback or a `while_loop`."
         )
@@ -46,7 +42,9 @@ def _of_the_whole(model: Model, laws: Sequence[Law], declared: Format | None, se
     return [found for law in laws for found in tried.results(law)]
 
 
-def _of_each_rule(model: Model, laws: Collection[Law], declared: Format | None, seed: int) -> Iterator[tuple[Rule, Found]]:
+def _of_each_rule(
+    model: Model, laws: Collection[Law], declared: Format | None, seed: int
+) -> Iterator[tuple[Rule, Found]]:
     """The faults that its hand-written rules have by themselves, on the arguments that they get."""
     own_laws = [law for law in _OF_ONE_RULE if law in laws]
     for rule in rules.one_of_each_form(model)[:_MOST_RULES] if own_laws else ():

@@ -93,7 +93,7 @@ class Trial:
 
     @property
     def tries_every_way(self) -> bool:
-        """Where each costs a compilation, a function that is made of the framework's own ops gets only the main ones."""
+        """Where each costs a compilation, a function of the framework's own ops gets only the main ones."""
         return not self.transforms.compiles or bool(self.hand_written)
 
     def groups(self, positions: Sequence[int]) -> list[tuple[int, ...]]:
@@ -126,7 +126,9 @@ class Trial:
         """Of a way that computes just this case."""
         return lambda found: [Claim(case, found.values, self.placed(found.derivatives, quantity, chosen))]
 
-    def way(self, how: str, flat: Flat, quantity: Quantity, chosen: Sequence[int], operands: Operands, case: Case) -> Way:
+    def way(
+        self, how: str, flat: Flat, quantity: Quantity, chosen: Sequence[int], operands: Operands, case: Case
+    ) -> Way:
         """`flat` on the operands is to give what the plain function gives for the case."""
         run = self.transforms.prepared(self.computing(flat, quantity, chosen), operands)
         return Way(how, quantity, run, self.claims_for(case, quantity, chosen))

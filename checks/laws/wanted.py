@@ -1,4 +1,4 @@
-"""The law of wanted gradients: a gradient is the same, whichever others are asked for and whichever outputs are used."""
+"""The law of wanted gradients: a gradient is the same, whichever others are wanted and whichever outputs are used."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -59,6 +59,6 @@ def ways(trial: Trial) -> Iterator[Way]:
         outputs = [y for y in trial.plain(trial.case, Quantity.GRAD).values if is_floating(y)]
         if len(outputs) == len(trial.case.cotangents) > 1:
             yield from (_using_one_output(trial, used) for used in range(min(len(outputs), MOST_APART)))
-    if len(trial.differentiated) > 1 and (trial.tries_every_way or trial.quantity is Quantity.JVP):
-        if trial.has(Quantity.JVP):
-            yield from (_tangents_of(trial, pattern) for pattern in trial.groups(trial.differentiated))
+    is_worth_it = trial.tries_every_way or trial.quantity is Quantity.JVP
+    if len(trial.differentiated) > 1 and is_worth_it and trial.has(Quantity.JVP):
+        yield from (_tangents_of(trial, pattern) for pattern in trial.groups(trial.differentiated))

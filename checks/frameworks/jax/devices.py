@@ -15,7 +15,7 @@ from refops.toolkit import standard_promotion
 
 _NO_BACKEND = RuntimeError, AssertionError  # JAX asserts if JAX_PLATFORMS names only a GPU, and there is none
 # XLA's default code generator takes longer over each fusion than its older one does, whatever LLVM is asked to do.
-_HASTY_ON_A_CPU = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+_HASTY_ON_A_CPU: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 _HASTY_ON_A_CPU["xla_cpu_parallel_codegen_split_count"] = 1
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 

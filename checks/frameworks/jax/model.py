@@ -43,6 +43,7 @@ class JaxModel(TracedFunction, Model):
     """It is jitted if it allows that. One that branches on values is called as it is, and is a single step."""
 
     framework = "jax"
+    transposes = True
     _untraceable: Exception | None = None
 
     @classmethod
@@ -95,7 +96,9 @@ class JaxModel(TracedFunction, Model):
     def floats(self) -> tuple[list[str], list[str]]:
         leaves = self.call.leaves[: self.call.tree.num_leaves]
         groups = map(jax.tree.leaves, jax.tree.unflatten(self.call.tree, leaves))
-        positional, keywords = ([x.name for x in own if type(x.value) is float and x.role is Role.SETTING] for own in groups)
+        positional, keywords = (
+            [x.name for x in own if type(x.value) is float and x.role is Role.SETTING] for own in groups
+        )
         return positional, keywords
 
     def left_out(self) -> LeftOut:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,8 +14,8 @@ from jax.experimental import hijax
 from checks.core.formats import is_floating
 from checks.core.patching import intercepted
 from checks.frameworks.jax.record import JaxOp, JaxRecorder
-from checks.frameworks.jax.written import equations_of, inside, is_by_hand, parts_of, written_in
 from checks.frameworks.jax.shards import by_itself
+from checks.frameworks.jax.written import equations_of, inside, is_by_hand, parts_of, written_in
 from checks.frameworks.layers import definition_of
 from checks.frameworks.model import Rule, Unseen
 from checks.frameworks.transforms import Part

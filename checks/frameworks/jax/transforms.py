@@ -10,14 +10,15 @@ import numpy as np
 
 from checks.core.case import Case, Operands
 from checks.core.devices import is_gpu
-from checks.core.errors import loses_the_device, mentions
+from checks.core.errors import Unsupported, UsageError, loses_the_device, mentions
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation
-from checks.frameworks.jax import written
+from checks.frameworks.jax import shards, written
 from checks.frameworks.jax.derivatives import measure
 from checks.frameworks.jax.devices import hasty_compilation
 from checks.frameworks.jax.function import NEEDS_VALUES, JaxFunction, no_rule_for
 from checks.frameworks.transforms import Compute, Flat, Pending, Transforms, Written
+from checks.program.step import Frame
 
 _UNSUPPORTED = ("not supported", "not implemented", "unsupported", "does not support", "vmap_method", "cannot `vmap`")
 _EVERY_KERNEL_IN_A_GRAPH = {"xla_gpu_graph_min_graph_size": 1}  # by default XLA captures only runs of five or more
@@ -44,12 +45,19 @@ class JaxTransforms(Transforms):
         """A rule may call further functions with rules, which only the gradient's program shows."""
         found: list[Written] = []
         for quantity in (Quantity.VALUE, Quantity.GRAD):
-            with contextlib.suppress(Exception), self._settings(case.arrays):
-                trace = jax.make_jaxpr(functools.partial(measure, self.flat, quantity))
-                found += written.parts_in(trace(case.operands(quantity)))
+            try:
+                with self._settings(case.arrays):
+                    closed = jax.make_jaxpr(functools.partial(measure, self.flat, quantity))(case.operands(quantity))
+            except Exception:  # it cannot be traced, or has no gradient
+                break
+            found += written.parts_in(closed)
             if not found:
                 break
         return list(dict.fromkeys(found))
+
+    def cuts(self, case: Case) -> list[tuple[str, Frame]]:
+        with self._settings(case.arrays):
+            return written.cuts_in(jax.make_jaxpr(lambda *arrays: self.flat(*arrays))(*case.arrays))
 
     def derive(self, flat: Flat, quantity: Quantity, operands: Operands, chosen: Sequence[int]) -> Evaluation:
         with no_rule_for(quantity):
@@ -142,6 +150,18 @@ class JaxTransforms(Transforms):
             return self._run(program, second)
 
         return run
+
+    def on_one_device(self, compute: Compute, operands: Operands) -> Pending | None:
+        if not self.function.mesh_sizes(operands.arrays):
+            return None
+
+        def run(own: Operands) -> Evaluation:
+            try:
+                return shards.on_one_device(compute, own)
+            except UsageError as error:
+                raise Unsupported(str(error)) from None
+
+        return functools.partial(self._run, run, operands)
 
     def says_unsupported(self, error: Exception) -> bool:
         if isinstance(error, jax.errors.UnexpectedTracerError):  # a rule has kept a tracer for later

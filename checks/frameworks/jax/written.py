@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 from jax._src.interpreters import mlir
-from jax.extend import core, source_info_util
+from jax.extend import core
 from jax.interpreters import ad, batching
 
 from checks.frameworks.transforms import Part, Written
@@ -37,6 +37,11 @@ def is_by_hand(place: Frame) -> bool:
     return bool(place[0]) and not place[0].startswith(_NOT_BY_HAND)
 
 
+def _callers_of(eqn: Any) -> list[Frame]:
+    traceback = eqn.source_info.traceback
+    return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
+
+
 def _held_by(thing: Any, depth: int = 3) -> Iterator[Any]:
     """It, and what it wraps. JAX keeps a rule in a closure, a partial or a small object of its own."""
     yield thing
@@ -60,7 +65,7 @@ def _place_of(rule: Any) -> Frame:
 
 @functools.cache
 def _of_a_primitive(primitive: Any) -> dict[Part, Frame]:
-    tables = {
+    tables: dict[Part, Any] = {
         Part.FORWARD_MODE: ad.primitive_jvps,
         Part.TRANSPOSE: ad.primitive_transposes,
         Part.BATCHING: batching.fancy_primitive_batchers,
@@ -92,9 +97,8 @@ def parts_of(eqn: Any) -> list[Written]:
         kind = type(params["_prim"])
         name, places = kind.__name__, {part: _place_of(getattr(kind, own, None)) for part, own in methods.items()}
     elif params.get("vmap_method") not in _ONE_AT_A_TIME:
-        frame = source_info_util.user_frame(eqn.source_info.traceback)
         name = f"{name} (vmap_method={params['vmap_method']!r})"
-        places = {Part.BATCHING: (frame.file_name, frame.start_line) if frame else ("", 0)}
+        places = {Part.BATCHING: next(filter(is_by_hand, _callers_of(eqn)), ("", 0))}
     else:
         places = _of_a_primitive(eqn.primitive)
     if function := params.get("call_jaxpr") or params.get("call") or params.get("callee"):
@@ -104,3 +108,14 @@ def parts_of(eqn: Any) -> list[Written]:
 
 def parts_in(closed: Any) -> list[Written]:
     return list(dict.fromkeys(written for eqn in equations_of(closed) for written in parts_of(eqn)))
+
+
+def cuts_in(closed: Any) -> list[tuple[str, Frame]]:
+    """Each `stop_gradient` but those with which JAX's own functions, such as its softmax, steady themselves."""
+    found = []
+    for eqn in equations_of(closed):
+        if eqn.primitive.name == "stop_gradient" and eqn.source_info.traceback:
+            names = [frame.function_name for frame in eqn.source_info.traceback.frames]
+            outermost = max((i for i, name in enumerate(names) if name == "stop_gradient"), default=-1)
+            found += _callers_of(eqn)[outermost + 1 : outermost + 2]
+    return [("stop_gradient", place) for place in found if is_by_hand(place)]

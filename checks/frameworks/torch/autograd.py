@@ -211,7 +211,9 @@ def by_functorch(function: Flat, quantity: Quantity, operands: Operands, chosen:
 
     if quantity is Quantity.JVP:
         with no_rule_if((*_NO_FORWARD_MODE, *_NOT_FOR_FUNCTORCH), _BROKEN_RULE):
-            _, pushed, values = torch.func.jvp(floating_and_all, primals, tuple(tangents[i] for i in chosen), has_aux=True)
+            _, pushed, values = torch.func.jvp(
+                floating_and_all, primals, tuple(tangents[i] for i in chosen), has_aux=True
+            )
         return Evaluation(values, pushed)
     with no_rule_if((*_NO_BACKWARD, *_NOT_FOR_FUNCTORCH), _BROKEN_RULE):
         floating, pull_back, values = torch.func.vjp(floating_and_all, *primals, has_aux=True)

@@ -13,7 +13,7 @@ from checks.frameworks.transforms import Compute
 
 @contextlib.contextmanager
 def _refusing_to_wait() -> Iterator[None]:
-    """A graph cannot hold a wait for the device. This finds most of them without the harm that a broken capture does."""
+    """A graph cannot hold a wait for the device. This finds most without the harm that a broken capture does."""
     before = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:

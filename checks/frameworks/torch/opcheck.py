@@ -20,8 +20,19 @@ _TESTS = {
     "test_faketensor": "its fake implementation",
     "test_aot_dispatch_dynamic": "its results and gradients as torch.compile traces them",
 }
-_LACKING = ("no fake impl", "no abstract impl", "meta kernel", "with meta tensors", "no autograd formula", "nyi")
-_LACKING += ("unsupportedoperator", "dynamicoutputshape", "datadependent", "data-dependent", "not implemented for '")
+_LACKING = (
+    "no fake impl",
+    "no abstract impl",
+    "meta kernel",
+    "with meta tensors",
+    "no autograd formula",
+    "nyi",
+    "unsupportedoperator",
+    "dynamicoutputshape",
+    "datadependent",
+    "data-dependent",
+    "not implemented for '",
+)
 
 
 class OpCall(NamedTuple):

@@ -146,7 +146,7 @@ def custom_op_of(function: Any) -> tuple[Any, Callable[..., Any]]:
 
 
 def functions_of_a_custom_op(op: Any) -> tuple[Any, Any, Any]:
-    """Its implementation, backward and batching rule. Each is None unless `torch.library.custom_op` has been given it."""
+    """Its implementation, backward and batching rule. Each is None unless `torch.library.custom_op` has it."""
     known = torch._library.custom_ops.OPDEFS.get(op._name)
     return (known._init_fn, known._backward_fn, known._vmap_fn) if known else (None, None, None)
 

@@ -1,6 +1,7 @@
 """A call of an `autograd.Function` or a custom op, kept so that it can be made again by itself."""
 
 import functools
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from checks.frameworks.transforms import Part, Written
 from checks.program.step import Frame
 
 _PLUMBING = ("torch.", f"{__package__}.")  # checkpoints, hooks and markers
+_CUTS = ("detach", "detach_", "data", "item", "tolist")
 _METHODS = {Part.FORWARD: "forward", Part.BACKWARD: "backward", Part.FORWARD_MODE: "jvp", Part.BATCHING: "vmap"}
 
 
@@ -93,3 +95,30 @@ def unseen_among(nodes: Iterable[Any], seen: Sequence[Rule]) -> Unseen:
         elif "CppNode" in node.name():
             found[node.name(), ("", 0)] = "it is written in C++. Check the op with `assert_gradients`."
     return {key: why for key, why in found.items() if not any(key == (rule.name, rule.written) for rule in seen)}
+
+
+class Cuts(torch.overrides.TorchFunctionMode):
+    """Notes where code outside PyTorch takes a tensor that needs a gradient out of autograd's sight."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[tuple[str, Frame]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(getattr(func, "__self__", None) if func.__name__ == "__get__" else func, "__name__", "")
+        if torch.is_grad_enabled():
+            if name in _CUTS and args[0].requires_grad:
+                self._note(name)
+            elif name == "_set_grad_enabled" and not args[0]:
+                self._note("no_grad")
+        return func(*args, **(kwargs or {}))
+
+    def _note(self, name: str) -> None:
+        callers = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name != "__torch_function__")
+        caller = next(
+            frame
+            for frame in callers
+            if _is_by_hand((frame.f_code.co_filename, 0)) and frame.f_globals is not globals()
+        )
+        if not caller.f_globals["__name__"].startswith("checks."):
+            self.found.append((name, (caller.f_code.co_filename, caller.f_lineno)))

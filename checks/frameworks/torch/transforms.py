@@ -16,6 +16,7 @@ from checks.frameworks.function import Evaluation, Function
 from checks.frameworks.torch import autograd, dynamo, graphs, hooks, opcheck, rules
 from checks.frameworks.torch.function import CompiledTorchFunction, TorchFunction
 from checks.frameworks.transforms import Compute, Flat, Pending, Transforms, Written
+from checks.program.step import Frame
 
 _UNSUPPORTED = (
     "functorch",
@@ -63,6 +64,13 @@ class TorchTransforms(Transforms):
         for call in self._calls_of_custom_ops(case, ()):
             found += rules.parts_of_a_custom_op(call.op)
         return list(dict.fromkeys(found))
+
+    def cuts(self, case: Case) -> list[tuple[str, Frame]]:
+        with self._settings():
+            arrays = [self.function.put(x).requires_grad_() for x in case.arrays]
+            with rules.Cuts() as cuts:
+                self.flat(*arrays)
+        return cuts.found
 
     def derive(self, flat: Flat, quantity: Quantity, operands: Operands, chosen: Sequence[int]) -> Evaluation:
         return autograd.derive(flat, quantity, operands, chosen)
