@@ -88,6 +88,10 @@ class Transforms(abc.ABC):
     def checkpoint(self, flat: Flat) -> Flat:
         """The same function, whose backward pass runs its forward pass again."""
 
+    def is_pure(self, case: Case) -> bool:
+        """Whether a second call gives the same values, if only the framework's own random state is put back."""
+        return True
+
     @abc.abstractmethod
     def scan(self, flat: Flat) -> Flat:
         """A loop over the first axis of all its arrays."""

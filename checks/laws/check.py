@@ -11,7 +11,7 @@ from checks.frameworks.refusal import is_deliberate
 from checks.frameworks.transforms import Part
 from checks.laws import batching, blame, linearity, staging, wanted
 from checks.laws.agreement import Agreement, is_close
-from checks.laws.findings import Found, broken, not_checked
+from checks.laws.findings import Found, broken, not_checked, reason_of
 from checks.laws.trial import Trial, Way
 
 # Each law's ways, under the words with which a report says that they were not checked.
@@ -24,6 +24,7 @@ _WAYS: dict[Law, dict[str, Callable[[Trial], Iterable[Way]]]] = {
     Law.CAPTURE: {"a CUDA graph": staging.ways_of_capture},
 }
 _RESULTS = {Quantity.VALUE: "the value", Quantity.GRAD: "the gradient", Quantity.JVP: "the forward-mode derivative"}
+_MOST_GAPS = 3  # that a report gives for one law
 
 
 class _Fault(NamedTuple):
@@ -39,7 +40,7 @@ class _Law:
         self._trial, self.law, self._agreement = trial, law, agreement
         self._ways: list[Way] = []
         self._passed: list[Way] = []
-        self._gaps: list[Observation] = []
+        self._gaps: dict[str, Observation] = {}  # the first for each reason
         self._errors: list[tuple[Way | None, Exception]] = []
         for what, ways in _WAYS[law].items():
             try:
@@ -53,7 +54,7 @@ class _Law:
         is_meant = isinstance(error, Unsupported) or is_out_of_memory(error) or is_deliberate(error)
         if not is_meant and not self._trial.transforms.says_unsupported(error):
             self._errors.append((way, error))
-        self._gaps.append(not_checked(what, error))
+        self._gaps.setdefault(reason_of(error), not_checked(what, error))
 
     def _tried(self, way: Way) -> _Fault | None:
         """A fault must show in a second run too, which is compiled as the user's own would be."""
@@ -101,19 +102,14 @@ class _Law:
         return Found(self.law, fault.quantity, seen, not branch and len({one.name for one in suspects}) > 1)
 
     def results(self) -> Iterator[Found]:
-        """One fault or one pass, and the first gap. A law that has no way for this function gives nothing."""
+        """One fault or one pass, and the first gaps. A law that has no way for this function gives nothing."""
         fault = next(filter(None, map(self._tried, self._ways)), None) or self._raised()
         if fault:
             yield self._located(fault)
             return
         if self._passed:
             yield Found(self.law, self._passed[0].quantity, Observation(Verdict.PASS))
-        if self._gaps:
-            more = f" {len(self._gaps) - 1} more ways of the law of {self.law.subject} were not checked either."
-            seen = self._gaps[0].but(
-                message=self._gaps[0].message + more * (len(self._gaps) > 1 and bool(self._passed))
-            )
-            yield Found(self.law, Quantity.VALUE, seen)
+        yield from (Found(self.law, Quantity.VALUE, seen) for seen in list(self._gaps.values())[:_MOST_GAPS])
 
 
 def _is_repeatable(trial: Trial) -> bool:

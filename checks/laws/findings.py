@@ -22,6 +22,11 @@ def broken(law: Law, message: str, seen: Observation) -> Observation:
     return seen.but(message=message, symptom=law, at=(), gradients=(), sensitivity=0.0, accuracy={})
 
 
+def reason_of(error: Exception) -> str:
+    """Its first sentence."""
+    return first_line(error).partition(". ")[0][:_LONGEST_REASON]
+
+
 def not_checked(what: str, error: Exception) -> Observation:
-    reason = first_line(error)[:_LONGEST_REASON]
+    reason = reason_of(error)
     return Observation.remark(f"Not checked: {what}. {reason[0].upper()}{reason[1:].removesuffix('.')}.")

@@ -1,5 +1,6 @@
 """The law of modes at second order: forward and reverse mode agree in each pair, and the Hessian is symmetric."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
@@ -75,9 +76,9 @@ def results(maps: Maps, seed: int, over_reverse_mode: bool) -> Iterator[Found]:
     of_the_gradient = functools.cache(point.next_order)
     if over_reverse_mode:
         yield from _over(Quantity.GRAD, of_the_gradient, checker)
-    yield from _over(Quantity.JVP, point.next_order_forwards, checker)
-    try:
+    with contextlib.suppress(Unsupported):  # the check of the first order has said that it has no forward mode
+        point.forward(point.random_line())
+        yield from _over(Quantity.JVP, point.next_order_forwards, checker)
+    with contextlib.suppress(Unsupported):  # the check of that pair has said so
         if seen := _asymmetry(of_the_gradient(), max(checker.rtol, BEYOND_THE_TOLERANCE * checker.stated_error)):
             yield Found(Law.MODES, Quantity.GRAD2, seen)
-    except Unsupported:  # the check of that pair has said so
-        return

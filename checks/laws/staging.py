@@ -1,5 +1,6 @@
 """The laws of staging, capture and sharding: a function is the same wherever, and however late, its steps are run."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -40,14 +41,26 @@ def _in_a_loop(trial: Trial) -> Way:
     return Way(f"In a scan of {_TURNS} turns", quantity, trial.transforms.prepared(compute, operands), claims)
 
 
+def _under_checkpoint(trial: Trial) -> Way:
+    """Plain code that has a state of its own does not claim this. A hand-written rule, which others use, does."""
+    flat, operands = trial.transforms.checkpoint(trial.transforms.flat), trial.case.operands(Quantity.GRAD)
+    way = trial.way("Under checkpoint", flat, Quantity.GRAD, trial.differentiated, operands, trial.case)
+
+    def run() -> Evaluation:
+        if not trial.hand_written and not trial.transforms.is_pure(trial.case):
+            raise Unsupported("it keeps a state or a generator of its own, so its gradient would be wrong there")
+        return way.run()
+
+    return dataclasses.replace(way, run=run)
+
+
 def ways(trial: Trial) -> Iterator[Way]:
     transforms, operands = trial.transforms, trial.case.operands(trial.quantity)
     if not transforms.can_be_staged:
         raise Unsupported("it cannot be traced")
     yield from _run_otherwise(trial, "Without jit", transforms.without_jit(_compute(trial), operands))
     if trial.quantity is Quantity.GRAD:
-        flat = transforms.checkpoint(transforms.flat)
-        yield trial.way("Under checkpoint", flat, Quantity.GRAD, trial.differentiated, operands, trial.case)
+        yield _under_checkpoint(trial)
     # A module has room for one set of stand-ins. And where there is a truth, the family "overlapped" is such a loop.
     if not trial.function.keeps_state or not (trial.function.call.slots or trial.has_a_truth):
         yield _in_a_loop(trial)

@@ -62,7 +62,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("make", [in_equinox, in_linen, in_nnx])
 def test_parameters_are_covered_wherever_they_are(make, way, monkeypatch):
-    monkeypatch.setattr("checks.gradients.api.guilty_rule", lambda *details: ((), ""))  # which takes most of the time
+    monkeypatch.setattr("checks.gradients.culprit.guilty_rule", lambda *details: ((), ""))  # which takes most of the time
     with pytest.raises(AssertionError, match=r"(?s)grad of \S*gain.*1\.02 times"):
         checks.assert_gradients(*WAYS[way](make(1.02)))
 

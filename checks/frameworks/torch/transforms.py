@@ -87,6 +87,14 @@ class TorchTransforms(Transforms):
     def checkpoint(self, flat: Flat) -> Flat:
         return functools.partial(torch.utils.checkpoint.checkpoint, flat, use_reentrant=False)
 
+    def is_pure(self, case: Case) -> bool:
+        device = self.function._device
+        with self._settings():
+            arrays = list(map(self.function.put, case.arrays))
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                first = self.flat(*arrays)
+            return self.function.are_identical(first, self.flat(*arrays))
+
     def scan(self, flat: Flat) -> Flat:
         """A loop in Python. Each turn draws the random numbers of a call by itself."""
 
