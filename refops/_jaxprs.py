@@ -13,6 +13,7 @@ from jax.extend import core, source_info_util
 from jax.sharding import AbstractMesh, NamedSharding
 
 from refops import _shards
+from refops._x64 import enable_x64
 
 Value = TypeVar("Value")
 
@@ -228,7 +229,7 @@ def expanded(eqn: Any) -> Any:
 
 def _traced(function: Callable[..., Any], variables: Sequence[Any]) -> Any:
     like = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, weak_type=v.aval.weak_type) for v in variables]
-    with jax.enable_x64(jax.enable_x64.value or any(x.dtype in (float, complex, int) for x in like)):
+    with enable_x64(jax.enable_x64.value or any(x.dtype in (float, complex, int) for x in like)):
         return jax.make_jaxpr(function)(*like)
 
 

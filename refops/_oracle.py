@@ -14,6 +14,7 @@ import numpy as np
 from refops._entry import import_checks
 from refops._op import Op
 from refops._widening import widened
+from refops._x64 import enable_x64
 
 
 def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,7 +86,7 @@ def _in_float64(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     # A Python float would take on the dtype of whatever it meets. As a keyword it may be static, so it stays.
     args = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, float | complex) else x, args)
     args, kwargs = jax.tree.map(_widen_leaf, (args, kwargs))
-    with jax.enable_x64(True):
+    with enable_x64(True):
         args, kwargs = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, (args, kwargs))
         return jax.tree.map(lambda y: np.array(y) if isinstance(y, jax.Array) else y, function(*args, **kwargs))
 
@@ -133,7 +134,7 @@ def to_numpy(x: Any) -> np.ndarray:
     if hasattr(x, "__cuda_array_interface__") and hasattr(x, "get"):
         return x.get()
     if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):
-        with jax.enable_x64(True):
+        with enable_x64(True):
             return np.asarray(jnp.from_dlpack(x))
     return np.asarray(x)
 

@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend import core
 
 from refops._jaxprs import ArrayWalker, Equation, FlatJaxpr, TracedWalker, is_key
+from refops._x64 import enable_x64
 
 # JAX and the references choose their series by dtype, but stay the same functions.
 _LIBRARIES = (f"{pathlib.Path(jax.__file__).parent}/", f"{pathlib.Path(__file__).parent}/")
@@ -154,7 +155,7 @@ def run_wide(program: FlatJaxpr, arrays: Sequence[Any]) -> list[Any]:
 
 def _trace(function: Callable[..., Any], arrays: Sequence[Any], x64: bool) -> tuple[FlatJaxpr, Any] | None:
     """The program and the form of its result. None for a function that branches on values, or is not JAX's at all."""
-    with contextlib.suppress(Exception), jax.enable_x64(x64):
+    with contextlib.suppress(Exception), enable_x64(x64):
         traced, result = jax.make_jaxpr(functools.partial(function), return_shape=True)(*arrays)
         return FlatJaxpr(traced), jax.tree.structure(result)
     return None
@@ -176,6 +177,6 @@ def widened(
     else:
         return None
     widener = _Widener(max([_SINGLE_EPS, *own_eps]))
-    with jax.enable_x64(True):
+    with enable_x64(True):
         outputs = program.run([jnp.asarray(x) for x in wide], widener)
     return jax.tree.unflatten(tree, outputs), widener.narrow_steps

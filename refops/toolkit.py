@@ -8,6 +8,7 @@ from refops._oracle import is_array, to_numpy, widen
 from refops._outputs import Outputs
 from refops._shards import axis_names, manual_axes
 from refops._widening import bind_wide, depends_on_dtype, is_in_a_library, run_wide, stays_narrow
+from refops._x64 import enable_x64
 from refops.scaled import block_size
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "block_size",
     "declaration_of",
     "depends_on_dtype",
+    "enable_x64",
     "expanded",
     "is_array",
     "is_in_a_library",

@@ -132,6 +132,10 @@ class Model(Function):
         """It may share memory with the arrays of a case, and write to them. That spares a large model its copies."""
         return self
 
+    def without_jit(self) -> Self | None:
+        """The same function called as it is, if its value or gradient raises an error only under `jit`."""
+        return None
+
     def uncompiled(self) -> Self | None:
         """The same function without the user's own compiler, where there can be one."""
         return None

@@ -47,9 +47,9 @@ class Transforms(abc.ABC):
     def __init__(self, function: Function) -> None:
         self.function = function
 
-    @property
-    def can_be_staged(self) -> bool:
-        return True
+    def require_staging(self) -> None:
+        """Raises why the function is not run under `jit`, in a framework that has that."""
+        return None
 
     @abc.abstractmethod
     def flat(self, *arrays: Any) -> list[Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from checks.core.arguments import checked_seed, parse_laws
 from checks.core.case import GIVEN
 from checks.core.errors import UsageError, first_line, mentions
-from checks.core.formats import parse_precision
+from checks.core.formats import Format, parse_precision
 from checks.core.result import Observation, Result
 from checks.core.words import Kind, Law, Quantity, Verdict
 from checks.differences.orders import Checked, Maps
@@ -72,12 +72,13 @@ def assert_gradients(
         skipped = scope.skipped(skip, whole.call.names, [*left_out.fixed, *left_out.out_of_reach, *keywords], numbers)
         model = described.inside(whole, domains).without(set(skipped))
         numbers = [name for name in numbers if name not in skipped]
-        maps = Maps(model, bool(left_out.conventions), declared=declared)
-        if not any(y.size for y in maps.native.outputs) or not any(x.size for x in maps.given):
-            raise UsageError(f"{model.name} takes or returns no floating-point element, so it has no gradient.")
-        seen = list(_against_its_values(maps, order, edges, seed))
-        if not any(one.kind is Kind.MISSING and one.verdict.is_fault for *_, one in seen):  # it has a gradient to try
-            seen += [(one.law.value, one.quantity, one.seen) for one in _laws(maps, chosen, numbers, order, seed)]
+        check = _Check(bool(left_out.conventions), declared, order, edges, seed, chosen, numbers)
+        try:
+            maps, seen = check.on(model)
+        except Exception:
+            if (eager := model.without_jit()) is None:
+                raise
+            maps, seen = check.on(eager)
         judged = {name for *_, one in seen for name in (*one.gradients, one.argument)}
         constants = [name for name in (*numbers, *keywords) if name not in judged and name not in skipped]
         left_out = dataclasses.replace(left_out, fixed=[*left_out.fixed, *constants])
@@ -111,25 +112,56 @@ def _only_a_forward_pass(model: Model) -> Iterator[None]:
         ) from error
 
 
-def _against_its_values(maps: Maps, order: int, edges: bool, seed: int) -> Iterator[Seen]:
-    """What finite differences show, and then what was due and could not be judged."""
-    orders = [Item(Quantity.GRAD.at_order(n), f"its derivative of order {n}") for n in range(1, order + 1)]
-    due, looks_right = Due(orders), True
-    for case, arrays in itertools.chain([(GIVEN, maps.given)], edge_cases.cases(maps) if edges else []):
-        checked = _checked(maps, arrays, order, seed)
-        for found in checked:
-            seen = located(found, maps, arrays, seed)
-            if seen.elements and not seen.verdict.is_fault:
-                seen = seen.but(gradients=tuple(maps.model.call.names))
-            looks_right &= seen.verdict is not Verdict.FAIL
-            yield case, found.mode.at_order(found.order), seen
-        if case == GIVEN:
-            _settle(due, orders, checked)
-    hidden = wrong_in_a_half_type(maps, seed) if looks_right and is_half(maps.own_format) else None
-    if hidden:
-        yield GIVEN, Quantity.GRAD, hidden
-    if looks_right:
-        yield from ((GIVEN, item.quantity, seen) for item, seen in due.left())
+@dataclasses.dataclass(frozen=True)
+class _Check:
+    """What has been asked for."""
+
+    has_conventions: bool
+    declared: Format | None
+    order: int
+    edges: bool
+    seed: int
+    laws: Sequence[Law]
+    floats: Sequence[str]  # the names of the Python floats among the positional arguments
+
+    def on(self, model: Model) -> tuple[Maps, list[Seen]]:
+        maps = Maps(model, self.has_conventions, declared=self.declared)
+        if not any(y.size for y in maps.native.outputs) or not any(x.size for x in maps.given):
+            raise UsageError(f"{model.name} takes or returns no floating-point element, so it has no gradient.")
+        seen = list(self._against_its_values(maps))
+        faults = [one for *_, one in seen if one.verdict.is_fault]
+        if not any(one.kind is Kind.MISSING for one in faults):  # it has a gradient to try them on
+            seen += [(one.law.value, one.quantity, one.seen) for one in self._by_its_laws(maps, not faults)]
+        return maps, seen
+
+    def _against_its_values(self, maps: Maps) -> Iterator[Seen]:
+        """What finite differences show, and then what was due and could not be judged."""
+        orders = [Item(Quantity.GRAD.at_order(n), f"its derivative of order {n}") for n in range(1, self.order + 1)]
+        due, looks_right = Due(orders), True
+        for case, arrays in itertools.chain([(GIVEN, maps.given)], edge_cases.cases(maps) if self.edges else []):
+            checked = _checked(maps, arrays, self.order, self.seed)
+            for found in checked:
+                seen = located(found, maps, arrays, self.seed)
+                if seen.elements and not seen.verdict.is_fault:
+                    seen = seen.but(gradients=tuple(maps.model.call.names))
+                looks_right &= seen.verdict is not Verdict.FAIL
+                yield case, found.mode.at_order(found.order), seen
+            if case == GIVEN:
+                _settle(due, orders, checked)
+        hidden = wrong_in_a_half_type(maps, self.seed) if looks_right and is_half(maps.own_format) else None
+        if hidden:
+            yield GIVEN, Quantity.GRAD, hidden
+        if looks_right:
+            yield from ((GIVEN, item.quantity, seen) for item, seen in due.left())
+
+    def _by_its_laws(self, maps: Maps, looks_right: bool) -> Iterator[Found]:
+        """A wrong derivative would only show again in the other pairs of modes."""
+        if self.laws:
+            yield from of_a_model.results(maps.model, self.laws, maps.is_large, self.declared, self.seed)
+        if Law.WANTED in self.laws:
+            yield from floats.results(maps.model, self.floats, self.declared, self.seed)
+        if Law.MODES in self.laws and self.order > 1 and looks_right:
+            yield from modes.results(maps, self.seed, over_reverse_mode=False)
 
 
 def _checked(maps: Maps, arrays: Arrays, order: int, seed: int) -> list[Checked]:
@@ -157,13 +189,3 @@ def _settle(due: Due, orders: Sequence[Item], checked: Sequence[Checked]) -> Non
             due.judged(item)
         elif own:
             due.not_judged(item, own[0].seen.message)
-
-
-def _laws(maps: Maps, chosen: Sequence[Law], numbers: Sequence[str], order: int, seed: int) -> Iterator[Found]:
-    """`numbers` are the names of the Python floats among the arguments."""
-    if chosen:
-        yield from of_a_model.results(maps.model, chosen, maps.is_large, maps.declared, seed)
-    if Law.WANTED in chosen:
-        yield from floats.results(maps.model, numbers, maps.declared, seed)
-    if Law.MODES in chosen and order > 1:
-        yield from modes.results(maps, seed, over_reverse_mode=False)

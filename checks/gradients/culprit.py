@@ -125,10 +125,8 @@ def _located_in(rule: Rule, part: Written | None, maps: Maps) -> tuple[str, ...]
     what, place = (part.part, part.place) if part else ("backward", rule.written)
     where = f": {what} at {place[0]}:{place[1]}" if place[0] else ""
     is_backward = not part or part.part is not Part.FORWARD
-    message = f"Its rule is wrong by itself{where}."
-    return tuple(
-        f"Located in {origin_in(rule.name, rule.frames, is_backward, message, maps.model.definition)}".splitlines()
-    )
+    message, otherwise = f"Its rule is wrong by itself{where}.", place if place[0] else maps.model.definition
+    return tuple(f"Located in {origin_in(rule.name, rule.frames, is_backward, message, otherwise)}".splitlines())
 
 
 def guilty_rule(maps: Maps, arrays: Arrays, order: int, seed: int) -> tuple[tuple[str, ...], str]:

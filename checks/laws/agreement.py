@@ -1,6 +1,5 @@
 """Holds what some way gives to what the plain call gives."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from checks.core.case import Case
-from checks.core.errors import UsageError
+from checks.core.errors import loses_the_device
 from checks.core.formats import FLOAT32, Format, coarsest, formats_of, is_floating, narrow
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
@@ -80,8 +79,11 @@ class Agreement:
         self, case: Case, quantity: Quantity, both: Mapping[str, Sequence[Any]], suspects: Sequence[int]
     ) -> Observation | None:
         if sum(x.size for x in (*case.arrays, *case.cotangents)) <= _MOST_JUDGED:
-            with contextlib.suppress(UsageError, NotImplementedError):  # its steps cannot be followed
+            try:
                 return self._by_the_judge(self._expected(case, quantity), both, suspects)
+            except Exception as error:  # its steps cannot be followed
+                if loses_the_device(error):
+                    raise
         return self._by_norms(case, quantity, both, suspects)
 
     def _by_the_judge(

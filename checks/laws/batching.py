@@ -19,6 +19,7 @@ from checks.laws.trial import ITEMS, Claim, Trial, Way
 Index = tuple[int, ...]  # of one item in a batch, or in nested ones
 _LEAST_SIZE = 4  # of a batch whose size is free. Its second item is then in no place that reversing it would keep.
 _LARGEST_SIZE = 256  # of a batch that is as long as a dimension
+_MOST_OTHER_SIZES = 2  # for each array that is batched alone
 _MOST_ELEMENTS = 2**24  # in all the arrays of a batch
 
 
@@ -224,17 +225,22 @@ class _Sizes:
     def __init__(self, trial: Trial) -> None:
         self._arrays = trial.case.arrays
         every = (*self._arrays, *trial.case.cotangents)
-        self._most = min(_MOST_ELEMENTS // max(sum(x.size for x in every), 1), _LARGEST_SIZE)
+        self.largest = min(_MOST_ELEMENTS // max(sum(x.size for x in every), 1), _LARGEST_SIZE)
         dimensions = {n for x in every for n in x.shape}
         self.unlike_any = next(n for n in itertools.count(_LEAST_SIZE) if n not in dimensions)
-        if self.unlike_any > self._most:
+        if self.unlike_any > self.largest:
             raise Unsupported("its arrays are too large for a batch of them. Check it on smaller ones too")
 
     def like(self, axis: Axis, positions: Sequence[int]) -> int:
         """As long as the first dimension of these arrays or else of the others, or as their last."""
         shapes = [x.shape for x in (*(self._arrays[i] for i in positions), *self._arrays)]
         lengths = [n for shape in shapes for n in (shape[::-1] if axis is Axis.LAST else shape)]
-        return next((n for n in lengths if 1 < n <= self._most), self.unlike_any)
+        return next((n for n in lengths if 1 < n <= self.largest), self.unlike_any)
+
+    def like_the_others(self, positions: Sequence[int]) -> list[int]:
+        """The first dimensions of the arrays that are not batched, which a rule may take for the batch."""
+        found = dict.fromkeys(self.like(Axis.FIRST, [i]) for i in range(len(self._arrays)) if i not in positions)
+        return [size for size in found if size != self.like(Axis.FIRST, positions)][:_MOST_OTHER_SIZES]
 
 
 def ways(trial: Trial) -> Iterator[Way]:
@@ -255,12 +261,14 @@ def ways(trial: Trial) -> Iterator[Way]:
     for positions in alone:
         yield _way(trial, as_long_as_a_dimension(positions, Axis.FIRST), Order.VMAP_INSIDE)
     outer, inner = (floating[:1], floating[1:]) if len(floating) > 1 else (together, together)
-    if math.prod(nested := (2, ITEMS)) <= sizes._most:
+    if math.prod(nested := (2, ITEMS)) <= sizes.largest:
         yield _way(trial, [Level(outer, Axis.FIRST, nested[0]), Level(inner, Axis.LAST, nested[1])], Order.VMAP_OUTSIDE)
     if trial.tries_every_way:
         yield _way(trial, as_long_as_a_dimension(every, Axis.MIXED if alone else Axis.FIRST), Order.VMAP_OUTSIDE)
         for positions in alone:
             yield _way(trial, [Level(positions, Axis.LAST, sizes.unlike_any)], Order.VMAP_OUTSIDE)
+            for size in sizes.like_the_others(positions):
+                yield _way(trial, [Level(positions, Axis.FIRST, size)], Order.VMAP_OUTSIDE)
 
 
 def ways_of_a_jacobian(trial: Trial) -> Iterator[Way]:

@@ -81,8 +81,6 @@ def sentences(found: Sequence[Written], branch: tuple[Written, Frame] | None) ->
         part, (file, line) = branch
         code = linecache.getline(file, line).strip()
         return (f"Located in {part}. Only this way takes its branch at line {line}:", f"  {code}")[: 2 if code else 1]
-    if len(found) == 1:
-        return (f"Located in {found[0]}, the only hand-written one that this concerns.",)
     if not found:
         return ()
     more = f" and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from checks.core.errors import Unsupported, UsageError, describe, is_out_of_memory, loses_the_device
+from checks.core.errors import Unsupported, UsageError, describe, is_out_of_memory, loses_the_device, mentions
 from checks.core.result import Observation
 from checks.core.words import Kind, Law, Quantity, Verdict
 from checks.frameworks.refusal import is_deliberate
@@ -23,7 +23,9 @@ _WAYS: dict[Law, dict[str, Callable[[Trial], Iterable[Way]]]] = {
     Law.SHARDING: {"the same on one device": staging.ways_of_sharding},
     Law.CAPTURE: {"a CUDA graph": staging.ways_of_capture},
 }
+_SIMPLEST = {Law.BATCHING: "Under vmap", Law.STAGING: "Under jit"}  # without these, a law has no ways at all
 _RESULTS = {Quantity.VALUE: "the value", Quantity.GRAD: "the gradient", Quantity.JVP: "the forward-mode derivative"}
+_ACCIDENTS = ("unsupported operand", "not supported between", "not implemented for '")  # they only sound like a refusal
 _MOST_GAPS = 3  # that a report gives for one law
 
 
@@ -52,7 +54,8 @@ class _Law:
         if isinstance(error, UsageError) or loses_the_device(error):
             raise error
         is_meant = isinstance(error, Unsupported) or is_out_of_memory(error) or is_deliberate(error)
-        if not is_meant and not self._trial.transforms.says_unsupported(error):
+        may_be_lacking = self.law not in (Law.LINEARITY, Law.WANTED) and not mentions(error, _ACCIDENTS)
+        if not is_meant and not (may_be_lacking and self._trial.transforms.says_unsupported(error)):
             self._errors.append((way, error))
         self._gaps.setdefault(reason_of(error), not_checked(what, error))
 
@@ -86,7 +89,7 @@ class _Law:
         if not self._errors or not self._claims_support:
             return None
         way, error = self._errors[0]
-        message = f"{way.how if way else 'Under vmap'}, it raises an error that a plain call does not."
+        message = f"{way.how if way else _SIMPLEST.get(self.law, 'So')}, it raises an error that a plain call does not."
         seen = Observation(Verdict.FAIL, Kind.RAISED, evidence=tuple(describe(error).splitlines()))
         return _Fault(way, way.quantity if way else Quantity.VALUE, broken(self.law, message, seen))
 

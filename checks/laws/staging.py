@@ -56,8 +56,7 @@ def _under_checkpoint(trial: Trial) -> Way:
 
 def ways(trial: Trial) -> Iterator[Way]:
     transforms, operands = trial.transforms, trial.case.operands(trial.quantity)
-    if not transforms.can_be_staged:
-        raise Unsupported("it cannot be traced")
+    transforms.require_staging()
     yield from _run_otherwise(trial, "Without jit", transforms.without_jit(_compute(trial), operands))
     if trial.quantity is Quantity.GRAD:
         yield _under_checkpoint(trial)

@@ -11,7 +11,7 @@ import jax
 
 from checks.core.devices import device_name, host_memory, is_gpu, missing, split
 from checks.core.errors import UsageError, first_line, needing_a_live_device
-from refops.toolkit import standard_promotion
+from refops.toolkit import enable_x64, standard_promotion
 
 _NO_BACKEND = RuntimeError, AssertionError  # JAX asserts if JAX_PLATFORMS names only a GPU, and there is none
 # XLA's default code generator takes longer over each fusion than its older one does, whatever LLVM is asked to do.
@@ -144,7 +144,7 @@ def plain_settings(device: Any, x64: bool = True) -> contextlib.AbstractContextM
 
 @contextlib.contextmanager
 def _plain_settings(device: Any, x64: bool) -> Iterator[None]:
-    with jax.enable_x64(x64), jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+    with enable_x64(x64), jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
         with standard_promotion(), jax.transfer_guard("allow"), jax.default_device(device), in_mesh(None):
             outside = _is_plain.set(True)
             try:

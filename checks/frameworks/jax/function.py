@@ -19,6 +19,7 @@ from checks.frameworks.function import Evaluation, Function, Pullback
 from checks.frameworks.jax import devices, shards
 from checks.frameworks.jax.bound import JaxBound
 from checks.frameworks.jax.derivatives import measure
+from refops.toolkit import enable_x64
 
 NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)  # what a function that cannot be traced raises
 _NO_RULE = (
@@ -56,6 +57,7 @@ class JaxFunction(Function):
     compiles = True
     keeps_state = False
     is_jitted = True
+    untraceable: Exception | None = None  # what it raises under jit, if that is why it is not jitted
     xp = jnp
     find_device = staticmethod(devices.jax_device)
     bound_class = JaxBound
@@ -174,7 +176,7 @@ class JaxFunction(Function):
 
     @contextlib.contextmanager
     def _settings(self, arrays: Sequence[Any]) -> Iterator[None]:
-        with jax.enable_x64(self._x64 or needs_x64(arrays)), jax.default_device(self._device):
+        with enable_x64(self._x64 or needs_x64(arrays)), jax.default_device(self._device):
             with jax.debug_nans(False), jax.debug_infs(False), devices.in_mesh(shards.mesh_around(self.call)):
                 yield
 

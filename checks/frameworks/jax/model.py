@@ -11,7 +11,7 @@ import numpy as np
 
 from checks.core import trees
 from checks.core.call import Call, Leaf, Role, argument_names
-from checks.core.case import Operands
+from checks.core.case import GIVEN, Case, Operands
 from checks.core.errors import UsageError, describe
 from checks.core.formats import FLOAT64, is_floating
 from checks.core.words import Quantity
@@ -44,7 +44,6 @@ class JaxModel(TracedFunction, Model):
 
     framework = "jax"
     transposes = True
-    _untraceable: Exception | None = None
 
     @classmethod
     def of_call(cls, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], closed_over: bool) -> Self:
@@ -70,10 +69,27 @@ class JaxModel(TracedFunction, Model):
         try:
             model.outputs(model.given_arrays())
         except NEEDS_VALUES as error:
-            model._untraceable, model.is_jitted = error, False
+            model.untraceable, model.is_jitted = error, False
         except Exception:  # the first real run raises it again, where the caller can say on which device
             pass
         return model
+
+    def without_jit(self) -> Self | None:
+        def error_in(model: Model) -> Exception | None:
+            arrays = model.given_arrays()
+            try:
+                ones = tuple(
+                    np.ones_like(y) for y in model.run(Case(GIVEN, arrays), Quantity.VALUE).values if is_floating(y)
+                )
+                model.run(Case(GIVEN, arrays, ones), Quantity.GRAD)
+            except Exception as error:
+                return error
+            return None
+
+        if not self.is_jitted or (error := error_in(self)) is None:
+            return None
+        eager = self._variant(untraceable=error, is_jitted=False)
+        return None if error_in(eager) else eager
 
     def given_arrays(self) -> tuple[np.ndarray, ...]:
         given = [np.asarray(leaf.value) for leaf in self.call.arrays]
@@ -131,21 +147,21 @@ class JaxModel(TracedFunction, Model):
         return self._variant(fn=derivatives, call=call, bound=JaxBound(derivatives, {}))
 
     def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        return Function.outputs(self, arrays) if self._untraceable else super().outputs(arrays)
+        return Function.outputs(self, arrays) if self.untraceable else super().outputs(arrays)
 
     def survey(self, arrays: Sequence[Any]) -> Survey:
-        return Function.survey(self, arrays) if self._untraceable else super().survey(arrays)
+        return Function.survey(self, arrays) if self.untraceable else super().survey(arrays)
 
     def _require_a_trace(self) -> None:
-        if self._untraceable:
+        if self.untraceable:
             raise UsageError(
-                f"{self.name} must be traceable by jax.jit to be taken apart.\n{describe(self._untraceable)}"
+                f"{self.name} must be traceable by jax.jit to be taken apart.\n{describe(self.untraceable)}"
             )
 
     def walk(
         self, interpreter: Interpreter[Value], quantity: Quantity, operands: Operands, values: Sequence[Value]
     ) -> list[Value]:
-        if self._untraceable:
+        if self.untraceable:
             return Function.walk(self, interpreter, quantity, operands, values)
         return super().walk(interpreter, quantity, operands, values)
 

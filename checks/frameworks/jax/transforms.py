@@ -34,9 +34,9 @@ class JaxTransforms(Transforms):
         self._waiting: list[tuple[Compute, Operands]] = []
         self._ready: dict[Compute, Evaluation | Exception] = {}
 
-    @property
-    def can_be_staged(self) -> bool:
-        return self.function.is_jitted
+    def require_staging(self) -> None:
+        if not self.function.is_jitted:
+            raise self.function.untraceable or Unsupported("it is not meant for jit")
 
     def flat(self, *arrays: Any) -> list[Any]:
         return self.function.flat(*arrays)

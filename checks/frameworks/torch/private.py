@@ -85,6 +85,16 @@ def vendor_libraries(cudnn: bool, onednn: bool) -> Iterator[None]:
         torch._C._set_mkldnn_enabled(before[1])
 
 
+@contextlib.contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """For each op without a batching rule, C++ would print a warning. Its setting cannot be read, and starts on."""
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._functorch._set_vmap_fallback_warning_enabled(True)
+
+
 def keep_the_stream_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 

@@ -13,7 +13,7 @@ from checks.core.errors import Unsupported, mentions
 from checks.core.result import Observation
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Function
-from checks.frameworks.torch import autograd, dynamo, graphs, hooks, opcheck, rules
+from checks.frameworks.torch import autograd, dynamo, graphs, hooks, opcheck, private, rules
 from checks.frameworks.torch.function import CompiledTorchFunction, TorchFunction
 from checks.frameworks.transforms import Compute, Flat, Pending, Transforms, Written
 from checks.program.step import Frame
@@ -108,7 +108,7 @@ class TorchTransforms(Transforms):
     def _settings(self) -> Iterator[None]:
         """The backward pass stays in this thread, where its lines can be followed and its kernels be captured."""
         with self.function.scope(), self.function._settings(), dynamo.in_plain_ops():
-            with torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False), private.quiet_vmap():
                 yield
 
     def _put(self, operands: Operands) -> Operands:
