@@ -26,10 +26,12 @@ def axis_names(names: Any) -> tuple[Any, ...]:
 
 def _labels(spec: Any, rank: int, mesh: Mapping[str, int]) -> list[Any]:
     """For an array with each axis unfolded: the mesh's axes that it is split along, and then its own number."""
-    if spec.unreduced or spec.reduced:
-        raise NotImplementedError("a sum that is left pending between shards")
+    pending = getattr(spec, "unreduced_kind", None)  # JAX 0.10 has only sums
+    if pending is not None and pending.name != "sum":
+        raise NotImplementedError(f"a {pending.name} that is left pending between shards")
+    entries = spec.partitions
     labels: list[Any] = []
-    for axis, names in enumerate([*spec, *[None] * (rank - len(spec))]):
+    for axis, names in enumerate([*entries, *[None] * (rank - len(entries))]):
         labels += [*(name for name in axis_names(names) if name in mesh), axis]
     return labels
 
@@ -40,7 +42,11 @@ def _split(x: Any, spec: Any, block: tuple[int, ...], mesh: Mapping[str, int]) -
     labels = [name for name in mesh if name not in own] + own
     sizes = [block[one] if isinstance(one, int) else mesh[one] for one in labels]
     unfolded = x.reshape(sizes[len(labels) - len(own) :])
-    return jnp.broadcast_to(unfolded, sizes).transpose([labels.index(one) for one in (*mesh, *range(x.ndim))])
+    shards = jnp.broadcast_to(unfolded, sizes).transpose([labels.index(one) for one in (*mesh, *range(x.ndim))])
+    for axis, name in enumerate(mesh):
+        if name in spec.unreduced:  # the operand is the sum of these shards, so one of them holds it all
+            shards = jnp.where(lax.broadcasted_iota("int32", shards.shape, axis) == 0, shards, 0)
+    return shards
 
 
 def _joined(shards: Any, spec: Any, shape: tuple[int, ...], mesh: Mapping[str, int], summed: Collection[str]) -> Any:
@@ -50,7 +56,9 @@ def _joined(shards: Any, spec: Any, shape: tuple[int, ...], mesh: Mapping[str, i
     ordered = shards.transpose([own.index(one) for one in (*copies, *labels)])
     for name in copies:
         first = lax.index_in_dim(ordered, 0, keepdims=False)
-        if name in summed and jnp.issubdtype(first.dtype, jnp.inexact):
+        if name in spec.unreduced:  # the result is the sum of these shards
+            first = lax.reduce_sum(ordered, (0,))
+        elif name in summed and jnp.issubdtype(first.dtype, jnp.inexact):
             are_equal = jnp.all((ordered == first) | jnp.isnan(first))
             first = jnp.where(are_equal, first, ordered.sum(0))
         ordered = first
@@ -154,11 +162,14 @@ def _ppermute(x: Any, eqn: Any) -> Any:
 COLLECTIVES: dict[str, Callable[[Any, Any], Any]] = {
     "psum": _reduction(lax.reduce_sum),
     "psum_invariant": _reduction(lax.reduce_sum),
+    "unreduced_psum": _reduction(lax.reduce_sum),
     "pmax": _reduction(lax.reduce_max),
     "pmin": _reduction(lax.reduce_min),
     "all_gather": _all_gather,
     "all_gather_invariant": _all_gather,
+    "all_gather_reduced": _all_gather,
     "reduce_scatter": _psum_scatter,
+    "unreduced_reduce_scatter": _psum_scatter,
     "all_to_all": _all_to_all,
     "ppermute": _ppermute,
 }

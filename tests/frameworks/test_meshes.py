@@ -154,6 +154,18 @@ def test_the_truth_of_a_collective_is_what_the_devices_compute(name):
     assert checks.verify(function, function, jnp.asarray(X), **ON_THE_EXAMPLE).ok
 
 
+def test_a_sum_that_is_left_pending():
+    def pending(x, w):
+        return lax.pcast(layer(x, w), "s", to="unreduced")
+
+    def function(x, w):
+        parts = jax.shard_map(pending, in_specs=(P("s"), P()), out_specs=P(None, unreduced={"s"}))(x, w)
+        return jax.sharding.reshard(parts, P())
+
+    with jax.set_mesh(mesh := mesh_of("Explicit")):
+        assert checks.verify(layer, function, *examples_on(mesh), **ON_THE_EXAMPLE).ok
+
+
 def test_a_primitive_that_vmap_has_no_rule_for_runs_shard_by_shard():
     flip = Primitive("flip")
     flip.def_abstract_eval(lambda x: x)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 
-from checks.core.errors import NoFloat64
+from checks.core.errors import NoFloat64, UsageError
 from checks.frameworks.jax import in_numpy, ops
 from checks.frameworks.jax.devices import plain_settings
 from checks.program.step import Frame, Interpreter, Stack, Step, StepKind, Tag, Value, depth_of, draw
@@ -77,6 +77,15 @@ class JaxOp(Equation):
     def call_text(self, count: int) -> str:
         settings = [f"{name}={value}" for name, value in self.eqn.params.items() if value is not None]
         return f"{self.primitive}({', '.join([*(f'input{i}' for i in range(count)), *settings])})"
+
+    def bind(self, operands: Sequence[Any], **changed: Any) -> list[Any]:
+        """A `shard_map` that could not be taken apart runs on its mesh, if that names its devices."""
+        if self.primitive == "shard_map" and isinstance(self.eqn.params["mesh"], jax.sharding.AbstractMesh):
+            raise UsageError(
+                "A shard_map has a step that refops cannot run on one device. Give that shard_map its mesh with "
+                "`mesh=`, or hold the function to a reference that has no shard_map."
+            )
+        return super().bind(operands, **changed)
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         wide = any(v.aval.dtype in (np.float64, np.complex128, np.int64) for v in (*self.eqn.invars, *self.eqn.outvars))
