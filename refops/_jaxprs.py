@@ -22,7 +22,10 @@ _CALLS = {
     **dict.fromkeys(("jit", "pjit", "checkpoint", "remat", "remat2", "remat3"), "jaxpr"),
     **dict.fromkeys(("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
 }
-_ONLY_FOR_A_MESH = "sharding_constraint reshard pvary preduced vary_unreduced_cast_p reduced_vary_cast_p".split()
+_ONLY_FOR_A_MESH = {
+    *("sharding_constraint", "reshard", "pvary", "preduced", "vary_unreduced_cast", "reduced_vary_cast"),
+    *("vary_unreduced_cast_p", "reduced_vary_cast_p"),  # their names before JAX 0.12
+}
 _IDENTITIES = {"optimization_barrier", "stop_gradient", "copy", "copy_p", *_ONLY_FOR_A_MESH}
 _SHARDING_PARAMETERS = ("sharding", "out_sharding")  # of a step whose result has a type with explicit mesh axes
 _NO_MESH = AbstractMesh((), ())
