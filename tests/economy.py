@@ -1,18 +1,15 @@
 """The tests trace and compile thousands of programs, and run most of them once on a few numbers."""
 
-import contextlib
-import functools
 import gc
 
 import jax
 import pytest
 from jax._src import compiler
 
-# XLA's default CPU code generator takes longer over each fusion than its older one does, whatever LLVM is asked to do.
-_HASTY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
-_HASTY["xla_cpu_parallel_codegen_split_count"] = 1  # the workers fill the cores already
+from checks.frameworks.jax.devices import hasty_compilation as hasty_compilation_of
+
 # These test refops' own reasoning. The others also vouch for the machine code that users get.
-_HASTY_FOLDERS = ("gradients", "judge", "kernels", "models", "report", "truth")
+_HASTY_FOLDERS = ("gradients", "judge", "kernels", "laws", "models", "report", "truth")
 _HASTY_FILES = (
     "test_adapters.py",
     "test_conformance.py",
@@ -31,23 +28,12 @@ def pytest_configure():
     jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
-@functools.cache
-def _known_options():
-    """XLA refuses an option that it has retired."""
-    known = {}
-    for name, value in _HASTY.items():
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            jax.jit(lambda: 0).lower().compile({name: value})
-            known[name] = value
-    return known
-
-
 def _hasten(monkeypatch):
     """XLA still simplifies and fuses, but the machine code is not what users get. So it cannot certify a primitive.
 
     `jax.jit(compiler_options=...)` will not do: it is refused inside another trace, which is where `oracle` puts it.
     """
-    usual, known = compiler.get_compile_options, _known_options()
+    usual, known = compiler.get_compile_options, hasty_compilation_of("cpu", 0)
 
     def hasty(*args, env_options_overrides=None, **kwargs):
         return usual(*args, env_options_overrides=known | dict(env_options_overrides or {}), **kwargs)

@@ -29,6 +29,7 @@ class LongStep(NamedTuple):
     short_gap: float
     long_gap: float
     value_error: float  # an error of this share in the values would explain the long gap
+    is_flat: bool  # by the rule, as an answer is along the first guess
 
     @property
     def has_shrunk(self) -> bool:
@@ -37,7 +38,7 @@ class LongStep(NamedTuple):
     def is_explained_by(self, tolerance: float) -> bool:
         """A gap that has not shrunk may still be that of a fixed number of iterations, if it is small."""
         is_small = self.short_gap <= math.sqrt(tolerance)
-        return self.value_error <= BEYOND_THE_TOLERANCE * tolerance and (self.has_shrunk or is_small)
+        return self.value_error <= BEYOND_THE_TOLERANCE * tolerance and (self.has_shrunk or is_small or self.is_flat)
 
     @property
     def advice(self) -> str:
@@ -66,5 +67,5 @@ def long_step(point: Point, found: Trial, line: Vector, slope_at: Callable[[Vect
             rise, claimed, size = _over(point, line, step, slope_at)
             if np.isfinite([rise, claimed, size]).all() and size:
                 gap = abs(rise - claimed)
-                return LongStep(short_gap, gap / max(abs(rise), abs(claimed)), gap / size)
+                return LongStep(short_gap, gap / max(abs(rise), abs(claimed)), gap / size, not claimed)
     return None

@@ -14,9 +14,11 @@ from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.differences import runs
 from checks.differences.own_dtype import allowed_departure
+from checks.differences.solvers import BEYOND_THE_TOLERANCE
 from checks.judge import assertions
 from checks.judge.verdict import judge
 from checks.laws.trial import Claim, Trial
+from checks.program.step import Tag
 from checks.truth.expected import Expected
 from refops.toolkit import widen
 
@@ -78,12 +80,17 @@ class Agreement:
     def _judged(
         self, case: Case, quantity: Quantity, both: Mapping[str, Sequence[Any]], suspects: Sequence[int]
     ) -> Observation | None:
-        if sum(x.size for x in (*case.arrays, *case.cotangents)) <= _MOST_JUDGED:
-            try:
-                return self._by_the_judge(self._expected(case, quantity), both, suspects)
-            except Exception as error:  # its steps cannot be followed
-                if loses_the_device(error):
-                    raise
+        """The judge takes a loop of unknown length turn by turn, which is slow. So there it is asked last."""
+        trial = self._trial
+        if sum(x.size for x in (*case.arrays, *case.cotangents)) > _MOST_JUDGED:
+            return self._by_norms(case, quantity, both, suspects)
+        try:
+            if Tag.BRANCHES in trial.reference.survey(case.arrays).tags and not self._by_norms(case, quantity, both, suspects):
+                return None
+            return self._by_the_judge(self._expected(case, quantity), both, suspects)
+        except Exception as error:  # its steps cannot be followed
+            if loses_the_device(error):
+                raise
         return self._by_norms(case, quantity, both, suspects)
 
     def _by_the_judge(
@@ -100,18 +107,15 @@ class Agreement:
         values = self._trial.plain(expected.case, expected.quantity).values
         plain_fails, other_fails = (judge(own, expected, values).verdict is Verdict.FAIL for own in both.values())
         is_a_fault = other_fails and not plain_fails if self._trial.has_a_truth else plain_fails or other_fails
-        return (
-            seen.but(message="", evidence=seen.evidence[:-1] if len(seen.evidence) > 3 else seen.evidence)
-            if is_a_fault
-            else None
-        )
+        return seen.but(message="", cause="") if is_a_fault else None
 
     def _by_norms(
         self, case: Case, quantity: Quantity, both: Mapping[str, Sequence[Any]], suspects: Sequence[int]
     ) -> Observation | None:
-        format = coarsest([*formats_of([*case.arrays, *case.cotangents]), self._trial.declared]) or FLOAT32
+        declared = self._trial.declared
+        format = coarsest([*formats_of([*case.arrays, *case.cotangents]), declared]) or FLOAT32
         twin = self._trial.plain(_a_rounding_away(case), quantity).of(quantity)
-        share = allowed_departure(format) + (self._trial.declared.stated_error if self._trial.declared else 0)
+        share = allowed_departure(format) + BEYOND_THE_TOLERANCE * (declared.stated_error if declared else 0)
         for i in suspects:
             plain, is_finite = widen(both[_PLAIN][i]), np.isfinite(both[_PLAIN][i])
             apart = (plain - widen(both[_OTHER][i]), plain, np.nan_to_num(plain - widen(twin[i])))

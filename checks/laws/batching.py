@@ -23,6 +23,11 @@ _MOST_OTHER_SIZES = 2  # for each array that is batched alone
 _MOST_ELEMENTS = 2**24  # in all the arrays of a batch
 
 
+def _compared(size: int) -> tuple[int, int]:
+    """The items of a batch that are held to a loop. A rule that is wrong is seldom so for the first one."""
+    return 1, size - 1 if size > 2 else 0
+
+
 class Axis(enum.StrEnum):
     """Where the arrays have their batch."""
 
@@ -68,9 +73,7 @@ class _Batch:
 
     @property
     def compared(self) -> list[Index]:
-        """The first few items, and the last."""
-        each = [sorted({*range(min(level.size, ITEMS)), level.size - 1}) for level in self.levels]
-        return list(itertools.product(*each))
+        return list(itertools.product(*(_compared(level.size) for level in self.levels)))
 
     def axes_of(self, position: int) -> list[int | None]:
         """For each level, as that sees the array. Nested levels have their batches on the first axis or the last."""
@@ -153,7 +156,7 @@ def _vmap_outside(batch: _Batch) -> Way:
 def _vmap_inside(batch: _Batch) -> Way:
     """Only one item has a cotangent. So an array that all share has that item's gradient, and other items have none."""
     trial, moved = batch.trial, batch.trial.differentiated
-    chosen = tuple(min(1, level.size - 1) for level in batch.levels)
+    chosen = batch.compared[0]
     zeros = tuple(map(np.zeros_like, trial.case.cotangents))
 
     def gradient_at(index: Index, position: int, gradient: Any) -> Any:
@@ -209,7 +212,7 @@ def _many_directions(trial: Trial, quantity: Quantity, axis: Axis, size: int) ->
         return Evaluation([], transforms.vmap(pushed, (axes,))(list(operands.tangents)))
 
     def claims(found: Evaluation) -> Iterator[Claim]:
-        for i in sorted({*range(min(size, ITEMS)), size - 1}):
+        for i in _compared(size):
             yield Claim(cases[i], [], trial.placed(_at(found.derivatives, (i,)), quantity, moved))
 
     arrays, what = trial.case.arrays, "cotangents" if quantity is Quantity.GRAD else "tangents"

@@ -63,5 +63,6 @@ def _factors(trial: Trial) -> tuple[float, ...]:
 
 
 def ways(trial: Trial) -> Iterator[Way]:
+    """A function of the framework's own ops gets one factor."""
     for quantity in filter(trial.has, (Quantity.GRAD, Quantity.JVP)):
-        yield from (_way(trial, quantity, factor) for factor in _factors(trial))
+        yield from (_way(trial, quantity, factor) for factor in _factors(trial)[: None if trial.hand_written else 1])

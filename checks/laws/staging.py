@@ -55,9 +55,12 @@ def _under_checkpoint(trial: Trial) -> Way:
 
 
 def ways(trial: Trial) -> Iterator[Way]:
-    transforms, operands = trial.transforms, trial.case.operands(trial.quantity)
+    transforms = trial.transforms
     transforms.require_staging()
-    yield from _run_otherwise(trial, "Without jit", transforms.without_jit(_compute(trial), operands))
+    quantity = trial.quantity if trial.tries_every_way else Quantity.VALUE  # each step is compiled by itself
+    compute = trial.computing(transforms.flat, quantity, trial.differentiated)
+    if run := transforms.without_jit(compute, trial.case.operands(quantity)):
+        yield Way("Without jit", quantity, run, trial.claims_for(trial.case, quantity, trial.differentiated))
     if trial.quantity is Quantity.GRAD:
         yield _under_checkpoint(trial)
     # A module has room for one set of stand-ins. And where there is a truth, the family "overlapped" is such a loop.

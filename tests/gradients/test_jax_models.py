@@ -97,7 +97,7 @@ def test_casts_in_branches_and_loops_are_checked_in_float64():
         x = jax.lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, x.astype("float32"))
         return jax.lax.while_loop(lambda y: jnp.abs(y).max() < 5, lambda y: 2 * y, x)
 
-    assert [r.verdict for r in checks.assert_gradients(doubled, X).results] == ["unsupported", "pass"]
+    assert [r.verdict for r in checks.assert_gradients(doubled, X, laws=False).results if r.symptom != "remark"] == ["unsupported", "pass"]
 
 
 def test_the_oracle_takes_a_float32_state_beside_float64_arguments():

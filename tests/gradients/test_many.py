@@ -10,7 +10,7 @@ def test_the_number_of_calls_does_not_grow_with_the_number_of_arrays():
     def calls_for(count):
         calls = []
         total = lambda arrays: calls.append(None) or torch.stack(arrays).sin().sum()
-        assert len(checks.assert_gradients(total, list(seeded(count, 4))).coverage.gradients) == count
+        assert len(checks.assert_gradients(total, list(seeded(count, 4)), laws=False).coverage.gradients) == count
         return len(calls)
 
     assert calls_for(10) == calls_for(100) < 50

@@ -17,6 +17,7 @@ _NO_BACKEND = RuntimeError, AssertionError  # JAX asserts if JAX_PLATFORMS names
 # XLA's default code generator takes longer over each fusion than its older one does, whatever LLVM is asked to do.
 _HASTY_ON_A_CPU: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 _HASTY_ON_A_CPU["xla_cpu_parallel_codegen_split_count"] = 1
+_MOST_FOR_HASTY_CODE = 2**14  # elements. With more, slow code costs what its haste saves.
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
@@ -82,15 +83,21 @@ def quick_compilation(device: str) -> Any:
     return {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False} if is_gpu(device) else None
 
 
+def hasty_compilation(device: str, elements: int) -> Any:
+    """Options for a program that runs a few times on so many elements. On a CPU it compiles four times as fast."""
+    if is_gpu(device) or elements > _MOST_FOR_HASTY_CODE:
+        return quick_compilation(device)
+    return _hasty_options()
+
+
 @functools.cache
-def hasty_compilation(device: str) -> dict[str, Any]:
-    """Options for a program that runs a few times on a few numbers. On a CPU they save three quarters of the time."""
+def _hasty_options() -> dict[str, Any]:
     known = {}
-    for name, value in _HASTY_ON_A_CPU.items() if not is_gpu(device) else ():
+    for name, value in _HASTY_ON_A_CPU.items():
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA refuses an option that it has retired
             jax.jit(lambda: 0).lower().compile({name: value})
             known[name] = value
-    return quick_compilation(device) or known
+    return known
 
 
 def judging_device(device: str) -> str:

@@ -19,7 +19,7 @@ from checks.frameworks.function import Evaluation, Function
 from checks.frameworks.jax import shards
 from checks.frameworks.jax.bound import JaxBound
 from checks.frameworks.jax.derivatives import measure
-from checks.frameworks.jax.devices import first_place, in_mesh, place_of
+from checks.frameworks.jax.devices import first_place, hasty_compilation, in_mesh, place_of
 from checks.frameworks.jax.function import NEEDS_VALUES, no_rule_for
 from checks.frameworks.jax.modules import state_in
 from checks.frameworks.jax.rules import rules_in
@@ -128,6 +128,13 @@ class JaxModel(TracedFunction, Model):
     def through_casts(self) -> Model:
         self._require_a_trace()
         return ThroughCasts.of(self)
+
+    def _compile(self, function: Callable[..., Evaluation]) -> Callable[..., Evaluation]:
+        """A program for float64 is not the user's own anyway."""
+        if not (self._wide and self.is_jitted):
+            return super()._compile(function)
+        elements = sum(np.size(leaf.value) for leaf in self.call.leaves if is_array(leaf.value))
+        return jax.jit(function, compiler_options=hasty_compilation(self.device, elements))
 
     def gradient(self, cotangents: Sequence[np.ndarray]) -> Self:
         return self._derivative(Quantity.GRAD, Operands((), cotangents))

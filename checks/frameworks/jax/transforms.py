@@ -1,28 +1,39 @@
 """JAX's transformations of a function."""
 
+import concurrent.futures
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from checks.core.case import Case, Operands
 from checks.core.devices import is_gpu
-from checks.core.errors import Unsupported, UsageError, loses_the_device, mentions
+from checks.core.errors import Unsupported, UsageError, mentions
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation
 from checks.frameworks.jax import shards, written
 from checks.frameworks.jax.derivatives import measure
-from checks.frameworks.jax.devices import hasty_compilation
+from checks.frameworks.jax.devices import hasty_compilation, quick_compilation
 from checks.frameworks.jax.function import NEEDS_VALUES, JaxFunction, no_rule_for
 from checks.frameworks.transforms import Compute, Flat, Pending, Transforms, Written
 from checks.program.step import Frame
 
 _UNSUPPORTED = ("not supported", "not implemented", "unsupported", "does not support", "vmap_method", "cannot `vmap`")
 _EVERY_KERNEL_IN_A_GRAPH = {"xla_gpu_graph_min_graph_size": 1}  # by default XLA captures only runs of five or more
-_MOST_FOR_HASTY_CODE = 2**16  # elements in a program's operands. With more, slow code costs what its haste saves.
+
+
+def _done(action: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+    """Runs it now, and keeps its result or its error for later."""
+    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    try:
+        outcome.set_result(action())
+    except Exception as error:
+        outcome.set_exception(error)
+    return outcome
 
 
 class JaxTransforms(Transforms):
@@ -31,8 +42,9 @@ class JaxTransforms(Transforms):
 
     def __init__(self, function: JaxFunction) -> None:
         super().__init__(function)
-        self._waiting: list[tuple[Compute, Operands]] = []
-        self._ready: dict[Compute, Evaluation | Exception] = {}
+        self._to_compile: list[tuple[Compute, Operands]] = []
+        self._to_run_meanwhile: list[tuple[Compute, Operands]] = []
+        self._ready: dict[Compute, Pending] = {}
 
     def require_staging(self) -> None:
         if not self.function.is_jitted:
@@ -80,7 +92,7 @@ class JaxTransforms(Transforms):
 
     def _run(self, compute: Compute, operands: Operands) -> Evaluation:
         with self._settings(operands.arrays):
-            return jax.tree.map(np.asarray, compute(operands.map(jax.numpy.asarray)))
+            return jax.tree.map(np.asarray, compute(operands.map(jnp.asarray)))
 
     def rehearse(self, compute: Compute, operands: Operands) -> None:
         if not self.function.is_jitted:
@@ -92,58 +104,61 @@ class JaxTransforms(Transforms):
         """Its first result comes from a hasty program that serves many. A second is compiled as the user's would be."""
         if not self.function.is_jitted:
             return functools.partial(self._run, compute, operands)
-        self._waiting.append((compute, operands))
-
-        def run() -> Evaluation:
-            self._run_together()
-            found = self._ready.pop(compute, None)
-            if isinstance(found, Exception):
-                raise found
-            return found or self._run(jax.jit(lambda own: compute(own)), operands)
-
-        return run
-
-    def _run_together(self) -> None:
-        """Most of the time of a small compilation is the same whatever it holds."""
-        waiting, self._waiting = self._waiting, []
-        if not waiting:
-            return
-        computes, given = zip(*waiting, strict=True)
-
-        def all_of_them(each: Sequence[Operands]) -> list[Evaluation | None]:
-            return list(map(self._traced, computes, each))
-
-        is_small = max(sum(x.size for x in operands.flat()) for operands in given) <= _MOST_FOR_HASTY_CODE
-        try:
-            with self._settings(given[0].arrays):
-                options = hasty_compilation(self.function.device) if is_small or self._is_on_a_gpu else None
-                results = jax.device_get(jax.jit(all_of_them).lower(given).compile(options)(given))
-        except Exception as error:  # each is then run by itself, which shows whose error it is
-            if loses_the_device(error):
-                raise
-            return
-        self._ready |= {compute: found for compute, found in zip(computes, results, strict=True) if found}
-
-    def _traced(self, compute: Compute, operands: Operands) -> Evaluation | None:
-        try:
-            return jax.jit(compute)(operands)
-        except Exception as error:
-            self._ready[compute] = error
-            return None
-
-    @property
-    def _is_on_a_gpu(self) -> bool:
-        return is_gpu(self.function.device)
+        self._to_compile.append((compute, operands))
+        return functools.partial(self._result_of, compute, jax.jit(lambda own: compute(own)), operands)
 
     def without_jit(self, compute: Compute, operands: Operands) -> Pending | None:
-        return functools.partial(self._run, compute, operands) if self.function.is_jitted else None
+        if not self.function.is_jitted:
+            return None
+        self._to_run_meanwhile.append((compute, operands))
+        return functools.partial(self._result_of, compute, compute, operands)
+
+    def _result_of(self, compute: Compute, by_itself: Compute, operands: Operands) -> Evaluation:
+        self._compile_together()
+        ready = self._ready.pop(compute, None)
+        return ready() if ready else self._run(by_itself, operands)
+
+    def _compile_together(self) -> None:
+        """Most of the time of a small compilation is the same whatever it holds, and it leaves Python free."""
+        waiting, meanwhile = self._to_compile, self._to_run_meanwhile
+        self._to_compile, self._to_run_meanwhile = [], []
+        if len(waiting) < 2:
+            return
+        computes, given = zip(*waiting, strict=True)
+        traced: list[int] = []
+
+        def one_of_them(chosen: Any, each: Sequence[Operands]) -> dict[int, Evaluation]:
+            """Run at once, two calls of LAPACK could each wait for the other's thread."""
+            found = {}
+            for i, (compute, operands) in enumerate(zip(computes, each, strict=True)):
+                staged = jax.jit(compute)  # it keeps its trace
+                tracing = _done(functools.partial(staged.eval_shape, operands))
+                if tracing.exception():
+                    self._ready[compute] = tracing.result
+                    continue
+                zeros = functools.partial(jax.tree.map, jnp.zeros_like, tracing.result())
+                found[i] = jax.lax.cond(chosen == i, functools.partial(staged, operands), zeros)
+            traced.extend(found)
+            return found
+
+        def run(program: Any, i: int) -> Evaluation:
+            with self._settings(given[0].arrays):
+                return jax.device_get(program(np.int32(i), given)[i])
+
+        options = hasty_compilation(self.function.device, max(sum(x.size for x in own.flat()) for own in given))
+        with self._settings(given[0].arrays), concurrent.futures.ThreadPoolExecutor(1) as beside:
+            with contextlib.suppress(Exception):  # each is then run by itself, which shows whose error it is
+                compiling = beside.submit(jax.jit(one_of_them).lower(np.int32(0), given).compile, options)
+                for compute, operands in meanwhile:
+                    self._ready[compute] = _done(functools.partial(self._run, compute, operands)).result
+                self._ready |= {computes[i]: functools.partial(run, compiling.result(), i) for i in traced}
 
     def replayed(self, compute: Compute, first: Operands, second: Operands) -> Pending | None:
-        if not (self._is_on_a_gpu and self.function.is_jitted):
+        if not (is_gpu(self.function.device) and self.function.is_jitted):
             return None
 
         def run() -> Evaluation:
-            options = hasty_compilation(self.function.device) | _EVERY_KERNEL_IN_A_GRAPH
+            options = quick_compilation(self.function.device) | _EVERY_KERNEL_IN_A_GRAPH
             program = jax.jit(lambda own: compute(own), compiler_options=options)
             for operands in (first, first):  # XLA may warm a graph up before it records it
                 self._run(program, operands)
