@@ -11,6 +11,7 @@ from checks.core.formats import FLOAT32, FLOAT64
 from checks.differences.own_dtype import allowed_departure, is_half
 from checks.differences.real_map import Arrays, RealMap, are_alike, to_real
 from checks.frameworks.model import Model
+from checks.program.step import StepKind
 from refops.toolkit import widen
 
 # Two shares by which the arguments are moved: one that float32 cannot see, and one that it can.
@@ -56,14 +57,20 @@ def _in_float64(make: Callable[[], Model], native: RealMap, given: Arrays) -> Re
     """None if it insists on its own dtype."""
     try:
         wide = RealMap(make(), given, [Like(x.shape, widen(np.empty(0, x.dtype)).dtype) for x in native.like])
+        is_flat = False
         with contextlib.suppress(Unsupported):  # its rule may insist on a dtype too
-            wide.pull(given, wide.centre)
-        narrows = wide.format == FLOAT64 and _narrows_unseen(wide, given)
+            is_flat = not any(g.any() for g in wide.pull(given, wide.centre))
+        narrows = wide.format == FLOAT64 and not (is_flat and _only_jumps(wide)) and _narrows_unseen(wide, given)
         return wide.no_finer_than(FLOAT32 if narrows else None)
     except Exception as error:
         if is_out_of_memory(error):
             raise
         return None
+
+
+def _only_jumps(wide: RealMap) -> bool:
+    """Whether it is flat by steps that can be seen, such as `round`. Its outputs ignore a fine move for that reason."""
+    return StepKind.JUMP in wide.survey.kinds and StepKind.ROUNDED not in wide.survey.kinds
 
 
 def _narrows_unseen(wide: RealMap, given: Arrays) -> bool:

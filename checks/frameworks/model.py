@@ -39,12 +39,13 @@ Unseen = dict[tuple[str, Frame], str]  # rules that cannot be called by themselv
 
 @dataclasses.dataclass(frozen=True)
 class LeftOut:
-    """Each is a name, or a few words."""
+    """What a gradient does not cover. Most are names, or a few words."""
 
     fixed: Sequence[str] = ()  # arrays that ask for no gradient, such as frozen parameters
     out_of_reach: Sequence[str] = ()  # parameters that the function holds in a way that lets nothing move them
     results: Sequence[str] = ()  # objects in the result whose arrays are no outputs
     conventions: Sequence[str] = ()  # sentences on where `with_true_slopes` is another function
+    outputs: Sequence[int] = ()  # results that are declared to have no gradient, by their positions
 
 
 class Model(Function):

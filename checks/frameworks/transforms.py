@@ -43,6 +43,7 @@ class Transforms(abc.ABC):
     """For one function. Host arrays go in and come out, with complex gradients in JAX's convention."""
 
     compiles = False  # whether each further way of calling the function costs a compilation
+    moveaxis: Callable[[Any, int, int], Any]  # as NumPy's, and inside `vmap` too
 
     def __init__(self, function: Function) -> None:
         self.function = function
@@ -63,6 +64,9 @@ class Transforms(abc.ABC):
     @abc.abstractmethod
     def hand_written(self, case: Case) -> list[Written]:
         """The parts that its value and its gradient call on."""
+
+    def is_slow_to_compile(self, case: Case) -> bool:
+        return False
 
     @abc.abstractmethod
     def cuts(self, case: Case) -> list[tuple[str, Frame]]:

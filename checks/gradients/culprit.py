@@ -140,15 +140,12 @@ def guilty_rule(maps: Maps, arrays: Arrays, order: int, seed: int) -> tuple[tupl
         if faults := _faults_of(rule, order, seed):
             part = _guilty_part(rule, faults[0], _hand_written(maps, own, seed), seed)
             return _located_in(rule, part, maps), faults[0].seen.cause
-    lines = ["No custom rule is wrong by itself."] if found else ["It has no hand-written rule."]
+    opening = "No custom rule is wrong by itself." if found else "It has no hand-written rule."
     if cuts := _transforms(maps).cuts(Case(GIVEN, own)):
         name, (file, line) = cuts[0]
-        lines += [f"It has a {name} at {file}:{line}. If that is meant, leave the array out with `skip=`."]
-    else:
-        lines[0] += (
-            f" Look for {'a long sum in the half type' if is_half(maps.native.format) else 'kinks that should cancel'}."
-        )
-    return tuple(lines), ""
+        return (opening, f"It has a {name} at {file}:{line}. If that is meant, leave the array out with `skip=`."), ""
+    others = "a long sum in the half type" if is_half(maps.native.format) else "kinks that should cancel"
+    return (f"{opening} Look for {others}, or for a built-in op whose derivative is not its slope.",), ""
 
 
 def wrong_in_a_half_type(maps: Maps, seed: int) -> Observation | None:

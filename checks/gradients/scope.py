@@ -63,6 +63,9 @@ def observations(skipped: Sequence[str], left_out: LeftOut, maps: Maps, laws: Se
         found.append(Observation.remark(f"Taken as constants, and so not checked: {_listed(left_out.fixed)}."))
     if left_out.results:
         found.append(Observation.remark(f"Not checked: the arrays inside the result's {_listed(left_out.results)}."))
+    if left_out.outputs:
+        listed = _listed([f"output {i}" for i in left_out.outputs])
+        found.append(Observation.remark(f"Declared to have no gradient, and so not checked: {listed}."))
     if is_half(constants):
         message = f"Its rules have constants in {constants.name}, so an error below {constants.eps:.1%} did not count."
         found.append(Observation.remark(message))

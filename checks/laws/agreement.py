@@ -80,12 +80,15 @@ class Agreement:
     def _judged(
         self, case: Case, quantity: Quantity, both: Mapping[str, Sequence[Any]], suspects: Sequence[int]
     ) -> Observation | None:
-        """The judge takes a loop of unknown length turn by turn, which is slow. So there it is asked last."""
+        """The judge is slow over a long program or a loop of unknown length. So there it is asked last."""
         trial = self._trial
         if sum(x.size for x in (*case.arrays, *case.cotangents)) > _MOST_JUDGED:
             return self._by_norms(case, quantity, both, suspects)
         try:
-            if Tag.BRANCHES in trial.reference.survey(case.arrays).tags and not self._by_norms(case, quantity, both, suspects):
+            is_slow = (
+                trial.transforms.is_slow_to_compile(case) or Tag.BRANCHES in trial.reference.survey(case.arrays).tags
+            )
+            if is_slow and not self._by_norms(case, quantity, both, suspects):
                 return None
             return self._by_the_judge(self._expected(case, quantity), both, suspects)
         except Exception as error:  # its steps cannot be followed

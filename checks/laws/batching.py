@@ -60,7 +60,7 @@ class Order(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class _Batch:
     trial: Trial
-    levels: Sequence[Level]  # the outermost comes first
+    levels: Sequence[Level]  # the outermost comes first. Only the innermost may have another axis than the first.
 
     def _item(self, index: Index, position: int | None = None) -> int:
         """The case from which an array comes at this index. Cotangents and tangents differ at every index."""
@@ -75,33 +75,45 @@ class _Batch:
     def compared(self) -> list[Index]:
         return list(itertools.product(*(_compared(level.size) for level in self.levels)))
 
-    def axes_of(self, position: int) -> list[int | None]:
-        """For each level, as that sees the array. Nested levels have their batches on the first axis or the last."""
-        x = self.trial.case.arrays[position]
-        return [level.axis.of(position, x) if position in level.positions else None for level in self.levels]
-
-    def stacked(self, item: Callable[[Index], Any], axes: Sequence[int | None], index: Index = ()) -> Any:
-        if len(index) == len(self.levels):
-            return item(index)
-        if (axis := axes[len(index)]) is None:
-            return self.stacked(item, axes, (*index, 0))
-        return np.stack([self.stacked(item, axes, (*index, i)) for i in range(self.levels[len(index)].size)], axis)
+    def _stacked(self, item: Callable[[Index], Any], levels: Sequence[bool]) -> Any:
+        """With a leading axis for each of the levels that is True."""
+        sizes = [level.size if has_it else 1 for level, has_it in zip(self.levels, levels, strict=True)]
+        items = np.stack(list(map(item, np.ndindex(*sizes))))
+        return items.reshape(*itertools.compress(sizes, levels), *items.shape[1:])
 
     def arrays(self) -> list[Any]:
-        positions = range(len(self.trial.case.arrays))
-        return [self.stacked(lambda at, i=i: self.case_at(at).arrays[i], self.axes_of(i)) for i in positions]  # type: ignore[misc]
+        def stacked(position: int) -> Any:
+            levels = [position in level.positions for level in self.levels]
+            return self._stacked(lambda at: self.case_at(at).arrays[position], levels)
 
-    def in_front(self, items: Callable[[Index], Sequence[Any]]) -> list[Any]:
-        """Cotangents or tangents, with all batches on their first axes."""
-        first, axes = items((0,) * len(self.levels)), [0] * len(self.levels)
-        return [x if x is None else self.stacked(lambda at, i=i: items(at)[i], axes) for i, x in enumerate(first)]  # type: ignore[misc]
+        return list(map(stacked, range(len(self.trial.case.arrays))))
+
+    def directions(self, items: Callable[[Index], Sequence[Any]]) -> list[Any]:
+        """Cotangents or tangents, which every level batches."""
+
+        def stacked(position: int) -> Any:
+            return self._stacked(lambda at: items(at)[position], [True] * len(self.levels))
+
+        return list(map(stacked, range(len(items(self.compared[0])))))
 
     def vmapped(self, function: Callable[..., Any], more: tuple[Any, ...] = ()) -> Callable[..., Any]:
-        """It takes the list of the arrays, and then whatever has the axes `more`."""
-        each = [self.axes_of(i) for i in range(len(self.trial.case.arrays))]
-        for in_axes in reversed(list(zip(*each, strict=True))):
-            function = self.trial.transforms.vmap(function, (list(in_axes), *more))
+        """It takes the list of the arrays, and then whatever has the axes `more`.
+
+        A batch comes on the first axis and is moved to its own, so that each item lies in memory as it does alone.
+        """
+        for level in reversed(self.levels):
+            function = self._under(level, function, more)
         return function
+
+    def _under(self, level: Level, function: Callable[..., Any], more: tuple[Any, ...]) -> Callable[..., Any]:
+        arrays, moveaxis = self.trial.case.arrays, self.trial.transforms.moveaxis
+        axes = [level.axis.of(i, x) if i in level.positions else None for i, x in enumerate(arrays)]
+        mapped = self.trial.transforms.vmap(function, (axes, *more))
+
+        def moved(own: list[Any], *others: Any) -> Any:
+            return mapped([moveaxis(x, 0, axis) if axis else x for x, axis in zip(own, axes, strict=True)], *others)
+
+        return moved
 
     def flat(self, *arrays: Any) -> list[Any]:
         return self.vmapped(lambda own: self.trial.transforms.flat(*own))(list(arrays))
@@ -145,10 +157,10 @@ def _vmap_outside(batch: _Batch) -> Way:
             yield Claim(batch.case_at(index), _at(found.values, index), derivatives)
 
     if quantity is Quantity.GRAD:
-        operands = Operands(batch.arrays(), batch.in_front(lambda at: batch.case_at(at).cotangents))
+        operands = Operands(batch.arrays(), batch.directions(lambda at: batch.case_at(at).cotangents))
     else:
         operands = Operands(
-            batch.arrays(), (), batch.in_front(lambda at: [batch.case_at(at).tangents[i] for i in moved])
+            batch.arrays(), (), batch.directions(lambda at: [batch.case_at(at).tangents[i] for i in moved])
         )
     return Way(f"Under {batch}, around the derivative", quantity, trial.transforms.prepared(compute, operands), claims)
 
@@ -160,12 +172,9 @@ def _vmap_inside(batch: _Batch) -> Way:
     zeros = tuple(map(np.zeros_like, trial.case.cotangents))
 
     def gradient_at(index: Index, position: int, gradient: Any) -> Any:
-        axes = batch.axes_of(position)
-        if index != chosen and all(axis is None or i == own for axis, i, own in zip(axes, index, chosen, strict=True)):
-            return None  # it is the chosen item's
-        for axis, i in zip(axes, index, strict=True):
-            gradient = gradient if axis is None else np.asarray(gradient.take(i, axis))
-        return gradient
+        levels = [position in level.positions for level in batch.levels]
+        own, of_the_chosen = (tuple(itertools.compress(one, levels)) for one in (index, chosen))
+        return np.asarray(gradient[own]) if index == chosen or own != of_the_chosen else None
 
     def claims(found: Evaluation) -> Iterator[Claim]:
         for index in batch.compared:
@@ -174,7 +183,7 @@ def _vmap_inside(batch: _Batch) -> Way:
             case = case if index == chosen else dataclasses.replace(case, cotangents=zeros)
             yield Claim(case, _at(found.values, index), trial.placed(gradients, Quantity.GRAD, moved))
 
-    cotangents = batch.in_front(lambda at: batch.case_at(at).cotangents if at == chosen else zeros)
+    cotangents = batch.directions(lambda at: batch.case_at(at).cotangents if at == chosen else zeros)
     compute = trial.computing(batch.flat, Quantity.GRAD, moved)
     run = trial.transforms.prepared(compute, Operands(batch.arrays(), cotangents))
     return Way(f"Under {batch}, inside the gradient", Quantity.GRAD, run, claims)

@@ -9,10 +9,12 @@ from checks.core.result import Observation
 from checks.core.words import Kind, Law, Quantity, Verdict
 from checks.differences import rules
 from checks.frameworks.model import Model, Rule
+from checks.differences.runs import case_for
+from checks.frameworks.registry import transforms_of
 from checks.laws.check import Laws
 from checks.laws.findings import Found, broken, not_checked
 from checks.laws.own_trial import trial_of
-from checks.laws.trial import MOST_APART
+from checks.laws.trial import MOST_APART, Trial
 
 _MOST_RULES = 16  # each is tried by itself, which costs as much as a small function
 _MOST_ELEMENTS_IN_A_RULE = 2**24  # the laws keep about twenty copies of them
@@ -37,9 +39,15 @@ def untransposable(model: Model) -> Found | None:
     return None
 
 
-def _of_the_whole(model: Model, laws: Sequence[Law], declared: Format | None, seed: int) -> list[Found]:
-    tried = Laws(trial_of(model, declared, seed), laws)
+def _on(trial: Trial, laws: Sequence[Law]) -> list[Found]:
+    tried = Laws(trial, laws)
     return [found for law in laws for found in tried.results(law)]
+
+
+def _is_quick(model: Model, seed: int) -> bool:
+    """A rule that holds a whole solver has been tried as much as can be afforded, with the function around it."""
+    transforms, arrays = transforms_of(model), model.given_arrays()
+    return not (transforms and transforms.is_slow_to_compile(case_for(arrays, model.outputs(arrays), seed)))
 
 
 def _of_each_rule(
@@ -52,7 +60,7 @@ def _of_each_rule(
             continue
         try:
             with rules.as_a_model(rule, rule.function) as own:
-                found = _of_the_whole(own, own_laws, declared, seed)
+                found = _on(trial_of(own, declared, seed), own_laws) if _is_quick(own, seed) else []
         except Exception as error:  # a rule that cannot run by itself is not accused
             if loses_the_device(error):
                 raise
@@ -72,13 +80,16 @@ def narrowed(found: Found, model: Model, declared: Format | None, seed: int) -> 
 
 
 def results(model: Model, laws: Sequence[Law], is_large: bool, declared: Format | None, seed: int) -> list[Found]:
-    """With many arrays, the whole function is not tried with each alone. So its rules are, which have few."""
+    """A function with many arrays or a long program is not tried in every way. So its rules are, by themselves."""
+    has_had_every_way = False
     if is_large:
         reason = Unsupported("its arrays are too large. Its hand-written rules were tried by themselves")
         found = [Found(laws[0], Quantity.VALUE, not_checked("the laws of the function as a whole", reason))]
     else:
-        found = [narrowed(one, model, declared, seed) for one in _of_the_whole(model, laws, declared, seed)]
-    if is_large or len(model.call.arrays) > MOST_APART:
+        trial = trial_of(model, declared, seed)
+        found = [narrowed(one, model, declared, seed) for one in _on(trial, laws)]
+        has_had_every_way = not trial.hand_written or (trial.tries_every_way and len(trial.names) <= MOST_APART)
+    if not has_had_every_way:
         unbroken = set(laws) - {one.law for one in found if one.seen.verdict.is_fault}
         faults: dict[Law, Found] = {}
         for rule, one in _of_each_rule(model, unbroken, declared, seed):

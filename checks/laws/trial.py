@@ -93,8 +93,10 @@ class Trial:
 
     @property
     def tries_every_way(self) -> bool:
-        """Where each costs a compilation, a function of the framework's own ops gets only the main ones."""
-        return not self.transforms.compiles or bool(self.hand_written)
+        """Where each costs a compilation, a long program gets only the main ones. So does one without rules."""
+        if not self.transforms.compiles:
+            return True
+        return not self.transforms.is_slow_to_compile(self.case) and bool(self.hand_written)
 
     def groups(self, positions: Sequence[int]) -> list[tuple[int, ...]]:
         """Each array by itself, if they are few. If not, a module's parameters go together, and then neighbours."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from checks.core.case import Case, Operands
-from checks.core.devices import is_gpu
+from checks.core.devices import cores, is_gpu
 from checks.core.errors import Unsupported, UsageError, mentions
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation
@@ -19,10 +19,11 @@ from checks.frameworks.jax import shards, written
 from checks.frameworks.jax.derivatives import measure
 from checks.frameworks.jax.devices import hasty_compilation, quick_compilation
 from checks.frameworks.jax.function import NEEDS_VALUES, JaxFunction, no_rule_for
-from checks.frameworks.transforms import Compute, Flat, Pending, Transforms, Written
+from checks.frameworks.transforms import Compute, Flat, Part, Pending, Transforms, Written
 from checks.program.step import Frame
 
 _UNSUPPORTED = ("not supported", "not implemented", "unsupported", "does not support", "vmap_method", "cannot `vmap`")
+_MOST_FOR_EVERY_WAY = 400  # steps. Each way of such a program takes a fifth of a second to compile.
 _EVERY_KERNEL_IN_A_GRAPH = {"xla_gpu_graph_min_graph_size": 1}  # by default XLA captures only runs of five or more
 
 
@@ -39,11 +40,14 @@ def _done(action: Callable[[], Any]) -> concurrent.futures.Future[Any]:
 class JaxTransforms(Transforms):
     function: JaxFunction
     compiles = True
+    moveaxis = staticmethod(jnp.moveaxis)
 
     def __init__(self, function: JaxFunction) -> None:
         super().__init__(function)
         self._to_compile: list[tuple[Compute, Operands]] = []
         self._to_run_meanwhile: list[tuple[Compute, Operands]] = []
+        self._traces: dict[Quantity, list[Any]] = {}
+        self._is_slow: bool | None = None
         self._ready: dict[Compute, Pending] = {}
 
     def require_staging(self) -> None:
@@ -53,23 +57,34 @@ class JaxTransforms(Transforms):
     def flat(self, *arrays: Any) -> list[Any]:
         return self.function.flat(*arrays)
 
+    def _equations(self, case: Case, quantity: Quantity) -> list[Any]:
+        """There are none if it cannot be traced, or has no such derivative."""
+        if quantity not in self._traces:
+            self._traces[quantity] = []
+            with contextlib.suppress(Exception), self._settings(case.arrays):
+                closed = jax.make_jaxpr(functools.partial(measure, self.flat, quantity))(case.operands(quantity))
+                self._traces[quantity] = written.equations_of(closed)
+        return self._traces[quantity]
+
     def hand_written(self, case: Case) -> list[Written]:
         """A rule may call further functions with rules, which only the gradient's program shows."""
-        found: list[Written] = []
-        for quantity in (Quantity.VALUE, Quantity.GRAD):
-            try:
-                with self._settings(case.arrays):
-                    closed = jax.make_jaxpr(functools.partial(measure, self.flat, quantity))(case.operands(quantity))
-            except Exception:  # it cannot be traced, or has no gradient
-                break
-            found += written.parts_in(closed)
-            if not found:
-                break
-        return list(dict.fromkeys(found))
+        found = written.parts_in(self._equations(case, Quantity.VALUE))
+        return found and list(dict.fromkeys([*found, *written.parts_in(self._equations(case, Quantity.GRAD))]))
+
+    def is_slow_to_compile(self, case: Case) -> bool:
+        """One foreign primitive may be lowered to a whole solver."""
+        if self._is_slow is None:
+            quantity = Quantity.GRAD if self._equations(case, Quantity.GRAD) else Quantity.VALUE
+            steps = len(self._equations(case, quantity))
+            if any(one.part is Part.LOWERING for one in self.hand_written(case)):
+                with contextlib.suppress(Exception), self._settings(case.arrays):
+                    program = jax.jit(functools.partial(measure, self.flat, quantity))
+                    steps = program.lower(case.operands(quantity)).as_text().count("\n")
+            self._is_slow = steps > _MOST_FOR_EVERY_WAY
+        return self._is_slow
 
     def cuts(self, case: Case) -> list[tuple[str, Frame]]:
-        with self._settings(case.arrays):
-            return written.cuts_in(jax.make_jaxpr(lambda *arrays: self.flat(*arrays))(*case.arrays))
+        return written.cuts_in(self._equations(case, Quantity.VALUE))
 
     def derive(self, flat: Flat, quantity: Quantity, operands: Operands, chosen: Sequence[int]) -> Evaluation:
         with no_rule_for(quantity):
@@ -119,39 +134,47 @@ class JaxTransforms(Transforms):
         return ready() if ready else self._run(by_itself, operands)
 
     def _compile_together(self) -> None:
-        """Most of the time of a small compilation is the same whatever it holds, and it leaves Python free."""
+        """Compiling leaves Python free, to trace the next program or to run the eager calls."""
         waiting, meanwhile = self._to_compile, self._to_run_meanwhile
         self._to_compile, self._to_run_meanwhile = [], []
         if len(waiting) < 2:
             return
-        computes, given = zip(*waiting, strict=True)
-        traced: list[int] = []
+        # Most of the time of a small compilation is the same whatever it holds. That of a large one outgrows its size.
+        groups = [[one] for one in waiting] if self._is_slow else [waiting]
+        with self._settings(waiting[0][1].arrays), concurrent.futures.ThreadPoolExecutor(cores()) as beside:
+            for group in groups:
+                with contextlib.suppress(Exception):  # each is then run by itself, which shows whose error it is
+                    self._ready |= self._in_one_program(group, beside)
+            for compute, operands in meanwhile:
+                self._ready[compute] = _done(functools.partial(self._run, compute, operands)).result
+
+    def _in_one_program(
+        self, group: Sequence[tuple[Compute, Operands]], beside: concurrent.futures.Executor
+    ) -> dict[Compute, Pending]:
+        """Each call of the program runs one of them. Run at once, two calls of LAPACK could wait for each other."""
+        computes, given = zip(*group, strict=True)
+        found: dict[Compute, Pending] = {}
 
         def one_of_them(chosen: Any, each: Sequence[Operands]) -> dict[int, Evaluation]:
-            """Run at once, two calls of LAPACK could each wait for the other's thread."""
-            found = {}
+            results = {}
             for i, (compute, operands) in enumerate(zip(computes, each, strict=True)):
                 staged = jax.jit(compute)  # it keeps its trace
                 tracing = _done(functools.partial(staged.eval_shape, operands))
-                if tracing.exception():
-                    self._ready[compute] = tracing.result
-                    continue
-                zeros = functools.partial(jax.tree.map, jnp.zeros_like, tracing.result())
-                found[i] = jax.lax.cond(chosen == i, functools.partial(staged, operands), zeros)
-            traced.extend(found)
-            return found
+                found[compute] = tracing.result if tracing.exception() else functools.partial(run, i)
+                if not tracing.exception():
+                    zeros = functools.partial(jax.tree.map, jnp.zeros_like, tracing.result())
+                    results[i] = jax.lax.cond(chosen == i, functools.partial(staged, operands), zeros)
+            return results
 
-        def run(program: Any, i: int) -> Evaluation:
-            with self._settings(given[0].arrays):
-                return jax.device_get(program(np.int32(i), given)[i])
+        def run(i: int) -> Evaluation:
+            if compiling.exception():
+                return self._run(jax.jit(computes[i]), given[i])
+            with self._settings(given[i].arrays):
+                return jax.device_get(compiling.result()(np.int32(i), given)[i])
 
         options = hasty_compilation(self.function.device, max(sum(x.size for x in own.flat()) for own in given))
-        with self._settings(given[0].arrays), concurrent.futures.ThreadPoolExecutor(1) as beside:
-            with contextlib.suppress(Exception):  # each is then run by itself, which shows whose error it is
-                compiling = beside.submit(jax.jit(one_of_them).lower(np.int32(0), given).compile, options)
-                for compute, operands in meanwhile:
-                    self._ready[compute] = _done(functools.partial(self._run, compute, operands)).result
-                self._ready |= {computes[i]: functools.partial(run, compiling.result(), i) for i in traced}
+        compiling = beside.submit(jax.jit(one_of_them).lower(np.int32(0), given).compile, options)
+        return found
 
     def replayed(self, compute: Compute, first: Operands, second: Operands) -> Pending | None:
         if not (is_gpu(self.function.device) and self.function.is_jitted):

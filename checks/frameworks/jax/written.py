@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -106,14 +106,14 @@ def parts_of(eqn: Any) -> list[Written]:
     return [Written(name, part, place) for part, place in places.items() if is_by_hand(place)]
 
 
-def parts_in(closed: Any) -> list[Written]:
-    return list(dict.fromkeys(written for eqn in equations_of(closed) for written in parts_of(eqn)))
+def parts_in(equations: Sequence[Any]) -> list[Written]:
+    return list(dict.fromkeys(written for eqn in equations for written in parts_of(eqn)))
 
 
-def cuts_in(closed: Any) -> list[tuple[str, Frame]]:
+def cuts_in(equations: Sequence[Any]) -> list[tuple[str, Frame]]:
     """Each `stop_gradient` but those with which JAX's own functions, such as its softmax, steady themselves."""
     found = []
-    for eqn in equations_of(closed):
+    for eqn in equations:
         if eqn.primitive.name == "stop_gradient" and eqn.source_info.traceback:
             names = [frame.function_name for frame in eqn.source_info.traceback.frames]
             outermost = max((i for i, name in enumerate(names) if name == "stop_gradient"), default=-1)

@@ -21,9 +21,10 @@ from checks.frameworks.torch.bound import TorchBound, can_be_moved
 from checks.frameworks.torch.embeddings import TrueSlopes
 from checks.frameworks.torch.function import TorchFunction, callable_of
 from checks.frameworks.torch.private import pytree
-from checks.frameworks.torch.rules import is_written_by_hand, rule_of
+from checks.frameworks.torch.rules import Cuts, is_written_by_hand, rule_of
 from checks.frameworks.torch.tensors import is_floating_tensor, is_plain, place_of
 from checks.frameworks.torch.widening import WideConstants, doubled, wide_casts
+from checks.program.step import Tag
 from refops.toolkit import to_numpy
 
 
@@ -44,6 +45,7 @@ class TorchModel(TorchFunction, Model):
     framework = "torch"
     _wide = _through_casts = _eager = _true_slopes = _borrows = False
     _derivative: Quantity | None = None  # which one it is of another model, which puts the stand-ins in their places
+    _inert: Sequence[int] = ()  # the positions of the results that are no outputs
     _fixed: Sequence[str] = ()  # the names of what it holds, and cannot differentiate
 
     @classmethod
@@ -56,7 +58,7 @@ class TorchModel(TorchFunction, Model):
         tensors = [leaf.value for leaf in call.leaves if torch.is_tensor(leaf.value)]
         model = cls(fn, call, max(map(place_of, tensors), default="cpu"))
         model.bound, model._fixed = bound, [one.name for one in held if one.name not in call.names]
-        return model._without_constants()
+        return model._without_constants()._without_statistics()
 
     def _without_constants(self) -> Self:
         """An argument that asks for no gradient, and by which an op refuses to be differentiated, is left as it is."""
@@ -69,6 +71,22 @@ class TorchModel(TorchFunction, Model):
         idle = [i for i, leaf in enumerate(self.call.arrays) if not leaf.value.requires_grad]
         names = [self.call.names[i] for i in autograd.constants_among(idle, forward)]
         return self.without(names)._variant(_fixed=[*self._fixed, *names])
+
+    def _without_statistics(self) -> Self:
+        """A result that its op declares to have no gradient, as a norm's saved mean, is no output.
+
+        One that the user's code has detached, or that a kernel has made out of autograd's sight, still is.
+        """
+        with contextlib.suppress(Exception), self:  # a real run raises it again
+            with self.scope(), self._settings(), dynamo.in_plain_ops():
+                copies = [leaf.value.detach().to(self._device, copy=True) for leaf in self.call.arrays]
+                with Cuts() as cuts:
+                    results = self.flat(*autograd.as_intermediates(copies, range(len(copies))))
+            inert = [i for i, y in enumerate(results) if is_floating_tensor(y) and not y.requires_grad]
+            if inert and not cuts.found and any(y.requires_grad for y in results):
+                if autograd.has_own_rule(results) or Tag.UNSEEN not in self.survey(self.given_arrays()).tags:
+                    return self._variant(_inert=inert)
+        return self
 
     def given_arrays(self) -> tuple[np.ndarray, ...]:
         return tuple(to_numpy(leaf.value).copy() for leaf in self.call.arrays)
@@ -132,7 +150,8 @@ class TorchModel(TorchFunction, Model):
     def flat(self, *arrays: torch.Tensor) -> list[torch.Tensor]:
         if self._derivative:
             return self.fn(*arrays)
-        return [_dense(y) for y in _parts_of(self._result(arrays)) if torch.is_tensor(y)]
+        results = filter(torch.is_tensor, _parts_of(self._result(arrays)))
+        return [_dense(y) for i, y in enumerate(results) if i not in self._inert]
 
     def gradient(self, cotangents: Sequence[np.ndarray]) -> Self:
         def gradients(*arrays: torch.Tensor) -> list[torch.Tensor]:
@@ -174,6 +193,7 @@ class TorchModel(TorchFunction, Model):
             out_of_reach=[names.get(id(x), f"a tensor of shape {list(x.shape)}") for x in strangers],
             results=[type(part).__name__ for part in parts if _hides_tensors(part)],
             conventions=conventions,
+            outputs=self._inert,
         )
 
     def _watched(self) -> tuple[list[Any], list[str]]:

@@ -16,7 +16,7 @@ from checks.frameworks.transforms import Part, Written
 from checks.program.step import Frame
 
 _PLUMBING = ("torch.", f"{__package__}.")  # checkpoints, hooks and markers
-_CUTS = ("detach", "detach_", "data", "item", "tolist")
+_CUTS = ("detach", "detach_", "data", "item", "tolist", "__float__")
 _METHODS = {Part.FORWARD: "forward", Part.BACKWARD: "backward", Part.FORWARD_MODE: "jvp", Part.BATCHING: "vmap"}
 
 

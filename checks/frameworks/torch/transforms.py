@@ -38,6 +38,7 @@ _UNSUPPORTED = (
 
 class TorchTransforms(Transforms):
     function: TorchFunction
+    moveaxis = staticmethod(torch.movedim)
 
     def __init__(self, function: Function) -> None:
         if isinstance(function, CompiledTorchFunction):
