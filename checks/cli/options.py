@@ -68,7 +68,7 @@ def _flags() -> flags.FlagValues:
     )
     for name, text in {
         "strict": "Count notes as failures.",
-        "thorough": "Add float16, float64 and complex128, further parameters, and second derivatives.",
+        "thorough": "Add float16, float64 and complex128, further parameters, second derivatives and the laws.",
         "sweep": "Try every bit pattern of an elementwise op.",
         "notes": "Show every note in full.",
         "list": "List the ops and the case families.",

@@ -65,6 +65,7 @@ def _job(options: Options, framework: str, dtype: str | None, **fields: Any) -> 
         deadline=options.deadline,
         sweep=options.flags.sweep,
         brief=brief,
+        with_laws=options.flags.thorough and dtype in (_dtypes(options, framework)[0], "complex64"),
         writes=options.writes,
         sizes=options.sizes,
         configs=options.configs,

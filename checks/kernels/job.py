@@ -70,6 +70,7 @@ class Job:
     deadline: float = math.inf  # by the system's clock, at which the user's budget is spent
     brief: bool = False
     sweep: bool = False
+    with_laws: bool = False  # even if the subject is a library's op, or refops' own
     sharers: int = dataclasses.field(default_factory=_test_workers)  # processes that share its devices
     binding: Binding | None = None  # None if the kernel takes positional arrays and nothing else
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -243,7 +244,8 @@ class Job:
 
     def _laws(self) -> tuple[str, ...]:
         """Those of a user's kernel are always tried. Those of hundreds of ops take too long for that."""
-        is_asked_for = self.effort is Effort.THOROUGH or any(families_of(name) & LAWS for name in self.only)
+        is_named = any(families_of(name) & LAWS for name in self.only)
+        is_asked_for = self.with_laws or self.effort is Effort.THOROUGH or is_named
         if self.is_a_solution or self.sweep or (self.kernel is None and not is_asked_for):
             return ()
         left_out = {Law.MODES} if self.order < 2 else set()

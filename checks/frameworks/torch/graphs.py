@@ -10,10 +10,12 @@ from checks.core.errors import Unsupported, first_line
 from checks.frameworks.function import Evaluation
 from checks.frameworks.transforms import Compute
 
+_WARM_UPS = 2  # calls in which a function may tune, compile and fill its caches
+
 
 @contextlib.contextmanager
 def _refusing_to_wait() -> Iterator[None]:
-    """A graph cannot hold a wait for the device. This finds most without the harm that a broken capture does."""
+    """A graph cannot hold a wait for the device. This refuses most before they can break the capture."""
     before = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -29,7 +31,8 @@ def _refusing_to_wait() -> Iterator[None]:
 def _captured(graph: torch.cuda.CUDAGraph, run: Callable[[], Evaluation]) -> Evaluation:
     graph.capture_begin(capture_error_mode="thread_local")  # other threads may be compiling for the same GPU
     try:
-        return run()
+        with _refusing_to_wait():
+            return run()
     finally:
         graph.capture_end()
 
@@ -39,12 +42,13 @@ def replayed(compute: Compute, buffers: Operands, other: Operands) -> Evaluation
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        compute(buffers)  # a first call may tune, compile and fill its caches
-        with _refusing_to_wait():
+        for _ in range(_WARM_UPS):
             compute(buffers)
         torch.cuda.synchronize()
         try:
             found = _captured(graph, lambda: compute(buffers))
+        except Unsupported:
+            raise
         except Exception as error:
             _recover()
             raise Unsupported(f"it cannot be captured. {first_line(error.__context__ or error)}") from None
