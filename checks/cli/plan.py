@@ -50,6 +50,7 @@ def _variants(options: Options, op: refops.Op) -> Sequence[Mapping[str, Any]]:
 
 def _job(options: Options, framework: str, dtype: str | None, **fields: Any) -> Job:
     brief = framework == OWN and not options.only and not options.flags.export
+    is_thorough = options.flags.thorough and not options.flags.export  # a law cannot be exported
     is_a_repeat = brief and not options.flags.thorough and dtype != _dtypes(options, framework)[0]
     return Job(
         framework=framework,
@@ -65,7 +66,7 @@ def _job(options: Options, framework: str, dtype: str | None, **fields: Any) -> 
         deadline=options.deadline,
         sweep=options.flags.sweep,
         brief=brief,
-        with_laws=options.flags.thorough and dtype in (_dtypes(options, framework)[0], "complex64"),
+        with_laws=is_thorough and dtype in (_dtypes(options, framework)[0], "complex64"),
         writes=options.writes,
         sizes=options.sizes,
         configs=options.configs,

@@ -57,7 +57,8 @@ def compare(
 def apart(expected: Expected, index: int, runs: Mapping[str, Sequence[np.ndarray]]) -> Observation | None:
     """What the judge says of one output of two labelled runs."""
     with np.errstate(all="ignore"):
-        first, second = (mark(results[index], expected, index) for results in runs.values())
+        marked = [mark(results[index], expected, index) for results in runs.values()]
+        first, second = sorted(marked, key=lambda one: np.sum(one.failing))  # the excuses look only at the second
         found = agreement.apart(first, second, expected, index)
         jumps.excuse_one(found, index, expected)
     return Judgement.of(expected, [found], index).observation(runs)

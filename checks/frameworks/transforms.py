@@ -56,6 +56,10 @@ class Transforms(abc.ABC):
     def flat(self, *arrays: Any) -> list[Any]:
         """The function itself."""
 
+    def on_the_same_memory(self, *arrays: Any) -> list[Any]:
+        """Like `flat`, which may give it copies of the arrays."""
+        return self.flat(*arrays)
+
     def plainly(self, case: Case, quantity: Quantity) -> Evaluation:
         """The ordinary call, with which all others are compared."""
         outcome = self.function.run(case, quantity)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from checks.core.case import LAWS, RULES, Case
+from checks.core.case import LAWS, RULES, Case, families_of, matches
 from checks.core.errors import UsageError
 from checks.core.formats import is_floating
 from checks.core.result import Observation
@@ -74,7 +74,9 @@ class KernelLaws:
     def _results(self, law: Law, case: Case) -> Iterator[Found]:
         job, function = self._job, self._subject.function
         if self._laws is None:
-            asked = [own for own in Law if (not job.only or own in " ".join(job.only)) and own not in job.skip]
+            names = [entry.name for entry in job.suite.plan.by_law()]
+            names = [name for name in names if matches(name, job.only or names) and not matches(name, job.skip)]
+            asked = [own for own in Law if any(own in families_of(name) for name in names)]
             self._laws = Laws(self._trial(function, case), asked)
         trial = self._laws.trial
         for found in self._laws.results(law):

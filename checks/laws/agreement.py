@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from checks.core.case import Case
+from checks.core.devices import is_gpu
 from checks.core.errors import loses_the_device
-from checks.core.formats import FLOAT32, Format, coarsest, formats_of, is_floating, narrow
+from checks.core.formats import FLOAT32, TF32, Format, coarsest, formats_of, is_floating, narrow
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.differences import runs
@@ -18,7 +19,7 @@ from checks.differences.solvers import BEYOND_THE_TOLERANCE
 from checks.judge import assertions
 from checks.judge.verdict import judge
 from checks.laws.trial import Claim, Trial
-from checks.program.step import Tag
+from checks.program.step import StepKind, Tag
 from checks.truth.expected import Expected
 from refops.toolkit import widen
 
@@ -45,8 +46,19 @@ class Agreement:
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
         self._expected = functools.cache(
-            lambda case, quantity: Expected(trial.reference, case, quantity, trial.declared)
+            lambda case, quantity: Expected(trial.reference, case, quantity, self._declared)
         )
+
+    @functools.cached_property
+    def _declared(self) -> Format | None:
+        """A GPU may use TF32 for a batch of products, where it does not for one. A rule may hold products too."""
+        trial = self._trial
+        kinds = trial.reference.survey(trial.case.arrays).kinds if is_gpu(trial.function.device) else None
+        if kinds is None or not (StepKind.PRODUCT in kinds or (trial.transforms.compiles and trial.hand_written)):
+            return trial.declared
+        if FLOAT32 not in formats_of(trial.case.arrays) or (trial.declared and trial.declared.eps > TF32.eps):
+            return trial.declared
+        return dataclasses.replace(TF32, stated_error=trial.declared.stated_error if trial.declared else 0.0)
 
     def fault_in(self, claims: Sequence[Claim], quantity: Quantity) -> tuple[Quantity, Observation] | None:
         """The first: in a value if there is one, since that spoils the derivatives."""
@@ -115,7 +127,7 @@ class Agreement:
     def _by_norms(
         self, case: Case, quantity: Quantity, both: Mapping[str, Sequence[Any]], suspects: Sequence[int]
     ) -> Observation | None:
-        declared = self._trial.declared
+        declared = self._declared
         format = coarsest([*formats_of([*case.arrays, *case.cotangents]), declared]) or FLOAT32
         twin = self._trial.plain(_a_rounding_away(case), quantity).of(quantity)
         share = allowed_departure(format) + BEYOND_THE_TOLERANCE * (declared.stated_error if declared else 0)

@@ -51,7 +51,7 @@ class _Law:
                 self._note(what, None, error)
 
     def _note(self, what: str, way: Way | None, error: Exception) -> None:
-        if isinstance(error, UsageError) or loses_the_device(error):
+        if isinstance(error, UsageError) or (loses_the_device(error) and not isinstance(error, Unsupported)):
             raise error
         is_meant = isinstance(error, Unsupported) or is_out_of_memory(error) or is_deliberate(error)
         may_be_lacking = self.law not in (Law.LINEARITY, Law.WANTED) and not mentions(error, _ACCIDENTS)

@@ -6,23 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from checks.core.case import Operands
+from checks.core.case import Case, Operands
 from checks.core.errors import Unsupported
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation
-from checks.frameworks.transforms import Compute, Pending
+from checks.frameworks.transforms import Pending
 from checks.laws.trial import Claim, Trial, Way
 
 _TURNS = 2  # of a loop. What the first one keeps for its backward pass must outlast the second.
 
 
-def _compute(trial: Trial) -> Compute:
-    return trial.computing(trial.transforms.flat, trial.quantity, trial.differentiated)
-
-
-def _run_otherwise(trial: Trial, how: str, run: Pending | None, item: int = 0) -> Iterator[Way]:
+def _run_otherwise(trial: Trial, how: str, run: Pending | None, case: Case, quantity: Quantity) -> Iterator[Way]:
     if run:
-        yield Way(how, trial.quantity, run, trial.claims_for(trial.cases[item], trial.quantity, trial.differentiated))
+        yield Way(how, quantity, run, trial.claims_for(case, quantity, trial.differentiated))
 
 
 def _in_a_loop(trial: Trial) -> Way:
@@ -59,8 +55,8 @@ def ways(trial: Trial) -> Iterator[Way]:
     transforms.require_staging()
     quantity = trial.quantity if trial.tries_every_way else Quantity.VALUE  # each step is compiled by itself
     compute = trial.computing(transforms.flat, quantity, trial.differentiated)
-    if run := transforms.without_jit(compute, trial.case.operands(quantity)):
-        yield Way("Without jit", quantity, run, trial.claims_for(trial.case, quantity, trial.differentiated))
+    run = transforms.without_jit(compute, trial.case.operands(quantity))
+    yield from _run_otherwise(trial, "Without jit", run, trial.case, quantity)
     if trial.quantity is Quantity.GRAD:
         yield _under_checkpoint(trial)
     # A module has room for one set of stand-ins. And where there is a truth, the family "overlapped" is such a loop.
@@ -69,11 +65,14 @@ def ways(trial: Trial) -> Iterator[Way]:
 
 
 def ways_of_capture(trial: Trial) -> Iterator[Way]:
-    first, second = (case.operands(trial.quantity) for case in trial.cases[:2])
-    run = trial.transforms.replayed(_compute(trial), first, second)
-    yield from _run_otherwise(trial, "In a CUDA graph that is replayed with other numbers in its buffers", run, item=1)
+    first, second = trial.cases[:2]
+    compute = trial.computing(trial.transforms.on_the_same_memory, trial.quantity, trial.differentiated)
+    run = trial.transforms.replayed(compute, first.operands(trial.quantity), second.operands(trial.quantity))
+    how = "In a CUDA graph that is replayed with other numbers in its buffers"
+    yield from _run_otherwise(trial, how, run, second, trial.quantity)
 
 
 def ways_of_sharding(trial: Trial) -> Iterator[Way]:
-    run = trial.transforms.on_one_device(_compute(trial), trial.case.operands(trial.quantity))
-    yield from _run_otherwise(trial, "On one device, without the mesh", run)
+    compute = trial.computing(trial.transforms.flat, trial.quantity, trial.differentiated)
+    run = trial.transforms.on_one_device(compute, trial.case.operands(trial.quantity))
+    yield from _run_otherwise(trial, "On one device, without the mesh", run, trial.case, trial.quantity)

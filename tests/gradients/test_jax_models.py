@@ -62,7 +62,9 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("make", [in_equinox, in_linen, in_nnx])
 def test_parameters_are_covered_wherever_they_are(make, way, monkeypatch):
-    monkeypatch.setattr("checks.gradients.culprit.guilty_rule", lambda *details: ((), ""))  # which takes most of the time
+    monkeypatch.setattr(
+        "checks.gradients.culprit.guilty_rule", lambda *details: ((), "")
+    )  # which takes most of the time
     with pytest.raises(AssertionError, match=r"(?s)grad of \S*gain.*1\.02 times"):
         checks.assert_gradients(*WAYS[way](make(1.02)))
 
@@ -97,7 +99,10 @@ def test_casts_in_branches_and_loops_are_checked_in_float64():
         x = jax.lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, x.astype("float32"))
         return jax.lax.while_loop(lambda y: jnp.abs(y).max() < 5, lambda y: 2 * y, x)
 
-    assert [r.verdict for r in checks.assert_gradients(doubled, X, laws=False).results if r.symptom != "remark"] == ["unsupported", "pass"]
+    assert [r.verdict for r in checks.assert_gradients(doubled, X, laws=False).results if r.symptom != "remark"] == [
+        "unsupported",
+        "pass",
+    ]
 
 
 def test_the_oracle_takes_a_float32_state_beside_float64_arguments():

@@ -120,7 +120,7 @@ class JaxTransforms(Transforms):
         if not self.function.is_jitted:
             return functools.partial(self._run, compute, operands)
         self._to_compile.append((compute, operands))
-        return functools.partial(self._result_of, compute, jax.jit(lambda own: compute(own)), operands)
+        return lambda: self._result_of(compute, jax.jit(lambda own: compute(own)), operands)  # it is traced anew
 
     def without_jit(self, compute: Compute, operands: Operands) -> Pending | None:
         if not self.function.is_jitted:

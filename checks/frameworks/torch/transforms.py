@@ -49,6 +49,9 @@ class TorchTransforms(Transforms):
         """It may write to its arguments."""
         return self.function.flat(*(x.clone() for x in arrays))
 
+    def on_the_same_memory(self, *arrays: Any) -> list[Any]:
+        return self.function.flat(*arrays)
+
     def plainly(self, case: Case, quantity: Quantity) -> Evaluation:
         with dynamo.in_plain_ops():
             return super().plainly(case, quantity)
