@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from checks.core.errors import Unsupported
+from checks.core.errors import Unsupported, loses_the_device
 from checks.core.result import Observation
 from checks.core.words import Kind, Law, Quantity, Verdict
 from checks.differences.checker import Checker
@@ -25,7 +25,9 @@ def _over(inner: Quantity, derived: Callable[[], Point], checker: Checker) -> It
     """`derived` gives the point of the first derivative in the `inner` mode."""
     try:
         found = list(checker.at(derived()).check())
-    except Unsupported as error:
+    except Exception as error:  # frameworks have many words for a pair that they lack, and none gives a wrong number
+        if loses_the_device(error):
+            raise
         yield Found(Law.MODES, Quantity.VALUE, not_checked(f"second derivatives over {_NAMES[inner]} mode", error))
         return
     for outer, seen in found:

@@ -139,6 +139,7 @@ def test_a_wrong_pair_of_modes_in_pytorch(torch):
     x, w = torch.randn(4, 8, generator=torch.Generator().manual_seed(0)), torch.linspace(1, 2, 8)
     by_hand = lambda x, w: (x - x.mean(-1, keepdim=True)) / x.std(-1, keepdim=True) * w
     assert "modes" in checks.assert_gradients(by_hand, x, w, order=2).coverage.laws
+    assert checks.assert_gradients(lambda x: x.softmax(-1), x, order=2).ok
     if torch.__version__.startswith("2.13"):
         assert "over forward mode" in fault(lambda x, w: torch.nn.functional.layer_norm(x, (8,), w), x, w, order=2)
 

@@ -12,6 +12,7 @@ from checks.core import trees
 from checks.core.call import Call, Role, argument_names
 from checks.core.case import Operands
 from checks.core.closures import reachable
+from checks.core.errors import Unsupported
 from checks.core.layouts import AnyLayout, Layout
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Outcome, host_random_state_kept
@@ -164,7 +165,10 @@ class TorchModel(TorchFunction, Model):
     def pushed(self, tangents: Sequence[np.ndarray]) -> Self:
         def pushed(*arrays: torch.Tensor) -> list[torch.Tensor]:
             operands = Operands([x.clone() for x in arrays], (), list(map(self.put, tangents)))
-            return list(autograd.derive(self.flat, Quantity.JVP, operands, ()).derivatives)
+            try:
+                return list(autograd.by_functorch(self.flat, Quantity.JVP, operands, ()).derivatives)
+            except Unsupported:  # a Function without `setup_context` has only the other kind of forward mode
+                return list(autograd.derive(self.flat, Quantity.JVP, operands, ()).derivatives)
 
         return self._as_a_derivative(Quantity.JVP, pushed)
 
