@@ -125,7 +125,7 @@ class Transforms(abc.ABC):
         return None
 
     def custom_ops(self, case: Case, chosen: Sequence[int]) -> Iterator[Observation]:
-        """What the framework's own test says of each op that has been registered with it."""
+        """The faults and gaps that the framework's own test finds in the ops that have been registered with it."""
         return iter(())
 
     @abc.abstractmethod

@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +13,15 @@ from checks.core.case import Case, Operands
 from checks.core.errors import Unsupported
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation
+from checks.frameworks.transforms import Pending
 from checks.laws.trial import ITEMS, Claim, Trial, Way
 
 Index = tuple[int, ...]  # of one item in a batch, or in nested ones
 _LEAST_SIZE = 4  # of a batch whose size is free. Its second item is then in no place that reversing it would keep.
-_LARGEST_SIZE = 256  # of a batch that is as long as a dimension
 _MOST_OTHER_SIZES = 2  # for each array that is batched alone
-_MOST_ELEMENTS = 2**24  # in all the arrays of a batch
+_LARGEST_SIZE = 256  # of a batch that is as long as a dimension
+_MOST_ELEMENTS, _MOST_IN_A_LONG_BATCH = 2**24, 2**19  # in all the arrays of a short batch, and of such a one
+_NESTED_SIZES = 2, 3
 
 
 def _compared(size: int) -> tuple[int, int]:
@@ -189,12 +190,24 @@ def _vmap_inside(batch: _Batch) -> Way:
     return Way(f"Under {batch}, inside the gradient", Quantity.GRAD, run, claims)
 
 
+def _unless_a_loop_raises(batch: _Batch, run: Pending) -> Evaluation:
+    """Arrays of different cases need not go together. If they do not, the error is not that of `vmap`."""
+    try:
+        return run()
+    except Exception:
+        for index in np.ndindex(*(min(level.size, ITEMS) for level in batch.levels)):
+            batch.trial.plain(batch.case_at(index), batch.trial.quantity)
+        raise
+
+
 def _way(trial: Trial, levels: Sequence[Level], order: Order) -> Way:
     """If that is not supported, the same is tried on the first axis, and then in the next order."""
     if trial.quantity is Quantity.VALUE or (order is Order.VMAP_INSIDE and trial.quantity is Quantity.JVP):
         order = Order.VALUE_ALONE
     make = {Order.VMAP_OUTSIDE: _vmap_outside, Order.VMAP_INSIDE: _vmap_inside, Order.VALUE_ALONE: _value_alone}
-    way = make[order](_Batch(trial, levels))
+    batch = _Batch(trial, levels)
+    way = make[order](batch)
+    way = dataclasses.replace(way, run=functools.partial(_unless_a_loop_raises, batch, way.run))
     if order is not Order.VALUE_ALONE:
         return dataclasses.replace(way, simpler=functools.partial(_way, trial, levels, Order(order.value + 1)))
     in_front = [level._replace(axis=Axis.FIRST) for level in levels]
@@ -208,17 +221,20 @@ def _many_directions(trial: Trial, quantity: Quantity, axis: Axis, size: int) ->
     cases = [trial.mixed((0,) * len(trial.case.arrays), i % ITEMS) for i in range(size)]
     each = [case.cotangents if quantity is Quantity.GRAD else [case.tangents[i] for i in moved] for case in cases]
     axes = [axis.of(i, x) for i, x in enumerate(each[0])]
-    stacks = [np.stack(own, at) for own, at in zip(zip(*each, strict=True), axes, strict=True)]
+    stacks = list(map(np.stack, zip(*each, strict=True)))
 
     def compute(operands: Operands) -> Evaluation:
+        batches = [
+            transforms.moveaxis(x, 0, at) for x, at in zip(operands.cotangents or operands.tangents, axes, strict=True)
+        ]
         if quantity is Quantity.GRAD:
-            return Evaluation([], transforms.for_each_cotangent(operands, axes, moved))
+            return Evaluation([], transforms.for_each_cotangent(Operands(operands.arrays, batches), axes, moved))
 
         def pushed(given: list[Any]) -> Sequence[Any]:
             tangents = list(map(dict(zip(moved, given, strict=True)).get, range(len(operands.arrays))))
             return transforms.derive(transforms.flat, quantity, Operands(operands.arrays, (), tangents), ()).derivatives
 
-        return Evaluation([], transforms.vmap(pushed, (axes,))(list(operands.tangents)))
+        return Evaluation([], transforms.vmap(pushed, (axes,))(batches))
 
     def claims(found: Evaluation) -> Iterator[Claim]:
         for i in _compared(size):
@@ -237,17 +253,18 @@ class _Sizes:
     def __init__(self, trial: Trial) -> None:
         self._arrays = trial.case.arrays
         every = (*self._arrays, *trial.case.cotangents)
-        self.largest = min(_MOST_ELEMENTS // max(sum(x.size for x in every), 1), _LARGEST_SIZE)
+        elements = max(sum(x.size for x in every), 1)
+        self._longest = min(_MOST_IN_A_LONG_BATCH // elements, _LARGEST_SIZE)
         dimensions = {n for x in every for n in x.shape}
         self.unlike_any = next(n for n in itertools.count(_LEAST_SIZE) if n not in dimensions)
-        if self.unlike_any > self.largest:
+        if self.unlike_any * elements > _MOST_ELEMENTS:
             raise Unsupported("its arrays are too large for a batch of them. Check it on smaller ones too")
 
     def like(self, axis: Axis, positions: Sequence[int]) -> int:
         """As long as the first dimension of these arrays or else of the others, or as their last."""
         shapes = [x.shape for x in (*(self._arrays[i] for i in positions), *self._arrays)]
         lengths = [n for shape in shapes for n in (shape[::-1] if axis is Axis.LAST else shape)]
-        return next((n for n in lengths if 1 < n <= self.largest), self.unlike_any)
+        return next((n for n in lengths if 1 < n <= self._longest), self.unlike_any)
 
     def like_the_others(self, positions: Sequence[int]) -> list[int]:
         """The first dimensions of the arrays that are not batched, which a rule may take for the batch."""
@@ -268,13 +285,15 @@ def ways(trial: Trial) -> Iterator[Way]:
         return [Level(positions, axis, sizes.like(axis, positions))]
 
     yield _way(trial, simplest, Order.VMAP_OUTSIDE)
-    yield _way(trial, as_long_as_a_dimension(every, Axis.LAST), Order.VMAP_INSIDE)
-    alone = trial.groups(every) if len(every) > 1 else []
+    yield _way(trial, as_long_as_a_dimension(together, Axis.LAST), Order.VMAP_INSIDE)
+    integers = tuple(i for i in every if i not in trial.floating)  # lengths and tables are valid only together
+    alone = list(filter(None, [*trial.groups(trial.floating), integers]))
+    alone = alone if len(alone) > 1 else []
     for positions in alone:
         yield _way(trial, as_long_as_a_dimension(positions, Axis.FIRST), Order.VMAP_INSIDE)
     outer, inner = (floating[:1], floating[1:]) if len(floating) > 1 else (together, together)
-    if math.prod(nested := (2, ITEMS)) <= sizes.largest:
-        yield _way(trial, [Level(outer, Axis.FIRST, nested[0]), Level(inner, Axis.LAST, nested[1])], Order.VMAP_OUTSIDE)
+    nested = list(map(Level, (outer, inner), (Axis.FIRST, Axis.LAST), _NESTED_SIZES))
+    yield _way(trial, nested, Order.VMAP_OUTSIDE)
     if trial.tries_every_way:
         yield _way(trial, as_long_as_a_dimension(every, Axis.MIXED if alone else Axis.FIRST), Order.VMAP_OUTSIDE)
         for positions in alone:

@@ -44,10 +44,12 @@ class _Law:
         self._passed: list[Way] = []
         self._gaps: dict[str, Observation] = {}  # the first for each reason
         self._errors: list[tuple[Way | None, Exception]] = []
-        for what, ways in _WAYS[law].items():
+        self._is_supported = True  # if not, it is not said to hold, whatever its further ways show
+        for number, (what, ways) in enumerate(_WAYS[law].items()):
             try:
                 self._ways += ways(trial)
             except Exception as error:
+                self._is_supported &= number > 0
                 self._note(what, None, error)
 
     def _note(self, what: str, way: Way | None, error: Exception) -> None:
@@ -59,19 +61,26 @@ class _Law:
             self._errors.append((way, error))
         self._gaps.setdefault(reason_of(error), not_checked(what, error))
 
+    def _fault_of(self, way: Way) -> tuple[Quantity, Observation] | None:
+        return self._agreement.fault_in(list(way.claims(way.run())), way.quantity)
+
     def _tried(self, way: Way) -> _Fault | None:
         """A fault must show in a second run too, which is compiled as the user's own would be."""
-        for _ in range(2):
-            try:
-                found = way.run()
-            except Exception as error:
-                self._note(way.how[0].lower() + way.how[1:], way, error)
-                return self._tried(way.simpler()) if way.simpler else None
-            fault = self._agreement.fault_in(list(way.claims(found)), way.quantity)
-            if fault is None:
-                self._passed.append(way)
-                return None
-        quantity, seen = fault  # type: ignore[misc]
+        what = way.how[0].lower() + way.how[1:]
+        try:
+            found = way.run()
+        except Exception as error:
+            self._note(what, way, error)
+            return self._tried(way.simpler()) if way.simpler else None
+        try:
+            fault = self._agreement.fault_in(list(way.claims(found)), way.quantity) and self._fault_of(way)
+        except Unsupported as error:
+            self._note(what, way, error)
+            return None
+        if fault is None:
+            self._passed.append(way)
+            return None
+        quantity, seen = fault
         result = _RESULTS[quantity] + (f" of {seen.argument}" if seen.argument else "")
         plain = "a loop" if self.law is Law.BATCHING else "a plain call"
         message = f"{way.how}, {result} is not that of {plain}. {seen.message}".strip()
@@ -110,7 +119,7 @@ class _Law:
         if fault:
             yield self._located(fault)
             return
-        if self._passed:
+        if self._passed and self._is_supported:
             yield Found(self.law, self._passed[0].quantity, Observation(Verdict.PASS))
         yield from (Found(self.law, Quantity.VALUE, seen) for seen in list(self._gaps.values())[:_MOST_GAPS])
 
@@ -123,10 +132,9 @@ def _is_repeatable(trial: Trial) -> bool:
 def _of_custom_ops(trial: Trial) -> Iterator[Found]:
     chosen = trial.differentiated if trial.quantity is Quantity.GRAD else ()
     for seen in trial.transforms.custom_ops(trial.case, chosen):
-        if seen.verdict is not Verdict.PASS:
-            yield Found(
-                Law.STAGING, Quantity.VALUE, broken(Law.STAGING, seen.message, seen) if seen.verdict.is_fault else seen
-            )
+        yield Found(
+            Law.STAGING, Quantity.VALUE, broken(Law.STAGING, seen.message, seen) if seen.verdict.is_fault else seen
+        )
 
 
 class Laws:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from checks.core.call import Role
 from checks.core.case import Case, Operands
-from checks.core.errors import Unsupported
+from checks.core.errors import Unsupported, first_line, loses_the_device
 from checks.core.formats import Format, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, zeros_for_missing
@@ -58,7 +58,14 @@ class Trial:
         self.mixed = functools.cache(self._mixed)
 
     def _plain(self, case: Case, quantity: Quantity) -> Evaluation:
-        values, derivatives = self.transforms.plainly(case, quantity)
+        try:
+            values, derivatives = self.transforms.plainly(case, quantity)
+        except Exception as error:
+            if case in self.cases or loses_the_device(error):
+                raise
+            raise Unsupported(
+                f"a plain call raises on the other inputs that this takes, with {first_line(error)}"
+            ) from None
         if quantity is Quantity.VALUE:
             return Evaluation(values)
         like = [x for x in (case.arrays if quantity is Quantity.GRAD else values) if is_floating(x)]

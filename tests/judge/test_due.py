@@ -173,7 +173,7 @@ def test_a_rule_that_has_no_reverse_mode_is_not_ok():
     function = jax.custom_jvp(lambda x: jnp.sin(x))
     once = lambda t, x: jax.lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, s[1] * jnp.cos(x)), (0, t))[1]
     function.defjvp(lambda xs, ts: (function(*xs), once(*ts, *xs)))
-    with pytest.raises(AssertionError, match="could not be checked"):
+    with pytest.raises(AssertionError, match="cannot be transposed"):
         checks.assert_gradients(function, X)
 
 

@@ -24,6 +24,7 @@ from checks.program.step import Frame
 
 _UNSUPPORTED = ("not supported", "not implemented", "unsupported", "does not support", "vmap_method", "cannot `vmap`")
 _MOST_FOR_EVERY_WAY = 400  # steps. Each way of such a program takes a fifth of a second to compile.
+_MOST_IN_ONE_PROGRAM = 2**22  # elements of operands, all of which are copied for each of its calls
 _EVERY_KERNEL_IN_A_GRAPH = {"xla_gpu_graph_min_graph_size": 1}  # by default XLA captures only runs of five or more
 
 
@@ -140,7 +141,8 @@ class JaxTransforms(Transforms):
         if len(waiting) < 2:
             return
         # Most of the time of a small compilation is the same whatever it holds. That of a large one outgrows its size.
-        groups = [[one] for one in waiting] if self._is_slow else [waiting]
+        is_large = sum(x.size for _, operands in waiting for x in operands.flat()) > _MOST_IN_ONE_PROGRAM
+        groups = [[one] for one in waiting] if self._is_slow or is_large else [waiting]
         with self._settings(waiting[0][1].arrays), concurrent.futures.ThreadPoolExecutor(cores()) as beside:
             for group in groups:
                 with contextlib.suppress(Exception):  # each is then run by itself, which shows whose error it is

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from checks.core.errors import describe, first_line, loses_the_device, mentions
+from checks.core.errors import describe, first_line, loses_the_device
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
 from checks.frameworks.torch import private
@@ -74,18 +74,16 @@ def calls_in(run: Callable[[], Any]) -> list[OpCall]:
     return list(found.values())
 
 
-def observations(call: OpCall) -> list[Observation]:
-    """A pass for each test that it passes, up to the first that it fails or cannot take."""
-    found = []
+def observation(call: OpCall) -> Observation | None:
+    """Of the first test that it fails or cannot take."""
     for test, topic in _TESTS.items():
         outcome = torch.library.opcheck(*call, test_utils=test, raise_exception=False)[test]
         if not isinstance(outcome, Exception):
-            found.append(Observation(Verdict.PASS))
             continue
         if loses_the_device(outcome):
             raise outcome
-        if mentions(RuntimeError(f"{type(outcome).__name__} {outcome}"), _LACKING):
-            return [*found, Observation.remark(f"Not checked: {call.op} in opcheck's {test}. {first_line(outcome)}")]
+        if any(phrase in repr(outcome).lower() for phrase in _LACKING):
+            return Observation.remark(f"Not checked: {call.op} in opcheck's {test}. {first_line(outcome)}")
         message = f"{call.op} fails {test} of torch.library.opcheck, which is about {topic}."
-        return [*found, Observation(Verdict.FAIL, Kind.RAISED, message, evidence=tuple(describe(outcome).splitlines()))]
-    return found
+        return Observation(Verdict.FAIL, Kind.RAISED, message, evidence=tuple(describe(outcome).splitlines()))
+    return None

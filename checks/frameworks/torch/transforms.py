@@ -149,8 +149,9 @@ class TorchTransforms(Transforms):
     def custom_ops(self, case: Case, chosen: Sequence[int]) -> Iterator[Observation]:
         for call in self._calls_of_custom_ops(case, chosen):
             with self.function.scope(), self.function._settings():
-                found = opcheck.observations(call)
-            yield from found
+                seen = opcheck.observation(call)
+            if seen:
+                yield seen
 
     def says_unsupported(self, error: Exception) -> bool:
         return isinstance(error, NotImplementedError) or mentions(error, _UNSUPPORTED)
