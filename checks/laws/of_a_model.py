@@ -8,8 +8,8 @@ from checks.core.formats import Format
 from checks.core.result import Observation
 from checks.core.words import Kind, Law, Quantity, Verdict
 from checks.differences import rules
-from checks.frameworks.model import Model, Rule
 from checks.differences.runs import case_for
+from checks.frameworks.model import Model, Rule
 from checks.frameworks.registry import transforms_of
 from checks.laws.check import Laws
 from checks.laws.findings import Found, broken, not_checked

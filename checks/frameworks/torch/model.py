@@ -84,9 +84,10 @@ class TorchModel(TorchFunction, Model):
                 with Cuts() as cuts:
                     results = self.flat(*autograd.as_intermediates(copies, range(len(copies))))
             inert = [i for i, y in enumerate(results) if is_floating_tensor(y) and not y.requires_grad]
-            if inert and not cuts.found and any(y.requires_grad for y in results):
-                if autograd.has_own_rule(results) or Tag.UNSEEN not in self.survey(self.given_arrays()).tags:
-                    return self._variant(_inert=inert)
+            if not inert or cuts.found or not any(y.requires_grad for y in results):
+                return self
+            if autograd.has_own_rule(results) or Tag.UNSEEN not in self.survey(self.given_arrays()).tags:
+                return self._variant(_inert=inert)
         return self
 
     def given_arrays(self) -> tuple[np.ndarray, ...]:
