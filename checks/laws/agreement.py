@@ -40,25 +40,30 @@ def is_close(plain: np.ndarray, other: np.ndarray) -> bool:
     return bool((abs(a - b) <= eps * abs(a) + _ROUNDINGS * min(eps, FLOAT32.eps) * (abs(a) + size)).all())
 
 
-class Agreement:
-    """For the ways of one trial."""
+def _may_use_tf32(trial: Trial) -> bool:
+    """A GPU may use it for a batch of products, where it does not for one. JAX always may, and in its rules too."""
+    if not is_gpu(trial.function.device) or FLOAT32 not in formats_of(trial.case.arrays):
+        return False
+    if trial.transforms.compiles:
+        return StepKind.PRODUCT in trial.reference.survey(trial.case.arrays).kinds or bool(trial.hand_written)
+    return trial.function.survey(trial.case.arrays).cuts_factors
 
-    def __init__(self, trial: Trial) -> None:
-        self._trial = trial
+
+class Agreement:
+    """For the ways of one trial. `is_one_program` says that they run the plain call's own steps, on other numbers."""
+
+    def __init__(self, trial: Trial, is_one_program: bool = False) -> None:
+        self._trial, self._is_one_program = trial, is_one_program
         self._expected = functools.cache(
             lambda case, quantity: Expected(trial.reference, case, quantity, self._declared)
         )
 
     @functools.cached_property
     def _declared(self) -> Format | None:
-        """A GPU may use TF32 for a batch of products, where it does not for one. A rule may hold products too."""
-        trial = self._trial
-        kinds = trial.reference.survey(trial.case.arrays).kinds if is_gpu(trial.function.device) else None
-        if kinds is None or not (StepKind.PRODUCT in kinds or (trial.transforms.compiles and trial.hand_written)):
-            return trial.declared
-        if FLOAT32 not in formats_of(trial.case.arrays) or (trial.declared and trial.declared.eps > TF32.eps):
-            return trial.declared
-        return dataclasses.replace(TF32, stated_error=trial.declared.stated_error if trial.declared else 0.0)
+        trial, declared = self._trial, self._trial.declared
+        if self._is_one_program or not _may_use_tf32(trial) or (declared and declared.eps > TF32.eps):
+            return declared
+        return dataclasses.replace(TF32, stated_error=declared.stated_error if declared else 0.0)
 
     def fault_in(self, claims: Sequence[Claim], quantity: Quantity) -> tuple[Quantity, Observation] | None:
         """The first: in a value if there is one, since that spoils the derivatives."""

@@ -141,9 +141,10 @@ class Laws:
     """These laws on one trial. Raises what a plain call of its function raises."""
 
     def __init__(self, trial: Trial, laws: Sequence[Law]) -> None:
-        self.trial, agreement = trial, Agreement(trial)
+        self.trial, agreements = trial, dict.fromkeys(Law, Agreement(trial))
+        agreements[Law.LINEARITY] = Agreement(trial, is_one_program=True)
         self._is_repeatable = _is_repeatable(trial)
-        self._laws = {law: _Law(trial, law, agreement) for law in laws if law in _WAYS and self._is_repeatable}
+        self._laws = {law: _Law(trial, law, agreements[law]) for law in laws if law in _WAYS and self._is_repeatable}
 
     def results(self, law: Law) -> Iterator[Found]:
         if not self._is_repeatable:
