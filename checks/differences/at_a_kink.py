@@ -19,7 +19,11 @@ def invalid(point: Point, claimed: Vector, proven: Sequence[range], rtol: float)
     step = np.maximum(point.scale * max(_SHORTEST_PROBE, rounding), np.abs(np.nan_to_num(point.x, neginf=0)) * rounding)
     arrays = point.arrays
     near = subgradients.Neighbourhood(
-        arrays, split(step, arrays), lambda at: split(point.gradient(joined(at)), arrays), range(len(arrays)), None
+        arrays,
+        split(step, arrays),
+        lambda at: split(point.gradient_nearby(joined(at)), arrays),
+        range(len(arrays)),
+        None,
     )
     near.probe_all_round()
     if all(np.isnan(stack).all() for stack in near.limits):

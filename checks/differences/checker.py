@@ -166,7 +166,7 @@ class Checker:
         if mode is Quantity.JVP:  # a rule is linear in its tangent, and its rounding is not
             length = self.point.rng.uniform(0.5, 1.5)
             return self.point.forward(length * line, x)[0] / length
-        return np.nan_to_num(self.point.gradient(x))[line != 0] @ line[line != 0]
+        return np.nan_to_num(self.point.gradient_nearby(x))[line != 0] @ line[line != 0]
 
     def _proven(self, compare: Callable[[range], Trial]) -> list[range]:
         smooth = [whole for whole in map(compare, filter(None, self.point.spans)) if whole.is_smooth(self.rtol)]

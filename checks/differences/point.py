@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from checks.cases.numbers import direction
 from checks.core.domains import Domain
+from checks.core.errors import is_out_of_memory, loses_the_device
 from checks.core.formats import FLOAT32, FLOAT64, Format
 from checks.differences.blocks import Blocks, usual_size
 from checks.differences.real_map import Arrays, RealMap
@@ -26,6 +27,16 @@ def joined(arrays: Arrays) -> Vector:
 def split(vector: Vector, like: Arrays) -> list[np.ndarray]:
     parts = np.split(vector, np.cumsum([x.size for x in like])[:-1])
     return [part.reshape(x.shape) for part, x in zip(parts, like, strict=True)]
+
+
+def _or_nan(compute: Callable[[], Vector], length: int) -> Vector:
+    """For a point that a step may have taken out of the domain. Some functions give NaN there, and others raise."""
+    try:
+        return compute()
+    except Exception as error:
+        if loses_the_device(error) or is_out_of_memory(error):
+            raise
+        return np.full(length, np.nan)
 
 
 def _even_weights(outputs: Arrays) -> Vector:
@@ -97,9 +108,12 @@ class Point:
     def gradient(self, x: Vector) -> Vector:
         return joined(self.map.pull(split(x, self.arrays), self.cotangents))
 
+    def gradient_nearby(self, x: Vector) -> Vector:
+        return _or_nan(lambda: self.gradient(x), len(x))
+
     def differences(self, line: Vector) -> Slope:
         def moved(step: float) -> Vector:
-            return joined(self.map.values(split(self.x + step * line, self.arrays)))
+            return _or_nan(lambda: joined(self.map.values(split(self.x + step * line, self.arrays))), len(self.centre))
 
         return slope(moved, self.centre, self.cotangent, self.format, self.floor)
 

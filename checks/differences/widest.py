@@ -77,7 +77,7 @@ def _narrows_unseen(wide: RealMap, given: Arrays) -> bool:
     """If most outputs that follow a coarse move ignore a fine one, it narrows in a callback or a custom kernel."""
 
     def moved(by: float, least: float) -> int:
-        outputs = wide.without_copies().values([np.asarray(to_real(x) * (1 + by)) for x in given])
+        outputs = wide.without_copies().values([np.asarray(to_real(x) * (1 - by)) for x in given])
         return sum(int(np.sum(np.abs(y - c) > least * np.abs(c))) for y, c in zip(outputs, wide.centre, strict=True))
 
     return moved(_FINE, 0) < _FEW * moved(_COARSE, _FOLLOWS * _COARSE)

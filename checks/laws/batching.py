@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -80,7 +81,7 @@ class _Batch:
         """With a leading axis for each of the levels that is True."""
         sizes = [level.size if has_it else 1 for level, has_it in zip(self.levels, levels, strict=True)]
         items = np.stack(list(map(item, np.ndindex(*sizes))))
-        return items.reshape(*itertools.compress(sizes, levels), *items.shape[1:])
+        return items.reshape((*itertools.compress(sizes, levels), *items.shape[1:]))
 
     def arrays(self) -> list[Any]:
         def stacked(position: int) -> Any:
@@ -126,7 +127,8 @@ class _Batch:
 
 
 def _at(results: Sequence[Any], index: Index) -> list[Any]:
-    return [np.asarray(y[index]) for y in results]
+    """A result that has no such item is given whole, and so has a wrong shape."""
+    return [np.asarray(y[index]) if all(map(operator.lt, index, y.shape)) else y for y in results]
 
 
 def _value_alone(batch: _Batch) -> Way:

@@ -65,7 +65,9 @@ def _of_each_rule(
             if loses_the_device(error):
                 raise
             continue
-        yield from ((rule, one) for one in found if one.seen.verdict.is_fault)
+        faults = [one for one in found if one.seen.verdict.is_fault]
+        # A library's inner rule may rely on its callers to prepare a batch or a loop for it, and raise without that.
+        yield from ((rule, one) for one in faults if one.seen.kind is not Kind.RAISED or one.law is Law.WANTED)
 
 
 def _with_the_line(found: Found, line: str) -> Found:

@@ -117,3 +117,10 @@ def test_a_numpy_constant_keeps_its_width_for_everyone():
     assert checks.assert_gradients(function, x, laws=False).ok
     assert checks.verify(function, function, x, cases=["example"]).coverage.gradients == ("x",)
     assert refops.oracle(function)(x).dtype == np.float64 and jax.jit(lambda x: function(x))(x).dtype == np.float32
+
+
+def test_a_function_that_checks_its_own_domain(torch):
+    p, target = torch.tensor([0.2, 0.9999, 0.5]), torch.tensor([0.0, 1.0, 1.0])
+    loss = torch.nn.functional.binary_cross_entropy
+    assert checks.assert_gradients(loss, p, target).coverage.gradients == ("input", "target")
+    assert "times the slope" in fault(lambda p, t: loss(p, t + (t - t.detach()) / 50), p, target)

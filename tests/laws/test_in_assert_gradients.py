@@ -189,3 +189,9 @@ def test_a_function_that_only_jumps_is_flat(torch):
     x = 9 * torch.rand(20, generator=torch.Generator().manual_seed(0))
     assert checks.assert_gradients(lambda x: x.round(decimals=3), x).ok
     assert "0 times the slope" in fault(lambda x: x.floor() + x.detach(), x)
+
+
+def test_a_scalar_that_a_batch_shares():
+    function = with_a_rule(jnp.multiply, lambda p, t: (p[0] * p[1], t[0] * p[1] + p[0] * t[1]))
+    report = checks.assert_gradients(lambda x, a, n: function(x, a) * n[0], X, jnp.array(2.0), jnp.array([3]))
+    assert "batching" in report.coverage.laws and "Not checked" not in str(report)
