@@ -1,7 +1,7 @@
 """Run `checks.assert_gradients` on public functions of other libraries, and count what it says.
 
 Their gradients are presumed right, so each outcome but "ok" is a false alarm unless it proves to be a real fault. For
-all libraries: `pip install optax lineax optimistix diffrax jaxlie torch expecttest hypothesis`.
+all libraries: `pip install optax lineax optimistix diffrax jaxlie equinox flax torch expecttest hypothesis`.
 """
 
 import argparse
@@ -19,8 +19,8 @@ ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "OMP_NUM_THREADS": "1",
 WITHOUT_A_GPU = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def names_in(libraries, half):
-    """The names of these libraries' subjects, in one half or in both. Prints which libraries are missing."""
+def names_in(libraries, part):
+    """The names of these libraries' subjects, in one part or in all. Prints which libraries are missing."""
     for library in libraries:
         try:
             subjects = subjects_of(library)
@@ -28,7 +28,7 @@ def names_in(libraries, half):
             print(f"{library} is missing: {error}")
             continue
         for place, subject in enumerate(subjects.values()):
-            if half in (None, place % 2 if subject.half is None else subject.half):
+            if part in (None, place % 2 if subject.part is None else subject.part):
                 yield subject.name
 
 
@@ -39,7 +39,7 @@ def print_totals(found):
         if group:
             counts = Counter(record["outcome"] for record in group)
             outcomes = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
-            print(f"{label:<11}{len(group):>4} in {sum(record['seconds'] for record in group):5.0f} s: {outcomes}")
+            print(f"{label:<14}{len(group):>4} in {sum(record['seconds'] for record in group):5.0f} s: {outcomes}")
     for outcome in sorted({record["outcome"] for record in found} - {"ok"}):
         names = sorted(record["name"] for record in found if record["outcome"] == outcome)
         print(f"\n{outcome}:", *names, sep="\n  ")
@@ -49,7 +49,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.outside_rules", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="subjects, or patterns like 'torch.linalg.*' (all)")
     parser.add_argument("--library", nargs="+", action="extend", choices=LIBRARIES, help="only these libraries")
-    parser.add_argument("--half", type=int, choices=[0, 1], help="only every second subject of each library")
+    parser.add_argument("--part", type=int, choices=[0, 1, 2], help="only one of three separate sets of subjects")
     parser.add_argument("--order", type=int, choices=[1, 2], default=1, help="the highest derivative to check")
     parser.add_argument("--workers", type=int, default=1, metavar="N")
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
@@ -66,7 +66,7 @@ def main():
         named = [library_of(pattern) for pattern in options.names]
     except KeyError:  # a pattern that may match in any library
         named = []
-    names = list(names_in(dict.fromkeys(options.library or named or LIBRARIES), options.half))
+    names = list(names_in(dict.fromkeys(options.library or named or LIBRARIES), options.part))
     if options.names:
         for pattern in options.names:
             if not fnmatch.filter(names, pattern):

@@ -9,12 +9,18 @@ from benchmarks.outside_rules.subject import Missing
 LIBRARIES = {
     "jax.scipy": ("with_jax_scipy", "jax"),
     "jax.nn": ("with_jax_nn", "jax"),
+    "jax.numpy": ("with_jax_numpy", "jax"),
+    "jax.lax": ("with_jax_lax", "jax"),
+    "jax.image": ("with_jax_image", "jax"),
     "optax": ("with_optax", "optax"),
     "lineax": ("with_lineax", "lineax"),
     "optimistix": ("with_optimistix", "optimistix"),
     "diffrax": ("with_diffrax", "diffrax"),
     "jaxlie": ("with_jaxlie", "jaxlie"),
+    "equinox": ("with_equinox", "equinox"),
+    "flax": ("with_flax", "flax"),
     "torch": ("with_torch", "torch expecttest hypothesis"),
+    "torch.modules": ("with_torch_modules", "torch expecttest hypothesis"),
 }
 
 
@@ -33,8 +39,8 @@ def subjects_of(library):
 
 
 def library_of(name):
-    """The library with which a subject's name begins."""
-    for library in LIBRARIES:
+    """The library with which a subject's name begins, or the longest such."""
+    for library in sorted(LIBRARIES, key=len, reverse=True):
         if name.startswith(f"{library}."):
             return library
     raise KeyError(f"{name} begins with none of: {', '.join(LIBRARIES)}")

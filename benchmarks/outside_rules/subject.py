@@ -59,12 +59,16 @@ class Call:
 class Subject:
     """A name, and `build(device)`, which returns the same `Call` each time or raises `Missing`.
 
-    `half` is given only if the subject's place in its library's list does not decide it.
+    Without a `part`, the subject's place in its library's list decides: parts 0 and 1 take turns.
     """
 
     name: str
     build: Callable
-    half: int | None = None
+    part: int | None = None
+
+
+def in_part(part, subjects):
+    return [dataclasses.replace(subject, part=part) for subject in subjects]
 
 
 def weights(shape):

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.outside_rules.examples import between
-from benchmarks.outside_rules.subject import written
+from benchmarks.outside_rules.subject import in_part, written
 
 TOLERANCE = 1e-5
 STATE, RATES = between(0.5, 1.5, 2), between(0.5, 1.5, 2)
@@ -48,3 +48,12 @@ SUBJECTS = [
     ode("Bosh3", times=[0.3, 0.6, 1.0]),
     written("diffrax.diffeqsolve:EulerHeun", sde, STATE, RATES, needs=["diffrax.EulerHeun"]),
 ]
+SUBJECTS += in_part(
+    2,
+    [
+        ode("Midpoint"),
+        ode("Ralston", adjoint="DirectAdjoint"),
+        ode("ReversibleHeun", times=[0.3, 0.6, 1.0]),
+        ode("Dopri8", is_adaptive=True),
+    ],
+)

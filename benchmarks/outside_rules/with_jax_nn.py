@@ -1,7 +1,7 @@
 """Subjects in `jax.nn`."""
 
 from benchmarks.outside_rules.examples import given, normal, positive
-from benchmarks.outside_rules.subject import functions_of
+from benchmarks.outside_rules.subject import functions_of, in_part
 
 ACTIVATIONS = [
     *("celu", "elu", "gelu", "glu", "hard_sigmoid", "hard_silu", "hard_tanh", "leaky_relu", "log_sigmoid"),
@@ -21,3 +21,4 @@ SUBJECTS = [
     f("logsumexp", X, axis=-1),
     f("softmax:masked", X, where=given([True, True, False, True, False, True])),
 ]
+SUBJECTS += in_part(2, [f("identity", X)])

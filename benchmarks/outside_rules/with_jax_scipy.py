@@ -21,7 +21,7 @@ from benchmarks.outside_rules.examples import (
     triangular,
     unit_rows,
 )
-from benchmarks.outside_rules.subject import functions_of, written
+from benchmarks.outside_rules.subject import functions_of, in_part, written
 
 REAL, POSITIVE, FRACTION = normal(6), positive(6), fraction(6)
 LOC, SCALE = normal(6, scale=0.5), between(0.8, 2, 6)
@@ -188,5 +188,29 @@ def rotations():
     yield f("Slerp", slerp, between(-0.7, 0.7, 2, 3), fraction(4))
 
 
+def third_part():
+    f = functions_of("jax.scipy")
+    yield f("special.comb", between(5, 8, 6), between(1, 3, 6))
+    yield f("special.wofz", REAL)
+    yield f("linalg.convolution_matrix", normal(4), 5)
+    yield f("linalg.fiedler", rising(5))
+    yield f("linalg.fiedler_companion", positive(5))
+    yield f("linalg.leslie", positive(4), fraction(3))
+    for name in ["cauchy.logsf", "laplace.pdf", "logistic.cdf", "norm.sf"]:
+        yield f(f"stats.{name}", REAL, LOC, SCALE)
+    for name in ["cauchy.isf", "norm.isf"]:
+        yield f(f"stats.{name}", FRACTION, LOC, SCALE)
+    for name in ["chi2.sf", "gamma.pdf"]:
+        yield f(f"stats.{name}", POSITIVE, between(1, 4, 6))
+    for side in "lr":  # JAX raises for a gradient in their scale
+        yield f(f"stats.gumbel_{side}.logpdf", REAL, LOC, 1.5)
+    yield f("stats.beta.logsf", FRACTION, 2.0, 3.5)
+    yield f("stats.pareto.cdf", ABOVE_LOC, POSITIVE)
+    yield f("stats.t.pdf", REAL, between(2, 8, 6), LOC, SCALE)
+    yield f("stats.truncnorm.logsf", between(-0.8, 0.8, 6), between(-2, -1, 6), between(1, 2, 6))
+    yield f("stats.vonmises.pdf", between(-3, 3, 6), POSITIVE)
+
+
 GROUPS = special_functions, distributions, linear_algebra, iterative_solvers, signals, grids, rotations
 SUBJECTS = [subject for group in GROUPS for subject in group()]
+SUBJECTS += in_part(2, third_part())

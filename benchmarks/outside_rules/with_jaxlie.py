@@ -4,7 +4,7 @@ import jaxlie
 from jaxlie import SE2, SE3, SO2, SO3
 
 from benchmarks.outside_rules.examples import between, normal, unit_rows
-from benchmarks.outside_rules.subject import functions_of, written
+from benchmarks.outside_rules.subject import functions_of, in_part, written
 
 ANGLE, THREE, SIX = between(-1, 1), between(-0.8, 0.8, 3), between(-0.8, 0.8, 6)
 f = functions_of("jaxlie")
@@ -36,3 +36,16 @@ SUBJECTS = [
     composed("manifold.rplus", lambda u, v: jaxlie.manifold.rplus(SE3.exp(u), v), SIX, SIX),
     composed("manifold.rminus", lambda u, v: jaxlie.manifold.rminus(SO3.exp(u), SO3.exp(v)), THREE, THREE),
 ]
+SUBJECTS += in_part(
+    2,
+    [
+        f("SO3.from_x_radians", ANGLE),
+        composed("SO2.as_matrix", lambda angle: SO2.from_radians(angle).as_matrix(), ANGLE),
+        composed("SE2.apply", lambda v, x: SE2.exp(v).apply(x), THREE, normal(4, 2)),
+        composed("SE2.jlog", lambda v: SE2.exp(v).jlog(), THREE),
+        composed("SO3.jlog", lambda v: SO3.exp(v).jlog(), THREE),
+        composed("SO3.compute_yaw_radians", lambda v: SO3.exp(v).compute_yaw_radians(), THREE),
+        composed("SE3.adjoint", lambda v: SE3.exp(v).adjoint(), SIX),
+        composed("SE3.apply", lambda v, x: SE3.exp(v).apply(x), SIX, normal(4, 3)),
+    ],
+)

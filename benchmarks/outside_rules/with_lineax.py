@@ -1,9 +1,10 @@
-"""Subjects in Lineax: `linear_solve` with each of its solvers."""
+"""Subjects in Lineax: `linear_solve` with each of its solvers, and with several operators."""
 
+import jax
 import lineax as lx
 
 from benchmarks.outside_rules.examples import between, dominant, full_rank, normal, positive_definite, triangular
-from benchmarks.outside_rules.subject import written
+from benchmarks.outside_rules.subject import in_part, written
 
 TOLERANCE = 1e-5
 
@@ -52,3 +53,37 @@ SUBJECTS = [
     solved_by("GMRES", dominant(4), is_iterative=True),
     solved_by("LSMR", full_rank(6, 3), is_iterative=True, rows=6),
 ]
+
+
+def with_operator(name, make, *args):
+    def solve(b, *args):
+        return lx.linear_solve(make(*args), b).value
+
+    return written(f"lineax.{name}", solve, normal(4), *args, needs=[f"lineax.{name}"])
+
+
+def of_function(a):
+    return lx.FunctionLinearOperator(lambda x: a @ x + x, jax.ShapeDtypeStruct((4,), a.dtype))
+
+
+def of_jacobian(x, a):
+    return lx.JacobianLinearOperator(lambda x, a: a @ x + 0.2 * x**3, x, a)
+
+
+def of_product(a, b):
+    return lx.MatrixLinearOperator(a) @ lx.MatrixLinearOperator(b)
+
+
+def with_tag(a):
+    return lx.TaggedLinearOperator(lx.MatrixLinearOperator(a), lx.lower_triangular_tag)
+
+
+SUBJECTS += in_part(
+    2,
+    [
+        with_operator("FunctionLinearOperator", of_function, dominant(4)),
+        with_operator("JacobianLinearOperator", of_jacobian, normal(4), dominant(4)),
+        with_operator("ComposedLinearOperator", of_product, dominant(4), full_rank(4, 4)),
+        with_operator("TaggedLinearOperator", with_tag, triangular(4, "lower")),
+    ],
+)

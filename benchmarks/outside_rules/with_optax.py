@@ -1,4 +1,4 @@
-"""Subjects in `optax.losses`."""
+"""Subjects in Optax: its losses, projections and tree utilities."""
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from benchmarks.outside_rules.examples import (
     positive,
     probabilities,
 )
-from benchmarks.outside_rules.subject import functions_of, written
+from benchmarks.outside_rules.subject import functions_of, in_part, written
 
 X, CLASSES, SIGNS = normal(4, 5), integers(0, 5, 4), given([1, -1, -1, 1, 1, -1])
 f = functions_of("optax.losses")
@@ -69,3 +69,25 @@ SUBJECTS = [
     f("squared_error", X, X),
     f("triplet_margin_loss", X, X, X),
 ]
+
+
+def third_part():
+    f, x = functions_of("optax.projections"), normal(6)
+    for name in ["hypercube", "l1_ball", "l1_sphere", "l2_ball", "l2_sphere", "linf_ball", "non_negative", "simplex"]:
+        yield f(f"projection_{name}", x)
+    yield f("projection_box", x, -0.5, 0.8)
+    yield f("projection_halfspace", x, x, -1.0)
+    yield f("projection_hyperplane", x, x, normal())
+    yield f("projection_vector", x, x)
+    f = functions_of("optax.tree")
+    yield f("add_scale", X, normal(), X)
+    yield f("bias_correction", X, 0.9, given(3))
+    yield f("max", X)
+    yield f("norm", X)
+    yield f("update_infinity_moment", X, positive(4, 5), 0.9, 1e-8)
+    yield f("update_moment", X, X, 0.9, 1)
+    yield f("update_moment_per_elem_norm", X, positive(4, 5), 0.99, 2)
+    yield f("vdot", X, X)
+
+
+SUBJECTS += in_part(2, third_part())

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import optimistix as optx
 
 from benchmarks.outside_rules.examples import between, given, normal
-from benchmarks.outside_rules.subject import written
+from benchmarks.outside_rules.subject import in_part, written
 
 TOLERANCE = 1e-5
 TARGET, SAMPLES = between(0.5, 2, 3), given([2.03, 1.52, 1.24, 0.93, 0.76, 0.55])
@@ -48,3 +48,12 @@ SUBJECTS = [
     subject("minimise", "LBFGS", bowl, normal(3), TARGET),
     subject("minimise", "NonlinearCG", bowl, normal(3), TARGET),
 ]
+SUBJECTS += in_part(
+    2,
+    [
+        subject("minimise", "DFP", bowl, normal(3), TARGET),
+        subject("least_squares", "IndirectLevenbergMarquardt", misfit, given([1.0, 1.0]), SAMPLES),
+        subject("fixed_point", "Newton", contraction, between(0.8, 1.2, 3), TARGET),
+        subject("root_find", "LevenbergMarquardt", cubic, between(0.8, 1.2, 3), TARGET),
+    ],
+)
