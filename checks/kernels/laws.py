@@ -83,6 +83,8 @@ class KernelLaws:
             if found.has_several_suspects:
                 with _unless_it_is_no_model(), _model_of(function, trial.case) as model:
                     found = of_a_model.narrowed(found, model, job.precision, job.seed)
+            if law is Law.WANTED and found.seen.symptom == law:  # it is one finding with what "frozen" has seen of it
+                found = found._replace(seen=found.seen.but(symptom=""))
             yield self._beside_the_reference(found, case) if law is Law.LINEARITY else found
         has_rules = job.order > 0 and trial.transforms.compiles and job.kernel is not None and trial.hand_written
         with _unless_it_is_no_model():

@@ -104,3 +104,16 @@ def test_references_obey_the_laws(capsys):
     laws = "linearity,wanted,batching,staging,modes"
     assert main(["--op", "hypot", "--dtype", "float32", "--order", "2", "--case", laws, "--workers", "1"]) == 0
     assert "laws of linearity, wanted gradients, batching, staging, modes" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_fault_that_frozen_finds_too_is_one_finding(torch):
+    class Product(torch.autograd.Function):
+        forward = staticmethod(lambda context, a, b: context.save_for_backward(a, b) or a * b)
+
+        @staticmethod
+        def backward(context, g):
+            a, b = context.saved_tensors
+            return g * b, g * a * context.needs_input_grad[0]
+
+    report = checks.verify(Product.apply, torch.mul, torch.randn(8), torch.randn(8), cases=["frozen"])
+    assert [{r.case, *r.also} for r in report.failures] == [{"frozen.arg0", "frozen+wanted"}]
