@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -49,11 +49,10 @@ class KernelLaws:
             require_inside(value)
         moved = [i for i, x in enumerate(case.arrays) if is_floating(x) and subject.differentiates(i)]
         cases = [_moving(value.case, moved) for value in values]
-        quantities = [Quantity.GRAD] if subject.has_a_gradient else []
+        quantities = []
         if job.order and not subject.lacks_derivatives and not subject.has_only_a_forward_pass:
-            quantities += [Quantity.JVP] if subject.works(Quantity.JVP) and cases[0].cotangents else []
-        else:
-            quantities = []
+            quantities += [Quantity.GRAD] if subject.has_a_gradient else []
+            quantities += [Quantity.JVP] if subject.works(Quantity.JVP) else []
         own = [i for i in moved if i in job.wanted]
         return Trial(transforms, cases, moved, own, job.truth, job.precision, has_a_truth=True, quantities=quantities)
 
@@ -66,18 +65,22 @@ class KernelLaws:
                 yield Quantity.VALUE, Observation.remark("Not checked: the laws, which need a smaller case.")
                 return
             found = subject.attempt(case, Quantity.VALUE, lambda: list(self._results(Law(family), case)))
-            if not isinstance(found, Observation):  # if a plain call fails, its own cases say so
+            if not isinstance(found, Observation):
                 yield from ((one.quantity, one.seen) for one in found)
-            elif found.verdict.is_fault:
+            elif found.verdict.is_fault:  # of a plain call
                 yield Quantity.VALUE, found
+            else:
+                yield Quantity.VALUE, Observation.remark(f"Not checked: the laws. {found.message}")
+
+    def _asked(self) -> list[Law]:
+        job = self._job
+        names = [entry.name for entry in job.suite.plan.by_law()]
+        names = [name for name in names if matches(name, job.only or names) and not matches(name, job.skip)]
+        return [law for law in Law if any(law in families_of(name) for name in names)]
 
     def _results(self, law: Law, case: Case) -> Iterator[Found]:
         job, function = self._job, self._subject.function
-        if self._laws is None:
-            names = [entry.name for entry in job.suite.plan.by_law()]
-            names = [name for name in names if matches(name, job.only or names) and not matches(name, job.skip)]
-            asked = [own for own in Law if any(own in families_of(name) for name in names)]
-            self._laws = Laws(self._trial(function, case), asked)
+        self._laws = self._laws or Laws(self._trial(function, case), self._asked())
         trial = self._laws.trial
         for found in self._laws.results(law):
             if found.has_several_suspects:
@@ -86,17 +89,25 @@ class KernelLaws:
             if law is Law.WANTED and found.seen.symptom == law:  # it is one finding with what "frozen" has seen of it
                 found = found._replace(seen=found.seen.but(symptom=""))
             yield self._beside_the_reference(found, case) if law is Law.LINEARITY else found
-        has_rules = job.order > 0 and trial.transforms.compiles and job.kernel is not None and trial.hand_written
-        with _unless_it_is_no_model():
-            if law is Law.LINEARITY and has_rules and not self._subject.works(Quantity.GRAD):
-                with _model_of(function, trial.case) as model:
-                    yield from filter(None, [of_a_model.untransposable(model)])
-            if law is Law.WANTED and has_rules:
-                with _model_of(function, trial.case) as model:
-                    yield from floats.results(model, model.floats()[0], job.precision, job.seed)
-            if law is Law.MODES and trial.has(Quantity.JVP):
-                with _model_of(function, trial.case) as model:
-                    yield from modes.results(Maps(model, declared=job.precision), job.seed, over_reverse_mode=True)
+        if self._needs_a_model(law, trial):
+            with _unless_it_is_no_model(), _model_of(function, trial.case) as model:
+                yield from self._of_its_model(law, model)
+
+    def _needs_a_model(self, law: Law, trial: Trial) -> bool:
+        """Whether this law has a part that is no other way of calling the kernel."""
+        if law is Law.MODES:
+            return trial.has(Quantity.JVP)
+        if self._job.kernel is None or not (trial.transforms.compiles and trial.hand_written):
+            return False
+        return law is Law.WANTED or (law is Law.LINEARITY and not self._subject.works(Quantity.GRAD))
+
+    def _of_its_model(self, law: Law, model: Model) -> Iterable[Found]:
+        job = self._job
+        if law is Law.MODES:
+            return modes.results(Maps(model, declared=job.precision), job.seed, over_reverse_mode=True)
+        if law is Law.WANTED:
+            return floats.results(model, model.floats()[0], job.precision, job.seed)
+        return filter(None, [of_a_model.untransposable(model)])
 
     def _beside_the_reference(self, found: Found, case: Case) -> Found:
         """The control. A reference may clip its gradients on purpose, and then its kernel has to."""

@@ -54,9 +54,10 @@ class Agreement:
 
     def __init__(self, trial: Trial, is_one_program: bool = False) -> None:
         self._trial, self._is_one_program = trial, is_one_program
-        self._expected = functools.cache(
-            lambda case, quantity: Expected(trial.reference, case, quantity, self._declared)
-        )
+        self._expected = functools.cache(self._expected_of)
+
+    def _expected_of(self, case: Case, quantity: Quantity) -> Expected:
+        return Expected(self._trial.reference, case, quantity, self._declared)
 
     @functools.cached_property
     def _declared(self) -> Format | None:
@@ -98,36 +99,40 @@ class Agreement:
         self, case: Case, quantity: Quantity, both: Mapping[str, Sequence[Any]], suspects: Sequence[int]
     ) -> Observation | None:
         """The judge is slow over a long program or a loop of unknown length. So there it is asked last."""
-        trial = self._trial
+        by_norms = functools.partial(self._by_norms, case, quantity, both, suspects)
         if sum(x.size for x in (*case.arrays, *case.cotangents)) > _MOST_JUDGED:
-            return self._by_norms(case, quantity, both, suspects)
+            return by_norms()
         try:
-            is_slow = (
-                trial.transforms.is_slow_to_compile(case) or Tag.BRANCHES in trial.reference.survey(case.arrays).tags
-            )
-            if is_slow and not self._by_norms(case, quantity, both, suspects):
+            expected = self._expected(case, quantity)
+            if assertions.wrong_shape(both[_PLAIN], expected.like):  # as when a kernel leaves an optional result out
+                return by_norms()
+            is_slow = Tag.BRANCHES in expected.survey.tags or self._trial.transforms.is_slow_to_compile(case)
+            if is_slow and not by_norms():
                 return None
-            return self._by_the_judge(self._expected(case, quantity), both, suspects)
+            each = (self._by_the_judge(expected.allowing(both[_PLAIN]), both, index) for index in suspects)
+            return next(filter(None, each), None)
         except Exception as error:  # its steps cannot be followed
             if loses_the_device(error):
                 raise
-        return self._by_norms(case, quantity, both, suspects)
+        return by_norms()
 
-    def _by_the_judge(
-        self, expected: Expected, both: Mapping[str, Sequence[Any]], suspects: Sequence[int]
-    ) -> Observation | None:
-        """Two results may differ and both be right, as two subgradients are. So one of them must fail by itself."""
-        if assertions.wrong_shape(both[_PLAIN], expected.like):  # other cases have said so
+    def _by_the_judge(self, expected: Expected, both: Mapping[str, Sequence[Any]], index: int) -> Observation | None:
+        """Two results may differ and both be right, as two subgradients are. So one of them must fail by itself.
+
+        A plain call that misses its reference is another case's finding.
+        """
+        seen = runs.apart(expected, index, both)
+        if seen is None or seen.verdict is not Verdict.FAIL:
             return None
-        expected = expected.allowing(both[_PLAIN])
-        each = (runs.apart(expected, index, both) for index in suspects)
-        seen = next((one for one in each if one and one.verdict is Verdict.FAIL), None)
-        if seen is None:
+
+        def fails(label: str) -> bool:
+            alone = [y if i == index else None for i, y in enumerate(both[label])]
+            values = self._trial.plain(expected.case, expected.quantity).values
+            return judge(alone, expected, values).verdict is Verdict.FAIL
+
+        if self._trial.has_a_truth and fails(_PLAIN):
             return None
-        values = self._trial.plain(expected.case, expected.quantity).values
-        plain_fails, other_fails = (judge(own, expected, values).verdict is Verdict.FAIL for own in both.values())
-        is_a_fault = other_fails and not plain_fails if self._trial.has_a_truth else plain_fails or other_fails
-        return seen.but(message="", cause="") if is_a_fault else None
+        return seen.but(message="", cause="") if fails(_OTHER) or fails(_PLAIN) else None
 
     def _by_norms(
         self, case: Case, quantity: Quantity, both: Mapping[str, Sequence[Any]], suspects: Sequence[int]

@@ -117,3 +117,13 @@ def test_a_fault_that_frozen_finds_too_is_one_finding(torch):
 
     report = checks.verify(Product.apply, torch.mul, torch.randn(8), torch.randn(8), cases=["frozen"])
     assert [{r.case, *r.also} for r in report.failures] == [{"frozen.arg0", "frozen+wanted"}]
+
+
+def test_a_loss_without_a_gradient_for_its_target_is_still_held_to_the_laws(torch):
+    class Loss(torch.autograd.Function):
+        forward = staticmethod(lambda context, x, t: context.save_for_backward(x - t) or (x - t) ** 2)
+        backward = staticmethod(lambda context, g: (2 * context.saved_tensors[0] * g.clamp(-9, 9), None))
+
+    x, target = torch.randn(8, requires_grad=True), torch.randn(8)
+    report = checks.verify(Loss.apply, lambda x, t: (x - t) ** 2, x, target, cases=["example", "linearity"])
+    assert [r.case for r in report.failures] == ["linearity"]
