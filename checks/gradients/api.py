@@ -21,7 +21,7 @@ from checks.differences.real_map import Arrays
 from checks.differences.runs import topic_of
 from checks.frameworks.model import Model
 from checks.frameworks.subjects import model_of
-from checks.gradients import described, scope
+from checks.gradients import described, scope, thresholds
 from checks.gradients import edges as edge_cases
 from checks.gradients.culprit import located, wrong_in_a_half_type
 from checks.judge.due import Due, Item
@@ -148,6 +148,9 @@ class _Check:
                 yield case, found.mode.at_order(found.order), seen
             if case == GIVEN:
                 _settle(due, orders, checked)
+        if self.edges and (passed_over := thresholds.arguments_of(maps)[1]):
+            names = [maps.model.call.names[i] for i in passed_over]
+            yield GIVEN, Quantity.GRAD, Observation.remark(f"Not checked: the thresholds of {scope.listed(names)}.")
         hidden = wrong_in_a_half_type(maps, self.seed) if looks_right and is_half(maps.own_format) else None
         if hidden:
             yield GIVEN, Quantity.GRAD, hidden

@@ -49,6 +49,6 @@ def cases(maps: Maps) -> Iterator[tuple[str, Arrays]]:
         yield name, _with(maps, changed)
         if name in _OF_EACH_ARGUMENT and 1 < len(given) <= _FEW_ARGUMENTS:
             yield from ((f"{name}.arg{i}", _with(maps, {i: x})) for i, x in changed.items())
-    for i in thresholds.arguments_of(maps)[:_FEW_ARGUMENTS]:
+    for i in thresholds.arguments_of(maps)[0]:
         for name, x in thresholds.sides(maps, i, rng):
             yield f"kinks.{name}" + (f".arg{i}" if len(given) > 1 else ""), _with(maps, {i: x})

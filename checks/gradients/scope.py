@@ -14,7 +14,7 @@ from checks.judge.statistics import percent
 _MOST_LISTED = 6  # names in a sentence
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     more = len(names) - _MOST_LISTED
     return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
@@ -38,10 +38,10 @@ def skipped(
         if not isinstance(pattern, str):
             raise UsageError(f'`skip` takes names or patterns, such as "*.bias", not {type(pattern).__name__}.')
         if not any(_matches(name, pattern) for name in (*names, *floats, *not_checked)):
-            raise unknown("name in `skip`:", pattern, names, f"It matches none of {_listed(names)}")
+            raise unknown("name in `skip`:", pattern, names, f"It matches none of {listed(names)}")
     found = [name for name in names if any(_matches(name, pattern) for pattern in patterns)]
     if len(found) == len(names):
-        raise UsageError(f"`skip` leaves out every array ({_listed(names)}), so nothing would be checked.")
+        raise UsageError(f"`skip` leaves out every array ({listed(names)}), so nothing would be checked.")
     return [*found, *(name for name in floats if any(_matches(name, pattern) for pattern in patterns))]
 
 
@@ -53,25 +53,25 @@ def observations(skipped: Sequence[str], left_out: LeftOut, maps: Maps, laws: Se
     """A remark for what the user has chosen, and a note for what they may not expect."""
     found, constants = [], maps.format_of_constants
     if skipped:
-        found.append(Observation.remark(f"Left out by `skip`: {_listed(skipped)}."))
+        found.append(Observation.remark(f"Left out by `skip`: {listed(skipped)}."))
     if omitted := [law.subject for law in Law if law not in laws]:
         found.append(Observation.remark(f"Left out by `laws`: {', '.join(omitted)}."))
     if maps.declared and maps.declared.stated_error:
         error = percent(maps.declared.stated_error)
         found.append(Observation.remark(f"Held only to the relative error that `precision` states: {error}."))
     if left_out.fixed:
-        found.append(Observation.remark(f"Taken as constants, and so not checked: {_listed(left_out.fixed)}."))
+        found.append(Observation.remark(f"Taken as constants, and so not checked: {listed(left_out.fixed)}."))
     if left_out.results:
-        found.append(Observation.remark(f"Not checked: the arrays inside the result's {_listed(left_out.results)}."))
+        found.append(Observation.remark(f"Not checked: the arrays inside the result's {listed(left_out.results)}."))
     if left_out.outputs:
-        listed = _listed([f"output {i}" for i in left_out.outputs])
-        found.append(Observation.remark(f"Declared to have no gradient, and so not checked: {listed}."))
+        outputs = listed([f"output {i}" for i in left_out.outputs])
+        found.append(Observation.remark(f"Declared to have no gradient, and so not checked: {outputs}."))
     if is_half(constants):
         message = f"Its rules have constants in {constants.name}, so an error below {constants.eps:.1%} did not count."
         found.append(Observation.remark(message))
     if left_out.out_of_reach:
         message = (
-            f"The gradients of {_listed(left_out.out_of_reach)} were not checked: the function holds them where they "
+            f"The gradients of {listed(left_out.out_of_reach)} were not checked: the function holds them where they "
             "cannot be moved, as inside compiled code. Pass them, or their module, as an argument."
         )
         found.append(_note(Kind.MISSING, message))

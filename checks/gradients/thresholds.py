@@ -29,18 +29,21 @@ _DIGITS = 1e-9  # to which a threshold is found
 _ALIKE = 1e-6  # two that are this close, for their size, are one
 _BESIDE = 2.0**-6  # how far from a threshold its sides are tried, as a share of its size
 _MOST_RUNS = 600  # of the function, step by step, for one argument
-_MOST_ELEMENTS = 2**16  # in a function that is run so often
+_MOST_ARGUMENTS, _MOST_ELEMENTS = 4, 2**16  # of a function that is run so often
 
 Margins = dict[Hashable, float]
 
 
-def arguments_of(maps: Maps) -> list[int]:
-    """Those whose thresholds are looked for. A module's parameters, and complex numbers, are not compared with any."""
-    if sum(x.size for x in maps.given) > _MOST_ELEMENTS:
-        return []
+def arguments_of(maps: Maps) -> tuple[list[int], list[int]]:
+    """Those whose thresholds are looked for, and those for which that would take too long.
+
+    A module's parameters, and complex numbers, are not compared with any.
+    """
     leaves = enumerate(maps.model.call.arrays)
     found = [i for i, leaf in leaves if leaf.role is not Role.PARAMETER and not leaf.domain.fixed]
-    return [i for i in found if maps.given[i].size and not maps.names[i][1]]
+    found = [i for i in found if maps.given[i].size and not maps.names[i][1]]
+    count = _MOST_ARGUMENTS if sum(x.size for x in maps.given) <= _MOST_ELEMENTS else 0
+    return found[:count], found[count:]
 
 
 class _Watcher:
