@@ -71,6 +71,13 @@ def max_unpool():
     return gradient(unpool, x).flatten(), torch.stack([(unpool(x + e) - unpool(x)).sum() for e in torch.eye(2)])
 
 
+def ctc_loss():
+    loss = lambda scores: functional.ctc_loss(scores, torch.tensor([[1]]), [1], [1])
+    scores = torch.full((1, 1, 2), 0.5).log()
+    step = torch.tensor([0.01, 0.0])
+    return gradient(loss, scores)[0, 0, 0], (loss(scores + step) - loss(scores)) / 0.01
+
+
 def normal():
     def drawn(mean):
         return torch.normal(mean, 1.0, generator=torch.Generator().manual_seed(0))
@@ -106,7 +113,7 @@ OF_ONE_NUMBER = {
     "householder_product": (lambda a: torch.linalg.householder_product(a.flip(0), ROW[:2] / 4)[1, 1], MATRIX),
 }
 OTHERS = [select_scatter, masked_select, grid_sample, matrix_exp, group_norm, as_strided_scatter, max_unpool, normal]
-OTHERS += [triangular_solve, poisson_entropy, root_find]
+OTHERS += [ctc_loss, triangular_solve, poisson_entropy, root_find]
 
 
 def show(name, got, due):

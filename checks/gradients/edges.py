@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from checks.cases.domains import imposed
+from checks.core.errors import loses_the_device
 from checks.core.formats import Format, narrow
 from checks.differences.orders import Maps
 from checks.differences.real_map import Arrays, to_real
@@ -35,6 +36,16 @@ def _with(maps: Maps, changed: dict[int, np.ndarray]) -> Arrays:
     return arrays
 
 
+def _is_in_the_domain(maps: Maps, arrays: Arrays) -> bool:
+    """A threshold may be the function's own test of its arguments. Beyond it, the function raises or gives NaN."""
+    try:
+        return any(np.isfinite(y).any() for y in maps.native.values(arrays))
+    except Exception as error:
+        if loses_the_device(error):
+            raise
+        return False
+
+
 def cases(maps: Maps) -> Iterator[tuple[str, Arrays]]:
     given, rng = maps.given, np.random.default_rng(0)
     changes: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -51,4 +62,6 @@ def cases(maps: Maps) -> Iterator[tuple[str, Arrays]]:
             yield from ((f"{name}.arg{i}", _with(maps, {i: x})) for i, x in changed.items())
     for i in thresholds.arguments_of(maps)[0]:
         for name, x in thresholds.sides(maps, i, rng):
-            yield f"kinks.{name}" + (f".arg{i}" if len(given) > 1 else ""), _with(maps, {i: x})
+            arrays = _with(maps, {i: x})
+            if _is_in_the_domain(maps, arrays):
+                yield f"kinks.{name}" + (f".arg{i}" if len(given) > 1 else ""), arrays

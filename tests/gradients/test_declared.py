@@ -124,3 +124,13 @@ def test_a_function_that_checks_its_own_domain(torch):
     loss = torch.nn.functional.binary_cross_entropy
     assert checks.assert_gradients(loss, p, target).coverage.gradients == ("input", "target")
     assert "times the slope" in fault(lambda p, t: loss(p, t + (t - t.detach()) / 50), p, target)
+
+
+def test_a_threshold_beyond_which_the_function_refuses(torch):
+    def function(x):
+        if (x > 500).any():
+            raise ValueError("too large")
+        return x.sin()
+
+    report = checks.assert_gradients(function, torch.tensor([0.5, -1.0]), edges=True, laws=False)
+    assert [case for case in {r.case for r in report.results} if "500" in case] == ["kinks.below.500"]

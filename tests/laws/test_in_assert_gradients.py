@@ -195,3 +195,18 @@ def test_a_scalar_that_a_batch_shares():
     function = with_a_rule(jnp.multiply, lambda p, t: (p[0] * p[1], t[0] * p[1] + p[0] * t[1]))
     report = checks.assert_gradients(lambda x, a, n: function(x, a) * n[0], X, jnp.array(2.0), jnp.array([3]))
     assert "batching" in report.coverage.laws and "Not checked" not in str(report)
+
+
+@pytest.mark.parametrize("is_on_purpose", [True, False])
+def test_an_error_in_a_callback_is_a_gap_only_if_it_is_meant(is_on_purpose):
+    def kernel(x):
+        if x.ndim > 1 and is_on_purpose:
+            raise ValueError("one vector at a time")
+        return np.sin(x).ravel()
+
+    host_sin = lambda x: jax.pure_callback(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), x, vmap_method="expand_dims")
+    function = with_a_rule(host_sin, lambda p, t: (host_sin(*p), jnp.cos(*p) * t[0]))
+    if is_on_purpose:
+        assert "Not checked: under vmap" in str(checks.assert_gradients(function, X, laws="batching"))
+    else:
+        assert "raises an error that a plain call does not" in fault(function, X, laws="batching")
