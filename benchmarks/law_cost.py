@@ -30,7 +30,7 @@ def seconds(name, **options):
     return time.perf_counter() - start
 
 
-def main(stride=8):
+def main(stride=10):
     warnings.simplefilter("ignore")
     for name in ("jax.nn.relu", "torch.sin"):  # a first call imports much
         seconds(name)

@@ -2,8 +2,9 @@
 
 python -m benchmarks.one_call [FOLDER]
 
-FOLDER holds another release of refops, whose `verify` is timed too. The time in which JAX compiles is given apart. In
-`verify`, all of that is for the kernel. A run is also split into its stages, of which `kernel` includes that.
+FOLDER holds another release of refops, which is timed too. The time in which JAX compiles is given apart, but
+for the laws', which another thread compiles. In `verify`, all of that is for the kernel. A run is also split into its
+stages, of which `kernel` includes that.
 """
 
 import concurrent.futures
@@ -11,6 +12,7 @@ import contextlib
 import multiprocessing
 import resource
 import sys
+import threading
 
 import jax
 import numpy as np
@@ -40,9 +42,12 @@ def measure(name, framework, rows, release):
     import refops
 
     compiling = []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, duration, **details: compiling.append(duration) if event.endswith(COMPILING) else None
-    )
+
+    def note(event, duration, **details):
+        if event.endswith(COMPILING) and threading.current_thread() is threading.main_thread():
+            compiling.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
     arrays = [np.random.default_rng(0).normal(size=shape).astype("float32") for shape in ((rows, 256), 256, 256)]
     if framework == "torch":
         import torch
@@ -76,10 +81,10 @@ def main():
     work += [("each row an array", "torch", rows) for rows in (100, 1000)]
     work += [("gradcheck", "torch", 16)]  # at 64 rows its Jacobians take 16 times the memory
     for name, framework, rows in work:
-        for release in [[], sys.argv[1:]] if sys.argv[1:] and name.startswith("verify") else [[]]:
+        for release in [[], sys.argv[1:]] if sys.argv[1:] and name != "gradcheck" else [[]]:
             with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 time, compiling, memory, parts = pool.submit(measure, name, framework, rows, release).result()
-            what = f"{name:<18} {framework:<6} {f'{rows} x 256' if rows else 'release' if release else '':<10}"
+            what = f"{name:<18} {framework:<6} {'release' if release else f'{rows} x 256' if rows else '':<10}"
             times = f"{time - compiling:5.1f} s and {compiling:.1f} s of compiling"
             print(f"{what} {times}  {memory:.2f} GiB  {parts}", flush=True)
 

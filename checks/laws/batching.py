@@ -86,12 +86,13 @@ class _Batch:
     def arrays(self) -> list[Any]:
         def stacked(position: int) -> Any:
             levels = [position in level.positions for level in self.levels]
-            return self._stacked(lambda at: self.case_at(at).arrays[position], levels)
+            return self._stacked(lambda at: self.trial.cases[self._item(at, position)].arrays[position], levels)
 
         return list(map(stacked, range(len(self.trial.case.arrays))))
 
     def directions(self, items: Callable[[Index], Sequence[Any]]) -> list[Any]:
         """Cotangents or tangents, which every level batches."""
+        items = functools.cache(items)
 
         def stacked(position: int) -> Any:
             return self._stacked(lambda at: items(at)[position], [True] * len(self.levels))

@@ -14,7 +14,7 @@ from checks.frameworks.registry import transforms_of
 from checks.laws.check import Laws
 from checks.laws.findings import Found, broken, not_checked
 from checks.laws.own_trial import trial_of
-from checks.laws.trial import MOST_APART, Trial
+from checks.laws.trial import Trial
 
 _MOST_RULES = 16  # each is tried by itself, which costs as much as a small function
 _MOST_ELEMENTS_IN_A_RULE = 2**24  # the laws keep about twenty copies of them
@@ -90,7 +90,7 @@ def results(model: Model, laws: Sequence[Law], is_large: bool, declared: Format 
     else:
         trial = trial_of(model, declared, seed)
         found = [narrowed(one, model, declared, seed) for one in _on(trial, laws)]
-        has_had_every_way = not trial.hand_written or (trial.tries_every_way and len(trial.names) <= MOST_APART)
+        has_had_every_way = not trial.hand_written or trial.tries_every_way
     if not has_had_every_way:
         unbroken = set(laws) - {one.law for one in found if one.seen.verdict.is_fault}
         faults: dict[Law, Found] = {}

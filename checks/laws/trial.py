@@ -15,7 +15,7 @@ from checks.frameworks.transforms import Compute, Flat, Pending, Transforms, Wri
 from checks.truth.reference import Reference
 
 ITEMS = 3  # different inputs of one shape. Two could not tell a batch that is reversed from one that is rotated.
-MOST_APART = 6  # arrays or outputs that each get a way of their own. More are taken in so many groups.
+MOST_APART = 6  # arrays or outputs that each get a way of their own. More are taken in groups.
 
 
 class Claim(NamedTuple):
@@ -100,18 +100,18 @@ class Trial:
 
     @property
     def tries_every_way(self) -> bool:
-        """Where each costs a compilation, a long program gets only the main ones. So does one without rules."""
-        if not self.transforms.compiles:
-            return True
-        return not self.transforms.is_slow_to_compile(self.case) and bool(self.hand_written)
+        """Many arrays get only the main ones. Where each is compiled, so do a long program and one without rules."""
+        if self.transforms.compiles and self.transforms.is_slow_to_compile(self.case):
+            return False
+        return len(self.names) <= MOST_APART and (not self.transforms.compiles or bool(self.hand_written))
 
     def groups(self, positions: Sequence[int]) -> list[tuple[int, ...]]:
-        """Each array by itself, if they are few. If not, a module's parameters go together, and then neighbours."""
+        """Each array by itself, if they are few. If not, a module's parameters go together, and the rest in halves."""
         if len(positions) <= MOST_APART:
             return [(i,) for i in positions]
         held = tuple(i for i in positions if self.function.call.arrays[i].role is Role.PARAMETER)
         others = [i for i in positions if i not in held]
-        count = min(len(others), MOST_APART - 1)
+        count = len(others) if len(others) <= MOST_APART else 2
         runs = [tuple(others[len(others) * n // count : len(others) * (n + 1) // count]) for n in range(count)]
         return [*runs, held] if held else runs
 

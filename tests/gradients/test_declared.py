@@ -132,5 +132,7 @@ def test_a_threshold_beyond_which_the_function_refuses(torch):
             raise ValueError("too large")
         return x.sin()
 
-    report = checks.assert_gradients(function, torch.tensor([0.5, -1.0]), edges=True, laws=False)
+    assert checks.assert_gradients(function, torch.tensor([0.5, -1.0]), edges=True, laws=False).ok
+    undefined = lambda x: jnp.where(x > 500, jnp.nan, jnp.sin(x))
+    report = checks.assert_gradients(undefined, jnp.array([0.5, -1.0]), edges=True, laws=False)
     assert [case for case in {r.case for r in report.results} if "500" in case] == ["kinks.below.500"]

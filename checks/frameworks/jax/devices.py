@@ -17,7 +17,7 @@ _NO_BACKEND = RuntimeError, AssertionError  # JAX asserts if JAX_PLATFORMS names
 # XLA's default code generator takes longer over each fusion than its older one does, whatever LLVM is asked to do.
 _HASTY_ON_A_CPU: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 _HASTY_ON_A_CPU["xla_cpu_parallel_codegen_split_count"] = 1
-_MOST_FOR_HASTY_CODE = 2**14  # elements. With more, slow code costs what its haste saves.
+_MOST_FOR_HASTY_CODE = 2**21  # elements, in all runs of a program. With more, slow code costs what its haste saves.
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
@@ -84,7 +84,7 @@ def quick_compilation(device: str) -> Any:
 
 
 def hasty_compilation(device: str, elements: int) -> Any:
-    """Options for a program that runs a few times on so many elements. On a CPU it compiles four times as fast."""
+    """Options for a program that gets so many elements in all its runs. On a CPU it compiles four times as fast."""
     if is_gpu(device) or elements > _MOST_FOR_HASTY_CODE:
         return quick_compilation(device)
     return _hasty_options()

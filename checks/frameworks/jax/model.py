@@ -29,6 +29,8 @@ from checks.program.step import Interpreter, Value
 from checks.program.survey import Survey
 from refops.toolkit import FlatJaxpr, is_array, run_wide, widen
 
+_RUNS_IN_FLOAT64 = 100  # about so many points are taken for finite differences
+
 
 def _is_floating_array(x: Any) -> bool:
     return is_array(x) and is_floating(x)
@@ -134,7 +136,7 @@ class JaxModel(TracedFunction, Model):
         if not (self._wide and self.is_jitted):
             return super()._compile(function)
         elements = sum(np.size(leaf.value) for leaf in self.call.leaves if is_array(leaf.value))
-        return jax.jit(function, compiler_options=hasty_compilation(self.device, elements))
+        return jax.jit(function, compiler_options=hasty_compilation(self.device, _RUNS_IN_FLOAT64 * elements))
 
     def gradient(self, cotangents: Sequence[np.ndarray]) -> Self:
         return self._derivative(Quantity.GRAD, Operands((), cotangents))

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import linecache
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +25,7 @@ from checks.frameworks.transforms import Compute, Flat, Part, Pending, Transform
 from checks.program.step import Frame
 
 _UNSUPPORTED = ("not supported", "not implemented", "unsupported", "does not support", "vmap_method", "cannot `vmap`")
-_FRAME = re.compile(r'File "([^"]+)", line \d+, in .*\n +(.*)')  # of a traceback: its file, and its line of code
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')  # of a traceback in an error's text
 _MOST_FOR_EVERY_WAY = 400  # steps. Each way of such a program takes a fifth of a second to compile.
 _MOST_IN_ONE_PROGRAM = 2**22  # elements of operands, all of which are copied for each of its calls
 _EVERY_KERNEL_IN_A_GRAPH = {"xla_gpu_graph_min_graph_size": 1}  # by default XLA captures only runs of five or more
@@ -210,5 +211,5 @@ class JaxTransforms(Transforms):
             return False
         if frames := _FRAME.findall(str(error)):  # a callback has raised, as a solver's does if it fails to converge
             file, line = frames[-1]
-            return line.startswith("raise ") and written.is_by_hand((file, 0))
+            return linecache.getline(file, int(line)).strip().startswith("raise ") and written.is_by_hand((file, 0))
         return isinstance(error, (*NEEDS_VALUES, NotImplementedError)) or mentions(error, _UNSUPPORTED)
