@@ -292,11 +292,13 @@ def ways(trial: Trial) -> Iterator[Way]:
     integers = tuple(i for i in every if i not in trial.floating)  # lengths and tables are valid only together
     alone = list(filter(None, [*trial.groups(trial.floating), integers]))
     alone = alone if len(alone) > 1 else []
+    has_gradients = trial.tries_every_way or bool(trial.hand_written)  # the framework's own have had their turn above
     for positions in alone:
-        yield _way(trial, as_long_as_a_dimension(positions, Axis.FIRST), Order.VMAP_INSIDE)
+        order = Order.VMAP_INSIDE if has_gradients else Order.VALUE_ALONE
+        yield _way(trial, as_long_as_a_dimension(positions, Axis.FIRST), order)
     outer, inner = (floating[:1], floating[1:]) if len(floating) > 1 else (together, together)
     nested = list(map(Level, (outer, inner), (Axis.FIRST, Axis.LAST), _NESTED_SIZES))
-    yield _way(trial, nested, Order.VMAP_OUTSIDE)
+    yield _way(trial, nested, Order.VMAP_OUTSIDE if has_gradients else Order.VALUE_ALONE)
     if trial.tries_every_way:
         yield _way(trial, as_long_as_a_dimension(every, Axis.MIXED if alone else Axis.FIRST), Order.VMAP_OUTSIDE)
         for positions in alone:
