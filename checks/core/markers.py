@@ -32,7 +32,7 @@ def arg(
     structure: str | None = None,
     fixed: bool = False,
 ) -> Any:
-    """An example array for `verify`, with names for its dimensions and bounds on its values.
+    """An example array for `verify` or `assert_gradients`, with names for its dimensions and bounds on its values.
 
     Args:
       example: the array.
