@@ -129,9 +129,9 @@ class KernelLaws:
             plain = prepared(job, case).case
             with _unless_it_is_no_model(), job.truth.as_written(device, len(case.arrays)) as reference:
                 transforms = transforms_of(reference)
-                if transforms and transforms.hand_written(plain):
+                if written := transforms.hand_written(plain) if transforms else []:
                     with _model_of(reference, plain) as model:
-                        return list(trusted.observations(model, job.seed))
+                        return list(trusted.observations(model, written, job.seed))
             return []
 
         return case.shelf.get(RULES, check)

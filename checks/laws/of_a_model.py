@@ -85,7 +85,7 @@ def results(model: Model, laws: Sequence[Law], is_large: bool, declared: Format 
     """A function with many arrays or a long program is not tried in every way. So its rules are, by themselves."""
     has_had_every_way = False
     if is_large:
-        reason = Unsupported("its arrays are too large. Its hand-written rules were tried by themselves")
+        reason = Unsupported("its arrays are too large")
         found = [Found(laws[0], Quantity.VALUE, not_checked("the laws of the function as a whole", reason))]
     else:
         trial = trial_of(model, declared, seed)

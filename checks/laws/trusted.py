@@ -1,6 +1,6 @@
 """Checks the hand-written derivatives inside a reference against their own values: the truth is made with them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,8 +13,11 @@ from checks.differences import rules
 from checks.differences.orders import Maps
 from checks.differences.real_map import to_real
 from checks.frameworks.model import Model, Rule
+from checks.frameworks.transforms import Part, Written
+from checks.program.step import Frame
 
 _MOST_RULES = 16  # each costs as much as a small function
+_DERIVATIVES = (Part.BACKWARD, Part.FORWARD_MODE, Part.TRANSPOSE)
 _NUDGE = 2.0**-12  # of an argument. It moves a smooth result even in float32, and hardly any that is rounded to a grid.
 _MOSTLY = 0.9  # of the elements
 
@@ -31,11 +34,17 @@ def _is_a_surrogate(rule: Rule, argument: str) -> bool:
         return np.mean(np.concatenate([(a == b).ravel() for a, b in zip(outputs, moved, strict=True)])) > _MOSTLY
 
 
-def observations(reference: Model, seed: int) -> Iterator[Observation]:
-    """A pass, a fault, or a remark that it is trusted, for each. Those of refops' own ops have been certified."""
-    for rule in rules.one_of_each_form(reference)[:_MOST_RULES]:
-        if rule.written[0].startswith(tuple(refops.__path__)):
-            continue
+def _is_certified(place: Frame) -> bool:
+    return place[0].startswith(tuple(refops.__path__))
+
+
+def observations(reference: Model, written: Sequence[Written], seed: int) -> Iterator[Observation]:
+    """For each of the `written` derivatives but those of refops' own ops: a pass, a fault, or that it is trusted."""
+    called = [rule for rule in rules.one_of_each_form(reference) if not _is_certified(rule.written)][:_MOST_RULES]
+    for one in written:
+        if one.part in _DERIVATIVES and not _is_certified(one.place) and one.name not in {rule.name for rule in called}:
+            yield Observation.remark(f"Trusted unchecked: {one}, in the reference. It was not called by itself.")
+    for rule in called:
         name = f"the reference's rule for {rule}"
         try:
             found = [one.seen for one in rules.check(rule, 1, seed) if one.mode is not Quantity.VALUE]

@@ -127,3 +127,10 @@ def test_a_loss_without_a_gradient_for_its_target_is_still_held_to_the_laws(torc
     x, target = torch.randn(8, requires_grad=True), torch.randn(8)
     report = checks.verify(Loss.apply, lambda x, t: (x - t) ** 2, x, target, cases=["example", "linearity"])
     assert [r.case for r in report.failures] == ["linearity"]
+
+
+def test_a_rule_in_a_branch_that_is_not_taken_is_said_to_be_trusted():
+    helper = with_gradient(jnp.sin, lambda x, g: g * jnp.cos(x))
+    function = lambda x: jax.lax.cond(x.sum() > 1e9, helper, jnp.sin, x)
+    report = checks.verify(function, function, X, cases=["example", "rules"])
+    assert report.ok and "Trusted unchecked: the backward rule of sin" in str(report)
