@@ -57,10 +57,10 @@ class Agreement:
         self._expected = functools.cache(self._expected_of)
 
     def _expected_of(self, case: Case, quantity: Quantity) -> Expected:
-        return Expected(self._trial.reference, case, quantity, self._declared)
+        return Expected(self._trial.reference, case, quantity, self._precision)
 
     @functools.cached_property
-    def _declared(self) -> Format | None:
+    def _precision(self) -> Format | None:
         trial, declared = self._trial, self._trial.declared
         if self._is_one_program or not _may_use_tf32(trial) or (declared and declared.eps > TF32.eps):
             return declared
@@ -137,7 +137,7 @@ class Agreement:
     def _by_norms(
         self, case: Case, quantity: Quantity, both: Mapping[str, Sequence[Any]], suspects: Sequence[int]
     ) -> Observation | None:
-        declared = self._declared
+        declared = self._precision
         format = coarsest([*formats_of([*case.arrays, *case.cotangents]), declared]) or FLOAT32
         twin = self._trial.plain(_a_rounding_away(case), quantity).of(quantity)
         share = allowed_departure(format) + BEYOND_THE_TOLERANCE * (declared.stated_error if declared else 0)
