@@ -36,8 +36,10 @@ def _way(trial: Trial, quantity: Quantity, factor: float) -> Way:
         if not factor:
             return narrow(widen(plain) + widen(scaled), plain.dtype)
         format = Format.of(plain.dtype)
-        is_in_range = np.isfinite(scaled) & ((plain == 0) | (abs(widen(plain) * factor) > format.tiny / format.eps))
-        return narrow(np.where(is_in_range, widen(scaled) / factor, widen(plain)), plain.dtype)
+        may_have_overflowed = ~np.isfinite(scaled) & (abs(factor) > 1)
+        may_have_underflowed = (plain != 0) & (abs(widen(plain) * factor) <= format.tiny / format.eps)
+        is_out_of_range = may_have_overflowed | may_have_underflowed | ~np.isfinite(plain)
+        return narrow(np.where(is_out_of_range, widen(plain), widen(scaled) / factor), plain.dtype)
 
     def claims(found: Evaluation) -> list[Claim]:
         plain = trial.plain(trial.case, quantity).derivatives

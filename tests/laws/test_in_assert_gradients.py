@@ -210,3 +210,15 @@ def test_an_error_in_a_callback_is_a_gap_only_if_it_is_meant(is_on_purpose):
         assert "Not checked: under vmap" in str(checks.assert_gradients(function, X, laws="batching"))
     else:
         assert "raises an error that a plain call does not" in fault(function, X, laws="batching")
+
+
+@pytest.mark.parametrize("size", [6, 600])
+def test_nan_for_small_cotangents_is_no_overflow(size):
+    def backward(x, g):
+        largest = jnp.abs(g).max()
+        kept = jnp.where(largest < 1e-4, 0, largest)
+        return (jnp.where(largest == 0, 0, g / kept * kept * jnp.cos(x)),)
+
+    sin = jax.custom_vjp(jnp.sin)
+    sin.defvjp(lambda x: (jnp.sin(x), x), backward)
+    assert "law of linearity is broken" in fault(sin, jnp.linspace(0.1, 2, size))
