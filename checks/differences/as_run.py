@@ -19,7 +19,7 @@ _FURTHER = 4  # two sound runs are at most so many times as far apart as the pla
 
 
 def products_format(native: RealMap) -> Format | None:
-    """A GPU may use TF32 for float32 products, and `assert_gradients` has no way to be told."""
+    """The format of its matrix products: a GPU may use TF32 for those of float32 without being asked."""
     return TF32 if is_gpu(native.model.device) and StepKind.PRODUCT in native.survey.kinds else None
 
 

@@ -63,7 +63,6 @@ def _place_of(rule: Any) -> Frame:
     return next(filter(is_by_hand, ((code.co_filename, code.co_firstlineno) for code in codes)), ("", 0))
 
 
-@functools.cache
 def _of_a_primitive(primitive: Any) -> dict[Part, Frame]:
     tables: dict[Part, Any] = {
         Part.FORWARD_MODE: ad.primitive_jvps,
