@@ -157,7 +157,8 @@ class Checker:
         seen = self._wrong(found, line, _RULES[mode], "finite differences")
         if self.stated_error:
             steps = map(long_step, [found, whole] if whole.exceeds(self.rtol) else [found])
-            return None if all(step and step.is_explained_by(self.stated_error) for step in steps) else seen
+            explained = (step and step.is_explained_by(self.stated_error, self.may_be_a_solver) for step in steps)
+            return None if all(explained) else seen
         step = long_step(found) if self.may_be_a_solver else None
         return seen.but(cause=step.advice, symptom=solvers.TOLERANCE) if step and step.has_shrunk else seen
 

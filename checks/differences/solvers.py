@@ -35,10 +35,11 @@ class LongStep(NamedTuple):
     def has_shrunk(self) -> bool:
         return self.long_gap <= _SHRUNK * self.short_gap
 
-    def is_explained_by(self, tolerance: float) -> bool:
+    def is_explained_by(self, tolerance: float, may_be_a_solver: bool) -> bool:
         """A gap that has not shrunk may still be that of a fixed number of iterations, if it is small."""
         is_small = self.short_gap <= math.sqrt(tolerance)
-        return self.value_error <= BEYOND_THE_TOLERANCE * tolerance and (self.has_shrunk or is_small or self.is_flat)
+        is_first_guess = self.is_flat and may_be_a_solver
+        return self.value_error <= BEYOND_THE_TOLERANCE * tolerance and (self.has_shrunk or is_small or is_first_guess)
 
     @property
     def advice(self) -> str:

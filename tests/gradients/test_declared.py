@@ -136,3 +136,10 @@ def test_a_threshold_beyond_which_the_function_refuses(torch):
     undefined = lambda x: jnp.where(x > 500, jnp.nan, jnp.sin(x))
     report = checks.assert_gradients(undefined, jnp.array([0.5, -1.0]), edges=True, laws=False)
     assert [case for case in {r.case for r in report.results} if "500" in case] == ["kinks.below.500"]
+
+
+@pytest.mark.parametrize("size", [6, 600])
+def test_a_rule_of_zeros_is_no_first_guess(size):
+    offset = jax.custom_jvp(lambda x: 1e4 + jnp.sin(x))
+    offset.defjvp(lambda primals, tangents: (offset(*primals), 0 * tangents[0]))
+    assert "disagrees with the finite differences" in fault(offset, jnp.linspace(0.1, 2, size), precision=1e-4)
