@@ -20,6 +20,8 @@ IN_FLOAT32 = "refops_in_float32"
 # refinements that avoid their cancellation, and the guards for the ends of the range. Results differ by float64
 # rounding only. It is part of the key of JAX's caches, so a user's jitted function never keeps a textbook trace.
 TEXTBOOK = jax.make_user_context(False)
+# While this is set, an op traces as its exact form: a formula for arithmetic of any precision.
+EXACT = jax.make_user_context(False)
 
 
 @contextlib.contextmanager

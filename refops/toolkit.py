@@ -2,7 +2,7 @@
 
 from refops._inputs import Arg
 from refops._jaxprs import Equation, FlatJaxpr, JaxprWalker, Retracer, expanded, is_key
-from refops._numerics import IN_FLOAT32, SATURATING, TEXTBOOK, standard_promotion
+from refops._numerics import EXACT, IN_FLOAT32, SATURATING, TEXTBOOK, standard_promotion
 from refops._op import Declaration, declaration_of
 from refops._oracle import is_array, to_numpy, widen
 from refops._outputs import Outputs
@@ -12,6 +12,7 @@ from refops._x64 import enable_x64
 from refops.scaled import block_size
 
 __all__ = [
+    "EXACT",
     "IN_FLOAT32",
     "SATURATING",
     "TEXTBOOK",
