@@ -25,7 +25,6 @@ _LARGEST_STATED = 0.5  # relative error. Beyond it, little would tell a result f
 _NARROWEST_ARITHMETIC = 16  # bits. Narrower formats only store numbers: kernels widen them before they compute.
 _UNITS_IN_HALF = 3  # half types are computed in float32, and rounded only a few times
 UNITS_IN_WIDER = 32  # float32 and float64 also carry the error of approximations such as exp
-_FINEST_EPS = 2.0**-40 / UNITS_IN_WIDER  # the truth is certified to 2^-40, so float64 is not judged to its last place
 
 
 @functools.cache
@@ -147,7 +146,7 @@ class Precision:
     @property
     def eps(self) -> float:
         """The size of one rounding."""
-        return max(self.compute.eps, _FINEST_EPS)
+        return self.compute.eps
 
     @property
     def limit(self) -> int:
