@@ -14,7 +14,7 @@ from checks.models.compare import compare
 from checks.models.comparison import Comparison
 from checks.models.devices import assert_devices_agree
 from checks.models.locate import locate
-from checks.models.origin import Origin
+from checks.program.origin import Origin
 from checks.report.report import Report
 from checks.sweeps.driver import sweep
 from checks.sweeps.outcome import Sweep

@@ -17,7 +17,7 @@ from checks.frameworks.subjects import subjects_of
 from checks.frameworks.watching import Plan, Tagged, Watchable
 from checks.judge.causes import missing_sum
 from checks.models.births import Birth, Lineage
-from checks.models.origin import Origin, origin_in, origin_of
+from checks.program.origin import Origin, origin_in, origin_of
 from checks.program.step import Frame, Step
 from checks.report.report import Report
 

@@ -16,7 +16,7 @@ from checks.core.formats import coarsest, formats_of, is_floating
 from checks.core.result import Observation, Result
 from checks.core.words import Quantity
 from checks.frameworks.watching import Watchable
-from checks.models.origin import Origin
+from checks.program.origin import Origin
 from checks.report import files
 
 FORMAT, VERSION = "refops-op-case", 1

@@ -12,7 +12,7 @@ from checks.differences import rules
 from checks.frameworks.model import Rule
 from checks.frameworks.watching import Run, Watchable
 from checks.judge.due import Due, Item
-from checks.models.origin import origin_in
+from checks.program.origin import origin_in
 from checks.program.step import Frame
 
 # Elements. Differences take some forty calls, so later calls of a rule, in the same shapes, stop being checked here.

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 _MOST_LINES, _MOST_CHARACTERS = 4, 800  # of an exception in a finding: compilers raise whole programs
 # The word "memory" alone is no sign: an illegal memory access is the kernel's own fault.
@@ -45,6 +46,17 @@ class NoFloat64(UsageError):
             f"The reference has a step that cannot be run in float64, and so has no truth: {self.step}. "
             "Write that step with the framework's plain operations."
         )
+
+
+class NoExactForm(UsageError):
+    """A step cannot be done in exact arithmetic."""
+
+    def __init__(self, step: Any) -> None:
+        super().__init__(step.name)
+        self.step = step
+
+    def __str__(self) -> str:
+        return f"The step {self.step.name} cannot be done in exact arithmetic."
 
 
 class Unsupported(Exception):

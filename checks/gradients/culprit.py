@@ -25,7 +25,7 @@ from checks.frameworks.transforms import Part, Transforms, Written
 from checks.judge.causes import missing_sum
 from checks.laws import blame
 from checks.models.locate import watched
-from checks.models.origin import origin_in
+from checks.program.origin import origin_in
 
 _MOST_RULES = 64  # each is checked by itself, which costs as much as a small function
 

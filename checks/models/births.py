@@ -16,7 +16,8 @@ import numpy as np
 from checks.core.formats import is_floating
 from checks.frameworks.numbers import NUMPY, Numbers
 from checks.frameworks.watching import NO_TAG, Observer, Tagged
-from checks.models.origin import Origin, operands_at, origin_in, origin_of
+from checks.models.operands import operands_at
+from checks.program.origin import Origin, origin_in, origin_of
 from checks.program.step import Frame, Step, StepKind, Tag
 
 _NOT_TO_BE_REPEATED = {Tag.UNSEEN, Tag.RANDOM}  # drawing again would disturb the model's own random numbers

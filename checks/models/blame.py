@@ -10,9 +10,9 @@ from checks.frameworks.layers import Side, Visit, is_within
 from checks.models.alignment import Alignment
 from checks.models.divergence import Made, Steps, first_without_counterpart
 from checks.models.forcing import CandidateRun, Finding
-from checks.models.origin import Origin, origin_in
 from checks.models.pair import Pair
 from checks.models.parameters import Weights, cause_in
+from checks.program.origin import Origin, origin_in
 from checks.program.step import Step
 
 _OF_A_NAN = (Kind.NAN, Kind.NAN_DROPPED, Kind.INFINITY)

@@ -16,8 +16,8 @@ from checks.models.alignment import Alignment
 from checks.models.closeness import both_mask, closeness, may_hold_a_mask
 from checks.models.forcing import CandidateRun, Finding, faults_in
 from checks.models.measured import Measured, precision_of
-from checks.models.origin import Origin
 from checks.models.pair import Pair, Raised
+from checks.program.origin import Origin
 
 
 @dataclasses.dataclass

@@ -16,8 +16,8 @@ from checks.models import blame
 from checks.models.alignment import Alignment
 from checks.models.comparing import Compared
 from checks.models.forcing import Finding
-from checks.models.origin import Origin
 from checks.models.owed import results_of
+from checks.program.origin import Origin
 from checks.report import files, layer_views
 from checks.report.layer_views import Layer
 from checks.report.report import Report

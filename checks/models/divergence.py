@@ -14,7 +14,8 @@ from checks.core.formats import is_floating
 from checks.frameworks.numbers import Numbers
 from checks.frameworks.watching import Observer, Tagged
 from checks.models.closeness import both_mask
-from checks.models.origin import MOST_OPERANDS, Origin, origin_of, sketch
+from checks.models.operands import MOST_OPERANDS, sketch
+from checks.program.origin import Origin, origin_of
 from checks.program.step import Frame, Step, Tag
 from refops.toolkit import widen
 

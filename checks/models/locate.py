@@ -15,7 +15,7 @@ from checks.frameworks.subjects import subjects_of
 from checks.frameworks.watching import Observer, Plan, Tagged, Watchable
 from checks.models import devices as two_devices
 from checks.models.births import Lineage, is_spoiled
-from checks.models.origin import Origin, fused, origin_in
+from checks.program.origin import Origin, fused, origin_in
 from checks.program.step import Frame
 
 

@@ -174,6 +174,7 @@ class Interpreter(abc.ABC, Generic[Value]):
 
     unrolls: bool = True  # whether it is given each turn of a loop. If not, it defines `scan`.
     decides: bool = False  # whether a function that looks at its values is to see the interpreter's, through `read`
+    wants_frames: bool = False  # whether each step is to know its callers. Finding them takes PyTorch some time.
 
     @abc.abstractmethod
     def constant(self, x: Any) -> Value: ...

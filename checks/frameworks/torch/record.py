@@ -8,6 +8,7 @@ import contextlib
 import functools
 import math
 import sys
+import traceback
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Generic
@@ -24,8 +25,9 @@ from checks.frameworks.torch.modes import EachOp
 from checks.frameworks.torch.steps import AtenOp, operands_of, run_anywhere, unless_refused
 from checks.frameworks.torch.tensors import is_floating_tensor, is_plain, like_of, mapped, tensors_in
 from checks.program.program import Formula, Program, Recording
-from checks.program.step import At, Interpreter, Place, Step, StepKind, Tag, Value, unchanged
+from checks.program.step import At, Frame, Interpreter, Place, Step, StepKind, Tag, Value, unchanged
 
+_CALL_THE_USERS_CODE = ("checks.frameworks.function", "checks.frameworks.torch.autograd")
 _MOST_FORMULAS = 2**10  # that are remembered
 _formulas: dict[str, Formula | None] = {}
 
@@ -47,6 +49,7 @@ class Recorder(Generic[Value]):
         self._before_relu: Any = WeakIdKeyDictionary()  # its result no longer says how near the kink was
         self._varying: Any = WeakIdKeyDictionary()  # the storages that depend on a floating argument
         self._recurrent_nodes: list[range] = []
+        self._frames_of_nodes: dict[int, list[Frame]] = {}  # where each node of autograd was made, by its number
         self._is_in_a_recurrent_layer = self._numpy_has_numbers = False
 
     def recording(self) -> contextlib.AbstractContextManager[Any]:
@@ -214,7 +217,15 @@ class Recorder(Generic[Value]):
         return self.interpreter.step(step, inputs)
 
     def _place(self) -> Place:
-        return At(backward=private.running_node() is not None, site=_site() if self.finds_loops else None)
+        node = private.running_node()
+        place = At(backward=node is not None, site=_site() if self.finds_loops else None)
+        if not self.interpreter.wants_frames:
+            return place
+        frames = _callers()
+        if node is not None:  # it is blamed on the line whose derivative it takes
+            frames += self._frames_of_nodes.get(private.number_of(node), [])
+        self._frames_of_nodes.setdefault(private.next_node_number() - 1, frames)
+        return place._replace(frames=frames)
 
     def place_of_a_view(self) -> Place:
         return self._place() if self.finds_loops else At()
@@ -243,6 +254,16 @@ def _site() -> Hashable:
     while frame and frame.f_globals.get("__name__", "").startswith(("torch.", "checks.")):
         frame = frame.f_back
     return (frame.f_code, frame.f_lasti) if frame else None
+
+
+def _callers() -> list[Frame]:
+    """Innermost first, up to where refops has called the function or begun its backward pass."""
+    frames = []
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") in _CALL_THE_USERS_CODE:
+            break
+        frames.append((frame.f_code.co_filename, line))
+    return frames
 
 
 class _FormulaRecorder(Recorder[Any]):

@@ -173,7 +173,7 @@ class TorchAsReference(TorchFunction):
         values: Sequence[Value],
     ) -> list[Value]:
         assert isinstance(backend, TorchBackend)
-        key = quantity, operands.signature(), backend.device
+        key = quantity, operands.signature(), backend.device, interpreter.wants_frames
         if replay := self._replays.pop(key, None):
             self._replays[key] = replay
             with self.scope(), private.no_function_modes(), private.no_autocast(), torch.no_grad():

@@ -22,6 +22,7 @@ class Noting(Interpreter[Noted[Value]]):
     def __init__(self, interpreter: Interpreter[Value]) -> None:
         self._interpreter, self._recording = interpreter, Recording()
         self.unrolls, self.decides = interpreter.unrolls, interpreter.decides
+        self.wants_frames = interpreter.wants_frames
         self._arguments: list[Node] = []
         self._results: list[Source] = []  # of all steps. Even one that no output needs moves the noise on.
         self._constants = 0

@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import linecache
-import math
 import pathlib
 import sys
 import sysconfig
@@ -11,17 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import refops
-from checks.core.formats import is_floating
 from checks.core.text import printable
-from checks.frameworks.numbers import Numbers
-from checks.judge.evidence import number
-from checks.program.step import Frame, Step, Tag
+from checks.program.step import Frame, Step
 
 _OURS = (f"{pathlib.Path(__file__).parents[1]}/", f"{pathlib.Path(refops.__file__).parent}/")
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _LAYERS = ("torch/nn/modules", "flax/linen/", "flax/nnx/nn/", "equinox/nn/")
 _FRAMEWORKS = ("jax/", "torch/", "triton/", "flax/", "equinox/")
-MOST_OPERANDS = 6  # that are shown
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,31 +95,3 @@ def fused(definition: Frame, module: str) -> Origin:
         "It appears only when the program is compiled as a whole; one operation at a time, every result is finite."
     )
     return Origin("fusion", *definition, "forward", (), message, module=module)
-
-
-def sketch(numbers: Numbers, x: Any) -> str:
-    parts = [f"shape {tuple(x.shape)}"]
-    least, largest = numbers.extremes(x)
-    if least <= largest:
-        parts.append(f"from {least:.4g} to {largest:.4g}")
-    if not numbers.is_finite(x):
-        nans = numbers.count(numbers.is_nan(x))
-        counts = {"NaN": nans, "infinite": numbers.count(numbers.not_finite(x)) - nans}
-        parts += [f"{count} {label}" for label, count in counts.items() if count]
-    return ", ".join(parts)
-
-
-def operands_at(
-    numbers: Numbers, step: Step, inputs: Sequence[Any], place: tuple[int, ...], shape: Sequence[int]
-) -> list[Any]:
-    """The elements of a step's inputs that make the one at `place` in an output of this shape."""
-    found: list[Any] = []
-    for x in inputs[:MOST_OPERANDS]:
-        fits = x.ndim <= len(shape) and all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False))
-        if not fits or (Tag.MIXES in step.tags and Tag.SELECTS not in step.tags) or not math.prod(x.shape):
-            found.append(sketch(numbers, x))
-            continue
-        element = numbers.on_the_host(numbers.xp.broadcast_to(x, tuple(shape))[place])
-        is_real = is_floating(element) and element.dtype.kind != "c"
-        found.append(float(number(element, element.dtype)) if is_real else element.item())
-    return found
