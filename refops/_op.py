@@ -41,6 +41,7 @@ class Declaration:
     points: Sequence[Point]
     variants: Sequence[Mapping[str, Any]]  # parameters worth checking, the most usual first
     absolute: bool  # values are held to an absolute error of eps, not only a relative one
+    tails: bool  # it is called for its tails, so in float64 only a relative error is allowed, in derivatives too
     conventions: Sequence[Convention]
     defaults: Mapping[str, Any]
     required: int  # how many of the arrays must be given
@@ -127,6 +128,7 @@ def op(
     partials: Function | None = None,
     variants: Sequence[Mapping[str, Any]] = ({},),
     absolute: bool = False,
+    tails: bool = False,
     conventions: Sequence[Convention] = (),
     outputs: Outputs | None = None,
 ) -> Callable[[Function], Op]:
@@ -137,7 +139,7 @@ def op(
         defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
         required = sum(p.kind is not p.KEYWORD_ONLY and p.default is p.empty for p in parameters)
         declared = Declaration(
-            inputs, outputs or Outputs(), points, variants, absolute, conventions, defaults, required
+            inputs, outputs or Outputs(), points, variants, absolute, tails, conventions, defaults, required
         )
         _REGISTRY[function.__name__] = Op(with_partials(partials)(function) if partials else function, declared)
         return _REGISTRY[function.__name__]

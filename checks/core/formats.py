@@ -112,9 +112,15 @@ class Format:
 
 
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = (Format.of(np.dtype(name)) for name in NAMES[:4])
+ONLY_IN_FLOAT64 = FLOAT32.eps / 2  # a smaller relative error is none in any other format
 TF32 = dataclasses.replace(FLOAT32, name="tf32", bits=19, fraction_bits=10)
 FAST_ACCUM = dataclasses.replace(FLOAT32, name="fast_accum")  # float8 products are summed in the tensor cores alone
 _DECLARABLE = {one.name: one for one in (TF32, FLOAT16, BFLOAT16, FAST_ACCUM)}
+
+
+def in_ulp(share: float) -> str:
+    """A relative error of a float64 result, which a percentage would hide behind zeros."""
+    return f"{float(f'{share / FLOAT64.eps:.3g}'):,.0f} ULP"
 
 
 def coarsest(formats: Iterable[Format | None]) -> Format | None:

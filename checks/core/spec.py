@@ -100,6 +100,7 @@ class Spec:
     reducible: bool = False  # pointwise, and able to sum its results
     averaged: bool = False  # it takes their mean
     absolute: bool = False  # values are held to an absolute error of eps, not only a relative one
+    tails: bool = False  # it is called for its tails, so in float64 no absolute error is allowed
     outputs: Outputs = dataclasses.field(default_factory=Outputs)
     output_names: tuple[str, ...] = ()  # if they are not what the kernel returns, but computed from that
     conventions: Sequence[Convention] = ()

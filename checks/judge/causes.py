@@ -241,8 +241,10 @@ class _Failure:
         # The ratios scatter by a few roundings, and by far less than they differ from 1.
         scatter = min(abs(factor - 1) / 4, 8 * self.expected.precision.eps * abs(factor))
         if np.median(np.abs(ratios - factor)) < scatter or not ratios.any():
-            digits = 3 if self.expected.precision.is_half else 6
-            return f"the {'gradient' if is_derivative else 'value'} is off by a constant factor of {factor:.{digits}g}."
+            text = f"{factor:.{3 if self.expected.precision.is_half else 6}g}"
+            if text == "1":
+                text = f"1 {'+' if factor > 1 else '-'} {abs(factor - 1):.2g}"
+            return f"the {'gradient' if is_derivative else 'value'} is off by a constant factor of {text}."
         return ""
 
     def _by_the_mesh(self, ratios: np.ndarray) -> str:

@@ -11,7 +11,7 @@ from checks.judge import agreement
 from checks.judge.judgement import Judgement
 from checks.judge.marking import mark
 from checks.judge.marks import Mark, Marked
-from checks.judge.statistics import explained_alone, percent
+from checks.judge.statistics import amount, explained_alone
 from checks.truth.expected import Expected
 from checks.truth.variants import library_sums
 from refops.toolkit import widen
@@ -53,7 +53,7 @@ def _waived_where(found: Judgement, reason: str, holds: Callable[[int, np.ndarra
     for index in found.inaccurate_outputs:
         actual, truth = found.marked[index].actual, found.expected.truth[index]
         if truth.dtype.kind in "fc" and holds(index, actual, truth):
-            found = found.waiving(index, f"Off by {percent(_error_and_slope(actual, truth)[0])}, {reason}.")
+            found = found.waiving(index, f"Off by {amount(_error_and_slope(actual, truth)[0])}, {reason}.")
     return found
 
 

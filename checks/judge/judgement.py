@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from checks.core.formats import FLOAT64
 from checks.core.result import Observation
 from checks.core.words import Kind, Quantity, Verdict
 from checks.judge import conventions, evidence, statistics
@@ -20,6 +21,7 @@ from checks.truth.expected import Expected
 LARGEST_STORED = 1e300  # JSON has no infinity
 AS_THE_REFERENCE = "as the reference"  # the name of the allowance that rests on a control
 _FAR_OFF = 10  # times the truth; from here on, a percentage says less than the numbers themselves
+_IN_DIGITS = 1e-6  # a smaller relative error in float64 is told in ULP and digits
 
 
 @dataclasses.dataclass
@@ -239,8 +241,14 @@ class Judgement:
         if self.worst is not Mark.INACCURATE or not summary.error > 0:
             return [MESSAGES[max(self.worst, Mark.SWAMPED)]]
         size = float(abs(summary.truth))
-        amount = percent(summary.error / size) if summary.error < _FAR_OFF * size else f"{summary.error:.3g}"
-        message = f"Off by {amount} at the worst element."
+        if self.expected.precision.compute == FLOAT64 and summary.error < _IN_DIGITS * size:
+            ulp = float(f"{summary.error / FLOAT64.gap(np, size):.3g}")
+            digits = -math.log10(summary.error / size)
+            message = f"Off by {ulp:,.0f} ULP at the worst element, which has {digits:.1f} right digits."
+        elif summary.error < _FAR_OFF * size:
+            message = f"Off by {percent(summary.error / size)} at the worst element."
+        else:
+            message = f"Off by {summary.error:.3g} at the worst element."
         if summary.units_there <= limit or not size:
             return [message]
         return [message, f"That is {summary.units_there:.3g} units, where rounding explains {limit}."]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checks.core.formats import FLOAT64, Format, Precision
+from checks.core.formats import FLOAT64, ONLY_IN_FLOAT64, Format, Precision, in_ulp
 from checks.truth.noise import DRAWS
 from checks.truth.tolerance import Tolerance, is_a_mask
 
@@ -150,7 +150,7 @@ def pattern_of_a_gain(gain: Gain, tolerance: Tolerance) -> Pattern | None:
     slope = float(gain.products[0] / gain.truths) if limit < math.inf else 0.0
     if not abs(slope) > limit:
         return None
-    message = f"On average {percent(abs(slope))} too {'large' if slope > 0 else 'small'}."
+    message = f"On average {amount(abs(slope))} too {'large' if slope > 0 else 'small'}."
     detail = f"The error's slope on the truth is {slope / eps:.2g} eps, where rounding explains {limit / eps:.2g}."
     return Pattern(True, abs(slope) / limit, message, detail, slope)
 
@@ -245,6 +245,11 @@ def sums_of(xp: Any, tolerance: Tolerance, actual: Any, truth: Any, scales: Scal
 
 def percent(share: float) -> str:
     return f"{100 * share:.2g}%" if share < 0.995 else f"{100 * share:,.0f}%"
+
+
+def amount(share: float) -> str:
+    """A relative error that was measured."""
+    return in_ulp(share) if 0 < share < ONLY_IN_FLOAT64 else percent(share)
 
 
 def _is_a_small_disturbance(sums: Sums) -> bool:

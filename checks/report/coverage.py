@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from checks.core.case import families_of
+from checks.core.formats import ONLY_IN_FLOAT64, in_ulp
 from checks.core.result import OUTSIDE, REFUSED, Result
 from checks.core.text import printable
 from checks.core.words import Kind, Law, Quantity, Verdict
@@ -76,7 +77,9 @@ class Coverage:
 
     def _power(self) -> Iterable[str]:
         if self.sensitivity is not None:
-            yield f"A uniform error of {100 * self.sensitivity:.2g}% would have failed."
+            is_tiny = self.sensitivity < ONLY_IN_FLOAT64
+            error = in_ulp(self.sensitivity) if is_tiny else f"{100 * self.sensitivity:.2g}%"
+            yield f"A uniform error of {error} would have failed."
         if self.deterministic is not None:
             yield f"{'The same bits' if self.deterministic else 'The bits vary'} in {self.launches:,} launches."
         if self.batch_invariant is not None:

@@ -148,6 +148,8 @@ class Computation:
     @property
     def floor(self) -> Floor:
         spec, eps = self.reference.spec, self.precision.eps
+        if spec.tails and self.precision.compute == FLOAT64:
+            return Floor(0.0)
         if self.quantity is Quantity.VALUE:
             return Floor(eps if spec.absolute else 0.0)
         if not (self.elementwise or spec.pointwise):

@@ -54,6 +54,7 @@ def declared(declaration: Declaration, settings: Mapping[str, Any]) -> Spec:
         reducible=inputs.elementwise and "reduction" in settings,
         averaged=reduction == "mean",
         absolute=declaration.absolute,
+        tails=declaration.tails,
         outputs=outputs,
         conventions=[
             Convention(own.text, functools.partial(_accepts, own, settings)) for own in declaration.conventions
