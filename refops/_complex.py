@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from refops._exact import exact_form
 from refops._numerics import NO_THIRD_ORDER, barrier, with_sign_of
 
 
@@ -10,6 +11,7 @@ def join(real: Array, imag: Array) -> Array:
     return lax.complex(*jnp.broadcast_arrays(real, imag))
 
 
+@exact_form(lambda x, y: jnp.where(jnp.isinf(x) | jnp.isinf(y), jnp.inf, jnp.sqrt(x * x + y * y)))
 def modulus(x: Array, y: Array) -> Array:
     big, small = jnp.maximum(jnp.abs(x), jnp.abs(y)), jnp.minimum(jnp.abs(x), jnp.abs(y))
     ratio = small / jnp.where(big == 0, 1, big)
@@ -53,10 +55,14 @@ def times_cosh(factor: Array, x: Array) -> Array:
     return jnp.where(factor == 0, factor, times_exp(factor * (0.5 + jnp.exp(-2 * jnp.abs(x)) / 2), jnp.abs(x)))
 
 
+@exact_form(lambda factor, size: factor * lax.sinh(size))
+def _times_positive_sinh(factor: Array, size: Array) -> Array:
+    return jnp.where(size < NO_THIRD_ORDER, factor * size, times_exp(factor * (-jnp.expm1(-2 * size) / 2), size))
+
+
 def times_sinh(factor: Array, x: Array) -> Array:
     """factor · sinh(x)."""
-    size = jnp.abs(x)
-    product = jnp.where(size < NO_THIRD_ORDER, factor * size, times_exp(factor * (-jnp.expm1(-2 * size) / 2), size))
+    product = _times_positive_sinh(factor, jnp.abs(x))
     return with_sign_of(x, jnp.where(factor == 0, factor, jnp.where((x == 0) & jnp.isnan(factor), 0, product)))
 
 

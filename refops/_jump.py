@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from refops._exact import EXACT
 from refops._numerics import standard_promotion
 
 _jump = Primitive("refops_jump")
@@ -25,7 +26,7 @@ def jump(function: Callable[..., Array], dtype: Any, *arrays: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnames=("function", "dtype"))
 def _evaluate(*arrays: Array, function: Callable[..., Array], dtype: Any) -> Array:
-    with standard_promotion():
+    with standard_promotion(), EXACT(False):  # this runs in floating point, whoever asks
         return function(*arrays).astype(dtype)
 
 

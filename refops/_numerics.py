@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
+from refops._exact import EXACT, exact_form, half_turn
+
 LN2 = math.log(2)
 # Below these sizes a series is its first term to float64's last place, if the next is of second or of third order.
 NO_SECOND_ORDER, NO_THIRD_ORDER = 1e-17, 1e-9
@@ -20,8 +22,6 @@ IN_FLOAT32 = "refops_in_float32"
 # refinements that avoid their cancellation, and the guards for the ends of the range. Results differ by float64
 # rounding only. It is part of the key of JAX's caches, so a user's jitted function never keeps a textbook trace.
 TEXTBOOK = jax.make_user_context(False)
-# While this is set, an op traces as its exact form: a formula for arithmetic of any precision.
-EXACT = jax.make_user_context(False)
 
 
 @contextlib.contextmanager
@@ -90,6 +90,7 @@ def terms(x: Array, single: int, double: int) -> int:
     return double if jnp.finfo(x.dtype).bits == 64 else single
 
 
+@exact_form(lambda x, n: x * lax.pow(jnp.asarray(2, x.dtype), n.astype(x.dtype)))
 def times_power_of_two(x: Array, n: Array) -> Array:
     """x * 2**n for whole n, exactly. Two factors are used because 2**n alone may be out of range."""
     info = jnp.finfo(x.dtype)
@@ -102,7 +103,7 @@ def times_power_of_two(x: Array, n: Array) -> Array:
 
 def lifted(x: Array) -> tuple[Array, Array]:
     """(m, n) with x = m · 2ⁿ, where m is not subnormal and 6 divides n. The CPU reads a subnormal operand as zero."""
-    if TEXTBOOK.value:
+    if TEXTBOOK.value or EXACT.value:
         return x, jnp.zeros((), x.dtype)
     info = jnp.finfo(x.dtype)
     steps = lax.bitcast_convert_type(x, f"int{info.bits}") & (2 ** (info.bits - 1) - 1)
@@ -113,7 +114,7 @@ def lifted(x: Array) -> tuple[Array, Array]:
 
 def exp_to_the_last_bit(x: Array) -> Array:
     """eˣ. The CPU flushes a subnormal result, so that is written as a count of the smallest steps."""
-    if TEXTBOOK.value:
+    if TEXTBOOK.value or EXACT.value:
         return jnp.exp(x)
     info = jnp.finfo(x.dtype)
     subnormal = x < info.minexp * LN2 + 1e-4
@@ -133,9 +134,10 @@ def sin_cos_pi(x: Array) -> tuple[Array, Array]:
     whole = jnp.round(x)
     rest = x - whole
     sign = jnp.where(jnp.floor(whole / 2) * 2 == whole, 1, -1).astype(x.dtype)
-    return sign * jnp.sin(math.pi * rest), sign * jnp.sin(math.pi * (0.5 - jnp.abs(rest)))
+    return sign * jnp.sin(half_turn() * rest), sign * jnp.sin(half_turn() * (0.5 - jnp.abs(rest)))
 
 
+@exact_form(lambda x, axes, at_least=0.0: jnp.ones((), x.dtype))
 def scale_of(x: Array, axes: tuple[int, ...], at_least: float = 0.0) -> Array:
     """A constant near the largest |x| of each row: dividing by it keeps squares from overflowing or vanishing."""
     info = jnp.finfo(x.dtype)
@@ -148,8 +150,11 @@ def centred(x: Array, axes: tuple[int, ...]) -> Array:
     """x minus its mean. A second pass removes the rounding of the first, and a constant row gives exact zeros."""
     if x.size == 0:
         return x
-    fixed = lax.stop_gradient(x)
     count = math.prod(x.shape[axis] for axis in axes)
+    if EXACT.value:
+        mean = jnp.sum(x, axes, keepdims=True) / count
+        return x - jnp.where(jnp.isinf(mean), math.nan, mean)
+    fixed = lax.stop_gradient(x)
     rough = jnp.sum(fixed / count, axes, keepdims=True)
     shifted = x - jnp.clip(rough, jnp.min(fixed, axes, keepdims=True), jnp.max(fixed, axes, keepdims=True))
     rest = jnp.sum(shifted / count, axes, keepdims=True)

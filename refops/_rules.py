@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from refops._exact import Function
 from refops._numerics import inside_a_reference
 from refops._product import times
-
-Function = Callable[..., Any]
 
 
 def with_partials(partials: Function) -> Callable[[Function], Function]:

@@ -2,11 +2,13 @@
 
 import math
 from math import inf
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from refops._arguments import axis_of, require
+from refops._exact import exact_form, half_turn, root_of, unrounded
 from refops._inputs import REAL, elementwise, rows
 from refops._numerics import LN2, saturating
 from refops._op import Point, op
@@ -20,10 +22,12 @@ _SATURATION = 1000  # past this size every gate is 0 or 1 to the last place. Sto
 _GATE_POINTS = [Point(-inf, -0.0, 0), Point(inf, inf, 1)]
 
 
+@exact_form(lambda x: jnp.where(jnp.isinf(x), jnp.sign(x) * _SATURATION, x))
 def _saturated(x: Array) -> Array:
     return jnp.where(x < -_SATURATION, -_SATURATION, jnp.where(x > _SATURATION, _SATURATION, x))
 
 
+@exact_form(lambda x, gate: jnp.where(x == -inf, -0.0, x * gate))
 def _gated(x: Array, gate: Array) -> Array:
     return jnp.where(x < -_SATURATION, -_SATURATION, x) * gate
 
@@ -64,11 +68,16 @@ def silu(x: Array) -> Array:
     return _gated(x, logistic(x))
 
 
-_CUBIC, _STEEPNESS = 0.044715, 2 * math.sqrt(2 / math.pi)
+def _cubic() -> Any:
+    return unrounded(44715) / 1_000_000
+
+
+def _steepness() -> Any:
+    return 2 * root_of(2 / half_turn())
 
 
 def _gelu_logit(x: Array) -> Array:
-    return _STEEPNESS * x * (1 + _CUBIC * x * x)  # (1 + tanh u) / 2 cancels; sigmoid(2u) does not
+    return _steepness() * x * (1 + _cubic() * x * x)  # (1 + tanh u) / 2 cancels; sigmoid(2u) does not
 
 
 def _gelu_slope(x: Array, *, approximate: bool) -> Array:
@@ -76,7 +85,7 @@ def _gelu_slope(x: Array, *, approximate: bool) -> Array:
     if not approximate:
         return ndtr(x) + x * normal_density(x)
     z = _gelu_logit(x)
-    return logistic(z) + sech_squared(z / 2) / 4 * (_STEEPNESS * x * (1 + 3 * _CUBIC * x * x))
+    return logistic(z) + sech_squared(z / 2) / 4 * (_steepness() * x * (1 + 3 * _cubic() * x * x))
 
 
 @op(
@@ -108,6 +117,7 @@ def mish(x: Array) -> Array:
     absolute=True,
     points=[Point(0, 0, 1), Point(-inf, -1, 0)],
 )
+@exact_form(lambda x: jnp.where(jnp.isinf(x), jnp.sign(x), x / (1 + jnp.abs(x))))
 def softsign(x: Array) -> Array:
     """x / (1 + |x|), and ±1 at the infinities."""
     return jnp.where(jnp.abs(x) > 1e17, jnp.sign(x), x / (1 + jnp.abs(x)))

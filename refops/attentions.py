@@ -1,6 +1,5 @@
 """Attention over [..., length, dim] arrays, and the parts that its serving forms share."""
 
-import math
 from math import inf, nan
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from refops._arguments import broadcast_shape, one_of, require
+from refops._exact import root_of
 from refops._inputs import Arg, Inputs, Params
 from refops._numerics import LN2, TEXTBOOK
 from refops._op import Point, op
@@ -70,7 +70,7 @@ def attend(
     """The result, and the log-sum-exp of each row of scores."""
     k, v = _grouped("k", k, q), _grouped("v", v, q)
     broadcast_shape(q=q.shape[:-2], k=k.shape[:-2], v=v.shape[:-2])
-    scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
+    scale = 1 / root_of(max(q.shape[-1], 1)) if scale is None else scale
 
     # Products see finite numbers only, since 0 · NaN would leak through the mask. The rest is put back afterwards.
     raw = lax.stop_gradient(matmul(q * scale, k.mT))

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from refops import _complex
+from refops._exact import constant, exact_form, ln2
 from refops._inputs import POSITIVE, REAL, Arg, elementwise
 from refops._numerics import (
     LN2,
@@ -29,6 +30,7 @@ from refops._rules import with_partials
 from refops.arithmetic import divide, reciprocal
 
 _PAST_ANY_EXPONENT = 4096  # two to this power is infinite in every dtype, and its inverse is zero
+_ln10 = constant(math.log(10), lambda: lax.log(10.0))
 _ANY = elementwise(x=REAL, c99=True)
 _POSITIVE = elementwise(x=POSITIVE, c99=True)
 _LOG_POINTS = [Point(1, 0), Point(0, -inf), Point(-1, nan), Point(inf, inf, 0)]
@@ -44,7 +46,8 @@ def exp(x: Array) -> Array:
     return _complex.exp(x) if jnp.iscomplexobj(x) else exp_to_the_last_bit(x)
 
 
-@op(inputs=_ANY, partials=lambda x: LN2 * exp2(x), points=[Point(10, 1024), Point(127, 2.0**127), Point(-inf, 0, 0)])
+@op(inputs=_ANY, partials=lambda x: ln2() * exp2(x), points=[Point(10, 1024), Point(127, 2.0**127), Point(-inf, 0, 0)])
+@exact_form(lambda x: lax.pow(jnp.full_like(x, 2), x))
 def exp2(x: Array) -> Array:
     """2ˣ, exact at whole numbers."""
     x = jnp.clip(x, -_PAST_ANY_EXPONENT, _PAST_ANY_EXPONENT)
@@ -53,6 +56,7 @@ def exp2(x: Array) -> Array:
 
 
 @op(inputs=_ANY, partials=exp, points=[Point(1e-20, 1e-20, 1), Point(-40, -1, math.exp(-40)), Point(-0.0, -0.0, 1)])
+@exact_form(lax.expm1)
 def expm1(x: Array) -> Array:
     """eˣ - 1, accurate near zero."""
     return jnp.where(jnp.abs(x) < NO_SECOND_ORDER, x, jnp.expm1(x))
@@ -71,19 +75,19 @@ def log(x: Array) -> Array:
     return jnp.log(x) + shift * LN2
 
 
-@op(inputs=_POSITIVE, partials=lambda x: reciprocal(x) / LN2, points=[*_LOG_POINTS, Point(2.0**29, 29)])
+@op(inputs=_POSITIVE, partials=lambda x: reciprocal(x) / ln2(), points=[*_LOG_POINTS, Point(2.0**29, 29)])
 def log2(x: Array) -> Array:
     """The base-2 logarithm, exact at powers of two. It is -inf at zero and NaN below."""
     x, shift = lifted(x)
     rough = jnp.log(x) / LN2
     whole = jnp.where(jnp.isfinite(rough), jnp.round(rough), 0)
-    return (whole + shift) + jnp.log(times_power_of_two(x, -whole)) / LN2
+    return (whole + shift) + jnp.log(times_power_of_two(x, -whole)) / ln2()
 
 
-@op(inputs=_POSITIVE, partials=lambda x: reciprocal(x) / math.log(10), points=[*_LOG_POINTS, Point(1000, 3)])
+@op(inputs=_POSITIVE, partials=lambda x: reciprocal(x) / _ln10(), points=[*_LOG_POINTS, Point(1000, 3)])
 def log10(x: Array) -> Array:
     """The base-10 logarithm. It is -inf at zero and NaN below."""
-    return log(x) / math.log(10)
+    return log(x) / _ln10()
 
 
 @op(
@@ -91,6 +95,7 @@ def log10(x: Array) -> Array:
     partials=lambda x: reciprocal(1 + x),
     points=[Point(1e-20, 1e-20, 1), Point(-1, -inf), Point(-2, nan), Point(-0.0, -0.0, 1)],
 )
+@exact_form(lax.log1p)
 def log1p(x: Array) -> Array:
     """ln(1 + x), accurate near zero. It is -inf at -1 and NaN below."""
     return jnp.where(jnp.abs(x) < NO_SECOND_ORDER, x, jnp.log1p(x))
@@ -136,6 +141,12 @@ def pow(x: Array, y: Array) -> Array:
     return jnp.where((y == 0) | (x == 1), 1, jnp.where((x == 0) & (y.real > 0), 0, _complex.exp(y * _complex.log(x))))
 
 
+@exact_form(lax.tanh)
+def _real_tanh(x: Array) -> Array:
+    shortfall = jnp.expm1(-2 * jnp.abs(x))
+    return jnp.where(jnp.abs(x) < NO_THIRD_ORDER, x, jnp.sign(x) * -shortfall / (2 + shortfall))
+
+
 @with_partials(lambda x: -2 * times(tanh(x), sech_squared(x)))
 def sech_squared(x: Array) -> Array:
     """The slope of tanh. 1 - tanh² would cancel in the tails."""
@@ -151,13 +162,11 @@ def sech_squared(x: Array) -> Array:
 )
 def tanh(x: Array) -> Array:
     """The hyperbolic tangent. Its derivative keeps full relative accuracy in the tails."""
-    if jnp.iscomplexobj(x):
-        return _complex.tanh(x)
-    shortfall = jnp.expm1(-2 * jnp.abs(x))
-    return jnp.where(jnp.abs(x) < NO_THIRD_ORDER, x, jnp.sign(x) * -shortfall / (2 + shortfall))
+    return _complex.tanh(x) if jnp.iscomplexobj(x) else _real_tanh(x)
 
 
 @with_partials(lambda x: sech_squared(x / 2) / 4)
+@exact_form(lax.logistic)
 def logistic(x: Array) -> Array:
     decay = jnp.exp(-jnp.abs(x))
     return saturating(jnp.where(x >= 0, 1, decay) / (1 + decay))

@@ -1,6 +1,5 @@
 """Discrete Fourier transforms along one axis, with NumPy's signs and scales."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from refops._arguments import axis_of, one_of, require
+from refops._exact import root_of, unrounded
 from refops._inputs import Arg, Params, rows
 from refops._numerics import TEXTBOOK, roundings, stored
 from refops._op import Point, op
@@ -41,7 +41,7 @@ def _transformed(x: Array, kind: lax.FftType, n: int, taken: int, axis: int, nor
     if TEXTBOOK.value:  # and the rounding of a peak leaks into other terms
         y = y + roundings(y.real, _LEAKED) * jnp.abs(lax.stop_gradient(y)).max(-1, keepdims=True)
     if norm != "backward":
-        factor = math.sqrt(n) if norm == "ortho" else n
+        factor = root_of(n) if norm == "ortho" else unrounded(n)
         y = y * (factor if kind in (lax.FftType.IFFT, lax.FftType.IRFFT) else 1 / factor)
     return jnp.moveaxis(y, -1, axis)
 

@@ -5,8 +5,9 @@ from math import inf, nan, pi
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from refops._exact import exact_form, half_turn
 from refops._inputs import REAL, elementwise
 from refops._numerics import NO_SECOND_ORDER, polynomial, sin_cos_pi, terms
 from refops._op import Point, op
@@ -43,6 +44,7 @@ def _lgamma_positive(x: Array) -> Array:
     return jnp.where(x < _asymptotic_from(x), small, stirling)
 
 
+@exact_form(lambda x, order: lax.polygamma(jnp.full_like(x, order), x) if order else lax.digamma(x))
 def _polygamma_positive(x: Array, order: int) -> Array:
     shift = _asymptotic_from(x) + order
     inverse = 1 / (x + shift)
@@ -57,12 +59,13 @@ def _polygamma_positive(x: Array, order: int) -> Array:
 @with_partials(lambda x, order: _polygamma(x, order=order + 1))
 def _polygamma(x: Array, *, order: int) -> Array:
     """Below -1/2 by reflection. Each derivative of cot is a polynomial in cot."""
-    in_cot = np.polynomial.Polynomial([0, pi])
+    in_cot = np.polynomial.Polynomial([0, 1])
     for _ in range(order):
-        in_cot = in_cot.deriv() * np.polynomial.Polynomial([-pi, 0, -pi])
+        in_cot = in_cot.deriv() * np.polynomial.Polynomial([-1, 0, -1])
+    coefficients = [whole * half_turn() ** (order + 1) for whole in in_cot.coef.astype(float).tolist()]
     sine, cosine = sin_cos_pi(x)
     direct = _polygamma_positive(jnp.where(x < -0.5, 1 - x, x), order)
-    reflected = (-1) ** order * direct - polynomial(cosine / sine, in_cot.coef.astype(float).tolist())
+    reflected = (-1) ** order * direct - polynomial(cosine / sine, coefficients)
     at_pole = inf if order % 2 else nan
     value = jnp.where(x < -0.5, jnp.where(sine == 0, at_pole, reflected), direct)
     return jnp.where(x == 0, (-1) ** (order + 1) / x ** (order + 1), value)
@@ -74,15 +77,19 @@ def digamma(x: Array) -> Array:
     return _polygamma(x, order=0)
 
 
+def _is_pole(x: Array) -> Array:
+    return jnp.isinf(x) | ((x <= 0) & (x == jnp.floor(x)))
+
+
 @op(
     inputs=elementwise(x=REAL, c99=True),
     partials=digamma,
     points=[Point(1, 0, -np.euler_gamma), Point(2, 0), Point(0, inf), Point(-3, inf), Point(-inf, inf)],
 )
+@exact_form(lambda x: jnp.where(_is_pole(x), inf, lax.lgamma(x)))
 def lgamma(x: Array) -> Array:
     """ln |Γ(x)|, accurate near its zeros at 1 and 2. It is +inf at the poles and at both infinities."""
     size = jnp.abs(x)
     positive = _lgamma_positive(size)
     reflected = -jnp.log(jnp.abs(sin_cos_pi(x)[0]) / pi) - jnp.log(size) - positive
-    pole = jnp.isinf(x) | ((x <= 0) & (x == jnp.floor(x)))
-    return jnp.where(pole, inf, jnp.where(x < -NO_SECOND_ORDER, reflected, positive))
+    return jnp.where(_is_pole(x), inf, jnp.where(x < -NO_SECOND_ORDER, reflected, positive))

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from refops._arguments import one_of, require
+from refops._exact import unrounded
 from refops._inputs import PROBABILITY, REAL, TARGET, UNIT, elementwise
 from refops._numerics import LN2, TEXTBOOK, single_rounding_of
 from refops._op import Point, op
@@ -117,7 +118,7 @@ def sigmoid_focal_loss(
     """The logistic loss times (1 - pₜ)^gamma and alpha · t + (1 - alpha)(1 - t). A negative alpha drops that weight."""
     require(alpha <= 1, f"`alpha` must not be above 1, not {alpha}")
     require(gamma >= 0, f"`gamma` must not be negative, not {gamma}")
-    balance = alpha * targets + (1 - alpha) * (1 - targets) if alpha >= 0 else 1.0
+    balance = alpha * targets + (1 - unrounded(alpha)) * (1 - targets) if alpha >= 0 else 1.0
     return _reduced(balance * times(_logistic_loss(logits, targets), pow(_miss(logits, targets), gamma)), reduction)
 
 

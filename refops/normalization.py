@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from refops._arguments import require
+from refops._exact import root_of, unrounded
 from refops._inputs import REAL, WEIGHT, Arg, Inputs, rows
 from refops._numerics import centred, scale_of
 from refops._op import Point, op
@@ -26,7 +27,7 @@ def _unit_rms(x: Array, axes: tuple[int, ...], eps: float) -> Array:
         return x
     scale = scale_of(x, axes, math.sqrt(eps))
     scaled = x / scale
-    return scaled / jnp.sqrt(jnp.mean(scaled * scaled, axes, keepdims=True) + (math.sqrt(eps) / scale) ** 2)
+    return scaled / jnp.sqrt(jnp.mean(scaled * scaled, axes, keepdims=True) + (root_of(eps) / scale) ** 2)
 
 
 def _standardised(x: Array, axes: tuple[int, ...], eps: float) -> Array:
@@ -134,7 +135,7 @@ def batch_norm_update(
         require(given.shape == x.shape[1:2], f"`{name}` must have shape {x.shape[1:2]}, not {given.shape}")
     if x.size == 0:
         return running_mean, running_var
-    axes, rest = (0, *range(2, x.ndim)), 1 - momentum
+    axes, rest = (0, *range(2, x.ndim)), 1 - unrounded(momentum)
     return (
         rest * running_mean + momentum * mean(x, axis=axes),
         rest * running_var + momentum * var(x, axis=axes, correction=correction),

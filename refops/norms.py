@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from refops._arguments import Axis, axes_of, axis_of, broadcast_shape, require
+from refops._exact import root_of, unrounded
 from refops._inputs import REAL, VERY_LONG, Inputs, rows
 from refops._numerics import barrier, centred, scale_of
 from refops._op import Point, op
@@ -48,7 +49,7 @@ def _length(x: Array, *, axes: Axes) -> Array:
 
 
 def _power_norm_jvp(x: Array, norm: Array, t: Array, *, axes: Axes, ord: float) -> Array:
-    slope = times(sign(x), pow(divide(abs(x), jnp.where(norm == 0, 1, norm)), ord - 1))
+    slope = times(sign(x), pow(divide(abs(x), jnp.where(norm == 0, 1, norm)), unrounded(ord) - 1))
     return _dot(jnp.where(norm == 0, 0, slope), t, axes)
 
 
@@ -56,7 +57,7 @@ def _power_norm_jvp(x: Array, norm: Array, t: Array, *, axes: Axes, ord: float) 
 def _power_norm(x: Array, *, axes: Axes, ord: float) -> Array:
     size = jnp.abs(x)
     scale = scale_of(x if ord > 0 else jnp.min(size, axes, keepdims=True, initial=inf), axes)
-    return scale * jnp.sum((size / scale) ** ord, axes, keepdims=True) ** (1 / ord)
+    return scale * jnp.sum((size / scale) ** ord, axes, keepdims=True) ** (1 / unrounded(ord))
 
 
 def _norm(x: Array, axes: Axes, ord: float) -> Array:
@@ -88,7 +89,7 @@ def _freedom(x: Array, axes: Axes, correction: float) -> float:
     return count(x, axes) - correction if count(x, axes) > correction else nan
 
 
-@with_jvp(lambda x, value, t, axes, freedom: _dot(x * (2 / freedom), t, axes))
+@with_jvp(lambda x, value, t, axes, freedom: _dot(x * (2 / unrounded(freedom)), t, axes))
 def _mean_square(x: Array, *, axes: Axes, freedom: float) -> Array:
     scale = scale_of(x, axes)
     return barrier(jnp.sum((x / scale) ** 2, axes, keepdims=True) / freedom * scale) * scale
@@ -112,7 +113,7 @@ def var(x: Array, *, axis: Axis = None, correction: float = 0, keepdims: bool = 
 def std(x: Array, *, axis: Axis = None, correction: float = 0, keepdims: bool = False) -> Array:
     """√var, without overflow. The gradient at a constant row is 0."""
     axes = axes_of(x, axis)
-    return drop(_length(centred(x, axes) / math.sqrt(_freedom(x, axes, correction)), axes=axes), axes, keepdims)
+    return drop(_length(centred(x, axes) / root_of(_freedom(x, axes, correction)), axes=axes), axes, keepdims)
 
 
 @op(

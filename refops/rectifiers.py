@@ -4,9 +4,10 @@ import math
 from math import inf, nan
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from refops._arguments import require
+from refops._exact import exact_form, half_turn, root_of
 from refops._inputs import REAL, WEIGHT, Inputs, elementwise
 from refops._numerics import saturating
 from refops._op import Point, op
@@ -100,7 +101,16 @@ def celu(x: Array, *, alpha: float = 1.0) -> Array:
     return _elu(x, alpha=alpha, width=alpha)
 
 
+def _exact_selu(x: Array) -> Array:
+    """Its two constants are those that give a standard normal x a result with mean 0 and variance 1."""
+    first, second = (lax.exp(k * k / 2) * lax.erfc(k * root_of(0.5)) / 2 for k in (1.0, 2.0))  # means of eᵏˣ · (x < 0)
+    alpha = 1 / root_of(2 * half_turn()) / (0.5 - first)
+    scale = lax.rsqrt(0.5 + alpha * alpha * (second - 2 * first + 0.5))
+    return scale * _leaky(_elu(x, alpha=1.0, width=1.0), alpha.astype(x.dtype))
+
+
 @op(inputs=_ANY, absolute=True, points=[Point(0, 0, _SELU_SCALE), Point(-inf, -_SELU_SCALE * _SELU_ALPHA, 0)])
+@exact_form(_exact_selu)
 def selu(x: Array) -> Array:
     """1.0507 · elu(x, alpha=1.6733), with the constants in full. The gradient at 0 is 1.0507."""
     return _SELU_SCALE * _elu(x, alpha=_SELU_ALPHA, width=1.0)

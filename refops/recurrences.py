@@ -1,6 +1,5 @@
 """Linear recurrences over [batch, time, heads, dim]. Each takes an initial state, and returns its final one."""
 
-import math
 from collections.abc import Mapping
 from math import inf, nan
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from refops._arguments import one_of, require
+from refops._exact import root_of
 from refops._inputs import REAL, WEIGHT, Arg, Arrange, Inputs, Params
 from refops._numerics import LN2, TEXTBOOK, in_float32, stored
 from refops._op import Point, op
@@ -61,7 +61,7 @@ def _prepared(q: Array, k: Array, v: Array, g: Array, state: Array | None, scale
     shape = (len(q), *q.shape[2:], v.shape[3])
     _has_shape("g", g, q.shape[:3], q.shape)
     _has_shape("state", state, shape)
-    scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
+    scale = 1 / root_of(max(q.shape[-1], 1)) if scale is None else scale
     g = g[..., None] if g.ndim == 3 else g
     with in_float32():
         q, decay = q * scale, jnp.exp(g[..., None])

@@ -3,9 +3,10 @@
 from math import inf, nan
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from refops import _complex
+from refops._exact import exact_form, unrounded
 from refops._inputs import POSITIVE, REAL, elementwise
 from refops._numerics import barrier, lifted, times_power_of_two
 from refops._op import Point, op
@@ -37,12 +38,13 @@ def rsqrt(x: Array) -> Array:
     return _inverse_root(x)
 
 
-@with_partials(lambda x: times(-2 / 3 / x, _cbrt_slope(x)))
+@with_partials(lambda x: times(unrounded(-2) / 3 / x, _cbrt_slope(x)))
 def _cbrt_slope(x: Array) -> Array:
     return 1 / (3 * cbrt(x) ** 2)
 
 
 @op(inputs=elementwise(x=REAL, c99=True), partials=_cbrt_slope, points=[Point(-8, -2, 1 / 12), Point(0, 0, inf)])
+@exact_form(lax.cbrt)
 def cbrt(x: Array) -> Array:
     """The real cube root, negative for negative x."""
     x, shift = lifted(x)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from refops._arguments import broadcast_shape, require
+from refops._exact import exact_form
 from refops._inputs import REAL, TARGET, Arg, Inputs, Params
 from refops._op import Point, op
 
@@ -39,6 +40,11 @@ def _turned(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
     return jnp.stack([a * cos_a - b * sin_a, a * sin_b + b * cos_b], -1 if interleaved else -2).reshape(x.shape)
 
 
+@exact_form(lambda base, dim, dtype: base ** (-jnp.arange(0, dim, 2).astype(dtype) / max(dim, 1)))
+def _rates(base: float, dim: int, dtype: np.dtype) -> Array:
+    return jnp.asarray(base ** (-np.arange(0, dim, 2) / max(dim, 1)), dtype)
+
+
 @op(
     inputs=_inputs({}),
     variants=[{}, {"interleaved": True, "offset": 5, "base": 500.0}],
@@ -52,8 +58,7 @@ def rope(x: Array, *, base: float = 10000.0, interleaved: bool = False, offset: 
     require(x.ndim >= 2 and x.shape[-1] % 2 == 0, f"`x` must be [..., length, dim] with an even dim, not {x.shape}")
     require(base > 0, f"`base` must be positive, not {base}")
     length, dim = x.shape[-2:]
-    rates = jnp.asarray(base ** (-np.arange(0, dim, 2) / max(dim, 1)), x.dtype)
-    angles = (jnp.arange(length, dtype=x.dtype) + offset)[:, None] * rates
+    angles = (jnp.arange(length, dtype=x.dtype) + offset)[:, None] * _rates(base, dim, x.dtype)
     return _turned(x, jnp.cos(angles), jnp.sin(angles), interleaved)
 
 

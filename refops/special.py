@@ -1,12 +1,14 @@
 """The error function and its relatives, logit and entropy."""
 
 import math
-from math import inf, nan, pi
+from math import inf, nan
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from refops._arguments import require
+from refops._exact import exact_form, half_turn, root_of
 from refops._inputs import POSITIVE, REAL, SIGNED_UNIT, UNIT, elementwise
 from refops._numerics import LN2, NO_THIRD_ORDER, saturating, with_sign_of
 from refops._op import Point, op
@@ -16,8 +18,15 @@ from refops.arithmetic import reciprocal, square
 from refops.exponentials import exp, log
 from refops.selection import clip
 
-_ERF_SLOPE = 2 / math.sqrt(pi)
-_DENSITY = 1 / math.sqrt(2 * pi)
+
+def _erf_slope() -> Any:
+    """At zero."""
+    return 2 / root_of(half_turn())
+
+
+def _density() -> Any:
+    """Of the standard normal distribution, at zero."""
+    return 1 / root_of(2 * half_turn())
 
 
 @with_partials(lambda x, rate: times(-2 * rate * x, _bell(x, rate=rate)))
@@ -26,22 +35,23 @@ def _bell(x: Array, *, rate: float) -> Array:
 
 
 def normal_density(x: Array) -> Array:
-    return _DENSITY * _bell(x, rate=0.5)
+    return _density() * _bell(x, rate=0.5)
 
 
 @op(
     inputs=elementwise(x=REAL, c99=True),
-    partials=lambda x: _ERF_SLOPE * _bell(x, rate=1.0),
-    points=[Point(-0.0, -0.0, _ERF_SLOPE), Point(inf, 1, 0)],
+    partials=lambda x: _erf_slope() * _bell(x, rate=1.0),
+    points=[Point(-0.0, -0.0, _erf_slope()), Point(inf, 1, 0)],
 )
+@exact_form(lax.erf)
 def erf(x: Array) -> Array:
     """2/√π times the integral of exp(-t²) from 0 to x. It is ±1 at the infinities."""
-    return jnp.where(jnp.abs(x) < NO_THIRD_ORDER, _ERF_SLOPE * x, lax.erf(x))
+    return jnp.where(jnp.abs(x) < NO_THIRD_ORDER, _erf_slope() * x, lax.erf(x))
 
 
 @op(
     inputs=elementwise(x=REAL, c99=True),
-    partials=lambda x: -_ERF_SLOPE * _bell(x, rate=1.0),
+    partials=lambda x: -_erf_slope() * _bell(x, rate=1.0),
     points=[Point(8, math.erfc(8)), Point(-inf, 2, 0), Point(inf, 0, 0)],
 )
 def erfc(x: Array) -> Array:
@@ -51,28 +61,30 @@ def erfc(x: Array) -> Array:
 
 @op(
     inputs=elementwise(x=SIGNED_UNIT),
-    partials=lambda x: exp(square(erfinv(x))) / _ERF_SLOPE,
-    points=[Point(0, 0, 1 / _ERF_SLOPE), Point(1, inf), Point(2, nan)],
+    partials=lambda x: exp(square(erfinv(x))) / _erf_slope(),
+    points=[Point(0, 0, 1 / _erf_slope()), Point(1, inf), Point(2, nan)],
 )
+@exact_form(lax.erf_inv)
 def erfinv(x: Array) -> Array:
     """The inverse of erf. Infinite at ±1 and NaN beyond."""
     size = jnp.abs(x)
     y = lax.erf_inv(size)
     for _ in range(2):  # Newton steps; near 1 the residual goes through erfc, where 1 - size is exact
         residual = jnp.where(size < 0.5, lax.erf(y) - size, (1 - size) - lax.erfc(y))
-        y = y - residual * jnp.exp(y * y) / _ERF_SLOPE
-    return with_sign_of(x, jnp.where(size == 1, inf, jnp.where(size < NO_THIRD_ORDER, size / _ERF_SLOPE, y)))
+        y = y - residual * jnp.exp(y * y) / _erf_slope()
+    return with_sign_of(x, jnp.where(size == 1, inf, jnp.where(size < NO_THIRD_ORDER, size / _erf_slope(), y)))
 
 
 @op(
     inputs=elementwise(x=REAL),
     partials=normal_density,
     absolute=True,
-    points=[Point(0, 0.5, _DENSITY), Point(-2, math.erfc(2**0.5) / 2), Point(-inf, 0, 0)],
+    tails=True,
+    points=[Point(0, 0.5, _density()), Point(-2, math.erfc(2**0.5) / 2), Point(-inf, 0, 0)],
 )
 def ndtr(x: Array) -> Array:
     """Φ(x), the standard normal distribution function, accurate in the lower tail."""
-    return saturating(lax.erfc(x * -math.sqrt(0.5)) / 2)
+    return saturating(lax.erfc(x * -root_of(0.5)) / 2)
 
 
 def _tail_from(x: Array) -> float:
@@ -90,30 +102,39 @@ def _tail_excess(x: Array) -> Array:
 
 
 @with_partials(lambda x: 1 - times(_hazard(x), _excess(x)))
+@exact_form(lambda x: jnp.where(x == -inf, 0, x + _hazard(x)))
 def _excess(x: Array) -> Array:
     return jnp.where(x < _tail_from(x), _tail_excess(x), x + normal_density(x) / ndtr(x))
 
 
+@exact_form(lambda x: jnp.where(x == -inf, -1, -times(_hazard(x), _excess(x))))
 def _hazard_slope(x: Array) -> Array:
     x = jnp.where(x < -1e9, -1e9, x)  # the slope is -1 to the last place from here on
     return -times(_hazard(x), _excess(x))
 
 
 @with_partials(_hazard_slope)
+@exact_form(lambda x: jnp.where(x == -inf, inf, normal_density(x) / ndtr(x)))
 def _hazard(x: Array) -> Array:
     return jnp.where(x < _tail_from(x), _tail_excess(x) - x, normal_density(x) / ndtr(x))
+
+
+def _log_of_ndtr(x: Array) -> Array:
+    return jnp.where(x < 0, jnp.log(ndtr(x)), jnp.log1p(-ndtr(-x)))
 
 
 @op(
     inputs=elementwise(x=REAL),
     partials=_hazard,
     absolute=True,
-    points=[Point(0, -LN2, 2 * _DENSITY), Point(-1e10, -5e19, 1e10), Point(inf, -0.0, 0), Point(-inf, -inf)],
+    tails=True,
+    points=[Point(0, -LN2, 2 * _density()), Point(-1e10, -5e19, 1e10), Point(inf, -0.0, 0), Point(-inf, -inf)],
 )
+@exact_form(_log_of_ndtr)
 def log_ndtr(x: Array) -> Array:
     """ln Φ(x), accurate in both tails."""
-    tail = -(x / 2) * x - jnp.log(_hazard(x)) + math.log(_DENSITY)
-    return jnp.where(x < _tail_from(x), tail, jnp.where(x < 0, jnp.log(ndtr(x)), jnp.log1p(-ndtr(-x))))
+    tail = -(x / 2) * x - jnp.log(_hazard(x)) + math.log(_density())
+    return jnp.where(x < _tail_from(x), tail, _log_of_ndtr(x))
 
 
 @with_partials(lambda x: reciprocal(x * (1 - x)))

@@ -1,8 +1,9 @@
 """All that `checks` takes from this package besides its public names. It is no part of the public interface."""
 
+from refops._exact import EXACT
 from refops._inputs import Arg
 from refops._jaxprs import Equation, FlatJaxpr, JaxprWalker, Retracer, expanded, is_key
-from refops._numerics import EXACT, IN_FLOAT32, SATURATING, TEXTBOOK, standard_promotion
+from refops._numerics import IN_FLOAT32, SATURATING, TEXTBOOK, standard_promotion
 from refops._op import Declaration, declaration_of
 from refops._oracle import is_array, to_numpy, widen
 from refops._outputs import Outputs

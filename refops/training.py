@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from refops._arguments import require
+from refops._exact import exact_form, unrounded
 from refops._inputs import POSITIVE, REAL, Arg, Inputs, elementwise
 from refops._numerics import TEXTBOOK, single_rounding_of
 from refops._op import Point, op
@@ -16,6 +17,7 @@ from refops._outputs import Outputs
 from refops.roots import sqrt
 
 
+@exact_form(lambda beta, step, like: 1 - unrounded(beta) ** step)
 def _complement(beta: float, step: int, like: Array) -> Array | float:
     """1 - beta^step. Kernels get beta in float32, whose rounding this magnifies a thousandfold."""
     exact = -math.expm1(step * math.log(beta)) if beta else 1.0
@@ -56,7 +58,7 @@ def adam_step(
     valid = isinstance(betas, tuple) and len(betas) == 2 and all(0 <= beta < 1 for beta in betas)
     require(valid, f"`betas` must be two numbers in [0, 1), not {betas}")
     if weight_decay and decoupled:
-        p = p * (1 - lr * weight_decay)
+        p = p * (1 - unrounded(lr) * weight_decay)
     elif weight_decay:
         g = g + weight_decay * p
     first, second = betas
@@ -85,4 +87,4 @@ def dropout(x: Array, keep: Array | None = None, *, p: float = 0.5, seed: int = 
     require(isinstance(seed, int), f"`seed` must be a whole number, not {seed}")
     if keep is None:
         keep = jax.random.uniform(jax.random.key(seed), x.shape, jnp.float32) >= p
-    return jnp.where(keep & (p < 1), x * (1 / (1 - p) if p < 1 else 0), 0)
+    return jnp.where(keep & (p < 1), x * (1 / (1 - unrounded(p)) if p < 1 else 0), 0)

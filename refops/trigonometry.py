@@ -4,9 +4,10 @@ import math
 from math import inf, nan, pi
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from refops import _complex
+from refops._exact import exact_form, half_turn
 from refops._inputs import REAL, SIGNED_UNIT, Arg, elementwise
 from refops._numerics import LN2, NO_THIRD_ORDER, polynomial, sin_cos_pi, terms, with_sign_of
 from refops._op import Point, op
@@ -23,6 +24,7 @@ _ODD = Point(-0.0, -0.0, 1)
 _DWARFS_ONE = 1e9  # from here on, x² ± 1 is x² to float64's last place
 
 
+@exact_form(lambda x, y: y)
 def _exact_near_zero(x: Array, y: Array) -> Array:
     """For y = x + O(x³). Returning x itself keeps subnormal numbers, which arithmetic on the CPU would flush."""
     return jnp.where(jnp.abs(x) < NO_THIRD_ORDER, x, y)
@@ -92,12 +94,14 @@ def atan2(y: Array, x: Array) -> Array:
 
 
 @op(inputs=_ANY, partials=lambda x: cosh(x), points=[_ODD, Point(89, math.sinh(89)), Point(-inf, -inf)])
+@exact_form(lax.sinh)
 def sinh(x: Array) -> Array:
     """(eˣ - e⁻ˣ) / 2. It overflows only where the result does, and not already where eˣ does."""
     return _complex.times_sinh(jnp.ones_like(x), x)
 
 
 @op(inputs=_ANY, partials=sinh, points=[Point(0, 1, 0), Point(-89, math.cosh(89)), Point(-inf, inf)])
+@exact_form(lax.cosh)
 def cosh(x: Array) -> Array:
     """(eˣ + e⁻ˣ) / 2. It overflows only where the result does, and not already where eˣ does."""
     return _complex.times_cosh(jnp.ones_like(x), x)
@@ -108,6 +112,7 @@ def cosh(x: Array) -> Array:
     partials=lambda x: over_length(jnp.ones_like(x), x, jnp.ones_like(x)),
     points=[_ODD, Point(-(2.0**100), -101 * LN2, 2.0**-100), Point(inf, inf, 0)],
 )
+@exact_form(lax.asinh)
 def asinh(x: Array) -> Array:
     """ln(x + √(x² + 1)), without overflow, and without cancellation for small or negative x."""
     size = jnp.abs(x)
@@ -121,6 +126,7 @@ def asinh(x: Array) -> Array:
     partials=lambda x: times(rsqrt(x - 1), rsqrt(x + 1)),
     points=[Point(1, 0, inf), Point(0, nan), Point(2.0**100, 101 * LN2, 2.0**-100)],
 )
+@exact_form(lax.acosh)
 def acosh(x: Array) -> Array:
     """ln(x + √(x² - 1)) without overflow. NaN below 1."""
     excess = x - 1
@@ -129,25 +135,35 @@ def acosh(x: Array) -> Array:
 
 
 @op(inputs=_BOUNDED, partials=lambda x: reciprocal(_one_minus_square(x)), points=[_ODD, Point(1, inf), Point(2, nan)])
+@exact_form(lax.atanh)
 def atanh(x: Array) -> Array:
     """ln((1 + x) / (1 - x)) / 2. Infinite at ±1 and NaN beyond."""
     size = jnp.abs(x)
     return with_sign_of(x, jnp.where(size < NO_THIRD_ORDER, size, jnp.log1p(2 * size / (1 - size)) / 2))
 
 
+def _sinc_off_zero(x: Array, order: int) -> Array:
+    """A derivative of sinc, from x f⁽ⁿ⁾ + n f⁽ⁿ⁻¹⁾ = (sin(πx) / π)⁽ⁿ⁾. It cancels near zero."""
+    sine, cosine = sin_cos_pi(x)
+    found = jnp.zeros_like(x)
+    for n in range(order + 1):
+        found = (half_turn() ** (n - 1) * (sine, cosine, -sine, -cosine)[n % 4] - n * found) / x
+    return jnp.where(jnp.isinf(x), 0, found if order else jnp.where(sine == 0, jnp.abs(found), found))
+
+
+def _exact_sinc(x: Array, *, order: int) -> Array:
+    at_zero = 0 if order % 2 else (-1) ** (order // 2) * half_turn() ** order / (order + 1)
+    return jnp.where(x == 0, at_zero, _sinc_off_zero(x, order))
+
+
 @with_partials(lambda x, order: _sinc(x, order=order + 1))
+@exact_form(_exact_sinc)
 def _sinc(x: Array, *, order: int) -> Array:
-    """A derivative of sinc: its Taylor series near zero, and elsewhere x f⁽ⁿ⁾ + n f⁽ⁿ⁻¹⁾ = (sin(πx) / π)⁽ⁿ⁾."""
+    """A derivative of sinc. Near zero it is a Taylor series."""
     powers = range(order + order % 2, order + terms(x, 18, 28), 2)
     coefficients = [(-1) ** (k // 2) * pi**k / ((k + 1) * math.factorial(k - order)) for k in powers]
     near = polynomial(x * x, coefficients) * (x if order % 2 else 1)
-    sine, cosine = sin_cos_pi(x)
-    far = jnp.zeros_like(x)
-    for n in range(order + 1):
-        far = (pi ** (n - 1) * (sine, cosine, -sine, -cosine)[n % 4] - n * far) / x
-    return jnp.where(
-        jnp.abs(x) < 0.625, near, jnp.where(jnp.isinf(x), 0, far if order else jnp.where(sine == 0, jnp.abs(far), far))
-    )
+    return jnp.where(jnp.abs(x) < 0.625, near, _sinc_off_zero(x, order))
 
 
 @op(inputs=elementwise(x=REAL), points=[Point(0, 1, 0), Point(1, 0, -1), Point(inf, 0, 0)])
