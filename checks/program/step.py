@@ -143,6 +143,7 @@ class Step(NamedTuple):
     place: Place = At()
     op: Op | None = None  # None for a step that the framework does not know
     formula: Callable[[], Any] | None = None  # of a fused op: records the steps that a kernel takes for it
+    exact: Callable[[], Any] | None = None  # gives its form in ball arithmetic, or a Formula, if it needs and has one
     terms: int = 1  # of a sum: how many each element adds up
     summed_axes: Sequence[int] = ()  # of a sum's first operand, where it has any that are summed whole
     factors: Format | None = None  # of a product: a coarser format to which the library's settings let it cut them
@@ -190,6 +191,10 @@ class Interpreter(abc.ABC, Generic[Value]):
         """Python looks at these numbers. If the interpreter `decides`, it returns the array that is to be seen."""
         return None
 
+    def glance(self, value: Value) -> Any:
+        """Like `read`, for numbers that only keep a framework's own run going, and that Python does not see."""
+        return self.read(value)
+
     def scan(
         self, turn: Turn[Value], state: list[Value], items: list[Value], length: int, reverse: bool
     ) -> list[Value]:
@@ -199,6 +204,24 @@ class Interpreter(abc.ABC, Generic[Value]):
     def branch(self, step: Step, inputs: list[Value], bodies: Callable[[], list[Value]]) -> list[Value]:
         """A step that BRANCHES, if it is not unrolled. `bodies` takes the steps of each of its parts once."""
         return self.step(step, inputs)
+
+
+class BySample(Interpreter[Value]):
+    """An interpreter whose values hold independent samples, each of which takes its own branches."""
+
+    @abc.abstractmethod
+    def read_each(self, value: Value) -> np.ndarray:
+        """Its numbers, with the samples along the first axis."""
+
+    @abc.abstractmethod
+    def among(
+        self,
+        chosen: np.ndarray,
+        run: Callable[[list[Value]], list[Value]],
+        inputs: list[Value],
+        others: list[Value] | None,
+    ) -> list[Value]:
+        """`run(inputs)` for the chosen samples. The rest keep `others`, or get any numbers if there are none."""
 
 
 def unchanged(stacks: Sequence[Stack], xp: Any) -> list[Stack]:

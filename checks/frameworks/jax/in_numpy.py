@@ -141,7 +141,7 @@ def _round(x: Stack, *, rounding_method: int) -> Stack:
     return np.rint(x) if rounding_method else np.trunc(x) + np.trunc(2 * np.modf(x)[0])
 
 
-_STRUCTURED: dict[str, Callable[..., Any]] = {
+STRUCTURED: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_reduce, ufunc) for name, ufunc in _REDUCTIONS.items()},
     **{name: functools.partial(_scan, ufunc) for name, ufunc in _SCANS.items()},
     **{"broadcast_in_dim": _broadcast, "reshape": _reshape, "slice": _slice, "pad": _pad, "dot_general": _dot},
@@ -177,8 +177,8 @@ def evaluate(equation: Equation, stacks: Sequence[Stack]) -> list[Stack] | None:
         stacks = [widen(x.astype(eqn.params["out_dtype"])) for x in stacks]  # integers are widened before they meet
     if name in _ELEMENTWISE:
         return [_ELEMENTWISE[name](*aligned(stacks))]
-    if name in _STRUCTURED:
-        result = _STRUCTURED[name](*stacks, **eqn.params)
+    if name in STRUCTURED:
+        result = STRUCTURED[name](*stacks, **eqn.params)
         return result if isinstance(result, list) else [result]
     if name in _BY_DRAW and all(x.size for x in stacks):
         draws = [_BY_DRAW[name](*(draw(x, i) for x in stacks), **eqn.params) for i in range(depth_of(stacks))]

@@ -11,9 +11,9 @@ import numpy as np
 from jax.extend import source_info_util
 
 from checks.core.errors import NoFloat64, UsageError
-from checks.frameworks.jax import in_numpy, ops
+from checks.frameworks.jax import by_sample, in_numpy, ops
 from checks.frameworks.jax.devices import plain_settings
-from checks.program.step import Frame, Interpreter, Stack, Step, StepKind, Tag, Value, depth_of, draw
+from checks.program.step import BySample, Frame, Interpreter, Stack, Step, StepKind, Tag, Value, depth_of, draw
 from refops.toolkit import (
     IN_FLOAT32,
     Equation,
@@ -35,8 +35,18 @@ class JaxOp(Equation):
 
     @functools.cached_property
     def step(self) -> Step:
-        step = Step(run_wide=self.run_wide, place=self, op=self, **ops.facts_of(self.eqn))
+        step = Step(run_wide=self.run_wide, place=self, op=self, exact=self._exact_form, **ops.facts_of(self.eqn))
         return step._replace(tags=step.tags | {Tag.IN_FLOAT32}) if IN_FLOAT32 in self._scopes else step
+
+    def _exact_form(self) -> Any:
+        from checks.frameworks.jax import exact_forms  # it needs python-flint
+
+        return exact_forms.form_of(self.eqn)
+
+    @functools.cached_property
+    def solver(self) -> FlatJaxpr:
+        """Of a `custom_linear_solve`: the steps that solve it."""
+        return FlatJaxpr(self.eqn.params["jaxprs"].solve, equation=JaxOp, callers=(*self.callers, self.eqn))
 
     @functools.cached_property
     def frames(self) -> Sequence[Frame]:
@@ -139,6 +149,14 @@ class JaxRecorder(JaxprWalker[Value]):
         return self._interpreter.constant(value if is_key(aval) else np.asarray(value, aval.dtype))
 
     def apply(self, equation: Any, inputs: list[Value]) -> Sequence[Value]:
+        if isinstance(self._interpreter, BySample):
+            if equation.primitive == "cond":
+                return by_sample.branch(self, self._interpreter, equation, inputs)
+            if equation.primitive == "while":
+                return by_sample.loop(self, self._interpreter, equation, inputs)
+            if equation.primitive == "custom_linear_solve":
+                matvec, vecmat, solve, _ = lengths = equation.eqn.params["const_lengths"]
+                return equation.solver.run([*inputs[matvec + vecmat :][:solve], *inputs[sum(lengths) :]], self)
         if self._interpreter.unrolls or not equation.bodies:
             return super().apply(equation, inputs)
         if equation.primitive != "scan":

@@ -22,7 +22,7 @@ from checks.frameworks.jax.shards import mesh_around, on_no_mesh
 from checks.program.program import Recording
 from checks.program.step import Interpreter, Value
 from checks.program.survey import Survey, survey_of
-from refops.toolkit import TEXTBOOK, FlatJaxpr, depends_on_dtype, widen
+from refops.toolkit import EXACT, TEXTBOOK, FlatJaxpr, depends_on_dtype, widen
 
 _MOST_KNOWN = 512  # traces and facts, of about a hundred shapes. An op's are kept for as long as the process runs.
 _TRACES_BETWEEN_CLEARINGS = 1024  # they leave some 50 MB in JAX
@@ -80,7 +80,7 @@ class TracedFunction(JaxFunction):
                 traced, like = self._trace(lambda own: measure(self.flat, quantity, own).of(quantity), operands)
             return FlatJaxpr(traced, merge=True, equation=JaxOp), list(like)
 
-        return self._remember((quantity, operands.signature(), TEXTBOOK.value), make)
+        return self._remember((quantity, operands.signature(), TEXTBOOK.value, EXACT.value), make)
 
     def outputs(self, arrays: Sequence[Any]) -> Sequence[Any]:
         def make() -> Sequence[Any]:

@@ -89,8 +89,11 @@ def formula_of(func: Any, args: Any, kwargs: Any) -> Decomposition | None:
 
 @functools.cache
 def _formula(func: Any) -> Callable[..., Any] | None:
-    """An op that works in place has the formula of the one that does not."""
     name = ops.plain_name(func)
-    if name not in _DECOMPOSED:
-        return _OWN.get(name)
-    return private.decomposition_table.get(getattr(getattr(_aten, name), private.overload_of(func), None))
+    return decomposition_of(func) if name in _DECOMPOSED else _OWN.get(name)
+
+
+def decomposition_of(func: Any) -> Callable[..., Any] | None:
+    """PyTorch's own. An op that works in place has that of the one that does not."""
+    packet = getattr(_aten, ops.plain_name(func) or "_", None)
+    return private.decomposition_table.get(getattr(packet, private.overload_of(func), None)) if packet else None

@@ -134,9 +134,9 @@ class Recorder(Generic[Value]):
             if varies:
                 self._varying[y.untyped_storage()] = True
             if self.interpreter.decides and not is_floating_tensor(y) and y.numel() and not ops.retypes(func):
-                if self.interpreter.read(value).shape != y.shape:
+                if self.interpreter.glance(value).shape != y.shape:
                     raise NoFloat64(f"{ops.shown_name(func)}, whose result has another shape there")
-                y.copy_(self.interpreter.read(value))
+                y.copy_(self.interpreter.glance(value))
         if self.models_rounding and ops.is_relu(func) and View.of(result).is_whole(storage_length(result)):
             self._before_relu[result.untyped_storage()] = inputs[0]
         return result
@@ -172,6 +172,7 @@ class Recorder(Generic[Value]):
             facts["formula"] = functools.cache(record)
             facts["tags"] |= {Tag.ONLY_A_FORMULA} if plan.gives_the_truth else set()
             facts["scratch"] = range(plan.results, len(outputs)) if plan.results else facts["scratch"]
+        facts["exact"] = functools.cache(functools.partial(_exact_form, op, facts["kind"], plan and plan.function))
         return Step(run_wide=op.run_wide, outputs=list(map(like_of, outputs)), place=place, op=op, **facts)
 
     def _factors(self, func: Any) -> Format | None:
@@ -283,6 +284,20 @@ class _FormulaRecorder(Recorder[Any]):
 
     def _place(self) -> Place:
         return self._at
+
+
+def _exact_form(op: AtenOp, kind: StepKind, formula: Any) -> Any:
+    """Its own, or else the steps that it is made of. One that only moves or picks numbers needs neither."""
+    from checks.frameworks.torch import exact_forms  # it needs python-flint
+
+    if (form := exact_forms.form_of(op, kind)) or kind in (StepKind.EXACT, StepKind.CAST):
+        return form
+    formula = formula or formulas.decomposition_of(op.func)
+    found = formula and _recorded(op, formula, None, False)
+    if not found or not found.positions:
+        return None
+    is_circular = any(step.op and (step.op.func, step.op.args) == (op.func, op.args) for step in found.program.steps)
+    return None if is_circular else found
 
 
 def _recorded(op: AtenOp, function: Any, factors: Format | None, backward: bool) -> Formula | None:

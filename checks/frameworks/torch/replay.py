@@ -48,6 +48,9 @@ class Noting(Interpreter[Noted[Value]]):
     def read(self, value: Noted[Value]) -> Any:
         return self._interpreter.read(value.value)
 
+    def glance(self, value: Noted[Value]) -> Any:
+        return self._interpreter.glance(value.value)
+
     def replay(self, outputs: list[Noted[Value]]) -> "Replay | None":
         """None if it would keep too much, or would have to run an op of the user's."""
         if self._constants > _MOST_CONSTANTS or not self._has_only_aten:
@@ -76,6 +79,6 @@ class _WithIndicesInside(Interpreter[Value]):
 
     def step(self, step: Step, inputs: list[Value]) -> list[Value]:
         if step.indexes:
-            indices = [(self._interpreter.read(inputs[i]), length) for i, length in step.indexes]
+            indices = [(self._interpreter.glance(inputs[i]), length) for i, length in step.indexes]
             ops.require_inside(step.op.func, indices)  # type: ignore[union-attr]
         return self._interpreter.step(step, inputs)
