@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from refops._exact import exact_form
+from refops._float64 import exp_minus_one
 from refops._numerics import NO_THIRD_ORDER, barrier, with_sign_of
 
 
@@ -57,7 +58,7 @@ def times_cosh(factor: Array, x: Array) -> Array:
 
 @exact_form(lambda factor, size: factor * lax.sinh(size))
 def _times_positive_sinh(factor: Array, size: Array) -> Array:
-    return jnp.where(size < NO_THIRD_ORDER, factor * size, times_exp(factor * (-jnp.expm1(-2 * size) / 2), size))
+    return jnp.where(size < NO_THIRD_ORDER, factor * size, times_exp(factor * (-exp_minus_one(-2 * size) / 2), size))
 
 
 def times_sinh(factor: Array, x: Array) -> Array:

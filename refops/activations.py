@@ -9,6 +9,7 @@ from jax import Array
 
 from refops._arguments import axis_of, require
 from refops._exact import exact_form, half_turn, root_of, unrounded
+from refops._float64 import in_float64
 from refops._inputs import REAL, elementwise, rows
 from refops._numerics import LN2, saturating
 from refops._op import Point, op
@@ -100,9 +101,22 @@ def gelu(x: Array, *, approximate: bool = False) -> Array:
     return _gated(x, logistic(_gelu_logit(_saturated(x))) if approximate else ndtr(x))
 
 
+def _as_one_fraction(rough: Array, x: Array) -> Array:
+    """Below zero the two terms of the slope cancel. Here only x + 1 does, which is exact."""
+    power = jnp.exp(x)
+    above = 4 * (x + 1) + power * (4 * x + 6 + power * (4 + power))
+    below = 4 + power * (8 + power * (8 + power * (4 + power)))
+    return jnp.where((x < 0) & (x > -_SATURATION), power * above / below, rough)
+
+
+@in_float64(_as_one_fraction)
+def _mish_slope(x: Array) -> Array:
+    return tanh(softplus(x)) + times(x, sech_squared(softplus(x)) * logistic(x))
+
+
 @op(
     inputs=_ANY,
-    partials=lambda x: tanh(softplus(x)) + times(x, sech_squared(softplus(x)) * logistic(x)),
+    partials=_mish_slope,
     absolute=True,
     points=[Point(0, 0, 0.6), *_GATE_POINTS],
 )

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from refops import _complex
 from refops._exact import constant, exact_form, ln2
+from refops._float64 import exp_minus_one, in_float64, log_of_one_plus
 from refops._inputs import POSITIVE, REAL, Arg, elementwise
 from refops._numerics import (
     LN2,
@@ -59,7 +60,7 @@ def exp2(x: Array) -> Array:
 @exact_form(lax.expm1)
 def expm1(x: Array) -> Array:
     """eˣ - 1, accurate near zero."""
-    return jnp.where(jnp.abs(x) < NO_SECOND_ORDER, x, jnp.expm1(x))
+    return jnp.where(jnp.abs(x) < NO_SECOND_ORDER, x, exp_minus_one(x))
 
 
 @op(
@@ -98,7 +99,7 @@ def log10(x: Array) -> Array:
 @exact_form(lax.log1p)
 def log1p(x: Array) -> Array:
     """ln(1 + x), accurate near zero. It is -inf at -1 and NaN below."""
-    return jnp.where(jnp.abs(x) < NO_SECOND_ORDER, x, jnp.log1p(x))
+    return jnp.where(jnp.abs(x) < NO_SECOND_ORDER, x, log_of_one_plus(x))
 
 
 @with_partials(lambda c, x, y: (pow(x, y), _monomial(c * y, x, y - 1), times(_monomial(c, x, y), log(x))))
@@ -111,9 +112,19 @@ def _monomial(c: Array, x: Array, y: Array) -> Array:
     return jnp.where(jnp.isinf(power), jnp.sign(power) * times(times(c, root), root), times(c, power))
 
 
+def _without_lowering(rough: Array, x: Array, y: Array) -> Array:
+    """For a small y, the rounding of y - 1 would cost |ln x| ULP."""
+    return jnp.where((jnp.abs(y) < 0.5) & (x > 0) & (x < inf), divide(y * pow(x, y), x), rough)
+
+
+@in_float64(_without_lowering)
+def _slope_by_base(x: Array, y: Array) -> Array:
+    return _monomial(y, x, y - 1)
+
+
 def _pow_partials(x: Array, y: Array) -> tuple[Array, Array]:
     by_exponent = times(pow(x, y), log(x))  # a negative base has no power between the whole exponents
-    return _monomial(y, x, y - 1), by_exponent if jnp.iscomplexobj(x) else jnp.where(x < 0, nan, by_exponent)
+    return _slope_by_base(x, y), by_exponent if jnp.iscomplexobj(x) else jnp.where(x < 0, nan, by_exponent)
 
 
 def _complex_nan(actual: Any, x: Any, y: Any) -> Any:
@@ -143,7 +154,7 @@ def pow(x: Array, y: Array) -> Array:
 
 @exact_form(lax.tanh)
 def _real_tanh(x: Array) -> Array:
-    shortfall = jnp.expm1(-2 * jnp.abs(x))
+    shortfall = exp_minus_one(-2 * jnp.abs(x))
     return jnp.where(jnp.abs(x) < NO_THIRD_ORDER, x, jnp.sign(x) * -shortfall / (2 + shortfall))
 
 

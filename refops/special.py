@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from refops._arguments import require
 from refops._exact import exact_form, half_turn, root_of
+from refops._float64 import bell, in_float64, is_refined, log_of_one_plus, scaled_tail, tail
 from refops._inputs import POSITIVE, REAL, SIGNED_UNIT, UNIT, elementwise
 from refops._numerics import LN2, NO_THIRD_ORDER, saturating, with_sign_of
 from refops._op import Point, op
@@ -17,6 +18,8 @@ from refops._rules import with_partials
 from refops.arithmetic import reciprocal, square
 from refops.exponentials import exp, log
 from refops.selection import clip
+
+_TAIL_FROM = 0.5  # below this, erfc is 1 - erf with little to cancel
 
 
 def _erf_slope() -> Any:
@@ -30,10 +33,12 @@ def _density() -> Any:
 
 
 @with_partials(lambda x, rate: times(-2 * rate * x, _bell(x, rate=rate)))
+@in_float64(lambda rough, x, rate: bell(x, rate))
 def _bell(x: Array, *, rate: float) -> Array:
     return jnp.exp(-rate * x * x)
 
 
+@in_float64(lambda rough, x: bell(x, 0.5, _density()))
 def normal_density(x: Array) -> Array:
     return _density() * _bell(x, rate=0.5)
 
@@ -54,14 +59,26 @@ def erf(x: Array) -> Array:
     partials=lambda x: -_erf_slope() * _bell(x, rate=1.0),
     points=[Point(8, math.erfc(8)), Point(-inf, 2, 0), Point(inf, 0, 0)],
 )
+@in_float64(lambda rough, x: jnp.where(x < _TAIL_FROM, rough, tail(x, 1.0)))
 def erfc(x: Array) -> Array:
     """1 - erf(x), accurate in the upper tail."""
     return lax.erfc(x)
 
 
+def _from_the_tail(rough: Array, x: Array) -> Array:
+    """exp(y²) would magnify the rounding of y = erfinv(x). But erfc(|y|) is known exactly: it is 1 - |x|."""
+    size = jnp.abs(x)
+    return jnp.where((size > 0.5) & (size < 1), scaled_tail(erfinv(size), 1.0) / (1 - size) / _erf_slope(), rough)
+
+
+@in_float64(_from_the_tail)
+def _erfinv_slope(x: Array) -> Array:
+    return exp(square(erfinv(x))) / _erf_slope()
+
+
 @op(
     inputs=elementwise(x=SIGNED_UNIT),
-    partials=lambda x: exp(square(erfinv(x))) / _erf_slope(),
+    partials=_erfinv_slope,
     points=[Point(0, 0, 1 / _erf_slope()), Point(1, inf), Point(2, nan)],
 )
 @exact_form(lax.erf_inv)
@@ -70,7 +87,7 @@ def erfinv(x: Array) -> Array:
     size = jnp.abs(x)
     y = lax.erf_inv(size)
     for _ in range(2):  # Newton steps; near 1 the residual goes through erfc, where 1 - size is exact
-        residual = jnp.where(size < 0.5, lax.erf(y) - size, (1 - size) - lax.erfc(y))
+        residual = jnp.where(size < 0.5, lax.erf(y) - size, (1 - size) - erfc(y))
         y = y - residual * jnp.exp(y * y) / _erf_slope()
     return with_sign_of(x, jnp.where(size == 1, inf, jnp.where(size < NO_THIRD_ORDER, size / _erf_slope(), y)))
 
@@ -82,13 +99,14 @@ def erfinv(x: Array) -> Array:
     tails=True,
     points=[Point(0, 0.5, _density()), Point(-2, math.erfc(2**0.5) / 2), Point(-inf, 0, 0)],
 )
+@in_float64(lambda rough, x: jnp.where(-x < _TAIL_FROM, rough, tail(-x, 0.5) / 2))
 def ndtr(x: Array) -> Array:
     """Φ(x), the standard normal distribution function, accurate in the lower tail."""
     return saturating(lax.erfc(x * -root_of(0.5)) / 2)
 
 
 def _tail_from(x: Array) -> float:
-    """Where 40 terms of the continued fraction reach the last place."""
+    """Where the continued fraction reaches the last place."""
     return -3.0 if x.dtype == "float64" else -1.5
 
 
@@ -96,7 +114,7 @@ def _tail_excess(x: Array) -> Array:
     """x + φ(x)/Φ(x) in the lower tail, by Laplace's continued fraction. The sum itself would cancel."""
     depth = -jnp.minimum(x, _tail_from(x))
     fraction = jnp.zeros_like(x)
-    for k in range(40, 0, -1):
+    for k in range(52 if is_refined(x) else 40, 0, -1):
         fraction = k / (depth + fraction)
     return fraction
 
@@ -120,7 +138,7 @@ def _hazard(x: Array) -> Array:
 
 
 def _log_of_ndtr(x: Array) -> Array:
-    return jnp.where(x < 0, jnp.log(ndtr(x)), jnp.log1p(-ndtr(-x)))
+    return jnp.where(x < 0, jnp.log(ndtr(x)), log_of_one_plus(-ndtr(-x)))
 
 
 @op(
@@ -133,13 +151,13 @@ def _log_of_ndtr(x: Array) -> Array:
 @exact_form(_log_of_ndtr)
 def log_ndtr(x: Array) -> Array:
     """ln Φ(x), accurate in both tails."""
-    tail = -(x / 2) * x - jnp.log(_hazard(x)) + math.log(_density())
-    return jnp.where(x < _tail_from(x), tail, _log_of_ndtr(x))
+    far = -(x / 2) * x - jnp.log(_hazard(x)) + math.log(_density())
+    return jnp.where(x < _tail_from(x), far, _log_of_ndtr(x))
 
 
 @with_partials(lambda x: reciprocal(x * (1 - x)))
 def _logit(x: Array) -> Array:
-    return jnp.where(x < 0.25, jnp.log(x / (1 - x)), jnp.log1p((2 * x - 1) / (1 - x)))
+    return jnp.where(x < 0.25, jnp.log(x / (1 - x)), log_of_one_plus((2 * x - 1) / (1 - x)))
 
 
 @op(

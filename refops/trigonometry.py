@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from refops import _complex
 from refops._exact import exact_form, half_turn
+from refops._float64 import in_float64
 from refops._inputs import REAL, SIGNED_UNIT, Arg, elementwise
 from refops._numerics import LN2, NO_THIRD_ORDER, polynomial, sin_cos_pi, terms, with_sign_of
 from refops._op import Point, op
@@ -21,6 +22,7 @@ _ANY = elementwise(x=REAL, c99=True)
 _COMPLEX = elementwise(x=REAL, complex=True, c99=True)
 _BOUNDED = elementwise(x=SIGNED_UNIT, c99=True)
 _ODD = Point(-0.0, -0.0, 1)
+_WELL_IN_RANGE = 1e280  # of float64: a term that is too small for its range is lost in such a sum anyway
 _DWARFS_ONE = 1e9  # from here on, x² ± 1 is x² to float64's last place
 
 
@@ -73,8 +75,19 @@ def acos(x: Array) -> Array:
     return jnp.arctan2(jnp.sqrt(_one_minus_square(x)), x)
 
 
+def _by_one_division(rough: Array, x: Array, y: Array) -> Array:
+    squares = x * x + y * y
+    return jnp.where((squares > 1 / _WELL_IN_RANGE) & (squares < _WELL_IN_RANGE), x / squares, rough)
+
+
+@in_float64(_by_one_division)
+def _over_squares(x: Array, y: Array) -> Array:
+    """x / (x² + y²), also where the squares overflow or vanish."""
+    return over_length(direction(x, y), x, y)
+
+
 def _atan2_partials(y: Array, x: Array) -> tuple[Array, Array]:
-    return over_length(direction(x, y), x, y), -over_length(direction(y, x), x, y)  # x² + y² would overflow
+    return _over_squares(x, y), -_over_squares(y, x)
 
 
 @op(inputs=_ANY, partials=lambda x: _atan2_partials(x, jnp.ones_like(x))[0], points=[_ODD, Point(inf, pi / 2, 0)])

@@ -2,6 +2,8 @@
 
 import mpmath as mp
 
+SELU_SCALE, SELU_ALPHA = "1.0507009873554804934193349852946", "1.6732632423543772848170429916717"
+
 
 def sigmoid(x):
     return 1 / (1 + mp.exp(-x))
@@ -123,7 +125,7 @@ FORMULAS = {
     "relu6": lambda x: clip(x, 0, 6),
     "leaky_relu": lambda x, negative_slope: x if x > 0 else negative_slope * x,
     "elu": elu,
-    "selu": lambda x: mp.mpf("1.05070098735548049341933") * elu(x, mp.mpf("1.67326324235437728481704")),
+    "selu": lambda x: mp.mpf(SELU_SCALE) * elu(x, mp.mpf(SELU_ALPHA)),
     "celu": lambda x, alpha: x if x > 0 else alpha * mp.expm1(x / alpha),
     "gelu": gelu,
     "silu": lambda x: x * sigmoid(x),

@@ -20,6 +20,8 @@ from refops.toolkit import Equation, widen
 Stack = np.ndarray
 _SHORT_ROW, _MANY_ROWS = 16, 2**10  # NumPy's reductions take longer to begin such a row than to go through it
 
+_ERFC_TAIL = 0.5  # below it, 1 - erf has little to cancel
+
 
 def _times(a: Stack, b: Stack) -> Stack:
     product = a * b
@@ -37,6 +39,13 @@ def _special(name: str, x: Stack) -> Stack:
     return getattr(special, name)(x)
 
 
+def _erfc(x: Stack) -> Stack:
+    """SciPy's is hundreds of ULP off in the tail. The C library's is right, but has to be called for each number."""
+    found, is_in_the_tail = _special("erfc", x), x > _ERFC_TAIL
+    found[is_in_the_tail] = list(map(math.erfc, x[is_in_the_tail].tolist()))
+    return found
+
+
 def _select(which: Stack, *cases: Stack) -> Stack:
     return np.where(which, cases[1], cases[0]) if len(cases) == 2 else np.choose(which, cases)
 
@@ -52,7 +61,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{"div": _divide, "refops_times": _times, "select_n": _select, "complex": join},
     "sign": lambda x: np.where(x == 0, x, np.sign(x)),
     "shift_right_arithmetic": lambda x, n: (x.view(f"i{x.itemsize}") >> n.view(f"i{n.itemsize}")).view(x.dtype),
-    **{name: functools.partial(_special, name.replace("_", "")) for name in ("erf", "erfc", "erf_inv")},
+    **{name: functools.partial(_special, name.replace("_", "")) for name in ("erf", "erf_inv")},
+    "erfc": _erfc,
     "name": lambda x: x,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
