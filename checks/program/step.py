@@ -61,6 +61,7 @@ class Tag(enum.Enum):
     SORTS = enum.auto()
     ANY_ORDER_OF_TIES = enum.auto()  # its library promises none
     FACTORISES = enum.auto()  # its error follows the norm of a whole matrix
+    PIVOTS = enum.auto()  # it returns factors, whose rows are in an order that it has chosen
 
     # Its rounding.
     NARROWS = enum.auto()  # a cast that can lose digits
@@ -69,6 +70,7 @@ class Tag(enum.Enum):
     TAKES_FLOAT8 = enum.auto()  # a product
     SUMS_THE_BATCH = enum.auto()  # its terms include every row of the batch, as in a filter's gradient
     IN_A_TREE = enum.auto()  # a sum whose kernel rounds each node of its tree to a half type
+    LOOSE = enum.auto()  # even in float64, its library is right only for an operand that is a few roundings off
     ONLY_A_FORMULA = enum.auto()  # its formula gives the truth too, and not only the draws
 
     # Where its numbers go.
@@ -77,6 +79,7 @@ class Tag(enum.Enum):
     SLICES = enum.auto()
     FILLS = enum.auto()  # it writes a number that it was given
     MIXES = enum.auto()  # an element of its result may depend on several positions of an operand
+    POINTWISE = enum.auto()  # each depends on its own position alone, and the step works at any shape
     SELECTS = enum.auto()  # it may pass over an element, and so hide a NaN
     SCATTERS = enum.auto()  # it writes to positions that an integer names
     KEEPS_MASKS = enum.auto()  # a mask, whether of -inf or of booleans, is still one after it

@@ -53,7 +53,7 @@ def _select(which: Stack, *cases: Stack) -> Stack:
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("add", "abs", "exp", "exp2", "expm1", "log", "log1p", "sqrt", "cbrt")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "floor", "ceil", "square")},
-    **{name: getattr(np, name) for name in ("real", "imag", "conj", "atan", "atan2", "pow")},
+    **{name: getattr(np, name) for name in ("real", "imag", "conj", "atan", "atanh", "atan2", "pow")},
     **{"add_any": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "rem": np.fmod},
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater},
     **{"ge": np.greater_equal, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},

@@ -11,6 +11,11 @@ _RESHAPES = "broadcast_in_dim reshape transpose squeeze"
 _REDUCTIONS = """reduce reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor reduce_window
     reduce_window_sum reduce_window_max reduce_window_min argmax argmin cumsum cumprod cummax cummin cumlogsumexp"""
 _PRODUCTS = "dot_general conv_general_dilated ragged_dot_general"
+_POINTWISE = """add add_any sub mul refops_times div rem neg abs sign max min clamp select_n floor ceil round square
+    sqrt rsqrt cbrt pow integer_pow exp exp2 expm1 log log1p logistic sin cos tan asin acos atan atan2 sinh cosh tanh
+    asinh acosh atanh erf erfc erf_inv lgamma digamma polygamma zeta igamma igammac regularized_incomplete_beta
+    bessel_i0e bessel_i1e real imag conj complex eq ne lt le gt ge is_finite and or xor not shift_left
+    shift_right_arithmetic shift_right_logical convert_element_type reduce_precision nextafter name refops_jump"""
 _KINDS = by_name(
     {
         StepKind.EXACT: f"""abs neg max min clamp select_n real imag conj complex iota sort top_k argmax argmin
@@ -46,6 +51,9 @@ _TAGS = by_name(
         Tag.FACTORISES: "cholesky lu qr geqrf householder_product eigh svd triangular_solve",
         Tag.ARRANGES: f"""{_RESHAPES} convert_element_type concatenate stack unstack split slice dynamic_slice
             dynamic_update_slice iota device_put pad gather""",
+        Tag.PIVOTS: "lu",
+        Tag.LOOSE: "erf_inv lgamma digamma polygamma zeta igamma igammac regularized_incomplete_beta",
+        Tag.POINTWISE: _POINTWISE,
         Tag.SLICES: "slice dynamic_slice",
         Tag.FILLS: "pad",
         Tag.MIXES: f"{_REDUCTIONS} {_PRODUCTS} sort top_k rev fft",
@@ -87,6 +95,8 @@ def _tags_of(eqn: Any, kind: StepKind, format: Format | None) -> frozenset[Tag]:
         tags.add(Tag.NARROWS)
     if kind is StepKind.PRODUCT and any(only_stores(x.dtype) for x in operands):
         tags.add(Tag.TAKES_FLOAT8)
+    if name == "bitcast_convert_type" and operands[0].shape == eqn.outvars[0].aval.shape:
+        tags.add(Tag.POINTWISE)
     if name == "mul" and eqn.invars[0] is eqn.invars[1]:
         tags.add(Tag.SQUARES)
     if name == "integer_pow" and eqn.params["y"] == 2 or name == "pow" and _is_two(eqn.invars[1]):

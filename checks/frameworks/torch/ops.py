@@ -66,6 +66,8 @@ _TAGS = by_name(
         Tag.SORTS: "sort topk",
         Tag.ANY_ORDER_OF_TIES: "topk",
         Tag.FACTORISES: "cholesky cholesky_solve cholesky_inverse triangular_solve",
+        Tag.PIVOTS: "linalg_lu linalg_lu_factor_ex",
+        Tag.LOOSE: "digamma polygamma special_zeta igamma igammac",
         Tag.TAKES_FLOAT8: "_scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2",
         Tag.ARRANGES: f"{_ARRANGING} _to_copy copy lift_fresh",
         Tag.FILLS: f"{_CONSTANTS} {_PADS} masked_fill index_fill slice_backward",
@@ -287,7 +289,9 @@ def _usual(func: Any) -> tuple[StepKind, frozenset[Tag]]:
         tags.add(Tag.FACTORISES)
     if kind.computes and any(word in name for word in _GATHERS_IN_A_WINDOW):
         tags.add(Tag.SUMS_INSIDE)
-    if not is_pointwise(func) and kind is not StepKind.CAST and not retypes(func):
+    if is_pointwise(func) or kind is StepKind.CAST:
+        tags.add(Tag.POINTWISE)
+    elif not retypes(func):
         tags.add(Tag.MIXES)
     return kind, frozenset(tags)
 
