@@ -54,6 +54,8 @@ def pointwise(function: Callable[..., Any], mirrored: bool = False) -> Form:
             below = _is_minus_zero(first.imag)  # on a branch cut, the sign of zero picks the side
             balls[below] = each(_conjugate, each(function, *(each(_conjugate, x.balls[below]) for x in operands)))
         elif mirrored:
+            at_the_origin = holds(lambda y, x: y.is_zero() and x.is_zero(), *(x.balls for x in operands))
+            balls[at_the_origin & _is_minus_zero(operands[1].near)] = arb.pi()
             balls[_is_minus_zero(first)] *= -1
         result, is_finite = of_balls(balls, task.is_complex)
         if not all(np.isfinite(x.near).all() for x in operands):  # python-flint takes sin(inf) for a wide ball

@@ -10,9 +10,20 @@ from checks.balls.arrays import UNKNOWN
 
 Ball = Any  # an `arb`, or an `acb` where a function takes complex numbers
 
-_METHODS = "sqrt rsqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc digamma"
+_FAR_TAIL = 1000  # up to here, python-flint's erfc keeps its relative accuracy
+_METHODS = "sqrt rsqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf digamma"
 # Those that python-flint, JAX and PyTorch all call by one name.
 BY_NAME: dict[str, Callable[[Ball], Ball]] = {name: operator.methodcaller(name) for name in _METHODS.split()}
+
+
+def erfc(x: Ball) -> Ball:
+    """Far out, python-flint's own turns any error of x into a ball around zero."""
+    if isinstance(x, arb) and x > _FAR_TAIL:
+        return (-x * x).exp() * (x * x).hypgeom_u(0.5, 0.5) / arb.pi().sqrt()
+    return x.erfc()
+
+
+BY_NAME["erfc"] = erfc
 
 
 def exp2(x: Ball) -> Ball:
@@ -86,7 +97,7 @@ def bessel_i(order: int, x: arb) -> arb:
 
 
 def ndtr(x: arb) -> arb:
-    return (-x / arb(2).sqrt()).erfc() / 2
+    return erfc(-x / arb(2).sqrt()) / 2
 
 
 def log_ndtr(x: arb) -> arb:

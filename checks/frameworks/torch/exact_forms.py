@@ -87,7 +87,7 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
     "xlogy": lambda x, y: x * y.log(),
     "special_xlog1py": lambda x, y: x * y.log1p(),
     "special_entr": lambda x: -x * x.log(),
-    "special_erfcx": lambda x: (x * x).exp() * x.erfc(),
+    "special_erfcx": lambda x: (x * x).exp() * functions.erfc(x),
     "gelu": lambda x, approximate="none": x * _gelu_gate(x, approximate)[0],
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
     "threshold": lambda x, threshold, otherwise: _either(x, threshold, x, otherwise),
