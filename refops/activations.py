@@ -81,12 +81,16 @@ def _gelu_logit(x: Array) -> Array:
     return _steepness() * x * (1 + _cubic() * x * x)  # (1 + tanh u) / 2 cancels; sigmoid(2u) does not
 
 
-def _gelu_slope(x: Array, *, approximate: bool) -> Array:
-    x = _saturated(x)
+def _finite_gelu_slope(x: Array, approximate: bool) -> Array:
     if not approximate:
         return ndtr(x) + x * normal_density(x)
     z = _gelu_logit(x)
     return logistic(z) + sech_squared(z / 2) / 4 * (_steepness() * x * (1 + 3 * _cubic() * x * x))
+
+
+@exact_form(lambda x, approximate: jnp.where(jnp.isinf(x), x > 0, _finite_gelu_slope(_saturated(x), approximate)))
+def _gelu_slope(x: Array, *, approximate: bool) -> Array:
+    return _finite_gelu_slope(_saturated(x), approximate)
 
 
 @op(

@@ -70,7 +70,7 @@ def _digamma_from_its_root(rough: Array, x: Array, *, order: int) -> Array:
 
 
 @in_float64(_digamma_from_its_root)
-@exact_form(lambda x, order: lax.polygamma(jnp.full_like(x, order), x) if order else lax.digamma(x))
+@exact_form(lambda x, order: jnp.where(x == inf, 0, lax.polygamma(float(order), x)) if order else lax.digamma(x))
 def _polygamma_positive(x: Array, *, order: int) -> Array:
     shift = _asymptotic_from(x) + order
     inverse = 1 / (x + shift)

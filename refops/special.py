@@ -81,7 +81,7 @@ def _erfinv_slope(x: Array) -> Array:
     partials=_erfinv_slope,
     points=[Point(0, 0, 1 / _erf_slope()), Point(1, inf), Point(2, nan)],
 )
-@exact_form(lax.erf_inv)
+@exact_form(lambda x: with_sign_of(x, lax.erf_inv(jnp.abs(x))))
 def erfinv(x: Array) -> Array:
     """The inverse of erf. Infinite at ±1 and NaN beyond."""
     size = jnp.abs(x)
