@@ -16,11 +16,14 @@ from checks.models.devices import assert_devices_agree
 from checks.models.locate import locate
 from checks.program.origin import Origin
 from checks.report.report import Report
+from checks.searches.api import digits
+from checks.searches.outcome import Digits
 from checks.sweeps.driver import sweep
 from checks.sweeps.outcome import Sweep
 
 __all__ = [
     "Comparison",
+    "Digits",
     "Gate",
     "Origin",
     "Report",
@@ -33,6 +36,7 @@ __all__ = [
     "assert_matches",
     "audit",
     "compare",
+    "digits",
     "locate",
     "one_of",
     "prepare",

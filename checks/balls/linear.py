@@ -36,7 +36,7 @@ def linear(task: Task, inputs: list[Balls]) -> list[Balls]:
         )
         sources, targets = np.nonzero(matrix)
         total = np.full((samples, matrix.shape[1]), arb(0))
-        np.add.at(total, (slice(None), targets), terms[:, sources] * each(_rational, matrix[sources, targets]))
+        np.add.at(total.T, targets, (terms[:, sources] * each(_rational, matrix[sources, targets])).T)
         results.append(total.reshape(samples, *task.step.outputs[0].shape))
     return completed(task, inputs, [np.concatenate(results)])
 
@@ -52,7 +52,7 @@ def bilinear(task: Task, inputs: list[Balls]) -> list[Balls]:
     left, right = a.balls.reshape(len(a.near), -1), b.balls.reshape(len(b.near), -1)
     sources, targets = np.nonzero(partners)
     total = np.full((max(len(left), len(right)), partners.shape[1]), arb(0))
-    np.add.at(total, (slice(None), targets), left[:, partners[sources, targets] - 1] * right[:, sources])
+    np.add.at(total.T, targets, (left[:, partners[sources, targets] - 1] * right[:, sources]).T)
     return completed(task, inputs, [total.reshape(len(total), *shape)])
 
 

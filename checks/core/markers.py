@@ -5,6 +5,8 @@ import math
 import numbers
 from typing import Any
 
+import numpy as np
+
 from checks.core.domains import Domain, Structure
 from checks.core.errors import UsageError, unknown
 from checks.core.formats import is_floating
@@ -32,16 +34,18 @@ def arg(
     structure: str | None = None,
     fixed: bool = False,
 ) -> Any:
-    """An example array for `verify` or `assert_gradients`, with names for its dimensions and bounds on its values.
+    """An example array for `verify`, `assert_gradients` or `digits`, with names for its dimensions and bounds on its values.
 
     Args:
-      example: the array.
+      example: the array. A Python float stands for one float64 number.
       dims: a name for each axis, as in "B T H K". Axes of one name vary together, and `sizes` can restrict them.
       low, high: no generated value lies outside these, and none is NaN.
       structure: symmetric, positive_definite, lower or upper (of the last two axes), unit_rows or probabilities (of
         the last axis), or offsets (integers that rise from 0 to the size of a dimension).
       fixed: keep the example's values, as for a table of cosines. They are cut or repeated for other sizes.
     """
+    if type(example) is float:
+        example = np.float64(example)
     if not is_array(example):
         raise UsageError(f"`arg` describes an array, not {type(example).__name__}. For a plain value, use `one_of`.")
     names = None if dims is None else tuple(dims.replace(",", " ").split() if isinstance(dims, str) else dims)

@@ -130,6 +130,9 @@ class Op(Protocol):
     def run_narrow(self, stacks: Sequence[Stack]) -> list[Stack]:
         """In its own dtypes for each draw, where it has no float64 form."""
 
+    def run_as_written(self, arrays: Sequence[Any]) -> list[Any]:
+        """As the framework runs it, on float64 operands whose numbers its own dtypes hold."""
+
     def call_text(self, count: int) -> str:
         """How it is called, if its `count` operands are named input0, input1 and so on."""
 

@@ -167,3 +167,42 @@ def _summary(swept: Swept | None) -> str:
     if not_drawn := swept.wrong_nan + swept.wrong_inf:
         text += f" (not drawn: {not_drawn:,} wrong NaN or inf)"
     return text
+
+
+def digits(title: str, argument: str, curves: Mapping[str, np.ndarray]) -> NotebookFigure:
+    """Each curve has a row for each input: its number, its right digits, and those that its conditioning leaves."""
+    figure = NotebookFigure((_WIDTH, 0.8 + _ROW_HEIGHT * len(curves)), layout="constrained")
+    signs = [sign for sign in (-1, 1) if any((sign * curve[:, 0] > 0).any() for curve in curves.values())] or [1]
+    panels = figure.subplots(len(curves), len(signs), sharex="col", sharey=True, squeeze=False)
+    bends = [abs(x) for curve in curves.values() for x in _where_digits_change(curve)]
+    for row, (quantity, curve) in zip(panels, curves.items(), strict=True):
+        for axes, sign in zip(row, signs, strict=True):
+            x, right, left = curve[sign * curve[:, 0] > 0].T
+            exponents = np.log10(abs(x))  # a logarithmic axis of matplotlib overflows at the ends of float64
+            axes.plot(exponents, left, ".", color="0.7", markersize=7, label="left by the problem's conditioning")
+            axes.plot(exponents, right, ".", color="C0", markersize=2, label="right")
+            if len(x):
+                wanted = np.log10([*_ALWAYS_SHOWN, *bends])
+                margin = 2 * _MARGIN * np.ptp(wanted)
+                low, high = np.clip([wanted.min() - margin, wanted.max() + margin], exponents.min(), exponents.max())
+                limits = (low, high) if low < high else (exponents.min() - _MARGIN, exponents.max() + _MARGIN)
+                axes.set_xlim(limits[::sign])
+            axes.xaxis.set_major_formatter(lambda exponent, _, sign=sign: _power_of_ten(sign, exponent))
+            axes.grid(alpha=0.3)
+        row[0].set(ylabel=f"{quantity}: digits", ylim=(-0.5, None))
+    figure.suptitle(label(title))
+    figure.supxlabel(label(argument), size="medium")
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right upper", frameon=False, fontsize="small")
+    return figure
+
+
+def _where_digits_change(curve: np.ndarray) -> np.ndarray:
+    """The inputs that have lost some digits but not all. If there are none, the two sides of each sudden loss."""
+    x, right, _ = curve[np.argsort(curve[:, 0])].T
+    is_partial = (right > 1) & (right < right.max() - 2)
+    changes = x[is_partial] if is_partial.any() else x[1:][abs(np.diff(right)) > 2]
+    return changes[changes != 0]
+
+
+def _power_of_ten(sign: int, exponent: float) -> str:
+    return f"{sign * 10.0 ** min(exponent, 308):.3g}"

@@ -17,6 +17,7 @@ from refops.toolkit import EXACT, to_numpy, widen
 # third derivative of a formula that cancels at 1e-300 needs several times as many.
 _PRECISIONS = (192, 768, 2560, 8192)
 _ENOUGH_FOR_A_TIE = 2560  # two numbers that so many bits do not tell apart are equal
+NOTHING_ROUNDS = 1.0  # as an `eps`: no format is coarser, so even a cast keeps all digits
 
 Walk = Callable[[Any, list[Any]], Sequence[Any]]  # gives a function's steps to an interpreter, from these values on
 
@@ -40,8 +41,10 @@ def exactly(walk: Walk, stacks: Sequence[np.ndarray], backend: Backend = HOST, e
     return settled(lambda samples: InBalls(len(samples), backend, eps), walk, stacks)
 
 
-def settled(interpreter_for: Callable[[np.ndarray], Any], walk: Walk, stacks: Sequence[np.ndarray]) -> list[Known]:
-    """Like `exactly`, with interpreters that are made for the samples with given numbers."""
+def settled(
+    interpreter_for: Callable[[np.ndarray], Any], walk: Walk, stacks: Sequence[np.ndarray], is_quick: bool = False
+) -> list[Known]:
+    """Like `exactly`, with interpreters made for the samples of given numbers. A quick run keeps the first precision."""
     import flint
 
     from checks.balls import arrays
@@ -66,7 +69,7 @@ def settled(interpreter_for: Callable[[np.ndarray], Any], walk: Walk, stacks: Se
             whole.nearest[samples], whole.rest[samples], whole.is_known[samples] = own
             whole.is_known[samples[interpreter.given_up]] = False
             is_open |= ~own.is_known.all(tuple(range(1, own.is_known.ndim)))
-        if is_open.any() and level + 1 < len(_PRECISIONS):
+        if is_open.any() and level + 1 < len(_PRECISIONS) and not is_quick:
             waiting.append((samples[is_open], level + 1))
     return results
 
@@ -79,10 +82,16 @@ def exact_truth(
     eps: float = FLOAT32.eps,
 ) -> list[Known]:
     """`operands` give the shapes and dtypes. Without `stacks`, their own numbers are the one sample."""
+    stacks = [to_numpy(x)[None] for x in operands.flat()] if stacks is None else stacks
+    return exactly(walk_of(reference, quantity, operands), stacks, reference.backend_for(HOST, operands.arrays), eps)
+
+
+def walk_of(reference: Reference, quantity: Quantity, operands: Operands) -> Walk:
+    """An op takes its exact form in it."""
     backend = reference.backend_for(HOST, operands.arrays)
 
     def walk(interpreter: Any, values: list[Any]) -> Sequence[Any]:
         with EXACT(True), reference.on_one_thread():
             return reference.walk(backend, interpreter, quantity, operands, values)
 
-    return exactly(walk, [to_numpy(x)[None] for x in operands.flat()] if stacks is None else stacks, backend, eps)
+    return walk

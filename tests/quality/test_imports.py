@@ -27,7 +27,7 @@ PARTS = [
     "laws",
     "kernels",
     "sweeps",
-    "digits",
+    "searches",
     "models",
     "gradients",
     "audits",

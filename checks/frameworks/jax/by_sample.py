@@ -1,5 +1,6 @@
 """JAX's branches and loops for an interpreter whose samples each take their own way through them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,10 +21,8 @@ _KEPT_OR_NEW = Step("while", StepKind.EXACT, _kept_or_new, tags=frozenset([Tag.S
 def branch(recorder: Any, interpreter: BySample[Value], equation: Any, inputs: list[Value]) -> list[Value]:
     choices, results = interpreter.read_each(inputs[0]), None
     for choice in np.unique(choices):
-        body = equation.bodies[int(choice)]
-        results = interpreter.among(
-            choices == choice, lambda own, body=body: body.run(own, recorder), inputs[1:], results
-        )  # type: ignore[misc]
+        run = functools.partial(equation.bodies[int(choice)].run, interpreter=recorder)
+        results = interpreter.among(choices == choice, run, inputs[1:], results)
     return results or []
 
 
@@ -43,7 +42,7 @@ def loop(recorder: Any, interpreter: BySample[Value], equation: Any, inputs: lis
     while True:
         (goes_on,) = test.run([*inputs[:first], *state], recorder)
         choices = interpreter.read_each(goes_on)
-        chosen = choices.reshape(len(choices), -1).any(1)
+        chosen = np.asarray(choices.reshape(len(choices), -1).any(1))
         if not chosen.any():
             return state
         state = interpreter.among(chosen, turn, [goes_on, *inputs[first:second], *state], state)

@@ -33,7 +33,7 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
 }
 _FORMS: dict[str, Form] = {
     **{name: pointwise(function) for name, function in _POINTWISE.items()},
-    **dict.fromkeys("name real imag conj complex rev tile scatter".split(), moved),
+    **dict.fromkeys(["name", "real", "imag", "conj", "complex", "rev", "tile", "scatter"], moved),
     **dict.fromkeys(("scatter-max", "scatter-min"), picked),
     **dict.fromkeys(("scatter-add", "scatter-sub", "reduce_window_sum"), linear),
     "conv_general_dilated": bilinear,

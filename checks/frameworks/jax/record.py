@@ -103,6 +103,10 @@ class JaxOp(Equation):
             operands = list(arrays) if self.primitive == "shard_map" else jax.device_put(list(arrays), self.device)
             return [y if is_key(y) else np.asarray(y) for y in self.bind(operands)]
 
+    def run_as_written(self, arrays: Sequence[Any]) -> list[Any]:
+        pairs = zip(arrays, self.eqn.invars, strict=True)
+        return self.run([x if is_key(x) else np.asarray(x).astype(v.aval.dtype) for x, v in pairs])
+
     def run_narrow(self, stacks: Sequence[Stack]) -> list[Stack]:
         with plain_settings(self.device):
             return self._bind_each_draw(stacks, np)

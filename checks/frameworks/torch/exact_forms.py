@@ -120,9 +120,27 @@ _JUMPING: dict[str, tuple[Callable[..., arb], Callable[..., arb]]] = {
     "remainder": (operator.truediv, lambda quotient, a, b: a - b * quotient.floor()),
     "floor_divide": (operator.truediv, lambda quotient, a, b: quotient.floor()),
 }
-_MOVING = "lift_fresh flip roll complex _conj_physical conj_physical diag_embed diagonal_backward embedding".split()
-_LINEAR = """avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d _adaptive_avg_pool2d_backward unfold_backward
-    reflection_pad1d_backward replication_pad1d_backward trace""".split()
+_MOVING = [
+    "lift_fresh",
+    "flip",
+    "roll",
+    "complex",
+    "_conj_physical",
+    "conj_physical",
+    "diag_embed",
+    "diagonal_backward",
+    "embedding",
+]
+_LINEAR = [
+    "avg_pool2d",
+    "avg_pool2d_backward",
+    "_adaptive_avg_pool2d",
+    "_adaptive_avg_pool2d_backward",
+    "unfold_backward",
+    "reflection_pad1d_backward",
+    "replication_pad1d_backward",
+    "trace",
+]
 
 
 def _axes(dim: Any, x: np.ndarray) -> tuple[int, ...]:
@@ -256,7 +274,7 @@ def _factors_like(plain: np.ndarray, a: np.ndarray) -> list[np.ndarray]:
 
 
 def _convolution_backward(wanted: Sequence[bool], task: Task, inputs: list[Balls]) -> list[Balls]:
-    """For one of its three results. Of the array and the filter, each result reads only what it is not the gradient of."""
+    """For one of its three results. The array's gradient reads the filter, and the filter's reads the array."""
     read, form = ([0, 2], bilinear) if wanted[0] else ([0, 1], bilinear) if wanted[1] else ([0], linear)
 
     def in_float64(stacks: Sequence[Any]) -> list[Any]:

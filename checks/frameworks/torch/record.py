@@ -296,7 +296,8 @@ def _exact_form(op: AtenOp, kind: StepKind, formula: Any) -> Any:
     found = formula and _recorded(op, formula, None, False)
     if not found or not found.positions:
         return None
-    is_circular = any(step.op and (step.op.func, step.op.args) == (op.func, op.args) for step in found.program.steps)
+    parts = [step.op for step in found.program.steps if isinstance(step.op, AtenOp)]
+    is_circular = any((part.func, part.args) == (op.func, op.args) for part in parts)
     return None if is_circular else found
 
 

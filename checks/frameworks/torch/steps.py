@@ -149,7 +149,7 @@ class AtenOp:
         return ops.outputs_of(self.func, args, kwargs, self.func(*args, **kwargs))
 
     def run_narrow(self, stacks: Sequence[Stack]) -> list[Stack]:
-        return self._draw_by_draw(self._in_its_own_dtypes, stacks)
+        return self._draw_by_draw(self.run_as_written, stacks)
 
     def run_wide(self, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
         """After the stacks of its operands there may be that of its constant."""
@@ -181,9 +181,9 @@ class AtenOp:
             draws.append(found if [y.shape for y in found] == [y.shape for y in draws[0]] else draws[0])
         return [each[0][None] if len(each) == 1 else torch.stack(each) for each in zip(*draws, strict=True)]
 
-    def _in_its_own_dtypes(self, arrays: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def run_as_written(self, arrays: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         own = [x.to(form.device, form.dtype).contiguous() for x, form in zip(arrays, self.operands, strict=True)]
-        return [y.to(arrays[0].device, wide_dtype(y.dtype)) for y in self.run(own)]
+        return [y.to(arrays[0].device if arrays else y.device, wide_dtype(y.dtype)) for y in self.run(own)]
 
     def _one_draw(self, arrays: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
         if self._kind is not StepKind.PRODUCT:  # many kernels rely on autograd to have done this
@@ -194,7 +194,7 @@ class AtenOp:
 
     def _with_its_own_signs(self, found: list[torch.Tensor], arrays: Sequence[Any]) -> list[torch.Tensor]:
         """LAPACK may turn a vector round in float64. The truth has the signs that the op gives as it is run."""
-        own, axes = self._in_its_own_dtypes(arrays), ops.vectors_of(self.func)
+        own, axes = self.run_as_written(arrays), ops.vectors_of(self.func)
         signs = {i: (found[i].conj() * own[i]).sum(axis).real < 0 for i, axis in axes.items() if found[i].ndim > 1}
         shared = min(signs.values(), key=lambda x: x.shape[-1], default=None)  # left and right ones turn together
         for i, is_turned in signs.items():

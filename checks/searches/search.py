@@ -1,0 +1,91 @@
+"""The search itself: first all over the range, and then ever closer to the worst inputs and to each threshold."""
+
+import collections
+
+import numpy as np
+
+from checks.core.errors import TooLarge
+from checks.searches import errors, proposals
+from checks.searches.errors import Errors
+from checks.searches.space import between
+from checks.searches.subject import Subject
+
+_WORK = 2**21  # operations on balls for the first inputs, which take a few seconds
+_MOST_FIRST, _FEWEST_FIRST = 2**12, 2**6  # inputs
+_MOST_ONE_BY_ONE = 2**10  # of them, for a function that has to be called for each
+_NARROWING = 16  # each round looks so many times closer
+_FIRST_REACH = 4.0  # powers of two
+_FOLLOWED = 64  # of the first inputs, one in so many is the number of places that each round looks at
+_OF_ONE_KIND = 4  # borders between the same two ways, as the zeros of a sine are
+
+
+def search(subject: Subject, rng: np.random.Generator, is_elementwise: bool) -> Errors:
+    space, work = subject.space, subject.ways(subject.space.example)[1]
+    count = min(_WORK // max(work, space.example.size), _MOST_FIRST if is_elementwise else _MOST_ONE_BY_ONE)
+    if count < _FEWEST_FIRST and not space.is_of_numbers:
+        raise TooLarge(
+            f"One call takes about {max(work, space.example.size):,} operations, and `digits` has to make hundreds of "
+            f"calls in exact arithmetic. Give it smaller examples, of at most {_WORK // _FEWEST_FIRST:,} operations."
+        )
+    count = max(count, _FEWEST_FIRST)
+    places = max(count // _FOLLOWED // 4, 2)
+    most_explained = max(count // 8 // min(space.example.size, 4), _FEWEST_FIRST)  # each costs two runs for each number
+    lines, others = proposals.first_inputs(space, rng, count)
+    found = errors.measure(subject, np.concatenate([*lines, others]), rng, most_explained)
+    borders = _borders(subject, lines, found, 2 * places)
+    reach, finest = _FIRST_REACH, min(variable.format.eps for variable in space.variables)
+    while reach > finest:
+        lines = [space.fitted(between(a, b, np.linspace(0, 1, _NARROWING + 1)[:, None])) for a, b in borders]
+        nearby = proposals.near(space, rng, _worst(subject, found, places), reach, _NARROWING)
+        new = errors.measure(subject, np.concatenate([*lines, nearby]), rng, most_explained // 4)
+        borders = [pair for line in _each_with_its_borders(subject, lines, new) for pair in line[:1]]
+        found, reach = errors.joined([found, new]), reach / _NARROWING
+    return found
+
+
+def _worst(subject: Subject, found: Errors, count: int) -> np.ndarray:
+    """The rows with the largest errors, and those with the least explained ones. No two lie in one power of two."""
+    sizes = np.stack([np.frexp(abs(own).max(1))[1] * np.sign(own[:, 0]) for own in subject.space.split(found.rows)], 1)
+    chosen: list[int] = []
+    for scores in (np.nan_to_num(found.ulp, nan=-1), found.unexplained):
+        order = np.argsort(-scores, kind="stable")[: count * _FOLLOWED * 4]
+        firsts = np.sort(np.unique(sizes[order], axis=0, return_index=True)[1])
+        chosen += order[firsts[: max(count // 2, 1)]].tolist()
+    return found.rows[chosen]
+
+
+Border = tuple[np.ndarray, np.ndarray]  # two neighbouring inputs that take different ways
+
+
+def _kinds(subject: Subject, lines: list[np.ndarray], found: Errors) -> list[list[tuple[int, int]]]:
+    """For each input of each line, its way and the sign of its truth. `found` begins with the lines' inputs."""
+    if not lines:
+        return []
+    rows = np.concatenate(lines)
+    signs = np.nan_to_num(np.sign(found.truth[: len(rows)].real), nan=2) * subject.space.is_of_numbers
+    kinds = iter(zip(subject.ways(rows)[0].tolist(), signs.astype(int).tolist(), strict=True))
+    return [[next(kinds) for _ in line] for line in lines]
+
+
+def _each_with_its_borders(subject: Subject, lines: list[np.ndarray], found: Errors) -> list[list[Border]]:
+    return [
+        [(line[i], line[i + 1]) for i in range(len(line) - 1) if own[i] != own[i + 1]]
+        for line, own in zip(lines, _kinds(subject, lines, found), strict=True)
+    ]
+
+
+def _borders(subject: Subject, lines: list[np.ndarray], found: Errors, count: int) -> list[Border]:
+    """Those at the least odd inputs, and only a few between any two ways."""
+    candidates = []
+    for line, own in zip(lines, _kinds(subject, lines, found), strict=True):
+        oddness = subject.space.oddness(line)
+        candidates += [
+            (oddness[i], {own[i], own[i + 1]}, line[i : i + 2]) for i in range(len(line) - 1) if own[i] != own[i + 1]
+        ]
+    seen: collections.Counter[frozenset[tuple[int, int]]] = collections.Counter()
+    ranked = []
+    for oddness_there, kinds, (a, b) in sorted(candidates, key=lambda one: one[0]):
+        seen[frozenset(kinds)] += 1
+        if seen[frozenset(kinds)] <= _OF_ONE_KIND:
+            ranked.append((seen[frozenset(kinds)], oddness_there, a, b))
+    return [(a, b) for _, _, a, b in sorted(ranked, key=lambda one: one[:2])[:count]]
