@@ -20,7 +20,7 @@ from checks.core.case import CONFIDENT, NOISE, PLAIN, STALE
 from checks.core.domains import Domain
 from checks.core.formats import Format, is_floating, join, narrow
 from checks.core.spec import Meaning, Shapes, Spec
-from checks.truth.reading import LARGEST_STAND_IN, cut_or_repeated
+from checks.truth.stand_ins import LARGEST_STAND_IN, cut_or_repeated
 from refops.toolkit import Arg, widen
 
 EXTREME = ("inf", "range", "subnormal")

@@ -7,7 +7,7 @@ import numpy as np
 from checks.cases.rowwise import RowMaker, hidden
 from checks.core.spec import Meaning, Shapes, Spec
 from checks.truth.integers import has_distinct_rows
-from checks.truth.reading import cut_or_repeated
+from checks.truth.stand_ins import cut_or_repeated
 
 PADDED = "masked.padded"
 _MASKS = ("masked.holes", "masked.right", "masked.left")

@@ -30,6 +30,8 @@ def _is_within(cost: Cost, limit: Cost) -> bool:
 
 def needs_the_host(reference: Reference, arrays: Sequence[Any], on_a_gpu: bool) -> bool:
     """Only the host looks inside a branch, and calls LAPACK one step at a time."""
+    if reference.needs_the_host:
+        return True
     tags = reference.survey(arrays).tags
     return reference.is_traced and (Tag.BRANCHES in tags or (Tag.FACTORISES in tags and not on_a_gpu))
 

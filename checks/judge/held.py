@@ -69,9 +69,11 @@ def _where(backend: Backend, holding: Holding, *arrays: Any) -> list[Any]:
 
 
 def held(expected: Expected) -> list[Any]:
+    if expected.quantity is Quantity.VALUE:
+        return [expected.reference.with_a_truth(expected.case.arrays, y) for y in expected.truth]
     found = expected.backend.run(_where, Holding.of(expected), expected.operands, expected.value.truth, expected.truth)
     no_derivative = expected.spec.outputs.no_derivative
-    if no_derivative is None or expected.quantity is Quantity.VALUE or not expected.case.arrays[0].size:
+    if no_derivative is None or not expected.case.arrays[0].size:
         return found
     arrays = [np.nan_to_num(np.asarray(x)) for x in expected.wide.arrays]
     rows = no_derivative(*arrays, eps=expected.precision.eps)

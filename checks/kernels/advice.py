@@ -3,10 +3,12 @@
 import dataclasses
 from collections.abc import Collection, Iterator
 
+import numpy as np
+
 from checks.cases.suite import Suite
 from checks.core.case import EXAMPLE, NOISE, PLAIN, SHAPE_FAMILIES, families_of
 from checks.core.domains import Domain
-from checks.core.formats import Format
+from checks.core.formats import FLOAT64, Format, coarsest, is_floating_dtype
 from checks.core.result import Result
 from checks.core.spec import Meaning
 from checks.core.words import Kind, Quantity, Verdict
@@ -56,6 +58,9 @@ class Adviser:
     def remarks(self) -> Iterator[str]:
         job, fault = self._job, self._first_fault
         yield from job.remarks
+        dtypes = [job.dtype] if job.dtype else [x.dtype for x in job.examples]
+        is_in_float64 = coarsest(map(Format.of, filter(is_floating_dtype, map(np.dtype, dtypes)))) == FLOAT64
+        yield from job.truth.remarks(job.order > 0 and job.adapter.differentiable, is_in_float64)
         if job.examples and not job.precision and job.truth.survey(job.examples).cuts_factors:
             yield _CUT_FACTORS
         if job.precision and job.precision.stated_error:

@@ -111,7 +111,7 @@ def with_copies(given: Given) -> Given:
     return dataclasses.replace(given, args=args, kwargs=kwargs, layouts=layouts)
 
 
-def _kept(x: Any, device: str) -> Any:
+def kept(x: Any, device: str) -> Any:
     """A large one stays on its device. Integers are read by the host, which infers their meaning."""
     if str(x.dtype).endswith("_x2"):
         raise UsageError(
@@ -154,8 +154,8 @@ def binding_of(
     if kernel is not None and not op and given.shares_parameters:
         call, own_call, stored = _with_modules(kernel, reference, call, framework, arrays, given, device)
     named = [*enumerate(arrays), *((own.name, own.value) for own, _ in stored)]
-    kept = (shelf.get((device, name), functools.partial(_kept, x, device)) if is_array(x) else x for name, x in named)
-    examples = as_arrays(kept, may_be_integers=kernel is not None and not op)
+    copies = (shelf.get((device, name), functools.partial(kept, x, device)) if is_array(x) else x for name, x in named)
+    examples = as_arrays(copies, may_be_integers=kernel is not None and not op)
     examples = _in_the_kernels_dtypes(examples, stored)
     wanted, constants = tuple(i for i, x in enumerate(arrays) if adapter(framework).wants_gradient(x)), list[int]()
     if op:
@@ -250,7 +250,7 @@ def _with_modules(
     lacking = [(a, dataclasses.replace(a, name="")) for a in without_a_partner(theirs, own, pairs)]
     if lacking and adapter(framework).keeps_state:  # those that the reference updates are results, which are due
         examples = as_arrays(
-            _kept(x, device) if is_array(x) else x for x in (*arrays, *(a.value for a, _ in (*pairs, *lacking)))
+            kept(x, device) if is_array(x) else x for x in (*arrays, *(a.value for a, _ in (*pairs, *lacking)))
         )
         own_call = _with_slots(call, [*pairs, *lacking], framework)[1]
         found = reading_of(reference, given.params, own_call, examples, device, prefers_torch=True).call

@@ -17,8 +17,8 @@ from checks.program.step import StepKind
 from checks.program.survey import Survey
 from checks.truth.dimensions import ANY_SIZE, PAST_A_CHUNK, PAST_A_TILE
 from checks.truth.expected import Expected
-from checks.truth.reading import cut_or_repeated
 from checks.truth.reference import Reference
+from checks.truth.stand_ins import cut_or_repeated
 
 SMALL = 16  # up to this size, a dimension may be a filter's width, a state or a number of heads
 _COORDINATES = 4  # the same for the rows of a matrix, which may as well be short

@@ -1,11 +1,12 @@
 """Which framework a reference is written in. Nothing but calling it can tell."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
+import jax
 
 import refops
 from checks.core.call import Call, Role, the_reference
@@ -14,10 +15,13 @@ from checks.core.errors import NoFloat64, UsageError
 from checks.core.spec import Shapes
 from checks.frameworks import registry
 from checks.frameworks.jax import shards
+from checks.truth.box_reading import NoTruth, black_box_of
 from checks.truth.eager import EagerReference
 from checks.truth.reference import JaxReference, Reference
+from checks.truth.stand_ins import stand_in_for
 
-LARGEST_STAND_IN = 2**21  # elements of an array that is made up to try a shape. A larger one would take long.
+_FRAMEWORKS = {"jax", "refops", "torch"}  # a function that names one of these is never a black box
+_LIBRARIES = {"numpy", "scipy", "mpmath", "math"}  # if one that names these fails, its error as a black box says most
 
 
 def holds_torch_modules(function: Any, call: Call) -> bool:
@@ -33,20 +37,6 @@ def as_an_op(reference: Any, params: Any) -> tuple[Any, Any]:
     return (reference, params) if found is None else (refops.dropout, {**found, **(params or {})})
 
 
-def cut_or_repeated(example: Any, shape: tuple[int, ...]) -> np.ndarray:
-    corner = np.asarray(example[tuple(map(slice, shape))])
-    return corner[np.ix_(*(np.arange(n) % m for n, m in zip(shape, corner.shape, strict=True)))]
-
-
-def _stand_in(example: Any, shape: tuple[int, ...]) -> Any:
-    """An example, cut or repeated to this shape. None if that would take long."""
-    if tuple(example.shape) == shape:
-        return example
-    if np.prod(shape, dtype=float) > LARGEST_STAND_IN or not example.size:
-        return None
-    return cut_or_repeated(example, shape)
-
-
 def reading_of(
     function: Any,
     params: Mapping[str, Any],
@@ -56,7 +46,10 @@ def reading_of(
     prefers_torch: bool,
     elementwise: bool = False,
 ) -> Reference:
-    """The function as a reference. One that both frameworks can run is PyTorch's if its examples are."""
+    """The function as a reference. One that both frameworks can run is PyTorch's if its examples are.
+
+    One that neither can follow is a BlackBox, unless it is written for one of them. `elementwise` vouches that it is.
+    """
 
     def as_jax() -> Reference:
         """It gets the kernel's mesh and shardings only if it needs them. Plain code may refuse explicit axes."""
@@ -73,27 +66,60 @@ def reading_of(
     def as_torch() -> Reference:
         return _eager(function, params, call, examples, home, elementwise)
 
+    def in_a_framework() -> Reference:
+        if "torch" not in sys.modules:
+            return as_jax()
+        first, second = (as_torch, as_jax) if prefers_torch and not mentions_jax(function) else (as_jax, as_torch)
+        try:
+            return first()
+        except NoFloat64:
+            raise
+        except UsageError as error:
+            with contextlib.suppress(UsageError):
+                return second()
+            raise error from None
+
+    def hands_its_arguments_to_numpy() -> bool:
+        try:
+            as_jax()
+        except UsageError as error:
+            return isinstance(error.__cause__, jax.errors.TracerArrayConversionError)
+        return False
+
     if holds_torch_modules(function, call):
         return as_torch()
-    if "torch" not in sys.modules:
-        return as_jax()
-    first, second = (as_torch, as_jax) if prefers_torch and not mentions_jax(function) else (as_jax, as_torch)
+    packages = _packages_named_in(function)
+    if packages & _FRAMEWORKS or call.slots:
+        return in_a_framework()
+    as_a_black_box = functools.partial(black_box_of, function, params, call, examples, elementwise)
     try:
-        return first()
-    except NoFloat64:
-        raise
+        found = in_a_framework()
     except UsageError as error:
+        try:
+            return as_a_black_box()
+        except UsageError as its_error:
+            if isinstance(its_error, NoTruth) or (packages & _LIBRARIES and not isinstance(error, NoFloat64)):
+                raise its_error from its_error.__cause__
+        raise
+    # NumPy takes a tensor too. What it makes of one would be a constant to PyTorch, and be in the tensor's own dtype.
+    if isinstance(found, EagerReference) and found.reads_its_arguments and hands_its_arguments_to_numpy():
         with contextlib.suppress(UsageError):
-            return second()
-        raise error from None
+            return as_a_black_box()
+    return found
+
+
+def _packages_named_in(function: Any) -> set[str]:
+    """Its own, and those of the global names that its code uses."""
+    function = function.func if isinstance(function, functools.partial) else function
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    used = [function, *(getattr(function, "__globals__", {}).get(name) for name in names)]
+    modules = [getattr(thing, "__module__", None) or getattr(thing, "__name__", "") for thing in used]
+    return {str(module).partition(".")[0] for module in (*modules, type(function).__module__)}
 
 
 def mentions_jax(function: Any) -> bool:
     """Whether its own code names JAX or refops. Such a function may take tensors, and is still JAX's."""
-    names = getattr(getattr(function, "__code__", None), "co_names", ())
-    used = [function, *(getattr(function, "__globals__", {}).get(name) for name in names)]
-    modules = [getattr(thing, "__module__", None) or getattr(thing, "__name__", "") for thing in used]
-    return any(str(module).partition(".")[0] in ("jax", "refops") for module in modules)
+    return bool(_packages_named_in(function) & {"jax", "refops"})
 
 
 def _eager(
@@ -102,7 +128,7 @@ def _eager(
     """A first look shows which arguments it writes. These are further outputs from then on."""
 
     def stand_in(position: int, shapes: Shapes) -> Any:
-        return None if isinstance(examples[position], Like) else _stand_in(examples[position], shapes[position])
+        return None if isinstance(examples[position], Like) else stand_in_for(examples[position], shapes[position])
 
     found = EagerReference(function, params, call.but(projected={}), home, each)
     found.stand_in = stand_in

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Reference(abc.ABC):
     call: Call | None = None  # None if it takes positional arrays and nothing else
     can_be_walked_in_threads = False
     is_traced = True  # if so, a device can compile its walks
+    needs_the_host = False  # whatever the size of a case
     is_a_model = False  # see Rules.as_a_model
 
     def argument_names(self, count: int) -> list[str]:
@@ -71,6 +72,14 @@ class Reference(abc.ABC):
     def require(self, quantity: Quantity, operands: Operands) -> None:
         """Raises if it has no such derivative, where that can be known without computing it."""
         return None
+
+    def with_a_truth(self, arrays: Sequence[Any], truth: Any) -> Any:
+        """The elements of one of its values that a kernel is held to."""
+        return True
+
+    def remarks(self, has_derivatives: bool, is_in_float64: bool) -> Iterator[str]:
+        """What a report says of the scope of a check against it."""
+        return iter(())
 
     @property
     def projected(self) -> Mapping[int, Structure]:

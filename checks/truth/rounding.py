@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from checks.core.errors import NoFloat64
-from checks.core.formats import FLOAT16, FLOAT32, Format, is_floating
+from checks.core.formats import FLOAT16, FLOAT32, Format, Precision, is_floating
 from checks.frameworks.backend import Backend
 from checks.program.program import Formula
 from checks.program.step import Interpreter, Stack, Step, StepKind, Tag, Turn, aligned
@@ -191,6 +191,14 @@ class Rounding(InFloat64):
             if 0 < abs(rounded - x.item()) < precision.eps * abs(x.item()):
                 return found._replace(stack=self._nudge.tried(found.stack, rounded))
         return found
+
+    @property
+    def precision(self) -> Precision:
+        return self._rules.precision
+
+    def blurred(self, value: Draws, size: Any) -> Draws:
+        """With a further error of up to this size in each element, for rounding that no step shows."""
+        return value._replace(stack=self._nudge(value.stack, self.precision.eps, size[None]), exact=False)
 
     def _takes_apart(self, step: Step) -> bool:
         """A draw with no truth beside it has nothing for a formula to depart from."""
