@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from refops._arguments import one_of, require
+from refops._exact import unrounded
 from refops._inputs import REAL, WEIGHT, Arg, Inputs, Params
 from refops._numerics import LN2
 from refops._op import Point, op
@@ -91,7 +92,7 @@ def cross_entropy(
     surprise = -log_softmax(capped(jnp.where(kept[:, None], logits, 0), softcap))
     losses = _picked(surprise, labels)
     if label_smoothing:
-        losses = (1 - label_smoothing) * losses + label_smoothing * jnp.mean(surprise, 1)
+        losses = (1 - unrounded(label_smoothing)) * losses + label_smoothing * jnp.mean(surprise, 1)
     return _reduced(losses, kept, reduction)
 
 

@@ -106,13 +106,13 @@ def digamma(x: Array) -> Array:
 def _between_its_first_zeros(rough: Array, x: Array) -> Array:
     """From -2.75 to -2.46 lgamma is small and flat, and the terms of the reflection cancel.
 
-    There |Γ(x)| is Γ(x + 5) over the product of x, ..., x + 4. For the leading bits of x, that product is exact.
+    There |Γ(x)| is Γ(x + 4) over the product of x, ..., x + 3. For the leading bits of x, that product is exact.
     """
     leading = multiple_of(2.0**-10, x)
     product, rest = jnp.ones_like(x), jnp.zeros_like(x)
-    for k in range(5):
+    for k in range(4):
         product, rest = product * (leading + k), rest * (x + k) + product * (x - leading)
-    better = (x + 3) * polynomial(x + 3, _AROUND_TWO) - log_of_one_plus(rest / product) - jnp.log(-product)
+    better = polynomial(x + 2.5, _AROUND_THE_LEAST) - log_of_one_plus(rest / product) - jnp.log(-product)
     return jnp.where((x > -2.75) & (x < -2.5), better, rough)
 
 

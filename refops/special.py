@@ -68,7 +68,7 @@ def erfc(x: Array) -> Array:
 def _from_the_tail(rough: Array, x: Array) -> Array:
     """exp(y²) would magnify the rounding of y = erfinv(x). But erfc(|y|) is known exactly: it is 1 - |x|."""
     size = jnp.abs(x)
-    return jnp.where((size > 0.5) & (size < 1), scaled_tail(erfinv(size), 1.0) / (1 - size) / _erf_slope(), rough)
+    return jnp.where((size > 0.5) & (size < 1), scaled_tail(jnp.abs(erfinv(x)), 1.0) / (1 - size) / _erf_slope(), rough)
 
 
 @in_float64(_from_the_tail)
@@ -86,8 +86,8 @@ def erfinv(x: Array) -> Array:
     """The inverse of erf. Infinite at ±1 and NaN beyond."""
     size = jnp.abs(x)
     y = lax.erf_inv(size)
-    for _ in range(2):  # Newton steps; near 1 the residual goes through erfc, where 1 - size is exact
-        residual = jnp.where(size < 0.5, lax.erf(y) - size, (1 - size) - erfc(y))
+    for upper in (lax.erfc, erfc):  # Newton steps; near 1 the residual goes through erfc, where 1 - size is exact
+        residual = jnp.where(size < 0.5, lax.erf(y) - size, (1 - size) - upper(y))
         y = y - residual * jnp.exp(y * y) / _erf_slope()
     return with_sign_of(x, jnp.where(size == 1, inf, jnp.where(size < NO_THIRD_ORDER, size / _erf_slope(), y)))
 

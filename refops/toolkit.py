@@ -2,13 +2,13 @@
 
 from refops._exact import EXACT
 from refops._inputs import Arg
-from refops._jaxprs import Equation, FlatJaxpr, JaxprWalker, Retracer, expanded, is_key
+from refops._jaxprs import Equation, FlatJaxpr, JaxprWalker, Retracer, TracedWalker, expanded, is_key
 from refops._numerics import IN_FLOAT32, SATURATING, TEXTBOOK, standard_promotion
 from refops._op import Declaration, declaration_of
-from refops._oracle import is_array, to_numpy, widen
+from refops._oracle import in_float64, is_array, to_numpy, widen
 from refops._outputs import Outputs
 from refops._shards import axis_names, manual_axes
-from refops._widening import bind_wide, depends_on_dtype, is_in_a_library, run_wide, stays_narrow
+from refops._widening import Trace, bind_wide, depends_on_dtype, is_in_a_library, run_wide, stays_narrow
 from refops._x64 import enable_x64
 from refops.scaled import block_size
 
@@ -24,6 +24,8 @@ __all__ = [
     "Outputs",
     "FlatJaxpr",
     "Retracer",
+    "Trace",
+    "TracedWalker",
     "axis_names",
     "bind_wide",
     "block_size",
@@ -31,6 +33,7 @@ __all__ = [
     "depends_on_dtype",
     "enable_x64",
     "expanded",
+    "in_float64",
     "is_array",
     "is_in_a_library",
     "is_key",

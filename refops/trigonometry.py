@@ -75,19 +75,19 @@ def acos(x: Array) -> Array:
     return jnp.arctan2(jnp.sqrt(_one_minus_square(x)), x)
 
 
-def _by_one_division(rough: Array, x: Array, y: Array) -> Array:
-    squares = x * x + y * y
-    return jnp.where((squares > 1 / _WELL_IN_RANGE) & (squares < _WELL_IN_RANGE), x / squares, rough)
+def _by_one_division(rough: Array, x: Array, y: Array, *, of_x: bool) -> Array:
+    part, squares = x if of_x else y, x * x + y * y
+    return jnp.where((squares > 1 / _WELL_IN_RANGE) & (squares < _WELL_IN_RANGE), part / squares, rough)
 
 
 @in_float64(_by_one_division)
-def _over_squares(x: Array, y: Array) -> Array:
-    """x / (x² + y²), also where the squares overflow or vanish."""
-    return over_length(direction(x, y), x, y)
+def _over_squares(x: Array, y: Array, *, of_x: bool) -> Array:
+    """x or y, over x² + y², also where the squares overflow or vanish."""
+    return over_length(direction(x, y) if of_x else direction(y, x), x, y)
 
 
 def _atan2_partials(y: Array, x: Array) -> tuple[Array, Array]:
-    return _over_squares(x, y), -_over_squares(y, x)
+    return _over_squares(x, y, of_x=True), -_over_squares(x, y, of_x=False)
 
 
 @op(inputs=_ANY, partials=lambda x: _atan2_partials(x, jnp.ones_like(x))[0], points=[_ODD, Point(inf, pi / 2, 0)])

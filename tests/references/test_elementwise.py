@@ -1,6 +1,6 @@
 """Value, first and second derivative of every elementwise op, against differences of an mpmath formula.
 
-In float64 each result g must lie within 2^-40 (|g| + Σ |x ∂g/∂x|); called directly in float32, within 2^-19 of it.
+Each result g must lie within a bound times |g| + Σ |x ∂g/∂x|. The exact forms are held to a share of |g| alone.
 """
 
 import functools
@@ -15,9 +15,14 @@ import numpy as np
 import pytest
 
 import refops
+from refops.toolkit import enable_x64, widen
+from tests.references.exact import exact_results, in_full
 from tests.references.formulas import FORMULAS
 
 BITS = 720
+SINGLE_BOUND = 2**-19
+DOUBLE_BOUNDS = (2**-50, 2**-50, 2**-46)  # for the value, and for each order of derivative
+EXACT_BOUND = 1e-28
 SAMPLES = int(os.environ.get("REFOPS_TEST_SAMPLES", 24))
 LANDMARKS = [0, 0.5, 1, 2, 1 - 2**-24, 1 + 2**-23, 0.5 + 2**-24, 1.4616321, 0.6, 0.63, 2.9, 3.1, 7, 10.5, 20, 40, 88]
 SAWTOOTH = ("fmod", "remainder", "floor_divide")  # a step must be shorter than a tooth
@@ -72,7 +77,7 @@ class Differences:
     def is_rough(self, order, floating):
         """Whether there is a jump or kink here in any derivative up to this order."""
         return any(
-            abs(self((*axes, a))[0]) * self.steps[a] > 2**-30 * abs(self(axes)[0]) + 2**-30 + self(axes)[1]
+            abs(self((*axes, a))[0]) * self.steps[a] > 2**-30 * abs(self(axes)[0]) + 2**-40 + self(axes)[1]
             for n in range(order + 1)
             for axes in itertools.combinations_with_replacement(floating, n)
             for a in floating
@@ -87,6 +92,14 @@ def derivatives(function, floating):
 
     wanted = [axes for n in range(3) for axes in itertools.combinations_with_replacement(floating, n)]
     return jax.jit(lambda *xs: {axes: functools.reduce(along, axes, function)(*xs) for axes in wanted})
+
+
+def misses_exactly(exact, axes, floating, actual):
+    expected, noise = exact(axes)
+    if not abs(expected) < 2**1000:
+        return False
+    is_close = abs(actual - expected) <= EXACT_BOUND * abs(expected) + noise + math.ulp(0)
+    return not is_close and not (axes and exact.is_rough(len(axes), floating))
 
 
 def misses(exact, axes, floating, actual, bound, info):
@@ -109,22 +122,28 @@ def test_against_mpmath(op, params):
     floating = [i for i, arg in enumerate(args) if arg.floating]
     settings = {k: v for k, v in {**op._declared.defaults, **params}.items() if k != "reduction"}
     function = derivatives(functools.partial(op, **params), floating)
-    double, single = refops.oracle(function)(*arrays), jax.device_get(function(*arrays))
+    single, wide = jax.device_get(function(*arrays)), list(map(widen, arrays))
+    with enable_x64(True):  # `oracle` would mend what float64 gets wrong
+        double = jax.device_get(function(*wide))
+    known = exact_results(function, *wide)
     wrong, judged = [], 0
     with mp.workprec(BITS):
         for i, point in enumerate(zip(*arrays, strict=True)):
             exact = Differences(
-                functools.partial(FORMULAS[op.name], **settings), point, 330 if op.name in SAWTOOTH else 70
+                functools.partial(FORMULAS[op.name], **settings), point, 330 if op.name in SAWTOOTH else 100
             )
             for axes in double:
                 try:
                     value = exact(())[0]
                     if not abs(value) < 2**1000:
                         continue
-                    if misses(exact, axes, floating, double[axes][i], 2**-40, np.finfo("float64")):
+                    if misses(exact, axes, floating, double[axes][i], DOUBLE_BOUNDS[len(axes)], np.finfo("float64")):
                         wrong.append(f"float64 d{axes} at {point}: {double[axes][i]}, not {float(exact(axes)[0])}")
-                    if abs(value) < 2**127 and misses(exact, axes, floating, single[axes][i], 2**-19, jnp.finfo("f4")):
-                        wrong.append(f"float32 d{axes} at {point}: {single[axes][i]}, not {float(exact(axes)[0])}")
+                    is_in_range, found = abs(value) < 2**127, single[axes][i]
+                    if is_in_range and misses(exact, axes, floating, found, SINGLE_BOUND, jnp.finfo("float32")):
+                        wrong.append(f"float32 d{axes} at {point}: {found}, not {float(exact(axes)[0])}")
+                    if misses_exactly(exact, axes, floating, in_full(known[axes], i)):
+                        wrong.append(f"exact d{axes} at {point}: {known[axes].nearest[i]}, not {float(exact(axes)[0])}")
                     judged += 1
                 except (TypeError, ValueError, ZeroDivisionError):
                     continue  # a pole, or a step out of the real domain: the edge tables cover these

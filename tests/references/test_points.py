@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import refops
+from tests.references.exact import exact_results
 
 POINTS = [
     pytest.param(op, p, id=f"{op.name}-{i}") for op in refops.OPS.values() for i, p in enumerate(op._declared.points)
@@ -53,3 +54,17 @@ def test_edge_point(op, point, bits):
         grads = run(gradient_of(op, tuple(point.params.items()), floating))(*arrays)
         for actual, expected in zip(grads, point.grad if len(floating) > 1 else (point.grad,), strict=True):
             assert_same(actual, expected, rtol, signs=False)
+
+
+@pytest.mark.parametrize(("op", "point"), [each for each in POINTS if each.values[0]._declared.inputs.elementwise])
+def test_edge_point_of_the_exact_form(op, point):
+    arrays, function = arrays_of(op, point, 64), functools.partial(op, **point.params)
+    floating = tuple(i for i, x in enumerate(arrays) if x.dtype.kind in "fc")
+    gradient = jax.grad(lambda *xs: function(*xs).sum().real, floating)
+    value, grads = exact_results(lambda *xs: (function(*xs), gradient(*xs)), *(x[None] for x in arrays))
+    assert value.is_known.all()
+    assert_same(value.nearest[0], point.value, 1e-14, signs=True)
+    if point.grad is not None:
+        for actual, expected in zip(grads, point.grad if len(floating) > 1 else (point.grad,), strict=True):
+            assert actual.is_known.all()
+            assert_same(actual.nearest[0], expected, 1e-14, signs=False)
