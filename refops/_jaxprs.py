@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -30,6 +30,7 @@ _IDENTITIES = {"optimization_barrier", "stop_gradient", "copy", "copy_p", *_ONLY
 _SHARDING_PARAMETERS = ("sharding", "out_sharding")  # of a step whose result has a type with explicit mesh axes
 _NO_MESH = AbstractMesh((), ())
 _MAKES_A_REF = {"new_ref", "empty_ref"}
+CALLS_OUT = {"pure_callback", "io_callback", "ffi_call"}
 
 
 def is_key(x: Any) -> bool:
@@ -65,6 +66,11 @@ class Equation:
             jaxprs = []
         return [FlatJaxpr(jaxpr, callers=(*self.callers, self.eqn), **self.options) for jaxpr in jaxprs]
 
+    @property
+    def calls_out(self) -> bool:
+        """Whether it runs code of the user's that no walker sees into."""
+        return self.primitive in CALLS_OUT
+
     def bind(self, operands: Sequence[Any], **changed: Any) -> list[Any]:
         """The primitive itself, on JAX arrays that lie on no mesh."""
         primitive = self.eqn.primitive
@@ -79,6 +85,8 @@ class FlatJaxpr:
     """Calls are inlined. `prune` drops unused equations, and `merge` those that repeat an earlier one.
 
     With `rules`, a call that has a custom derivative stays one equation. `equation` is the class to make them of.
+    If it is `opened`, a direct solver is inlined too, and a loop that `vmap` has batched becomes a plain one. If it
+    `takes_constants`, those that the function closes over are arguments, before the others.
 
     It is a program for one device: a `shard_map` is inlined too, with its shards as a batch. Along `summed_axes` of a
     mesh, results that should be the same on all shards and are not get added up, as a `psum` would have done.
@@ -91,16 +99,20 @@ class FlatJaxpr:
         merge: bool = False,
         prune: bool = True,
         rules: bool = False,
+        opened: bool = False,
+        takes_constants: bool = False,
         equation: type[Equation] = Equation,
         callers: tuple[Any, ...] = (),
         summed_axes: Collection[str] = (),
     ) -> None:
         self.constants: dict[int, tuple[Any, Any]] = {}  # value and abstract value, by slot
         self.equations: list[Any] = []
-        self.arity = self._slots = len(_open(closed)[0].invars)
+        jaxpr = _open(closed)[0]
+        self.arity = self._slots = len(jaxpr.invars) + takes_constants * len(jaxpr.constvars)
         self._options: dict[str, Any] = {
             "prune": prune,
             "rules": rules,
+            "opened": opened,
             "equation": equation,
             "summed_axes": summed_axes,
         }
@@ -143,10 +155,12 @@ class FlatJaxpr:
 
     def _inline(self, closed: Any, arguments: Sequence[int], callers: tuple[Any, ...]) -> list[int]:
         jaxpr, constants = _open(closed)
+        given = len(arguments) - len(jaxpr.invars)  # constants
         if any(eqn.primitive.name in _MAKES_A_REF for eqn in jaxpr.eqns):
-            return list(self._add(_as_one_call(jaxpr, constants), tuple(arguments), callers))
-        slots = dict(zip(jaxpr.invars, arguments, strict=True))
-        slots.update((v, self._constant(c, v.aval)) for v, c in zip(jaxpr.constvars, constants, strict=True))
+            return list(self._add(_as_one_call(jaxpr, constants[given:], given), tuple(arguments), callers))
+        slots = dict(zip([*jaxpr.constvars[:given], *jaxpr.invars], arguments, strict=True))
+        pairs = zip(jaxpr.constvars[given:], constants[given:], strict=True)
+        slots.update((v, self._constant(c, v.aval)) for v, c in pairs)
 
         def read(atom: Any) -> int:
             return self._constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else slots[atom]
@@ -159,6 +173,12 @@ class FlatJaxpr:
                 outputs = self._inline(expanded(eqn), inputs, (*callers, eqn))
             elif name == "shard_map" and (batched := _without_shards(eqn, self._options)):
                 outputs = self._inline(batched, inputs, (*callers, eqn))
+            elif name == "custom_linear_solve" and self._options["opened"] and _is_direct(eqn):
+                matvec, vecmat, solve, _ = lengths = eqn.params["const_lengths"]
+                own = [*inputs[matvec + vecmat :][:solve], *inputs[sum(lengths) :]]
+                outputs = self._inline(eqn.params["jaxprs"].solve, own, (*callers, eqn))
+            elif name == "while" and self._options["opened"] and eqn.params["cond_jaxpr"].out_avals[0].shape:
+                outputs = self._inline(_as_a_plain_loop(eqn), inputs, (*callers, eqn))
             elif name in _IDENTITIES or _moves_onto_a_mesh(eqn):
                 outputs = inputs
             else:
@@ -217,10 +237,65 @@ def _without_shards(eqn: Any, options: dict[str, Any]) -> Any:
         return None
 
 
-def _as_one_call(jaxpr: Any, constants: Sequence[Any]) -> Any:
+def _as_one_call(jaxpr: Any, constants: Sequence[Any], given: int) -> Any:
     """Reads and writes of a mutable array are no flow of values, so the function that makes one stays whole."""
-    whole = jax.jit(lambda *operands: jax.core.eval_jaxpr(jaxpr, constants, *operands))
-    return _traced(whole, jaxpr.invars).eqns[-1]
+    whole = jax.jit(lambda *xs: jax.core.eval_jaxpr(jaxpr, [*xs[:given], *constants], *xs[given:]))
+    return _traced(whole, [*jaxpr.constvars[:given], *jaxpr.invars]).eqns[-1]
+
+
+def _is_direct(solver: Any) -> bool:
+    return all(equation.primitive != "while" for equation in FlatJaxpr(solver.params["jaxprs"].solve).equations)
+
+
+def _as_a_plain_loop(eqn: Any) -> Any:
+    """Under `vmap`, a loop runs until all elements are done, and those that are done keep their state."""
+    test, body = FlatJaxpr(eqn.params["cond_jaxpr"]), FlatJaxpr(eqn.params["body_jaxpr"])
+    first = eqn.params["cond_nconsts"]
+    second = first + eqn.params["body_nconsts"]
+
+    def loop(*operands: Any) -> list[Any]:
+        def goes_on(state: list[Any]) -> Any:
+            return test.run([*operands[:first], *state], Retracer())[0]
+
+        def turn(carried: list[Any]) -> list[Any]:
+            going, *state = carried
+            pairs = zip(body.run([*operands[first:second], *state], Retracer()), state, strict=True)
+            state = [jnp.where(jnp.expand_dims(going, range(going.ndim, x.ndim)), y, x) for y, x in pairs]
+            return [goes_on(state), *state]
+
+        state = list(operands[second:])
+        return jax.lax.while_loop(lambda carried: carried[0].any(), turn, [goes_on(state), *state])[1:]
+
+    return _traced(loop, eqn.invars)
+
+
+def form_of(closed: Any) -> Hashable:
+    """What two traces have in common if they differ only in the constants that they close over."""
+    jaxpr = _open(closed)[0]
+    numbers = {v: i for i, v in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+    found: list[Any] = [v.aval for v in numbers]
+
+    def atom(x: Any) -> Hashable:
+        return (np.asarray(x.val).tobytes(), x.aval) if isinstance(x, core.Literal) else numbers[x]
+
+    for eqn in jaxpr.eqns:
+        name, params = eqn.primitive.name, eqn.params
+        if name in _CALLS:  # JAX keeps the trace of a jitted function, so that one stands for itself
+            inner = params[_CALLS[name]]
+            settings = inner if name in ("jit", "pjit") else _form_of_a_setting(inner)
+        else:
+            settings = tuple((key, _form_of_a_setting(value)) for key, value in params.items())
+        found.append((eqn.primitive, settings, *map(atom, eqn.invars)))
+        numbers.update({v: (len(found), i) for i, v in enumerate(eqn.outvars)})  # type: ignore[misc]
+    return (*found, *map(atom, jaxpr.outvars))
+
+
+def _form_of_a_setting(value: Any) -> Hashable:
+    if isinstance(value, tuple | list):
+        return tuple(map(_form_of_a_setting, value))
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr) and not _open(value)[1]:
+        return form_of(value)
+    return value
 
 
 def expanded(eqn: Any) -> Any:
@@ -312,24 +387,28 @@ class ArrayWalker(JaxprWalker[Any]):
 class TracedWalker(ArrayWalker):
     """A walker that can run inside `jit`, since loops and branches stay JAX's own."""
 
+    def inside(self, body: FlatJaxpr, operands: Sequence[Any]) -> list[Any]:
+        """Runs a branch, or a part of a loop."""
+        return body.run(operands, self)
+
     def apply(self, equation: Equation, inputs: list[Any]) -> Sequence[Any]:
         name, params = equation.primitive, equation.eqn.params
         if name == "cond":
-            branches = [lambda operands, body=body: body.run(operands, self) for body in equation.bodies]
+            branches = [functools.partial(self.inside, body) for body in equation.bodies]
             return jax.lax.switch(inputs[0], branches, inputs[1:])
         if name == "while" and params["cond_jaxpr"].out_avals[0].shape == ():
             (test, body), first = equation.bodies, params["cond_nconsts"]
             second = first + params["body_nconsts"]
             return jax.lax.while_loop(
-                lambda state: test.run([*inputs[:first], *state], self)[0],
-                lambda state: body.run([*inputs[first:second], *state], self),
+                lambda state: self.inside(test, [*inputs[:first], *state])[0],
+                lambda state: self.inside(body, [*inputs[first:second], *state]),
                 inputs[second:],
             )
         if name == "scan":
             fixed, start, scanned = self.scan_operands(equation, inputs)
 
             def turn(state: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
-                results = equation.bodies[0].run([*fixed, *state, *items], self)
+                results = self.inside(equation.bodies[0], [*fixed, *state, *items])
                 return results[: len(state)], results[len(state) :]
 
             last, rows = jax.lax.scan(turn, start, scanned, params["length"], params["reverse"])

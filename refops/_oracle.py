@@ -1,20 +1,31 @@
-"""Evaluation of any JAX or PyTorch function in float64."""
+"""Evaluation of any JAX or PyTorch function in float64, and exactly where that loses its digits."""
 
 import contextlib
 import functools
 import sys
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from refops._entry import import_checks
-from refops._op import Op
-from refops._widening import widened
+from refops._numerics import TEXTBOOK
+from refops._op import Op, declaration_of
+from refops._widening import Trace, step_by_step, trace_of, widened
 from refops._x64 import enable_x64
+
+_MOST_TRACES = 256  # of ops, that are kept
+
+
+class _Evaluated(NamedTuple):
+    """A result in float64. It can be screened if there is a trace, whose arguments are `arrays`."""
+
+    result: Any
+    trace: Trace | None = None
+    arrays: Sequence[np.ndarray] = ()
 
 
 def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -22,6 +33,9 @@ def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Arguments may be NumPy, JAX or DLPack arrays, Python scalars, or pytrees of these; they are widened exactly. Apply
     `grad`, `vmap` and `jit` inside the oracle, as in `oracle(jax.grad(f))`. The caller's configuration is untouched.
+
+    It estimates its own error. Elements whose digits float64 has lost are computed again in exact arithmetic. If that
+    cannot be done and fewer than seven digits are left, it raises ValueError and names the step.
 
     It stays the same function: it draws the random numbers that it draws in the arguments' own dtype, and keeps a cast
     to a narrower type than theirs. A warning names any step that could not be run in float64.
@@ -31,36 +45,54 @@ def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is None or isinstance(function, Op):
-            return _in_jax(function, args, kwargs)
-        leaves = jax.tree.leaves((args, kwargs))
-        has_tensors = any(map(torch.is_tensor, leaves))
-        if isinstance(function, torch.nn.Module) or (
-            has_tensors and import_checks("truth.oracle").takes_tensors(function, args, kwargs)
-        ):
-            return import_checks("truth.oracle").evaluate(function, args, kwargs)
-        try:
-            return _in_jax(function, args, kwargs)
-        except Exception as error:
-            if any(isinstance(x, jax.core.Tracer) for x in leaves):
-                raise
-            as_jax = error
-        try:
-            return import_checks("truth.oracle").evaluate(function, args, kwargs)
-        except Exception:
-            if has_tensors:
-                raise
-        raise as_jax
+        result, trace, arrays = _evaluated(function, args, kwargs)
+        return _mender().of_a_trace(result, trace, arrays) if trace else result
 
     return call
 
 
-def _in_jax(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `oracle` for a JAX function, but no digit is mended. This is what tests of float64's own results need."""
+    return lambda *args, **kwargs: _in_jax(function, args, kwargs, wants_a_trace=False).result
+
+
+@functools.cache
+def _mender() -> Any:
+    return import_checks("truth.oracle")
+
+
+def _evaluated(function: Callable[..., Any], args: Any, kwargs: Any) -> _Evaluated:
+    """A PyTorch function is screened as it runs, and so comes back mended."""
+    torch = sys.modules.get("torch")
+    if torch is None or isinstance(function, Op):
+        return _in_jax(function, args, kwargs)
+    leaves = jax.tree.leaves((args, kwargs))
+    has_tensors = any(map(torch.is_tensor, leaves))
+    if isinstance(function, torch.nn.Module) or has_tensors:
+        call = _mender().TorchCall(function, args, kwargs)
+        if isinstance(function, torch.nn.Module) or call.gives_tensors():
+            return _Evaluated(call.evaluate()())
+    try:
+        return _in_jax(function, args, kwargs)
+    except Exception as error:
+        if any(isinstance(x, jax.core.Tracer) for x in leaves):
+            raise
+        as_jax = error
+    try:
+        mend = _mender().TorchCall(function, args, kwargs).evaluate()
+    except Exception:
+        if has_tensors:
+            raise
+    else:
+        return _Evaluated(mend())
+    raise as_jax
+
+
+def _in_jax(function: Callable[..., Any], args: Any, kwargs: Any, wants_a_trace: bool = True) -> _Evaluated:
     """Its arguments lie on one device, unless it needs the explicit mesh axes that their types had."""
     shardings = [_explicit_sharding(x) for x in jax.tree.leaves((args, kwargs))]
     if all(one is None for one in shardings):
-        return _in_float64(function, args, kwargs)
+        return _on_wide_arrays(function, args, kwargs, wants_a_trace)
 
     def sharded(*args: Any, **kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
@@ -69,8 +101,8 @@ def _in_jax(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     with contextlib.suppress(Exception):
-        return _in_float64(function, args, kwargs)
-    return _in_float64(sharded, args, kwargs)
+        return _on_wide_arrays(function, args, kwargs, wants_a_trace)
+    return _on_wide_arrays(sharded, args, kwargs, wants_a_trace)
 
 
 def _explicit_sharding(x: Any) -> Any:
@@ -80,41 +112,74 @@ def _explicit_sharding(x: Any) -> Any:
     return x.sharding if jax.typeof(x).sharding.mesh.explicit_axes else None
 
 
-def _in_float64(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if not isinstance(function, Op) and (stepwise := _step_by_step(function, args, kwargs)):
-        return stepwise[0]
-    # A Python float would take on the dtype of whatever it meets. As a keyword it may be static, so it stays.
-    args = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, float | complex) else x, args)
-    args, kwargs = jax.tree.map(_widen_leaf, (args, kwargs))
-    with enable_x64(True):
-        args, kwargs = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, (args, kwargs))
-        return jax.tree.map(lambda y: np.array(y) if isinstance(y, jax.Array) else y, function(*args, **kwargs))
-
-
-def _step_by_step(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any] | None:
-    """The result, if a plain call on float64 arrays would not be the same function in float64."""
+def _on_wide_arrays(function: Callable[..., Any], args: Any, kwargs: Any, wants_a_trace: bool) -> _Evaluated:
     leaves, tree = jax.tree.flatten((args, kwargs))
     positional = len(jax.tree.leaves(args))
-    given: dict[int, Any] = {}
-    for i, x in enumerate(leaves):
-        if is_array(x) and jnp.issubdtype(_widen_leaf(x).dtype, jnp.inexact):
-            given[i] = to_numpy(x)
-        elif isinstance(x, float | complex) and i < positional:
-            given[i] = x
+    # A Python float would take on the dtype of whatever it meets. As a keyword it may be static, so it stays.
+    wide = [
+        _widen_leaf(np.asarray(x) if isinstance(x, float | complex) and i < positional else x)
+        for i, x in enumerate(leaves)
+    ]
 
-    def flat(*arrays: Any) -> Any:
-        replaced = dict(zip(given, arrays, strict=True))
-        rest = {i: jnp.asarray(x) if isinstance(x, np.ndarray) else x for i, x in enumerate(leaves) if i not in given}
-        args, kwargs = jax.tree.unflatten(tree, [(replaced | rest)[i] for i in range(len(leaves))])
-        return function(*args, **kwargs)
+    def plain_call() -> Any:
+        with enable_x64(True):
+            return jax.tree.map(lambda y: np.array(y) if isinstance(y, jax.Array) else y, _called(function, tree, wide))
 
-    found = widened(flat, list(given.values()), [widen(np.asarray(x)) for x in given.values()])
-    if found is None:
-        return None
-    result, narrow_steps = found
+    if isinstance(function, Op):  # an elementwise one is right to its last places by itself
+        result = plain_call()
+        if not wants_a_trace or declaration_of(function).inputs.elementwise:
+            return _Evaluated(result)
+        return _Evaluated(result, *_trace_of_an_op(function, tree, wide, positional))
+
+    floating = [i for i, x in enumerate(wide) if isinstance(x, np.ndarray) and x.dtype.kind in "fc"]
+    own, arrays = (
+        [to_numpy(leaves[i]) if is_array(leaves[i]) else leaves[i] for i in floating],
+        [wide[i] for i in floating],
+    )
+    trace, is_a_plain_call = widened(functools.partial(_with_others, function, tree, wide, floating), own, arrays)
+    if is_a_plain_call or not trace:
+        return _Evaluated(plain_call(), trace, arrays)
+    result, narrow_steps = step_by_step(trace, arrays)
     if narrow_steps:
-        warnings.warn(f"oracle could not run {', '.join(sorted(narrow_steps))} in float64.", stacklevel=4)
-    return (jax.tree.map(np.array, result),)
+        warnings.warn(f"oracle could not run {', '.join(sorted(narrow_steps))} in float64.", stacklevel=5)
+    return _Evaluated(jax.tree.map(np.array, result), None if narrow_steps else trace, arrays)
+
+
+def _called(function: Callable[..., Any], tree: Any, leaves: Sequence[Any]) -> Any:
+    args, kwargs = jax.tree.unflatten(tree, [jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in leaves])
+    return function(*args, **kwargs)
+
+
+def _with_others(
+    function: Callable[..., Any], tree: Any, leaves: Sequence[Any], places: Sequence[int], *arrays: Any
+) -> Any:
+    """Calls the function with these arrays in the places of some leaves."""
+    given = dict(zip(places, arrays, strict=True))
+    return _called(function, tree, [given.get(i, x) for i, x in enumerate(leaves)])
+
+
+_traces_of_ops: dict[Hashable, Trace | None] = {}
+
+
+def _trace_of_an_op(op: Op, tree: Any, leaves: Sequence[Any], positional: int) -> tuple[Trace | None, list[np.ndarray]]:
+    """With its arguments. It is kept, since tracing an op takes longer than calling it does."""
+    places = [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray) and (x.ndim or i < positional)]
+    others, arrays = [None if i in places else x for i, x in enumerate(leaves)], [leaves[i] for i in places]
+    like = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
+    key = (
+        op,
+        tree,
+        like,
+        *places,
+        repr([np.asarray(x).item() if isinstance(x, np.ndarray) else x for x in others]),
+        TEXTBOOK.value,
+    )
+    if key not in _traces_of_ops:
+        if len(_traces_of_ops) >= _MOST_TRACES:
+            _traces_of_ops.clear()
+        function = functools.partial(_with_others, op, tree, others, places)
+        _traces_of_ops[key] = trace_of(function, like, True, float(np.finfo(float).eps))
+    return _traces_of_ops[key], arrays
 
 
 def is_array(x: Any) -> bool:

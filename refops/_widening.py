@@ -6,9 +6,10 @@ instead, and its steps are run on float64 values.
 """
 
 import contextlib
+import dataclasses
 import functools
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -16,14 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from refops._jaxprs import ArrayWalker, Equation, FlatJaxpr, TracedWalker, is_key
+from refops._jaxprs import CALLS_OUT, ArrayWalker, Equation, FlatJaxpr, TracedWalker, form_of, is_key
 from refops._x64 import enable_x64
 
 # JAX and the references choose their series by dtype, but stay the same functions.
 _LIBRARIES = (f"{pathlib.Path(jax.__file__).parent}/", f"{pathlib.Path(__file__).parent}/")
 _WALKER = f"{pathlib.Path(__file__).parent}/_jaxprs.py"  # it writes the user's own loops anew, inside a `shard_map`
 _READS_BITS = {"bitcast_convert_type", "nextafter"}
-_CALLS_OUT = {"pure_callback", "io_callback", "ffi_call"}
 _COMBINES_SCALARS = ("scatter", "reduce", "select_and_scatter")  # with a function in one of these parameters:
 _COMBINERS = ("update_jaxpr", "jaxpr", "select_jaxpr", "scatter_jaxpr")
 _DTYPE_PARAMETERS = ("dtype", "new_dtype", "preferred_element_type", "out_dtype")
@@ -66,6 +66,8 @@ def depends_on_dtype(own: FlatJaxpr, wide: FlatJaxpr) -> bool:
             return True
         if equation.primitive == "bitcast_convert_type" and eqn.invars[0].aval.shape != eqn.outvars[0].aval.shape:
             return True
+    if own is wide:
+        return False
     exact = np.array([float(x) for x in _scalars(wide)])
     with np.errstate(all="ignore"):
         for x in _scalars(own):
@@ -80,7 +82,7 @@ def _is_typed(equation: Equation) -> bool:
     """Whether the step works only on the dtypes that it was traced for."""
     if equation.primitive == "custom_linear_solve" or equation.primitive.startswith(_COMBINES_SCALARS):
         return False
-    return equation.primitive in _READS_BITS | _CALLS_OUT or bool(list(core.jaxprs_in_params(equation.eqn.params)))
+    return equation.primitive in _READS_BITS | CALLS_OUT or bool(list(core.jaxprs_in_params(equation.eqn.params)))
 
 
 def stays_narrow(equation: Equation) -> bool:
@@ -153,30 +155,62 @@ def run_wide(program: FlatJaxpr, arrays: Sequence[Any]) -> list[Any]:
     return program.run(arrays, _TracedWidener())
 
 
-def _trace(function: Callable[..., Any], arrays: Sequence[Any], x64: bool) -> tuple[FlatJaxpr, Any] | None:
-    """The program and the form of its result. None for a function that branches on values, or is not JAX's at all."""
-    with contextlib.suppress(Exception), enable_x64(x64):
-        traced, result = jax.make_jaxpr(functools.partial(function), return_shape=True)(*arrays)
-        return FlatJaxpr(traced), jax.tree.structure(result)
+@dataclasses.dataclass(eq=False)
+class Trace:
+    """A function's steps. Those of a type coarser than `eps` are rounded to it, as that is part of the function."""
+
+    jaxpr: Any
+    tree: Any  # of its result
+    again: Callable[[], Any]  # traces it once more, for another jaxpr
+    eps: float
+
+    @functools.cached_property
+    def program(self) -> FlatJaxpr:
+        return FlatJaxpr(self.jaxpr)
+
+    @functools.cached_property
+    def form(self) -> Hashable:
+        return form_of(self.jaxpr)
+
+    @property
+    def constants(self) -> Sequence[Any]:
+        """The arrays that the function closes over."""
+        return self.jaxpr.consts
+
+
+def trace_of(function: Callable[..., Any], arrays: Sequence[Any], x64: bool, eps: float) -> Trace | None:
+    """None for a function that branches on values, or is not JAX's at all."""
+
+    def traced() -> tuple[Any, Any]:
+        with enable_x64(x64):
+            return jax.make_jaxpr(functools.partial(function), return_shape=True)(*arrays)
+
+    with contextlib.suppress(Exception):
+        jaxpr, result = traced()
+        return Trace(jaxpr, jax.tree.structure(result), lambda: traced()[0], eps)
     return None
 
 
-def widened(
-    function: Callable[..., Any], own: Sequence[Any], wide: Sequence[np.ndarray]
-) -> tuple[Any, set[str]] | None:
-    """The result in float64, and the steps that stayed narrower. None if a plain call on `wide` gives just that."""
+def widened(function: Callable[..., Any], own: Sequence[Any], wide: Sequence[np.ndarray]) -> tuple[Trace | None, bool]:
+    """The steps of the same function in float64, if it can be traced, and whether a plain call on `wide` takes them."""
     own_eps = [_eps(x.dtype if hasattr(x, "dtype") else jnp.result_type(x)) for x in own]
-    x64 = jax.enable_x64.value or any(0 < eps < _SINGLE_EPS for eps in own_eps)
-    as_given, in_float64 = _trace(function, own, x64), _trace(function, wide, True)
+    x64, eps = jax.enable_x64.value or any(0 < eps < _SINGLE_EPS for eps in own_eps), max([_SINGLE_EPS, *own_eps])
+    in_float64 = trace_of(function, wide, True, eps)
+    is_wide_already = x64 and all(getattr(x, "dtype", None) == y.dtype for x, y in zip(own, wide, strict=True))
+    as_given = in_float64 if is_wide_already else trace_of(function, own, x64, eps)
     if not as_given and not in_float64 and x64:  # a loop with a float32 state takes float64 arrays only as float32 ones
-        as_given = _trace(function, own, False)
-    if as_given and (not in_float64 or depends_on_dtype(as_given[0], in_float64[0])):
-        program, tree = as_given
-    elif in_float64 and any(_result_eps(e) >= _SINGLE_EPS for p in in_float64[0].everything() for e in p.equations):
-        program, tree = in_float64
-    else:
-        return None
-    widener = _Widener(max([_SINGLE_EPS, *own_eps]))
+        as_given = trace_of(function, own, False, eps)
+    if not in_float64:
+        return as_given, not as_given
+    if as_given and depends_on_dtype(as_given.program, in_float64.program):
+        return as_given, False
+    parts = in_float64.program.everything()
+    return in_float64, all(_result_eps(equation) < _SINGLE_EPS for part in parts for equation in part.equations)
+
+
+def step_by_step(trace: Trace, wide: Sequence[np.ndarray]) -> tuple[Any, set[str]]:
+    """The result in float64, and the steps that stayed narrower."""
+    widener = _Widener(trace.eps)
     with enable_x64(True):
-        outputs = program.run([jnp.asarray(x) for x in wide], widener)
-    return jax.tree.unflatten(tree, outputs), widener.narrow_steps
+        outputs = trace.program.run([jnp.asarray(x) for x in wide], widener)
+    return jax.tree.unflatten(trace.tree, outputs), widener.narrow_steps

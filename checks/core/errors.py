@@ -59,6 +59,10 @@ class NoExactForm(UsageError):
         return f"The step {self.step.name} cannot be done in exact arithmetic."
 
 
+class LostDigits(UsageError):
+    """float64 has lost a result's digits, and exact arithmetic cannot restore them."""
+
+
 class Unsupported(Exception):
     """The subject lacks an op, dtype or mode of differentiation."""
 

@@ -61,7 +61,7 @@ class Tag(enum.Enum):
     SORTS = enum.auto()
     ANY_ORDER_OF_TIES = enum.auto()  # its library promises none
     FACTORISES = enum.auto()  # its error follows the norm of a whole matrix
-    PIVOTS = enum.auto()  # it returns factors, whose rows are in an order that it has chosen
+    CHOOSES_FACTORS = enum.auto()  # others may be as right: by other pivots, or another basis where the rank is low
 
     # Its rounding.
     NARROWS = enum.auto()  # a cast that can lose digits

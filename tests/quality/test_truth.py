@@ -1,4 +1,4 @@
-"""mpmath certifies `oracle`. So the judge's own truth is held to `oracle`, for every op and quantity."""
+"""mpmath certifies the oracle's float64 run. So the judge's own truth is held to that, for every op and quantity."""
 
 import dataclasses
 import operator
@@ -13,7 +13,7 @@ from checks.core.words import Quantity
 from checks.judge.held import held
 from checks.kernels.job import Job
 from checks.truth.expected import Expected
-from refops.toolkit import declaration_of
+from refops.toolkit import declaration_of, in_float64
 
 HARD = ["random", "large", "small", "zeros", "ties", "kinks", "nan", "masked", "large_mean", "constant", "ignored"]
 
@@ -42,7 +42,7 @@ def everything(function, arrays, cotangents, tangents):
 
 def by_the_oracle(function, cases):
     """Each case with its quantities. `oracle` studies the program at every call, so cases of one form share a call."""
-    oracle = refops.oracle(jax.jit(lambda stack: jax.lax.map(lambda operands: everything(function, *operands), stack)))
+    oracle = in_float64(jax.jit(lambda stack: jax.lax.map(lambda operands: everything(function, *operands), stack)))
     groups = {}
     for case in cases:
         operands = list(case.arrays), list(case.cotangents), list(case.tangents)

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 
-import refops
-from refops.toolkit import widen
+from refops.toolkit import in_float64, widen
 from tests.references.loops import LOOPS
 
 to_mp = np.vectorize(lambda x: mp.mpmathify(complex(x)) if np.iscomplexobj(x) else mp.mpf(float(x)), otypes=[object])
@@ -42,7 +41,7 @@ def measured(function, arrays, steps):
     Integer outputs after the first are left out.
     """
 
-    @refops.oracle
+    @in_float64
     @jax.jit
     def measure(arrays, steps):
         def outputs(s):
@@ -60,7 +59,7 @@ def measured(function, arrays, steps):
         reverse = jax.vmap(twice, (None, 0))(0.0, basis)
         return values, forward, [units.conj() @ y.reshape(len(units), -1) for y in reverse]
 
-    # Given float32, `oracle` would trace all this in both dtypes.
+    # Given float32, it would trace all this in both dtypes.
     values, forward, reverse = measure(*jax.tree.map(widen, (arrays, steps)))
 
     def apart(flat):

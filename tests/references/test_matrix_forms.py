@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import refops
+from refops.toolkit import in_float64
 from tests.references.certify import assert_certified, certify, differenced, measured, random_steps
 from tests.references.loops import LOOPS, exp, log
 from tests.references.small import normal, small_arguments
@@ -136,7 +137,7 @@ def test_symmetric_functions_of_repeated_values(op, functions, a):
 
     # A first derivative that comes with a second one is only as good as that. So it is taken on its own here.
     line = lambda s, a, t: function(a + s * t)
-    slopes = refops.oracle(jax.jit(lambda *xs: (jax.jacfwd(line)(*xs), jax.jacrev(line)(*xs))))(
+    slopes = in_float64(jax.jit(lambda *xs: (jax.jacfwd(line)(*xs), jax.jacrev(line)(*xs))))(
         0.0, a, np.float64(steps[0])
     )
     for i in range(len(values)):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import refops
+from refops.toolkit import in_float64
 
 FILES = {
     path.stem.removeprefix("umath-validation-set-").replace("arc", "a"): path
@@ -26,7 +27,7 @@ def test_validation_vectors(name, bits):
     rows = [line.split(",") for line in FILES[name].read_text().splitlines() if line.startswith(f"np.float{bits},")]
     x, expected = (np.array([int(row[i], 16) for row in rows], f"uint{bits}").view(f"float{bits}") for i in (1, 2))
     op = refops.OPS[name]
-    actual, slope = refops.oracle(jax.vmap(jax.value_and_grad(op)))(x)
+    actual, slope = in_float64(jax.vmap(jax.value_and_grad(op)))(x)
     with np.errstate(all="ignore"):
         if bits == 32:  # the vectors are themselves only as good as the error that they allow
             bound = np.spacing(np.abs(expected)) * [float(row[3]) for row in rows]

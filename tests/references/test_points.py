@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import refops
+from refops.toolkit import in_float64
 from tests.references.exact import exact_results
 
 POINTS = [
@@ -35,7 +36,7 @@ def assert_same(actual, expected, rtol, signs):
 
 @functools.cache
 def gradient_of(op, params, floating):
-    """Points of one shape share a program, and `oracle` reuses the float32 trace."""
+    """Points of one shape share a program, and `in_float64` reuses the float32 trace."""
     total = lambda *xs: jnp.sum(jax.tree.leaves(op(*xs, **dict(params)))[0]).real
     return jax.jit(jax.grad(total, floating))
 
@@ -45,7 +46,7 @@ def gradient_of(op, params, floating):
 def test_edge_point(op, point, bits):
     arrays, rtol = arrays_of(op, point, bits), {32: 1e-6, 64: 1e-14}[bits]
     function = functools.partial(op, **point.params)
-    run = refops.oracle if bits == 64 else lambda f: f
+    run = in_float64 if bits == 64 else lambda f: f
     values = run(function)(*arrays)
     for actual, expected in zip(*(v if isinstance(v, tuple) else (v,) for v in (values, point.value)), strict=True):
         assert_same(actual, expected, rtol, signs=op._declared.inputs.elementwise)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import refops
+from refops.toolkit import in_float64
 from tests.references.certify import assert_certified, certify
 from tests.references.small import normal, small_arguments
 
@@ -96,7 +97,7 @@ def test_two_halves_through_the_state_equal_one_run(op):
     def during(steps):
         return [x[:, steps] if "T" in arg.dims.split() else x for x, arg in zip(arrays, args, strict=True)]
 
-    run = refops.oracle(op)
+    run = in_float64(op)
     y, last = run(*arrays, state)
     early, between = run(*during(slice(2)), state)
     late, after = run(*during(slice(2, None)), between)

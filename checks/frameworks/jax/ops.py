@@ -51,7 +51,7 @@ _TAGS = by_name(
         Tag.FACTORISES: "cholesky lu qr geqrf householder_product eigh svd triangular_solve",
         Tag.ARRANGES: f"""{_RESHAPES} convert_element_type concatenate stack unstack split slice dynamic_slice
             dynamic_update_slice iota device_put pad gather""",
-        Tag.PIVOTS: "lu",
+        Tag.CHOOSES_FACTORS: "lu qr",
         Tag.LOOSE: "erf_inv lgamma digamma polygamma zeta igamma igammac regularized_incomplete_beta",
         Tag.POINTWISE: _POINTWISE,
         Tag.SLICES: "slice dynamic_slice",

@@ -66,7 +66,7 @@ _TAGS = by_name(
         Tag.SORTS: "sort topk",
         Tag.ANY_ORDER_OF_TIES: "topk",
         Tag.FACTORISES: "cholesky cholesky_solve cholesky_inverse triangular_solve",
-        Tag.PIVOTS: "linalg_lu linalg_lu_factor_ex",
+        Tag.CHOOSES_FACTORS: "linalg_lu linalg_lu_factor_ex linalg_qr",
         Tag.LOOSE: "digamma polygamma special_zeta igamma igammac",
         Tag.TAKES_FLOAT8: "_scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2",
         Tag.ARRANGES: f"{_ARRANGING} _to_copy copy lift_fresh",

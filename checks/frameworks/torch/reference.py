@@ -188,19 +188,21 @@ class TorchAsReference(TorchFunction):
             self._replays = dict([*self._replays.items(), (key, replay)][-_MOST_REPLAYS:])
         return [y.value for y in found]
 
-    def whole_result(
+    def walk_whole(
         self, backend: Backend, interpreter: Interpreter[Value], arrays: Sequence[Any], values: Sequence[Value]
-    ) -> Any:
-        """The truth, in the containers in which the function returns its result."""
+    ) -> tuple[list[Value], Callable[[Sequence[Any]], Any]]:
+        """The values of all tensors that it returns, and a function that puts arrays in their places in its result."""
         with self._interpreted(interpreter, backend, Operands(arrays), values) as (recorder, own), self._settings():
             args, kwargs = self.call.rebuild(own.arrays)
             with self._watched_by(recorder):
                 result = self.fn(*args, **kwargs)
+            found = [recorder.value_of(y) for y in private.pytree.tree_leaves(result) if torch.is_tensor(y)]
 
-            def truth(y: torch.Tensor) -> Any:
-                return backend.hand_over(interpreter.read(recorder.value_of(y)).clone())
+        def filled(arrays: Sequence[Any]) -> Any:
+            given = iter(arrays)
+            return private.pytree.tree_map_only(torch.Tensor, lambda y: next(given), result)
 
-            return private.pytree.tree_map_only(torch.Tensor, truth, result)
+        return found, filled
 
     def _evaluate(self, quantity: Quantity, operands: Operands, inference: bool) -> Evaluation:
         """Without a wait for the device, which a dispatch mode has no need of."""

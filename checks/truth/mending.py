@@ -1,0 +1,246 @@
+"""What `refops.oracle` does about the errors that the screen has found: nothing, exact arithmetic, or an error."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from checks.core.errors import LostDigits, NoExactForm, TooLarge, first_line
+from checks.core.formats import FLOAT64
+from checks.frameworks.backend import Backend
+from checks.program.origin import origin_of
+from checks.program.step import Interpreter, Step, Value
+from checks.truth.draws import Rules
+from checks.truth.elements import Elements, NotElementwise, Unrolled
+from checks.truth.exact import Known, Walk, settled
+from checks.truth.rounding import InFloat64
+from checks.truth.screen import (
+    GAIN,
+    WORK_OF_A_STEP,
+    Blame,
+    Errors,
+    Screen,
+    Screened,
+    errors_of,
+    relative_errors,
+    work_of,
+)
+from refops.toolkit import to_numpy
+
+# Relative errors.
+_LAST_PLACES = 2**4 * FLOAT64.eps  # that a result of few elements may have
+_TWELVE_DIGITS = 2**12 * FLOAT64.eps  # that any result may have
+_SEVEN_DIGITS = 1e-7  # with more, it is not even as good as float32, and is refused unless it can be mended
+_BY_CHANCE = 2**8 * FLOAT64.eps  # times their number: one call in a hundred has such an element among random sums
+IN_DOUBT = 2 * _TWELVE_DIGITS  # an element with this error is mended, but never refused
+_FEW = 2**8  # elements
+# Work in exact arithmetic, of which a million take about two seconds.
+_AT_ONCE = 2**11  # this little is not worth picking elements from
+_CHEAP = 2**16  # for digits that few would miss
+_MOST = 2**23
+_RERUNS = 4  # times its estimate, that the work may come to as the precision rises and loops go on
+
+
+class Run(Protocol):
+    """A call whose steps can be given to an interpreter again."""
+
+    backend: Backend
+    rules: Rules
+    arrays: Sequence[np.ndarray]
+
+    def walk(self, interpreter: Interpreter[Value], values: Sequence[Value]) -> list[Value]: ...
+
+    def walk_exactly(self, interpreter: Interpreter[Value], values: Sequence[Value]) -> list[Value]:
+        """With each op of refops as its exact form."""
+
+
+class Estimate(NamedTuple):
+    """What the screen says of one output."""
+
+    errors: Errors
+    each: Callable[[], Any]  # the relative error of each element
+    is_mixed: bool
+    is_a_gradient: bool
+    blame: Blame | None = None
+
+
+class Screening(NamedTuple):
+    estimates: list[Estimate]
+    work: float
+    has_guessed: bool = False
+
+
+def screening_of(screen: Screen, xp: Any, outputs: Sequence[Screened]) -> Screening:
+    estimates = [
+        Estimate(
+            Errors(*map(float, errors_of(xp, y))),
+            functools.partial(relative_errors, xp, y),
+            y.is_mixed,
+            y.is_a_gradient,
+            y.blame,
+        )
+        for y in outputs
+    ]
+    return Screening(estimates, screen.work, screen.has_guessed)
+
+
+def mended(run: Run, results: list[np.ndarray], screening: Screening) -> list[np.ndarray]:
+    """The results, with exact numbers for those that float64 has lost. Raises LostDigits if some stay lost."""
+    mending = _Mending(run, results, screening)
+    if mending.doubtful:
+        mending.go_on_cheaply()
+    if mending.needs_more():
+        mending.go_on_at_any_cost()
+    return mending.results
+
+
+class _Mending:
+    """`doubtful` are the outputs that may still be wrong."""
+
+    def __init__(self, run: Run, results: list[np.ndarray], screening: Screening) -> None:
+        self._run, self.results, self._screening = run, list(results), screening
+        self._obstacle = "it is too large to be computed exactly"
+        self._is_impossible = False
+        self._unknown: dict[int, np.ndarray] = {}  # where exact arithmetic has not settled an output
+        self.doubtful = [i for i in range(len(results)) if screening.has_guessed or self._is_doubtful(i)]
+
+    def go_on_cheaply(self) -> None:
+        if self._screening.work > _AT_ONCE and not self._screening.has_guessed:
+            self._mend_elements(_CHEAP)
+        if self.doubtful and self._screening.work <= _CHEAP:
+            self._mend_whole(_CHEAP)
+
+    def go_on_at_any_cost(self) -> None:
+        """But first the screen looks closer, since that is far quicker than exact arithmetic."""
+        screen = Screen(self._run.backend, self._run.rules, is_close=True)
+        outputs = self._run.walk(screen, list(map(screen.argument, self._run.arrays)))
+        self._screening = screening_of(screen, self._run.backend.xp, outputs)
+        self.doubtful = list(filter(self._is_doubtful, self.doubtful))
+        self._mend_elements(_MOST)
+        if self.needs_more() and screen.work <= _MOST:
+            self._mend_whole(_MOST)
+        if lost := list(filter(self._is_lost, self.doubtful)):
+            raise LostDigits(self._complaint(max(lost, key=self._error)))
+
+    # Which errors count.
+
+    def needs_more(self) -> bool:
+        """Whether an output is lost, or is elementwise and has fewer than twelve digits."""
+        elementwise = [i for i in self.doubtful if not self._screening.estimates[i].is_mixed]
+        return any(map(self._is_lost, self.doubtful)) or any(self._error(i) > _TWELVE_DIGITS for i in elementwise)
+
+    def _limit(self, output: int) -> float:
+        return _LAST_PLACES if self.results[output].size <= _FEW else _TWELVE_DIGITS
+
+    def _is_doubtful(self, output: int) -> bool:
+        estimate = self._screening.estimates[output]
+        if not estimate.is_mixed:
+            return estimate.errors.relative > self._limit(output)
+        count = sum(y.size for y in self.results)
+        return estimate.errors.relative > _BY_CHANCE * count or estimate.errors.overall > _TWELVE_DIGITS
+
+    def _error(self, output: int) -> float:
+        """Where positions mix, some elements cancel by chance. And all gradients are one vector, with true zeros."""
+        estimates = self._screening.estimates
+        own = estimates[output]
+        if output in self._unknown:
+            return float(self._each(output)[self._unknown[output]].max(initial=0))
+        if not own.is_mixed:
+            return own.errors.relative
+        others = [one.errors.mean_size for one in estimates if one.is_a_gradient and own.is_a_gradient]
+        return min(own.errors.overall, own.errors.absolute / max(others)) if any(others) else own.errors.overall
+
+    def _is_lost(self, output: int) -> bool:
+        by_chance = 0 if self._screening.estimates[output].is_mixed else _BY_CHANCE * self.results[output].size
+        return self._error(output) > max(_SEVEN_DIGITS, min(by_chance * 2**4, 1e-3))
+
+    def _each(self, output: int) -> np.ndarray:
+        return to_numpy(self._screening.estimates[output].each()).reshape(-1)
+
+    # Exact arithmetic.
+
+    @functools.cached_property
+    def _recorded(self) -> tuple[Unrolled, list[Any]] | None:
+        recording = Unrolled(InFloat64(self._run.backend, self._run.rules))
+        with contextlib.suppress(Exception):  # whatever it is, the whole program meets it too
+            return recording, self._run.walk_exactly(recording, list(map(recording.argument, self._run.arrays)))
+        return None
+
+    def _mend_elements(self, budget: float) -> None:
+        """If they are too many, the worst ones."""
+        for output in [i for i in self.doubtful if not self._screening.estimates[i].is_mixed]:
+            if output in self._unknown or self._is_impossible or not self._recorded:
+                continue
+            errors, (recording, sources) = self._each(output), self._recorded
+            chosen = np.flatnonzero(errors > self._limit(output))
+            with contextlib.suppress(NotElementwise):
+                elements = Elements(recording, self._run.backend, sources[output], chosen[:_CHEAP])
+                most = int(budget // max(len(elements.program.steps), 1))
+                if len(chosen) > most:
+                    if budget < _MOST or np.count_nonzero(errors > _SEVEN_DIGITS) > most:
+                        continue
+                    chosen = np.argpartition(errors, -most)[-most:]
+                if len(chosen) > _CHEAP or len(chosen) == most:
+                    elements = Elements(recording, self._run.backend, sources[output], chosen)
+                if found := self._exactly(elements.walk, elements.stacks, math.inf):
+                    self._take(output, chosen, found[0])
+
+    def _mend_whole(self, budget: float) -> None:
+        if self._is_impossible or all(i in self._unknown for i in self.doubtful):
+            return
+        stacks = [x[None] for x in self._run.arrays]
+        for output, known in enumerate(self._exactly(self._run.walk_exactly, stacks, budget * _RERUNS)):
+            if known.nearest.size == self.results[output].size:
+                self._take(output, np.arange(known.nearest.size), known)
+
+    def _exactly(self, walk: Walk, stacks: Sequence[np.ndarray], budget: float) -> list[Known]:
+        """Nothing if it cannot be done."""
+        from checks.truth.in_balls import InBalls
+
+        class Limited(InBalls):
+            def step(self, step: Step, inputs: list[Any]) -> list[Any]:
+                nonlocal budget
+                budget -= WORK_OF_A_STEP + (work_of(step) if step.kind.computes else 0)
+                if budget < 0:
+                    raise TooLarge
+                return super().step(step, inputs)
+
+        backend, eps = self._run.backend, self._run.rules.precision.eps
+        try:
+            return settled(lambda samples: Limited(len(samples), backend, eps), walk, stacks)
+        except TooLarge:
+            return []
+        except NoExactForm as error:
+            self._obstacle = f"its step {error.step.name} cannot be done in exact arithmetic"
+        except Exception as error:  # float64's results may still be good enough
+            self._obstacle = f"exact arithmetic raises {first_line(error)}"
+        self._is_impossible = True
+        return []
+
+    def _take(self, output: int, positions: np.ndarray, known: Known) -> None:
+        """A zero keeps its sign."""
+        nearest, is_known = (np.broadcast_to(x.reshape(-1), positions.shape) for x in (known.nearest, known.is_known))
+        result = self.results[output] = np.asarray(self.results[output], order="C")
+        flat = result.reshape(-1)
+        is_new = is_known & (flat[positions] != nearest)
+        flat[positions[is_new]] = nearest[is_new]
+        if not is_known.all():
+            self._unknown[output] = positions[~is_known]
+            self._obstacle = "exact arithmetic does not settle them either"
+        elif output in self.doubtful:
+            self.doubtful.remove(output)
+
+    def _complaint(self, output: int) -> str:
+        estimate, error = self._screening.estimates[output], self._error(output)
+        digits = 0 if error > 0.1 / GAIN else int(-math.log10(error))
+        left = {0: "no right digit is", 1: "about 1 digit is"}.get(digits, f"about {digits} digits are")
+        which = "the result" if len(self.results) == 1 else f"output {output}"
+        lines = [f"float64 has lost the digits of {which}: {left} left, and {self._obstacle}."]
+        if estimate.blame:
+            step = estimate.blame.step
+            lines.append(f"They are lost in {origin_of(step, '', ('the function', 0))}")
+        lines.append("Write that step so that it does not cancel or overflow, or call the oracle on less at a time.")
+        return "\n".join(lines)

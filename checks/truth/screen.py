@@ -1,0 +1,474 @@
+"""The screen: it estimates the error of float64 itself, by one draw beside the values.
+
+In the draw, each rounded result is off by about GAIN roundings. So a result's error is about its departure over GAIN.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from checks.core.errors import TooLarge, is_out_of_memory
+from checks.core.formats import FLOAT64, is_floating
+from checks.frameworks.backend import Backend
+from checks.program.program import Formula
+from checks.program.step import Interpreter, Stack, Step, StepKind, Tag, aligned
+from checks.truth.draws import Draws, Rules, finite_part
+from checks.truth.rounding import InFloat64
+from refops.toolkit import is_key
+
+GAIN = 16  # enough to stand out from the draw's own rounding
+_NUDGE = GAIN * FLOAT64.eps / 2
+_LARGEST, _TINY = float(np.finfo(float).max), float(np.finfo(float).tiny)
+_NEGLIGIBLE = 2.0**-900  # an error below this is that of a result which underflows, or nearly so
+# The noise goes round in steps of the golden ratio, which two Fibonacci numbers give. Then neighbours never move alike.
+_PERIOD, _TURN = 28657, 17711
+_STRIDE = 1012  # by which the noise moves on at each step. That is 0.45 of a round, so near steps never move alike.
+_LOOSE = 8  # roundings of its operand, that a loose step is off by
+_FAR = 20  # only beyond this does a transcendental function leave float64's range. Nearer, it has a pole or a zero.
+_FEW_TERMS = 8  # a sum of more terms is a large one, whose cancellation is no loss
+_SMALL = 2**13  # elements or terms of a step, up to which it is worth a closer look
+_SMALL_PRODUCT = 2**20  # terms, up to which a second product costs less than estimating it does
+_AMPLIFIES = 8  # times the relative error of its terms: the most that a large sum passes on
+_LOST = 2.0**-6  # a departure of this share leaves a number fewer than three digits
+_MASK = -1e8  # a number below this that is added to scores is meant to drown them
+WORK_OF_A_STEP = 50  # beside its own: exact arithmetic takes as long to begin a step as for so many elements
+_SECONDS_OF_A_STEP, _SECONDS_OF_AN_ELEMENT = 5e-5, 6e-9  # of the screen in NumPy
+_QUICK_TERMS = 100  # of a product, that take as long as one element does
+
+
+class Blame(NamedTuple):
+    """The step that has raised the relative error of its operands the most, and by which factor."""
+
+    step: Step
+    gain: float
+
+
+class Screened(NamedTuple):
+    """What the screen knows of one array. Both stacks have one layer."""
+
+    value: Stack
+    draw: Stack | None = None  # None if nothing has been rounded on the way
+    is_mixed: bool = False  # its elements were computed from many positions each, so some cancel by chance
+    is_a_gradient: bool = False
+    varies: bool = False  # with a floating argument
+    is_random: bool = False  # it was made of random bits, and is what it is
+    blame: Blame | None = None
+
+    @property
+    def moved(self) -> Stack:
+        return self.value if self.draw is None else self.draw
+
+
+def work_of(step: Step) -> float:
+    """About how many operations on single numbers it takes."""
+    if Tag.FACTORISES in step.tags:
+        return step.size * max((y.shape[-1] for y in step.outputs if y.shape), default=1)
+    if step.kind.adds_up and Tag.RUNNING not in step.tags:
+        return step.size * step.terms
+    return step.size * (step.terms if step.kind.computes and Tag.SQUARES in step.tags else 1)
+
+
+def seconds_in_numpy(step: Step) -> float:
+    """About how long the screen takes over it."""
+    terms = work_of(step) / (_QUICK_TERMS if step.kind is StepKind.PRODUCT else 4)
+    return _SECONDS_OF_A_STEP + (step.size + terms) * _SECONDS_OF_AN_ELEMENT
+
+
+def is_a_large_sum(step: Step) -> bool:
+    """Whether its own cancellation is passed over. That of a small one is cheap to mend."""
+    if step.kind is StepKind.SCATTERED_SUM:
+        return step.size > _SMALL
+    return step.kind.adds_up and step.terms > _FEW_TERMS and work_of(step) > _SMALL
+
+
+def departure(xp: Any, x: Screened) -> Stack:
+    """How far its draw is from its value. It is infinite where only one of them is a number."""
+    value, draw = x.value, x.moved
+    if not is_floating(value):
+        return xp.where(draw != value, math.inf, 0.0)
+    found = abs(draw - value)
+    if _holds_numbers(xp) and xp.isfinite(found.sum()):
+        return found
+    agrees = (draw == value) | (xp.isnan(draw) & xp.isnan(value)) | (xp.isinf(value) & (abs(draw) > _LARGEST / 2))
+    return xp.where(agrees, 0.0, xp.where(xp.isnan(found), math.inf, found))
+
+
+def _holds_numbers(xp: Any) -> bool:
+    """Whether its arrays can be looked at, as those of a trace cannot."""
+    return getattr(xp, "__name__", "") != "jax.numpy"
+
+
+def _size(xp: Any, value: Stack) -> Stack:
+    found = abs(value) if is_floating(value) else xp.ones_like(value, dtype=xp.float64)
+    return found if _holds_numbers(xp) and xp.isfinite(found.sum()) else finite_part(xp, found)
+
+
+def relative_errors(xp: Any, x: Screened) -> Stack:
+    """The estimate for each element."""
+    return departure(xp, x) / (_size(xp, x.value) + _NEGLIGIBLE / FLOAT64.eps) / GAIN
+
+
+class Errors(NamedTuple):
+    """The largest estimates for one array."""
+
+    relative: Any = 0.0  # to each element
+    overall: Any = 0.0  # relative to the element or to the mean size, whichever is larger
+    absolute: Any = 0.0
+    mean_size: Any = 0.0
+
+
+def errors_of(xp: Any, x: Screened) -> Errors:
+    if not math.prod(x.value.shape) or (x.draw is None and not is_floating(x.value)):
+        return Errors()
+    errors, size = departure(xp, x), _size(xp, x.value) + _NEGLIGIBLE / FLOAT64.eps
+    mean = size.mean()
+    overall = (errors / xp.maximum(size, mean)).max() / GAIN
+    return Errors((errors / size).max() / GAIN, overall, errors.max() / GAIN, mean)
+
+
+def _noise_of(xp: Any, turns: Any) -> Any:
+    """A number between ½ and 1 in size, for each number of turns."""
+    share = turns - xp.floor(turns) - 0.5
+    return share + xp.where(share < 0, -0.5, 0.5)
+
+
+@functools.cache
+def _factors(nudge: float) -> np.ndarray:
+    """Two periods of 1 + nudge · noise."""
+    return 1 + nudge * _noise_of(np, np.arange(2 * _PERIOD) * (_TURN / _PERIOD))
+
+
+class Screen(Interpreter[Screened]):
+    """Its values are those of InFloat64. It raises TooLarge once NumPy would need more seconds than `patience`.
+
+    If it `is_close`, it takes a slower look, which is good enough to raise an error on. It then spares results
+    that are exact, passes over the cancellation of all but the shortest sums, and finds the step to blame.
+    """
+
+    decides = True
+
+    def __init__(self, backend: Backend, rules: Rules, is_close: bool = False, patience: float = math.inf) -> None:
+        self._backend, self._xp, self._plain = backend, backend.xp, InFloat64(backend, rules)
+        self._eps, self._offset, self._patience = rules.precision.eps, 0, patience
+        self._is_close = self.wants_frames = is_close
+        self.work = 0.0  # that exact arithmetic would have
+        self.seconds = 0.0  # that it has taken in NumPy, by estimate
+        self.turns = 1  # of the rolled loops that it is inside
+        self.has_guessed = False  # a branch was taken by a number that has lost its digits
+
+    def argument(self, x: Any) -> Screened:
+        return Screened(self._plain.argument(x).stack, varies=is_floating(x))
+
+    def constant(self, x: Any) -> Screened:
+        return Screened(self._plain.constant(x).stack)
+
+    def read(self, value: Screened) -> Any:
+        if value.draw is not None and not is_floating(value.value):
+            self.has_guessed |= bool((value.draw != value.value).any())
+        return value.value[0]
+
+    def glance(self, value: Screened) -> Any:
+        return value.value[0]
+
+    def packed(self, x: Screened) -> Any:
+        """As the arrays that a traced loop carries."""
+        return (x.value[0], x.moved[0]) if is_floating(x.value) else x.value[0]
+
+    def unpacked(self, arrays: Any, sources: Sequence[Screened]) -> Screened:
+        value, draw = (arrays[0][None], arrays[1][None]) if isinstance(arrays, tuple) else (arrays[None], None)
+        is_mixed, is_a_gradient = any(x.is_mixed for x in sources), any(x.is_a_gradient for x in sources)
+        return Screened(value, draw, is_mixed, is_a_gradient, varies=draw is not None)
+
+    def step(self, step: Step, inputs: list[Screened]) -> list[Screened]:
+        formula = step.formula() if step.formula and self._takes_apart(step, inputs) else None
+        self._count(step, inputs)
+        values = self._run(step, [x.value for x in inputs])
+        varies = any(x.varies for x in inputs)
+        is_random = not varies and any(x.is_random or (not step.format and _is_a_key(x.value)) for x in inputs)
+        if is_random or Tag.RANDOM in step.tags:
+            return [Screened(y, is_random=True) for y in values]
+        draws = self._by_formula(formula, inputs, values) if formula else self._draws(step, inputs, values)
+        is_mixed = any(x.is_mixed for x in inputs) or _mixes(step, inputs)
+        is_a_gradient = any(x.is_a_gradient for x in inputs) or (step.kind.computes and step.place.backward)
+        results = [Screened(y, draw, is_mixed, is_a_gradient, varies) for y, draw in zip(values, draws, strict=True)]
+        return [self._blamed(step, inputs, y) for y in results] if self._is_close else results
+
+    def _count(self, step: Step, inputs: list[Screened]) -> None:
+        work = work_of(step) if step.kind.computes else step.size / 4
+        if step.kind is StepKind.SCATTERED_SUM or (step.kind is StepKind.ROUNDED and Tag.POINTWISE not in step.tags):
+            work = max([work, *(math.prod(x.value.shape) for x in inputs)])
+        self.work += self.turns * (WORK_OF_A_STEP + work)
+        self.seconds += seconds_in_numpy(step)
+        if self.seconds > self._patience:
+            raise TooLarge("It takes too many steps.")
+
+    def _run(self, step: Step, stacks: Sequence[Stack]) -> list[Stack]:
+        if step.constant is None and Tag.ONLY_A_FORMULA not in step.tags and not self._is_quantised(step):
+            return step.run_wide(stacks, self._xp)
+        return [y.stack for y in self._plain.step(step, [Draws(x, False, True) for x in stacks])]
+
+    def _try(self, step: Step, stacks: Sequence[Stack], values: list[Stack]) -> list[Stack]:
+        """A draw that the step refuses says nothing."""
+        try:
+            return self._run(step, stacks)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return values
+
+    def _is_quantised(self, step: Step) -> bool:
+        return step.format is not None and step.format.eps > self._eps
+
+    def _may(self, where: Any) -> bool:
+        """Whether it may hold anywhere. A trace cannot tell."""
+        return self._backend.traces or bool(where.any())
+
+    def _takes_apart(self, step: Step, inputs: list[Screened]) -> bool:
+        """A fused op may cancel inside. That of a large model gets moved operands instead, which is quicker."""
+        if self._is_close or max((math.prod(x.value.shape) for x in inputs), default=0) <= _SMALL:
+            return step.kind.computes
+        return step.kind.computes and Tag.POINTWISE in step.tags and not any(x.is_mixed for x in inputs)
+
+    def _by_formula(self, formula: Formula, inputs: list[Screened], values: list[Stack]) -> list[Stack | None]:
+        draws: list[Stack | None] = [None] * len(values)
+        for i, part in formula.run(self, inputs).items():
+            own, moved = part.value.reshape(values[i].shape), part.moved.reshape(values[i].shape)
+            draws[i] = self._xp.where(own == values[i], moved, values[i] + finite_part(self._xp, moved - own))
+        return draws
+
+    def _draws(self, step: Step, inputs: list[Screened], values: list[Stack]) -> Sequence[Stack | None]:
+        is_rounded = any(x.draw is not None for x in inputs)
+        if any(not math.prod(y.shape) for y in values[:1]) or not (is_rounded or step.kind.computes):
+            return [None] * len(values)
+        if step.kind in (StepKind.COMPARISON, StepKind.JUMP) or self._is_quantised(step):
+            return self._decided(step, inputs, values)
+        if not step.kind.computes:
+            return self._picked(step, inputs, values)
+        if is_a_large_sum(step) or (self._is_close and step.kind.adds_up and step.terms > _FEW_TERMS):
+            draws = self._summed(step, inputs, values)
+        elif Tag.POINTWISE in step.tags and Tag.LOOSE not in step.tags:
+            draws = self._computed(step, inputs, values) if is_rounded else values
+        else:
+            draws = self._from_moved_operands(step, inputs, values)
+        pairs = zip(values, draws, strict=True)
+        return [self._rounded(step, inputs, y, draw) if is_floating(y) else draw for y, draw in pairs]
+
+    # Steps that round nothing.
+
+    def _picked(self, step: Step, inputs: list[Screened], values: list[Stack]) -> Sequence[Stack | None]:
+        """The positions that it returns stay as they are. At a kink, the draw goes to the side that shows."""
+        draws = self._try(step, [x.moved for x in inputs], values)
+        if step.kind is StepKind.EXACT and Tag.POINTWISE in step.tags and Tag.SELECTS not in step.tags:
+            if is_floating(values[0]) and self._may(draws[0] == values[0]):
+                other = self._try(step, list(map(self._mirrored, inputs)), values)[0]
+                return [self._xp.where((draws[0] == values[0]) & self._xp.isfinite(other), other, draws[0])]
+        follows = Tag.POINTWISE in step.tags or Tag.ARRANGES in step.tags
+        return [y if follows or is_floating(y) else None for y in draws]
+
+    def _mirrored(self, x: Screened) -> Stack:
+        """The draw that departs the other way."""
+        if x.draw is None or not is_floating(x.value):
+            return x.value
+        return x.value + finite_part(self._xp, x.value - x.draw)
+
+    def _decided(self, step: Step, inputs: list[Screened], values: list[Stack]) -> Sequence[Stack | None]:
+        """A nudge carries no number over a jump, unless that number has lost its digits."""
+        xp, deciders = self._xp, range(len(inputs)) if step.deciders is None else step.deciders
+        deciders = [i for i in deciders if inputs[i].draw is not None and is_floating(inputs[i].value)]
+        frozen = [x.value if i in deciders else x.moved for i, x in enumerate(inputs)]
+        draws = values
+        if any(x.draw is not None for i, x in enumerate(inputs) if i not in deciders):
+            draws = self._try(step, frozen, values)
+        elif deciders and len(inputs) <= 2 and step.kind is StepKind.JUMP and is_floating(values[0]):
+            draws = [self._between_jumps(step, inputs, values), *values[1:]]
+        is_affordable = not any(x.is_mixed for x in inputs) or (step.size <= _SMALL and not self._is_close)
+        lost = {i: departure(xp, inputs[i]) > _LOST * abs(inputs[i].value) for i in deciders if is_affordable}
+        if Tag.POINTWISE in step.tags and any(map(self._may, lost.values())):
+            for way in (lambda x: x.moved, self._mirrored):
+                pushed = [xp.where(lost[i], way(inputs[i]), x) if i in lost else x for i, x in enumerate(frozen)]
+                other = self._try(step, pushed, values)[0]
+                draws = [xp.where(other != values[0], other, draws[0]), *draws[1:]]
+        return [None] * len(values) if draws is values else draws
+
+    def _between_jumps(self, step: Step, inputs: list[Screened], values: list[Stack]) -> Stack:
+        """A remainder passes on the error of its operand, where a floor does not."""
+        if Tag.POINTWISE not in step.tags or inputs[0].draw is None:
+            return values[0]
+        draw = self._try(step, [inputs[0].moved, *(x.value for x in inputs[1:])], values)[0]
+        draw, value, reach = aligned([draw, values[0], departure(self._xp, inputs[0])])
+        return self._xp.where(abs(draw - value) <= 2 * reach, draw, value)
+
+    # Steps that round.
+
+    def _computed(self, step: Step, inputs: list[Screened], values: list[Stack]) -> list[Stack]:
+        """A draw that has left the domain is taken the other way. Where that costs a trace too much, it stays NaN."""
+        xp, draws = self._xp, self._try(step, [x.moved for x in inputs], values)
+        if step.kind is not StepKind.ROUNDED or self._backend.traces or not xp.isnan(draws[0].sum()):
+            return draws
+        others = self._try(step, list(map(self._mirrored, inputs)), values)
+        return [xp.where(xp.isnan(y), other, y) for y, other in zip(draws, others, strict=True)]
+
+    def _from_moved_operands(self, step: Step, inputs: list[Screened], values: list[Stack]) -> list[Stack]:
+        """A step with many roundings inside is right for operands that are a little off."""
+        nudge = _NUDGE * (_LOOSE if Tag.LOOSE in step.tags else 1)
+        moved = [self._nudged(x.moved, nudge) if is_floating(x.value) else x.moved for x in inputs]
+        if Tag.LOOSE in step.tags:  # its whole numbers are orders and poles
+            moved = [x.moved if x.draw is None and self._is_whole(x) else y for x, y in zip(inputs, moved, strict=True)]
+        if Tag.EXPONENTIAL in step.tags and self._may(is_masked := inputs[0].value.real < _MASK):
+            moved[0] = self._xp.where(is_masked, inputs[0].moved, moved[0])
+        draws = self._try(step, moved, values)
+        if Tag.CHOOSES_FACTORS in step.tags:
+            return self._with_the_same_choices(draws, values)
+        return [values[i] if i in step.scratch else y for i, y in enumerate(draws)]
+
+    def _is_whole(self, x: Screened) -> bool:
+        return not self._backend.traces and is_floating(x.value) and bool((x.value.real % 1 == 0).all())
+
+    def _with_the_same_choices(self, draws: list[Stack], values: list[Stack]) -> list[Stack]:
+        """A draw may have chosen other factors. The values then move by a rounding of their columns."""
+        xp = self._xp
+        pairs = list(zip(draws, values, strict=True))
+        is_alike = functools.reduce(lambda a, b: a & b, [((a == 0) == (b == 0)).all() for a, b in pairs])
+        for a, b in pairs:
+            is_alike = is_alike & (abs(a - b).max() <= (_LOST * abs(b).max() if is_floating(b) else 0))
+
+        def moved(y: Stack) -> Stack:
+            if not is_floating(y):
+                return y
+            columns = xp.amax(abs(xp.triu(y)), -2)[..., None, :] * (xp.triu(y) != 0)
+            return y + (self._nudged(columns, _NUDGE) - columns)
+
+        return [xp.where(is_alike, a, moved(b)) for a, b in pairs]
+
+    def _summed(self, step: Step, inputs: list[Screened], values: list[Stack]) -> list[Stack]:
+        """A large sum passes on no more than the relative error of its terms, however much of them cancels."""
+        xp, rounded = self._xp, [x for x in inputs if x.draw is not None and is_floating(x.value)]
+        if not rounded:
+            return values
+        share = sum((departure(xp, x).sum() / (_size(xp, x.value).sum() + _TINY)) ** 2 for x in rounded) ** 0.5
+        if step.kind is StepKind.PRODUCT and work_of(step) > _SMALL_PRODUCT and not self._is_close:
+            noises = [(self._nudged(y, 1.0) - y) * (4 / 3) for y in values]  # as large as the values, on average
+            return [xp.where(share < 1, y + finite_part(xp, share * u), 1) for y, u in zip(values, noises, strict=True)]
+        found = []
+        for y, draw in zip(values, self._try(step, [x.moved for x in inputs], values), strict=True):
+            most, whole = _AMPLIFIES * share * _size(xp, y).sum(), departure(xp, Screened(y, draw)).sum()
+            cancels = (whole > most) & (whole > _NEGLIGIBLE)
+            found.append(
+                xp.where(cancels, y + finite_part(xp, draw - y) * (most / whole), draw) if self._may(cancels) else draw
+            )
+        return found
+
+    def _rounded(self, step: Step, inputs: list[Screened], value: Stack, draw: Stack) -> Stack:
+        """The draw with the step's own rounding."""
+        moved = self._within_the_range(step, inputs, self._nudged(draw, _NUDGE))
+        if Tag.ADDS in step.tags and len(inputs) == 2 and inputs[0].is_mixed != inputs[1].is_mixed:
+            added = inputs[1 if inputs[0].is_mixed else 0].value
+            if self._may(is_a_mask := added.real < _MASK):
+                moved = self._xp.where(aligned([is_a_mask, value])[0], value, moved)
+        if self._is_close and Tag.POINTWISE in step.tags:
+            moved = self._xp.where(self._is_exact(step, inputs, value), draw, moved)
+        return moved
+
+    def _nudged(self, stack: Stack, nudge: float) -> Stack:
+        """Times 1 + nudge · noise. The two parts of a complex number move separately."""
+        xp, size = self._xp, math.prod(stack.shape)
+        if xp.iscomplexobj(stack):
+            return self._backend.join(self._nudged(stack.real, nudge), self._nudged(stack.imag, nudge))
+        offset = self._offset = (self._offset + _STRIDE) % _PERIOD
+        if self._backend.traces:
+            turns = (xp.arange(size, dtype=float).reshape(stack.shape) + offset) * (_TURN / _PERIOD)
+            return stack * (1 + nudge * _noise_of(xp, turns))
+        factors = self._backend.share(_factors(nudge)[offset : offset + min(size, _PERIOD)])
+        if size <= _PERIOD:
+            return stack * factors.reshape(stack.shape)
+        flat, found = stack.reshape(-1), xp.empty(size, dtype=stack.dtype, device=stack.device)
+        end = size - size % _PERIOD
+        xp.multiply(flat[:end].reshape(-1, _PERIOD), factors, out=found[:end].reshape(-1, _PERIOD))
+        xp.multiply(flat[end:], factors[: size - end], out=found[end:])
+        return found.reshape(stack.shape)
+
+    def _within_the_range(self, step: Step, inputs: list[Screened], draw: Stack) -> Stack:
+        """Where a step overflows or underflows, the draw stays at that end of the range, and so shows what follows."""
+        xp = self._xp
+        underflows = not step.tags & {Tag.ADDS, Tag.SUBTRACTS} and step.kind is not StepKind.SUM
+        if not self._backend.traces and xp.isfinite(draw.sum()) and (not underflows or abs(draw).min() >= _TINY):
+            return draw
+        sizes = [abs(x.moved) for x in inputs if is_floating(x.value)]
+        sizes += [] if step.constant is None else [abs(self._plain.constant(np.asarray(step.constant)).stack)]
+        is_algebraic = step.kind is not StepKind.ROUNDED or step.tags & {Tag.ALGEBRAIC, Tag.MIXES}
+        least = 0 if is_algebraic or Tag.POINTWISE not in step.tags else _FAR
+        causes = [(x < math.inf) & ((x > least) | (not underflows)) for x in sizes]
+        if not causes:
+            return draw
+        causes = aligned([draw, *causes])[1:] if Tag.POINTWISE in step.tags else [x.all() for x in causes]
+        is_by_range = functools.reduce(lambda a, b: a & b, causes)
+        if underflows:
+            draw = xp.where(is_by_range & (abs(draw) < _TINY), _TINY, draw)
+        if not self._may(overflows := is_by_range & xp.isinf(draw)):
+            return draw
+        return xp.where(overflows, xp.sign(draw.real) * _LARGEST, draw)
+
+    # The closer look.
+
+    def _is_exact(self, step: Step, inputs: list[Screened], value: Stack) -> Any:
+        """Where a pointwise step is seen to have rounded nothing."""
+        xp, stacks = self._xp, [x.value for x in inputs if is_floating(x.value)]
+        stacks += [] if step.constant is None else [self._plain.constant(np.asarray(step.constant)).stack]
+        y, *operands = aligned([value, *stacks])
+        found = functools.reduce(lambda a, b: a & b, [(x == 0) | (x == 1) for x in (y, *operands)])
+        if len(operands) != 2 or xp.iscomplexobj(y):
+            return found
+        a, b = operands
+        if step.kind is StepKind.ARITHMETIC and Tag.MULTIPLIES not in step.tags:
+            b = b if Tag.ADDS in step.tags else -b
+            return found | ((y - a == b) & (y - b == a))
+        is_in_range = (abs(y) >= _TINY) & (abs(y) < _LARGEST)
+        if Tag.MULTIPLIES in step.tags:
+            return found | (is_in_range & self._multiply_exactly(a, b))
+        return found | (is_in_range & (y * b == a) & self._multiply_exactly(y, b))  # as in a quotient
+
+    def _multiply_exactly(self, a: Stack, b: Stack) -> Any:
+        """Where one is a power of two, or each has no more than half of the bits."""
+        first, second = (abs(self._xp.frexp(x)[0]) for x in (a, b))
+        return (first == 0.5) | (second == 0.5) | ((first * 2**26 % 1 == 0) & (second * 2**26 % 1 == 0))
+
+    def _blamed(self, step: Step, inputs: list[Screened], y: Screened) -> Screened:
+        """It has its worst operand's blame, unless this step has a larger gain."""
+        rounded = [x for x in inputs if x.draw is not None]
+        if y.draw is None:
+            return y
+        errors = (
+            [self._error_of(x) for x in rounded] if len(rounded) > 1 or step.kind.computes else [0.0] * len(rounded)
+        )
+        blame = rounded[errors.index(max(errors))].blame if rounded else None
+        if step.kind.computes and max(errors, default=0) < math.inf:
+            gain = self._error_of(y) / max([FLOAT64.eps, *errors])
+            if blame is None or (gain > blame.gain and blame.gain < 1 / FLOAT64.eps**0.5):
+                blame = Blame(step, gain)
+        return y._replace(blame=blame)
+
+    def _error_of(self, x: Screened) -> float:
+        """An overflow or an underflow is a loss here, though it may turn out to do no harm."""
+        if is_floating(x.value) and x.draw is not None and math.prod(x.value.shape):
+            if (((x.value == 0) & (x.draw == _TINY)) | (self._xp.isinf(x.value) & (abs(x.draw) == _LARGEST))).any():
+                return 1.0
+        errors = errors_of(self._xp, x)
+        return float(errors.overall if x.is_mixed else errors.relative)
+
+
+def _is_a_key(x: Stack) -> bool:
+    return not isinstance(x, np.ndarray) and "key" in str(x.dtype) and is_key(x)
+
+
+def _mixes(step: Step, inputs: list[Screened]) -> bool:
+    if Tag.POINTWISE in step.tags:
+        return False
+    return step.kind.computes or (step.kind is StepKind.EXACT and Tag.MIXES in step.tags and _orders(step, inputs))
+
+
+def _orders(step: Step, inputs: list[Screened]) -> bool:
+    """Whether it picks among rounded numbers, as a maximum does."""
+    return not step.tags & {Tag.ARRANGES, Tag.SELECTS} and any(x.draw is not None for x in inputs)
