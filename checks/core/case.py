@@ -79,6 +79,7 @@ NOISE = "random.normal"  # normally distributed values, where the plain case fol
 EXAMPLE = "example"
 STALE, CONFIDENT = "stale", "confident"
 GIVEN = "given"  # the name of a case that the user brought
+SWEEP = "sweep"  # and of the inputs that a sweep has picked
 SIZE_FAMILIES = {"empty", "single", "ragged", "long", "tall", "tiled", "powers", "huge", "grouped", "full", "giant"}
 SIZE_FAMILIES |= {"listed"}
 SHAPE_FAMILIES = {*SIZE_FAMILIES, "strided", "broadcast", "offset"}

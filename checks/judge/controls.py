@@ -6,13 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from checks.core.case import Case
 from checks.core.formats import Precision
+from checks.core.words import Quantity
+from checks.frameworks.function import Function, Outcome, zeros_for_missing
 from checks.judge import agreement
 from checks.judge.judgement import Judgement
 from checks.judge.marking import mark
 from checks.judge.marks import Mark, Marked
 from checks.judge.statistics import amount, explained_alone
 from checks.truth.expected import Expected
+from checks.truth.reference import Reference
 from checks.truth.variants import library_sums
 from refops.toolkit import widen
 
@@ -20,6 +24,27 @@ _AS_FAR = 1.5  # times the other's error. Two sums of one kind round at differen
 _BY_CHANCE = 4  # standard deviations of a slope
 # Roundings that are granted to a kernel which cannot be seen into. Fused attention needs 2 in a half type.
 _UNSEEN_IN_HALF, _UNSEEN_IN_WIDER = 4, 64
+
+
+class AsWritten:
+    """A user's own reference, run on a device as a kernel would be."""
+
+    def __init__(self, reference: Reference, device: str) -> None:
+        self._reference, self._device = reference, device
+        self._function: Function | None = None  # it is kept for what it has compiled
+
+    def run(self, case: Case, quantity: Quantity) -> Outcome:
+        self._function = self._function or self._reference.as_written(self._device, len(case.arrays))
+        with self._function:
+            return self._function.run(case, quantity)
+
+    def __call__(self, expected: Expected) -> Sequence[Any] | None:
+        """What it gives for each output. None if it does not run."""
+        try:
+            given: Any = self.run(expected.case, expected.quantity).of(expected.quantity)
+        except Exception:
+            return None
+        return zeros_for_missing(given, expected.like) if len(given) == len(expected.like) else None
 
 
 def _error_and_slope(x: np.ndarray, truth: np.ndarray) -> tuple[float, float]:

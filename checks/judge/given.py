@@ -9,8 +9,10 @@ from checks.core.formats import Format
 from checks.core.result import Observation
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.backend import HOST, Backend
-from checks.judge import due, slices
+from checks.frameworks.jax.devices import first_place
+from checks.judge import due, slices, unstable
 from checks.judge.causes import likely_cause
+from checks.judge.controls import AsWritten
 from checks.judge.judgement import Judgement
 from checks.judge.marking import marked_without_draws
 from checks.judge.marks import Mark
@@ -36,7 +38,12 @@ def observe(
     if _is_cleared(actual, expected):
         sensitivity = _sensitivity(actual[0], expected) if case.may_be_measured else 0.0
         return [Observation(Verdict.PASS, elements=actual[0].size, sensitivity=sensitivity)]
-    judgement = judge(actual, expected)
+    judgement = unstable.reviewed(judge(actual, expected), AsWritten(reference, first_place(device)))
+    return [*_observations(judgement, device, mesh), *filter(None, [unstable.remark_on(judgement)])]
+
+
+def _observations(judgement: Judgement, device: str, mesh: Mapping[str, int]) -> list[Observation]:
+    expected = judgement.expected
     numbers = judgement.observation({device: judgement.actual})
     is_faulty = any(fault.verdict.is_fault for fault in judgement.faults)
     if numbers is None or (is_faulty and numbers.verdict is Verdict.PASS):

@@ -17,6 +17,7 @@ from checks.judge.marks import MESSAGES, Mark, Marked
 from checks.judge.statistics import Pattern, percent
 from checks.judge.summary import Summary
 from checks.truth.expected import Expected
+from checks.truth.stability import Stability
 
 LARGEST_STORED = 1e300  # JSON has no infinity
 AS_THE_REFERENCE = "as the reference"  # the name of the allowance that rests on a control
@@ -34,6 +35,8 @@ class Judgement:
     actual: Sequence[Any] = ()  # what was judged
     allowances: tuple[str, ...] = ()  # the names of those that it needed
     is_as_the_reference: bool = False  # it fails, but so does the control
+    stabilities: Sequence[Stability] = ()  # for each output, if the reference's formula has been found wanting
+    unstable: tuple[Expected, np.ndarray] | None = None  # a case on the host, and elements for which it is far so
 
     @classmethod
     def of(cls, expected: Expected, marked: Sequence[Marked], first_output: int = 0, **more: Any) -> "Judgement":
@@ -180,7 +183,9 @@ class Judgement:
 
     def _accuracy(self, names: Sequence[str]) -> dict[str, float]:
         """The rms error of each output or gradient, over that of one final rounding. None can be better than 1."""
-        expected, found = self.expected, {}
+        expected, found = self.expected, dict[str, float]()
+        if not expected.reference.is_sharper_than(expected.precision.compute, expected.quantity):
+            return found
         for index, (errors, best) in enumerate(own.squares for own in self.summaries):
             name = "value" if len(self.summaries) == 1 else f"value[{index}]"
             if best and expected.quantity in (Quantity.VALUE, Quantity.GRAD):

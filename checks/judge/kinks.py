@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from checks.core.errors import Unsupported
-from checks.core.formats import is_floating
+from checks.core.formats import FLOAT64, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST
 from checks.judge import subgradients
@@ -21,6 +21,8 @@ from checks.truth.rows import in_the_rows_of
 
 _EXACT_STEP = 2.0**-40  # of a probe where kernels compare exact numbers: far below any format's gap but float64's
 _STEP_FROM_ZERO = 2.0**-30  # times the smallest magnitude in the arguments
+# Over those steps, a smooth derivative would seem to jump in float64. Within a shorter one, few numbers would move.
+_STEP_IN_FLOAT64 = 4 * FLOAT64.eps
 _FEW_DIRECTIONS = 2
 _A_JUMP = 2.0**-20  # of a derivative's size. A smooth one moves a million times less within the exact step.
 _APART = 1009  # positions between the noise of one argument and the next, so that equal arguments move differently
@@ -32,7 +34,11 @@ def _neighbourhood(expected: Expected) -> Neighbourhood:
     relative = expected.precision.eps if spec.pointwise or not spec.declared else _EXACT_STEP
     sizes = [np.abs(x * 1.0) for x in arrays]
     least = min(float(s.min(where=s > 0, initial=1)) for s, x in zip(sizes, arrays, strict=True) if is_floating(x))
-    steps = [np.where(size == 0, _STEP_FROM_ZERO * least, relative * size) for size in sizes]
+    from_zero = _STEP_FROM_ZERO * least
+    if expected.precision.compute == FLOAT64:
+        largest = max(float(s.max(where=np.isfinite(s), initial=0)) for s in sizes)
+        relative, from_zero = _STEP_IN_FLOAT64, _STEP_IN_FLOAT64 * min(largest or 1, 1)
+    steps = [np.where(size == 0, from_zero, relative * size) for size in sizes]
 
     def slopes_along(line: Direction) -> Callable[[Arrays], Arrays]:
         case = dataclasses.replace(expected.case, tangents=tuple(map(_like, line, expected.case.arrays)))

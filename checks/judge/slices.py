@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -241,6 +241,23 @@ def judge(actual: Sequence[Any | None], expected: Expected, judge_whole: Judge) 
         needed += found.allowances
         summaries = [found.summaries[i] if i in summed else own for i, own in enumerate(summaries)]
     return Judgement(expected, summaries).needing(needed)
+
+
+def parts(
+    actual: Sequence[Any | None], expected: Expected
+) -> Iterator[tuple[Sequence[Any | None], Expected, Callable[[int, Summary], Summary]]]:
+    """Each slice of a result in which every output has rows, with what places an output's summary in the whole."""
+    rows = _rows(expected)
+    if rows is None:
+        yield actual, expected, lambda index, summary: summary
+        return
+    slicer = _Slicer(expected, rows)
+    for start, length in slicer.spans():
+
+        def in_the_whole(index: int, summary: Summary, start: int = start) -> Summary:
+            return _moved(summary, slicer.outputs[index], start)
+
+        yield slicer.cut(actual, slicer.outputs, start, length), slicer.part(start, length), in_the_whole
 
 
 def _moved(summary: Summary, axis: int | None, start: int) -> Summary:

@@ -11,7 +11,7 @@ from checks.core.result import FATAL, REFUSED, TOO_LARGE, Observation, Result, b
 from checks.core.words import QUANTITIES_OF_ORDER, Kind, Mode, Quantity, Verdict
 from checks.frameworks.backend import HOST
 from checks.frameworks.function import Outcome
-from checks.judge import agreement, assertions
+from checks.judge import agreement, assertions, unstable
 from checks.judge.accuracy import is_far_off
 from checks.judge.backends import in_the_kernels_memory
 from checks.kernels import giant, laws, several
@@ -52,6 +52,7 @@ class Checker:
         self.owed: Owed | None = None
         self._laws: dict[str, laws.KernelLaws] = {}
         self._gaps: set[Seen] = set()  # each is reported once
+        self._unstable: dict[bool, Observation] = {}  # remarks on the reference, by whether they are about its value
         self._invited: str | None = None  # the device that was not asked for
         self._explainer = Explainer()
         self._explains = True  # whether a failure of the case at hand gets a cause and a smaller input
@@ -70,6 +71,11 @@ class Checker:
     def left_unjudged(self) -> Iterator[Result]:
         for item, seen in self.owed.left() if self.owed else ():
             yield reported(self.job, PLAIN if seen.verdict.is_fault else "", item.quantity, item.device, seen)
+
+    def remarks(self) -> Iterator[Observation]:
+        """The derivative of an unstable value is unstable too, which goes without saying."""
+        if self._unstable:
+            yield self._unstable.get(True) or self._unstable[False]
 
     def _subject(self, device: str, stack: contextlib.ExitStack) -> Subject:
         function = stack.enter_context(self.job.function(device))
@@ -292,6 +298,9 @@ class Checker:
                     found.append(
                         Observation.unsupported(f"The subject gives no gradient for {name}.").but(argument=name)
                     )
+            is_value = expected.quantity is Quantity.VALUE
+            if is_value not in self._unstable and (remark := unstable.remark_on(attempt.judgement)):
+                self._unstable[is_value] = remark
             yield from ((expected.quantity, device, seen) for seen in found)
         yield from self._compare_devices(attempts)
 

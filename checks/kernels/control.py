@@ -8,8 +8,8 @@ from typing import Any
 
 from checks.core.case import EXAMPLE, Case
 from checks.core.words import Quantity, Verdict
-from checks.frameworks.function import Function, Outcome, zeros_for_missing
-from checks.judge import controls
+from checks.frameworks.function import zeros_for_missing
+from checks.judge import controls, unstable
 from checks.judge.judgement import Judgement
 from checks.judge.verdict import judge
 from checks.kernels.job import Job
@@ -17,35 +17,32 @@ from checks.kernels.job import Job
 
 class Control:
     def __init__(self, job: Job, device: str) -> None:
-        self._job, self._device = job, device
-        self._function: Function | None = None  # it is kept for what it has compiled
+        self._job, self._as_written = job, controls.AsWritten(job.truth, device)
 
     def _applies_to(self, case: Case) -> bool:
         """The examples always count in full. And an op is right in every dtype, so it excuses nothing."""
         return EXAMPLE not in case.families and not case.extreme and self._job.truth.op is None
-
-    def _run(self, case: Case, quantity: Quantity) -> Outcome:
-        self._function = self._function or self._job.truth.as_written(self._device, len(case.arrays))
-        with self._function:
-            return self._function.run(case, quantity)
 
     def raises_too(self, case: Case, quantity: Quantity, error: BaseException) -> bool:
         """On a layout, as `view` does. The truth is computed from dense arrays, and so does not show that."""
         if not self._applies_to(case) or not case.layouts:
             return False
         try:
-            self._run(case, quantity)
+            self._as_written.run(case, quantity)
         except Exception as its_error:
             return type(its_error) is type(error)
         return False
 
     def applied(self, found: Judgement) -> Judgement:
+        return unstable.reviewed(self._excused(found), self._as_written)
+
+    def _excused(self, found: Judgement) -> Judgement:
         """A failure becomes a note if the reference misses in the same way, and about as far."""
         expected = found.expected
         if found.verdict is not Verdict.FAIL or found.is_misshapen or not self._applies_to(expected.case):
             return found
         try:
-            outcome = self._run(expected.case, expected.quantity)
+            outcome = self._as_written.run(expected.case, expected.quantity)
         except Exception:  # then there is no control, and the failure stands
             return found
         given: Any = outcome.of(expected.quantity)

@@ -82,6 +82,7 @@ class Runner:
             yield from (self._row(Observation.remark(remark)) for remark in self._adviser.remarks())
             if self.has_lost_a_device:
                 return
+        yield from map(self._row, checker.remarks())
         yield from checker.left_unjudged()
         if self._successor:
             yield from self._successor.results([*done, EXAMPLE])

@@ -137,7 +137,8 @@ def run(job: Job, strict: bool = False, announce: Announce = lambda *where: None
     if bits > MOST_BITS:
         raise UsageError(
             f"{name} has 2^{bits} inputs in {job.dtype}, and a sweep takes at most 2^{MOST_BITS}: "
-            "a unary op in float32, or a unary or binary op in float16 or bfloat16."
+            "a unary op in float32, or a unary or binary op in float16 or bfloat16. "
+            "For more, use checks.digits, which searches for the worst input."
         )
     running = [Quantity.VALUE]
 
@@ -229,6 +230,8 @@ def _conclude(job: Job, function: Function, passes: Passes, tables: np.ndarray, 
         grad_errors, seen = _summary(grad, tables[1:], 1)
         found.append((Quantity.GRAD, seen))
     results = [reported(job, "sweep", quantity, job.devices[0], seen) for quantity, seen in found]
+    if remark := value.remark or grad.remark:
+        results.append(reported(job, "", Quantity.VALUE, job.devices[0], remark))
     if passes.no_gradient:
         results.append(reported(job, "", Quantity.GRAD, job.devices[0], Observation.unsupported(passes.no_gradient)))
     return Sweep(len(passes.span), value_errors, grad_errors, Report(results, strict))

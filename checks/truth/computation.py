@@ -1,7 +1,8 @@
 """The computation of one quantity's truth and wobble, for operands of given shapes."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,8 @@ from checks.core.case import Operands
 from checks.core.formats import FLOAT64, Format, Precision, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
+from checks.program.step import Step
+from checks.truth.conditioning import Blaming
 from checks.truth.draws import Draws, Rules
 from checks.truth.noise import DRAWS, Noise
 from checks.truth.reference import Reference
@@ -20,6 +23,7 @@ from checks.truth.variants import Variant, as_a_parallel_recurrence
 from refops.toolkit import TEXTBOOK
 
 _DECISIVE = 1 / 4  # a wobble of this share of the result means that one rounding of the argument decides it
+Drawing = Callable[[Backend, Rules, Noise], Rounding]  # makes the interpreter of some draws
 
 
 @jax.tree_util.register_static
@@ -100,31 +104,40 @@ class Computation:
 
     def departures(self, backend: Backend, operands: Operands, truth: list[Any], noise: Noise, pace: Pace) -> list[Any]:
         """For each output, each draw's departure from the truth."""
-        found, xp = self._draw(backend, operands, noise, pace, nudge_inputs=True), backend.xp
+        found, xp = self.draw(backend, operands, noise, pace, Rounding), backend.xp
         if self.reference.spec.c99 and self.quantity is Quantity.VALUE and not xp.iscomplexobj(operands.arrays[0]):
             # A C99 function must treat its argument as exact where one ulp of it decides the result, as in sin(1e9).
             reach = self.precision.limit * abs(found[0][:DRAWS]).max(0)
             decided = ~(reach <= _DECISIVE * xp.maximum(abs(truth[0]), 1)) & xp.isfinite(truth[0])
             if backend is not HOST or decided.any():
-                found[0] = xp.where(decided, self._draw(backend, operands, noise, pace, False)[0], found[0])
+                unmoved = functools.partial(Rounding, moves_arguments=False)
+                found[0] = xp.where(decided, self.draw(backend, operands, noise, pace, unmoved)[0], found[0])
         if self.quantity is Quantity.GRAD and self.reference.survey(operands.arrays).scans:
             arguments = [backend.widen(x) for x in operands.arrays if is_floating(x)]
             return as_a_parallel_recurrence(xp, self.precision, arguments, truth, found)
         return found
 
-    def _draw(self, backend: Backend, operands: Operands, noise: Noise, pace: Pace, nudge_inputs: bool) -> list[Any]:
+    def draw(self, backend: Backend, operands: Operands, noise: Noise, pace: Pace, drawing: Drawing) -> list[Any]:
         """The draws follow the textbook formulas that sound kernels use."""
         own = self.reference.backend_for(backend, operands.arrays)
         xp, noise = own.xp, noise.on(own)
 
         def group(first: Any, count: int) -> list[Any]:
-            interpreter = Rounding(own, self.rules, noise.some(own, first, count), nudge_inputs)
+            interpreter = drawing(own, self.rules, noise.some(own, first, count))
             with TEXTBOOK(True):
                 values = list(map(interpreter.argument, operands.flat()))
                 found = [y.departures(xp, count) for y in self._walk(own, interpreter, operands, values)]
             return [y if xp.iscomplexobj(y) else xp.astype(y, self.dtype_of_departures(backend)) for y in found]
 
         return list(map(own.hand_over, own.concatenated(noise.draws, group, *pace)))
+
+    def least_stable_step(self, operands: Operands, noise: Noise) -> Step | None:
+        """On the host."""
+        own = self.reference.backend_for(HOST, operands.arrays)
+        interpreter = Blaming(own, self.rules, noise.on(own))
+        with TEXTBOOK(True):
+            self._walk(own, interpreter, operands, list(map(interpreter.argument, operands.flat())))
+        return interpreter.blamed
 
     def dtype_of_departures(self, backend: Backend) -> str:
         """For a half type, float32 has digits and range enough. What it loses of a float32 result, a flush would too.
@@ -152,6 +165,8 @@ class Computation:
             return Floor(0.0)
         if self.quantity is Quantity.VALUE:
             return Floor(eps if spec.absolute else 0.0)
+        if (slope := self.reference.usual_slope) is not None:
+            return Floor(eps * slope, True, self.elementwise)
         if not (self.elementwise or spec.pointwise):
             return Floor(0.0)
         has_leverage = self.precision.is_half and spec.absolute and not self.rules.gates

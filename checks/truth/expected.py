@@ -1,5 +1,6 @@
 """What one quantity of one case should be, with the units that its error is measured in."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -15,7 +16,7 @@ from checks.core.shelf import NOWHERE, Thing
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
 from checks.program.step import StepKind, Tag
-from checks.truth.computation import Computation, Pace, Truth
+from checks.truth.computation import Computation, Drawing, Pace, Truth
 from checks.truth.noise import DRAWS, Noise, noise_for
 from checks.truth.reference import Reference
 from checks.truth.tolerance import Tolerance, Units
@@ -77,6 +78,13 @@ def _departures(
 ) -> list[Any]:
     computation, pace = settings
     return computation.departures(backend, operands, truth, noise, pace)
+
+
+def _other_departures(
+    backend: Backend, settings: tuple[Computation, Pace, Drawing], operands: Operands, noise: Noise
+) -> list[Any]:
+    computation, pace, drawing = settings
+    return computation.draw(backend, operands, noise, pace, drawing)
 
 
 def wobble_of(departures: Any) -> Any:
@@ -229,6 +237,12 @@ class Expected:
         other._assemble_reached, other._value = reached, self._value
         return other
 
+    def with_truth(self, truth: list[Any]) -> "Expected":
+        """With a better truth for some elements. What follows from that is kept from a gate's other kernels."""
+        other = copy.copy(self)
+        other.truth, other.case, other._made = truth, self.case.on(NOWHERE), dict(self._made)
+        return other
+
     def allowing(self, returned: Sequence[Any]) -> "Expected":
         """For a subject that returned a coarser dtype than is due. That is one finding, and should not cause others."""
         format = coarsest(own for own in formats_of(returned) if not own.only_stores)
@@ -269,6 +283,16 @@ class Expected:
         draw = functools.partial(self._drawn_with, noise_for(self.precision, self.backend, gain, seed))
         is_kept = gain == 1 or self.case.extreme or self.once("has room to spare", self._has_room_to_spare)
         return self.once(("draws", gain, seed), draw) if is_kept else draw()
+
+    def wobble_by(self, drawing: Drawing, gain: float = 1) -> list[Any]:
+        """The wobble of the draws that another interpreter makes."""
+
+        def make() -> list[Any]:
+            noise = noise_for(self.precision, self.backend, gain)
+            settings = self.computation, self._pace(noise.draws), drawing
+            return list(map(wobble_of, self.run(_other_departures, settings, self.operands, noise)))
+
+        return self.once(("wobble", drawing, gain), make)
 
     def _has_room_to_spare(self) -> bool:
         if self.backend is not HOST:

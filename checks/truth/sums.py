@@ -14,7 +14,7 @@ from checks.program.step import Stack, Step, StepKind, Tag, aligned
 from checks.truth.draws import Draws, Nudges, Rules, finite_part
 
 # A plain float32 loop over n terms drifts by √n / 12 roundings: each partial sum is rounded by a uniform error.
-_DRIFT_PER_ROOT = 1 / 12
+DRIFT_PER_ROOT = 1 / 12
 _RUNS = 4  # the terms of a long sum also drift together, in this many runs
 _UNITS_OF_CUT_FACTORS = 3  # what TF32 factors may cost a product, as for any half type
 # Tensor cores truncate their sums, so a product loses up to this many float32 roundings for each of its terms.
@@ -41,7 +41,7 @@ def drawn(nudge: Nudges, step: Step, inputs: Sequence[Draws], eps: float) -> lis
     if step.factors and step.factors.eps > rules.precision.eps:
         eps = max(step.factors.eps * _UNITS_OF_CUT_FACTORS, _truncation(rules, step)) / rules.precision.limit
         stacks = [nudge(x, eps) for x in stacks]
-    drift = min(eps, FLOAT32.eps) * round(math.sqrt(step.terms) * _DRIFT_PER_ROOT)
+    drift = min(eps, FLOAT32.eps) * round(math.sqrt(step.terms) * DRIFT_PER_ROOT)
     terms = stacks[0]
     if drift >= eps and step.summed_axes:
         stacks[0] = _in_runs(nudge, step, terms, drift)
@@ -107,7 +107,7 @@ def _scattered(nudge: Nudges, step: Step, stacks: Sequence[Stack], eps: float) -
     (y,) = step.run_wide(stacks, xp)
     (counts,) = step.run_wide([xp.ones_like(x) if is_floating(x) else x for x in truths], xp)
     (squares,) = step.run_wide([x * xp.conj(x) if is_floating(x) else x for x in truths], xp)
-    each = min(eps, FLOAT32.eps) * _DRIFT_PER_ROOT
+    each = min(eps, FLOAT32.eps) * DRIFT_PER_ROOT
     drift = each * xp.where(abs(counts) > 2, abs(counts), 0) ** 0.5 * (abs(y[:1]) + abs(squares) ** 0.5)
     return nudge(nudge(y, eps), each, finite_part(xp, drift))
 

@@ -1,0 +1,297 @@
+"""A second look at a judgement, where a user's reference is so unstable that its own wobble says little.
+
+There, a kernel is held to what the problem allows. One that misses that only as the reference does gets a note.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from checks.core.case import EXAMPLE, GIVEN, SWEEP, Operands
+from checks.core.formats import FLOAT64, is_floating
+from checks.core.result import Observation
+from checks.core.words import Quantity
+from checks.frameworks.backend import HOST, Backend
+from checks.judge import accuracy, rules, scatter, slices
+from checks.judge.controls import AsWritten
+from checks.judge.judgement import AS_THE_REFERENCE, Judgement
+from checks.judge.marking import summarise
+from checks.judge.marks import Drawn, Mark, Marked
+from checks.judge.summary import Summary
+from checks.judge.verdict import judge
+from checks.program.step import Tag
+from checks.truth import stability
+from checks.truth.expected import Expected
+from checks.truth.noise import DRAWS
+from checks.truth.stability import FAR, Stability
+from checks.truth.tolerance import Units
+
+_MOST_ELEMENTS = 2**12  # of a pointwise result that are looked at, and of those that are computed exactly
+_MOST_EXACT_IF_GENERATED = 2**7  # elements of each of a run's many cases
+_MOST_FETCHED = 2**24  # elements of a case that mixes them, and that the host takes over from a device
+_WORTH_A_REMARK = 64  # times the cap. The formula then loses three digits more than the problem does.
+_DUE = 2  # times the problem's own wobble, for an unstable element. A half type has few units, and keeps the cap.
+_LESS_STABLE = 8  # times the reference's wobble: no kernel that rounds as it does is so far off
+_LAST_HALF = 2.0**-26  # of a float64: an error within these digits may be that of a library's function in the truth
+_NO_DIGITS = 4  # times the truth: a result that is off by more has none
+_AS_FAR = 16  # times as far or as near as the reference's own error, for results with no digits
+_SCRAMBLE = 2654435761  # times a position, this gives it a rank that has nothing to do with its value
+_NOTE = "Further off than the problem allows, but no less stable than the reference itself, whose formula cancels."
+
+
+def reviewed(found: Judgement, as_written: AsWritten) -> Judgement:
+    expected = found.expected
+    if expected.spec.declared or not expected.reference.shows_its_steps:  # neither shows a formula of the user's
+        return found
+    if expected.is_assembled or found.is_misshapen or not found.counts.any():
+        return found
+    if not stability.may_be_unstable(expected) and not _may_have_a_rough_truth(found):
+        return found
+    with expected.backend.scope():
+        if not stability.is_pointwise(expected):
+            return _of_a_mixing_reference(found, as_written)
+        if expected.backend is HOST and (expected.largest <= _MOST_ELEMENTS or expected.case.name == SWEEP):
+            return _on_the_host(found, as_written)
+        if _is_the_users(expected) or _may_have_a_rough_truth(found):
+            return _by_its_suspects(found, as_written)
+    return found
+
+
+def remark_on(found: Judgement) -> Observation | None:
+    """That the reference is unstable, and where."""
+    if found.unstable is None:
+        return None
+    expected, where = found.unstable
+    what = "The reference" if expected.quantity is Quantity.VALUE else "The reference's derivative"
+    line = stability.line_to_blame(expected, where)
+    return Observation.remark(
+        f"{what} is unstable{f': {line} loses its digits' if line else ''} for some inputs. "
+        "There, the tolerance is what the problem itself allows."
+    )
+
+
+def _is_the_users(expected: Expected) -> bool:
+    return bool(expected.case.families & {EXAMPLE, GIVEN})
+
+
+def _may_have_a_rough_truth(found: Judgement) -> bool:
+    """A float64 kernel may be closer to the true result than the library is that the truth is computed with."""
+    return found.expected.precision.compute == FLOAT64 and bool(found.counts[Mark.INACCURATE])
+
+
+def _of_a_mixing_reference(found: Judgement, as_written: AsWritten) -> Judgement:
+    """Sound kernels of stable references are spared all draws here."""
+    expected = found.expected
+    if expected.case.extreme:
+        return found
+    if expected.backend is not HOST:
+        if not (_is_the_users(expected) and expected.largest <= _MOST_FETCHED and _is_blunt(found)):
+            return found
+        with HOST.scope():
+            actual = [None if x is None else HOST.put(x) for x in found.actual]
+            return _on_the_host(judge(actual, expected.on_the_host()), as_written)
+    may_show = expected.has_drawn or ("large_mean" in expected.case.families and Tag.SUBTRACTS in expected.survey.tags)
+    may_show = may_show and (expected.largest <= _MOST_ELEMENTS or _is_the_users(expected))
+    if may_show or _may_have_a_rough_truth(found):
+        return _on_the_host(found, as_written)
+    for m, truth in zip(found.marked, expected.truth, strict=True):
+        if m.drawn and is_floating(truth) and (abs(m.actual - truth) > stability.least_cap(expected, truth)).any():
+            return _on_the_host(found, as_written)
+    return found
+
+
+def _is_blunt(found: Judgement) -> bool:
+    """Whether the typical element of a value was allowed far more than a stable formula would be."""
+    precision = found.expected.precision
+    sharpest = 1 / (precision.limit * precision.eps * FAR * _WORTH_A_REMARK)
+    for own, like in zip(found.summaries, found.expected.like, strict=True):
+        is_known = own.reach > 0 or not precision.is_half or not own.has_power  # a half type may have had no draws
+        if is_floating(like) and own.has_signal and is_known and own.reach < sharpest:
+            return found.expected.quantity is Quantity.VALUE
+    return False
+
+
+def _suspects(backend: Backend, least: float, actual: Sequence[Any], truths: Sequence[Any], operands: Operands) -> Any:
+    """_MOST_ELEMENTS elements, with as many as can be among them that are off by more than the share `least`.
+
+    They are not the worst ones, since those of mere noise would look like a wrong formula.
+    """
+    xp, shape, size = backend.xp, truths[0].shape, truths[0].size
+    is_off = xp.zeros(shape, bool)
+    for x, truth in zip(actual, truths, strict=True):
+        if x is not None:
+            is_off |= xp.isfinite(x) & ~(abs(backend.widen(x) - truth) <= least * abs(truth))
+    ranks = xp.where(is_off.ravel(), xp.arange(size, dtype="uint32") * np.uint32(_SCRAMBLE) | 1, 0)
+    count = min(size, _MOST_ELEMENTS)
+    positions = xp.pad(ranks, (0, -size % count)).reshape(-1, count).argmax(0) * count + xp.arange(count)
+
+    def taken(x: Any) -> Any:
+        return x if x is None or not x.shape else xp.broadcast_to(x, shape).ravel()[positions]
+
+    return is_off.any(), positions, list(map(taken, actual)), list(map(taken, truths)), operands.map(taken)
+
+
+def _by_its_suspects(found: Judgement, as_written: AsWritten) -> Judgement:
+    """Of a large pointwise result, only some elements are brought to the host."""
+    precision = found.expected.precision
+    least = precision.limit * precision.eps * (1 if _may_have_a_rough_truth(found) else FAR)
+    summaries, allowances, unstable = list(found.summaries), found.allowances, None
+    for actual, part, in_the_whole in slices.parts(found.actual, found.expected):
+        backend = part.backend
+        taken = backend.run(_suspects, least, list(actual), part.truth, part.operands)
+        if backend is not HOST and not taken[0]:
+            continue
+        _, positions, actual, truths, operands = backend.fetch(taken)
+        with HOST.scope():
+            sample = stability.standing_alone(part, operands, truths)
+            if sample is None:
+                return found
+            before = judge(actual, sample)
+            after = _on_the_host(before, as_written)
+        for i, (old, new) in enumerate(zip(before.summaries, after.summaries, strict=True)):
+            if new is not old:
+                place = tuple(map(int, np.unravel_index(positions[new.place], part.like[i].shape)))
+                summaries[i] = _with_a_sample(summaries[i], old, in_the_whole(i, dataclasses.replace(new, place=place)))
+        allowances, unstable = (*allowances, *after.allowances), unstable or after.unstable
+    marked = found.marked if all(a is b for a, b in zip(summaries, found.summaries, strict=True)) else ()
+    return dataclasses.replace(found, summaries=summaries, marked=marked, unstable=unstable).needing(allowances)
+
+
+def _with_a_sample(whole: Summary, before: Summary, after: Summary) -> Summary:
+    """If the truth was to blame for each failure in the sample, the others cannot be judged."""
+    counts = np.maximum(whole.counts - before.counts + after.counts, 0)
+    is_cleared = before.counts[Mark.INACCURATE] > 0 and not after.counts[Mark.INACCURATE]
+    if is_cleared:
+        counts[Mark.NOT_HELD], counts[Mark.INACCURATE] = counts[Mark.NOT_HELD] + counts[Mark.INACCURATE], 0
+    is_as_it_was = whole.score > after.score and counts[int(whole.score)] > 0
+    shown = whole if is_as_it_was else whole.at_the_place_of(after)
+    units = after.units if is_cleared else max(whole.units, after.units)
+    return dataclasses.replace(shown, counts=counts, units=units, waiver=after.waiver or whole.waiver)
+
+
+def _in_doubt(m: Marked, own: Stability, expected: Expected) -> np.ndarray:
+    """The elements whose truth is to be computed exactly."""
+    wanted = (own.doubt > 0) & ~m.having(Mark.NOT_HELD)
+    if expected.precision.compute == FLOAT64 and is_floating(own.truth):
+        wanted |= m.having(Mark.INACCURATE) & (abs(m.actual - own.truth) < _LAST_HALF * abs(own.truth))
+    if stability.is_pointwise(expected):  # an intermediate result may have left float64's range, or cancelled to zero
+        is_lost = m.failing & np.isfinite(m.actual) & ~np.isfinite(own.truth)
+        for x in expected.wide.arrays:
+            is_lost &= np.isfinite(x)
+        wanted |= is_lost
+    return np.asarray(wanted)
+
+
+def _on_the_host(found: Judgement, as_written: AsWritten) -> Judgement:
+    expected, name = found.expected, found.expected.case.name
+    pairs = zip(found.marked, found.summaries, strict=False)
+    if not found.marked or any(m.failing.sum() != own.counts[Mark.INACCURATE :].sum() for m, own in pairs):
+        return found  # an allowance has covered a whole array
+    if stability.may_be_unstable(expected):
+        stabilities = stability.stabilities_of(expected, doubts_all=name == SWEEP)
+    else:
+        stabilities = stability.as_it_is(expected)
+    wanted = [_in_doubt(m, own, expected) for m, own in zip(found.marked, stabilities, strict=True)]
+    if any(where.any() for where in wanted):
+        most = _MOST_ELEMENTS if _is_the_users(expected) or name == SWEEP else _MOST_EXACT_IF_GENERATED
+        stability.make_exact(expected, stabilities, wanted, [m.actual for m in found.marked], most)
+    if not any(own.is_unstable.any() or own.is_exact.any() or own.doubt.any() for own in stabilities):
+        return found
+    return _marked_again(found, stabilities, wanted, as_written)
+
+
+def _marked_again(
+    found: Judgement, stabilities: Sequence[Stability], wanted: Sequence[np.ndarray], as_written: AsWritten
+) -> Judgement:
+    expected = found.expected.with_truth([own.truth for own in stabilities])
+    marked, summaries, allowances = list(found.marked), list(found.summaries), found.allowances
+    controls: Sequence[Any] | None = None
+    unstable, fails_anew = None, False
+    for index, own in enumerate(stabilities):
+        if not is_floating(own.truth) or not own.truth.size or found.actual[index] is None:
+            continue
+        m, misses = _held_to_the_problem(marked[index], own, wanted[index], expected, index)
+        waiver = summaries[index].waiver
+        if misses.any():
+            controls = controls or as_written(found.expected) or [None] * len(marked)
+            is_excused = _as_the_reference(m, misses, own, controls[index], expected)
+            m.remark(misses, Mark.INACCURATE)
+            m.remark(is_excused, Mark.LOOSE)
+            fails_anew |= bool((misses & ~is_excused).any())
+            if is_excused.any():
+                waiver, allowances = _NOTE, (*allowances, AS_THE_REFERENCE)
+        old, marked[index] = summaries[index], m
+        new = summarise(m, expected, index)  # the statistics stay those of the formula's own draws
+        summaries[index] = dataclasses.replace(new, sums=old.sums, gain=old.gain, pattern=old.pattern, waiver=waiver)
+        is_told = own.is_unstable & ~m.having(Mark.NOT_HELD) & (misses | (own.wobble > _WORTH_A_REMARK * own.cap))
+        if unstable is None and is_told.any():
+            unstable = found.expected, is_told
+    changes: dict[str, Any] = {"expected": expected, "marked": marked, "summaries": summaries, "unstable": unstable}
+    changes |= {"stabilities": stabilities, "is_as_the_reference": found.is_as_the_reference and not fails_anew}
+    return accuracy.measured(dataclasses.replace(found, **changes).needing(allowances))
+
+
+def _units(own: Stability, expected: Expected, index: int) -> tuple[Units, np.ndarray]:
+    """With the wobble that they are made of. A truth in doubt adds that to its own loose unit, and not to its row's."""
+    tolerance, floor = expected.tolerances[index], expected.computation.floor.at(HOST, expected.operands)
+    due = own.cap if expected.precision.is_half else np.maximum(own.cap * _DUE / FAR, stability.floor_of(expected))
+    wobble = np.where(own.doubt > 0, 0, np.where(own.is_unstable, due, own.wobble))
+    floor = floor + np.where(own.doubt > 0, np.minimum(own.cap + own.doubt, own.wobble), 0)
+    units = tolerance.units(np, own.truth, wobble, floor)
+    if stability.is_pointwise(expected):  # a far larger neighbour is no reason for an error
+        alone = dataclasses.replace(tolerance, elementwise=True).units(np, own.truth, wobble, floor)
+        units = Units(*(np.where(own.is_unstable, a, b) for a, b in zip(alone, units, strict=True)))
+    return units, wobble
+
+
+def _held_to_the_problem(
+    old: Marked, own: Stability, wanted: np.ndarray, expected: Expected, index: int
+) -> tuple[Marked, np.ndarray]:
+    """The output with its new units, and the elements that only the formula's own wobble has let through."""
+    tolerance, (units, wobble) = expected.tolerances[index], _units(own, expected, index)
+    marks = rules.marks(np, tolerance, old.actual, own.truth, units, ~old.having(Mark.NOT_HELD))
+    unit, fails = np.broadcast_to(units.loose, marks.shape), marks >= Mark.INACCURATE
+    drawn = Drawn(units, np.broadcast_to(wobble, (DRAWS + 1, *marks.shape)), 0.0)
+    in_units = rules.error_in_units(np, old.actual, own.truth, unit, marks)
+    m = Marked(old.actual, old.marks, tolerance.limit * unit, in_units, drawn, old.at_kink)
+    was_within = (old.marks <= Mark.SWAMPED) | old.having(Mark.LOOSE) & (old.units <= tolerance.limit)
+    m.remark(was_within & (marks == Mark.PASS) & (own.doubt == 0), Mark.PASS)
+    m.remark(old.having(Mark.SWAMPED) & (marks == Mark.LOOSE) & (own.doubt == 0), Mark.PASS)
+    failed = old.failing & wanted
+    m.remark(failed & own.is_exact & ~fails, Mark.PASS)
+    m.remark(failed & own.is_exact & (marks == Mark.INACCURATE), Mark.INACCURATE)
+    if (failed & own.is_exact).any() and not (failed & own.is_exact & fails).any():
+        m.remark(failed & ~own.is_exact & old.having(Mark.INACCURATE), Mark.NOT_HELD)  # beyond the budget
+    return m, np.asarray(was_within & (marks == Mark.INACCURATE))
+
+
+def _as_the_reference(m: Marked, misses: np.ndarray, own: Stability, control: Any, expected: Expected) -> np.ndarray:
+    """Those of the misses that the kernel owes to a formula as unstable as the reference's, or less so."""
+    is_pointwise = stability.is_pointwise(expected)
+    misses = misses & own.is_unstable if is_pointwise else misses
+    if control is None or control.shape != misses.shape:
+        return misses
+    error, its_error = m.actual - own.truth, HOST.widen(control) - own.truth
+    size, off = abs(own.truth), abs(error)
+    is_alike = abs(error - its_error) <= abs(its_error) / 2
+    has_no_digits = off > _NO_DIGITS * size
+    is_alike |= has_no_digits & (_AS_FAR * off >= own.wobble)
+    is_alike |= has_no_digits & (_AS_FAR * off >= abs(its_error)) & (_AS_FAR * abs(its_error) >= off)
+    # A zero is what is left when all digits cancel. But a slope of zero, with no noise beside it, is a constant branch.
+    if expected.quantity is Quantity.VALUE or not is_pointwise or (misses & (off > size)).any():
+        is_alike |= (m.actual == 0) & (size <= expected.precision.limit * own.wobble)
+    misses = misses & (is_alike & ~has_no_digits | (off <= _LESS_STABLE * own.wobble) | ~own.is_unstable)
+    others = misses & ~is_alike & (size > 0)
+    if not others.any():
+        return misses
+    arguments = [np.broadcast_to(x, size.shape)[others] for x in expected.wide.arrays] if is_pointwise else []
+    distinct = np.unique(np.stack([own.truth[others], *arguments]), axis=1, return_index=True)[1]
+    side = np.sign(arguments[0].real) if arguments else np.zeros(others.sum())
+    shares = [x[others] for x in ((error / own.truth).real, off / own.wobble, own.wobble / size)]
+    are_all = is_pointwise or bool((others == own.is_unstable).all())
+    is_wrong = scatter.is_a_wrong_formula(
+        scatter.Misses(*(x[distinct] for x in (*shares, side))), are_all, is_pointwise and _is_the_users(expected)
+    )
+    return misses & ~others if is_wrong else misses
