@@ -35,7 +35,7 @@ def _replaced(rough: Array, better: Array) -> Array:
 _replaced.defjvp(lambda arrays, tangents: (_replaced(*arrays), tangents[0]))
 
 
-def in_float64(formula: Function) -> Callable[[Function], Function]:
+def float64_form(formula: Function) -> Callable[[Function], Function]:
     """Give a function a better value in float64: `formula(rough, *arrays, **params)`, where `rough` is its own.
 
     Its derivatives stay as they are.
@@ -64,13 +64,15 @@ def _better_log1p(rough: Array, x: Array) -> Array:
     return jnp.where((x > -0.5) & (x < 0), jnp.log(1 + leading) + (x - leading) / (1 + leading), rough)
 
 
-@in_float64(_better_log1p)
+@float64_form(_better_log1p)
 def log_of_one_plus(x: Array) -> Array:
     """ln(1 + x). On the CPU, XLA's is up to 129 ULP off between -1/2 and 0."""
     return jnp.log1p(x)
 
 
-@in_float64(lambda rough, x: jnp.where((jnp.abs(x) < 0.5) & (x != 0), x + x * x * polynomial(x, _EXPM1_SERIES), rough))
+@float64_form(
+    lambda rough, x: jnp.where((jnp.abs(x) < 0.5) & (x != 0), x + x * x * polynomial(x, _EXPM1_SERIES), rough)
+)
 def exp_minus_one(x: Array) -> Array:
     """eˣ - 1. On the CPU, XLA's is up to 4 ULP off between -1/2 and 1/2."""
     return jnp.expm1(x)

@@ -9,7 +9,7 @@ from jax import Array
 
 from refops._arguments import axis_of, require
 from refops._exact import exact_form, half_turn, root_of, unrounded
-from refops._float64 import in_float64
+from refops._float64 import float64_form
 from refops._inputs import REAL, elementwise, rows
 from refops._numerics import LN2, saturating
 from refops._op import Point, op
@@ -113,7 +113,7 @@ def _as_one_fraction(rough: Array, x: Array) -> Array:
     return jnp.where((x < 0) & (x > -_SATURATION), power * above / below, rough)
 
 
-@in_float64(_as_one_fraction)
+@float64_form(_as_one_fraction)
 def _mish_slope(x: Array) -> Array:
     return tanh(softplus(x)) + times(x, sech_squared(softplus(x)) * logistic(x))
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from refops import _complex
 from refops._exact import constant, exact_form, ln2
-from refops._float64 import exp_minus_one, in_float64, log_of_one_plus
+from refops._float64 import exp_minus_one, float64_form, log_of_one_plus
 from refops._inputs import POSITIVE, REAL, Arg, elementwise
 from refops._numerics import (
     LN2,
@@ -118,7 +118,7 @@ def _without_lowering(rough: Array, x: Array, y: Array) -> Array:
     return jnp.where(is_rounded & (x != 0) & jnp.isfinite(x), divide(y * pow(x, y), x), rough)
 
 
-@in_float64(_without_lowering)
+@float64_form(_without_lowering)
 def _slope_by_base(x: Array, y: Array) -> Array:
     return _monomial(y, x, y - 1)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from refops._exact import exact_form, half_turn
-from refops._float64 import in_float64, log_of_one_plus, multiple_of
+from refops._float64 import float64_form, log_of_one_plus, multiple_of
 from refops._inputs import REAL, elementwise
 from refops._numerics import NO_SECOND_ORDER, polynomial, sin_cos_pi, terms
 from refops._op import Point, op
@@ -42,7 +42,7 @@ def _near_its_minimum(rough: Array, x: Array) -> Array:
     return jnp.where(jnp.abs(x - 1.5) < 0.25, polynomial(x - 1.5, _AROUND_THE_LEAST), rough)
 
 
-@in_float64(_near_its_minimum)
+@float64_form(_near_its_minimum)
 def _lgamma_positive(x: Array) -> Array:
     whole = jnp.round(jnp.minimum(x, _asymptotic_from(x)))
     z = x - whole  # exact, so the zeros at 1 and 2 keep their relative accuracy
@@ -64,12 +64,13 @@ def _digamma_from_its_root(rough: Array, x: Array, *, order: int) -> Array:
     inverse, at_root = 1 / (x + shift), 1 / (_ROOT + shift)
     # Far out, ψ(y) is ln y less this polynomial in 1 / y.
     series = np.polynomial.Polynomial([0, 0.5, *(_BERNOULLI.get(j, 0) / j for j in range(2, max(_BERNOULLI) + 1))])
-    slope = polynomial(inverse, (series // np.polynomial.Polynomial([-at_root, 1])).coef.tolist()) * inverse * at_root
+    quotient = series // np.polynomial.Polynomial([-at_root, 1])
+    slope = polynomial(inverse, quotient.coef.astype(float).tolist()) * inverse * at_root
     steps = sum((1 / (_ROOT + k) / (x + k) for k in reversed(range(shift))), slope)
     return jnp.where(x < shift, away * steps + log_of_one_plus(away * at_root) + _DIGAMMA_AT_ROOT, rough)
 
 
-@in_float64(_digamma_from_its_root)
+@float64_form(_digamma_from_its_root)
 @exact_form(lambda x, order: jnp.where(x == inf, 0, lax.polygamma(float(order), x)) if order else lax.digamma(x))
 def _polygamma_positive(x: Array, *, order: int) -> Array:
     shift = _asymptotic_from(x) + order
@@ -125,7 +126,7 @@ def _is_pole(x: Array) -> Array:
     partials=digamma,
     points=[Point(1, 0, -np.euler_gamma), Point(2, 0), Point(0, inf), Point(-3, inf), Point(-inf, inf)],
 )
-@in_float64(_between_its_first_zeros)
+@float64_form(_between_its_first_zeros)
 @exact_form(lambda x: jnp.where(_is_pole(x), inf, lax.lgamma(x)))
 def lgamma(x: Array) -> Array:
     """ln |Γ(x)|, accurate near its zeros at 1 and 2. It is +inf at the poles and at both infinities."""

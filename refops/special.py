@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from refops._arguments import require
 from refops._exact import exact_form, half_turn, root_of
-from refops._float64 import bell, in_float64, is_refined, log_of_one_plus, scaled_tail, tail
+from refops._float64 import bell, float64_form, is_refined, log_of_one_plus, scaled_tail, tail
 from refops._inputs import POSITIVE, REAL, SIGNED_UNIT, UNIT, elementwise
 from refops._numerics import LN2, NO_THIRD_ORDER, saturating, with_sign_of
 from refops._op import Point, op
@@ -33,12 +33,12 @@ def _density() -> Any:
 
 
 @with_partials(lambda x, rate: times(-2 * rate * x, _bell(x, rate=rate)))
-@in_float64(lambda rough, x, rate: bell(x, rate))
+@float64_form(lambda rough, x, rate: bell(x, rate))
 def _bell(x: Array, *, rate: float) -> Array:
     return jnp.exp(-rate * x * x)
 
 
-@in_float64(lambda rough, x: bell(x, 0.5, _density()))
+@float64_form(lambda rough, x: bell(x, 0.5, _density()))
 def normal_density(x: Array) -> Array:
     return _density() * _bell(x, rate=0.5)
 
@@ -59,7 +59,7 @@ def erf(x: Array) -> Array:
     partials=lambda x: -_erf_slope() * _bell(x, rate=1.0),
     points=[Point(8, math.erfc(8)), Point(-inf, 2, 0), Point(inf, 0, 0)],
 )
-@in_float64(lambda rough, x: jnp.where(x < _TAIL_FROM, rough, tail(x, 1.0)))
+@float64_form(lambda rough, x: jnp.where(x < _TAIL_FROM, rough, tail(x, 1.0)))
 def erfc(x: Array) -> Array:
     """1 - erf(x), accurate in the upper tail."""
     return lax.erfc(x)
@@ -71,7 +71,7 @@ def _from_the_tail(rough: Array, x: Array) -> Array:
     return jnp.where((size > 0.5) & (size < 1), scaled_tail(jnp.abs(erfinv(x)), 1.0) / (1 - size) / _erf_slope(), rough)
 
 
-@in_float64(_from_the_tail)
+@float64_form(_from_the_tail)
 def _erfinv_slope(x: Array) -> Array:
     return exp(square(erfinv(x))) / _erf_slope()
 
@@ -99,7 +99,7 @@ def erfinv(x: Array) -> Array:
     tails=True,
     points=[Point(0, 0.5, _density()), Point(-2, math.erfc(2**0.5) / 2), Point(-inf, 0, 0)],
 )
-@in_float64(lambda rough, x: jnp.where(-x < _TAIL_FROM, rough, tail(-x, 0.5) / 2))
+@float64_form(lambda rough, x: jnp.where(-x < _TAIL_FROM, rough, tail(-x, 0.5) / 2))
 def ndtr(x: Array) -> Array:
     """Φ(x), the standard normal distribution function, accurate in the lower tail."""
     return saturating(lax.erfc(x * -root_of(0.5)) / 2)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from refops import _complex
 from refops._exact import exact_form, half_turn
-from refops._float64 import in_float64
+from refops._float64 import float64_form
 from refops._inputs import REAL, SIGNED_UNIT, Arg, elementwise
 from refops._numerics import LN2, NO_THIRD_ORDER, polynomial, sin_cos_pi, terms, with_sign_of
 from refops._op import Point, op
@@ -80,7 +80,7 @@ def _by_one_division(rough: Array, x: Array, y: Array, *, of_x: bool) -> Array:
     return jnp.where((squares > 1 / _WELL_IN_RANGE) & (squares < _WELL_IN_RANGE), part / squares, rough)
 
 
-@in_float64(_by_one_division)
+@float64_form(_by_one_division)
 def _over_squares(x: Array, y: Array, *, of_x: bool) -> Array:
     """x or y, over x² + y², also where the squares overflow or vanish."""
     return over_length(direction(x, y) if of_x else direction(y, x), x, y)
