@@ -62,7 +62,9 @@ def in_jax(name, arguments, body, condition):
         if head in ORDERS:
             return step(" & ".join(f"({a} {head} {b})" for a, b in zip(given, given[1:], strict=False)))
         if head in INFIX or head == "and":
-            return step(f" {head.replace('and', '&')} ".join(given) if len(given) > 1 else f"0 {head} {given[0]}")
+            return step(
+                f" {head.replace('and', '&')} ".join(given) if len(given) > 1 or head != "-" else f"-{given[0]}"
+            )
         if head == "fma":  # JAX has none, though XLA may fuse the two
             return step("{} * {} + {}".format(*given))
         return step(f"jnp.{IN_JAX.get(head, head.replace('if', 'where'))}({', '.join(given)})")
@@ -89,7 +91,7 @@ def in_mpmath(node, names):
     if head in ORDERS:
         return all(map(ORDERS[head], given, given[1:]))
     if head in INFIX:
-        return functools.reduce(IN_MPMATH[head], given if len(given) > 1 else [0, *given])
+        return functools.reduce(IN_MPMATH[head], given if len(given) > 1 or head != "-" else [0, *given])
     return (IN_MPMATH.get(head) or getattr(mpmath, head))(*given)
 
 
@@ -98,7 +100,7 @@ def is_confirmed(function, arguments, body, found):
     with jax.enable_x64(True):
         actual = float(jax.jit(function)(*(np.full(512, x) for x in point))[0])
     with mpmath.workprec(8000):
-        truth = in_mpmath(body, dict(zip(arguments, map(mpmath.mpf, point), strict=True)))
+        truth = in_mpmath(body, dict(zip(arguments, map(mpmath.mpf, point), strict=True))).real  # of the root of a zero
         return not abs(actual - truth) < min(found.ulp / 2, 2.0**50) * math.ulp(float(truth))
 
 
@@ -118,7 +120,7 @@ def main():
                 found = checks.digits(function, *[1.0] * len(arguments), order=options.order)
                 times.append(time.process_time() - start)
                 is_real = not found.stable and is_confirmed(function, arguments, body, found)
-                origins = [one.origin for one in (found, found.also) if one is not None and one.origin]
+                origins = [one.origin for one in (found, *found.also) if one.origin]
                 if number:
                     marks = {"repairs": True, "stable": found.stable, "confirmed": is_real}
                 else:

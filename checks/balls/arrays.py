@@ -1,6 +1,6 @@
 """Arrays of balls. A ball is a number with as many digits as are asked for, and a bound on its error."""
 
-import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -78,16 +78,15 @@ def of_balls(balls: np.ndarray, is_complex: bool) -> tuple[Balls, np.ndarray]:
     return Balls(near, balls), is_finite
 
 
-def _is_settled(ball: Any) -> bool:
-    if ball.rel_accuracy_bits() >= _SETTLED_BITS:
-        return True
+def _is_out_of_range(ball: arb) -> bool:
     return ball.abs_upper() < _AS_GOOD_AS_ZERO or (ball.is_finite() and ball.abs_lower() > _AS_GOOD_AS_INFINITE)
 
 
 def is_special(x: Balls) -> np.ndarray:
     """Where a number is NaN or an infinity, and has not only left float64's range."""
-    found = ~np.isfinite(x.near)
-    found[found] = holds(lambda ball: not ball.is_finite(), x.balls[found])
+    found, is_infinite = np.isnan(x.near), np.isinf(x.near)
+    if is_infinite.any():
+        found[is_infinite] = ~holds(acb.is_finite if x.is_complex else arb.is_finite, x.balls[is_infinite])
     return found
 
 
@@ -95,7 +94,11 @@ def is_settled(x: Balls) -> np.ndarray:
     """Where more precision would not change the nearest float64. Each part of a complex number counts by itself."""
     if x.balls is None:
         return np.ones(x.near.shape, bool)
-    return np.logical_and.reduce([holds(_is_settled, part.balls) for part in x.parts()]) | is_special(x)
+    if x.is_complex:
+        return np.logical_and(*map(is_settled, x.parts())) | is_special(x)
+    found = (each(arb.rel_accuracy_bits, x.balls) >= _SETTLED_BITS) | is_special(x)
+    found[~found] = holds(_is_out_of_range, x.balls[~found])
+    return found
 
 
 def rest_of(x: Balls) -> np.ndarray:
@@ -106,13 +109,12 @@ def rest_of(x: Balls) -> np.ndarray:
     return np.where(np.isfinite(x.near) & np.isfinite(rest), rest, 0)
 
 
-def _side(ball: arb, number: float) -> float:
-    """1 if the ball lies above the number, -1 if below, 0 if it is that number, and NaN if it only contains it."""
-    if ball == number:
-        return 0
-    if ball > number:
-        return 1
-    return -1 if ball < number else math.nan
+def directions(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """1 where a lies above b, -1 where below, 0 where they are one number, and NaN where they only overlap."""
+    found = (a > b).astype(float) - (a < b)
+    if (is_open := found == 0).any():
+        found[is_open] = np.where((a[is_open] == b[is_open]) | holds(operator.is_, a[is_open], b[is_open]), 0, np.nan)
+    return found
 
 
 def stand_ins(x: Balls) -> tuple[np.ndarray, np.ndarray]:
@@ -125,7 +127,7 @@ def stand_ins(x: Balls) -> tuple[np.ndarray, np.ndarray]:
     if x.is_complex:
         (real, real_doubts), (imaginary, imaginary_doubts) = map(stand_ins, x.parts())
         return join(real, imaginary), real_doubts | imaginary_doubts
-    sides = np.where(is_special(x), 0, each(_side, x.balls, x.near).astype(float))
+    sides = np.where(is_special(x), 0, directions(x.balls, each(arb, x.near)))
     is_to_move = (abs(sides) == 1) & (np.ascontiguousarray(x.near).view("int64") & 1 == 0)
     return np.where(is_to_move, np.nextafter(x.near, sides * np.inf), x.near), np.isnan(sides)
 

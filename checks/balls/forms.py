@@ -58,13 +58,15 @@ def pointwise(function: Callable[..., Any], mirrored: bool = False) -> Form:
             balls[at_the_origin & _is_minus_zero(operands[1].near)] = arb.pi()
             balls[_is_minus_zero(first)] *= -1
         result, is_finite = of_balls(balls, task.is_complex)
-        if not all(np.isfinite(x.near).all() for x in operands):  # python-flint takes sin(inf) for a wide ball
-            is_finite &= arrays.is_settled(result) | ~np.any(list(map(arrays.is_special, operands)), 0)
-        is_zero = result.near.real == 0
-        if task.is_complex:
-            is_zero |= result.near.imag == 0
-        if (asked := is_zero | ~is_finite).any():
-            _complete(task, inputs, result, asked, is_finite[asked])
+        has_an_infinity = np.any([np.isinf(x.near) for x in operands], 0)
+        if has_an_infinity.any():  # python-flint takes sin(inf) for a wide ball
+            own = [x.map(lambda numbers: numbers[has_an_infinity]) for x in (result, *operands)]
+            is_finite[has_an_infinity] &= arrays.is_settled(own[0]) | ~np.any(list(map(arrays.is_special, own[1:])), 0)
+        is_zero = (result.near.real == 0) | (result.near.imag == 0 if task.is_complex else False)
+        if is_zero.any():  # which includes all that are not finite
+            _as_float64_has_it(task, inputs, result, is_zero, is_finite)
+        if not is_finite.all():
+            _at_the_edges(task, inputs, result, ~is_finite)
         return [result]
 
     return form
@@ -78,29 +80,42 @@ def _is_minus_zero(x: np.ndarray) -> np.ndarray:
     return (x == 0) & np.signbit(x)
 
 
-def _complete(task: Task, inputs: list[Balls], result: Balls, asked: np.ndarray, is_finite: np.ndarray) -> None:
-    """Writes the signs of zeros, and the NaNs and infinities, into the elements of `result` that are `asked` for."""
-    operands = [x.map(lambda own: own[asked]) for x in inputs]
-    numbers, ties = zip(*map(stand_ins, operands), strict=True)
-    plain = np.broadcast_to(task.in_float64([x[None] for x in numbers])[0].ravel(), is_finite.shape)
-    own = result.map(lambda x: x[asked])
-    for part, plain_part in ((own.near.real, plain.real), (own.near.imag, plain.imag))[: 1 + task.is_complex]:
+def _in_float64(task: Task, numbers: Sequence[np.ndarray]) -> np.ndarray:
+    """A pointwise step on some of its elements."""
+    return np.broadcast_to(task.in_float64([x[None] for x in numbers])[0].ravel(), numbers[0].shape)
+
+
+def _as_float64_has_it(
+    task: Task, inputs: list[Balls], result: Balls, asked: np.ndarray, is_finite: np.ndarray
+) -> None:
+    """Gives the zeros among these elements their signs, and passes NaN on. Both are common, and need no ball."""
+    plain, own = _in_float64(task, [x.near[asked] for x in inputs]), result.near[asked]
+    for part, plain_part in ((own.real, plain.real), (own.imag, plain.imag))[: 1 + task.is_complex]:
         np.copyto(part, plain_part, where=(part == 0) & (plain_part == 0))
-    if not is_finite.all():
-        floating = [x for x in operands if x.balls is not None]
-        has_a_special = np.any([arrays.is_special(x) for x in floating], 0)
-        # Without a special operand, a finite result only says that the ball's function has not converged.
-        is_taken = ~is_finite & np.all([arrays.is_settled(x) for x in operands], 0)
-        is_taken &= has_a_special | ~np.isfinite(plain) | (plain == 0)
-        own.near[is_taken], own.balls[is_taken] = of_numbers(plain[is_taken])
-        for x, stand_in in zip(operands, numbers, strict=True):  # as in max(x, -inf)
-            if x.balls is not None and x.is_complex == task.is_complex:
-                is_this = is_taken & (plain == stand_in) & (plain != 0) & np.isfinite(plain)
-                own.near[is_this], own.balls[is_this] = x.near[is_this], x.balls[is_this]
-        doubts = np.zeros(asked.shape, bool)
-        doubts[asked] = is_taken & (np.any(ties, 0) | ~(has_a_special | np.isnan(plain)))  # it may be an overflow
-        task.doubt(doubts)
+    is_nan = ~is_finite[asked] & np.isnan(plain) & np.any([np.isnan(x.near[asked]) for x in inputs], 0)
+    result.near[asked] = np.where(is_nan, plain, own)
+    is_finite[asked] |= is_nan
+
+
+def _at_the_edges(task: Task, inputs: list[Balls], result: Balls, asked: np.ndarray) -> None:
+    """Fills in the elements that have no finite ball: at a pole, outside the domain, or from an infinity."""
+    operands, own = [x.map(lambda own: own[asked]) for x in inputs], result.map(lambda x: x[asked])
+    numbers, ties = zip(*map(stand_ins, operands), strict=True)
+    plain = _in_float64(task, numbers)
+    has_a_special = np.any([arrays.is_special(x) for x in operands if x.balls is not None], 0)
+    # Without a special operand, a finite result only says that the ball's function has not converged.
+    is_taken = np.all([arrays.is_settled(x) for x in operands], 0) & (
+        has_a_special | ~np.isfinite(plain) | (plain == 0)
+    )
+    own.near[is_taken], own.balls[is_taken] = of_numbers(plain[is_taken])
+    for x, stand_in in zip(operands, numbers, strict=True):  # as in max(x, -inf)
+        if x.balls is not None and x.is_complex == task.is_complex:
+            is_this = is_taken & (plain == stand_in) & (plain != 0) & np.isfinite(plain)
+            own.near[is_this], own.balls[is_this] = x.near[is_this], x.balls[is_this]
     result.near[asked], result.balls[asked] = own
+    doubts = np.zeros(asked.shape, bool)
+    doubts[asked] = is_taken & (np.any(ties, 0) | ~(has_a_special | np.isnan(plain)))  # it may be an overflow
+    task.doubt(doubts)
 
 
 def whole(function: Callable[..., Any]) -> Form:
@@ -153,21 +168,13 @@ def of_bits(task: Task, inputs: list[Balls]) -> list[Balls]:
     return [of_numbers(found)]
 
 
-def _direction(a: arb, b: arb) -> float:
-    if a is b or a == b:
-        return 0
-    if a > b:
-        return 1
-    return -1 if a < b else np.nan
-
-
 def compared(task: Task, inputs: list[Balls]) -> list[Balls]:
     """A comparison is that of the sign of the difference with zero."""
     is_complex = any(x.is_complex for x in inputs)
     a, b = broadcast([as_floating(x, is_complex) for x in inputs])
     has_a_special, signs = arrays.is_special(a) | arrays.is_special(b), []
     for own, other in zip(a.parts(), b.parts(), strict=True):
-        sign = each(_direction, own.balls, other.balls).astype(float)
+        sign = arrays.directions(own.balls, other.balls)
         ties = np.isnan(sign) & ~has_a_special
         if ties.any():
             task.doubt(ties)

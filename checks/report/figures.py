@@ -18,6 +18,7 @@ _ALWAYS_SHOWN = (2.0**-7, 2.0**7)  # most functions bend here, and most inputs o
 _FAITHFUL = 1  # ULP. Differences between smaller errors are no reason to widen the view.
 _LEVEL = 2  # errors within this factor of each other count as level
 _MARGIN = 0.06  # of the view's width, on either side: room for a mark, and to show that the curve is level there
+_BEYOND_THE_LOSS = 1 / 3  # of the view's width, on either side of where digits are lost
 _HEADROOM = 0.2  # of the view's height, for a mark
 _MOST_ON_A_LINEAR_AXIS = 8  # ULP. Up to here, an error of a half can be read off it.
 _MOST_TICKS = 7  # on a logarithmic axis; the labels of more run into each other
@@ -183,7 +184,7 @@ def digits(title: str, argument: str, curves: Mapping[str, np.ndarray]) -> Noteb
             axes.plot(exponents, right, ".", color="C0", markersize=2, label="right")
             if len(x):
                 wanted = np.log10([*_ALWAYS_SHOWN, *bends])
-                margin = 2 * _MARGIN * np.ptp(wanted)
+                margin = _BEYOND_THE_LOSS * np.ptp(wanted)
                 low, high = np.clip([wanted.min() - margin, wanted.max() + margin], exponents.min(), exponents.max())
                 limits = (low, high) if low < high else (exponents.min() - _MARGIN, exponents.max() + _MARGIN)
                 axes.set_xlim(limits[::sign])
@@ -191,17 +192,18 @@ def digits(title: str, argument: str, curves: Mapping[str, np.ndarray]) -> Noteb
             axes.grid(alpha=0.3)
         row[0].set(ylabel=f"{quantity}: digits", ylim=(-0.5, None))
     figure.suptitle(label(title))
-    figure.supxlabel(label(argument), size="medium")
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right upper", frameon=False, fontsize="small")
+    for axes in panels[-1]:
+        axes.set_xlabel(label(argument))
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower right", frameon=False, ncols=2)
     return figure
 
 
 def _where_digits_change(curve: np.ndarray) -> np.ndarray:
-    """The inputs that have lost some digits but not all. If there are none, the two sides of each sudden loss."""
-    x, right, _ = curve[np.argsort(curve[:, 0])].T
-    is_partial = (right > 1) & (right < right.max() - 2)
-    changes = x[is_partial] if is_partial.any() else x[1:][abs(np.diff(right)) > 2]
-    return changes[changes != 0]
+    """The inputs nearest to 1 in size that have lost half their digits and all of them, and the one that has fewest."""
+    x, right, _ = curve[curve[:, 0] != 0].T
+    order = np.argsort(abs(np.log2(abs(x))))
+    levels = [right.min(initial=np.inf), 1, right.max(initial=0) / 2]
+    return np.concatenate([x[order][right[order] <= level][:1] for level in levels])
 
 
 def _power_of_ten(sign: int, exponent: float) -> str:

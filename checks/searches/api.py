@@ -27,7 +27,9 @@ from checks.searches.conclusion import concluded
 from checks.searches.outcome import Digits
 from checks.searches.search import search
 from checks.searches.space import Space, Variable
-from checks.searches.subject import BATCH, Subject
+from checks.searches.subject import Subject
+from checks.searches.vectors import takes_vectors
+from checks.truth.black_box import BlackBox
 from checks.truth.eager import EagerReference
 from checks.truth.reference import JaxReference, Reference
 from refops.toolkit import is_array, to_numpy
@@ -101,27 +103,36 @@ def _searched(
     examples = list(map(to_numpy, binding.examples))
     function.run(Case(GIVEN, tuple(examples)), Quantity.VALUE)  # what it raises here is the user's to see
     numbers = _space_of(binding, [x.ravel()[:1].reshape([1] * min(x.ndim, 1)) for x in examples])
-    is_elementwise = _is_elementwise(function, binding, examples, numbers)
+    is_elementwise = takes_vectors(function, binding.reference, own, examples, numbers)
     space = numbers if is_elementwise else _space_of(binding, examples)
     walked = None if own is None else _in_its_own_steps(function)
     title = " · ".join([function.name, function.device, space.variables[0].example.dtype.name])
 
-    def of(quantity: Quantity) -> Digits:
-        subject = Subject(function, quantity, space, binding.reference, own, is_elementwise)
+    def against(truth: Reference, quantity: Quantity) -> Digits:
+        subject = Subject(function, quantity, space, truth, own, is_elementwise)
         return concluded(subject, search(subject, rng, is_elementwise), walked, title)
 
+    truth, remarks, gradient = binding.reference, [], None
     try:
-        value = of(Quantity.VALUE)
+        value = against(truth, Quantity.VALUE)
     except NoExactForm as error:
         raise UsageError(f"{error} Give `digits` a `reference=` without it, such as one in mpmath.") from None
-    truth = "its own steps in exact arithmetic" if own is binding.reference else binding.reference.name
+    if isinstance(truth, BlackBox) and not truth.is_sharper_than(space.variables[0].format, Quantity.VALUE):
+        remarks.append("The reference computes in float64 too, and has its own errors. One in mpmath would be sharper.")
+        with contextlib.suppress(NoExactForm):  # the two may lose the same digits
+            if own and value.stable and not (by_itself := against(own, Quantity.VALUE)).stable:
+                truth, value = own, by_itself
+    name = "its own steps in exact arithmetic" if truth is own else truth.name
     ranges = ", ".join("{} from {:.3g} to {:.3g}".format(one.name, *one.bounds) for one in space.variables)
-    scope, gradient = [f"Tried {value.count:,} inputs against {truth}: {ranges}."], None
+    if order and own and isinstance(truth, BlackBox):
+        remarks.append("The gradient is held to its own steps in exact arithmetic, as the reference has none.")
+        truth = own
     try:
-        gradient = of(Quantity.GRAD) if order else None
+        gradient = against(truth, Quantity.GRAD) if order else None
     except (Unsupported, UsageError) as error:
-        scope.append(f"The gradient was not searched: {first_line(error)}")
-    return dataclasses.replace(value, grad=gradient, _scope=tuple(scope))
+        remarks.append(f"The gradient was not searched: {first_line(error)}")
+    scope = f"Tried {value.count:,} inputs against {name}: {ranges}."
+    return dataclasses.replace(value, grad=gradient, _scope=(scope, *remarks))
 
 
 def _space_of(binding: Binding, examples: Sequence[np.ndarray]) -> Space:
@@ -133,34 +144,6 @@ def _space_of(binding: Binding, examples: Sequence[np.ndarray]) -> Space:
     if not variables:
         raise UsageError("No argument is left to vary. Give a floating-point example that is neither empty nor fixed.")
     return Space(examples, variables)
-
-
-def _is_elementwise(function: Function, binding: Binding, examples: Sequence[np.ndarray], numbers: Space) -> bool:
-    """Whether it takes vectors, and each result follows from the numbers at its own place, wherever that is."""
-    varied = {variable.position for variable in numbers.variables}
-    if any(x.size != 1 for i, x in enumerate(examples) if i not in varied) or any(
-        d.structure for d in binding.domains.values()
-    ):
-        return False
-    rng = np.random.default_rng(0)
-    rows = numbers.fitted(
-        numbers.example * rng.uniform(0.5, 1.5, (2 * BATCH, numbers.example.size)) + rng.uniform(0, 0.1, (2 * BATCH, 1))
-    )
-    kept = rng.permutation(BATCH)[: BATCH // 2]
-    rows[BATCH : BATCH + len(kept)] = rows[kept]
-    with contextlib.suppress(Exception):  # it takes only the examples' shapes
-        shape = np.broadcast_shapes(*(x.shape for x in examples))
-        if any(y.shape != shape for y in binding.reference.outputs(examples)) or any(
-            y.size != 1 for y in binding.reference.outputs(numbers.examples)
-        ):
-            return False
-        first, second = (
-            function.run(Case(GIVEN, tuple(x.ravel() for x in numbers.in_their_dtypes(own))), Quantity.VALUE).values
-            for own in np.split(rows, 2)
-        )
-        pairs = zip(first, second, strict=True)
-        return all(a.shape == (BATCH,) and a[kept].tobytes() == b[: len(kept)].tobytes() for a, b in pairs)
-    return False
 
 
 def _in_its_own_steps(function: Function) -> Function:

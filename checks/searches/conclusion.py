@@ -16,23 +16,19 @@ from checks.searches.outcome import Digits
 from checks.searches.subject import Subject
 from checks.truth.blame import Seen, blame
 
-_ALL_LOST = 0.9  # a relative error from which on one input is as bad as another
+_WEIGHT_OF_CONDITION = 4  # against oddness, for each power of two
 _MOST_SHOWN = 8  # elements of an array
 
 
 def concluded(subject: Subject, found: Errors, walked: Function | None, title: str) -> Digits:
     """`walked` is the function with its steps in its own dtypes, if they can be seen."""
-    found = found.take(~np.isnan(found.ulp))
+    unsettled, found = int(found.is_unknown.sum()), found.take(~np.isnan(found.ulp))
     if not len(found.rows):
         raise UsageError(
             f"{subject.function.name} has no finite true result at any input that was tried. "
             "Give an example inside its domain, and bounds with `arg`."
         )
-    is_unstable, is_finite = found.unexplained > 1, np.isfinite(found.ulp)
-    groups = [is_unstable & is_finite, is_unstable & ~is_finite] if is_unstable.any() else [~is_unstable]
-    shown = [_at_the_worst(subject, found.take(group), walked) for group in groups if group.any()]
-    if shown[0].digits >= 1:  # then a NaN is worse
-        shown.reverse()
+    shown = _distinct([_at_the_worst(subject, found.take(group), walked) for group in _groups(subject, found)])
     first = subject.space.split(found.rows)[0]
     curve = np.stack(
         [first[np.arange(len(first)), abs(first).argmax(1)], _digits(subject, found.relative), _left(subject, found)], 1
@@ -40,13 +36,34 @@ def concluded(subject: Subject, found: Errors, walked: Function | None, title: s
     variable = subject.space.variables[0]
     return dataclasses.replace(
         shown[0],
-        also=shown[1] if len(shown) > 1 else None,
+        also=tuple(shown[1:]),
         count=len(np.unique(found.rows, axis=0)),
-        largest_ulp=float(found.ulp[is_finite].max(initial=0)),
+        largest_ulp=float(found.ulp[np.isfinite(found.ulp)].max(initial=0)),
+        _unsettled=unsettled,
         _title=title,
         _curve=curve,
         _axis=variable.name if variable.width == 1 else f"largest number in {variable.name}",
     )
+
+
+def _groups(subject: Subject, found: Errors) -> list[np.ndarray]:
+    """Inputs that are likely to be bad for different reasons: large and small ones, with and without a finite result."""
+    is_unstable, is_finite = found.unexplained > 1, np.isfinite(found.ulp)
+    if not is_unstable.any():
+        return [~is_unstable]
+    is_small = sum(np.log2(abs(own).max(1)) for own in subject.space.split(found.rows)) < 0
+    groups = [
+        is_unstable & (is_finite == finite) & (is_small == small) for finite in (True, False) for small in (True, False)
+    ]
+    return [group for group in groups if group.any()]
+
+
+def _distinct(worst: list[Digits]) -> list[Digits]:
+    """One for each step that is to blame, from the fewest right digits on. Among those with none, a number comes first."""
+    by_step: dict[Any, Digits] = {}
+    for one in sorted(worst, key=lambda one: (one.digits if one.digits >= 1 else 0, math.isinf(one.ulp))):
+        by_step.setdefault(one.origin and (one.origin.file, one.origin.line, one.origin.primitive), one)
+    return list(by_step.values())
 
 
 def _eps(subject: Subject) -> float:
@@ -64,12 +81,10 @@ def _left(subject: Subject, found: Errors) -> np.ndarray:
 
 
 def _at_the_worst(subject: Subject, found: Errors, walked: Function | None) -> Digits:
-    has_lost_all = found.relative >= _ALL_LOST
     is_stable = not found.unexplained.max() > 1
-    if has_lost_all.any() and not is_stable:  # the clearest of them: it has a small condition number, and is not odd
-        worst = np.where(
-            has_lost_all, subject.space.oddness(found.rows) + 4 * np.log2(1 + found.condition), np.inf
-        ).argmin()
+    if found.has_lost_all.any():  # the clearest of them: it has a small condition number, and is not odd
+        scores = subject.space.oddness(found.rows) + _WEIGHT_OF_CONDITION * np.log2(1 + found.condition)
+        worst = np.where(found.has_lost_all, scores, np.inf).argmin()
     else:
         worst = found.ulp.argmax()
     there = found.take(worst)

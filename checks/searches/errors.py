@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from checks.core.formats import FLOAT16, Format, coarsest
+from checks.core.formats import FLOAT16, FLOAT32, Format, coarsest
 from checks.searches.subject import Subject
 from checks.truth.exact import Known
 from refops.toolkit import widen
 
 # A stable formula is off by no more ULP than this, times one more than the condition number. Libraries promise up to
-# 10 ULP for their special functions.
-ROUNDINGS = 16
+# 10 ULP for their special functions. A half type is computed in float32, and so is rounded only a few times.
+_ROUNDINGS, _ROUNDINGS_IN_HALF = 16, 3
+_ALL_LOST = 0.9  # a relative error from which on one input is as bad as another
 _MOST_MOVED_SINGLY = 8  # numbers. An input with more is moved as a whole, in so many random directions.
 _FLUSHED_ON_THE_WAY = 2**8  # smallest normal numbers: the terms of a small sum, or a term with a modest factor
 _FLUSHED = 2  # smallest normal numbers: what a device that flushes subnormal ones loses of a result
@@ -27,13 +28,19 @@ class Errors(NamedTuple):
     actual: np.ndarray  # of its worst element, as a complex number
     truth: np.ndarray
     element: np.ndarray  # that element's place in the flattened output
-    condition: np.ndarray  # NaN where it was not worked out, since no more than ROUNDINGS are to be explained
+    roundings: np.ndarray  # ULP that need no explanation
+    condition: np.ndarray  # NaN where it was not worked out
     is_unknown: np.ndarray  # no precision has settled the truth
 
     @property
     def unexplained(self) -> np.ndarray:
         """How many times further off it is than a stable formula can be."""
-        return np.nan_to_num(self.ulp / (ROUNDINGS * (1 + self.condition)), posinf=np.inf)
+        return np.nan_to_num(self.ulp / (self.roundings * (1 + self.condition)), posinf=np.inf)
+
+    @property
+    def has_lost_all(self) -> np.ndarray:
+        """Where it is unstable, and has no right digit."""
+        return (self.unexplained > 1) & (self.relative >= _ALL_LOST)
 
     def take(self, chosen: np.ndarray) -> "Errors":
         return Errors(*(x[chosen] for x in self))
@@ -73,12 +80,13 @@ def measure(subject: Subject, rows: np.ndarray, rng: np.random.Generator, most_e
         size = np.where(is_unknown | ~(size < format.largest), np.nan, np.maximum(size, format.tiny))
         ulp = np.where(np.isnan(size), np.nan, gap / format.gap(np, size))
         ulp = np.where(np.isinf(ulp) & np.isfinite(gap), np.finfo(float).max, ulp)
-        there = (_flat(widen(x))[each, element].astype(complex) for x in (actual, truth.nearest))
-        unknown = np.full(len(rows), np.nan)
-        by_output.append(
-            Errors(rows, ulp, gap / size, np.full(len(rows), number), *there, element, unknown, is_unknown)
-        )
-    suspects = _suspects(subject, np.fmax.reduce([own.ulp for own in by_output]), rows, rng, most_explained)
+        given, due = (_flat(widen(x))[each, element].astype(complex) for x in (actual, truth.nearest))
+        usual = _ROUNDINGS_IN_HALF if format.eps > FLOAT32.eps else _ROUNDINGS
+        output, roundings, condition = (np.full(len(rows), x) for x in (number, usual, np.nan))
+        by_output.append(Errors(rows, ulp, gap / size, output, given, due, element, roundings, condition, is_unknown))
+    suspects = _suspects(
+        subject, np.fmax.reduce([own.ulp / own.roundings for own in by_output]), rows, rng, most_explained
+    )
     if len(suspects):
         for own, condition in zip(by_output, conditions(subject, rows[suspects]), strict=True):
             own.condition[suspects] = condition
@@ -94,13 +102,15 @@ def _flushing(subject: Subject) -> float:
     return _FLUSHED_ON_THE_WAY * tiny if tiny < FLOAT16.tiny else 0.0
 
 
-def _suspects(subject: Subject, ulp: np.ndarray, rows: np.ndarray, rng: np.random.Generator, most: int) -> np.ndarray:
+def _suspects(
+    subject: Subject, excess: np.ndarray, rows: np.ndarray, rng: np.random.Generator, most: int
+) -> np.ndarray:
     """Inputs whose errors need explaining. If there are too many: the worst, the least odd, and some by chance."""
-    suspects = np.flatnonzero(ulp > ROUNDINGS)
+    suspects = np.flatnonzero(excess > 1)
     if len(suspects) <= most:
         return suspects
-    finite = np.where(np.isfinite(ulp), ulp, 0)
-    orders = [np.argsort(x[suspects])[: most // 8 + 1] for x in (-ulp, -finite)]
+    finite = np.where(np.isfinite(excess), excess, 0)
+    orders = [np.argsort(x[suspects])[: most // 8 + 1] for x in (-excess, -finite)]
     orders += [
         np.argsort(subject.space.oddness(rows[suspects]))[: most // 4],
         rng.permutation(len(suspects))[: most // 2],

@@ -12,7 +12,8 @@ import numpy as np
 from checks.core.text import printable
 from checks.program.origin import Origin
 from checks.report import fragments
-from checks.searches.errors import ROUNDINGS
+
+_MANY = 16  # ULP, or times as many. Fewer are not worth a word on conditioning.
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -31,7 +32,8 @@ class Digits:
     count: int  # of the inputs that were judged
     largest_ulp: float  # among all finite results, whether or not the condition number explains it
     grad: "Digits | None" = None  # None if there is none; the text then says why
-    also: "Digits | None" = None  # an input that is bad in another way: one has a finite result, and one has not
+    also: tuple["Digits", ...] = ()  # further unstable inputs, for which other steps are to blame
+    _unsettled: int = 0  # inputs whose truth no precision has settled
     _title: str = ""
     _there: str = ""  # the input, the result and the truth
     _scope: tuple[str, ...] = ()
@@ -49,7 +51,7 @@ class Digits:
         amount += f" ({self.ulp:.3g} ULP)" if math.isfinite(self.ulp) else ""
         if not self.stable:
             return f"UNSTABLE: {amount}, where the condition number is only {self.condition:.2g}."
-        if self.ulp > ROUNDINGS:
+        if self.ulp > _MANY:
             return (
                 f"stable, but ill-conditioned: {amount} at worst, where the condition number is {self.condition:.2g}."
             )
@@ -59,12 +61,14 @@ class Digits:
         lines = [f"{name}: {self._verdict}", f"  {self._there}"]
         if self.origin:
             lines.append(textwrap.indent(str(self.origin), "  "))
-        if self.also is not None:
-            lines += [f"  Also {self.also._there}", *self.also._lines(name)[2:]]
-        if self.largest_ulp > ROUNDINGS * self.ulp and self.digits >= 1:
+        for other in self.also:
+            lines += other._lines("  also")[:1] + [textwrap.indent(line, "  ") for line in other._lines(name)[1:]]
+        if self.largest_ulp > _MANY * self.ulp and self.digits >= 1:
             lines.append(
                 f"  Where the problem itself is ill-conditioned, it is off by up to {self.largest_ulp:.3g} ULP."
             )
+        if self._unsettled:
+            lines.append(f"  Not judged: {self._unsettled:,} inputs, whose true result could not be worked out.")
         return lines
 
     def __str__(self) -> str:

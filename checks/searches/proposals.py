@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from checks.core.domains import Structure
 from checks.searches.space import Space, Variable, between
 
 _ORDINARY = 2.0**-12, 2.0**10  # most functions bend between these sizes, and exp leaves float64's range
+_NEAR_AN_END = 4
 
 
 def _even_in_bits(variable: Variable, rng: np.random.Generator, count: int, sizes: tuple[float, float]) -> np.ndarray:
@@ -20,14 +22,24 @@ def _even_in_bits(variable: Variable, rng: np.random.Generator, count: int, size
 
 
 def _numbers(variable: Variable, rng: np.random.Generator, count: int) -> np.ndarray:
-    """From all over its range, from the ordinary sizes, and evenly spaced in value. Its ends and zero are among them."""
+    """From its whole range, from the sizes that cancel against 1, from the ordinary ones, and evenly spaced in value."""
     (low, high), format = variable.bounds, variable.format
     ends = [low, high, 0, 1, -1, format.tiny, -format.tiny]
-    whole_range = _even_in_bits(variable, rng, 3 * count // 8, (format.tiny, format.largest))
-    ordinary = _even_in_bits(variable, rng, 3 * count // 8, _ORDINARY)
+    whole_range = _even_in_bits(variable, rng, count // 4, (format.tiny, format.largest))
+    middle = _even_in_bits(
+        variable, rng, count // 4, (max(format.eps**2, format.tiny), min(format.eps**-2, format.largest))
+    )
+    ordinary = _even_in_bits(variable, rng, count // 3, _ORDINARY)
     first, last = (low, high) if high / 2 - low / 2 < _ORDINARY[1] ** 2 else np.clip([-32, 32], low, high)
     even = rng.uniform(first, last, count)
-    return rng.permutation(np.concatenate([ends, whole_range, ordinary, even])[:count])
+    return rng.permutation(np.concatenate([ends, whole_range, middle, ordinary, even])[:count])
+
+
+def _extremes(variable: Variable, rng: np.random.Generator, count: int) -> np.ndarray:
+    """Half are from its whole range, and the others from its two ends, where a step may underflow or overflow."""
+    tiny, largest = variable.format.tiny, variable.format.largest
+    spans = [(tiny, largest), (tiny, largest), (tiny, tiny * _NEAR_AN_END), (largest / _NEAR_AN_END, largest)]
+    return np.choose(rng.integers(len(spans), size=count), [_even_in_bits(variable, rng, count, one) for one in spans])
 
 
 def _of_numbers(space: Space, rng: np.random.Generator, count: int) -> tuple[list[np.ndarray], np.ndarray]:
@@ -40,12 +52,13 @@ def _of_numbers(space: Space, rng: np.random.Generator, count: int) -> tuple[lis
         line[:, i] = np.sort(_numbers(variable, rng, len(line)))
         lines.append(line)
     apart = np.stack([_numbers(variable, rng, count // 2) for variable in columns], 1)
+    extreme = np.stack([_extremes(variable, rng, count // 8) for variable in columns], 1)
     # Formulas cancel where two numbers are nearly equal, or where one is small beside the other.
     first = apart[: count // 4, rng.integers(len(columns)), None]
     shape, bits = (len(first), len(columns)), columns[0].format.fraction_bits
     small = rng.choice([-1, 1], shape) * 2.0 ** -rng.uniform(0, bits + 8, shape)
     related = first * np.choose(rng.integers(4, size=shape), [1, 1 + small, small - 1, small])
-    return lines, np.concatenate([space.example, apart, related])
+    return lines, np.concatenate([space.example, apart, extreme, related])
 
 
 def _arrays(variable: Variable, rng: np.random.Generator, count: int) -> np.ndarray:
@@ -54,7 +67,7 @@ def _arrays(variable: Variable, rng: np.random.Generator, count: int) -> np.ndar
     noise, spread = rng.normal(size=shape), 2.0 ** -rng.uniform(0, bits, (count, 1))
     uneven = noise * 2.0 ** -(rng.random(shape) * rng.uniform(0, bits, (count, 1)))
     patterns = np.choose(rng.integers(4, size=(count, 1)), [noise, abs(noise), 1 + spread * noise, uneven])
-    if variable.domain.structure and variable.domain.structure.name == "POSITIVE_DEFINITE":
+    if variable.domain.structure is Structure.POSITIVE_DEFINITE:
         factors = variable.to_stack(patterns)
         return variable.to_numbers(factors @ factors.mT.conj()) * abs(_numbers(variable, rng, count))[:, None]
     return patterns * _numbers(variable, rng, count)[:, None]

@@ -34,11 +34,11 @@ def search(subject: Subject, rng: np.random.Generator, is_elementwise: bool) -> 
     found = errors.measure(subject, np.concatenate([*lines, others]), rng, most_explained)
     borders = _borders(subject, lines, found, 2 * places)
     reach, finest = _FIRST_REACH, min(variable.format.eps for variable in space.variables)
-    while reach > finest:
+    while reach > finest and not (reach < _FIRST_REACH and found.has_lost_all.any()):  # then none can be worse
         lines = [space.fitted(between(a, b, np.linspace(0, 1, _NARROWING + 1)[:, None])) for a, b in borders]
         nearby = proposals.near(space, rng, _worst(subject, found, places), reach, _NARROWING)
         new = errors.measure(subject, np.concatenate([*lines, nearby]), rng, most_explained // 4)
-        borders = [pair for line in _each_with_its_borders(subject, lines, new) for pair in line[:1]]
+        borders = [pair for line in _each_with_its_borders(subject, lines, new) for pair in line[:2]][: 2 * places]
         found, reach = errors.joined([found, new]), reach / _NARROWING
     return found
 

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from checks.core.case import GIVEN, Case, Operands
-from checks.core.errors import NoExactForm, TooLarge
+from checks.core.errors import NoExactForm, OutsideDomain, TooLarge, Unsupported
 from checks.core.formats import is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST
 from checks.frameworks.function import Function, zeros_for_missing
 from checks.searches.space import Space
+from checks.truth.black_box import BlackBox
 from checks.truth.exact import NOTHING_ROUNDS, Known, exact_truth, settled, walk_of
 from checks.truth.reference import Reference
 from refops.toolkit import widen
@@ -58,11 +59,18 @@ class Subject:
             found = zeros_for_missing(found, list(filter(is_floating, arrays)))
         return [np.asarray(found[i]) for i in self.outputs]
 
+    def _run_one(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Where it raises, and not for the examples too, it has given no number."""
+        try:
+            return self._run(arrays, self._cotangents)
+        except Exception:
+            return [np.full_like(y, np.nan) for y in self._run(self.space.examples, self._cotangents)]
+
     def results(self, rows: np.ndarray) -> list[np.ndarray]:
         """As the function gives them, in their own dtypes."""
         if not self._elementwise:
             samples = zip(*self.space.in_their_dtypes(rows), strict=True)
-            found = [self._run(list(map(np.asarray, arrays)), self._cotangents) for arrays in samples]
+            found = [self._run_one(list(map(np.asarray, arrays))) for arrays in samples]
             return list(map(np.stack, zip(*found, strict=True)))
         padded = np.resize(rows, (-(-len(rows) // BATCH) * BATCH, rows.shape[1]))
         batches = zip(*(x.reshape(-1, BATCH) for x in self.space.in_their_dtypes(padded)), strict=True)
@@ -77,8 +85,37 @@ class Subject:
         return [*self.space.stacks(rows), *(widen(g)[None] for g in self._cotangents)]
 
     def truth(self, rows: np.ndarray) -> list[Known]:
-        found = exact_truth(self._reference, self.quantity, self._like, self._stacks(rows), NOTHING_ROUNDS)
+        if isinstance(self._reference, BlackBox):
+            return self._of_a_black_box(self._reference, rows)
+        try:
+            found = exact_truth(self._reference, self.quantity, self._like, self._stacks(rows), NOTHING_ROUNDS)
+        except (OutsideDomain, Unsupported):
+            if len(rows) == 1 and (rows == self.space.example).all():
+                raise
+            return self._in_halves(rows)
         return [found[i] for i in self.outputs]
+
+    def _in_halves(self, rows: np.ndarray) -> list[Known]:
+        """The reference raises for some of these inputs, as a factorisation may. Those have no truth."""
+        if len(rows) == 1:
+            return [Known(y.nearest * np.nan, y.rest, y.is_known) for y in self._at_the_example]
+        halves = [self.truth(own) for own in np.array_split(rows, 2)]
+        return [Known(*map(np.concatenate, zip(a, b, strict=True))) for a, b in zip(*halves, strict=True)]
+
+    @functools.cached_property
+    def _at_the_example(self) -> list[Known]:
+        return self.truth(self.space.example)
+
+    def _of_a_black_box(self, box: BlackBox, rows: np.ndarray) -> list[Known]:
+        """Its results are all that is known, to float64's last place at best."""
+        if self.quantity is not Quantity.VALUE:
+            raise Unsupported("a black box has no derivative that is right to the last place")
+        stacks = [np.broadcast_to(x, (len(rows), *x.shape[1:])) for x in self.space.stacks(rows)]
+        if box.spec.elementwise:
+            found = box.values(stacks)
+        else:
+            found = list(map(np.stack, zip(*map(box.values, zip(*stacks, strict=True)), strict=True)))
+        return [Known(found[i], np.zeros_like(found[i]), np.ones(found[i].shape, bool)) for i in self.outputs]
 
     def ways(self, rows: np.ndarray) -> tuple[np.ndarray, int]:
         """A hash of the way that each input takes through the function, and the work of one. Zeros if not known."""
@@ -95,6 +132,8 @@ class Subject:
 
         try:
             settled(interpreter_for, walk_of(self._own, self.quantity, self._like), self._stacks(rows), is_quick=True)
+        except (OutsideDomain, Unsupported):
+            return hashes, work
         except (NoExactForm, TooLarge):
             self._own = None
             return hashes, work

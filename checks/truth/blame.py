@@ -26,7 +26,7 @@ from refops.toolkit import to_numpy
 _HYBRIDS_AT_ONCE = 64  # a longer program is narrowed down in several rounds
 _ERRS_BY_ITSELF = 8  # ULP. No sound step is further off.
 _MAGNIFIES = 8  # a step that multiplies a relative error by less is not worth naming
-_MOST_OF_IT = 1 / 4  # of the error that was seen. If the steps' errors add up to less, they are not its cause.
+_BY_LUCK = 2.0**-10  # two runs that round at different places hardly differ by more in their errors
 _MOST_OPERANDS = 4  # that are shown
 
 
@@ -85,10 +85,8 @@ class _Hybrids:
     def origin(self, seen: Seen | None) -> Origin | None:
         (stepwise,), as_run = self._run([math.inf])
         (exact,), _ = self._run([0])
-        if seen and not _distance(stepwise, exact) >= _MOST_OF_IT * min(
-            _distance([seen.actual], [seen.truth]), FLOAT64.largest
-        ):
-            return self._of_no_step(seen, exact)
+        if seen and (of_no_step := self._of_no_step(seen, stepwise, exact)):
+            return of_no_step
         if not _distance(stepwise, exact):
             return None
         first, last = 0, len(as_run.taken)
@@ -99,13 +97,18 @@ class _Hybrids:
             first, last = cuts[largest], cuts[largest + 1]
         return self._of_the_step(first)
 
-    def _of_no_step(self, seen: Seen, exact: np.ndarray) -> Origin:
+    def _of_no_step(self, seen: Seen, stepwise: np.ndarray, exact: np.ndarray) -> Origin | None:
         phase = "forward" if self._quantity is Quantity.VALUE else "backward"
-        if _distance(exact, [seen.truth]) >= _MOST_OF_IT * min(_distance([seen.actual], [seen.truth]), FLOAT64.largest):
+        error, of_rounding = min(_distance([seen.actual], [seen.truth]), FLOAT64.largest), _distance(stepwise, exact)
+        if _distance(exact, [seen.truth]) >= error / 2:
             message = "Its steps give this in exact arithmetic too, so a series, a threshold or a constant is off."
             return Origin("formula", *self._call, phase, (), message)
-        message = "The digits are lost only when the program is compiled as a whole, and not one step at a time."
-        return Origin("fusion", *self._call, phase, (), message)
+        if of_rounding < _BY_LUCK * error:
+            message = (
+                "The digits are lost only in the whole call, as it is compiled or vectorised, and not step by step."
+            )
+            return Origin("fusion", *self._call, phase, (), message)
+        return None
 
     def _of_the_step(self, number: int) -> Origin:
         before, after = (self._run([cut])[1].taken for cut in (number, number + 1))

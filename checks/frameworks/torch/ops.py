@@ -51,7 +51,7 @@ _KINDS = by_name(
 _TAGS = by_name(
     {
         Tag.ADDS: "add addcmul",
-        Tag.SUBTRACTS: "sub",
+        Tag.SUBTRACTS: "sub rsub",
         Tag.MULTIPLIES: "mul addcmul",
         Tag.LINEAR: "neg div clone",
         Tag.SQUARES: _NORMS,

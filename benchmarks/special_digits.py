@@ -1,0 +1,192 @@
+"""`digits` on the float64 functions of jax.scipy.special and torch.special, each in a process of its own.
+
+    python -m benchmarks.special_digits [--device gpu] [--jobs 8] [PATTERN]
+
+The value is held to mpmath, and the gradient to the function's own steps in exact arithmetic. Each unstable result is
+then confirmed without refops, by one plain call and by mpmath's own derivative.
+"""
+
+import argparse
+import concurrent.futures
+import fnmatch
+import json
+import math
+import subprocess
+import sys
+import time
+
+import mpmath as mp
+import numpy as np
+
+# The bounds of each argument. Beyond these, mpmath takes too long or the result leaves float64's range.
+WIDE, POSITIVE, UNIT, MODEST, SHAPE = (-1e6, 1e6), (0, 1e6), (0, 1), (-30, 30), (1e-3, 1e3)
+
+
+def ndtri(p):
+    with mp.extraprec(1100):
+        return (
+            mp.sqrt(2) * mp.erfinv(2 * p - 1)
+            if p > 1e-20
+            else mp.findroot(lambda x: mp.log(mp.ncdf(x) / p), -mp.sqrt(-2 * mp.log(p)), verify=False)
+        )
+
+
+SHARED = {
+    "digamma": (mp.digamma, WIDE),
+    "entr": (lambda x: -x * mp.log(x), POSITIVE),
+    "erf": (mp.erf, WIDE),
+    "erfc": (mp.erfc, WIDE),
+    "erfcx": (lambda x: mp.exp(x * x) * mp.erfc(x), WIDE),
+    "erfinv": (mp.erfinv, (-1, 1)),
+    "expit": (lambda x: 1 / (1 + mp.exp(-x)), WIDE),
+    "gammainc": (lambda a, x: mp.gammainc(a, 0, x, regularized=True), SHAPE, (0, 1e3)),
+    "gammaincc": (lambda a, x: mp.gammainc(a, x, mp.inf, regularized=True), SHAPE, (0, 1e3)),
+    "gammaln": (lambda x: mp.loggamma(x).real, WIDE),
+    "i0": (lambda x: mp.besseli(0, x), WIDE),
+    "i0e": (lambda x: mp.besseli(0, x) * mp.exp(-abs(x)), WIDE),
+    "i1": (lambda x: mp.besseli(1, x), WIDE),
+    "i1e": (lambda x: mp.besseli(1, x) * mp.exp(-abs(x)), WIDE),
+    "log_ndtr": (lambda x: mp.log1p(-mp.ncdf(-x)) if x > 0 else mp.log(mp.ncdf(x)), WIDE),
+    "logit": (lambda p: mp.log(p / (1 - p)), UNIT),
+    "ndtr": (mp.ncdf, WIDE),
+    "ndtri": (ndtri, UNIT),
+    "polygamma": (lambda x: mp.psi(1, x), POSITIVE),
+    "xlog1py": (lambda x, y: x * mp.log1p(y), WIDE, (-1, 1e6)),
+    "xlogy": (lambda x, y: x * mp.log(y), WIDE, POSITIVE),
+    "zeta": (lambda s, q: mp.extraprec(400)(mp.zeta)(s, q), (1, 30), (1e-3, 100)),
+}
+OF_JAX = {
+    "beta": (mp.beta, SHAPE, SHAPE),
+    "betainc": (lambda a, b, x: mp.betainc(a, b, 0, x, regularized=True), (1e-3, 100), (1e-3, 100), UNIT),
+    "betaln": (lambda a, b: mp.log(mp.beta(a, b)), (1e-3, 1e6), (1e-3, 1e6)),
+    "boxcox": (lambda x, y: mp.expm1(y * mp.log(x)) / y, POSITIVE, MODEST),
+    "boxcox1p": (lambda x, y: mp.expm1(y * mp.log1p(x)) / y, (-1, 1e6), MODEST),
+    "dawsn": (lambda x: mp.sqrt(mp.pi) / 2 * mp.exp(-x * x) * mp.erfi(x), WIDE),
+    "exp1": (mp.e1, POSITIVE),
+    "expi": (mp.ei, WIDE),
+    "gamma": (mp.gamma, WIDE),
+    "hyp1f1": (mp.hyp1f1, (0.1, 10), (0.1, 10), (-100, 100)),
+    "hyp2f1": (mp.hyp2f1, (0.1, 10), (0.1, 10), (0.1, 10), (-0.99, 0.99)),
+    "kl_div": (lambda p, q: p * mp.log(p / q) - p + q, POSITIVE, POSITIVE),
+    "poch": (mp.rf, SHAPE, (0, 100)),
+    "rel_entr": (lambda p, q: p * mp.log(p / q), POSITIVE, POSITIVE),
+    "spence": (lambda x: mp.polylog(2, 1 - x).real, POSITIVE),
+}
+OF_TORCH = {
+    "airy_ai": (mp.airyai, (-1e3, 1e3)),
+    **{f"bessel_j{n}": (lambda x, n=n: mp.besselj(n, x), WIDE) for n in (0, 1)},
+    **{f"bessel_y{n}": (lambda x, n=n: mp.bessely(n, x), POSITIVE) for n in (0, 1)},
+    **{f"modified_bessel_i{n}": (lambda x, n=n: mp.besseli(n, x), WIDE) for n in (0, 1)},
+    **{f"modified_bessel_k{n}": (lambda x, n=n: mp.besselk(n, x), POSITIVE) for n in (0, 1)},
+    **{f"scaled_modified_bessel_k{n}": (lambda x, n=n: mp.besselk(n, x) * mp.exp(x), POSITIVE) for n in (0, 1)},
+    "exp2": (lambda x: mp.power(2, x), WIDE),
+    "expm1": (mp.expm1, WIDE),
+    "log1p": (mp.log1p, (-1, 1e6)),
+    "sinc": (mp.sincpi, WIDE),
+    "spherical_bessel_j0": (mp.sinc, WIDE),
+}
+SUBJECTS = {f"jax.{name}": one for name, one in (SHARED | OF_JAX).items()}
+SUBJECTS |= {f"torch.{name}": one for name, one in (SHARED | OF_TORCH).items()}
+
+
+def library(subject, device):
+    """The function, what makes an array for it, and its value and gradient from one plain call."""
+    framework, name = subject.split(".")
+    if framework == "jax":
+        import jax
+        import jax.scipy.special as module
+
+        jax.config.update("jax_enable_x64", True)
+        array = lambda x: jax.device_put(np.full(512, x), jax.devices(device)[0])
+        gradients = lambda xs: jax.jit(jax.grad(lambda xs: function(*xs).sum()))(xs)
+        run = jax.jit
+    else:
+        import torch
+        import torch.special as module
+
+        array = lambda x: torch.full([512], x, dtype=torch.float64, device=device.replace("gpu", "cuda"))
+        gradients = lambda xs: torch.autograd.grad(function(*(x.requires_grad_() for x in xs)).sum(), xs)
+        run = lambda f: f
+    own = getattr(module, name)
+    function = (lambda x: own(1, x)) if name == "polygamma" else own
+    return function, array, lambda xs: [run(function)(*xs)], gradients
+
+
+def is_confirmed(found, truths, results):
+    errors = [abs(float(y[0]) - truth) / math.ulp(float(truth)) for y, truth in zip(results, truths, strict=True)]
+    return any(not error < min(found.ulp / 2, 2.0**50) for error in errors)
+
+
+def one(subject, device):
+    import checks
+
+    function, array, values, gradients = library(subject, device)
+    due, *bounds = SUBJECTS[subject]
+    examples = [
+        checks.arg(array(0.7 if high > 1 >= low + 0.5 else (low + high) / 2)[:1], low=low, high=high)
+        for low, high in bounds
+    ]
+    start, found = time.process_time(), checks.digits(function, *examples, reference=lambda *x: due(*x))
+    row = {"subject": subject, "seconds": round(time.process_time() - start, 1), "text": str(found)}
+    for name, own in (("value", found), ("gradient", found.grad)):
+        if own is not None:
+            point = np.atleast_1d(own.worst_input).tolist()
+            row[name] = {"stable": own.stable, "ulp": own.ulp, "at": point, "condition": own.condition}
+        if own is not None and not own.stable:
+            with mp.workprec(200 + 2 * max(abs(math.frexp(x)[1]) for x in point) + 1100 * (name == "gradient")):
+                exact, arrays = list(map(mp.mpf, point)), list(map(array, point))
+                if name == "value":
+                    row[name]["confirmed"] = is_confirmed(own, [mp.re(due(*exact))], values(arrays))
+                else:
+                    truths = [slope(due, exact, i) for i in range(len(exact))]
+                    row[name]["confirmed"] = is_confirmed(own, truths, gradients(arrays))
+    return row
+
+
+def slope(function, point, position):
+    step = abs(point[position] or mp.ldexp(1, -200)) * mp.ldexp(1, -100)
+    moved = [x + step if i == position else x for i, x in enumerate(point)]
+    return mp.re(function(*moved) - function(*point)) / step
+
+
+def in_a_process(subject, options):
+    command = [sys.executable, "-m", __spec__.name, "--one", "--device", options.device, subject]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=options.timeout)
+    except subprocess.TimeoutExpired:
+        return {"subject": subject, "error": f"no answer in {options.timeout} s"}
+    if done.returncode:
+        return {"subject": subject, "error": done.stderr.strip().splitlines()[-1]}
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def cell(found):
+    if found is None:
+        return "none"
+    mark = "" if found["stable"] else " UNSTABLE" if found["confirmed"] else " NOT CONFIRMED"
+    return f"{found['ulp']:.3g}{mark} at {', '.join(f'{x:.6g}' for x in found['at'])}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("patterns", nargs="*", default=["*"])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--timeout", type=int, default=120)
+    parser.add_argument("--json", type=argparse.FileType("w"), help="for each subject a line, with the whole text")
+    parser.add_argument("--one", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.one:
+        print(json.dumps(one(options.patterns[0], options.device)))
+        return
+    chosen = [name for name in SUBJECTS if any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns)]
+    with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
+        for row in pool.map(lambda name: in_a_process(name, options), chosen):
+            text = row.get("error") or f"{cell(row['value'])} | {cell(row.get('gradient'))} | {row['seconds']} s"
+            print(f"{row['subject']} | {text}", flush=True)
+            if options.json:
+                print(json.dumps(row), file=options.json, flush=True)
+
+
+if __name__ == "__main__":
+    main()
