@@ -1,6 +1,6 @@
-"""float32 sweeps on a GPU: time beside a bare fused loop, and the accuracy table of docs/accuracy.md.
+"""float32 sweeps on a GPU: time beside a bare fused loop, the table of docs/accuracy.md, and `digits` beside them.
 
-python -m benchmarks.sweep_gpu [time|accuracy] [OP ...]
+python -m benchmarks.sweep_gpu [time|accuracy|search] [OP ...]
 """
 
 import functools
@@ -9,6 +9,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import checks
 import refops
@@ -20,6 +21,7 @@ from refops.toolkit import TEXTBOOK, declaration_of
 
 CHUNK = 2**28
 USUAL = "exp expm1 log log1p sqrt sin tanh sigmoid softplus silu gelu erf"
+SEARCHED = "exp exp2 expm1 log log2 log1p sin tan tanh asin asinh erf erfc erfinv lgamma"
 
 
 def bare_loop(op):
@@ -80,5 +82,24 @@ def accuracy_table(names):
         )
 
 
+def searches(names):
+    """How near `digits` comes to the worst error there is, for JAX's and PyTorch's function of each name."""
+    shares = []
+    for name in names or SEARCHED.split():
+        for framework in ("jax", "torch"):
+            op, kernel = refops.OPS[name], table(framework)[name]
+            worst = checks.sweep(kernel, op, framework=framework, device="gpu", order=0).value.max_ulp
+            found = checks.digits(
+                kernel, np.ones(1, "float32"), reference=op, framework=framework, device="gpu", order=0
+            )
+            shares.append(found.ulp / worst)
+            print(
+                f"{framework} {name}: sweep {worst:.3g} ULP, search {found.ulp:.3g} (largest {found.largest_ulp:.3g})",
+                flush=True,
+            )
+    print(f"Within a factor of 2: {sum(0.5 <= share <= 2 for share in shares)} of {len(shares)}")
+
+
 if __name__ == "__main__":
-    {"time": time_sweeps, "accuracy": accuracy_table}[sys.argv[1] if sys.argv[1:] else "time"](sys.argv[2:])
+    modes = {"time": time_sweeps, "accuracy": accuracy_table, "search": searches}
+    modes[sys.argv[1] if sys.argv[1:] else "time"](sys.argv[2:])

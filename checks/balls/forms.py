@@ -57,6 +57,7 @@ def pointwise(function: Callable[..., Any], mirrored: bool = False) -> Form:
             at_the_origin = holds(lambda y, x: y.is_zero() and x.is_zero(), *(x.balls for x in operands))
             balls[at_the_origin & _is_minus_zero(operands[1].near)] = arb.pi()
             balls[_is_minus_zero(first)] *= -1
+            balls[np.isnan(first) | np.isnan(operands[1].near)] = arrays.UNKNOWN  # and not the ball of all angles
         result, is_finite = of_balls(balls, task.is_complex)
         has_an_infinity = np.any([np.isinf(x.near) for x in operands], 0)
         if has_an_infinity.any():  # python-flint takes sin(inf) for a wide ball

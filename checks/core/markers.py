@@ -34,7 +34,7 @@ def arg(
     structure: str | None = None,
     fixed: bool = False,
 ) -> Any:
-    """An example array for `verify`, `assert_gradients` or `digits`, with names for its dimensions and bounds on its values.
+    """An example for `verify`, `assert_gradients` or `digits`, with names for its dimensions and bounds on its values.
 
     Args:
       example: the array. A Python float stands for one float64 number.

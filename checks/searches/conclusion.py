@@ -47,7 +47,7 @@ def concluded(subject: Subject, found: Errors, walked: Function | None, title: s
 
 
 def _groups(subject: Subject, found: Errors) -> list[np.ndarray]:
-    """Inputs that are likely to be bad for different reasons: large and small ones, with and without a finite result."""
+    """Inputs that are likely bad for different reasons: large and small ones, with and without a finite result."""
     is_unstable, is_finite = found.unexplained > 1, np.isfinite(found.ulp)
     if not is_unstable.any():
         return [~is_unstable]
@@ -59,7 +59,7 @@ def _groups(subject: Subject, found: Errors) -> list[np.ndarray]:
 
 
 def _distinct(worst: list[Digits]) -> list[Digits]:
-    """One for each step that is to blame, from the fewest right digits on. Among those with none, a number comes first."""
+    """One for each step that is to blame, from the fewest right digits on. Of those with none, NaN comes last."""
     by_step: dict[Any, Digits] = {}
     for one in sorted(worst, key=lambda one: (one.digits if one.digits >= 1 else 0, math.isinf(one.ulp))):
         by_step.setdefault(one.origin and (one.origin.file, one.origin.line, one.origin.primitive), one)

@@ -10,7 +10,7 @@ _NEAR_AN_END = 4
 
 
 def _even_in_bits(variable: Variable, rng: np.random.Generator, count: int, sizes: tuple[float, float]) -> np.ndarray:
-    """Numbers of its domain with these sizes, or of any size if it has none such. They are spread evenly, in no order."""
+    """Numbers of its domain with these sizes, or of any size if it has none such. They come in no order."""
     (low, high), (least, largest) = variable.bounds, sizes
     spans = [(max(low, -largest), min(high, -least)), (max(low, least), min(high, largest))]
     spans = [(a, b) for a, b in spans if a <= b] or [(low, high)]
@@ -22,7 +22,7 @@ def _even_in_bits(variable: Variable, rng: np.random.Generator, count: int, size
 
 
 def _numbers(variable: Variable, rng: np.random.Generator, count: int) -> np.ndarray:
-    """From its whole range, from the sizes that cancel against 1, from the ordinary ones, and evenly spaced in value."""
+    """From its whole range, the sizes that cancel against 1, the ordinary ones, and evenly spaced in value."""
     (low, high), format = variable.bounds, variable.format
     ends = [low, high, 0, 1, -1, format.tiny, -format.tiny]
     whole_range = _even_in_bits(variable, rng, count // 4, (format.tiny, format.largest))

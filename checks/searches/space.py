@@ -102,7 +102,7 @@ class Space:
         return [np.array(np.broadcast_to(narrow(own, x.dtype), (len(rows), *x.shape))) for own, x in pairs]
 
     def oddness(self, rows: np.ndarray) -> np.ndarray:
-        """How many powers of two its largest numbers are from 1. Of two inputs that are as bad, the less odd is shown."""
+        """How many powers of two its largest numbers are from 1. Of two bad inputs, the less odd is shown."""
         sizes = [abs(own).max(1) for own in self.split(rows)]
         return sum(abs(np.log2(np.where(size == 0, 1, size))) for size in sizes)
 

@@ -44,7 +44,7 @@ def exactly(walk: Walk, stacks: Sequence[np.ndarray], backend: Backend = HOST, e
 def settled(
     interpreter_for: Callable[[np.ndarray], Any], walk: Walk, stacks: Sequence[np.ndarray], is_quick: bool = False
 ) -> list[Known]:
-    """Like `exactly`, with interpreters made for the samples of given numbers. A quick run keeps the first precision."""
+    """Like `exactly`, with an interpreter made for each group of samples. A quick run keeps the first precision."""
     import flint
 
     from checks.balls import arrays
