@@ -1,6 +1,6 @@
 """Refinements that bring float64 results to their last place, where the plain formula or XLA's function falls short.
 
-They rest only on the four operations, exp and log. None needs a rounding error to survive: XLA folds (x + 1) - 1, and
+They rest on the four operations, exp and log. None needs a rounding error to survive: XLA folds (x + 1) - 1, and
 may fuse a product with a sum. A number is split by `round` instead, so that the steps on its leading part are exact.
 """
 
@@ -70,9 +70,11 @@ def log_of_one_plus(x: Array) -> Array:
     return jnp.log1p(x)
 
 
-@float64_form(
-    lambda rough, x: jnp.where((jnp.abs(x) < 0.5) & (x != 0), x + x * x * polynomial(x, _EXPM1_SERIES), rough)
-)
+def _better_expm1(rough: Array, x: Array) -> Array:
+    return jnp.where((jnp.abs(x) < 0.5) & (x != 0), x + x * x * polynomial(x, _EXPM1_SERIES), rough)
+
+
+@float64_form(_better_expm1)
 def exp_minus_one(x: Array) -> Array:
     """eˣ - 1. On the CPU, XLA's is up to 4 ULP off between -1/2 and 1/2."""
     return jnp.expm1(x)

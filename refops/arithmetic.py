@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from refops import _complex
+from refops._float64 import float64_form
 from refops._inputs import REAL, UNIT, elementwise
 from refops._numerics import barrier
 from refops._op import Point, op
@@ -38,9 +39,15 @@ def multiply(x: Array, y: Array) -> Array:
     return x * y
 
 
+@float64_form(lambda rough, x: jnp.where(jnp.isnan(x), nan, x))
+def _kept_apart(x: Array) -> Array:
+    """x. A program that has been walked has lost its barriers, but XLA does not regroup across a `where` either."""
+    return x
+
+
 @op(
     inputs=_BINARY,
-    partials=lambda x, y: (reciprocal(y), -divide(divide(x, y), y)),  # y² would overflow first
+    partials=lambda x, y: (reciprocal(y), -divide(_kept_apart(divide(x, y)), y)),  # y² would overflow first
     points=[Point((1, 0), inf), Point((0, 0), nan), Point((0, 2), 0, (0.5, 0))],
 )
 def divide(x: Array, y: Array) -> Array:

@@ -115,7 +115,7 @@ def _monomial(c: Array, x: Array, y: Array) -> Array:
 def _without_lowering(rough: Array, x: Array, y: Array) -> Array:
     """The rounding of y - 1 would cost |ln x| ULP for a small y. For a huge one, it would be even where it is odd."""
     is_rounded = jnp.where(x > 0, jnp.abs(y) < 0.5, jnp.abs(y) >= 2.0**53)
-    return jnp.where(is_rounded & (x != 0) & jnp.isfinite(x), divide(y * pow(x, y), x), rough)
+    return jnp.where(is_rounded & (x != 0) & jnp.isfinite(x) & jnp.isfinite(y), divide(y * pow(x, y), x), rough)
 
 
 @float64_form(_without_lowering)

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import refops
-from benchmarks.float64_ops import compiled, errors_of, inputs_of
+from benchmarks.float64_ops import compiled, errors_of, inputs_of, with_gradient
 from checks.frameworks.jax import in_numpy
 from refops.toolkit import TEXTBOOK, FlatJaxpr, JaxprWalker, enable_x64, run_wide
 
@@ -58,6 +58,11 @@ def test_value_and_gradient(name, run):
 def test_no_refinement_needs_a_barrier(name):
     op = refops.OPS[name]
     assert max(errors.ulp.max() for errors in errors_of(op, inputs_of(op, COUNT), without_barriers)) <= MOST_ULP
+
+
+def test_the_slope_of_a_quotient_needs_no_square():
+    x, y = np.array([1e-200, 1e200]), np.array([1e-180, 1e180])
+    np.testing.assert_allclose(without_barriers(with_gradient(refops.divide), x, y)[2], [-1e160, -1e-160], rtol=1e-15)
 
 
 @pytest.mark.parametrize(
