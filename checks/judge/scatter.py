@@ -25,6 +25,7 @@ class Misses(NamedTuple):
     loudness: np.ndarray  # the error over the reference's wobble
     instability: np.ndarray  # that wobble over the truth
     side: np.ndarray  # the sign of the first argument. A wrong odd term errs one way on each side.
+    is_alike: np.ndarray  # the reference's own formula has such an error there, as a wrong one may have by chance
 
 
 def _is_one_sided(relative: np.ndarray) -> bool:
@@ -33,7 +34,7 @@ def _is_one_sided(relative: np.ndarray) -> bool:
 
 def _shows_a_formula(misses: Misses, fewest_steady: int) -> bool:
     count = len(misses.relative)
-    if count < fewest_steady or not _is_one_sided(misses.relative):
+    if count < fewest_steady or np.mean(misses.is_alike) >= 1 / 2 or not _is_one_sided(misses.relative):
         return False
     middle = np.median(misses.relative)
     if np.quantile(abs(misses.relative - middle), 0.75) <= _STEADY * abs(middle):
@@ -58,4 +59,6 @@ def is_a_wrong_formula(misses: Misses, may_be_few: bool, is_the_only_look: bool)
     # Where the reference has no digit left, a kernel that cancels alike gives zero or a whole step of its noise.
     if not is_the_only_look or not ((misses.instability > 1) & (misses.loudness < _QUIET)).all():
         return False
-    return _shows_a_formula(misses, 2) or (_is_one_sided(misses.relative) and abs(misses.relative).min() > _GROSS)
+    if misses.instability.max() > _SEVERAL_TEETH**2 * misses.instability.min() and _shows_a_formula(misses, 2):
+        return True
+    return _is_one_sided(misses.relative) and bool(abs(misses.relative).min() > _GROSS)

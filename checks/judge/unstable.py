@@ -225,12 +225,22 @@ def _marked_again(
         old, marked[index] = summaries[index], m
         new = summarise(m, expected, index)  # the statistics stay those of the formula's own draws
         summaries[index] = dataclasses.replace(new, sums=old.sums, gain=old.gain, pattern=old.pattern, waiver=waiver)
-        is_told = own.is_unstable & ~m.having(Mark.NOT_HELD) & (misses | (own.wobble > _WORTH_A_REMARK * own.cap))
-        if unstable is None and is_told.any():
+        is_told = own.is_unstable & (misses | _is_worth_a_remark(m, own, found.expected, index))
+        if unstable is None and is_told.any() and not expected.case.extreme:
             unstable = found.expected, is_told
     changes: dict[str, Any] = {"expected": expected, "marked": marked, "summaries": summaries, "unstable": unstable}
     changes |= {"stabilities": stabilities, "is_as_the_reference": found.is_as_the_reference and not fails_anew}
     return accuracy.measured(dataclasses.replace(found, **changes).needing(allowances))
+
+
+def _is_worth_a_remark(m: Marked, own: Stability, expected: Expected, index: int) -> Any:
+    """Even where the kernel is right. The derivative of any norm cancels for a row of one element, so that is not."""
+    if expected.quantity is not Quantity.VALUE and not stability.is_pointwise(expected):
+        return False
+    is_far = ~m.having(Mark.NOT_HELD) & (own.wobble > _WORTH_A_REMARK * own.cap)
+    if expected.precision.compute == FLOAT64 and own.is_exact.any():  # then the draws alone take a jump for a loss
+        is_far &= ~(abs(expected.truth[index] - own.truth) <= own.cap)
+    return is_far
 
 
 def _units(own: Stability, expected: Expected, index: int) -> tuple[Units, np.ndarray]:
@@ -273,25 +283,34 @@ def _as_the_reference(m: Marked, misses: np.ndarray, own: Stability, control: An
     misses = misses & own.is_unstable if is_pointwise else misses
     if control is None or control.shape != misses.shape:
         return misses
-    error, its_error = m.actual - own.truth, HOST.widen(control) - own.truth
-    size, off = abs(own.truth), abs(error)
-    is_alike = abs(error - its_error) <= abs(its_error) / 2
-    has_no_digits = off > _NO_DIGITS * size
-    is_alike |= has_no_digits & (_AS_FAR * off >= own.wobble)
-    is_alike |= has_no_digits & (_AS_FAR * off >= abs(its_error)) & (_AS_FAR * abs(its_error) >= off)
-    # A zero is what is left when all digits cancel. But a slope of zero, with no noise beside it, is a constant branch.
-    if expected.quantity is Quantity.VALUE or not is_pointwise or (misses & (off > size)).any():
-        is_alike |= (m.actual == 0) & (size <= expected.precision.limit * own.wobble)
-    misses = misses & (is_alike & ~has_no_digits | (off <= _LESS_STABLE * own.wobble) | ~own.is_unstable)
-    others = misses & ~is_alike & (size > 0)
-    if not others.any():
+    error, size = m.actual - own.truth, abs(own.truth)
+    is_alike = _is_alike(m, misses, own, HOST.widen(control), expected)
+    misses = misses & (is_alike | (abs(error) <= _LESS_STABLE * own.wobble) | ~own.is_unstable)
+    chosen = misses & (size > 0)
+    if not (chosen & ~is_alike).any():
         return misses
-    arguments = [np.broadcast_to(x, size.shape)[others] for x in expected.wide.arrays] if is_pointwise else []
-    distinct = np.unique(np.stack([own.truth[others], *arguments]), axis=1, return_index=True)[1]
-    side = np.sign(arguments[0].real) if arguments else np.zeros(others.sum())
-    shares = [x[others] for x in ((error / own.truth).real, off / own.wobble, own.wobble / size)]
-    are_all = is_pointwise or bool((others == own.is_unstable).all())
-    is_wrong = scatter.is_a_wrong_formula(
-        scatter.Misses(*(x[distinct] for x in (*shares, side))), are_all, is_pointwise and _is_the_users(expected)
-    )
-    return misses & ~others if is_wrong else misses
+    arguments = [np.broadcast_to(x, size.shape)[chosen] for x in expected.wide.arrays] if is_pointwise else []
+    distinct = np.unique(np.stack([own.truth[chosen], *arguments]), axis=1, return_index=True)[1]
+    side = np.sign(arguments[0].real) if arguments else np.zeros(chosen.sum())
+    shares = [x[chosen] for x in ((error / own.truth).real, abs(error) / own.wobble, own.wobble / size)]
+    found = scatter.Misses(*(x[distinct] for x in (*shares, side, is_alike[chosen])))
+    may_be_few = is_pointwise or bool((chosen == own.is_unstable).all())  # if it mixes, a formula errs in every element
+    is_wrong = scatter.is_a_wrong_formula(found, may_be_few, is_pointwise and _is_the_users(expected))
+    return misses & is_alike if is_wrong else misses
+
+
+def _is_alike(m: Marked, misses: np.ndarray, own: Stability, control: np.ndarray, expected: Expected) -> np.ndarray:
+    """Where the kernel gives about what the reference gives as it is written, or what else a total loss leaves."""
+    size, off, its_off = abs(own.truth), abs(m.actual - own.truth), abs(control - own.truth)
+    is_as_far = (_AS_FAR * off >= its_off) & (_AS_FAR * its_off >= off)
+    is_noise = (off <= _LESS_STABLE * own.wobble) & (is_as_far | (_AS_FAR * off >= own.wobble))
+    is_alike = (abs(m.actual - control) <= its_off / 2) | (off > _NO_DIGITS * size) & is_noise
+    # A zero is what is left when all digits cancel. But a slope of zero, with no noise beside it, is a constant branch.
+    if expected.quantity is Quantity.VALUE or not stability.is_pointwise(expected) or (misses & (off > size)).any():
+        is_alike |= (m.actual == 0) & (size <= expected.precision.limit * own.wobble)
+    # Noise comes in whole steps. By a truth such as 0.5 - 1e-13, many results of a noisy kernel are the nearest step.
+    loud = (m.actual - own.truth).real[misses & (_AS_FAR * off >= own.wobble)]
+    if (loud > 0).any() and (loud < 0).any():
+        step = np.exp2(np.floor(np.log2(own.wobble / _AS_FAR)))
+        is_alike |= (m.actual.real % step == 0) & (off < step)
+    return np.asarray(is_alike)

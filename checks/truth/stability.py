@@ -76,7 +76,7 @@ def least_cap(expected: Expected, truth: np.ndarray) -> np.ndarray:
     if not is_pointwise(expected) and size.size:
         drift = min(eps, expected.precision.of_float32_steps) * math.sqrt(expected.largest) * DRIFT_PER_ROOT
         size, eps = size + (size.mean(-1, keepdims=True) if size.ndim else size), max(eps, drift)
-    return np.asarray(FAR * eps * size)
+    return np.asarray(FAR * eps * size + FLOAT64.tiny)
 
 
 def floor_of(expected: Expected) -> Any:
