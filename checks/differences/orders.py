@@ -14,7 +14,7 @@ from checks.core.words import Kind, Quantity, Verdict
 from checks.differences import as_run
 from checks.differences.blocks import Blocks
 from checks.differences.checker import Checker
-from checks.differences.own_dtype import OwnDtype, allowed_departure, passes
+from checks.differences.own_dtype import OWN_DTYPE, OwnDtype, allowed_departure, passes
 from checks.differences.point import Point, element_of, off_its_bounds
 from checks.differences.real_map import Arrays, RealMap, in_parts, to_real
 from checks.differences.solvers import BEYOND_THE_TOLERANCE
@@ -148,7 +148,7 @@ class Maps:
         there = dataclasses.replace(checker.at(point), rtol=max(checker.rtol, allowed_departure(native.format)))
         seen = there.reverse_mode(point.gradient(point.x))
         if seen.kind is Kind.INACCURATE:
-            return seen.but(message=f"In the arguments' own dtype, as it is run: {seen.message}")
+            return seen.but(message=f"In the arguments' own dtype, as it is run: {seen.message}", symptom=OWN_DTYPE)
         return None if seen.kind is Kind.LOOSE else found
 
     def _second_order_as_run(self, arrays: Arrays, cotangents: Arrays) -> list[Checked]:

@@ -18,6 +18,7 @@ from checks.differences.real_map import Arrays, RealMap, are_alike, from_real, t
 from checks.truth.expected import Expected
 from checks.truth.reference import OwnReference
 
+OWN_DTYPE = "own dtype"  # the symptom of a gradient that is right only in float64
 _NEAR_OVERFLOW = 1 / 4  # of the largest number: a gradient this large may overflow on its way
 # Roundings by which a gradient may miss that in float64: in any direction, and as one factor on all its elements. A
 # constant that is rounded to the dtype is such a factor, of up to half a rounding.
@@ -158,7 +159,7 @@ class OwnDtype:
             f"In {format.name}, the gradient of {name} is off that in float64, by {gap:.2g} of its norm. {why}, and it "
             "was shown to be right in float64 only."
         )
-        return Observation(Verdict.NOTE, Kind.LOOSE, message, argument=name, symptom="own dtype")
+        return Observation(Verdict.NOTE, Kind.LOOSE, message, argument=name, symptom=OWN_DTYPE)
 
     def _with_another_formula(self) -> set[int]:
         """The arrays whose gap stays when the steps that it takes in its own dtypes are run without any rounding."""
@@ -234,5 +235,6 @@ class OwnDtype:
             f"{name}   its gradient in {dtype} is {gap.lasting:.3g} of its norm from that in float64, which is right"
         )
         seen = Observation(Verdict.FAIL, Kind.INACCURATE, message, argument=name, evidence=(evidence,))
+        seen = seen.but(symptom=OWN_DTYPE)
         is_uniform = abs(factor - 1) > _MOSTLY * gap.lasting
         return seen.but(cause=f"the rule gives {factor:.3g} times the slope.") if is_uniform else seen

@@ -12,7 +12,7 @@ import numpy as np
 from checks.core.arguments import checked_seed, parse_laws
 from checks.core.case import GIVEN
 from checks.core.errors import UsageError, first_line, mentions
-from checks.core.formats import Format, parse_precision
+from checks.core.formats import FLOAT64, Format, parse_precision
 from checks.core.result import Observation, Result
 from checks.core.words import Kind, Law, Quantity, Verdict
 from checks.differences.orders import Checked, Maps
@@ -23,7 +23,7 @@ from checks.frameworks.model import Model
 from checks.frameworks.subjects import model_of
 from checks.gradients import described, scope, thresholds
 from checks.gradients import edges as edge_cases
-from checks.gradients.culprit import located, wrong_in_a_half_type
+from checks.gradients.culprit import located, short_of_digits, wrong_in_a_half_type
 from checks.judge.due import Due, Item
 from checks.laws import floats, modes, of_a_model
 from checks.laws.findings import Found
@@ -152,6 +152,8 @@ class _Check:
             names = [maps.model.call.names[i] for i in passed_over]
             yield GIVEN, Quantity.GRAD, Observation.remark(f"Not checked: the thresholds of {scope.listed(names)}.")
         hidden = wrong_in_a_half_type(maps, self.seed) if looks_right and is_half(maps.own_format) else None
+        if looks_right and maps.own_format == FLOAT64 and not maps.declared:
+            hidden = short_of_digits(maps, self.seed)
         if hidden:
             yield GIVEN, Quantity.GRAD, hidden
         if looks_right:

@@ -12,9 +12,9 @@ from checks.core.case import GIVEN, Case
 from checks.core.errors import UsageError, describe
 from checks.core.result import Observation
 from checks.core.words import Kind, Law, Quantity, Verdict
-from checks.differences import rules
+from checks.differences import last_places, rules
 from checks.differences.orders import Checked, Maps
-from checks.differences.own_dtype import is_half
+from checks.differences.own_dtype import OWN_DTYPE, is_half
 from checks.differences.real_map import Arrays
 from checks.differences.runs import case_for
 from checks.differences.solvers import TOLERANCE
@@ -22,10 +22,11 @@ from checks.frameworks.model import Rule
 from checks.frameworks.registry import transforms_of
 from checks.frameworks.subjects import model_of, subjects_of
 from checks.frameworks.transforms import Part, Transforms, Written
+from checks.gradients.lost import as_lost_to_rounding
 from checks.judge.causes import missing_sum
 from checks.laws import blame
 from checks.models.locate import watched
-from checks.program.origin import origin_in
+from checks.program.origin import is_of_a_framework, origin_in
 
 _MOST_RULES = 64  # each is checked by itself, which costs as much as a small function
 
@@ -49,6 +50,8 @@ def located(found: Checked, maps: Maps, arrays: Arrays, seed: int) -> Observatio
             return seen.but(cause=cause)
     if cause := _a_structure(maps, arrays, seen.argument, order, seed):
         return seen.but(cause=cause)
+    if seen.symptom == OWN_DTYPE and (lost := as_lost_to_rounding(seen, maps, arrays, seed)):
+        return lost
     lines, cause = guilty_rule(maps, arrays, order, seed)
     return seen.but(evidence=(*seen.evidence, *lines), cause=seen.cause or cause)
 
@@ -156,4 +159,15 @@ def wrong_in_a_half_type(maps: Maps, seed: int) -> Observation | None:
                 message = "In the arguments' own dtype, a hand-written derivative is not that of its values."
                 evidence = _located_in(rule, None, maps)
                 return Observation(Verdict.FAIL, seen.kind, message, evidence=evidence, cause=seen.cause)
+    return None
+
+
+def short_of_digits(maps: Maps, seed: int) -> Observation | None:
+    """In float64, a hand-written rule may be right to the digits that differences show, and still lack many."""
+    found: Sequence[Rule] = []
+    with contextlib.suppress(Exception):  # a function that cannot be taken apart has passed as a whole
+        found = [] if maps.is_large else rules.one_of_each_form(maps.model)
+    for rule in found[:_MOST_RULES]:
+        if not is_of_a_framework(rule.written) and (seen := last_places.check(rule, seed)):
+            return seen.but(evidence=(*seen.evidence, *_located_in(rule, None, maps)))
     return None

@@ -54,9 +54,9 @@ def assert_close(
     __tracebackhide__ = True
     start_jax_frugally()
     declared = parse_precision(precision)
-    if not (args or kwargs or params or isinstance(reference, str)) and _is_a_value(reference):
-        both = map(canonical, (actual, reference)) if canonical else (actual, reference)
-        return require_ok(Report(_against_arrays(*both, declared), strict))
+    if not (args or kwargs or params or isinstance(reference, str | None)) and _is_a_value(reference):
+        actual, expected = map(canonical, (actual, reference)) if canonical else (actual, reference)
+        return require_ok(Report(_against_arrays(actual, expected, declared), strict))
     reference, params = as_an_op(reference, params)
     given = Given(args=args, kwargs=kwargs or {}, params=params or {}, canonical=canonical)
     outputs = outputs_of(actual, given)

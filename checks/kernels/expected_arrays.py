@@ -8,8 +8,10 @@ import jax
 import numpy as np
 
 from checks.core.call import Call, Role
+from checks.core.devices import is_gpu
 from checks.core.errors import UsageError
 from checks.core.formats import is_floating
+from checks.judge.backends import HOST_ALONE
 from checks.kernels.binding import Binding, is_number, kept
 from checks.truth.stored import StoredReference
 from refops.toolkit import is_array, to_numpy
@@ -93,4 +95,5 @@ def bound(actual: Any, expected: Any, device: str, name: str) -> Binding:
     own, other = _dtype_of(actual), _dtype_of(expected)
     arrays = (kept(expected, device),)
     reference = StoredReference(arrays, [other if other.kind == "c" and own.kind != "c" else own], [name])
+    reference.needs_the_host = not is_gpu(device) and arrays[0].size <= HOST_ALONE.largest
     return Binding(reference=reference, call=Call.of_arrays({name: Role.DATA}), examples=arrays)

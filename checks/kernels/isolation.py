@@ -18,9 +18,19 @@ from checks.kernels.workers import USUAL_TIMEOUT, Pool
 _REMEDY = "Define it in a module that can be imported, and pass it by that name; or leave out `isolate`."
 
 
+def _name_in_mpmath(thing: Any) -> str:
+    """Its functions hold its context, which cannot be pickled. Empty for anything else."""
+    mpmath = sys.modules.get("mpmath")
+    if mpmath is None or not str(getattr(thing, "__module__", "")).startswith("mpmath."):
+        return ""
+    return next((name for name, own in vars(mpmath).items() if own is thing), "")
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         """A Triton kernel holds locks and compiled code. It is loaded by its name, or else made anew."""
+        if name := _name_in_mpmath(thing):
+            return load, (f"mpmath:{name}",)
         if not type(thing).__module__.startswith("triton.") or not hasattr(thing, "fn"):
             return super().reducer_override(thing)
         if address := address_of(thing):

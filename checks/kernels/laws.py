@@ -25,7 +25,6 @@ from checks.laws import floats, modes, of_a_model, trusted
 from checks.laws.check import Laws
 from checks.laws.findings import Found
 from checks.laws.trial import ITEMS, Trial
-from checks.truth.black_box import BlackBox
 
 FAMILIES = {*LAWS, RULES}
 
@@ -112,7 +111,7 @@ class KernelLaws:
 
     def _beside_the_reference(self, found: Found, case: Case) -> Found:
         """The control. A reference may clip its gradients on purpose, and then its kernel has to."""
-        if not found.seen.verdict.is_fault or self._job.truth.op or isinstance(self._job.truth, BlackBox):
+        if not found.seen.verdict.is_fault or self._job.truth.op or not self._job.truth.shows_its_steps:
             return found
         with self._job.truth.as_written(self._subject.device, len(case.arrays)) as reference:
             own = Laws(dataclasses.replace(self._trial(reference, case), has_a_truth=False), [found.law])

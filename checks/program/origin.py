@@ -73,6 +73,11 @@ def _whose(frame: Frame) -> _Code:
     return _Code.PLUMBING if not package or package.startswith(_FRAMEWORKS) else _Code.LIBRARY
 
 
+def is_of_a_framework(frame: Frame) -> bool:
+    """Whether it is a line of JAX, PyTorch, Python or refops themselves."""
+    return bool(frame[0]) and _whose(frame) is _Code.PLUMBING
+
+
 def origin_in(
     name: str, frames: Sequence[Frame], backward: bool, message: str, otherwise: Frame, module: str = ""
 ) -> Origin:

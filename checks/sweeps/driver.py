@@ -30,10 +30,12 @@ from checks.sweeps.confirm import Confirmer, total_of
 from checks.sweeps.outcome import Errors, Sweep
 from checks.sweeps.passes import NO_CEILING, Misshapen, Passes, TooCoarse
 from checks.sweeps.screen import Line, counts_of
+from checks.truth.black_box import ElementwiseBox
 from checks.truth.reading import reading_of
 from checks.truth.reference import Reference, op_of
 
 MOST_BITS = 32  # of all arguments together
+_MOST_FOR_A_SLOW_TRUTH = 2**24  # inputs
 _MOST_PASSES = 4  # each finds one more input in a row whose worst was excused; what is left counts as not judged
 _PARTS_IF_CROWDED = 32  # times smaller chunks, for a second try after the device has run out of memory
 
@@ -140,6 +142,8 @@ def run(job: Job, strict: bool = False, announce: Announce = lambda *where: None
             "a unary op in float32, or a unary or binary op in float16 or bfloat16. "
             "For more, use checks.digits, which searches for the worst input."
         )
+    if isinstance(job.truth, ElementwiseBox) and len(span or range(2**bits)) > _MOST_FOR_A_SLOW_TRUTH:
+        _require_a_quick_truth(job.truth, job.order)
     running = [Quantity.VALUE]
 
     def heard(case: str, quantity: Quantity, device: str) -> None:
@@ -161,6 +165,19 @@ def run(job: Job, strict: bool = False, announce: Announce = lambda *where: None
     except Exception as error:
         seen = Observation(Verdict.ERROR, Kind.RAISED, describe(error), symptom=type(error).__name__)
     return Sweep(0, None, None, Report([reported(job, "sweep", running[0], job.devices[0], seen)], strict))
+
+
+def _require_a_quick_truth(box: ElementwiseBox, order: int) -> None:
+    if box.is_called_by_element:
+        raise UsageError(
+            f"{box.name} is called for one number at a time, so this sweep would take days. "
+            "Sweep a unary op in float16 or bfloat16, or use checks.digits."
+        )
+    if order:
+        raise UsageError(
+            f"The derivative of {box.name} comes from differences, so this sweep would take hours. "
+            "Pass order=0, or sweep a unary op in float16 or bfloat16."
+        )
 
 
 def _function(job: Job, arity: int, device: str) -> Function:

@@ -18,7 +18,7 @@ import numpy as np
 from checks.core.call import Call, name_of, the_reference
 from checks.core.case import Like, Operands
 from checks.core.errors import OutsideDomain, TooLarge, Unsupported, UsageError, describe, first_line
-from checks.core.formats import FLOAT32, FLOAT64, Precision, is_floating, only_stores
+from checks.core.formats import FLOAT32, FLOAT64, Format, Precision, is_floating, only_stores
 from checks.core.spec import Cost, Spec
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
@@ -27,8 +27,8 @@ from checks.frameworks.numpy.function import NumpyFunction
 from checks.program.step import Stack, Step, StepKind, Tag, depth_of, draw
 from checks.program.survey import Survey
 from checks.truth import box_noise
-from checks.truth.box_calls import Arrays, Calls, CallsByElement, quietly
-from checks.truth.box_derivatives import ByElement, Whole, gradient_of, pushed_by
+from checks.truth.box_calls import Arrays, Calls, CallsByElement, points_of, quietly
+from checks.truth.box_derivatives import ByElement, Whole, gradient_of, largest_slope, pushed_by
 from checks.truth.draws import Draws, finite_part
 from checks.truth.eager import TOO_COSTLY
 from checks.truth.reference import Reference
@@ -41,11 +41,14 @@ from refops.toolkit import widen
 _OWN_ROUNDINGS = 8
 _INNER_ROUNDINGS = 1  # of the kernel's dtype, beside the last: for the steps that cannot be seen
 _FLUSHED_FACTOR = 1e4  # by which a kernel may multiply a number that it has flushed to zero
+_FOR_THE_SLOPE = 16  # elements of the examples
 
 # The work for one element, as a Cost counts it: of a function of arrays, of plain Python, and of mpmath.
 _WORK, _WORK_IN_PYTHON, _WORK_IN_MPMATH = 2**5, 2**9, 2**12
 # Elements that are given to a function one at a time, of the examples and of any other case.
 _ASKED_IN_PYTHON, _ASKED_IN_MPMATH = (2**16, 2**10), (2**10, 2**5)
+# The generated numbers that mpmath is given. A large one among several is often a parameter of a series.
+_SMALLEST_IN_MPMATH, _LARGEST_IN_MPMATH, _LARGEST_AMONG_SEVERAL = 1e-30, 1e6, 1e3
 # A function that mixes its elements may pair each with a whole row, so its work is counted as if it did.
 _LEAST_ROW = 64
 _MOST_WORK, _BEYOND_THE_EXAMPLES = 2**26, 16  # of a call that only tries a shape; or so many times the examples'
@@ -81,7 +84,7 @@ def _due_dtype(returned: np.dtype, arrays: Sequence[Any]) -> np.dtype:
 class BlackBox(Reference):
     """`calls` runs the `source`, and the `examples` are in float64."""
 
-    is_traced, needs_the_host = False, True
+    is_traced, shows_its_steps, needs_the_host = False, False, True
 
     def __init__(self, source: Any, params: Mapping[str, Any], call: Call, calls: Calls, examples: Arrays) -> None:
         self.source, self.call, self._calls, self._examples = source, call, calls, examples
@@ -92,6 +95,11 @@ class BlackBox(Reference):
     def is_right_to_the_last_place(self) -> bool:
         """Whether it computes with mpmath. If not, it has the errors of float64."""
         return self._calls.uses_mpmath
+
+    def is_sharper_than(self, format: Format, quantity: Quantity) -> bool:
+        if format.eps >= FLOAT32.eps:
+            return True
+        return self.is_right_to_the_last_place if quantity is Quantity.VALUE else self._calls.eps < FLOAT64.eps
 
     def values(self, arrays: Sequence[Any]) -> list[np.ndarray]:
         """Its results for every element, in float64. They are NaN where it has no truth."""
@@ -110,8 +118,6 @@ class BlackBox(Reference):
             yield "Its derivatives are differences, and were judged only where those are good enough."
 
     def as_written(self, device: str, count: int) -> Function:
-        if isinstance(self._calls, CallsByElement) or self._calls.uses_mpmath:
-            raise UsageError(f"{the_reference(self.name)} cannot be run in a kernel's dtype.")
         return NumpyFunction(self.source, self._calls.call, "cpu")
 
     def _with_call(self, call: Call) -> Reference:
@@ -140,7 +146,7 @@ class BlackBox(Reference):
                 with quietly():
                     return run(stacks)
             except Exception as error:
-                if isinstance(error, MemoryError):
+                if isinstance(error, MemoryError | OutsideDomain):
                     raise
                 raise OutsideDomain(f"{the_reference(self.name)} raises {first_line(error)}") from error
 
@@ -207,6 +213,18 @@ class ElementwiseBox(BlackBox):
                 f"judged, and {of_others:,} of any generated case."
             )
 
+    def _some_examples(self) -> Arrays:
+        """With numbers near 1 too. The examples may all lie in a tail, where the slope is what has cancelled."""
+        arrays = np.broadcast_arrays(*self._examples)
+        some = [x.flat[spread_over(x.size, _FOR_THE_SLOPE, 0)] for x in arrays]
+        return [np.concatenate([x, np.sign(x) * np.linspace(0.5, 1, len(x)) if is_floating(x) else x]) for x in some]
+
+    @functools.cached_property
+    def usual_slope(self) -> float:  # type: ignore[override]
+        """No more than 1, which is what any other elementwise reference is granted."""
+        with quietly():
+            return min(largest_slope(self._calls, self._some_examples()), 1.0)
+
     @property
     def _most_asked(self) -> tuple[int, int]:
         return _ASKED_IN_MPMATH if self._calls.uses_mpmath else _ASKED_IN_PYTHON
@@ -260,6 +278,8 @@ class ElementwiseBox(BlackBox):
         if not math.prod(shape):
             found = [np.zeros_like(x[:1]) for x in stacks.arrays if is_floating(x)]
             return found, [y[0].real for y in found]
+        if isinstance(self._calls, CallsByElement) and not (self._is_whole or self._are_the_examples(like.arrays)):
+            self._require_inside(self._calls, [widen(np.asarray(x)) for x in like.arrays], asked)
         point = ByElement(self._calls, flat.arrays)
         if quantity is Quantity.VALUE:
             doubts = self._doubts_in_values(point, precision) if precision else []
@@ -271,12 +291,28 @@ class ElementwiseBox(BlackBox):
             found, doubts = (list(map(_summed_to, group, shapes)) for group in (found, doubts))
         return [y[None] for y in found], doubts
 
+    def _require_inside(self, calls: CallsByElement, arrays: Arrays, asked: np.ndarray | slice) -> None:
+        """Of a generated case. It ends at the first element that has no truth, since each may take seconds."""
+        if calls.uses_mpmath:
+            usual = _LARGEST_IN_MPMATH if len(arrays) == 1 else _LARGEST_AMONG_SEVERAL
+            for x, example in zip(arrays, self._examples, strict=True):
+                given, sizes = finite_part(np, abs(example)), abs(x[x != 0])
+                least = given.min(initial=_SMALLEST_IN_MPMATH, where=given > 0) / _BEYOND_THE_EXAMPLES
+                if not ((least <= sizes) & (sizes <= max(usual, 2 * given.max(initial=0)))).all():
+                    raise OutsideDomain(
+                        f"{the_reference(self.name)} is not given NaN, or numbers of these sizes: "
+                        "mpmath may take very long over them."
+                    )
+        for point in points_of([x.ravel()[asked] for x in np.broadcast_arrays(*arrays)]):
+            if all(math.isfinite(abs(x)) for x in point) and not calls.is_defined_at(point):
+                raise OutsideDomain(f"{the_reference(self.name)} raises, or has no real result, for some elements.")
+
     def _doubts_in_values(self, point: ByElement, precision: Precision) -> list[np.ndarray]:
         parts = [point.moves_of_the_values(precision.eps), self._own_errors(point.arrays, point.centre, precision)]
         if not self.is_called_by_element:
             parts.append(box_noise.lost_beside_long_double(self._calls, point.arrays, point.centre))
         flushed = _FLUSHED_FACTOR * min(precision.compute.tiny, FLOAT32.tiny) / precision.limit
-        return [sum(own) + flushed for own in zip(*parts, strict=True)]
+        return [np.sum(own, 0) + flushed for own in zip(*parts, strict=True)]
 
     @staticmethod
     def _derivatives(
@@ -321,6 +357,11 @@ class ArrayBox(BlackBox):
         if has_derivatives:
             given, other = (self._most_differenced(self._examples, is_generated) for is_generated in (False, True))
             yield f"Of each gradient, at most {given:,} elements were judged on the examples, and {other} elsewhere."
+
+    @functools.cached_property
+    def usual_slope(self) -> float:  # type: ignore[override]
+        with quietly():
+            return largest_slope(self._calls, self._examples)
 
     @staticmethod
     def _form(arrays: Sequence[Any]) -> Any:

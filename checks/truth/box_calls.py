@@ -155,7 +155,18 @@ class CallsByElement(Calls):
             self._known[key] = self._with_enough_bits(point)
         return self._known[key]
 
+    def is_defined_at(self, point: Point) -> bool:
+        return self._settled(point)[0] is not None
+
     def _with_enough_bits(self, point: Point) -> tuple[list[Any] | None, int]:
+        """Where a series gives up at the user's own precision, it would only take longer with more."""
+        try:
+            self.results(list(map(self._argument, point)))
+        except sys.modules["mpmath"].libmp.NoConvergence:
+            return None, 0
+        except Exception as error:
+            if "converge" in str(error):
+                return None, 0
         lost = max(-math.frexp(abs(x))[1] for x in (*point, 0))
         bits = _FIRST_BITS + _CANCELLING_TERMS * lost // _MORE_BITS * _MORE_BITS
         found, step = self._at(point, bits), _MORE_BITS

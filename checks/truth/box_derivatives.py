@@ -15,6 +15,10 @@ from checks.truth.box_calls import Arrays, Calls
 from checks.truth.box_slopes import Slopes, slopes_of
 from checks.truth.draws import finite_part
 
+_SHORT = 2.0**-20  # of an argument: a step over which a smooth function is straight
+_BENT = 2.0**-8  # of its rises over such steps. A smooth function's add up to far less if the steps add up to zero.
+_TRIANGLES = 3  # of such steps. Each misses a kink about once in five times.
+
 
 class Partial(NamedTuple):
     """Of one floating result of an elementwise function, along the real or the imaginary part of one argument."""
@@ -31,6 +35,25 @@ def _directions(x: np.ndarray) -> Sequence[complex]:
 
 def _with(arrays: Arrays, position: int, x: np.ndarray) -> list[np.ndarray]:
     return [x if i == position else own for i, own in enumerate(arrays)]
+
+
+def _random_line(arrays: Arrays, rng: np.random.Generator) -> list[np.ndarray | None]:
+    return [rng.choice([-1, 1], x.shape) * rng.uniform(0.5, 1, x.shape) if is_floating(x) else None for x in arrays]
+
+
+def _along(arrays: Arrays, line: Sequence[np.ndarray | None], step: float) -> list[np.ndarray]:
+    return [x if t is None else x + step * t for x, t in zip(arrays, line, strict=True)]
+
+
+def _short_step(arrays: Arrays) -> float:
+    return _SHORT * (max((_usual_size(x) for x in arrays if is_floating(x)), default=0) or 1)
+
+
+def largest_slope(calls: Calls, arrays: Arrays) -> float:
+    """Of any result along a random line. The gentler side counts, so that a jump does not."""
+    centre, line, step = calls.values(arrays), _random_line(arrays, np.random.default_rng(0)), _short_step(arrays)
+    sides = zip(*(calls.rises(arrays, centre, _along(arrays, line, sign * step)) for sign in (1, -1)), strict=True)
+    return max((finite_part(np, np.minimum(abs(a), abs(b))).max(initial=0) for a, b in sides), default=0.0) / step
 
 
 class ByElement:
@@ -144,7 +167,7 @@ class Whole:
 
     def _rises_along(self, tangents: Sequence[np.ndarray | None]) -> Callable[[float], np.ndarray]:
         def joined(step: float) -> np.ndarray:
-            moved = [x if t is None else x + step * t for x, t in zip(self.arrays, tangents, strict=True)]
+            moved = _along(self.arrays, tangents, step)
             return np.concatenate([y.ravel() for y in self.calls.rises(self.arrays, self.centre, moved)])
 
         return functools.cache(joined)
@@ -160,12 +183,33 @@ class Whole:
 
         return rise
 
+    @functools.cached_property
+    def kinked(self) -> np.ndarray:
+        """The rows of results that are not linear around the point. Along one line, a median of ties would seem so."""
+        rng, step, found = np.random.default_rng(0), _short_step(self.arrays), np.zeros(len(self._sizes), bool)
+        for _ in range(_TRIANGLES):
+            first, second = _random_line(self.arrays, rng), _random_line(self.arrays, rng)
+            third = [None if a is None or b is None else -a - b for a, b in zip(first, second, strict=True)]
+            rises = np.stack([self._rises_along(line)(step) for line in (first, second, third)])
+            found |= abs(rises.sum(0)) > _BENT * abs(rises).sum(0) + _SHORT**2 * self._sizes
+        rows = (np.atleast_1d(own) for own in self.apart(found))
+        return np.concatenate([np.broadcast_to(own.any(-1, keepdims=True), own.shape).ravel() for own in rows])
+
+    @functools.cached_property
+    def _sizes(self) -> np.ndarray:
+        """At which the elements of the floating results are rounded, one after another."""
+        return np.concatenate([abs(y).ravel() + _usual_size(y) for y in self._outputs])
+
+    def apart(self, joined: np.ndarray) -> list[np.ndarray]:
+        """From all their elements, on the last axis, to an array for each floating result."""
+        parts = np.split(joined, np.cumsum([y.size for y in self._outputs])[:-1], -1)
+        return [part.reshape(joined.shape[:-1] + y.shape) for part, y in zip(parts, self._outputs, strict=True)]
+
     def slopes_along(self, tangents: Sequence[np.ndarray | None]) -> Slopes:
         """Of all elements of the floating results, one after another."""
-        sizes = np.concatenate([abs(y).ravel() + _usual_size(y) for y in self._outputs])
         moved = [_usual_size(x) for x, t in zip(self.arrays, tangents, strict=True) if t is not None]
-        reach = np.full(len(sizes), max(moved, default=0))
-        return slopes_of(self._at_steps(tangents), sizes, reach, self.calls.eps)
+        reach = np.full(len(self._sizes), max(moved, default=0))
+        return slopes_of(self._at_steps(tangents), np.where(self.kinked, np.nan, self._sizes), reach, self.calls.eps)
 
     def one_sided_along(self, tangents: Sequence[np.ndarray | None], steps: np.ndarray) -> np.ndarray:
         if not self.centre:
@@ -179,6 +223,9 @@ def gradient_of(
     """A stack with the gradient at the first layer and its draws at the others, and its error. The rest is NaN."""
     x = layers[0].arrays[position]
     stack, error = np.full((len(layers), x.size), np.nan, x.dtype), np.zeros(x.size)
+    if x.size > 1 and layers[0].kinked.any():  # which is then likely to be at a tie, or at zero
+        numbers, counts = np.unique(abs(x), return_counts=True)
+        elements = elements[~np.isin(abs(x.flat[elements]), [0, *numbers[counts > 1]])]
     stack[:, elements] = 0
     for direction in _directions(x):
         value, own_error, steps = layers[0].slopes_by(position, elements, direction, cotangents[0])
@@ -187,6 +234,8 @@ def gradient_of(
             good, pairs = np.isfinite(value), zip(layers, cotangents, strict=True)
             rough = np.stack([own.one_sided(position, elements[good], direction, g, steps[good]) for own, g in pairs])
             drawn[:, good] += finite_part(np, rough - rough[0])
+        if x.shape[-1:] == (1,):  # a row of one element has often cancelled, from terms of a size that is not known
+            drawn[:, value == 0] = np.nan
         stack[:, elements] += np.conj(direction) * drawn
         error[elements] += own_error
     return stack.reshape(len(layers), *x.shape), error.reshape(x.shape)
@@ -201,9 +250,5 @@ def pushed_by(
     if len(layers) > 1:
         rough = np.stack([own.one_sided_along(t, steps) for own, t in zip(layers, tangents, strict=True)])
         stack += finite_part(np, rough - rough[0])
-    found, start = [], 0
-    for y in filter(is_floating, layers[0].centre):
-        part, start = slice(start, start + y.size), start + y.size
-        own = stack[:, part] if np.iscomplexobj(y) else stack[:, part].real
-        found.append((own.reshape(len(layers), *y.shape), error[part].reshape(y.shape)))
-    return found
+    each = zip(layers[0].apart(stack), layers[0].apart(error), filter(is_floating, layers[0].centre), strict=True)
+    return [(own if np.iscomplexobj(y) else own.real, its_error) for own, its_error, y in each]

@@ -70,7 +70,7 @@ def _is_elementwise(calls: Calls, few: Arrays, examples: Arrays) -> bool:
         if any(y.shape != (_TRIED,) for y in together) or not any(np.isfinite(y).any() for y in together):
             return False
         alone = [calls.values([x[i : i + 1] for x in few]) for i in range(_TRIED)]
-        corners = [x[(..., *[slice(2)] * x.ndim)] for x in examples]
+        corners = [np.asarray(x[(slice(2),) * x.ndim]) for x in examples]
         spread = np.broadcast_arrays(*corners)
         flat = [y.reshape(spread[0].shape) for y in calls.values([x.ravel() for x in spread])]
         found = _are_alike(together, list(map(np.concatenate, zip(*alone, strict=True))))
@@ -165,7 +165,7 @@ def _made_up(x: Any) -> np.ndarray:
 def black_box_of(
     function: Any, params: Mapping[str, Any], call: Call, examples: Sequence[Any], is_whole: bool
 ) -> BlackBox:
-    """Raises NoTruth if it has too few digits, and UsageError if it cannot be called. `is_whole` is ElementwiseBox's."""
+    """Raises NoTruth if it has too few digits, and UsageError if it does not run. `is_whole` is ElementwiseBox's."""
     arrays, own_call = list(map(_made_up, examples)), call.with_keywords(params)
     few = None if call.projected else _few_elements(arrays)
 
@@ -190,8 +190,9 @@ def black_box_of(
             if few and _wants_numbers(error) and (by_element := _by_element(function, own_call, few, False)):
                 return elementwise(by_element)
             given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)
+            nor = ", nor on single elements of them" if few and _wants_numbers(error) else ""
             raise UsageError(
-                f"{the_reference(name_of(function))} cannot be run on ({given}).\n{describe(error)}"
+                f"{the_reference(name_of(function))} cannot be run on ({given}){nor}.\n{describe(error)}"
             ) from error
         if not returned:
             raise UsageError(f"{the_reference(name_of(function))} returns no array.")

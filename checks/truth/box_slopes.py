@@ -13,6 +13,8 @@ Rise = Callable[[np.ndarray, np.ndarray], np.ndarray]
 # The longest of three steps, as a share of the argument. Shorter ones are tried while they may do better.
 _STEPS = (2.0**-8, 2.0**-12, 2.0**-16, 2.0**-20)
 _STEPS_WITH_MORE_DIGITS = (2.0**-20, 2.0**-36)
+# Of the three steps. They have few bits, but no simple ratio, or all could be multiples of a function's period.
+_RATIOS = np.array([15731, 9719, 4349]) / 2**14
 _ROUNDINGS = 16  # that a library's function is taken to have, at least
 _ENOUGH = 2.0**20  # times eps: a relative error that no other step need improve on
 _CONTRADICTION = 16  # errors by which a long step may miss a short one, and still count
@@ -32,16 +34,24 @@ def power_of_two_near(size: np.ndarray) -> np.ndarray:
     return np.where(size > 0, np.ldexp(0.5, np.frexp(size)[1]), 1.0)
 
 
+def _at_zero(powers: tuple[int, ...]) -> np.ndarray:
+    """The weights that take a series with these powers of the step from the shortest steps to a step of zero."""
+    return np.linalg.inv(_RATIOS[-len(powers) :, None] ** np.array(powers))[0]
+
+
+# A central difference has only even powers. A smooth function's bend has only odd ones, so a constant is a kink.
+_BY_THREE, _BY_TWO, _OF_A_KINK = _at_zero((0, 2, 4)), _at_zero((0, 2)), _at_zero((0, 1, 3))
+
+
 def _estimated(rise: Rise, chosen: np.ndarray, longest: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The slopes, what their estimates and the two sides differ by, and where nothing has moved at all."""
-    steps = np.stack([longest, longest / 2, longest / 4])
+    steps = _RATIOS[:, None] * longest
     ahead, behind = (np.stack([rise(chosen, sign * h) for h in steps]) for sign in (1, -1))
     central, bend = (ahead - behind) / (2 * steps), (ahead + behind) / steps
-    better = central[1:] + (central[1:] - central[:-1]) / 3  # without the term in h²
-    # A smooth function's bend has only terms in h and h³. What is left without these is a kink, or noise.
-    kink = (bend[0] - 10 * bend[1] + 16 * bend[2]) / 7
-    error = np.nan_to_num(abs(better[1] - better[0]) + abs(kink), nan=np.inf, posinf=np.inf)
-    return better[1] + (better[1] - better[0]) / 15, error, ((ahead == 0) & (behind == 0)).all(0)
+    rough = _BY_TWO[0] * central[1] + _BY_TWO[1] * central[2]
+    best = central[2] + _BY_THREE[0] * (central[0] - central[2]) + _BY_THREE[1] * (central[1] - central[2])
+    error = abs(best - rough) + abs(sum(weight * own for weight, own in zip(_OF_A_KINK, bend, strict=True)))
+    return best, np.nan_to_num(error, nan=np.inf, posinf=np.inf), ((ahead == 0) & (behind == 0)).all(0)
 
 
 def slopes_of(rise: Rise, sizes: np.ndarray, reach: np.ndarray, eps: float, usual: float = 0.0) -> Slopes:
@@ -58,13 +68,14 @@ def slopes_of(rise: Rise, sizes: np.ndarray, reach: np.ndarray, eps: float, usua
         """Keeps each estimate that is better. Returns those of the chosen for which a shorter step may help."""
         nonlocal is_real
         new, spread, is_flat = _estimated(rise, chosen, longest)
-        rounding = _ROUNDINGS * eps * (sizes[chosen] + np.nan_to_num(abs(new)) * reach[chosen]) / (longest / 4)
+        shortest = _RATIOS[-1] * longest
+        rounding = _ROUNDINGS * eps * (sizes[chosen] + np.nan_to_num(abs(new)) * reach[chosen]) / shortest
         # A result that has cancelled moves in whole roundings of its terms, and so ignores a short step.
         is_better = (spread + rounding < error[chosen]) & (~is_flat | is_first | is_longer)
         if is_longer:  # it may have stepped over something
             is_better &= abs(new - value[chosen]) <= _CONTRADICTION * error[chosen]
         kept, is_real = chosen[is_better], is_real and new.dtype.kind != "c"
-        value[kept], error[kept], step[kept] = new[is_better], (spread + rounding)[is_better], longest[is_better] / 4
+        value[kept], error[kept], step[kept] = new[is_better], (spread + rounding)[is_better], shortest[is_better]
         return chosen[~(spread <= rounding) & ~(error[chosen] <= enough * abs(value[chosen]))]
 
     scale, is_defined = power_of_two_near(reach), np.isfinite(sizes) & np.isfinite(reach)

@@ -18,6 +18,7 @@ from checks.core.call import Call, Role, argument_names, name_of, the_reference
 from checks.core.case import Like, Operands
 from checks.core.domains import Structure
 from checks.core.errors import UsageError, describe, unknown
+from checks.core.formats import Format
 from checks.core.spec import Cost, Spec
 from checks.core.words import Quantity
 from checks.frameworks.backend import Backend
@@ -44,7 +45,10 @@ class Reference(abc.ABC):
     call: Call | None = None  # None if it takes positional arrays and nothing else
     can_be_walked_in_threads = False
     is_traced = True  # if so, a device can compile its walks
+    shows_its_steps = True  # if not, nothing can be said of its formula, and it has no exact form
     needs_the_host = False  # whatever the size of a case
+    # Of a black box: the largest slope on its examples. A kernel's derivative may cancel terms of that size.
+    usual_slope: float | None = None
     is_a_model = False  # see Rules.as_a_model
 
     def argument_names(self, count: int) -> list[str]:
@@ -75,6 +79,10 @@ class Reference(abc.ABC):
 
     def with_a_truth(self, arrays: Sequence[Any], truth: Any) -> Any:
         """The elements of one of its values that a kernel is held to."""
+        return True
+
+    def is_sharper_than(self, format: Format, quantity: Quantity) -> bool:
+        """Whether its truth is so much better than this format that a kernel's error can be measured in ULP."""
         return True
 
     def remarks(self, has_derivatives: bool, is_in_float64: bool) -> Iterator[str]:

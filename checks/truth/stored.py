@@ -51,10 +51,10 @@ def _of_the_whole(x: Any) -> float:
 class StoredReference(Reference):
     """`dtypes` are those that are due of the results, and `names` those of the `expected` arrays."""
 
-    spec = Spec()
+    name, spec, shows_its_steps = "expected", Spec(), False
 
     def __init__(self, expected: Sequence[Any], dtypes: Sequence[np.dtype], names: Sequence[str]) -> None:
-        self.name, self._dtypes, self._names = names[0], dtypes, list(names)
+        self._dtypes, self._names = dtypes, list(names)
         self._sizes, self._have_rows = list(map(_of_the_whole, expected)), list(map(_has_rows, expected))
         self._precision = Precision.of(expected, self.outputs(expected))
 
@@ -72,8 +72,7 @@ class StoredReference(Reference):
         if any(self._sizes):
             yield (
                 f"Held to an expected array, within the rounding of {self._precision.compute.name} at the size of each "
-                "element and of a usual one in its row. A far smaller element is hardly judged, and a result that "
-                "magnifies its inputs' rounding may fail. A reference and its arguments would settle both."
+                "element and of a usual one in its row, so a far smaller element is hardly judged."
             )
 
     def walk(
