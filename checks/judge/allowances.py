@@ -104,9 +104,10 @@ ALLOWANCES = [
     Allowance(
         AS_THE_REFERENCE,
         "In `verify`, a generated case that your own reference, run as it is written, fails in the same way and about "
-        "as far. In `compare`, an element where the reference itself misses the truth and the candidate does as it "
-        "does. Also an array that is no further from the truth than the reference's own.",
-        "Two models that err alike do not differ.",
+        "as far. Where your own reference is unstable, an element within its wobble whose error is the reference's "
+        "own or looks like noise. In `compare`, an element where the reference itself misses the truth and the "
+        "candidate does as it does. Also an array that is no further from the truth than the reference's own.",
+        "Two functions that err alike do not differ.",
         controls.does_as_the_reference,
         controls.as_far_as_the_reference,
     ),

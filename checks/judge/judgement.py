@@ -119,6 +119,11 @@ class Judgement:
         return all(own.sums is None or not own.sums.misrounded for own in self.summaries)
 
     @property
+    def has_failures(self) -> bool:
+        """Whether any element fails by itself."""
+        return bool(self.counts[Mark.INACCURATE :].any())
+
+    @property
     def is_misshapen(self) -> bool:
         return any(fault.kind is Kind.SHAPE for fault in self.faults)
 

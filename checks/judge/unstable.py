@@ -9,35 +9,33 @@ from typing import Any
 
 import numpy as np
 
-from checks.core.case import EXAMPLE, GIVEN, SWEEP, Operands
+from checks.core.case import EXAMPLE, GIVEN, SWEEP
 from checks.core.formats import FLOAT64, is_floating
 from checks.core.result import Observation
 from checks.core.words import Quantity
-from checks.frameworks.backend import HOST, Backend
-from checks.judge import accuracy, rules, scatter, slices
+from checks.frameworks.backend import HOST
+from checks.judge import accuracy, rules, samples, scatter
 from checks.judge.controls import AsWritten
 from checks.judge.judgement import AS_THE_REFERENCE, Judgement
 from checks.judge.marking import summarise
 from checks.judge.marks import Drawn, Mark, Marked
+from checks.judge.samples import SAMPLE
 from checks.judge.summary import Summary
 from checks.judge.verdict import judge
 from checks.program.step import Tag
 from checks.truth import stability
 from checks.truth.expected import Expected
 from checks.truth.noise import DRAWS
-from checks.truth.stability import FAR, Stability
+from checks.truth.stability import FAR, LAST_HALF, Stability
 from checks.truth.tolerance import Units
 
-_MOST_ELEMENTS = 2**12  # of a pointwise result that are looked at, and of those that are computed exactly
 _MOST_EXACT_IF_GENERATED = 2**7  # elements of each of a run's many cases
 _MOST_FETCHED = 2**24  # elements of a case that mixes them, and that the host takes over from a device
 _WORTH_A_REMARK = 64  # times the cap. The formula then loses three digits more than the problem does.
 _DUE = 2  # times the problem's own wobble, for an unstable element. A half type has few units, and keeps the cap.
 _LESS_STABLE = 8  # times the reference's wobble: no kernel that rounds as it does is so far off
-_LAST_HALF = 2.0**-26  # of a float64: an error within these digits may be that of a library's function in the truth
 _NO_DIGITS = 4  # times the truth: a result that is off by more has none
 _AS_FAR = 16  # times as far or as near as the reference's own error, for results with no digits
-_SCRAMBLE = 2654435761  # times a position, this gives it a rank that has nothing to do with its value
 _NOTE = "Further off than the problem allows, but no less stable than the reference itself, whose formula cancels."
 
 
@@ -52,9 +50,11 @@ def reviewed(found: Judgement, as_written: AsWritten) -> Judgement:
     with expected.backend.scope():
         if not stability.is_pointwise(expected):
             return _of_a_mixing_reference(found, as_written)
-        if expected.backend is HOST and (expected.largest <= _MOST_ELEMENTS or expected.case.name == SWEEP):
+        if expected.backend is HOST and (expected.largest <= SAMPLE or expected.case.name == SWEEP):
             return _on_the_host(found, as_written)
-        if _is_the_users(expected) or _may_have_a_rough_truth(found):
+        if _may_have_a_rough_truth(found):
+            found = _with_a_better_truth(found, as_written)
+        if _is_the_users(expected) and stability.may_be_unstable(expected):
             return _by_its_suspects(found, as_written)
     return found
 
@@ -93,7 +93,7 @@ def _of_a_mixing_reference(found: Judgement, as_written: AsWritten) -> Judgement
             actual = [None if x is None else HOST.put(x) for x in found.actual]
             return _on_the_host(judge(actual, expected.on_the_host()), as_written)
     may_show = expected.has_drawn or ("large_mean" in expected.case.families and Tag.SUBTRACTS in expected.survey.tags)
-    may_show = may_show and (expected.largest <= _MOST_ELEMENTS or _is_the_users(expected))
+    may_show = may_show and (expected.largest <= SAMPLE or _is_the_users(expected))
     if may_show or _may_have_a_rough_truth(found):
         return _on_the_host(found, as_written)
     for m, truth in zip(found.marked, expected.truth, strict=True):
@@ -113,69 +113,52 @@ def _is_blunt(found: Judgement) -> bool:
     return False
 
 
-def _suspects(backend: Backend, least: float, actual: Sequence[Any], truths: Sequence[Any], operands: Operands) -> Any:
-    """_MOST_ELEMENTS elements, with as many as can be among them that are off by more than the share `least`.
-
-    They are not the worst ones, since those of mere noise would look like a wrong formula.
-    """
-    xp, shape, size = backend.xp, truths[0].shape, truths[0].size
-    is_off = xp.zeros(shape, bool)
-    for x, truth in zip(actual, truths, strict=True):
-        if x is not None:
-            is_off |= xp.isfinite(x) & ~(abs(backend.widen(x) - truth) <= least * abs(truth))
-    ranks = xp.where(is_off.ravel(), xp.arange(size, dtype="uint32") * np.uint32(_SCRAMBLE) | 1, 0)
-    count = min(size, _MOST_ELEMENTS)
-    positions = xp.pad(ranks, (0, -size % count)).reshape(-1, count).argmax(0) * count + xp.arange(count)
-
-    def taken(x: Any) -> Any:
-        return x if x is None or not x.shape else xp.broadcast_to(x, shape).ravel()[positions]
-
-    return is_off.any(), positions, list(map(taken, actual)), list(map(taken, truths)), operands.map(taken)
+def _with_a_better_truth(found: Judgement, as_written: AsWritten) -> Judgement:
+    """Of a large pointwise result. If the truth is to blame for its worst failures, the others cannot be judged."""
+    for sample in samples.of_the_worst(found):
+        with HOST.scope():
+            if not sample.expected or _on_the_host(judge(sample.actual, sample.expected), as_written).has_failures:
+                return found
+    summaries, limit = [], found.expected.precision.limit
+    for own in found.summaries:
+        counts = own.counts.copy()
+        counts[Mark.NOT_HELD], counts[Mark.INACCURATE] = counts[Mark.NOT_HELD] + counts[Mark.INACCURATE], 0
+        summaries.append(dataclasses.replace(own, counts=counts, units=min(own.units, limit)))
+    return dataclasses.replace(found, summaries=summaries, marked=())
 
 
 def _by_its_suspects(found: Judgement, as_written: AsWritten) -> Judgement:
-    """Of a large pointwise result, only some elements are brought to the host."""
+    """Of a large pointwise result."""
     precision = found.expected.precision
-    least = precision.limit * precision.eps * (1 if _may_have_a_rough_truth(found) else FAR)
-    summaries, allowances, unstable = list(found.summaries), found.allowances, None
-    for actual, part, in_the_whole in slices.parts(found.actual, found.expected):
-        backend = part.backend
-        taken = backend.run(_suspects, least, list(actual), part.truth, part.operands)
-        if backend is not HOST and not taken[0]:
-            continue
-        _, positions, actual, truths, operands = backend.fetch(taken)
+    for sample in samples.of_suspects(found, precision.limit * precision.eps * _DUE):
+        if sample.expected is None:
+            break
         with HOST.scope():
-            sample = stability.standing_alone(part, operands, truths)
-            if sample is None:
-                return found
-            before = judge(actual, sample)
+            before = judge(sample.actual, sample.expected)
             after = _on_the_host(before, as_written)
-        for i, (old, new) in enumerate(zip(before.summaries, after.summaries, strict=True)):
-            if new is not old:
-                place = tuple(map(int, np.unravel_index(positions[new.place], part.like[i].shape)))
-                summaries[i] = _with_a_sample(summaries[i], old, in_the_whole(i, dataclasses.replace(new, place=place)))
-        allowances, unstable = (*allowances, *after.allowances), unstable or after.unstable
-    marked = found.marked if all(a is b for a, b in zip(summaries, found.summaries, strict=True)) else ()
-    return dataclasses.replace(found, summaries=summaries, marked=marked, unstable=unstable).needing(allowances)
+        if after is not before:
+            each = enumerate(zip(found.summaries, before.summaries, after.summaries, strict=True))
+            summaries = [_with_a_sample(whole, old, sample.in_the_whole(i, new)) for i, (whole, old, new) in each]
+            is_excused = found.is_as_the_reference and not after.has_failures
+            found = dataclasses.replace(found, summaries=summaries, marked=(), is_as_the_reference=is_excused)
+            found = dataclasses.replace(found, unstable=found.unstable or after.unstable)
+            found = found.needing([*found.allowances, *after.allowances])
+    return found
 
 
 def _with_a_sample(whole: Summary, before: Summary, after: Summary) -> Summary:
-    """If the truth was to blame for each failure in the sample, the others cannot be judged."""
     counts = np.maximum(whole.counts - before.counts + after.counts, 0)
-    is_cleared = before.counts[Mark.INACCURATE] > 0 and not after.counts[Mark.INACCURATE]
-    if is_cleared:
-        counts[Mark.NOT_HELD], counts[Mark.INACCURATE] = counts[Mark.NOT_HELD] + counts[Mark.INACCURATE], 0
     is_as_it_was = whole.score > after.score and counts[int(whole.score)] > 0
     shown = whole if is_as_it_was else whole.at_the_place_of(after)
-    units = after.units if is_cleared else max(whole.units, after.units)
-    return dataclasses.replace(shown, counts=counts, units=units, waiver=after.waiver or whole.waiver)
+    units, has_power = max(whole.units, after.units), whole.has_power or after.has_power
+    return dataclasses.replace(shown, counts=counts, units=units, has_power=has_power, waiver=after.waiver)
 
 
 def _in_doubt(m: Marked, own: Stability, expected: Expected) -> np.ndarray:
     """The elements whose truth is to be computed exactly."""
     wanted = (own.doubt > 0) & ~m.having(Mark.NOT_HELD)
     if expected.precision.compute == FLOAT64 and is_floating(own.truth):
-        wanted |= m.having(Mark.INACCURATE) & (abs(m.actual - own.truth) < _LAST_HALF * abs(own.truth))
+        wanted |= m.having(Mark.INACCURATE) & (abs(m.actual - own.truth) < LAST_HALF * abs(own.truth))
     if stability.is_pointwise(expected):  # an intermediate result may have left float64's range, or cancelled to zero
         is_lost = m.failing & np.isfinite(m.actual) & ~np.isfinite(own.truth)
         for x in expected.wide.arrays:
@@ -195,7 +178,7 @@ def _on_the_host(found: Judgement, as_written: AsWritten) -> Judgement:
         stabilities = stability.as_it_is(expected)
     wanted = [_in_doubt(m, own, expected) for m, own in zip(found.marked, stabilities, strict=True)]
     if any(where.any() for where in wanted):
-        most = _MOST_ELEMENTS if _is_the_users(expected) or name == SWEEP else _MOST_EXACT_IF_GENERATED
+        most = SAMPLE if _is_the_users(expected) or name == SWEEP else _MOST_EXACT_IF_GENERATED
         stability.make_exact(expected, stabilities, wanted, [m.actual for m in found.marked], most)
     if not any(own.is_unstable.any() or own.is_exact.any() or own.doubt.any() for own in stabilities):
         return found
@@ -272,8 +255,9 @@ def _held_to_the_problem(
     failed = old.failing & wanted
     m.remark(failed & own.is_exact & ~fails, Mark.PASS)
     m.remark(failed & own.is_exact & (marks == Mark.INACCURATE), Mark.INACCURATE)
-    if (failed & own.is_exact).any() and not (failed & own.is_exact & fails).any():
-        m.remark(failed & ~own.is_exact & old.having(Mark.INACCURATE), Mark.NOT_HELD)  # beyond the budget
+    if not (failed & own.is_exact & fails).any():  # then the truth is to blame for like failures beyond the budget too
+        is_like = old.units <= 2 * old.units.max(where=failed & own.is_exact, initial=0)
+        m.remark(failed & ~own.is_exact & old.having(Mark.INACCURATE) & is_like, Mark.NOT_HELD)
     return m, np.asarray(was_within & (marks == Mark.INACCURATE))
 
 

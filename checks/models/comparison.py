@@ -11,7 +11,7 @@ from checks.core.errors import UsageError
 from checks.core.result import Topic
 from checks.core.words import Kind, Verdict
 from checks.frameworks.layers import Side
-from checks.judge.statistics import percent
+from checks.judge.statistics import amount
 from checks.models import blame
 from checks.models.alignment import Alignment
 from checks.models.comparing import Compared
@@ -158,7 +158,7 @@ def comparison_of(outcome: Compared, title: str) -> Comparison:
     unaligned, notes = _left_over(alignment)
     if outcome.whole:
         differences = ", ".join(
-            f"{name or 'the result'} by {percent(error)}" for name, error in list(outcome.whole.items())[:_MOST_LISTED]
+            f"{name or 'the result'} by {amount(error)}" for name, error in list(outcome.whole.items())[:_MOST_LISTED]
         )
         notes.insert(0, f"From end to end, with no layer corrected, they differ: {differences}.")
     if not any(one.crossing.passes for one in outcome.findings) and not gaps:

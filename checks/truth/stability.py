@@ -26,6 +26,7 @@ from checks.truth.sums import DRIFT_PER_ROOT
 from checks.truth.tolerance import Floor
 
 FAR = 16  # a formula is unstable where its wobble is more than so many times that of the problem itself
+LAST_HALF = 2.0**-26  # of a float64: an error within these digits may be that of a library's function in the truth
 _STRETCH = 2**20  # arguments of float64 move so much further, to stand out from the rounding of the draws themselves
 _NEGLIGIBLE = 1 / 16  # of one rounding: an error of the truth that no verdict or figure shows
 _MOST_EXACT_WORK = 2**16  # of a program that is computed exactly as a whole: a fraction of a second
@@ -125,7 +126,8 @@ def _errors_of_float64(expected: Expected) -> list[np.ndarray]:
 def standing_alone(expected: Expected, elements: Operands, truths: Sequence[np.ndarray]) -> Expected | None:
     """For some elements of a pointwise case. None unless they keep their truths: a reference may go by positions."""
     try:
-        part = expected.for_case(Case(expected.case.name, *map(tuple, elements), extreme=expected.case.extreme), HOST)
+        case = Case(expected.case.name, (), extreme=expected.case.extreme).with_operands(elements)
+        part = expected.for_case(case, HOST)
         if [y.shape for y in part.truth] != [y.shape for y in truths]:
             return None
     except (UsageError, Unsupported, TypeError, ValueError):
@@ -133,8 +135,8 @@ def standing_alone(expected: Expected, elements: Operands, truths: Sequence[np.n
     if all(np.array_equal(a, b, equal_nan=True) for a, b in zip(part.truth, truths, strict=True)):
         return part
     allowed = [part.precision.limit * error for error in _errors_of_float64(part)]  # a device rounds otherwise
-    is_another = any((abs(a - b) > most).any() for a, b, most in zip(part.truth, truths, allowed, strict=True))
-    return None if is_another else part
+    each = zip(part.truth, truths, allowed, strict=True)
+    return None if any((abs(a - b) > most + LAST_HALF * abs(a)).any() for a, b, most in each) else part
 
 
 def _sample_of(expected: Expected, positions: np.ndarray) -> Expected | None:
