@@ -26,7 +26,7 @@ from checks.program.step import Tag
 from checks.truth import stability
 from checks.truth.expected import Expected
 from checks.truth.noise import DRAWS
-from checks.truth.stability import FAR, LAST_HALF, Stability
+from checks.truth.stability import FAR, ROUGHEST, Stability
 from checks.truth.tolerance import Units
 
 _MOST_EXACT_IF_GENERATED = 2**7  # elements of each of a run's many cases
@@ -158,7 +158,7 @@ def _in_doubt(m: Marked, own: Stability, expected: Expected) -> np.ndarray:
     """The elements whose truth is to be computed exactly."""
     wanted = (own.doubt > 0) & ~m.having(Mark.NOT_HELD)
     if expected.precision.compute == FLOAT64 and is_floating(own.truth):
-        wanted |= m.having(Mark.INACCURATE) & (abs(m.actual - own.truth) < LAST_HALF * abs(own.truth))
+        wanted |= m.having(Mark.INACCURATE) & (abs(m.actual - own.truth) < ROUGHEST * abs(own.truth))
     if stability.is_pointwise(expected):  # an intermediate result may have left float64's range, or cancelled to zero
         is_lost = m.failing & np.isfinite(m.actual) & ~np.isfinite(own.truth)
         for x in expected.wide.arrays:
@@ -208,6 +208,8 @@ def _marked_again(
         old, marked[index] = summaries[index], m
         new = summarise(m, expected, index)  # the statistics stay those of the formula's own draws
         summaries[index] = dataclasses.replace(new, sums=old.sums, gain=old.gain, pattern=old.pattern, waiver=waiver)
+        if misses.any() and not (abs(m.actual - own.truth) < abs(own.truth) / 2).any():  # zeros would get the note too
+            summaries[index] = dataclasses.replace(summaries[index], has_power=old.has_power, reach=old.reach)
         is_told = own.is_unstable & (misses | _is_worth_a_remark(m, own, found.expected, index))
         if unstable is None and is_told.any() and not expected.case.extreme:
             unstable = found.expected, is_told
@@ -291,7 +293,7 @@ def _is_alike(m: Marked, misses: np.ndarray, own: Stability, control: np.ndarray
     is_alike = (abs(m.actual - control) <= its_off / 2) | (off > _NO_DIGITS * size) & is_noise
     # A zero is what is left when all digits cancel. But a slope of zero, with no noise beside it, is a constant branch.
     if expected.quantity is Quantity.VALUE or not stability.is_pointwise(expected) or (misses & (off > size)).any():
-        is_alike |= (m.actual == 0) & (size <= expected.precision.limit * own.wobble)
+        is_alike |= (m.actual == 0) & (size <= _LESS_STABLE * own.wobble)
     # Noise comes in whole steps. By a truth such as 0.5 - 1e-13, many results of a noisy kernel are the nearest step.
     loud = (m.actual - own.truth).real[misses & (_AS_FAR * off >= own.wobble)]
     if (loud > 0).any() and (loud < 0).any():

@@ -26,7 +26,7 @@ from checks.truth.sums import DRIFT_PER_ROOT
 from checks.truth.tolerance import Floor
 
 FAR = 16  # a formula is unstable where its wobble is more than so many times that of the problem itself
-LAST_HALF = 2.0**-26  # of a float64: an error within these digits may be that of a library's function in the truth
+ROUGHEST = 2.0**-16  # the relative error that a library's own function may leave in the truth
 _STRETCH = 2**20  # arguments of float64 move so much further, to stand out from the rounding of the draws themselves
 _NEGLIGIBLE = 1 / 16  # of one rounding: an error of the truth that no verdict or figure shows
 _MOST_EXACT_WORK = 2**16  # of a program that is computed exactly as a whole: a fraction of a second
@@ -51,10 +51,15 @@ class Stability:
 
 def is_pointwise(expected: Expected) -> bool:
     """The gradient of an argument that is broadcast is a sum."""
-    shapes = {y.shape for y in expected.like}
-    if expected.quantity is not Quantity.VALUE:
-        shapes |= {x.shape for x in expected.operands.flat()}
-    return not expected.survey.mixes and len(shapes) == 1 and all(map(is_floating, expected.like))
+    shapes, given = {y.shape for y in expected.like}, {x.shape for x in expected.operands.flat()}
+    if expected.survey.mixes or Tag.SCATTERS in expected.survey.tags or not all(map(is_floating, expected.like)):
+        return False
+    if len(shapes) != 1 or expected.quantity is not Quantity.VALUE:
+        return len(shapes | given) == 1
+    (shape,) = shapes
+    return all(
+        len(x) <= len(shape) and all(n in (1, m) for n, m in zip(x[::-1], shape[::-1], strict=False)) for x in given
+    )
 
 
 def may_be_unstable(expected: Expected) -> bool:
@@ -136,7 +141,7 @@ def standing_alone(expected: Expected, elements: Operands, truths: Sequence[np.n
         return part
     allowed = [part.precision.limit * error for error in _errors_of_float64(part)]  # a device rounds otherwise
     each = zip(part.truth, truths, allowed, strict=True)
-    return None if any((abs(a - b) > most + LAST_HALF * abs(a)).any() for a, b, most in each) else part
+    return None if any((abs(a - b) > most + ROUGHEST * abs(a)).any() for a, b, most in each) else part
 
 
 def _sample_of(expected: Expected, positions: np.ndarray) -> Expected | None:

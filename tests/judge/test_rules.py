@@ -52,9 +52,9 @@ def test_failures(kernel, reference, kind):
     assert kinds(checks.verify(kernel, reference, order=0).failures) == {kind}
 
 
-def test_float64_is_held_to_the_bound_of_the_oracle():
-    assert checks.verify(lambda x: jnp.exp(x) * (1 + 2.0**-42), refops.exp, dtypes="float64", cases=["random"]).ok
-    assert not checks.verify(lambda x: jnp.exp(x) * (1 + 2.0**-36), refops.exp, dtypes="float64", cases=["random"]).ok
+def test_float64_is_held_in_its_own_ulp():
+    assert checks.verify(lambda x: jnp.exp(x) * (1 + 2.0**-49), refops.exp, dtypes="float64", cases=["random"]).ok
+    assert not checks.verify(lambda x: jnp.exp(x) * (1 + 2.0**-45), refops.exp, dtypes="float64", cases=["random"]).ok
 
 
 def test_a_result_that_rounding_swamps_is_no_pass():
