@@ -17,22 +17,31 @@ import time
 
 import mpmath as mp
 import numpy as np
+import scipy.special
 
 # The bounds of each argument. Beyond these, mpmath takes too long or the result leaves float64's range.
 WIDE, POSITIVE, UNIT, MODEST, SHAPE = (-1e6, 1e6), (0, 1e6), (0, 1), (-30, 30), (1e-3, 1e3)
 
 
 def ndtri(p):
-    with mp.extraprec(1100):
-        return (
-            mp.sqrt(2) * mp.erfinv(2 * p - 1)
-            if p > 1e-20
-            else mp.findroot(lambda x: mp.log(mp.ncdf(x) / p), -mp.sqrt(-2 * mp.log(p)), verify=False)
-        )
+    """By Newton's method from SciPy's result, since 2p - 1 has no digits left in the lower tail."""
+    x = mp.mpf(scipy.special.ndtri(float(p)))
+    for _ in range(mp.mp.prec.bit_length() - 3):
+        x -= (mp.ncdf(x) - p) / mp.npdf(x)
+    return x
+
+
+def spence(x):
+    """mpmath's series is quick only for small arguments."""
+    if x > 2:
+        return -(mp.log(x) ** 2) / 2 - spence(1 / x)
+    if x < 0.5:
+        return mp.pi**2 / 6 - mp.log(x) * mp.log1p(-x) - mp.polylog(2, x)
+    return mp.polylog(2, 1 - x) if x < 1.5 else -(mp.log(x) ** 2) / 2 - mp.polylog(2, 1 - 1 / x)
 
 
 SHARED = {
-    "digamma": (mp.digamma, WIDE),
+    "digamma": (lambda x: mp.digamma(x) if x > 0 else mp.digamma(1 - x) - mp.pi * mp.cospi(x) / mp.sinpi(x), WIDE),
     "entr": (lambda x: -x * mp.log(x), POSITIVE),
     "erf": (mp.erf, WIDE),
     "erfc": (mp.erfc, WIDE),
@@ -50,10 +59,10 @@ SHARED = {
     "logit": (lambda p: mp.log(p / (1 - p)), UNIT),
     "ndtr": (mp.ncdf, WIDE),
     "ndtri": (ndtri, UNIT),
-    "polygamma": (lambda x: mp.psi(1, x), POSITIVE),
+    "polygamma": (lambda x: mp.psi(1, x), SHAPE),
     "xlog1py": (lambda x, y: x * mp.log1p(y), WIDE, (-1, 1e6)),
     "xlogy": (lambda x, y: x * mp.log(y), WIDE, POSITIVE),
-    "zeta": (lambda s, q: mp.extraprec(400)(mp.zeta)(s, q), (1, 30), (1e-3, 100)),
+    "zeta": (mp.zeta, (1, 10), (1e-3, 10)),
 }
 OF_JAX = {
     "beta": (mp.beta, SHAPE, SHAPE),
@@ -70,7 +79,7 @@ OF_JAX = {
     "kl_div": (lambda p, q: p * mp.log(p / q) - p + q, POSITIVE, POSITIVE),
     "poch": (mp.rf, SHAPE, (0, 100)),
     "rel_entr": (lambda p, q: p * mp.log(p / q), POSITIVE, POSITIVE),
-    "spence": (lambda x: mp.polylog(2, 1 - x).real, POSITIVE),
+    "spence": (spence, POSITIVE),
 }
 OF_TORCH = {
     "airy_ai": (mp.airyai, (-1e3, 1e3)),
@@ -156,7 +165,10 @@ def in_a_process(subject, options):
     except subprocess.TimeoutExpired:
         return {"subject": subject, "error": f"no answer in {options.timeout} s"}
     if done.returncode:
-        return {"subject": subject, "error": done.stderr.strip().splitlines()[-1]}
+        return {
+            "subject": subject,
+            "error": [line for line in done.stderr.splitlines() if "Error" in line][-1:] or "crashed",
+        }
     return json.loads(done.stdout.splitlines()[-1])
 
 

@@ -1,6 +1,7 @@
 """The ways in which a step is done on balls. A framework's table of exact forms gives each of its ops one of these."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from flint import acb, arb
 
 from checks.balls import arrays
 from checks.balls.arrays import Balls, as_floating, each, holds, of_balls, of_numbers, stand_ins
+from checks.core.formats import FLOAT64
 from checks.program.step import Step, aligned
 
 
@@ -23,7 +25,13 @@ class Task:
 
     @property
     def is_complex(self) -> bool:
-        return "complex" in str(self.step.outputs[0].dtype)
+        return _is_complex(self.step.outputs[0].dtype)
+
+
+@functools.cache
+def _is_complex(dtype: Any) -> bool:
+    """Of any framework's."""
+    return "complex" in str(dtype)
 
 
 Form = Callable[[Task, list[Balls]], list[Balls]]
@@ -108,6 +116,11 @@ def _at_the_edges(task: Task, inputs: list[Balls], result: Balls, asked: np.ndar
     is_taken = np.all([arrays.is_settled(x) for x in operands], 0) & (
         has_a_special | ~np.isfinite(plain) | (plain == 0)
     )
+    if (is_at_a_pole := is_taken & np.isinf(plain) & np.any(ties, 0)).any():  # or only so near that no precision tells
+        beside = [x + tie * FLOAT64.subnormal if tie.any() else x for x, tie in zip(numbers, ties, strict=True)]
+        is_taken &= ~is_at_a_pole | np.isinf(
+            _in_float64(task, beside)
+        )  # a quotient overflows there too, a logarithm not
     own.near[is_taken], own.balls[is_taken] = of_numbers(plain[is_taken])
     for x, stand_in in zip(operands, numbers, strict=True):  # as in max(x, -inf)
         if x.balls is not None and x.is_complex == task.is_complex:
@@ -136,7 +149,7 @@ def completed(task: Task, inputs: list[Balls], found: Sequence[np.ndarray]) -> l
         if balls.dtype != object:
             results.append(Balls(balls))
             continue
-        is_complex = "complex" in str(like.dtype)
+        is_complex = _is_complex(like.dtype)
         result, is_finite = of_balls(each(acb if is_complex else arb, balls), is_complex)
         if not is_finite.all():
             plain = np.broadcast_to(task.in_float64([stand_ins(x)[0] for x in inputs])[i], balls.shape)

@@ -219,6 +219,10 @@ class BySample(Interpreter[Value]):
     def read_each(self, value: Value) -> np.ndarray:
         """Its numbers, with the samples along the first axis."""
 
+    def going_on(self, chosen: np.ndarray, turn: int) -> np.ndarray:
+        """Of the samples that have chosen a further turn of a loop, those that get it."""
+        return chosen
+
     @abc.abstractmethod
     def among(
         self,

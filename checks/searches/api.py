@@ -13,7 +13,7 @@ from checks.core.call import Role, name_of
 from checks.core.case import GIVEN, Case
 from checks.core.devices import parse_device
 from checks.core.domains import Domain
-from checks.core.errors import NoExactForm, Unsupported, UsageError, first_line
+from checks.core.errors import NoExactForm, UsageError, first_line
 from checks.core.formats import is_floating
 from checks.core.words import Quantity
 from checks.frameworks.function import Function
@@ -110,7 +110,7 @@ def _searched(
 
     def against(truth: Reference, quantity: Quantity) -> Digits:
         subject = Subject(function, quantity, space, truth, own, is_elementwise)
-        return concluded(subject, search(subject, rng, is_elementwise), walked, title)
+        return concluded(subject, search(subject, rng), walked, title)
 
     truth, remarks, gradient = binding.reference, [], None
     try:
@@ -129,7 +129,7 @@ def _searched(
         truth = own
     try:
         gradient = against(truth, Quantity.GRAD) if order else None
-    except (Unsupported, UsageError) as error:
+    except Exception as error:  # it has none, or none in exact arithmetic. What was found for the value stands.
         remarks.append(f"The gradient was not searched: {first_line(error)}")
     scope = f"Tried {value.count:,} inputs against {name}: {ranges}."
     return dataclasses.replace(value, grad=gradient, _scope=(scope, *remarks))

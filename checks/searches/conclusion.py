@@ -13,7 +13,7 @@ from checks.judge.evidence import number
 from checks.searches import errors
 from checks.searches.errors import Errors
 from checks.searches.outcome import Digits
-from checks.searches.subject import Subject
+from checks.searches.subject import MOST_WORK, Subject
 from checks.truth.blame import Seen, blame
 
 _WEIGHT_OF_CONDITION = 4  # against oddness, for each power of two
@@ -29,6 +29,11 @@ def concluded(subject: Subject, found: Errors, walked: Function | None, title: s
             "Give an example inside its domain, and bounds with `arg`."
         )
     shown = _distinct([_at_the_worst(subject, found.take(group), walked) for group in _groups(subject, found)])
+    if shown[0].stable and unsettled > len(found.rows):
+        raise UsageError(
+            f"Only {len(found.rows):,} of {unsettled + len(found.rows):,} inputs could be judged: at the others, a loop "
+            "or the truth takes too long. Give narrower bounds with `arg`, or a `reference=`."
+        )
     first = subject.space.split(found.rows)[0]
     curve = np.stack(
         [first[np.arange(len(first)), abs(first).argmax(1)], _digits(subject, found.relative), _left(subject, found)], 1
@@ -40,6 +45,7 @@ def concluded(subject: Subject, found: Errors, walked: Function | None, title: s
         count=len(np.unique(found.rows, axis=0)),
         largest_ulp=float(found.ulp[np.isfinite(found.ulp)].max(initial=0)),
         _unsettled=unsettled,
+        _was_cut_short=subject.work >= MOST_WORK,
         _title=title,
         _curve=curve,
         _axis=variable.name if variable.width == 1 else f"largest number in {variable.name}",

@@ -69,12 +69,14 @@ def _size(truth: Known) -> np.ndarray:
 
 def measure(subject: Subject, rows: np.ndarray, rng: np.random.Generator, most_explained: int) -> Errors:
     """The condition number is worked out for up to `most_explained` of the inputs that need it."""
-    results, truths, each = subject.results(rows), subject.truth(rows), np.arange(len(rows))
+    endless, each = subject.never_ending(rows), np.arange(len(rows))
+    tried = np.where(endless[:, None], subject.space.example, rows)
+    results, truths = subject.results(tried), subject.truth(tried)
     by_output = []
     for number, (actual, truth) in enumerate(zip(results, truths, strict=True)):
         format = coarsest([Format.of(actual.dtype), *(variable.format for variable in subject.space.variables)])
         assert format
-        gaps, size, is_unknown = _gap(actual, truth), _size(truth), ~_flat(truth.is_known).all(1)
+        gaps, size, is_unknown = _gap(actual, truth), _size(truth), ~_flat(truth.is_known).all(1) | endless
         element, gap = gaps.argmax(1), gaps.max(1)
         gap[(size < format.tiny) & (gap <= _FLUSHED * format.tiny)] = 0
         size = np.where(is_unknown | ~(size < format.largest), np.nan, np.maximum(size, format.tiny))
@@ -134,12 +136,12 @@ def conditions(subject: Subject, rows: np.ndarray) -> list[np.ndarray]:
     moved = subject.truth((rows[:, None] + steps[:, None] * ways).reshape(-1, width))
     found = []
     for truth in moved:
-        nearest, rest = (x.reshape(len(rows), len(ways), -1) for x in truth[:2])
+        nearest, rest, is_known = (x.reshape(len(rows), len(ways), -1) for x in truth)
         changes = abs((nearest[:, 1:] - nearest[:, :1]) + (rest[:, 1:] - rest[:, :1]))
         # A move out of the domain says nothing, and one onto a pole says that anything can happen.
-        changes = np.where(np.isfinite(nearest[:, :1]) & ~np.isnan(changes), changes, 0)
+        changes = np.where(np.isfinite(nearest[:, :1]) & ~np.isnan(changes) & is_known[:, 1:], changes, 0)
         changes = changes.reshape(len(rows), 2, -1, changes.shape[-1]).max(1)
         change = (changes.sum(1) if is_single else changes.max(1)).max(1)
-        size = _size(Known(nearest[:, 0], rest[:, 0], np.ones(0)))
+        size = _size(Known(nearest[:, 0], rest[:, 0], is_known[:, 0]))
         found.append(change / np.maximum(size, min(variable.format.tiny for variable in space.variables)) / eps)
     return found

@@ -34,6 +34,7 @@ class Digits:
     grad: "Digits | None" = None  # None if there is none; the text then says why
     also: tuple["Digits", ...] = ()  # further unstable inputs, for which other steps are to blame
     _unsettled: int = 0  # inputs whose truth no precision has settled
+    _was_cut_short: bool = False
     _title: str = ""
     _there: str = ""  # the input, the result and the truth
     _scope: tuple[str, ...] = ()
@@ -68,7 +69,9 @@ class Digits:
                 f"  Where the problem itself is ill-conditioned, it is off by up to {self.largest_ulp:.3g} ULP."
             )
         if self._unsettled:
-            lines.append(f"  Not judged: {self._unsettled:,} inputs, whose true result could not be worked out.")
+            lines.append(f"  Not judged: {self._unsettled:,} inputs, at which a loop or the truth takes too long.")
+        if self._was_cut_short:
+            lines.append("  The search was cut short, as the function takes so many steps. Narrow the bounds for more.")
         return lines
 
     def __str__(self) -> str:

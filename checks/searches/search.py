@@ -8,24 +8,26 @@ from checks.core.errors import TooLarge
 from checks.searches import errors, proposals
 from checks.searches.errors import Errors
 from checks.searches.space import between
-from checks.searches.subject import Subject
+from checks.searches.subject import MOST_WORK, Subject
 
 _WORK = 2**21  # operations on balls for the first inputs, which take a few seconds
 _MOST_FIRST, _FEWEST_FIRST = 2**12, 2**6  # inputs
-_MOST_ONE_BY_ONE = 2**10  # of them, for a function that has to be called for each
+_MOST_IF_SLOW = 2**10  # of them, if the function or mpmath has to be called for each
+_FOR_A_TRIAL = 2**5
 _NARROWING = 16  # each round looks so many times closer
 _FIRST_REACH = 4.0  # powers of two
 _FOLLOWED = 64  # of the first inputs, one in so many is the number of places that each round looks at
 _OF_ONE_KIND = 4  # borders between the same two ways, as the zeros of a sine are
 
 
-def search(subject: Subject, rng: np.random.Generator, is_elementwise: bool) -> Errors:
-    space, work = subject.space, subject.ways(subject.space.example)[1]
-    count = min(_WORK // max(work, space.example.size), _MOST_FIRST if is_elementwise else _MOST_ONE_BY_ONE)
+def search(subject: Subject, rng: np.random.Generator) -> Errors:
+    space = subject.space
+    work = space.example.size if space.example.size > _WORK // _FEWEST_FIRST else _work_of_one(subject, rng)
+    count = min(_WORK // work, _MOST_IF_SLOW if subject.is_slow else _MOST_FIRST)
     if count < _FEWEST_FIRST and not space.is_of_numbers:
         raise TooLarge(
-            f"One call takes about {max(work, space.example.size):,} operations, and `digits` has to make hundreds of "
-            f"calls in exact arithmetic. Give it smaller examples, of at most {_WORK // _FEWEST_FIRST:,} operations."
+            f"One call takes about {work:,} operations, and `digits` has to make hundreds of calls in exact "
+            f"arithmetic. Give it smaller examples, of at most {_WORK // _FEWEST_FIRST:,} operations."
         )
     count = max(count, _FEWEST_FIRST)
     places = max(count // _FOLLOWED // 4, 2)
@@ -34,13 +36,22 @@ def search(subject: Subject, rng: np.random.Generator, is_elementwise: bool) -> 
     found = errors.measure(subject, np.concatenate([*lines, others]), rng, most_explained)
     borders = _borders(subject, lines, found, 2 * places)
     reach, finest = _FIRST_REACH, min(variable.format.eps for variable in space.variables)
-    while reach > finest and not (reach < _FIRST_REACH and found.has_lost_all.any()):  # then none can be worse
+    while reach > finest and subject.work < MOST_WORK:
+        if reach < _FIRST_REACH and found.has_lost_all.any():  # no input can be worse
+            break
         lines = [space.fitted(between(a, b, np.linspace(0, 1, _NARROWING + 1)[:, None])) for a, b in borders]
         nearby = proposals.near(space, rng, _worst(subject, found, places), reach, _NARROWING)
         new = errors.measure(subject, np.concatenate([*lines, nearby]), rng, most_explained // 4)
         borders = [pair for line in _each_with_its_borders(subject, lines, new) for pair in line[:2]][: 2 * places]
         found, reach = errors.joined([found, new]), reach / _NARROWING
     return found
+
+
+def _work_of_one(subject: Subject, rng: np.random.Generator) -> int:
+    """Of an input on average. A loop may take far more turns elsewhere than for the example."""
+    lines, others = proposals.first_inputs(subject.space, rng, _FOR_A_TRIAL)
+    rows = np.concatenate([*lines, others]) if subject.space.is_of_numbers else subject.space.example
+    return max(subject.ways(rows).work, subject.space.example.size)
 
 
 def _worst(subject: Subject, found: Errors, count: int) -> np.ndarray:
@@ -63,7 +74,7 @@ def _kinds(subject: Subject, lines: list[np.ndarray], found: Errors) -> list[lis
         return []
     rows = np.concatenate(lines)
     signs = np.nan_to_num(np.sign(found.truth[: len(rows)].real), nan=2) * subject.space.is_of_numbers
-    kinds = iter(zip(subject.ways(rows)[0].tolist(), signs.astype(int).tolist(), strict=True))
+    kinds = iter(zip(subject.ways(rows).hashes.tolist(), signs.astype(int).tolist(), strict=True))
     return [[next(kinds) for _ in line] for line in lines]
 
 

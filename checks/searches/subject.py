@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,13 +12,23 @@ from checks.core.formats import is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST
 from checks.frameworks.function import Function, zeros_for_missing
+from checks.program.step import Tag
 from checks.searches.space import Space
 from checks.truth.black_box import BlackBox
-from checks.truth.exact import NOTHING_ROUNDS, Known, exact_truth, settled, walk_of
+from checks.truth.exact import NOTHING_ROUNDS, Known, settled, walk_of
 from checks.truth.reference import Reference
 from refops.toolkit import widen
 
 BATCH = 512  # inputs in one call of an elementwise function. It is always the same, so that one compilation will do.
+MOST_WORK = 2**24  # operations on balls for one search, which take a quarter of a minute
+_WORK_OF_A_STEP = 2**7  # besides that on its elements
+_MOST_TURNS = 2**10  # of a loop. Libraries end their series sooner.
+
+
+class Walked(NamedTuple):
+    hashes: np.ndarray  # for each input, of the way that it takes
+    endless: np.ndarray  # whether a loop was cut short, or it is not known where it ends
+    work: int  # for one input
 
 
 class Subject:
@@ -38,6 +48,8 @@ class Subject:
     ) -> None:
         self.function, self.quantity, self.space = function, quantity, space
         self._reference, self._own, self._elementwise = reference, own, elementwise
+        self.work = 0  # that exact arithmetic has taken so far
+        self.is_slow = not elementwise or (isinstance(reference, BlackBox) and reference.is_right_to_the_last_place)
         likes, rng = reference.outputs(space.examples), np.random.default_rng(0)
         cotangents = [np.ones(y.shape) if y.size == 1 else rng.normal(size=y.shape) for y in likes]
         floating = [
@@ -88,7 +100,7 @@ class Subject:
         if isinstance(self._reference, BlackBox):
             return self._of_a_black_box(self._reference, rows)
         try:
-            found = exact_truth(self._reference, self.quantity, self._like, self._stacks(rows), NOTHING_ROUNDS)
+            found = self._walk(self._reference, rows, notes_ways=False, is_quick=False)[0]
         except (OutsideDomain, Unsupported):
             if len(rows) == 1 and (rows == self.space.example).all():
                 raise
@@ -117,26 +129,49 @@ class Subject:
             found = list(map(np.stack, zip(*map(box.values, zip(*stacks, strict=True)), strict=True)))
         return [Known(found[i], np.zeros_like(found[i]), np.ones(found[i].shape, bool)) for i in self.outputs]
 
-    def ways(self, rows: np.ndarray) -> tuple[np.ndarray, int]:
-        """A hash of the way that each input takes through the function, and the work of one. Zeros if not known."""
+    def _walk(
+        self, reference: Reference, rows: np.ndarray, notes_ways: bool, is_quick: bool
+    ) -> tuple[list[Known], list[Any]]:
+        """In exact arithmetic. With the results come the groups of samples that were run, and their interpreters.
+
+        A quick walk keeps to the first precision.
+        """
         from checks.searches.ways import Ways
+        from checks.truth.in_balls import InBalls
 
-        hashes, work = np.zeros(len(rows), "uint64"), 0
-        if self._own is None:
-            return hashes, work
-        backend, made = self._own.backend_for(HOST, self.space.examples), []
+        backend, made = reference.backend_for(HOST, self.space.examples), []
 
-        def interpreter_for(samples: np.ndarray) -> Any:
-            made.append((samples, Ways(len(samples), backend)))
-            return made[-1][1]
+        def interpreter_for(samples: np.ndarray) -> InBalls:
+            interpreter = (Ways if notes_ways else InBalls)(len(samples), backend, NOTHING_ROUNDS)
+            interpreter.most_turns = _MOST_TURNS
+            made.append((samples, interpreter))
+            return interpreter
 
+        def spent() -> int:
+            return sum(one.work + _WORK_OF_A_STEP * one.steps for _, one in made)
+
+        def may_go_on() -> bool:
+            return not is_quick and spent() < MOST_WORK
+
+        found = settled(interpreter_for, walk_of(reference, self.quantity, self._like), self._stacks(rows), may_go_on)
+        self.work += spent()
+        return found, made
+
+    def ways(self, rows: np.ndarray, is_quick: bool = True) -> Walked:
+        """What the function's own steps show. Nothing, if they cannot be seen."""
+        hashes, endless, work = np.zeros(len(rows), "uint64"), np.zeros(len(rows), bool), 0
         try:
-            settled(interpreter_for, walk_of(self._own, self.quantity, self._like), self._stacks(rows), is_quick=True)
+            for samples, ways in self._walk(self._own, rows, True, is_quick)[1] if self._own else ():
+                hashes[samples], endless[samples] = ways.hashes, ways.endless | ways.given_up  # later runs count
+                work = max(work, ways.work // len(samples))
         except (OutsideDomain, Unsupported):
-            return hashes, work
+            pass
         except (NoExactForm, TooLarge):
             self._own = None
-            return hashes, work
-        for samples, ways in made:  # a group that has parted comes before its parts
-            hashes[samples], work = ways.hashes, max(work, ways.work)
-        return hashes, work
+        return Walked(hashes, endless, work)
+
+    def never_ending(self, rows: np.ndarray) -> np.ndarray:
+        """The inputs at which a loop takes too many turns. The function is not called there, as it may not return."""
+        if self._own is None or Tag.BRANCHES not in self._own.survey(self.space.examples).tags:
+            return np.zeros(len(rows), bool)
+        return self.ways(rows, is_quick=False).endless

@@ -7,24 +7,20 @@ import numpy as np
 from checks.balls.arrays import Balls
 from checks.frameworks.backend import Backend
 from checks.program.step import Step, StepKind, Tag
-from checks.truth.exact import NOTHING_ROUNDS
 from checks.truth.in_balls import InBalls
 
 _MIXING = np.uint64(0x9E3779B97F4A7C15)  # odd, and with no pattern in its bits
-_OVERHEAD = 2  # elements: what a sample costs a step besides its own
 
 
 class Ways(InBalls):
     """For each sample, a hash of what its comparisons and jumps gave, and of the signs of its sums of two numbers."""
 
-    def __init__(self, count: int, backend: Backend) -> None:
-        super().__init__(count, backend, NOTHING_ROUNDS)
+    def __init__(self, count: int, backend: Backend, eps: float) -> None:
+        super().__init__(count, backend, eps)
         self.hashes = np.zeros(count, "uint64")
-        self.work = 0  # for each sample, in operations on balls
 
     def step(self, step: Step, inputs: list[Balls]) -> list[Balls]:
         results = super().step(step, inputs)
-        self.work += _OVERHEAD + step.size * step.terms
         is_a_difference = step.size == 1 and bool(step.tags & {Tag.ADDS, Tag.SUBTRACTS})
         if step.kind in (StepKind.COMPARISON, StepKind.JUMP) or is_a_difference:
             for y in results:

@@ -42,9 +42,12 @@ def exactly(walk: Walk, stacks: Sequence[np.ndarray], backend: Backend = HOST, e
 
 
 def settled(
-    interpreter_for: Callable[[np.ndarray], Any], walk: Walk, stacks: Sequence[np.ndarray], is_quick: bool = False
+    interpreter_for: Callable[[np.ndarray], Any],
+    walk: Walk,
+    stacks: Sequence[np.ndarray],
+    may_go_on: Callable[[], bool] = lambda: True,
 ) -> list[Known]:
-    """Like `exactly`, with an interpreter made for each group of samples. A quick run keeps the first precision."""
+    """Like `exactly`, with an interpreter made for each group of samples. `may_go_on` allows each higher precision."""
     import flint
 
     from checks.balls import arrays
@@ -64,12 +67,14 @@ def settled(
                 continue
             known = [Known(y.near, arrays.rest_of(y), arrays.is_settled(y)) for y in found]
         results = results or [Known(*(np.zeros((count, *x.shape[1:]), x.dtype) for x in y)) for y in known]
-        is_open = interpreter.given_up | (interpreter.in_doubt & (_PRECISIONS[level] < _ENOUGH_FOR_A_TIE))
+        is_lost = interpreter.given_up | (interpreter.in_doubt & (_PRECISIONS[level] < _ENOUGH_FOR_A_TIE))
+        is_open = is_lost.copy()
         for whole, own in zip(results, known, strict=True):
             whole.nearest[samples], whole.rest[samples], whole.is_known[samples] = own
-            whole.is_known[samples[interpreter.given_up]] = False
+            whole.is_known[samples[is_lost | interpreter.endless]] = False
             is_open |= ~own.is_known.all(tuple(range(1, own.is_known.ndim)))
-        if is_open.any() and level + 1 < len(_PRECISIONS) and not is_quick:
+        is_open &= ~interpreter.endless
+        if is_open.any() and level + 1 < len(_PRECISIONS) and may_go_on():
             waiting.append((samples[is_open], level + 1))
     return results
 

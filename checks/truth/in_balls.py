@@ -1,6 +1,7 @@
 """The interpreter that does each step in ball arithmetic, at the precision that python-flint is set to."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,11 +35,17 @@ class InBalls(BySample[Balls]):
     """It runs `count` samples at once. A step whose format is coarser than `eps` is rounded to that format."""
 
     decides = True
+    most_turns: float = math.inf  # of one of JAX's loops. A sample that wants more is `endless`.
 
     def __init__(self, count: int, backend: Backend, eps: float) -> None:
-        self._backend, self._eps, self._steps_left = backend, eps, _MOST_STEPS
+        self._backend, self._eps = backend, eps
         self.samples = np.arange(count)  # those that take the present branch
-        self.in_doubt, self.given_up = np.zeros(count, bool), np.zeros(count, bool)
+        self.in_doubt, self.given_up, self.endless = np.zeros((3, count), bool)
+        self.steps = self.work = 0  # the latter counts operations on balls, for all samples together
+
+    def going_on(self, chosen: np.ndarray, turn: int) -> np.ndarray:
+        self.endless[self.samples[chosen]] |= turn >= self.most_turns
+        return chosen & ~self.endless[self.samples]
 
     def constant(self, x: Any) -> Balls:
         if self._backend is HOST and is_key(x):
@@ -87,8 +94,9 @@ class InBalls(BySample[Balls]):
         return results
 
     def step(self, step: Step, inputs: list[Balls]) -> list[Balls]:
-        self._steps_left -= 1
-        if self._steps_left < 0:
+        self.steps += 1
+        self.work += max((len(x.near) for x in inputs), default=1) * max(step.size, 1) * step.terms
+        if self.steps > _MOST_STEPS:
             raise TooLarge(f"It takes more than {_MOST_STEPS:,} steps, which is too many for exact arithmetic.")
         if step.kind is StepKind.COMPARISON and step.constant is not None:
             inputs = [*inputs, of_numbers(np.array([step.constant]))]

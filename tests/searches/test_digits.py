@@ -154,3 +154,11 @@ def test_it_is_drawn_and_its_text_stays_text():
 def test_what_cannot_be_searched_is_refused_with_a_remedy(function, args, message):
     with pytest.raises(ValueError, match=message):
         checks.digits(function, *args, order=0)
+
+
+def test_the_function_is_not_called_where_its_loop_would_hardly_end():
+    def counted(x):
+        return jax.lax.while_loop(lambda n: n * x < 1, lambda n: n + 1, 0 * x)
+
+    with pytest.raises(ValueError, match="a loop or the truth takes too long"):
+        checks.digits(counted, arg(np.float32(0.5), low=1e-30, high=1e-4), order=0)

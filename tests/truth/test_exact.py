@@ -149,3 +149,7 @@ def test_a_step_without_an_exact_form_is_named_and_the_precision_is_put_back():
     with pytest.raises(NoExactForm, match="eigh"):
         exact_truth(reference_of(jnp.linalg.eigvalsh, [a], False), Quantity.VALUE, Operands([a]))
     assert flint.ctx.prec == before
+
+
+def test_what_no_precision_tells_from_a_pole_is_not_known():
+    assert at_each(lambda x: jnp.log(1 - jnp.tanh(x)), [400.0, 1e4]).is_known.tolist() == [True, False]

@@ -1,6 +1,7 @@
 """JAX's branches and loops for an interpreter whose samples each take their own way through them."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,10 +40,11 @@ def loop(recorder: Any, interpreter: BySample[Value], equation: Any, inputs: lis
         pairs = zip(new, operands[second - first :], strict=True)
         return [interpreter.step(_KEPT_OR_NEW, [goes_on, *pair])[0] for pair in pairs]
 
-    while True:
+    for number in itertools.count():
         (goes_on,) = test.run([*inputs[:first], *state], recorder)
         choices = interpreter.read_each(goes_on)
-        chosen = np.asarray(choices.reshape(len(choices), -1).any(1))
+        chosen = interpreter.going_on(np.asarray(choices.reshape(len(choices), -1).any(1)), number)
         if not chosen.any():
-            return state
+            break
         state = interpreter.among(chosen, turn, [goes_on, *inputs[first:second], *state], state)
+    return state

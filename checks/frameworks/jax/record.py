@@ -35,7 +35,13 @@ class JaxOp(Equation):
 
     @functools.cached_property
     def step(self) -> Step:
-        step = Step(run_wide=self.run_wide, place=self, op=self, exact=self._exact_form, **ops.facts_of(self.eqn))
+        step = Step(
+            run_wide=self.run_wide,
+            place=self,
+            op=self,
+            exact=functools.cache(self._exact_form),
+            **ops.facts_of(self.eqn),
+        )
         return step._replace(tags=step.tags | {Tag.IN_FLOAT32}) if IN_FLOAT32 in self._scopes else step
 
     def _exact_form(self) -> Any:
