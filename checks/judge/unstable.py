@@ -51,7 +51,7 @@ def reviewed(found: Judgement, as_written: AsWritten) -> Judgement:
         if not stability.is_pointwise(expected):
             return _of_a_mixing_reference(found, as_written)
         if expected.backend is HOST and (expected.largest <= SAMPLE or expected.case.name == SWEEP):
-            return _on_the_host(found, as_written)
+            return _on_the_host(found, as_written) if _is_worth_a_look(found) else found
         if _may_have_a_rough_truth(found):
             found = _with_a_better_truth(found, as_written)
         if _is_the_users(expected) and stability.may_be_unstable(expected):
@@ -79,6 +79,18 @@ def _is_the_users(expected: Expected) -> bool:
 def _may_have_a_rough_truth(found: Judgement) -> bool:
     """A float64 kernel may be closer to the true result than the library is that the truth is computed with."""
     return found.expected.precision.compute == FLOAT64 and bool(found.counts[Mark.INACCURATE])
+
+
+def _is_worth_a_look(found: Judgement) -> bool:
+    """At a pointwise result. One that cannot miss is looked at only for the remark, where formulas tend to cancel."""
+    expected = found.expected
+    if expected.case.families & {EXAMPLE, GIVEN, SWEEP} or found.has_failures:
+        return True
+    if expected.case.families & {"small", "large"} and expected.quantity in (Quantity.VALUE, Quantity.GRAD):
+        return True
+    floor, least = stability.floor_of(expected), _DUE * expected.precision.eps
+    pairs = zip(found.marked, expected.truth, strict=False)
+    return any((abs(m.actual - y) > expected.precision.limit * (least * abs(y) + floor)).any() for m, y in pairs)
 
 
 def _of_a_mixing_reference(found: Judgement, as_written: AsWritten) -> Judgement:
