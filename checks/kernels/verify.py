@@ -38,7 +38,8 @@ def verify(
 
     Args:
       fn: the kernel, a function or a module. Without examples, it gets an array for each positional parameter.
-      reference: a refops op, or any JAX or PyTorch function or module if `example_args` are given.
+      reference: a refops op. With `example_args`, also any JAX or PyTorch function or module, or a function of NumPy,
+        SciPy or mpmath.
       example_args: the arguments of one call: arrays, plain values and pytrees of these. The arrays' sizes and values
         are varied. `arg` says more about an array, and `one_of` varies a plain value.
       framework: jax, jax.eager, torch, torch.compile, numpy, cupy or tensorflow. Default: the examples', else jax.

@@ -13,8 +13,10 @@ from checks.core.call import Call, name_of, the_reference
 from checks.core.errors import UsageError, describe
 from checks.core.formats import is_floating
 from checks.truth import box_calls, box_noise
-from checks.truth.black_box import ArrayBox, BlackBox, ElementwiseBox, spread_over
+from checks.truth.black_box import BlackBox, spread_over
 from checks.truth.box_calls import Arrays, Calls, CallsByElement
+from checks.truth.box_elementwise import ElementwiseBox
+from checks.truth.box_mixing import MixingBox
 from refops.toolkit import is_array, widen
 
 _TRIED = 8  # elements
@@ -182,7 +184,8 @@ def black_box_of(
         calls.uses_mpmath = bool(few) and _runs_mpmath(lambda: calls.as_returned(few or ()))
         if few and _is_elementwise(calls, few, arrays):
             _require_float64(function, calls.as_returned(few))
-            return elementwise(calls.uses_mpmath and _by_element(function, own_call, few, True) or calls)
+            by_element = _by_element(function, own_call, few, True) if calls.uses_mpmath else None
+            return elementwise(by_element or calls)
         has_one_element = all(x.size <= 1 for x in arrays)  # which a function of numbers takes too
         try:
             returned = calls.as_returned(few if few and has_one_element and _takes_no_arrays(calls, few) else arrays)
@@ -201,7 +204,7 @@ def black_box_of(
         if not _are_alike(calls.values(arrays), calls.values(arrays)):
             raise NoTruth(f"{the_reference(name_of(function))} gives other results at each call, and so no truth.")
         _require_its_digits(function, calls, arrays)
-        return ArrayBox(function, params, call, calls, arrays, returned=list(map(widen, returned)))
+        return MixingBox(function, params, call, calls, arrays, returned=list(map(widen, returned)))
 
 
 def _takes_no_arrays(calls: Calls, few: Arrays) -> bool:
