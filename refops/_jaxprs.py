@@ -391,6 +391,9 @@ class TracedWalker(ArrayWalker):
         """Runs a branch, or a part of a loop."""
         return body.run(operands, self)
 
+    def loop(self, goes_on: Callable[[Any], Any], turn: Callable[[Any], Any], state: list[Any]) -> list[Any]:
+        return jax.lax.while_loop(goes_on, turn, state)
+
     def apply(self, equation: Equation, inputs: list[Any]) -> Sequence[Any]:
         name, params = equation.primitive, equation.eqn.params
         if name == "cond":
@@ -399,7 +402,7 @@ class TracedWalker(ArrayWalker):
         if name == "while" and params["cond_jaxpr"].out_avals[0].shape == ():
             (test, body), first = equation.bodies, params["cond_nconsts"]
             second = first + params["body_nconsts"]
-            return jax.lax.while_loop(
+            return self.loop(
                 lambda state: self.inside(test, [*inputs[:first], *state])[0],
                 lambda state: self.inside(body, [*inputs[first:second], *state]),
                 inputs[second:],

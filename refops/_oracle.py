@@ -46,7 +46,9 @@ def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         result, trace, arrays = _evaluated(function, args, kwargs)
-        return _mender().of_a_trace(result, trace, arrays) if trace else result
+        if not trace:
+            return result
+        return _part_of_checks("traced_oracle").mended_result(result, trace, arrays, isinstance(function, Op))
 
     return call
 
@@ -57,8 +59,8 @@ def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.cache
-def _mender() -> Any:
-    return import_checks("truth.oracle")
+def _part_of_checks(name: str) -> Any:
+    return import_checks(f"truth.{name}")
 
 
 def _evaluated(function: Callable[..., Any], args: Any, kwargs: Any) -> _Evaluated:
@@ -69,7 +71,7 @@ def _evaluated(function: Callable[..., Any], args: Any, kwargs: Any) -> _Evaluat
     leaves = jax.tree.leaves((args, kwargs))
     has_tensors = any(map(torch.is_tensor, leaves))
     if isinstance(function, torch.nn.Module) or has_tensors:
-        call = _mender().TorchCall(function, args, kwargs)
+        call = _part_of_checks("oracle").TorchCall(function, args, kwargs)
         if isinstance(function, torch.nn.Module) or call.gives_tensors():
             return _Evaluated(call.evaluate()())
     try:
@@ -79,7 +81,7 @@ def _evaluated(function: Callable[..., Any], args: Any, kwargs: Any) -> _Evaluat
             raise
         as_jax = error
     try:
-        mend = _mender().TorchCall(function, args, kwargs).evaluate()
+        mend = _part_of_checks("oracle").TorchCall(function, args, kwargs).evaluate()
     except Exception:
         if has_tensors:
             raise

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from refops._branching import along_its_branches
 from refops._jaxprs import CALLS_OUT, ArrayWalker, Equation, FlatJaxpr, TracedWalker, form_of, is_key
 from refops._x64 import enable_x64
 
@@ -200,12 +201,17 @@ def widened(function: Callable[..., Any], own: Sequence[Any], wide: Sequence[np.
     as_given = in_float64 if is_wide_already else trace_of(function, own, x64, eps)
     if not as_given and not in_float64 and x64:  # a loop with a float32 state takes float64 arrays only as float32 ones
         as_given = trace_of(function, own, False, eps)
-    if not in_float64:
-        return as_given, not as_given
-    if as_given and depends_on_dtype(as_given.program, in_float64.program):
+    if as_given and (not in_float64 or depends_on_dtype(as_given.program, in_float64.program)):
         return as_given, False
-    parts = in_float64.program.everything()
-    return in_float64, all(_result_eps(equation) < _SINGLE_EPS for part in parts for equation in part.equations)
+    if in_float64:
+        return in_float64, _is_wide(in_float64)
+    branching = trace_of(along_its_branches(function, wide), wide, True, eps)
+    return branching if branching and _is_wide(branching) else None, True
+
+
+def _is_wide(trace: Trace) -> bool:
+    parts = trace.program.everything()
+    return all(_result_eps(equation) < _SINGLE_EPS for part in parts for equation in part.equations)
 
 
 def step_by_step(trace: Trace, wide: Sequence[np.ndarray]) -> tuple[Any, set[str]]:

@@ -17,17 +17,8 @@ from checks.truth.draws import Rules
 from checks.truth.elements import Elements, NotElementwise, Unrolled
 from checks.truth.exact import Known, Walk, settled
 from checks.truth.rounding import InFloat64
-from checks.truth.screen import (
-    GAIN,
-    WORK_OF_A_STEP,
-    Blame,
-    Errors,
-    Screen,
-    Screened,
-    errors_of,
-    relative_errors,
-    work_of,
-)
+from checks.truth.screen import WORK_OF_A_STEP, Look, Screen, work_of
+from checks.truth.screened import GAIN, Blame, Errors, Screened, errors_of, relative_errors
 from refops.toolkit import to_numpy
 
 # Relative errors.
@@ -39,8 +30,10 @@ IN_DOUBT = 2 * _TWELVE_DIGITS  # an element with this error is mended, but never
 _FEW = 2**8  # elements
 # Work in exact arithmetic, of which a million take about two seconds.
 _AT_ONCE = 2**11  # this little is not worth picking elements from
-_CHEAP = 2**16  # for digits that few would miss
+CHEAP = 2**16  # for digits that few would miss
 _MOST = 2**23
+_PATIENCE = 60  # seconds, by estimate, that the closer look may take. After these, the first look stands.
+_SATURATED, _GENTLE_GAIN = 0.1, 4  # a draw that departs so far counts no digits. One with this gain is taken then.
 _RERUNS = 4  # times its estimate, that the work may come to as the precision rises and loops go on
 
 
@@ -72,12 +65,24 @@ class Screening(NamedTuple):
     work: float
     has_guessed: bool = False
 
+    def error_of(self, output: int) -> float:
+        """Where positions mix, some elements cancel by chance. And all gradients are one vector, with true zeros."""
+        own = self.estimates[output]
+        if not own.is_mixed:
+            return own.errors.relative
+        sizes = [one.errors.mean_size for one in self.estimates if one.is_a_gradient and own.is_a_gradient]
+        return min(own.errors.overall, own.errors.absolute / max(sizes)) if sizes else own.errors.overall
 
-def screening_of(screen: Screen, xp: Any, outputs: Sequence[Screened]) -> Screening:
+    @property
+    def has_lost_a_mixed_output(self) -> bool:
+        return any(one.is_mixed and self.error_of(i) > _SEVEN_DIGITS for i, one in enumerate(self.estimates))
+
+
+def screening_of(screen: Screen, backend: Backend, outputs: Sequence[Screened]) -> Screening:
     estimates = [
         Estimate(
-            Errors(*map(float, errors_of(xp, y))),
-            functools.partial(relative_errors, xp, y),
+            Errors(*map(float, errors_of(backend, y))),
+            functools.partial(relative_errors, backend, y),
             y.is_mixed,
             y.is_a_gradient,
             y.blame,
@@ -109,21 +114,26 @@ class _Mending:
 
     def go_on_cheaply(self) -> None:
         if self._screening.work > _AT_ONCE and not self._screening.has_guessed:
-            self._mend_elements(_CHEAP)
-        if self.doubtful and self._screening.work <= _CHEAP:
-            self._mend_whole(_CHEAP)
+            self._mend_elements(CHEAP)
+        if self.doubtful and self._screening.work <= CHEAP:
+            self._mend_whole(CHEAP)
 
     def go_on_at_any_cost(self) -> None:
         """But first the screen looks closer, since that is far quicker than exact arithmetic."""
-        screen = Screen(self._run.backend, self._run.rules, is_close=True)
-        outputs = self._run.walk(screen, list(map(screen.argument, self._run.arrays)))
-        self._screening = screening_of(screen, self._run.backend.xp, outputs)
+        self._screening = self._closer(GAIN) or self._screening
         self.doubtful = list(filter(self._is_doubtful, self.doubtful))
         self._mend_elements(_MOST)
-        if self.needs_more() and screen.work <= _MOST:
+        if self.needs_more() and self._screening.work <= _MOST:
             self._mend_whole(_MOST)
         if lost := list(filter(self._is_lost, self.doubtful)):
             raise LostDigits(self._complaint(max(lost, key=self._error)))
+
+    def _closer(self, gain: float) -> Screening | None:
+        screen = Screen(self._run.backend, self._run.rules, Look.CLOSE, _PATIENCE, gain)
+        with contextlib.suppress(TooLarge):
+            outputs = self._run.walk(screen, list(map(screen.argument, self._run.arrays)))
+            return screening_of(screen, self._run.backend, outputs)
+        return None
 
     # Which errors count.
 
@@ -143,15 +153,9 @@ class _Mending:
         return estimate.errors.relative > _BY_CHANCE * count or estimate.errors.overall > _TWELVE_DIGITS
 
     def _error(self, output: int) -> float:
-        """Where positions mix, some elements cancel by chance. And all gradients are one vector, with true zeros."""
-        estimates = self._screening.estimates
-        own = estimates[output]
-        if output in self._unknown:
+        if output in self._unknown and not self._screening.estimates[output].is_mixed:
             return float(self._each(output)[self._unknown[output]].max(initial=0))
-        if not own.is_mixed:
-            return own.errors.relative
-        others = [one.errors.mean_size for one in estimates if one.is_a_gradient and own.is_a_gradient]
-        return min(own.errors.overall, own.errors.absolute / max(others)) if any(others) else own.errors.overall
+        return self._screening.error_of(output)
 
     def _is_lost(self, output: int) -> bool:
         by_chance = 0 if self._screening.estimates[output].is_mixed else _BY_CHANCE * self.results[output].size
@@ -177,13 +181,13 @@ class _Mending:
             errors, (recording, sources) = self._each(output), self._recorded
             chosen = np.flatnonzero(errors > self._limit(output))
             with contextlib.suppress(NotElementwise):
-                elements = Elements(recording, self._run.backend, sources[output], chosen[:_CHEAP])
+                elements = Elements(recording, self._run.backend, sources[output], chosen[:CHEAP])
                 most = int(budget // max(len(elements.program.steps), 1))
                 if len(chosen) > most:
                     if budget < _MOST or np.count_nonzero(errors > _SEVEN_DIGITS) > most:
                         continue
                     chosen = np.argpartition(errors, -most)[-most:]
-                if len(chosen) > _CHEAP or len(chosen) == most:
+                if len(chosen) > CHEAP or len(chosen) == most:
                     elements = Elements(recording, self._run.backend, sources[output], chosen)
                 if found := self._exactly(elements.walk, elements.stacks, math.inf):
                     self._take(output, chosen, found[0])
@@ -235,7 +239,10 @@ class _Mending:
 
     def _complaint(self, output: int) -> str:
         estimate, error = self._screening.estimates[output], self._error(output)
-        digits = 0 if error > 0.1 / GAIN else int(-math.log10(error))
+        if error * GAIN > _SATURATED and (gentler := self._closer(_GENTLE_GAIN)):
+            error = max(error, gentler.error_of(output) * GAIN / _GENTLE_GAIN)
+            estimate = gentler.estimates[output] if gentler.estimates[output].blame else estimate
+        digits = 0 if error * _GENTLE_GAIN > _SATURATED else int(-math.log10(error))
         left = {0: "no right digit is", 1: "about 1 digit is"}.get(digits, f"about {digits} digits are")
         which = "the result" if len(self.results) == 1 else f"output {output}"
         lines = [f"float64 has lost the digits of {which}: {left} left, and {self._obstacle}."]

@@ -3,10 +3,11 @@
 In the draw, each rounded result is off by about GAIN roundings. So a result's error is about its departure over GAIN.
 """
 
+import enum
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +18,10 @@ from checks.program.program import Formula
 from checks.program.step import Interpreter, Stack, Step, StepKind, Tag, aligned
 from checks.truth.draws import Draws, Rules, finite_part
 from checks.truth.rounding import InFloat64
+from checks.truth.screened import GAIN, LARGEST, TINY, Blame, Screened, departure, errors_of, share_of
 from refops.toolkit import is_key
 
-GAIN = 16  # enough to stand out from the draw's own rounding
-_NUDGE = GAIN * FLOAT64.eps / 2
-_LARGEST, _TINY = float(np.finfo(float).max), float(np.finfo(float).tiny)
-_NEGLIGIBLE = 2.0**-900  # an error below this is that of a result which underflows, or nearly so
+_MEAN_NOISE = 0.75
 # The noise goes round in steps of the golden ratio, which two Fibonacci numbers give. Then neighbours never move alike.
 _PERIOD, _TURN = 28657, 17711
 _STRIDE = 1012  # by which the noise moves on at each step. That is 0.45 of a round, so near steps never move alike.
@@ -32,34 +31,11 @@ _FEW_TERMS = 8  # a sum of more terms is a large one, whose cancellation is no l
 _SMALL = 2**13  # elements or terms of a step, up to which it is worth a closer look
 _SMALL_PRODUCT = 2**20  # terms, up to which a second product costs less than estimating it does
 _AMPLIFIES = 8  # times the relative error of its terms: the most that a large sum passes on
-_LOST = 2.0**-6  # a departure of this share leaves a number fewer than three digits
+_OTHER_FACTORS = 2.0**-6  # a draw whose factors depart by this share has chosen others
 _MASK = -1e8  # a number below this that is added to scores is meant to drown them
 WORK_OF_A_STEP = 50  # beside its own: exact arithmetic takes as long to begin a step as for so many elements
 _SECONDS_OF_A_STEP, _SECONDS_OF_AN_ELEMENT = 5e-5, 6e-9  # of the screen in NumPy
 _QUICK_TERMS = 100  # of a product, that take as long as one element does
-
-
-class Blame(NamedTuple):
-    """The step that has raised the relative error of its operands the most, and by which factor."""
-
-    step: Step
-    gain: float
-
-
-class Screened(NamedTuple):
-    """What the screen knows of one array. Both stacks have one layer."""
-
-    value: Stack
-    draw: Stack | None = None  # None if nothing has been rounded on the way
-    is_mixed: bool = False  # its elements were computed from many positions each, so some cancel by chance
-    is_a_gradient: bool = False
-    varies: bool = False  # with a floating argument
-    is_random: bool = False  # it was made of random bits, and is what it is
-    blame: Blame | None = None
-
-    @property
-    def moved(self) -> Stack:
-        return self.value if self.draw is None else self.draw
 
 
 def work_of(step: Step) -> float:
@@ -77,56 +53,15 @@ def seconds_in_numpy(step: Step) -> float:
     return _SECONDS_OF_A_STEP + (step.size + terms) * _SECONDS_OF_AN_ELEMENT
 
 
+def is_a_short_sum(step: Step) -> bool:
+    return step.kind.adds_up and 1 < step.terms <= _FEW_TERMS
+
+
 def is_a_large_sum(step: Step) -> bool:
     """Whether its own cancellation is passed over. That of a small one is cheap to mend."""
     if step.kind is StepKind.SCATTERED_SUM:
         return step.size > _SMALL
     return step.kind.adds_up and step.terms > _FEW_TERMS and work_of(step) > _SMALL
-
-
-def departure(xp: Any, x: Screened) -> Stack:
-    """How far its draw is from its value. It is infinite where only one of them is a number."""
-    value, draw = x.value, x.moved
-    if not is_floating(value):
-        return xp.where(draw != value, math.inf, 0.0)
-    found = abs(draw - value)
-    if _holds_numbers(xp) and xp.isfinite(found.sum()):
-        return found
-    agrees = (draw == value) | (xp.isnan(draw) & xp.isnan(value)) | (xp.isinf(value) & (abs(draw) > _LARGEST / 2))
-    return xp.where(agrees, 0.0, xp.where(xp.isnan(found), math.inf, found))
-
-
-def _holds_numbers(xp: Any) -> bool:
-    """Whether its arrays can be looked at, as those of a trace cannot."""
-    return getattr(xp, "__name__", "") != "jax.numpy"
-
-
-def _size(xp: Any, value: Stack) -> Stack:
-    found = abs(value) if is_floating(value) else xp.ones_like(value, dtype=xp.float64)
-    return found if _holds_numbers(xp) and xp.isfinite(found.sum()) else finite_part(xp, found)
-
-
-def relative_errors(xp: Any, x: Screened) -> Stack:
-    """The estimate for each element."""
-    return departure(xp, x) / (_size(xp, x.value) + _NEGLIGIBLE / FLOAT64.eps) / GAIN
-
-
-class Errors(NamedTuple):
-    """The largest estimates for one array."""
-
-    relative: Any = 0.0  # to each element
-    overall: Any = 0.0  # relative to the element or to the mean size, whichever is larger
-    absolute: Any = 0.0
-    mean_size: Any = 0.0
-
-
-def errors_of(xp: Any, x: Screened) -> Errors:
-    if not math.prod(x.value.shape) or (x.draw is None and not is_floating(x.value)):
-        return Errors()
-    errors, size = departure(xp, x), _size(xp, x.value) + _NEGLIGIBLE / FLOAT64.eps
-    mean = size.mean()
-    overall = (errors / xp.maximum(size, mean)).max() / GAIN
-    return Errors((errors / size).max() / GAIN, overall, errors.max() / GAIN, mean)
 
 
 def _noise_of(xp: Any, turns: Any) -> Any:
@@ -135,25 +70,34 @@ def _noise_of(xp: Any, turns: Any) -> Any:
     return share + xp.where(share < 0, -0.5, 0.5)
 
 
-@functools.cache
-def _factors(nudge: float) -> np.ndarray:
-    """Two periods of 1 + nudge · noise."""
-    return 1 + nudge * _noise_of(np, np.arange(2 * _PERIOD) * (_TURN / _PERIOD))
+_NOISE = _noise_of(np, np.arange(2 * _PERIOD) * (_TURN / _PERIOD))
+
+
+class Look(enum.Enum):
+    """How closely the screen looks. Each one is taken only if the one before has found a loss."""
+
+    # Large steps of mixed arrays are run only on the draw, which is then held to results that are known already. It
+    # takes a broken tie or the cancellation of a large sum for a loss.
+    ROUGH = enum.auto()
+    USUAL = enum.auto()
+    # Good enough to raise an error on. It spares results that are exact, passes over the cancellation of all but the
+    # shortest sums, and finds the step to blame.
+    CLOSE = enum.auto()
 
 
 class Screen(Interpreter[Screened]):
-    """Its values are those of InFloat64. It raises TooLarge once NumPy would need more seconds than `patience`.
-
-    If it `is_close`, it takes a slower look, which is good enough to raise an error on. It then spares results
-    that are exact, passes over the cancellation of all but the shortest sums, and finds the step to blame.
-    """
+    """Its values are those of InFloat64. It raises TooLarge once NumPy would need more seconds than `patience`."""
 
     decides = True
 
-    def __init__(self, backend: Backend, rules: Rules, is_close: bool = False, patience: float = math.inf) -> None:
+    def __init__(
+        self, backend: Backend, rules: Rules, look: Look = Look.USUAL, patience: float = math.inf, gain: float = GAIN
+    ) -> None:
         self._backend, self._xp, self._plain = backend, backend.xp, InFloat64(backend, rules)
         self._eps, self._offset, self._patience = rules.precision.eps, 0, patience
-        self._is_close = self.wants_frames = is_close
+        self._is_close = self.wants_frames = look is Look.CLOSE
+        self._may_be_rough, self.was_rough = look is Look.ROUGH, False
+        self._nudge = gain * FLOAT64.eps / 2
         self.work = 0.0  # that exact arithmetic would have
         self.seconds = 0.0  # that it has taken in NumPy, by estimate
         self.turns = 1  # of the rolled loops that it is inside
@@ -183,18 +127,36 @@ class Screen(Interpreter[Screened]):
         return Screened(value, draw, is_mixed, is_a_gradient, varies=draw is not None)
 
     def step(self, step: Step, inputs: list[Screened]) -> list[Screened]:
-        formula = step.formula() if step.formula and self._takes_apart(step, inputs) else None
         self._count(step, inputs)
-        values = self._run(step, [x.value for x in inputs])
         varies = any(x.varies for x in inputs)
         is_random = not varies and any(x.is_random or (not step.format and _is_a_key(x.value)) for x in inputs)
         if is_random or Tag.RANDOM in step.tags:
-            return [Screened(y, is_random=True) for y in values]
-        draws = self._by_formula(formula, inputs, values) if formula else self._draws(step, inputs, values)
+            return [Screened(y, is_random=True) for y in self._run(step, [x.value for x in inputs])]
         is_mixed = any(x.is_mixed for x in inputs) or _mixes(step, inputs)
+        if is_mixed and self._may_be_rough and self._is_large(step, inputs):
+            values, draws = self._roughly(step, inputs)
+        else:
+            values = self._run(step, [x.value for x in inputs])
+            formula = step.formula() if step.formula and self._takes_apart(step, inputs) else None
+            draws = self._by_formula(formula, inputs, values) if formula else self._draws(step, inputs, values)
         is_a_gradient = any(x.is_a_gradient for x in inputs) or (step.kind.computes and step.place.backward)
         results = [Screened(y, draw, is_mixed, is_a_gradient, varies) for y, draw in zip(values, draws, strict=True)]
         return [self._blamed(step, inputs, y) for y in results] if self._is_close else results
+
+    def _is_large(self, step: Step, inputs: list[Screened]) -> bool:
+        return self.turns * max([work_of(step), *(math.prod(x.value.shape) for x in inputs)]) > _SMALL
+
+    def _roughly(self, step: Step, inputs: list[Screened]) -> tuple[list[Stack], Sequence[Stack | None]]:
+        """The values that it gives are those of the draw, before the step's own rounding."""
+        self.was_rough = True
+        if not step.kind.computes or self._is_quantised(step) or not step.size:
+            values = self._run(step, [x.moved for x in inputs])
+            return values, [y if is_floating(y) else None for y in values]
+        if is_a_large_sum(step) or (Tag.POINTWISE in step.tags and Tag.LOOSE not in step.tags):
+            values = self._run(step, [x.moved for x in inputs])
+        else:
+            values = self._run(step, self._moved_operands(step, inputs))
+        return values, [self._rounded(step, inputs, y, y) if is_floating(y) else None for y in values]
 
     def _count(self, step: Step, inputs: list[Screened]) -> None:
         work = work_of(step) if step.kind.computes else step.size / 4
@@ -285,7 +247,7 @@ class Screen(Interpreter[Screened]):
         elif deciders and len(inputs) <= 2 and step.kind is StepKind.JUMP and is_floating(values[0]):
             draws = [self._between_jumps(step, inputs, values), *values[1:]]
         is_affordable = not any(x.is_mixed for x in inputs) or (step.size <= _SMALL and not self._is_close)
-        lost = {i: departure(xp, inputs[i]) > _LOST * abs(inputs[i].value) for i in deciders if is_affordable}
+        lost = {i: departure(self._backend, inputs[i]) > abs(inputs[i].value) for i in deciders if is_affordable}
         if Tag.POINTWISE in step.tags and any(map(self._may, lost.values())):
             for way in (lambda x: x.moved, self._mirrored):
                 pushed = [xp.where(lost[i], way(inputs[i]), x) if i in lost else x for i, x in enumerate(frozen)]
@@ -298,7 +260,7 @@ class Screen(Interpreter[Screened]):
         if Tag.POINTWISE not in step.tags or inputs[0].draw is None:
             return values[0]
         draw = self._try(step, [inputs[0].moved, *(x.value for x in inputs[1:])], values)[0]
-        draw, value, reach = aligned([draw, values[0], departure(self._xp, inputs[0])])
+        draw, value, reach = aligned([draw, values[0], departure(self._backend, inputs[0])])
         return self._xp.where(abs(draw - value) <= 2 * reach, draw, value)
 
     # Steps that round.
@@ -311,21 +273,22 @@ class Screen(Interpreter[Screened]):
         others = self._try(step, list(map(self._mirrored, inputs)), values)
         return [xp.where(xp.isnan(y), other, y) for y, other in zip(draws, others, strict=True)]
 
-    def _from_moved_operands(self, step: Step, inputs: list[Screened], values: list[Stack]) -> list[Stack]:
+    def _moved_operands(self, step: Step, inputs: list[Screened]) -> list[Stack]:
         """A step with many roundings inside is right for operands that are a little off."""
-        nudge = _NUDGE * (_LOOSE if Tag.LOOSE in step.tags else 1)
+        nudge = self._nudge * (_LOOSE if Tag.LOOSE in step.tags else 1)
         moved = [self._nudged(x.moved, nudge) if is_floating(x.value) else x.moved for x in inputs]
-        if Tag.LOOSE in step.tags:  # its whole numbers are orders and poles
-            moved = [x.moved if x.draw is None and self._is_whole(x) else y for x, y in zip(inputs, moved, strict=True)]
-        if Tag.EXPONENTIAL in step.tags and self._may(is_masked := inputs[0].value.real < _MASK):
-            moved[0] = self._xp.where(is_masked, inputs[0].moved, moved[0])
-        draws = self._try(step, moved, values)
+        for i, x in enumerate(inputs):
+            if Tag.LOOSE in step.tags and x.draw is None and is_floating(x.value):  # these are orders and poles
+                moved[i] = self._xp.where(x.value.real % 1 == 0, x.value, moved[i])
+            if Tag.EXPONENTIAL in step.tags and is_floating(x.value) and self._may(is_masked := x.value.real < _MASK):
+                moved[i] = self._xp.where(is_masked, x.moved, moved[i])
+        return moved
+
+    def _from_moved_operands(self, step: Step, inputs: list[Screened], values: list[Stack]) -> list[Stack]:
+        draws = self._try(step, self._moved_operands(step, inputs), values)
         if Tag.CHOOSES_FACTORS in step.tags:
             return self._with_the_same_choices(draws, values)
         return [values[i] if i in step.scratch else y for i, y in enumerate(draws)]
-
-    def _is_whole(self, x: Screened) -> bool:
-        return not self._backend.traces and is_floating(x.value) and bool((x.value.real % 1 == 0).all())
 
     def _with_the_same_choices(self, draws: list[Stack], values: list[Stack]) -> list[Stack]:
         """A draw may have chosen other factors. The values then move by a rounding of their columns."""
@@ -333,13 +296,13 @@ class Screen(Interpreter[Screened]):
         pairs = list(zip(draws, values, strict=True))
         is_alike = functools.reduce(lambda a, b: a & b, [((a == 0) == (b == 0)).all() for a, b in pairs])
         for a, b in pairs:
-            is_alike = is_alike & (abs(a - b).max() <= (_LOST * abs(b).max() if is_floating(b) else 0))
+            is_alike = is_alike & (abs(a - b).max() <= (_OTHER_FACTORS * abs(b).max() if is_floating(b) else 0))
 
         def moved(y: Stack) -> Stack:
             if not is_floating(y):
                 return y
             columns = xp.amax(abs(xp.triu(y)), -2)[..., None, :] * (xp.triu(y) != 0)
-            return y + (self._nudged(columns, _NUDGE) - columns)
+            return y + (self._nudged(columns, self._nudge) - columns)
 
         return [xp.where(is_alike, a, moved(b)) for a, b in pairs]
 
@@ -348,22 +311,24 @@ class Screen(Interpreter[Screened]):
         xp, rounded = self._xp, [x for x in inputs if x.draw is not None and is_floating(x.value)]
         if not rounded:
             return values
-        share = sum((departure(xp, x).sum() / (_size(xp, x.value).sum() + _TINY)) ** 2 for x in rounded) ** 0.5
+        share = sum(share_of(self._backend, x) ** 2 for x in rounded) ** 0.5
         if step.kind is StepKind.PRODUCT and work_of(step) > _SMALL_PRODUCT and not self._is_close:
-            noises = [(self._nudged(y, 1.0) - y) * (4 / 3) for y in values]  # as large as the values, on average
-            return [xp.where(share < 1, y + finite_part(xp, share * u), 1) for y, u in zip(values, noises, strict=True)]
+            nudge = (share if self._backend.traces else float(share)) / _MEAN_NOISE
+            draws = [self._nudged(y, nudge) for y in values]
+            return (
+                [xp.where(share < 1, y, 1) for y in draws] if self._may(share >= 1) else draws
+            )  # 1 shows by any value
         found = []
         for y, draw in zip(values, self._try(step, [x.moved for x in inputs], values), strict=True):
-            most, whole = _AMPLIFIES * share * _size(xp, y).sum(), departure(xp, Screened(y, draw)).sum()
-            cancels = (whole > most) & (whole > _NEGLIGIBLE)
-            found.append(
-                xp.where(cancels, y + finite_part(xp, draw - y) * (most / whole), draw) if self._may(cancels) else draw
-            )
+            kept = _AMPLIFIES * share / share_of(self._backend, Screened(y, draw))
+            if self._may(kept < 1):
+                draw = xp.where(kept < 1, y + finite_part(xp, draw - y) * kept, draw)
+            found.append(draw)
         return found
 
     def _rounded(self, step: Step, inputs: list[Screened], value: Stack, draw: Stack) -> Stack:
         """The draw with the step's own rounding."""
-        moved = self._within_the_range(step, inputs, self._nudged(draw, _NUDGE))
+        moved = self._within_the_range(step, inputs, self._nudged(draw, self._nudge))
         if Tag.ADDS in step.tags and len(inputs) == 2 and inputs[0].is_mixed != inputs[1].is_mixed:
             added = inputs[1 if inputs[0].is_mixed else 0].value
             if self._may(is_a_mask := added.real < _MASK):
@@ -378,10 +343,15 @@ class Screen(Interpreter[Screened]):
         if xp.iscomplexobj(stack):
             return self._backend.join(self._nudged(stack.real, nudge), self._nudged(stack.imag, nudge))
         offset = self._offset = (self._offset + _STRIDE) % _PERIOD
+        if self._backend.traces and size <= _PERIOD:
+            return stack * (1 + nudge * _NOISE[offset : offset + size].reshape(stack.shape))
+        if self._backend.traces and max(stack.shape[-1], size // stack.shape[-1]) <= _PERIOD:
+            columns, rows = (_NOISE[offset : offset + n] for n in (stack.shape[-1], size // stack.shape[-1]))
+            return stack * (1 + nudge * columns) * (1 + nudge / 4 * rows.reshape(*stack.shape[:-1], 1))
         if self._backend.traces:
             turns = (xp.arange(size, dtype=float).reshape(stack.shape) + offset) * (_TURN / _PERIOD)
             return stack * (1 + nudge * _noise_of(xp, turns))
-        factors = self._backend.share(_factors(nudge)[offset : offset + min(size, _PERIOD)])
+        factors = self._backend.share(1 + nudge * _NOISE[offset : offset + min(size, _PERIOD)])
         if size <= _PERIOD:
             return stack * factors.reshape(stack.shape)
         flat, found = stack.reshape(-1), xp.empty(size, dtype=stack.dtype, device=stack.device)
@@ -394,8 +364,10 @@ class Screen(Interpreter[Screened]):
         """Where a step overflows or underflows, the draw stays at that end of the range, and so shows what follows."""
         xp = self._xp
         underflows = not step.tags & {Tag.ADDS, Tag.SUBTRACTS} and step.kind is not StepKind.SUM
-        if not self._backend.traces and xp.isfinite(draw.sum()) and (not underflows or abs(draw).min() >= _TINY):
+        if not self._backend.traces and xp.isfinite(draw.sum()) and (not underflows or abs(draw).min() >= TINY):
             return draw
+        if self._may_be_rough and is_a_large_sum(step):  # these guesses are for a closer look to undo
+            return xp.where(xp.isinf(draw), LARGEST, xp.where((abs(draw) < TINY) & underflows, TINY, draw))
         sizes = [abs(x.moved) for x in inputs if is_floating(x.value)]
         sizes += [] if step.constant is None else [abs(self._plain.constant(np.asarray(step.constant)).stack)]
         is_algebraic = step.kind is not StepKind.ROUNDED or step.tags & {Tag.ALGEBRAIC, Tag.MIXES}
@@ -406,10 +378,10 @@ class Screen(Interpreter[Screened]):
         causes = aligned([draw, *causes])[1:] if Tag.POINTWISE in step.tags else [x.all() for x in causes]
         is_by_range = functools.reduce(lambda a, b: a & b, causes)
         if underflows:
-            draw = xp.where(is_by_range & (abs(draw) < _TINY), _TINY, draw)
+            draw = xp.where(is_by_range & (abs(draw) < TINY), TINY, draw)
         if not self._may(overflows := is_by_range & xp.isinf(draw)):
             return draw
-        return xp.where(overflows, xp.sign(draw.real) * _LARGEST, draw)
+        return xp.where(overflows, xp.sign(draw.real) * LARGEST, draw)
 
     # The closer look.
 
@@ -425,7 +397,7 @@ class Screen(Interpreter[Screened]):
         if step.kind is StepKind.ARITHMETIC and Tag.MULTIPLIES not in step.tags:
             b = b if Tag.ADDS in step.tags else -b
             return found | ((y - a == b) & (y - b == a))
-        is_in_range = (abs(y) >= _TINY) & (abs(y) < _LARGEST)
+        is_in_range = (abs(y) >= TINY) & (abs(y) < LARGEST)
         if Tag.MULTIPLIES in step.tags:
             return found | (is_in_range & self._multiply_exactly(a, b))
         return found | (is_in_range & (y * b == a) & self._multiply_exactly(y, b))  # as in a quotient
@@ -453,9 +425,9 @@ class Screen(Interpreter[Screened]):
     def _error_of(self, x: Screened) -> float:
         """An overflow or an underflow is a loss here, though it may turn out to do no harm."""
         if is_floating(x.value) and x.draw is not None and math.prod(x.value.shape):
-            if (((x.value == 0) & (x.draw == _TINY)) | (self._xp.isinf(x.value) & (abs(x.draw) == _LARGEST))).any():
+            if (((x.value == 0) & (x.draw == TINY)) | (self._xp.isinf(x.value) & (abs(x.draw) == LARGEST))).any():
                 return 1.0
-        errors = errors_of(self._xp, x)
+        errors = errors_of(self._backend, x)
         return float(errors.overall if x.is_mixed else errors.relative)
 
 

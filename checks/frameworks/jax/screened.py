@@ -1,23 +1,24 @@
 """A function that `refops.oracle` has traced, as steps for the screen and for exact arithmetic."""
 
-import collections
 import contextlib
 import functools
+import pathlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 
+import refops
 from checks.frameworks.jax.backend import Device
 from checks.frameworks.jax.devices import in_mesh, mesh_in_force, place_of, plain_settings, quick_compilation
 from checks.frameworks.jax.record import JaxOp, JaxRecorder
-from checks.program.step import Interpreter, Step, StepKind, Value
+from checks.program.step import Interpreter, Step, StepKind, Tag, Value
 from refops.toolkit import EXACT, FlatJaxpr, Trace, TracedWalker, is_key, to_numpy
 
-_MOST_KEPT = 32  # programs. Each may keep a jitted function's constants in memory.
+_MOST_TURNS, _MOST_ELEMENTS = 2**10, 2**31  # a loop is cut short once it is past both, in all its turns
+_APPROXIMATES = str(pathlib.Path(refops.__file__).with_name("_exact.py"))  # it calls all that has an exact form
 _TERMS_OF_A_SOLVER = 2**14  # enough to count as a large sum
-_kept: collections.OrderedDict[Hashable, "Shared"] = collections.OrderedDict()
 
 
 class Carrier(Protocol):
@@ -35,10 +36,13 @@ class Carrier(Protocol):
 class _Op(JaxOp):
     @functools.cached_property
     def step(self) -> Step:
-        """A solver that stays whole iterates. Its own tolerance, and not rounding, says how right it is."""
         step = JaxOp.step.func(self)
-        is_a_solver = self.primitive == "custom_linear_solve"
-        return step._replace(kind=StepKind.SUM, terms=_TERMS_OF_A_SOLVER) if is_a_solver else step
+        if self.primitive == "custom_linear_solve":  # it iterates, so its own tolerance says how right it is
+            return step._replace(kind=StepKind.SUM, terms=_TERMS_OF_A_SOLVER)
+        is_a_choice = step.format and Tag.SELECTS in step.tags and Tag.POINTWISE in step.tags
+        if is_a_choice and any(file == _APPROXIMATES for file, _ in self.frames):  # a shortcut is a rounding too
+            return step._replace(kind=StepKind.ROUNDED)
+        return step
 
 
 class _Rolled(TracedWalker):
@@ -66,6 +70,13 @@ class _Rolled(TracedWalker):
         self._sources, self._carrier.turns = outside
         return results
 
+    def loop(self, goes_on: Callable[[Any], Any], turn: Callable[[Any], Any], state: list[Any]) -> list[Any]:
+        """One that waits for the last bit to settle might never end here, where XLA rounds a little otherwise."""
+        most = max(_MOST_ELEMENTS // (_MOST_TURNS + sum(x.size for x in jax.tree.leaves(state))), _MOST_TURNS)
+        return jax.lax.while_loop(
+            lambda own: goes_on(own[1]) & (own[0] < most), lambda own: (own[0] + 1, turn(own[1])), (0, state)
+        )[1]
+
     def inside(self, body: FlatJaxpr, operands: Sequence[Any]) -> list[Any]:
         results = body.run([self._carrier.unpacked(x, self._sources) for x in operands], self)
         self._sources += results
@@ -86,9 +97,8 @@ class Shared:
         equations = [equation for part in self._program.everything() for equation in part.equations]
         self.steps: list[Step] = [equation.step for equation in equations if not equation.bodies]
         self.loops = any(equation.primitive in ("scan", "while") for equation in equations)
+        self.waits = any(equation.primitive == "while" for equation in equations)  # until its values end a loop
         self.calls_out = any(equation.calls_out for equation in equations)
-        self.seconds_in_numpy = 0.0  # by estimate, in all calls so far
-        self.compiled: Callable[..., Any] | None = None
 
     def walk(self, interpreter: Interpreter[Value], values: Sequence[Value]) -> list[Value]:
         return self._program.run(values, JaxRecorder(interpreter, self._device))
@@ -96,10 +106,11 @@ class Shared:
     def walk_rolled(self, carrier: Carrier, values: Sequence[Any]) -> list[Any]:
         return self._program.run(values, _Rolled(carrier, self._device))
 
-    def compile(self, function: Callable[..., Any]) -> None:
-        """`function(backend, *arrays)` becomes `compiled(*arrays)`."""
-        backend = Device(place_of(jnp.zeros(())))
-        self.compiled = jax.jit(functools.partial(function, backend), compiler_options=quick_compilation(backend.name))
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function(backend, *arrays)` as a function of the arrays, on the default device."""
+    backend = Device(place_of(jnp.zeros(())))
+    return jax.jit(functools.partial(function, backend), compiler_options=quick_compilation(backend.name))
 
 
 class TracedCall:
@@ -112,13 +123,13 @@ class TracedCall:
     def scope(self) -> contextlib.AbstractContextManager[None]:
         return plain_settings(self._device)
 
-    @functools.cached_property
+    @property
+    def form(self) -> Hashable:
+        """Calls of one form can share a program."""
+        return self._trace.form, self._trace.eps, self._device
+
     def shared(self) -> Shared:
-        key = self._trace.form, self._trace.eps, self._device
-        _kept[key] = found = _kept.pop(key, None) or Shared(self._trace, self._device)
-        if len(_kept) > _MOST_KEPT:
-            _kept.popitem(last=False)
-        return found
+        return Shared(self._trace, self._device)
 
     def operands(self, on_the_host: bool) -> list[Any]:
         """Those of the shared program. An array of the user's that lies on a mesh goes through the host."""

@@ -1,0 +1,98 @@
+"""What the screen knows of an array, and the errors that follow from it."""
+
+import math
+from typing import Any, NamedTuple
+
+from checks.core.formats import is_floating
+from checks.frameworks.backend import Backend
+from checks.program.step import Stack, Step
+from checks.truth.draws import finite_part
+
+# The draw is off by so many roundings at each step. With fewer, two nudges would often cancel to the last bit. With
+# more, a function that flattens out would hide more of the departure.
+GAIN = 2**12
+LARGEST, TINY = 1.7976931348623157e308, 2.0**-1022
+_LEAST_SIZE = 2.0**-850  # a result below this underflows or nearly so, and its error is taken relative to this
+
+
+class Blame(NamedTuple):
+    """The step that has raised the relative error of its operands the most, and by which factor."""
+
+    step: Step
+    gain: float
+
+
+class Screened(NamedTuple):
+    """One array. Both stacks have one layer."""
+
+    value: Stack
+    draw: Stack | None = None  # None if nothing has been rounded on the way
+    is_mixed: bool = False  # its elements were computed from many positions each, so some cancel by chance
+    is_a_gradient: bool = False
+    varies: bool = False  # with a floating argument
+    is_random: bool = False  # it was made of random bits, and is what it is
+    blame: Blame | None = None
+
+    @property
+    def moved(self) -> Stack:
+        return self.value if self.draw is None else self.draw
+
+
+class Errors(NamedTuple):
+    """The estimates for one array."""
+
+    relative: Any = 0.0  # the largest of any element
+    absolute: Any = 0.0
+    mean_size: Any = _LEAST_SIZE
+
+    @property
+    def overall(self) -> float:
+        """An element that is small by chance does not count here."""
+        return min(self.relative, self.absolute / self.mean_size)
+
+
+def departure(backend: Backend, x: Screened) -> Stack:
+    """How far its draw is from its value. It is infinite where only one of them is a number."""
+    xp, value, draw = backend.xp, x.value, x.moved
+    if not is_floating(value):
+        return xp.where(draw != value, math.inf, 0.0)
+    found = _absolute(backend, draw - value)
+    if not backend.traces and xp.isfinite(found.sum()):
+        return found
+    agrees = (draw == value) | (xp.isnan(draw) & xp.isnan(value)) | (xp.isinf(value) & (abs(draw) > LARGEST / 2))
+    return xp.where(agrees, 0.0, xp.where(xp.isnan(found), math.inf, found))
+
+
+def _absolute(backend: Backend, spare: Stack) -> Stack:
+    """In the same memory, if that can be done."""
+    return abs(spare) if backend.traces or backend.xp.iscomplexobj(spare) else backend.xp.abs(spare, out=spare)
+
+
+def _size(backend: Backend, value: Stack) -> Stack:
+    xp = backend.xp
+    found = abs(value) if is_floating(value) else xp.ones_like(value, dtype=xp.float64)
+    if backend.traces or not xp.isfinite(found.sum()):
+        found = finite_part(xp, found)
+    found += _LEAST_SIZE
+    return found
+
+
+def share_of(backend: Backend, x: Screened) -> Any:
+    """The departure of a whole array, relative to its size."""
+    return departure(backend, x).sum() / _size(backend, x.value).sum()
+
+
+def relative_errors(backend: Backend, x: Screened) -> Stack:
+    """The estimate for each element."""
+    return departure(backend, x) / _size(backend, x.value) / GAIN
+
+
+def errors_of(backend: Backend, x: Screened) -> Errors:
+    count = math.prod(x.value.shape)
+    if not count or (x.draw is None and not is_floating(x.value)):
+        return Errors()
+    errors, size = departure(backend, x), _size(backend, x.value)
+    relative = (errors / size).max() / GAIN
+    if not (x.is_mixed or x.is_a_gradient):
+        return Errors(relative, math.inf)
+    return Errors(relative, errors.max() / GAIN, size.sum() / count)
