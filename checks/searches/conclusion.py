@@ -23,17 +23,17 @@ _MOST_SHOWN = 8  # elements of an array
 def concluded(subject: Subject, found: Errors, walked: Function | None, title: str) -> Digits:
     """`walked` is the function with its steps in its own dtypes, if they can be seen."""
     unsettled, found = int(found.is_unknown.sum()), found.take(~np.isnan(found.ulp))
+    if unsettled > len(found.rows) and not (found.unexplained > 1).any():
+        raise UsageError(
+            f"Only {len(found.rows):,} of {unsettled + len(found.rows):,} inputs could be judged: at the others, "
+            "a loop or the truth takes too long. Give narrower bounds with `arg`, or a `reference=`."
+        )
     if not len(found.rows):
         raise UsageError(
             f"{subject.function.name} has no finite true result at any input that was tried. "
             "Give an example inside its domain, and bounds with `arg`."
         )
     shown = _distinct([_at_the_worst(subject, found.take(group), walked) for group in _groups(subject, found)])
-    if shown[0].stable and unsettled > len(found.rows):
-        raise UsageError(
-            f"Only {len(found.rows):,} of {unsettled + len(found.rows):,} inputs could be judged: at the others, a loop "
-            "or the truth takes too long. Give narrower bounds with `arg`, or a `reference=`."
-        )
     first = subject.space.split(found.rows)[0]
     curve = np.stack(
         [first[np.arange(len(first)), abs(first).argmax(1)], _digits(subject, found.relative), _left(subject, found)], 1
