@@ -71,8 +71,8 @@ OF_JAX = {
     "boxcox": (lambda x, y: mp.expm1(y * mp.log(x)) / y, POSITIVE, MODEST),
     "boxcox1p": (lambda x, y: mp.expm1(y * mp.log1p(x)) / y, (-1, 1e6), MODEST),
     "dawsn": (lambda x: mp.sqrt(mp.pi) / 2 * mp.exp(-x * x) * mp.erfi(x), WIDE),
-    "exp1": (mp.e1, POSITIVE),
-    "expi": (mp.ei, WIDE),
+    "exp1": (mp.e1, SHAPE),
+    "expi": (mp.ei, SHAPE),  # nearer to zero, these two take minutes
     "gamma": (mp.gamma, WIDE),
     "hyp1f1": (mp.hyp1f1, (0.1, 10), (0.1, 10), (-100, 100)),
     "hyp2f1": (mp.hyp2f1, (0.1, 10), (0.1, 10), (0.1, 10), (-0.99, 0.99)),

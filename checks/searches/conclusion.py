@@ -102,6 +102,9 @@ def _at_the_worst(subject: Subject, found: Errors, walked: Function | None) -> D
         origin = blame(
             walked, subject.quantity, operands, output, tuple(map(int, index)), Seen(there.actual, there.truth)
         )  # type: ignore[arg-type]
+    condition = there.condition
+    if np.isnan(condition):
+        condition = errors.conditions(subject, there.rows[None])[there.output][0]
     inputs = [operands.arrays[variable.position] for variable in subject.space.variables]
     plain = [x.item() if x.size == 1 else x for x in inputs]
     return Digits(
@@ -109,7 +112,7 @@ def _at_the_worst(subject: Subject, found: Errors, walked: Function | None) -> D
         ulp=float(there.ulp),
         digits=float(_digits(subject, there.relative)),
         worst_input=plain[0] if len(plain) == 1 else tuple(plain),
-        condition=float(errors.conditions(subject, there.rows[None])[there.output][0]),
+        condition=float(condition),
         origin=origin,
         count=1,
         largest_ulp=float(there.ulp) if math.isfinite(there.ulp) else 0.0,

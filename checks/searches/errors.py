@@ -69,9 +69,9 @@ def _size(truth: Known) -> np.ndarray:
 
 def measure(subject: Subject, rows: np.ndarray, rng: np.random.Generator, most_explained: int) -> Errors:
     """The condition number is worked out for up to `most_explained` of the inputs that need it."""
-    endless, each = subject.never_ending(rows), np.arange(len(rows))
-    tried = np.where(endless[:, None], subject.space.example, rows)
-    results, truths = subject.results(tried), subject.truth(tried)
+    truths, each = subject.truth(rows), np.arange(len(rows))
+    endless = subject.never_ending(rows, truths)
+    results = subject.results(np.where(endless[:, None], subject.space.example, rows))
     by_output = []
     for number, (actual, truth) in enumerate(zip(results, truths, strict=True)):
         format = coarsest([Format.of(actual.dtype), *(variable.format for variable in subject.space.variables)])
@@ -92,6 +92,8 @@ def measure(subject: Subject, rows: np.ndarray, rng: np.random.Generator, most_e
     if len(suspects):
         for own, condition in zip(by_output, conditions(subject, rows[suspects]), strict=True):
             own.condition[suspects] = condition
+            own.is_unknown[suspects] |= np.isnan(condition) & ~np.isnan(own.ulp[suspects])
+            own.ulp[own.is_unknown] = np.nan
             own.ulp[(own.unexplained > 1) & (abs(own.actual - own.truth) <= _flushing(subject))] = np.nan
     # An output that is unstable goes before one that is only further off.
     scores = [np.where(own.unexplained > 1, np.inf, np.nan_to_num(own.ulp, nan=-1)) for own in by_output]
@@ -139,9 +141,10 @@ def conditions(subject: Subject, rows: np.ndarray) -> list[np.ndarray]:
         nearest, rest, is_known = (x.reshape(len(rows), len(ways), -1) for x in truth)
         changes = abs((nearest[:, 1:] - nearest[:, :1]) + (rest[:, 1:] - rest[:, :1]))
         # A move out of the domain says nothing, and one onto a pole says that anything can happen.
-        changes = np.where(np.isfinite(nearest[:, :1]) & ~np.isnan(changes) & is_known[:, 1:], changes, 0)
+        changes = np.where(np.isfinite(nearest[:, :1]) & ~np.isnan(changes), changes, 0)
         changes = changes.reshape(len(rows), 2, -1, changes.shape[-1]).max(1)
         change = (changes.sum(1) if is_single else changes.max(1)).max(1)
+        change[~is_known.all((1, 2))] = np.nan
         size = _size(Known(nearest[:, 0], rest[:, 0], is_known[:, 0]))
         found.append(change / np.maximum(size, min(variable.format.tiny for variable in space.variables)) / eps)
     return found

@@ -151,7 +151,7 @@ class Subject:
             return sum(one.work + _WORK_OF_A_STEP * one.steps for _, one in made)
 
         def may_go_on() -> bool:
-            return not is_quick and spent() < MOST_WORK
+            return not is_quick and spent() < MOST_WORK / 4
 
         found = settled(interpreter_for, walk_of(reference, self.quantity, self._like), self._stacks(rows), may_go_on)
         self.work += spent()
@@ -170,8 +170,10 @@ class Subject:
             self._own = None
         return Walked(hashes, endless, work)
 
-    def never_ending(self, rows: np.ndarray) -> np.ndarray:
-        """The inputs at which a loop takes too many turns. The function is not called there, as it may not return."""
+    def never_ending(self, rows: np.ndarray, truths: Sequence[Known]) -> np.ndarray:
+        """The inputs at which a loop may take too many turns. The function is not called there, lest it hang."""
         if self._own is None or Tag.BRANCHES not in self._own.survey(self.space.examples).tags:
             return np.zeros(len(rows), bool)
+        if self._own is self._reference:
+            return ~np.all([y.is_known.reshape(len(rows), -1).all(1) for y in truths], 0)
         return self.ways(rows, is_quick=False).endless

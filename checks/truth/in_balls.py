@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import flint
 import numpy as np
 
 from checks.balls import forms, moving
@@ -16,6 +17,7 @@ from checks.program.step import BySample, Step, StepKind, Tag, unchanged
 from refops.toolkit import is_key, to_numpy, widen
 
 _MOST_STEPS = 2**18  # about half a minute. A loop that waits for rounding to stop it may never end here.
+_CHEAP_BITS = 2**10  # up to this precision, the time of an operation goes into Python
 _ONLY_MOVE = frozenset([Tag.ARRANGES, Tag.SELECTS, Tag.VIEW])
 # What Python does with a float is out of sight.
 _READING = Step("that hands a float to Python, as `item` does", StepKind.EXACT, unchanged)
@@ -95,7 +97,8 @@ class InBalls(BySample[Balls]):
 
     def step(self, step: Step, inputs: list[Balls]) -> list[Balls]:
         self.steps += 1
-        self.work += max((len(x.near) for x in inputs), default=1) * max(step.size, 1) * step.terms
+        elements = max((len(x.near) for x in inputs), default=1) * max(step.size, 1)
+        self.work += elements * step.terms * max(flint.ctx.prec // _CHEAP_BITS, 1)
         if self.steps > _MOST_STEPS:
             raise TooLarge(f"It takes more than {_MOST_STEPS:,} steps, which is too many for exact arithmetic.")
         if step.kind is StepKind.COMPARISON and step.constant is not None:
