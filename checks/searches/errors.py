@@ -135,11 +135,15 @@ def conditions(subject: Subject, rows: np.ndarray) -> list[np.ndarray]:
     is_single = width <= _MOST_MOVED_SINGLY
     ways = np.eye(width) if is_single else np.random.default_rng(0).choice([-1, 1], (_MOST_MOVED_SINGLY, width))
     ways = np.concatenate([np.zeros((1, width)), ways, -ways])
-    moved = subject.truth((rows[:, None] + steps[:, None] * ways).reshape(-1, width))
+    moves = steps[:, None] * ways
+    points = rows[:, None] + moves
+    # Float64 rounds a move of one rounding to a longer or a shorter one.
+    lengths = np.nan_to_num(abs(points - rows[:, None]).max(2) / abs(moves).max(2), nan=1)[:, 1:, None]
+    moved = subject.truth(points.reshape(-1, width))
     found = []
     for truth in moved:
         nearest, rest, is_known = (x.reshape(len(rows), len(ways), -1) for x in truth)
-        changes = abs((nearest[:, 1:] - nearest[:, :1]) + (rest[:, 1:] - rest[:, :1]))
+        changes = abs((nearest[:, 1:] - nearest[:, :1]) + (rest[:, 1:] - rest[:, :1])) / lengths
         # A move out of the domain says nothing, and one onto a pole says that anything can happen.
         changes = np.where(np.isfinite(nearest[:, :1]) & ~np.isnan(changes), changes, 0)
         changes = changes.reshape(len(rows), 2, -1, changes.shape[-1]).max(1)

@@ -52,7 +52,7 @@ class Digits:
         amount += f" ({self.ulp:.3g} ULP)" if math.isfinite(self.ulp) else ""
         if not self.stable:
             return f"UNSTABLE: {amount}, where the condition number is only {self.condition:.2g}."
-        if self.ulp > _MANY:
+        if self.ulp > _MANY and self.condition > _MANY:
             return (
                 f"stable, but ill-conditioned: {amount} at worst, where the condition number is {self.condition:.2g}."
             )
