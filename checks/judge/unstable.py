@@ -127,15 +127,22 @@ def _is_blunt(found: Judgement) -> bool:
 
 def _with_a_better_truth(found: Judgement, as_written: AsWritten) -> Judgement:
     """Of a large pointwise result. If the truth is to blame for its worst failures, the others cannot be judged."""
+    summaries = list(found.summaries)
     for sample in samples.of_the_worst(found):
+        if sample.expected is None:
+            return found
         with HOST.scope():
-            if not sample.expected or _on_the_host(judge(sample.actual, sample.expected), as_written).has_failures:
-                return found
-    summaries, limit = [], found.expected.precision.limit
-    for own in found.summaries:
+            after = _on_the_host(judge(sample.actual, sample.expected), as_written)
+        if after.has_failures:
+            return found
+        for index, (own, new) in enumerate(zip(summaries, after.summaries, strict=True)):
+            counts, cleared = own.counts.copy(), min(own.counts[Mark.INACCURATE], new.counts[Mark.PASS])
+            counts[Mark.PASS], counts[Mark.INACCURATE] = counts[Mark.PASS] + cleared, counts[Mark.INACCURATE] - cleared
+            summaries[index] = dataclasses.replace(own, counts=counts, units=new.units)
+    for index, own in enumerate(summaries):
         counts = own.counts.copy()
         counts[Mark.NOT_HELD], counts[Mark.INACCURATE] = counts[Mark.NOT_HELD] + counts[Mark.INACCURATE], 0
-        summaries.append(dataclasses.replace(own, counts=counts, units=min(own.units, limit)))
+        summaries[index] = dataclasses.replace(own, counts=counts)
     return dataclasses.replace(found, summaries=summaries, marked=())
 
 

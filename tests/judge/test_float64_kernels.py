@@ -51,7 +51,7 @@ def test_a_slightly_wrong_gradient_is_no_subgradient():
 @pytest.mark.parametrize("size", [100, 5000])
 def test_a_librarys_error_in_the_truth_is_not_the_kernels(size):
     """PyTorch's bessel_j0 has only six digits beyond 5, and so is a truth that is computed with it."""
-    x = np.linspace(3, 5.2, size)
+    x = np.linspace(5.05, 5.3, size)
     right = np.array([float(mpmath.j0(one)) for one in x])
     assert is_close(torch.tensor(right), torch.special.bessel_j0, torch.tensor(x))
     right[size // 7] *= 1 + 100 * OFF
