@@ -18,7 +18,7 @@ from checks.program.survey import Survey
 from checks.truth.black_box import BlackBox, Most, due_dtype, seed_of, spread_over
 from checks.truth.box_calls import Arrays, quietly
 from checks.truth.box_derivatives import Whole, gradient_of, largest_slope, pushed_by
-from checks.truth.draws import Draws
+from checks.truth.draws import Draws, finite_part
 from checks.truth.eager import TOO_COSTLY
 from checks.truth.rounding import Rounding
 from checks.truth.stand_ins import cut_or_repeated
@@ -104,14 +104,23 @@ class MixingBox(BlackBox):
         return TOO_COSTLY if self._is_too_costly(arrays) else super().cost(arrays)
 
     def _moved(self, interpreter: Rounding, x: Draws) -> Draws:
-        """The error of a factorisation follows the size of a whole row. But no element changes its sign."""
+        """The error of a factorisation follows the norm of its matrix, and a square one is the likeliest to get one.
+
+        Zeros stay, and so does the sign of every other element, except in a square matrix that has both signs.
+        """
         if not is_floating(x.stack) or not x.truth.size:
             return x
-        sizes = np.where(np.isfinite(x.truth) & ~is_a_mask(x.truth), abs(x.truth), 0)
-        row = sizes.mean(-1, keepdims=True) if sizes.ndim else sizes
-        precision = interpreter.precision
-        size = precision.of_float32_steps * row + (precision.eps * sizes if precision.is_half else 0)
-        return interpreter.blurred(x, np.minimum(size, sizes / (2 * precision.limit + 4)))
+        sizes, precision = np.where(np.isfinite(x.truth) & ~is_a_mask(x.truth), abs(x.truth), 0), interpreter.precision
+        most = sizes / (2 * precision.limit + 4)  # even the judge's stronger draws then keep its sign
+        norm = sizes.mean(-1, keepdims=True) if sizes.ndim else sizes
+        if sizes.ndim > 1 and sizes.shape[-1] == sizes.shape[-2]:
+            norm = np.sqrt((sizes**2).sum(-1, keepdims=True).mean(-2, keepdims=True))
+            if (x.truth.real < 0).any() and (x.truth.real > 0).any():
+                most = np.where(sizes > 0, np.inf, 0)
+        elif sizes.ndim > 1:
+            norm = norm * math.sqrt(min(sizes.shape[-2:]))
+        size = precision.of_float32_steps * norm + (precision.eps * sizes if precision.is_half else 0)
+        return interpreter.blurred(x, finite_part(np, np.minimum(size, most)))
 
     def _most_differenced(self, arrays: Sequence[Any]) -> Most:
         affordable = (work // max(self._work(arrays), 1) for work in _WORK_FOR_A_GRADIENT)

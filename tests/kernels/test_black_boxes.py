@@ -96,6 +96,14 @@ def test_several_results_and_a_matrix_function():
     assert checks.assert_close(torch.linalg.matrix_exp(torch.tensor(A)), scipy.linalg.expm, A).ok
 
 
+def test_a_factorisation_errs_by_the_norm_of_its_matrix():
+    a = torch.tensor(A + A.T)
+    options = {"canonical": lambda y: (y[0], abs(y[1])), "cases": ["large+small", "one_sign"], "order": 0}
+    assert checks.verify(torch.linalg.eigh, np.linalg.eigh, checks.arg(a, structure="symmetric"), **options).ok
+    with pytest.raises(AssertionError):
+        checks.assert_close(torch.linalg.eigvalsh(a) * 1.0002, np.linalg.eigvalsh, a)
+
+
 def test_one_wrong_element_of_a_large_result_fails():
     x = RNG.normal(size=2**18).astype("float32")
     y = scipy.special.i0e(x)
