@@ -17,13 +17,14 @@ from checks.searches.subject import MOST_WORK, Subject
 from checks.truth.blame import Seen, blame
 
 _WEIGHT_OF_CONDITION = 4  # against oddness, for each power of two
+_MOST_UNSETTLED = 1 / 4  # of the judged inputs. They tend to be the hard ones, so with more nothing is called stable.
 _MOST_SHOWN = 8  # elements of an array
 
 
 def concluded(subject: Subject, found: Errors, walked: Function | None, title: str) -> Digits:
     """`walked` is the function with its steps in its own dtypes, if they can be seen."""
     unsettled, found = int(found.is_unknown.sum()), found.take(~np.isnan(found.ulp))
-    if unsettled > len(found.rows) and not (found.unexplained > 1).any():
+    if unsettled > _MOST_UNSETTLED * len(found.rows) and not (found.unexplained > 1).any():
         raise UsageError(
             f"Only {len(found.rows):,} of {unsettled + len(found.rows):,} inputs could be judged: at the others, "
             "a loop or the truth takes too long. Give narrower bounds with `arg`, or a `reference=`."

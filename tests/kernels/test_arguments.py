@@ -239,7 +239,7 @@ def test_a_report_is_saved_in_three_forms(tmp_path):
         (lambda x: checks.arg(x, low=1, high=0), "No number lies between"),
         (lambda x: checks.arg(x, structure="symetric"), "Did you mean 'symmetric'"),
         (lambda x: checks.arg(x, structure="symmetric"), "cannot be 'symmetric'"),
-        (lambda x: checks.arg(0.5), "use `one_of`"),
+        (lambda x: checks.arg(3), "use `one_of`"),
         (lambda x: checks.one_of(), "at least one value"),
         (lambda x: checks.verify(jnp.exp, jnp.exp, checks.arg(x, "N N")), r"sizes \[4, 8\]"),
         (lambda x: checks.verify(jnp.exp, jnp.exp, checks.arg(x, "N D"), sizes={"K": 4}), "one of N, D"),
