@@ -2,9 +2,9 @@
 
     python benchmarks/oracle_cost.py [--against COMMIT] [WORD ...]
 
-Each tree runs in a process of its own, and they take turns. Times are CPU seconds, so other load matters little. A small
-screen runs in NumPy until that has cost as much as compiling it would, so a call has three times: the first, the second,
-and the one that it settles at. With words, only the calls whose names have one of them are run.
+Each tree runs in a process of its own, and they take turns. Times are CPU seconds, so other load matters little.
+A screen runs in NumPy until that has cost as much as compiling it would, so a call has three times: the first, the
+second, and the one that it settles at. With words, only the calls whose names have one of them are run.
 """
 
 import argparse

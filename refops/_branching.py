@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
+from jax._src import core
 
 _MOST_STEPS = 2**8  # tracing a step takes ten times as long as running it, and a loop in Python may be long
 
 
-class _Tracer(jax.core.Tracer):
+class _Tracer(core.Tracer):
     """Stands for `staged`, which is `make_jaxpr`'s. Its numbers are computed only if Python asks for them."""
 
     def __init__(self, trace: "_Trace", staged: Any, numbers: Callable[[], Any]) -> None:
@@ -25,7 +25,7 @@ class _Tracer(jax.core.Tracer):
         return found
 
 
-class _Trace(jax.core.Trace):
+class _Trace(core.Trace):
     """Passes each step on to `parent`."""
 
     def __init__(self, parent: Any) -> None:
@@ -47,7 +47,7 @@ class _Trace(jax.core.Trace):
 
         @functools.cache
         def numbers() -> Sequence[Any]:
-            with jax.core.eval_context():
+            with core.eval_context():
                 return bound([x.numbers() if isinstance(x, _Tracer) else x for x in operands])
 
         with core.set_current_trace(self._parent):
@@ -76,7 +76,7 @@ def along_its_branches(function: Callable[..., Any], arrays: Sequence[Any]) -> C
     first_choices: list[list[Any]] = []
 
     def traced(*staged: Any) -> Any:
-        with jax.core.eval_context():
+        with core.eval_context():
             numbers = list(map(jnp.asarray, arrays))
         with core.take_current_trace() as parent:
             trace = _Trace(parent)

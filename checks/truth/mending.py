@@ -24,11 +24,13 @@ from refops.toolkit import to_numpy
 # Relative errors.
 _LAST_PLACES = 2**4 * FLOAT64.eps  # that a result of few elements may have
 _TWELVE_DIGITS = 2**12 * FLOAT64.eps  # that any result may have
+_WHILE_AT_IT = 2**7 * FLOAT64.eps  # that is left where much is mended, as an estimate may be 30 times too low
 _SEVEN_DIGITS = 1e-7  # with more, it is not even as good as float32, and is refused unless it can be mended
 _BY_CHANCE = 2**8 * FLOAT64.eps  # times their number: one call in a hundred has such an element among random sums
 IN_DOUBT = 2 * _TWELVE_DIGITS  # an element with this error is mended, but never refused
 _FEW = 2**8  # elements
-# Work in exact arithmetic, of which a million take about two seconds.
+_MANY = 2**4  # lost elements
+# Work in exact arithmetic, of which a million take about a second.
 _AT_ONCE = 2**11  # this little is not worth picking elements from
 CHEAP = 2**16  # for digits that few would miss
 _MOST = 2**23
@@ -42,7 +44,9 @@ class Run(Protocol):
 
     backend: Backend
     rules: Rules
-    arrays: Sequence[np.ndarray]
+
+    @property
+    def arrays(self) -> Sequence[np.ndarray]: ...
 
     def walk(self, interpreter: Interpreter[Value], values: Sequence[Value]) -> list[Value]: ...
 
@@ -109,6 +113,7 @@ class _Mending:
         self._run, self.results, self._screening = run, list(results), screening
         self._obstacle = "it is too large to be computed exactly"
         self._is_impossible = False
+        self._second: Screening | None = None  # by another draw
         self._unknown: dict[int, np.ndarray] = {}  # where exact arithmetic has not settled an output
         self.doubtful = [i for i in range(len(results)) if screening.has_guessed or self._is_doubtful(i)]
 
@@ -120,7 +125,9 @@ class _Mending:
 
     def go_on_at_any_cost(self) -> None:
         """But first the screen looks closer, since that is far quicker than exact arithmetic."""
-        self._screening = self._closer(GAIN) or self._screening
+        self._screening = self._closer() or self._screening
+        if any(map(self._has_many_lost, self.doubtful)) and (second := self._closer(seed=1)):
+            self._second = second
         self.doubtful = list(filter(self._is_doubtful, self.doubtful))
         self._mend_elements(_MOST)
         if self.needs_more() and self._screening.work <= _MOST:
@@ -128,8 +135,8 @@ class _Mending:
         if lost := list(filter(self._is_lost, self.doubtful)):
             raise LostDigits(self._complaint(max(lost, key=self._error)))
 
-    def _closer(self, gain: float) -> Screening | None:
-        screen = Screen(self._run.backend, self._run.rules, Look.CLOSE, _PATIENCE, gain)
+    def _closer(self, gain: float = GAIN, seed: int = 0) -> Screening | None:
+        screen = Screen(self._run.backend, self._run.rules, Look.CLOSE, _PATIENCE, gain, seed)
         with contextlib.suppress(TooLarge):
             outputs = self._run.walk(screen, list(map(screen.argument, self._run.arrays)))
             return screening_of(screen, self._run.backend, outputs)
@@ -162,7 +169,14 @@ class _Mending:
         return self._error(output) > max(_SEVEN_DIGITS, min(by_chance * 2**4, 1e-3))
 
     def _each(self, output: int) -> np.ndarray:
-        return to_numpy(self._screening.estimates[output].each()).reshape(-1)
+        found = [to_numpy(one.estimates[output].each()) for one in (self._screening, self._second) if one]
+        return functools.reduce(np.maximum, found).reshape(-1)
+
+    def _has_many_lost(self, output: int) -> bool:
+        """Then one draw might pass over another by chance."""
+        if self._screening.estimates[output].is_mixed or not self._is_lost(output):
+            return False
+        return int(np.count_nonzero(self._each(output) > _SEVEN_DIGITS)) > _MANY
 
     # Exact arithmetic.
 
@@ -176,10 +190,11 @@ class _Mending:
     def _mend_elements(self, budget: float) -> None:
         """If they are too many, the worst ones."""
         for output in [i for i in self.doubtful if not self._screening.estimates[i].is_mixed]:
-            if output in self._unknown or self._is_impossible or not self._recorded:
+            is_for_later = budget < _MOST and self._has_many_lost(output)
+            if is_for_later or output in self._unknown or self._is_impossible or not self._recorded:
                 continue
             errors, (recording, sources) = self._each(output), self._recorded
-            chosen = np.flatnonzero(errors > self._limit(output))
+            chosen = np.flatnonzero(errors > min(self._limit(output), _WHILE_AT_IT if budget == _MOST else math.inf))
             with contextlib.suppress(NotElementwise):
                 elements = Elements(recording, self._run.backend, sources[output], chosen[:CHEAP])
                 most = int(budget // max(len(elements.program.steps), 1))
@@ -247,7 +262,7 @@ class _Mending:
         which = "the result" if len(self.results) == 1 else f"output {output}"
         lines = [f"float64 has lost the digits of {which}: {left} left, and {self._obstacle}."]
         if estimate.blame:
-            step = estimate.blame.step
-            lines.append(f"They are lost in {origin_of(step, '', ('the function', 0))}")
+            origin = origin_of(estimate.blame.step, "", ("", 0))
+            lines.append(f"They are lost in {origin if origin.file else origin.primitive}")
         lines.append("Write that step so that it does not cancel or overflow, or call the oracle on less at a time.")
         return "\n".join(lines)

@@ -16,9 +16,10 @@ from checks.core.formats import FLOAT64, is_floating
 from checks.frameworks.backend import Backend
 from checks.program.program import Formula
 from checks.program.step import Interpreter, Stack, Step, StepKind, Tag, aligned
+from checks.truth.closer_look import blamed, is_exact
 from checks.truth.draws import Draws, Rules, finite_part
 from checks.truth.rounding import InFloat64
-from checks.truth.screened import GAIN, LARGEST, TINY, Blame, Screened, departure, errors_of, share_of
+from checks.truth.screened import GAIN, LARGEST, TINY, Screened, departure, share_of
 from refops.toolkit import is_key
 
 _MEAN_NOISE = 0.75
@@ -32,7 +33,8 @@ _SMALL = 2**13  # elements or terms of a step, up to which it is worth a closer 
 _SMALL_PRODUCT = 2**20  # terms, up to which a second product costs less than estimating it does
 _AMPLIFIES = 8  # times the relative error of its terms: the most that a large sum passes on
 _OTHER_FACTORS = 2.0**-6  # a draw whose factors depart by this share has chosen others
-_MASK = -1e8  # a number below this that is added to scores is meant to drown them
+_REACH = 8  # times its estimate, that an error may be
+_MASK, _MOST_SCORE = -1e8, 1e4  # a number below the first that is added to scores is meant to drown them
 WORK_OF_A_STEP = 50  # beside its own: exact arithmetic takes as long to begin a step as for so many elements
 _SECONDS_OF_A_STEP, _SECONDS_OF_AN_ELEMENT = 5e-5, 6e-9  # of the screen in NumPy
 _QUICK_TERMS = 100  # of a product, that take as long as one element does
@@ -65,9 +67,9 @@ def is_a_large_sum(step: Step) -> bool:
 
 
 def _noise_of(xp: Any, turns: Any) -> Any:
-    """A number between ½ and 1 in size, for each number of turns."""
-    share = turns - xp.floor(turns) - 0.5
-    return share + xp.where(share < 0, -0.5, 0.5)
+    """A number between ½ and 1 in size, for each number of turns. No two or three that are near each other cancel."""
+    other = turns * math.e
+    return (1 + turns - xp.floor(turns)) * xp.where(other - xp.floor(other) < 0.5, -0.5, 0.5)
 
 
 _NOISE = _noise_of(np, np.arange(2 * _PERIOD) * (_TURN / _PERIOD))
@@ -91,13 +93,19 @@ class Screen(Interpreter[Screened]):
     decides = True
 
     def __init__(
-        self, backend: Backend, rules: Rules, look: Look = Look.USUAL, patience: float = math.inf, gain: float = GAIN
+        self,
+        backend: Backend,
+        rules: Rules,
+        look: Look = Look.USUAL,
+        patience: float = math.inf,
+        gain: float = GAIN,
+        seed: int = 0,
     ) -> None:
         self._backend, self._xp, self._plain = backend, backend.xp, InFloat64(backend, rules)
-        self._eps, self._offset, self._patience = rules.precision.eps, 0, patience
+        self._eps, self._offset, self._patience = rules.precision.eps, seed * _PERIOD // 3, patience
         self._is_close = self.wants_frames = look is Look.CLOSE
         self._may_be_rough, self.was_rough = look is Look.ROUGH, False
-        self._nudge = gain * FLOAT64.eps / 2
+        self._gain, self._nudge, self._stride = gain, gain * FLOAT64.eps / 2, _STRIDE + seed
         self.work = 0.0  # that exact arithmetic would have
         self.seconds = 0.0  # that it has taken in NumPy, by estimate
         self.turns = 1  # of the rolled loops that it is inside
@@ -141,7 +149,7 @@ class Screen(Interpreter[Screened]):
             draws = self._by_formula(formula, inputs, values) if formula else self._draws(step, inputs, values)
         is_a_gradient = any(x.is_a_gradient for x in inputs) or (step.kind.computes and step.place.backward)
         results = [Screened(y, draw, is_mixed, is_a_gradient, varies) for y, draw in zip(values, draws, strict=True)]
-        return [self._blamed(step, inputs, y) for y in results] if self._is_close else results
+        return [blamed(self._backend, step, inputs, y) for y in results] if self._is_close else results
 
     def _is_large(self, step: Step, inputs: list[Screened]) -> bool:
         return self.turns * max([work_of(step), *(math.prod(x.value.shape) for x in inputs)]) > _SMALL
@@ -223,10 +231,10 @@ class Screen(Interpreter[Screened]):
     def _picked(self, step: Step, inputs: list[Screened], values: list[Stack]) -> Sequence[Stack | None]:
         """The positions that it returns stay as they are. At a kink, the draw goes to the side that shows."""
         draws = self._try(step, [x.moved for x in inputs], values)
-        if step.kind is StepKind.EXACT and Tag.POINTWISE in step.tags and Tag.SELECTS not in step.tags:
-            if is_floating(values[0]) and self._may(draws[0] == values[0]):
-                other = self._try(step, list(map(self._mirrored, inputs)), values)[0]
-                return [self._xp.where((draws[0] == values[0]) & self._xp.isfinite(other), other, draws[0])]
+        may_have_a_kink = step.kind is StepKind.EXACT and Tag.POINTWISE in step.tags and Tag.SELECTS not in step.tags
+        if may_have_a_kink and is_floating(values[0]) and self._may(is_flat := draws[0] == values[0]):
+            other = self._try(step, list(map(self._mirrored, inputs)), values)[0]
+            return [self._xp.where(is_flat & self._xp.isfinite(other), other, draws[0])]
         follows = Tag.POINTWISE in step.tags or Tag.ARRANGES in step.tags
         return [y if follows or is_floating(y) else None for y in draws]
 
@@ -249,11 +257,16 @@ class Screen(Interpreter[Screened]):
         is_affordable = not any(x.is_mixed for x in inputs) or (step.size <= _SMALL and not self._is_close)
         lost = {i: departure(self._backend, inputs[i]) > abs(inputs[i].value) for i in deciders if is_affordable}
         if Tag.POINTWISE in step.tags and any(map(self._may, lost.values())):
-            for way in (lambda x: x.moved, self._mirrored):
-                pushed = [xp.where(lost[i], way(inputs[i]), x) if i in lost else x for i, x in enumerate(frozen)]
+            reaches = {i: xp.where(lost[i], self._reach(inputs[i]), 0) for i in lost}
+            for sign in (1, -1):
+                pushed = [x + sign * reaches[i] if i in lost else x for i, x in enumerate(frozen)]
                 other = self._try(step, pushed, values)[0]
                 draws = [xp.where(other != values[0], other, draws[0]), *draws[1:]]
         return [None] * len(values) if draws is values else draws
+
+    def _reach(self, x: Screened) -> Stack:
+        """How far from its value the true number may lie."""
+        return finite_part(self._xp, x.moved - x.value) * min(_REACH / self._gain, 1)
 
     def _between_jumps(self, step: Step, inputs: list[Screened], values: list[Stack]) -> Stack:
         """A remainder passes on the error of its operand, where a floor does not."""
@@ -330,11 +343,12 @@ class Screen(Interpreter[Screened]):
         """The draw with the step's own rounding."""
         moved = self._within_the_range(step, inputs, self._nudged(draw, self._nudge))
         if Tag.ADDS in step.tags and len(inputs) == 2 and inputs[0].is_mixed != inputs[1].is_mixed:
-            added = inputs[1 if inputs[0].is_mixed else 0].value
+            scores, added = aligned([x.value for x in (inputs if inputs[0].is_mixed else inputs[::-1])])
             if self._may(is_a_mask := added.real < _MASK):
-                moved = self._xp.where(aligned([is_a_mask, value])[0], value, moved)
+                moved = self._xp.where(is_a_mask & (abs(scores) < _MOST_SCORE), value, moved)
         if self._is_close and Tag.POINTWISE in step.tags:
-            moved = self._xp.where(self._is_exact(step, inputs, value), draw, moved)
+            operands = self._operands(step, [x.value for x in inputs])
+            moved = self._xp.where(is_exact(self._xp, step, operands, value), draw, moved)
         return moved
 
     def _nudged(self, stack: Stack, nudge: float) -> Stack:
@@ -342,7 +356,7 @@ class Screen(Interpreter[Screened]):
         xp, size = self._xp, math.prod(stack.shape)
         if xp.iscomplexobj(stack):
             return self._backend.join(self._nudged(stack.real, nudge), self._nudged(stack.imag, nudge))
-        offset = self._offset = (self._offset + _STRIDE) % _PERIOD
+        offset = self._offset = (self._offset + self._stride) % _PERIOD
         if self._backend.traces and size <= _PERIOD:
             return stack * (1 + nudge * _NOISE[offset : offset + size].reshape(stack.shape))
         if self._backend.traces and max(stack.shape[-1], size // stack.shape[-1]) <= _PERIOD:
@@ -368,8 +382,7 @@ class Screen(Interpreter[Screened]):
             return draw
         if self._may_be_rough and is_a_large_sum(step):  # these guesses are for a closer look to undo
             return xp.where(xp.isinf(draw), LARGEST, xp.where((abs(draw) < TINY) & underflows, TINY, draw))
-        sizes = [abs(x.moved) for x in inputs if is_floating(x.value)]
-        sizes += [] if step.constant is None else [abs(self._plain.constant(np.asarray(step.constant)).stack)]
+        sizes = list(map(abs, self._operands(step, [x.moved for x in inputs])))
         is_algebraic = step.kind is not StepKind.ROUNDED or step.tags & {Tag.ALGEBRAIC, Tag.MIXES}
         least = 0 if is_algebraic or Tag.POINTWISE not in step.tags else _FAR
         causes = [(x < math.inf) & ((x > least) | (not underflows)) for x in sizes]
@@ -383,52 +396,10 @@ class Screen(Interpreter[Screened]):
             return draw
         return xp.where(overflows, xp.sign(draw.real) * LARGEST, draw)
 
-    # The closer look.
-
-    def _is_exact(self, step: Step, inputs: list[Screened], value: Stack) -> Any:
-        """Where a pointwise step is seen to have rounded nothing."""
-        xp, stacks = self._xp, [x.value for x in inputs if is_floating(x.value)]
-        stacks += [] if step.constant is None else [self._plain.constant(np.asarray(step.constant)).stack]
-        y, *operands = aligned([value, *stacks])
-        found = functools.reduce(lambda a, b: a & b, [(x == 0) | (x == 1) for x in (y, *operands)])
-        if len(operands) != 2 or xp.iscomplexobj(y):
-            return found
-        a, b = operands
-        if step.kind is StepKind.ARITHMETIC and Tag.MULTIPLIES not in step.tags:
-            b = b if Tag.ADDS in step.tags else -b
-            return found | ((y - a == b) & (y - b == a))
-        is_in_range = (abs(y) >= TINY) & (abs(y) < LARGEST)
-        if Tag.MULTIPLIES in step.tags:
-            return found | (is_in_range & self._multiply_exactly(a, b))
-        return found | (is_in_range & (y * b == a) & self._multiply_exactly(y, b))  # as in a quotient
-
-    def _multiply_exactly(self, a: Stack, b: Stack) -> Any:
-        """Where one is a power of two, or each has no more than half of the bits."""
-        first, second = (abs(self._xp.frexp(x)[0]) for x in (a, b))
-        return (first == 0.5) | (second == 0.5) | ((first * 2**26 % 1 == 0) & (second * 2**26 % 1 == 0))
-
-    def _blamed(self, step: Step, inputs: list[Screened], y: Screened) -> Screened:
-        """It has its worst operand's blame, unless this step has a larger gain."""
-        rounded = [x for x in inputs if x.draw is not None]
-        if y.draw is None:
-            return y
-        errors = (
-            [self._error_of(x) for x in rounded] if len(rounded) > 1 or step.kind.computes else [0.0] * len(rounded)
-        )
-        blame = rounded[errors.index(max(errors))].blame if rounded else None
-        if step.kind.computes and max(errors, default=0) < math.inf:
-            gain = self._error_of(y) / max([FLOAT64.eps, *errors])
-            if blame is None or (gain > blame.gain and blame.gain < 1 / FLOAT64.eps**0.5):
-                blame = Blame(step, gain)
-        return y._replace(blame=blame)
-
-    def _error_of(self, x: Screened) -> float:
-        """An overflow or an underflow is a loss here, though it may turn out to do no harm."""
-        if is_floating(x.value) and x.draw is not None and math.prod(x.value.shape):
-            if (((x.value == 0) & (x.draw == TINY)) | (self._xp.isinf(x.value) & (abs(x.draw) == LARGEST))).any():
-                return 1.0
-        errors = errors_of(self._backend, x)
-        return float(errors.overall if x.is_mixed else errors.relative)
+    def _operands(self, step: Step, stacks: Sequence[Stack]) -> list[Stack]:
+        """The floating ones, with any number among the step's settings."""
+        constants = [] if step.constant is None else [self._plain.constant(np.asarray(step.constant)).stack]
+        return [*filter(is_floating, stacks), *constants]
 
 
 def _is_a_key(x: Stack) -> bool:

@@ -36,7 +36,7 @@ class Carrier(Protocol):
 class _Op(JaxOp):
     @functools.cached_property
     def step(self) -> Step:
-        step = JaxOp.step.func(self)
+        step = super().step
         if self.primitive == "custom_linear_solve":  # it iterates, so its own tolerance says how right it is
             return step._replace(kind=StepKind.SUM, terms=_TERMS_OF_A_SOLVER)
         is_a_choice = step.format and Tag.SELECTS in step.tags and Tag.POINTWISE in step.tags

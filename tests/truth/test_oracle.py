@@ -1,0 +1,259 @@
+"""`refops.oracle` where float64 loses its digits, against mpmath, and where it must leave well alone."""
+
+import jax
+import jax.numpy as jnp
+import mpmath
+import numpy as np
+import pytest
+import scipy.linalg
+import torch
+import torch.nn.functional as F
+from jax import lax
+
+import refops
+from checks.truth import mending, traced_oracle
+from refops import oracle
+
+pytestmark = pytest.mark.filterwarnings("error:oracle")
+both = pytest.mark.parametrize("xp", [jnp, torch], ids=["jax", "torch"])
+
+
+@pytest.fixture(autouse=True)
+def many_digits():
+    with mpmath.workdps(80):
+        yield
+
+
+@pytest.fixture(params=["in NumPy", "compiled"])
+def either_screen(request, monkeypatch):
+    monkeypatch.setattr(traced_oracle, "_kept", type(traced_oracle._kept)())
+    if request.param == "compiled":
+        monkeypatch.setattr(traced_oracle, "_COMPILING", -np.inf)
+
+
+@pytest.fixture
+def little_work(monkeypatch):
+    """What exact arithmetic may do, so that small programs count as too large."""
+    monkeypatch.setattr(mending, "_MOST", 2 * mending.CHEAP)
+
+
+@pytest.fixture
+def nothing_slow(monkeypatch):
+    def refused(*args):
+        pytest.fail("an ordinary call went beyond the screen")
+
+    monkeypatch.setattr(mending._Mending, "_closer", refused)
+    monkeypatch.setattr(mending._Mending, "_mend_whole", refused)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape)
+
+
+def run(xp, function, *arrays):
+    return oracle(function)(*(torch.tensor(np.asarray(x)) if xp is torch else np.asarray(x) for x in arrays))
+
+
+def gradient(xp, function):
+    if xp is jnp:
+        return jax.grad(lambda x: function(x).sum())
+    return lambda x: torch.autograd.grad(function(x.requires_grad_()).sum(), x)[0]
+
+
+def assert_right(found, due, ulps=1):
+    due = np.array(due, found.dtype).reshape(found.shape)
+    np.testing.assert_allclose(found, due, ulps * 2.0**-52, 0)
+
+
+def versine(xp):
+    return lambda x: (1 - xp.cos(x)) / x**2
+
+
+def variance(x):
+    return (x * x).mean(-1) - x.mean(-1) ** 2
+
+
+FORMULAS = {
+    "versine": (lambda xp, x: versine(xp)(x), 1e-8),
+    "root of a square that underflows": (lambda xp, x: xp.sqrt(x * x), 1e-200),
+    "root of a square that overflows": (lambda xp, x: x / xp.sqrt(x * x + 1) + 1, 1e200),
+    "log of an exponential": (lambda xp, x: xp.log(xp.exp(x) + 1), 1000.0),
+    "log1p": (lambda xp, x: xp.log1p(x), -0.41421163499316016),
+    "complex": (lambda xp, z: (xp.exp(z) - 1) / z, 1e-12 + 3e-12j),
+}
+
+
+@both
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_formula(xp, name):
+    formula, x = FORMULAS[name]
+    assert_right(run(xp, lambda x: formula(xp, x), x), formula(mpmath, mpmath.mpmathify(x)))
+
+
+@both
+def test_gradients(xp):
+    assert_right(run(xp, gradient(xp, versine(xp)), 1e-6), mpmath.diff(versine(mpmath), 1e-6))
+    for x in (5.0, 20.0):
+        assert_right(run(xp, gradient(xp, xp.tanh), x), mpmath.sech(x) ** 2)
+
+
+@both
+def test_sums(xp):
+    assert run(xp, xp.sum, [1e17, 1, -1e17]) == 1
+    x = 1e9 + normal(500)
+    assert_right(run(xp, variance, x), variance(np.array(list(map(mpmath.mpf, x)))))
+    for big in (1000.0, -1000.0):
+        assert_right(run(xp, lambda x: xp.log(xp.exp(x).sum()), [big, big]), big + mpmath.log(2))
+
+
+@both
+def test_a_clamp_or_a_guard_hides_no_loss(xp):
+    for seed in range(4):
+        x = 1e9 + normal(20, seed=seed)
+        assert_right(run(xp, lambda x: xp.clip(variance(x), 0, None), x), variance(np.array(list(map(mpmath.mpf, x)))))
+    assert run(xp, lambda x: xp.where(1 - xp.cos(x) > 0, x, 0.0), 1e-9) == 1e-9
+
+
+@both
+def test_a_hilbert_matrix(xp):
+    a = scipy.linalg.hilbert(10)
+    assert_right(run(xp, xp.linalg.solve, a, np.ones(10)), list(mpmath.lu_solve(a.tolist(), [1] * 10)))
+    assert_right(run(xp, xp.linalg.det, a), mpmath.det(a.tolist()))
+
+
+@both
+def test_only_the_lost_elements_of_a_large_array_are_computed_again(xp, nothing_slow):
+    x = np.random.default_rng(0).uniform(1, 2, 10**6)
+    x[::100_000] = 1e-8
+    assert_right(run(xp, versine(xp), x), 2 * (np.sin(x / 2) / x) ** 2, 8)
+
+
+@both
+def test_lost_elements_are_followed_through_slices_and_broadcasts(xp, nothing_slow):
+    x, scales = np.arange(2**16) / 2**10, np.array([[1.0], [3.0]])
+    x[5001] = x[5000] + 2.0**-45
+    found = run(xp, lambda x, s: xp.concatenate([s * xp.diff(xp.exp(x)), s * x[1:]]).T, x, scales)
+    assert_right(found[5000], [s * d for d in (mpmath.exp(x[5001]) - mpmath.exp(x[5000]), x[5001]) for s in (1, 3)])
+
+
+@both
+def test_no_element_is_passed_over_among_many_that_are_lost(xp):
+    x = np.linspace(-20, 20, 20_000)
+    np.testing.assert_allclose(run(xp, gradient(xp, xp.tanh), x), np.cosh(x) ** -2, 1e-12)
+
+
+def test_loops_and_branches(either_screen):
+    assert_right(oracle(jax.scipy.special.hyp1f1)(1.5, 2.5, -50.0), mpmath.hyp1f1(1.5, 2.5, -50))
+    assert oracle(lambda x: lax.scan(lambda c, y: (c + y, c), 0.0, x)[0])(np.array([1e17, 1, -1e17])) == 1
+    assert oracle(jax.jit(lambda x: lax.cond(x > 0, versine(jnp), jnp.sin, x)))(1e-8) == 0.5
+    halved = jax.vmap(lambda x: lax.while_loop(lambda x: x > 1, lambda x: (x + 1e17) / 2 - 5e16, x))
+    assert oracle(halved)(np.array([6.0, 0.3, 40])).tolist() == [0.75, 0.3, 0.625]
+
+
+def test_a_branch_in_python():
+    function = lambda x: versine(jnp)(x) if x != 0 else 0.5
+    assert oracle(function)(1e-8) == oracle(function)(0.0) == 0.5
+    assert_right(oracle(jax.grad(function))(1e-6), mpmath.diff(versine(mpmath), 1e-6))
+    assert run(torch, lambda x: versine(torch)(x) if x > 0 else x, 1e-8) == 0.5
+
+
+def test_a_function_that_leaves_jax_is_simply_called():
+    assert oracle(lambda x: np.cos(np.asarray(x)))(np.float32(1)) == np.cos(1.0)
+
+
+def test_pytrees_constants_and_narrow_arguments(either_screen):
+    x = np.float32(2.0**-30)
+    for shift in (np.array([1.0, 2.0]), np.array([2.0, 1.0])):  # one form, with other constants
+        found = oracle(lambda tree, s=shift: {"y": jnp.cos(tree["x"]) - s, "n": tree["n"]})({"x": x, "n": np.int32(3)})
+        assert_right(found["y"], [mpmath.cos(float(x)) - s for s in shift])
+        assert found["n"] == 3
+
+
+def test_ops():
+    assert oracle(refops.sum)(np.array([1e17, 1, -1e17])) == 1
+    assert_right(oracle(lambda x: refops.log1p(x) - x)(1e-20), mpmath.log1p(1e-20) - 1e-20)
+    assert_right(oracle(lax.lgamma)(2.0023879), mpmath.loggamma(2.0023879))
+    assert_right(oracle(F.gelu)(torch.tensor(-10.0)), -10 * mpmath.ncdf(-10))
+
+
+@both
+def test_a_loss_that_is_too_large_to_mend_names_its_line(xp, little_work):
+    x = normal(2000, 100)
+    x[77] += 1e9
+    with pytest.raises(ValueError, match=r"(?s)no right digit.*too large.*sub at .*test_oracle.py.*\(x \* x\).mean"):
+        run(xp, variance, x)
+    x[77] -= 1e9 - 1e6
+    with pytest.raises(ValueError, match="about [234] digits are left"):
+        run(xp, variance, x)
+    x[77] -= 1e6 - 1e3  # ten digits will do
+    np.testing.assert_allclose(run(xp, variance, x), x.var(1), 1e-9)
+
+
+def test_a_compiled_screen_finds_one_lost_row(either_screen, little_work):
+    x = normal(2000, 100)
+    x[77] += 1e9
+    with pytest.raises(ValueError, match="no right digit"):
+        oracle(variance)(x)
+    with pytest.raises(ValueError, match="lost in exp"):
+        oracle(lambda x: jnp.log(jnp.exp(x - 1000) @ abs(x[:100])))(normal(2000, 100))
+
+
+@both
+def test_a_step_with_no_exact_form_is_named(xp):
+    with pytest.raises(ValueError, match="eigh cannot be done in exact arithmetic"):
+        run(xp, lambda a: 1 / xp.linalg.eigvalsh(a), scipy.linalg.hilbert(12))
+
+
+def softmax(xp, x):
+    weights = xp.exp(x - xp.amax(x, -1)[..., None])
+    return weights / weights.sum(-1)[..., None]
+
+
+def standardised(xp, x):
+    return (x - x.mean(0)) / xp.sqrt(((x - x.mean(0)) ** 2).mean(0) + 1e-5)
+
+
+def quantised(xp, x):
+    scale = xp.amax(abs(x), -1)[..., None] / 127
+    return xp.round(x / scale) * scale
+
+
+X = normal(256, 256)
+MASK = np.triu(np.full((256, 256), np.finfo("float32").min))  # it hides the whole of the first row
+ORDINARY = {
+    "a layer": lambda xp: (lambda x, w: x @ w + w[0], X, X + 1),
+    "a sum that cancels": lambda xp: (lambda x: (x - x.mean()).sum(), X),
+    "masked attention": lambda xp: (lambda x, mask: softmax(xp, x @ x.T / 16 + mask) @ x, X, MASK),
+    "a bias before a norm": lambda xp: (gradient(xp, lambda b: xp.sin(standardised(xp, b[1:] * 3 + b[0]))), X),
+    "ties of a maximum": lambda xp: (gradient(xp, lambda x: xp.amax(x * 0.1, -1)), X.round()),
+    "a quantiser": lambda xp: (lambda x: quantised(xp, x), X.round(1)),
+    "NaN and infinity": lambda xp: (lambda x: xp.log(x * 3) / x + 1, X.round()),
+    "a harmless overflow": lambda xp: (lambda x: (1 / (1 + xp.exp(x * 1000))) @ x, X),
+    "a basis of low rank": lambda xp: (lambda x: xp.linalg.qr(x @ x.T)[1], X[:64, :4]),
+}
+
+
+@both
+@pytest.mark.parametrize("name", ORDINARY)
+def test_an_ordinary_call_is_left_alone(xp, name, nothing_slow):
+    function, *arrays = ORDINARY[name](xp)
+    if xp is torch:
+        plain = function(*map(torch.tensor, arrays)).detach()
+    else:
+        with jax.enable_x64(True):
+            plain = (function := jax.jit(function))(*arrays)
+    np.testing.assert_array_equal(run(xp, function, *arrays), plain)
+
+
+@both
+def test_a_true_zero_of_exact_steps_is_no_loss(xp, little_work):
+    x, kept = normal(2**17), np.arange(2**17) % 2.0
+    np.testing.assert_array_equal(run(xp, lambda x, kept: x * kept - x, x, kept), x * kept - x)
+
+
+def test_mended_elements_have_the_same_random_numbers():
+    x = torch.ones(2**16, dtype=torch.float64)
+    x[:: 2**13] = 1e-8
+    torch.manual_seed(0)
+    found = oracle(lambda x: versine(torch)(x) * torch.rand_like(x))(x)
+    assert_right(found[:: 2**13], torch.rand_like(x)[:: 2**13].numpy() / 2)
