@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 import checks
-from checks.kernels.control import Control
+from checks.judge.controls import AsWritten
 
 
 def test_a_layout_that_the_reference_cannot_take_either_is_a_note(torch):
@@ -34,7 +34,7 @@ def test_the_examples_count_in_full(torch):
 
 @pytest.mark.parametrize("rows", [64, 8192])
 def test_a_reference_that_comes_out_too_small_excuses_no_kernel_that_is_too_large(torch, rows, monkeypatch):
-    run, times = Control._run, lambda factor: lambda x: (x.float().tanh() * factor).to(x.dtype)
+    run, times = AsWritten.run, lambda factor: lambda x: (x.float().tanh() * factor).to(x.dtype)
 
     def too_small(control, case, quantity):
         outcome = run(control, case, quantity)
@@ -42,7 +42,7 @@ def test_a_reference_that_comes_out_too_small_excuses_no_kernel_that_is_too_larg
             outcome, values=[(y.astype("float32") * 0.988).astype(y.dtype) for y in outcome.values]
         )
 
-    monkeypatch.setattr(Control, "_run", too_small)
+    monkeypatch.setattr(AsWritten, "run", too_small)
     x, options = torch.randn(8, 64).bfloat16(), {"cases": ["random"], "order": 0, "shapes": (rows, 64)}
     assert checks.verify(times(0.988), times(1), x, **options).ok
     assert not checks.verify(times(1.012), times(1), x, **options).ok
