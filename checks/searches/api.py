@@ -29,7 +29,7 @@ from checks.searches.search import search
 from checks.searches.space import Space, Variable
 from checks.searches.subject import Subject
 from checks.searches.vectors import takes_vectors
-from checks.truth.black_box import BlackBox
+from checks.truth.boxes.box import BlackBox
 from checks.truth.eager import EagerReference
 from checks.truth.reference import JaxReference, Reference
 from refops.toolkit import is_array, to_numpy

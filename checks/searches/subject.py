@@ -14,7 +14,7 @@ from checks.frameworks.backend import HOST
 from checks.frameworks.function import Function, zeros_for_missing
 from checks.program.step import Tag
 from checks.searches.space import Space
-from checks.truth.black_box import BlackBox
+from checks.truth.boxes.box import BlackBox
 from checks.truth.exact import NOTHING_ROUNDS, Known, settled, walk_of
 from checks.truth.reference import Reference
 from refops.toolkit import widen

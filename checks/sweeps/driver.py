@@ -30,7 +30,7 @@ from checks.sweeps.confirm import Confirmer, total_of
 from checks.sweeps.outcome import Errors, Sweep
 from checks.sweeps.passes import NO_CEILING, Misshapen, Passes, TooCoarse
 from checks.sweeps.screen import Line, counts_of
-from checks.truth.box_elementwise import ElementwiseBox
+from checks.truth.boxes.elementwise import ElementwiseBox
 from checks.truth.reading import reading_of
 from checks.truth.reference import Reference, op_of
 

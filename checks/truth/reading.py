@@ -15,7 +15,7 @@ from checks.core.errors import NoFloat64, UsageError
 from checks.core.spec import Shapes
 from checks.frameworks import registry
 from checks.frameworks.jax import shards
-from checks.truth.box_reading import NoTruth, black_box_of
+from checks.truth.boxes.reading import NoTruth, black_box_of
 from checks.truth.eager import EagerReference
 from checks.truth.reference import JaxReference, Reference
 from checks.truth.stand_ins import stand_in_for

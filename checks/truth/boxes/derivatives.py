@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from checks.core.formats import FLOAT32, is_floating
-from checks.truth.box_calls import Arrays, Calls
-from checks.truth.box_slopes import Slopes, slopes_of
+from checks.truth.boxes.calls import Arrays, Calls
+from checks.truth.boxes.slopes import Slopes, slopes_of
 from checks.truth.draws import finite_part
 
 _SHORT = 2.0**-20  # of an argument: a step over which a smooth function is straight

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from checks.core.formats import FLOAT16, is_floating
-from checks.truth.box_calls import Arrays, Calls
-from checks.truth.box_slopes import power_of_two_near
+from checks.truth.boxes.calls import Arrays, Calls
+from checks.truth.boxes.slopes import power_of_two_near
 
 # Of an argument. It is a little over half a gap of float32, so that rounding to that falls differently at each step.
 _SHORT = 11 * 2.0**-27

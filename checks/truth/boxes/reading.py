@@ -12,11 +12,22 @@ import numpy as np
 from checks.core.call import Call, name_of, the_reference
 from checks.core.errors import UsageError, describe
 from checks.core.formats import is_floating
-from checks.truth import box_calls, box_noise
-from checks.truth.black_box import BlackBox, spread_over
-from checks.truth.box_calls import Arrays, Calls, CallsByElement
-from checks.truth.box_elementwise import ElementwiseBox
-from checks.truth.box_mixing import MixingBox
+from checks.truth.boxes import noise
+from checks.truth.boxes.box import BlackBox, spread_over
+from checks.truth.boxes.calls import (
+    Arrays,
+    Calls,
+    CallsByElement,
+    as_it_is,
+    in_an_array,
+    in_mpmath,
+    one_number,
+    points_of,
+    quietly,
+    with_bits,
+)
+from checks.truth.boxes.elementwise import ElementwiseBox
+from checks.truth.boxes.mixing import MixingBox
 from refops.toolkit import is_array, widen
 
 _TRIED = 8  # elements
@@ -89,8 +100,8 @@ def _is_elementwise(calls: Calls, few: Arrays, examples: Arrays) -> bool:
 def _results_by_element(calls: Calls, few: Arrays, argument: Callable[[Any], Any]) -> list[list[Any]]:
     """For those elements that it takes."""
     found = []
-    for point in box_calls.points_of(few):
-        with contextlib.suppress(Exception), box_calls.with_bits(_TRIAL_BITS):
+    for point in points_of(few):
+        with contextlib.suppress(Exception), with_bits(_TRIAL_BITS):
             results = calls.results(list(map(argument, point)))
             if all(np.size(y) == 1 and not hasattr(y, "rows") for y in results):
                 found.append(results)
@@ -99,7 +110,7 @@ def _results_by_element(calls: Calls, few: Arrays, argument: Callable[[Any], Any
 
 def _dtype_of(column: Sequence[Any], is_given_complex: bool) -> np.dtype:
     """Of one result. For real arguments, it is complex only if it never is real."""
-    numbers = list(map(box_calls.one_number, column))
+    numbers = list(map(one_number, column))
     if (any if is_given_complex else all)(isinstance(y, complex) or hasattr(y, "_mpc_") for y in numbers):
         return np.dtype(complex)
     if all(isinstance(y, bool) for y in numbers):
@@ -109,18 +120,18 @@ def _dtype_of(column: Sequence[Any], is_given_complex: bool) -> np.dtype:
 
 def _by_element(function: Callable[..., Any], call: Call, few: Arrays, in_arrays: bool) -> CallsByElement | None:
     """None if it takes no single numbers. With `in_arrays`, each is given to it as an array."""
-    calls, argument = Calls(function, call), box_calls.in_an_array if in_arrays else box_calls.as_it_is
-    uses_mpmath = in_arrays or _runs_mpmath(lambda: _results_by_element(calls, few, box_calls.as_it_is))
+    calls, argument = Calls(function, call), in_an_array if in_arrays else as_it_is
+    uses_mpmath = in_arrays or _runs_mpmath(lambda: _results_by_element(calls, few, as_it_is))
     rows = _results_by_element(calls, few, argument)
     if uses_mpmath and not in_arrays:
-        precise = _results_by_element(calls, few, box_calls.in_mpmath)
+        precise = _results_by_element(calls, few, in_mpmath)
         if len(precise) >= len(rows):
-            rows, argument = precise, box_calls.in_mpmath
+            rows, argument = precise, in_mpmath
     if not rows or not rows[0]:
         return None
     _require_float64(function, [np.asarray(y) for y in rows[0] if is_array(y)])
     dtypes = [_dtype_of(column, any(map(np.iscomplexobj, few))) for column in zip(*rows, strict=False)]
-    numbers = [box_calls.one_number(y) for row in rows for y in row]
+    numbers = [one_number(y) for row in rows for y in row]
     has_more_digits = any(hasattr(y.real, "bc") and y.real.bc >= _BEYOND_FLOAT64 for y in numbers)
     return CallsByElement(function, call, uses_mpmath, argument, dtypes, has_more_digits)
 
@@ -135,7 +146,7 @@ def _require_float64(function: Any, results: Arrays) -> None:
 
 
 def _require_its_digits(source: Any, calls: Calls, arrays: Arrays) -> None:
-    if box_noise.has_few_digits(calls, arrays):
+    if noise.has_few_digits(calls, arrays):
         raise NoTruth(
             f"{the_reference(name_of(source))} keeps far fewer digits than float64 has, and so gives no truth: its "
             "results for the examples scatter when these move slightly. Take out any cast to a narrower dtype. If its "
@@ -177,7 +188,7 @@ def black_box_of(
         dtypes = [y.dtype for y in calls.values(few)]
         return ElementwiseBox(function, params, call, calls, arrays, dtypes=dtypes, is_whole=is_whole)
 
-    with box_calls.quietly():
+    with quietly():
         if few and _inside(function) and (by_element := _by_element(_inside(function), own_call, few, False)):
             return elementwise(by_element)
         calls = Calls(function, own_call)

@@ -22,8 +22,8 @@ from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import Function
 from checks.frameworks.numpy.function import NumpyFunction
 from checks.program.step import Stack, Step, StepKind
-from checks.truth import box_noise
-from checks.truth.box_calls import Arrays, Calls, quietly
+from checks.truth.boxes import noise
+from checks.truth.boxes.calls import Arrays, Calls, quietly
 from checks.truth.draws import Draws, finite_part
 from checks.truth.reference import Reference
 from checks.truth.rounding import InFloat64, Rounding
@@ -176,5 +176,5 @@ class BlackBox(Reference):
         """Of each floating result. Only a kernel in float64 is sharp enough for these to matter."""
         if self.is_right_to_the_last_place or precision.eps >= FLOAT32.eps:
             return [np.zeros(y.shape) for y in centre if is_floating(y)]
-        pairs = zip(filter(is_floating, centre), box_noise.scatter(self._calls, arrays, centre), strict=True)
+        pairs = zip(filter(is_floating, centre), noise.scatter(self._calls, arrays, centre), strict=True)
         return [np.maximum(_OWN_ROUNDINGS * FLOAT64.eps * abs(y), scatter) for y, scatter in pairs]

@@ -15,10 +15,10 @@ from checks.core.spec import Spec
 from checks.core.words import Quantity
 from checks.program.step import Stack, StepKind
 from checks.program.survey import Survey
-from checks.truth import box_noise
-from checks.truth.black_box import BlackBox, Most, due_dtype, seed_of, spread_over
-from checks.truth.box_calls import Arrays, CallsByElement, points_of, quietly
-from checks.truth.box_derivatives import ByElement, largest_slope
+from checks.truth.boxes import noise
+from checks.truth.boxes.box import BlackBox, Most, due_dtype, seed_of, spread_over
+from checks.truth.boxes.calls import Arrays, CallsByElement, points_of, quietly
+from checks.truth.boxes.derivatives import ByElement, largest_slope
 from checks.truth.draws import finite_part
 from refops.toolkit import widen
 
@@ -148,7 +148,7 @@ class ElementwiseBox(BlackBox):
     def _doubts_in_values(self, point: ByElement, precision: Precision) -> list[np.ndarray]:
         parts = [point.moves_of_the_values(precision.eps), self._own_errors(point.arrays, point.centre, precision)]
         if not self.is_called_by_element:
-            parts.append(box_noise.lost_beside_long_double(self._calls, point.arrays, point.centre))
+            parts.append(noise.lost_beside_long_double(self._calls, point.arrays, point.centre))
         flushed = _FLUSHED_FACTOR * min(precision.compute.tiny, FLOAT32.tiny) / precision.limit
         return [np.sum(own, 0) + flushed for own in zip(*parts, strict=True)]
 

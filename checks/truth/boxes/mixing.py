@@ -15,9 +15,9 @@ from checks.core.spec import Cost, Spec
 from checks.core.words import Quantity
 from checks.program.step import Stack, StepKind, Tag, depth_of, draw
 from checks.program.survey import Survey
-from checks.truth.black_box import BlackBox, Most, due_dtype, seed_of, spread_over
-from checks.truth.box_calls import Arrays, quietly
-from checks.truth.box_derivatives import Whole, gradient_of, largest_slope, pushed_by
+from checks.truth.boxes.box import BlackBox, Most, due_dtype, seed_of, spread_over
+from checks.truth.boxes.calls import Arrays, quietly
+from checks.truth.boxes.derivatives import Whole, gradient_of, largest_slope, pushed_by
 from checks.truth.draws import Draws, finite_part
 from checks.truth.eager import TOO_COSTLY
 from checks.truth.rounding import Rounding

@@ -1,0 +1,1 @@
+"""Black boxes: references of NumPy, SciPy, mpmath or plain Python, which can only be called."""
