@@ -19,7 +19,7 @@ from checks.program.step import Interpreter, Stack, Step, StepKind, Tag, aligned
 from checks.truth.closer_look import blamed, is_exact
 from checks.truth.draws import Draws, Rules, finite_part
 from checks.truth.rounding import InFloat64
-from checks.truth.screened import GAIN, LARGEST, TINY, Screened, departure, share_of
+from checks.truth.screened import GAIN, LARGEST, TINY, Screened, departure, parts_of, share_of
 from refops.toolkit import is_key
 
 _MEAN_NOISE = 0.75
@@ -341,7 +341,8 @@ class Screen(Interpreter[Screened]):
 
     def _rounded(self, step: Step, inputs: list[Screened], value: Stack, draw: Stack) -> Stack:
         """The draw with the step's own rounding."""
-        moved = self._within_the_range(step, inputs, self._nudged(draw, self._nudge))
+        is_new = draw is not value and step.kind in (StepKind.ARITHMETIC, StepKind.PRODUCT) and not self._is_close
+        moved = self._within_the_range(step, inputs, self._nudged(draw, self._nudge, is_new))
         if Tag.ADDS in step.tags and len(inputs) == 2 and inputs[0].is_mixed != inputs[1].is_mixed:
             scores, added = aligned([x.value for x in (inputs if inputs[0].is_mixed else inputs[::-1])])
             if self._may(is_a_mask := added.real < _MASK):
@@ -351,8 +352,8 @@ class Screen(Interpreter[Screened]):
             moved = self._xp.where(is_exact(self._xp, step, operands, value), draw, moved)
         return moved
 
-    def _nudged(self, stack: Stack, nudge: float) -> Stack:
-        """Times 1 + nudge · noise. The two parts of a complex number move separately."""
+    def _nudged(self, stack: Stack, nudge: float, is_spare: bool = False) -> Stack:
+        """Times 1 + nudge · noise, where it lies if it `is_spare`. The parts of a complex number move separately."""
         xp, size = self._xp, math.prod(stack.shape)
         if xp.iscomplexobj(stack):
             return self._backend.join(self._nudged(stack.real, nudge), self._nudged(stack.imag, nudge))
@@ -368,7 +369,8 @@ class Screen(Interpreter[Screened]):
         factors = self._backend.share(1 + nudge * _NOISE[offset : offset + min(size, _PERIOD)])
         if size <= _PERIOD:
             return stack * factors.reshape(stack.shape)
-        flat, found = stack.reshape(-1), xp.empty(size, dtype=stack.dtype, device=stack.device)
+        flat = stack.reshape(-1)
+        found = flat if is_spare else xp.empty(size, dtype=stack.dtype, device=stack.device)
         end = size - size % _PERIOD
         xp.multiply(flat[:end].reshape(-1, _PERIOD), factors, out=found[:end].reshape(-1, _PERIOD))
         xp.multiply(flat[end:], factors[: size - end], out=found[end:])
@@ -378,7 +380,7 @@ class Screen(Interpreter[Screened]):
         """Where a step overflows or underflows, the draw stays at that end of the range, and so shows what follows."""
         xp = self._xp
         underflows = not step.tags & {Tag.ADDS, Tag.SUBTRACTS} and step.kind is not StepKind.SUM
-        if not self._backend.traces and xp.isfinite(draw.sum()) and (not underflows or abs(draw).min() >= TINY):
+        if not self._backend.traces and xp.isfinite(draw.sum()) and (not underflows or not self._has_zeros(draw)):
             return draw
         if self._may_be_rough and is_a_large_sum(step):  # these guesses are for a closer look to undo
             return xp.where(xp.isinf(draw), LARGEST, xp.where((abs(draw) < TINY) & underflows, TINY, draw))
@@ -395,6 +397,10 @@ class Screen(Interpreter[Screened]):
         if not self._may(overflows := is_by_range & xp.isinf(draw)):
             return draw
         return xp.where(overflows, xp.sign(draw.real) * LARGEST, draw)
+
+    def _has_zeros(self, stack: Stack) -> bool:
+        """Or subnormals."""
+        return any(abs(part).min() < TINY for part in parts_of(self._backend, stack))
 
     def _operands(self, step: Step, stacks: Sequence[Stack]) -> list[Stack]:
         """The floating ones, with any number among the step's settings."""

@@ -12,6 +12,7 @@ from checks.truth.draws import finite_part
 # more, a function that flattens out would hide more of the departure.
 GAIN = 2**12
 LARGEST, TINY = 1.7976931348623157e308, 2.0**-1022
+_AT_ONCE = 2**16  # elements, which stay in a processor's cache
 _LEAST_SIZE = 2.0**-850  # a result below this underflows or nearly so, and its error is taken relative to this
 
 
@@ -77,9 +78,23 @@ def _size(backend: Backend, value: Stack) -> Stack:
     return found
 
 
+def parts_of(backend: Backend, stack: Stack) -> list[Stack]:
+    """On the host, new memory for a whole array costs more than the arithmetic does."""
+    count = math.prod(stack.shape)
+    if not backend.is_in_host_memory or count <= _AT_ONCE:
+        return [stack]
+    flat = stack.reshape(-1)
+    return [flat[first : first + _AT_ONCE] for first in range(0, count, _AT_ONCE)]
+
+
+def _in_parts(backend: Backend, x: Screened) -> list[Screened]:
+    return list(map(Screened, parts_of(backend, x.value), parts_of(backend, x.moved)))
+
+
 def share_of(backend: Backend, x: Screened) -> Any:
     """The departure of a whole array, relative to its size."""
-    return departure(backend, x).sum() / _size(backend, x.value).sum()
+    parts = _in_parts(backend, x)
+    return sum(departure(backend, one).sum() for one in parts) / sum(_size(backend, one.value).sum() for one in parts)
 
 
 def relative_errors(backend: Backend, x: Screened) -> Stack:
@@ -91,8 +106,10 @@ def errors_of(backend: Backend, x: Screened) -> Errors:
     count = math.prod(x.value.shape)
     if not count or (x.draw is None and not is_floating(x.value)):
         return Errors()
-    errors, size = departure(backend, x), _size(backend, x.value)
-    relative = (errors / size).max() / GAIN
-    if not (x.is_mixed or x.is_a_gradient):
-        return Errors(relative, math.inf)
-    return Errors(relative, errors.max() / GAIN, size.sum() / count)
+    found = []
+    for part in _in_parts(backend, x):
+        errors, size = departure(backend, part), _size(backend, part.value)
+        more = (errors.max(), size.sum()) if x.is_mixed or x.is_a_gradient else (math.inf, _LEAST_SIZE)
+        found.append(((errors / size).max(), *more))
+    relative, absolute, sizes = zip(*found, strict=True)
+    return Errors(max(relative) / GAIN, max(absolute) / GAIN, sum(sizes) / count)

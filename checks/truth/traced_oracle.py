@@ -22,6 +22,7 @@ from refops.toolkit import Trace
 
 # A screen is compiled once it has taken as long in NumPy as compiling would: this many seconds, and more for each step.
 _COMPILING, _COMPILING_A_STEP = 0.1, 0.01
+_LONG_LOOP = 2**8  # steps. From about here on, compiling a loop takes a time that grows with their square.
 _COMPARED = 2**12  # elements of an output, up to which XLA's are held to NumPy's
 _XLA_MAY_DIFFER, _ESTIMATES = 2**4 * FLOAT64.eps, 8  # relatively, and by so many times the estimate
 _MOST_KEPT = 32  # screeners. Each may keep a jitted function's constants in memory.
@@ -81,6 +82,8 @@ class _Screener:
         self._look = Look.ROUGH if may_be_rough else Look.USUAL
         self._compiled: Callable[..., Any] | None = None
         self._seconds_left = _COMPILING + _COMPILING_A_STEP * len(self._shared.steps)
+        if self._shared.waits:
+            self._seconds_left *= 1 + len(self._shared.steps) / _LONG_LOOP
         self._seconds_at_least = sum(map(seconds_in_numpy, self._shared.steps))
 
     def is_needless(self, is_an_op: bool) -> bool:

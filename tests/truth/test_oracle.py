@@ -142,8 +142,11 @@ def test_no_element_is_passed_over_among_many_that_are_lost(xp):
     np.testing.assert_allclose(run(xp, gradient(xp, xp.tanh), x), np.cosh(x) ** -2, 1e-12)
 
 
+def test_a_series_of_a_library():
+    assert_right(oracle(jax.scipy.special.hyp1f1)(1.5, 2.5, -50.0), mpmath.hyp1f1(1.5, 2.5, -50), 4)
+
+
 def test_loops_and_branches(either_screen):
-    assert_right(oracle(jax.scipy.special.hyp1f1)(1.5, 2.5, -50.0), mpmath.hyp1f1(1.5, 2.5, -50))
     assert oracle(lambda x: lax.scan(lambda c, y: (c + y, c), 0.0, x)[0])(np.array([1e17, 1, -1e17])) == 1
     assert oracle(jax.jit(lambda x: lax.cond(x > 0, versine(jnp), jnp.sin, x)))(1e-8) == 0.5
     halved = jax.vmap(lambda x: lax.while_loop(lambda x: x > 1, lambda x: (x + 1e17) / 2 - 5e16, x))

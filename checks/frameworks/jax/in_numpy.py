@@ -64,6 +64,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_special, name.replace("_", "")) for name in ("erf", "erf_inv")},
     "erfc": _erfc,
     "name": lambda x: x,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
 }

@@ -15,7 +15,8 @@ _POINTWISE = """add add_any sub mul refops_times div rem neg abs sign max min cl
     sqrt rsqrt cbrt pow integer_pow exp exp2 expm1 log log1p logistic sin cos tan asin acos atan atan2 sinh cosh tanh
     asinh acosh atanh erf erfc erf_inv lgamma digamma polygamma zeta igamma igammac regularized_incomplete_beta
     bessel_i0e bessel_i1e real imag conj complex eq ne lt le gt ge is_finite and or xor not shift_left
-    shift_right_arithmetic shift_right_logical convert_element_type reduce_precision nextafter name refops_jump"""
+    shift_right_arithmetic shift_right_logical convert_element_type reduce_precision nextafter name refops_jump
+    one_minus_square log2 fma fmuladd polynomial"""
 _KINDS = by_name(
     {
         StepKind.EXACT: f"""abs neg max min clamp select_n real imag conj complex iota sort top_k argmax argmin
@@ -52,7 +53,7 @@ _TAGS = by_name(
         Tag.ARRANGES: f"""{_RESHAPES} convert_element_type concatenate stack unstack split slice dynamic_slice
             dynamic_update_slice iota device_put pad gather""",
         Tag.CHOOSES_FACTORS: "lu qr",
-        Tag.LOOSE: "erf_inv lgamma digamma polygamma zeta igamma igammac regularized_incomplete_beta",
+        Tag.LOOSE: "erf_inv lgamma digamma polygamma zeta igamma igammac regularized_incomplete_beta polynomial",
         Tag.POINTWISE: _POINTWISE,
         Tag.SLICES: "slice dynamic_slice",
         Tag.FILLS: "pad",
