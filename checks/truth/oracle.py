@@ -1,6 +1,7 @@
 """`refops.oracle` for a PyTorch function, which has the judge's own truth. It is screened as it runs."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 
 from checks.core.call import Call, Role, argument_names
-from checks.core.errors import UsageError
+from checks.core.errors import UsageError, first_line
 from checks.core.formats import Precision
 from checks.frameworks import registry
 from checks.frameworks.backend import HOST, Backend
@@ -17,6 +18,7 @@ from checks.truth.draws import Rules
 from checks.truth.eager import EagerReference
 from checks.truth.mending import mended, screening_of
 from checks.truth.reading import mentions_jax
+from checks.truth.rounding import InFloat64
 from checks.truth.screen import Screen
 from refops.toolkit import is_array, to_numpy
 
@@ -72,9 +74,23 @@ class TorchCall:
         self.rules = Rules(Precision.of(self.arrays, [], computed))
         screen = Screen(self.backend, self.rules)
         values = list(map(screen.argument, self.arrays))
-        outputs, filled = self._eager.walk_whole(self.backend, screen, self.arrays, values)
-        results = [self.backend.hand_over(y.value[0].clone()) for y in outputs]
-        return lambda: filled(mended(self, results, screening_of(screen, self.backend, outputs)))
+        try:
+            outputs, filled = self._eager.walk_whole(self.backend, screen, self.arrays, values)
+        except Exception as error:
+            cause = first_line(error)
+        else:
+            results = [self.backend.hand_over(y.value[0].clone()) for y in outputs]
+            return lambda: filled(mended(self, results, screening_of(screen, self.backend, outputs)))
+        result = self._unscreened()  # if it was the function that raised, it does so again
+        warnings.warn(f"oracle could not estimate its error: {cause}", stacklevel=4)
+        return lambda: result
+
+    def _unscreened(self) -> Any:
+        plain = InFloat64(self.backend, self.rules)
+        outputs, filled = self._eager.walk_whole(
+            self.backend, plain, self.arrays, list(map(plain.argument, self.arrays))
+        )
+        return filled([self.backend.hand_over(y.truth.clone()) for y in outputs])
 
     def walk(self, interpreter: Interpreter[Value], values: Sequence[Value]) -> list[Value]:
         return self._eager.walk_whole(self.backend, interpreter, self.arrays, values)[0]

@@ -211,7 +211,7 @@ class Screen(Interpreter[Screened]):
 
     def _draws(self, step: Step, inputs: list[Screened], values: list[Stack]) -> Sequence[Stack | None]:
         is_rounded = any(x.draw is not None for x in inputs)
-        if any(not math.prod(y.shape) for y in values[:1]) or not (is_rounded or step.kind.computes):
+        if not any(math.prod(y.shape) for y in values) or not (is_rounded or step.kind.computes):
             return [None] * len(values)
         if step.kind in (StepKind.COMPARISON, StepKind.JUMP) or self._is_quantised(step):
             return self._decided(step, inputs, values)
@@ -299,25 +299,25 @@ class Screen(Interpreter[Screened]):
 
     def _from_moved_operands(self, step: Step, inputs: list[Screened], values: list[Stack]) -> list[Stack]:
         draws = self._try(step, self._moved_operands(step, inputs), values)
-        if Tag.CHOOSES_FACTORS in step.tags:
+        if step.tags & {Tag.CHOOSES_FACTORS, Tag.UNORDERED}:
             return self._with_the_same_choices(draws, values)
         return [values[i] if i in step.scratch else y for i, y in enumerate(draws)]
 
     def _with_the_same_choices(self, draws: list[Stack], values: list[Stack]) -> list[Stack]:
         """A draw may have chosen other factors. The values then move by a rounding of their columns."""
         xp = self._xp
-        pairs = list(zip(draws, values, strict=True))
+        pairs = [(a, b) for a, b in zip(draws, values, strict=True) if math.prod(b.shape)]
         is_alike = functools.reduce(lambda a, b: a & b, [((a == 0) == (b == 0)).all() for a, b in pairs])
         for a, b in pairs:
             is_alike = is_alike & (abs(a - b).max() <= (_OTHER_FACTORS * abs(b).max() if is_floating(b) else 0))
 
         def moved(y: Stack) -> Stack:
-            if not is_floating(y):
+            if not is_floating(y) or not math.prod(y.shape):
                 return y
             columns = xp.amax(abs(xp.triu(y)), -2)[..., None, :] * (xp.triu(y) != 0)
             return y + (self._nudged(columns, self._nudge) - columns)
 
-        return [xp.where(is_alike, a, moved(b)) for a, b in pairs]
+        return [xp.where(is_alike, a, moved(b)) for a, b in zip(draws, values, strict=True)]
 
     def _summed(self, step: Step, inputs: list[Screened], values: list[Stack]) -> list[Stack]:
         """A large sum passes on no more than the relative error of its terms, however much of them cancels."""
@@ -341,6 +341,8 @@ class Screen(Interpreter[Screened]):
 
     def _rounded(self, step: Step, inputs: list[Screened], value: Stack, draw: Stack) -> Stack:
         """The draw with the step's own rounding."""
+        if not math.prod(value.shape):
+            return draw
         is_new = draw is not value and step.kind in (StepKind.ARITHMETIC, StepKind.PRODUCT) and not self._is_close
         moved = self._within_the_range(step, inputs, self._nudged(draw, self._nudge, is_new))
         if Tag.ADDS in step.tags and len(inputs) == 2 and inputs[0].is_mixed != inputs[1].is_mixed:

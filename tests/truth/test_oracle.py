@@ -232,6 +232,8 @@ ORDINARY = {
     "a quantiser": lambda xp: (lambda x: quantised(xp, x), X.round(1)),
     "NaN and infinity": lambda xp: (lambda x: xp.log(x * 3) / x + 1, X.round()),
     "a harmless overflow": lambda xp: (lambda x: (1 / (1 + xp.exp(x * 1000))) @ x, X),
+    "eigenvectors of any phase": lambda xp: (lambda x: xp.linalg.eig(x)[1][:, :1], X.reshape(-1, 32, 32)[:16]),
+    "results that are left empty": lambda xp: (lambda x: xp.linalg.lstsq(x[:, :99], x[:, 99:])[0], X),
     "a basis of low rank": lambda xp: (lambda x: xp.linalg.qr(x @ x.T)[1], X[:64, :4]),
 }
 
@@ -245,7 +247,7 @@ def test_an_ordinary_call_is_left_alone(xp, name, nothing_slow):
     else:
         with jax.enable_x64(True):
             plain = (function := jax.jit(function))(*arrays)
-    np.testing.assert_array_equal(run(xp, function, *arrays), plain)
+    np.testing.assert_allclose(abs(run(xp, function, *arrays)), abs(plain), 1e-10)
 
 
 @both

@@ -52,7 +52,7 @@ _TAGS = by_name(
         Tag.FACTORISES: "cholesky lu qr geqrf householder_product eigh svd triangular_solve",
         Tag.ARRANGES: f"""{_RESHAPES} convert_element_type concatenate stack unstack split slice dynamic_slice
             dynamic_update_slice iota device_put pad gather""",
-        Tag.CHOOSES_FACTORS: "lu qr",
+        Tag.CHOOSES_FACTORS: "lu qr geqrf geqp3 schur",
         Tag.LOOSE: "erf_inv lgamma digamma polygamma zeta igamma igammac regularized_incomplete_beta polynomial",
         Tag.POINTWISE: _POINTWISE,
         Tag.SLICES: "slice dynamic_slice",
