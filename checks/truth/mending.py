@@ -12,7 +12,7 @@ from checks.core.errors import LostDigits, NoExactForm, TooLarge, first_line
 from checks.core.formats import FLOAT64
 from checks.frameworks.backend import Backend
 from checks.program.origin import origin_of
-from checks.program.step import Interpreter, Step, Value
+from checks.program.step import Interpreter, Step, Tag, Value
 from checks.truth.draws import Rules
 from checks.truth.elements import Elements, NotElementwise, Unrolled
 from checks.truth.exact import Known, Walk, settled
@@ -132,7 +132,7 @@ class _Mending:
         self._mend_elements(_MOST)
         if self.needs_more() and self._screening.work <= _MOST:
             self._mend_whole(_MOST)
-        if lost := list(filter(self._is_lost, self.doubtful)):
+        if lost := [i for i in self.doubtful if self._is_lost(i) and not self._has_only_crossed_a_cut_off(i)]:
             raise LostDigits(self._complaint(max(lost, key=self._error)))
 
     def _closer(self, gain: float = GAIN, seed: int = 0) -> Screening | None:
@@ -142,7 +142,18 @@ class _Mending:
             return screening_of(screen, self._run.backend, outputs)
         return None
 
+    @functools.cached_property
+    def _gentler(self) -> Screening | None:
+        return self._closer(_GENTLE_GAIN)
+
     # Which errors count.
+
+    def _has_only_crossed_a_cut_off(self, output: int) -> bool:
+        """A pseudo-inverse drops singular values of a few roundings, which a draw makes far larger."""
+        blame = self._screening.estimates[output].blame
+        if not blame or Tag.FACTORISES not in blame.step.tags or not self._gentler:
+            return False
+        return self._gentler.error_of(output) * GAIN / _GENTLE_GAIN < _TWELVE_DIGITS
 
     def needs_more(self) -> bool:
         """Whether an output is lost, or is elementwise and has fewer than twelve digits."""
@@ -254,7 +265,7 @@ class _Mending:
 
     def _complaint(self, output: int) -> str:
         estimate, error = self._screening.estimates[output], self._error(output)
-        if error * GAIN > _SATURATED and (gentler := self._closer(_GENTLE_GAIN)):
+        if error * GAIN > _SATURATED and (gentler := self._gentler):
             error = max(error, gentler.error_of(output) * GAIN / _GENTLE_GAIN)
             estimate = gentler.estimates[output] if gentler.estimates[output].blame else estimate
         digits = 0 if error * _GENTLE_GAIN > _SATURATED else int(-math.log10(error))

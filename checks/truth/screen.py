@@ -298,6 +298,9 @@ class Screen(Interpreter[Screened]):
         return moved
 
     def _from_moved_operands(self, step: Step, inputs: list[Screened], values: list[Stack]) -> list[Stack]:
+        if Tag.FACTORISES not in step.tags and not all(map(is_floating, values)):  # it orders or counts equal numbers
+            draws = self._try(step, [x.moved for x in inputs], values)
+            return [y if is_floating(y) else value for y, value in zip(draws, values, strict=True)]
         draws = self._try(step, self._moved_operands(step, inputs), values)
         if step.tags & {Tag.CHOOSES_FACTORS, Tag.UNORDERED}:
             return self._with_the_same_choices(draws, values)

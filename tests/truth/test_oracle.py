@@ -256,6 +256,13 @@ def test_a_true_zero_of_exact_steps_is_no_loss(xp, little_work):
     np.testing.assert_array_equal(run(xp, lambda x, kept: x * kept - x, x, kept), x * kept - x)
 
 
+def test_a_threshold_or_a_tie_inside_an_op_is_no_loss():
+    low = normal(20, 3).round() @ normal(3, 20).round()
+    np.testing.assert_allclose(run(torch, torch.linalg.pinv, low), np.linalg.pinv(low, 1e-12), atol=1e-13)
+    _, places = run(torch, lambda x: x.unique(dim=0, return_inverse=True), low[:, :2])
+    assert places.tolist() == np.unique(low[:, :2], axis=0, return_inverse=True)[1].ravel().tolist()
+
+
 def test_mended_elements_have_the_same_random_numbers():
     x = torch.ones(2**16, dtype=torch.float64)
     x[:: 2**13] = 1e-8
