@@ -33,7 +33,7 @@ def picked(task: Task, inputs: list[Balls]) -> list[Balls]:
         return moved(task, inputs)
     samples = max(len(x.near) for x in inputs)
     inputs = [x.map(lambda own: np.broadcast_to(own, (samples, *own.shape[1:]))) for x in inputs]
-    floating = [x.map(lambda own: own.reshape(samples, own[0].size)) for x in inputs if x.balls is not None]
+    floating = [x.map(lambda own: own.reshape(samples, own[:1].size)) for x in inputs if x.balls is not None]
     rows = Balls(*(np.concatenate(each, 1) for each in zip(*floating, strict=True)))
     is_special, labels, ties = arrays.is_special(rows), rows.near.copy(), np.zeros(rows.near.shape, bool)
     for sample, balls in enumerate(rows.balls):

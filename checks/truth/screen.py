@@ -393,7 +393,7 @@ class Screen(Interpreter[Screened]):
         is_algebraic = step.kind is not StepKind.ROUNDED or step.tags & {Tag.ALGEBRAIC, Tag.MIXES}
         least = 0 if is_algebraic or Tag.POINTWISE not in step.tags else _FAR
         causes = [(x < math.inf) & ((x > least) | (not underflows)) for x in sizes]
-        if not causes:
+        if not causes or not all(math.prod(x.shape) for x in sizes):
             return draw
         causes = aligned([draw, *causes])[1:] if Tag.POINTWISE in step.tags else [x.all() for x in causes]
         is_by_range = functools.reduce(lambda a, b: a & b, causes)
