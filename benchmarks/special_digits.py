@@ -26,7 +26,7 @@ WIDE, POSITIVE, UNIT, MODEST, SHAPE = (-1e6, 1e6), (0, 1e6), (0, 1), (-30, 30), 
 def ndtri(p):
     """By Newton's method from SciPy's result, since 2p - 1 has no digits left in the lower tail."""
     x = mp.mpf(scipy.special.ndtri(float(p)))
-    for _ in range(mp.mp.prec.bit_length() - 3):
+    for _ in range(mp.mp.prec.bit_length() - 4):
         x -= (mp.ncdf(x) - p) / mp.npdf(x)
     return x
 

@@ -18,6 +18,7 @@ from checks.truth.blame import Seen, blame
 
 _WEIGHT_OF_CONDITION = 4  # against oddness, for each power of two
 _MOST_UNSETTLED = 1 / 4  # of the judged inputs. They tend to be the hard ones, so with more nothing is called stable.
+_DEPENDS = 2  # times. An error that shrinks by more in a call of its own would not be reproduced.
 _MOST_SHOWN = 8  # elements of an array
 
 
@@ -103,6 +104,9 @@ def _at_the_worst(subject: Subject, found: Errors, walked: Function | None) -> D
         origin = blame(
             walked, subject.quantity, operands, output, tuple(map(int, index)), Seen(there.actual, there.truth)
         )  # type: ignore[arg-type]
+    text = ""
+    if not is_stable and (alone := errors.ulp_alone(subject, there.rows)) < there.ulp / _DEPENDS:
+        text = f". That depends on the other numbers in the call: by itself, it is off by {alone:.3g} ULP"
     condition = there.condition
     if np.isnan(condition):
         condition = errors.conditions(subject, there.rows[None])[there.output][0]
@@ -117,7 +121,7 @@ def _at_the_worst(subject: Subject, found: Errors, walked: Function | None) -> D
         origin=origin,
         count=1,
         largest_ulp=float(there.ulp) if math.isfinite(there.ulp) else 0.0,
-        _there=_text(subject, inputs, there),
+        _there=_text(subject, inputs, there) + text,
     )
 
 

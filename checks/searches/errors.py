@@ -100,6 +100,11 @@ def measure(subject: Subject, rows: np.ndarray, rng: np.random.Generator, most_e
     return joined(by_output).take(np.argmax(scores, 0) * len(rows) + each)
 
 
+def ulp_alone(subject: Subject, row: np.ndarray) -> float:
+    """The error at one input, in a call that holds no other."""
+    return float(measure(subject, row[None], np.random.default_rng(0), 0).ulp[0])
+
+
 def _flushing(subject: Subject) -> float:
     """The error that is no instability, since devices flush subnormal numbers on the way. None flushes float16."""
     tiny = max(variable.format.tiny for variable in subject.space.variables)
@@ -111,8 +116,8 @@ def _suspects(
 ) -> np.ndarray:
     """Inputs whose errors need explaining. If there are too many: the worst, the least odd, and some by chance."""
     suspects = np.flatnonzero(excess > 1)
-    if len(suspects) <= most:
-        return suspects
+    if len(suspects) <= most or not most:
+        return suspects[:most]
     finite = np.where(np.isfinite(excess), excess, 0)
     orders = [np.argsort(x[suspects])[: most // 8 + 1] for x in (-excess, -finite)]
     orders += [

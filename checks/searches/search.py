@@ -14,6 +14,7 @@ _WORK = 2**21  # operations on balls for the first inputs, which take a few seco
 _MOST_FIRST, _FEWEST_FIRST = 2**12, 2**6  # inputs
 _MOST_IF_SLOW = 2**10  # of them, if the function or mpmath has to be called for each
 _FOR_A_TRIAL = 2**5
+_TINY, _ONE_TINY_IN = 2.0**-128, 16
 _NARROWING = 16  # each round looks so many times closer
 _FIRST_REACH = 4.0  # powers of two
 _FOLLOWED = 64  # of the first inputs, one in so many is the number of places that each round looks at
@@ -33,6 +34,8 @@ def search(subject: Subject, rng: np.random.Generator) -> Errors:
     places = max(count // _FOLLOWED // 4, 2)
     most_explained = max(count // 8 // min(space.example.size, 4), _FEWEST_FIRST)  # each costs two runs for each number
     lines, others = proposals.first_inputs(space, rng, count)
+    if subject.uses_mpmath:
+        *lines, others = map(_with_few_tiny, [*lines, others])
     found = errors.measure(subject, np.concatenate([*lines, others]), rng, most_explained)
     borders = _borders(subject, lines, found, 2 * places)
     reach, finest = _FIRST_REACH, min(variable.format.eps for variable in space.variables)
@@ -45,6 +48,12 @@ def search(subject: Subject, rng: np.random.Generator) -> Errors:
         borders = [pair for line in _each_with_its_borders(subject, lines, new) for pair in line[:2]][: 2 * places]
         found, reach = errors.joined([found, new]), reach / _NARROWING
     return found
+
+
+def _with_few_tiny(rows: np.ndarray) -> np.ndarray:
+    """mpmath needs thousands of bits for a tiny number, and may then take a second."""
+    is_tiny = ((rows != 0) & (abs(rows) < _TINY)).any(1)
+    return rows[~is_tiny | (is_tiny.cumsum() % _ONE_TINY_IN == 1)]
 
 
 def _work_of_one(subject: Subject, rng: np.random.Generator) -> int:
@@ -68,13 +77,18 @@ def _worst(subject: Subject, found: Errors, count: int) -> np.ndarray:
 Border = tuple[np.ndarray, np.ndarray]  # two neighbouring inputs that take different ways
 
 
-def _kinds(subject: Subject, lines: list[np.ndarray], found: Errors) -> list[list[tuple[int, int]]]:
-    """For each input of each line, its way and the sign of its truth. `found` begins with the lines' inputs."""
+def _kinds(subject: Subject, lines: list[np.ndarray], found: Errors) -> list[list[tuple[int, ...]]]:
+    """For each input of each line: its way, the sign of its truth, and whether its result is zero, finite or neither.
+
+    `found` begins with the lines' inputs.
+    """
     if not lines:
         return []
     rows = np.concatenate(lines)
-    signs = np.nan_to_num(np.sign(found.truth[: len(rows)].real), nan=2) * subject.space.is_of_numbers
-    kinds = iter(zip(subject.ways(rows).hashes.tolist(), signs.astype(int).tolist(), strict=True))
+    truth, actual = found.truth[: len(rows)], found.actual[: len(rows)]
+    signs = np.nan_to_num(np.sign(truth.real), nan=2).astype(int) * subject.space.is_of_numbers
+    marks = subject.ways(rows).hashes, signs, actual == 0, np.isfinite(actual)
+    kinds = iter(zip(*(own.tolist() for own in marks), strict=True))
     return [[next(kinds) for _ in line] for line in lines]
 
 
@@ -93,7 +107,7 @@ def _borders(subject: Subject, lines: list[np.ndarray], found: Errors, count: in
         candidates += [
             (oddness[i], {own[i], own[i + 1]}, line[i : i + 2]) for i in range(len(line) - 1) if own[i] != own[i + 1]
         ]
-    seen: collections.Counter[frozenset[tuple[int, int]]] = collections.Counter()
+    seen: collections.Counter[frozenset[tuple[int, ...]]] = collections.Counter()
     ranked = []
     for oddness_there, kinds, (a, b) in sorted(candidates, key=lambda one: one[0]):
         seen[frozenset(kinds)] += 1

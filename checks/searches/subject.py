@@ -49,7 +49,8 @@ class Subject:
         self.function, self.quantity, self.space = function, quantity, space
         self._reference, self._own, self._elementwise = reference, own, elementwise
         self.work = 0  # that exact arithmetic has taken so far
-        self.is_slow = not elementwise or (isinstance(reference, BlackBox) and reference.is_right_to_the_last_place)
+        self.uses_mpmath = isinstance(reference, BlackBox) and reference.is_right_to_the_last_place
+        self.is_slow = self.uses_mpmath or not elementwise
         likes, rng = reference.outputs(space.examples), np.random.default_rng(0)
         cotangents = [np.ones(y.shape) if y.size == 1 else rng.normal(size=y.shape) for y in likes]
         floating = [
@@ -102,7 +103,7 @@ class Subject:
         try:
             found = self._walk(self._reference, rows, notes_ways=False, is_quick=False)[0]
         except (OutsideDomain, Unsupported):
-            if len(rows) == 1 and (rows == self.space.example).all():
+            if rows is self.space.example or not self._at_the_example:  # that raises if no input has a truth
                 raise
             return self._in_halves(rows)
         return [found[i] for i in self.outputs]

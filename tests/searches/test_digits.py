@@ -162,3 +162,8 @@ def test_the_function_is_not_called_where_its_loop_would_hardly_end():
 
     with pytest.raises(ValueError, match="a loop or the truth takes too long"):
         checks.digits(counted, arg(np.float32(0.5), low=1e-30, high=1e-4), order=0)
+
+
+def test_an_overflow_just_before_the_true_one_is_found():
+    found = checks.digits(lambda x: jnp.exp(x) / 1.001, arg(1.0, low=0, high=1e6), order=0)
+    assert not found.stable and "overflows" in found.origin.message
