@@ -8,8 +8,8 @@ from typing import Any
 
 from checks.core.formats import FLOAT64, is_floating
 from checks.frameworks.backend import Backend
+from checks.oracles.screened import LARGEST, TINY, Blame, Screened, errors_of
 from checks.program.step import Stack, Step, StepKind, Tag, aligned
-from checks.truth.screened import LARGEST, TINY, Blame, Screened, errors_of
 
 _HALF_OF_THE_BITS = 2**26
 _DECISIVE = 1e8  # the first step with this gain keeps the blame, whatever a later one makes of its wrong numbers

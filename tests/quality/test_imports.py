@@ -21,6 +21,7 @@ PARTS = [
     "balls",
     "frameworks",
     "truth",
+    "oracles",
     "cases",
     "judge",
     "differences",

@@ -11,14 +11,14 @@ import numpy as np
 from checks.core.errors import LostDigits, NoExactForm, TooLarge, first_line
 from checks.core.formats import FLOAT64
 from checks.frameworks.backend import Backend
+from checks.oracles.elements import Elements, NotElementwise, Unrolled
+from checks.oracles.screen import WORK_OF_A_STEP, Look, Screen, work_of
+from checks.oracles.screened import GAIN, Blame, Errors, Screened, errors_of, relative_errors
 from checks.program.origin import origin_of
 from checks.program.step import Interpreter, Step, Tag, Value
 from checks.truth.draws import Rules
-from checks.truth.elements import Elements, NotElementwise, Unrolled
 from checks.truth.exact import Known, Walk, settled
 from checks.truth.rounding import InFloat64
-from checks.truth.screen import WORK_OF_A_STEP, Look, Screen, work_of
-from checks.truth.screened import GAIN, Blame, Errors, Screened, errors_of, relative_errors
 from refops.toolkit import to_numpy
 
 # Relative errors.

@@ -13,13 +13,13 @@ from checks.core.errors import UsageError, first_line
 from checks.core.formats import Precision
 from checks.frameworks import registry
 from checks.frameworks.backend import HOST, Backend
+from checks.oracles.mending import mended, screening_of
+from checks.oracles.screen import Screen
 from checks.program.step import Interpreter, Value
 from checks.truth.draws import Rules
 from checks.truth.eager import EagerReference
-from checks.truth.mending import mended, screening_of
 from checks.truth.reading import mentions_jax
 from checks.truth.rounding import InFloat64
-from checks.truth.screen import Screen
 from refops.toolkit import is_array, to_numpy
 
 

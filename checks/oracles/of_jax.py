@@ -13,11 +13,11 @@ from checks.core.errors import TooLarge, first_line
 from checks.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Precision, is_floating
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.jax.screened import TracedCall, compiled
+from checks.oracles.mending import CHEAP, IN_DOUBT, Estimate, Screening, mended, screening_of
+from checks.oracles.screen import Look, Screen, is_a_large_sum, is_a_short_sum, seconds_in_numpy, work_of
+from checks.oracles.screened import Errors, Screened, errors_of, relative_errors
 from checks.program.step import Step, Tag
 from checks.truth.draws import Rules
-from checks.truth.mending import CHEAP, IN_DOUBT, Estimate, Screening, mended, screening_of
-from checks.truth.screen import Look, Screen, is_a_large_sum, is_a_short_sum, seconds_in_numpy, work_of
-from checks.truth.screened import Errors, Screened, errors_of, relative_errors
 from refops.toolkit import Trace
 
 # A screen is compiled once it has taken as long in NumPy as compiling would: this many seconds, and more for each step.

@@ -1,0 +1,1 @@
+"""What `refops.oracle` does about the error of float64 itself."""
