@@ -71,7 +71,7 @@ def digits(
             framework = "jax" if own.reference.is_traced else "torch"
         binding = own if own and reference is None else binding_of(fn, reference, given, framework, device)
         with adapter(framework)(fn, binding.call, device) as function:
-            return _searched(function, binding, own and own.reference, order, rng)
+            return _searched(function, binding, own.reference if own else None, order, rng)
 
 
 def _given(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Given:

@@ -102,8 +102,13 @@ def _at_the_worst(subject: Subject, found: Errors, walked: Function | None) -> D
         output = subject.outputs[there.output]
         index = np.unravel_index(there.element, subject.truth(there.rows[None])[there.output].nearest.shape[1:])
         origin = blame(
-            walked, subject.quantity, operands, output, tuple(map(int, index)), Seen(there.actual, there.truth)
-        )  # type: ignore[arg-type]
+            walked,
+            subject.quantity,
+            operands,
+            output,
+            tuple(map(int, index)),
+            Seen(complex(there.actual), complex(there.truth)),
+        )
     text = ""
     if not is_stable and (alone := errors.ulp_alone(subject, there.rows)) < there.ulp / _DEPENDS:
         text = f". That depends on the other numbers in the call: by itself, it is off by {alone:.3g} ULP"
@@ -134,7 +139,9 @@ def _text(subject: Subject, inputs: list[np.ndarray], there: Errors) -> str:
     which = ""
     if len(subject.outputs) > 1:
         is_a_value = not subject.quantity.takes_cotangents
-        which = f" in output {subject.outputs[there.output]}" if is_a_value else f" for {variables[there.output].name}"
+        which = (
+            f" in output {subject.outputs[there.output]}" if is_a_value else f" for {variables[int(there.output)].name}"
+        )
     return f"at {given}: it gives {actual}{which}, and {truth} is right"
 
 

@@ -1,6 +1,6 @@
 """How far a function is off at some inputs, and how far the problem's own conditioning would let it be."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,7 +42,8 @@ class Errors(NamedTuple):
         """Where it is unstable, and has no right digit."""
         return (self.unexplained > 1) & (self.relative >= _ALL_LOST)
 
-    def take(self, chosen: np.ndarray) -> "Errors":
+    def take(self, chosen: Any) -> "Errors":
+        """Some of its inputs, or a single one."""
         return Errors(*(x[chosen] for x in self))
 
 

@@ -104,7 +104,7 @@ class Space:
     def oddness(self, rows: np.ndarray) -> np.ndarray:
         """How many powers of two its largest numbers are from 1. Of two bad inputs, the less odd is shown."""
         sizes = [abs(own).max(1) for own in self.split(rows)]
-        return sum(abs(np.log2(np.where(size == 0, 1, size))) for size in sizes)
+        return np.sum([abs(np.log2(np.where(size == 0, 1, size))) for size in sizes], 0)
 
 
 def ordinals(numbers: np.ndarray) -> np.ndarray:

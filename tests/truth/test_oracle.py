@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from jax import lax
 
 import refops
-from checks.truth import mending, traced_oracle
+from checks.oracles import mending, of_jax
 from refops import oracle
 
 pytestmark = pytest.mark.filterwarnings("error:oracle")
@@ -26,9 +26,9 @@ def many_digits():
 
 @pytest.fixture(params=["in NumPy", "compiled"])
 def either_screen(request, monkeypatch):
-    monkeypatch.setattr(traced_oracle, "_kept", type(traced_oracle._kept)())
+    monkeypatch.setattr(of_jax, "_kept", type(of_jax._kept)())
     if request.param == "compiled":
-        monkeypatch.setattr(traced_oracle, "_COMPILING", -np.inf)
+        monkeypatch.setattr(of_jax, "_COMPILING", -np.inf)
 
 
 @pytest.fixture
