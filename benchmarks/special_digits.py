@@ -144,6 +144,8 @@ def one(subject, device):
         for low, high in bounds
     ]
     reference = IN_JAX.get(subject.partition(".")[2], lambda *x: due(*x))
+    if "bessel_k" in subject or "bessel_y" in subject:  # each is one step, whose exact form is the true function
+        reference = None
     start, found = time.process_time(), checks.digits(function, *examples, reference=reference)
     row = {"subject": subject, "seconds": round(time.process_time() - start, 1), "text": str(found)}
     for name, own in (("value", found), ("gradient", found.grad)):

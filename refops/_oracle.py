@@ -48,7 +48,7 @@ def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
         result, trace, arrays = _evaluated(function, args, kwargs)
         if not trace:
             return result
-        return _part_of_checks("traced_oracle").mended_result(result, trace, arrays, isinstance(function, Op))
+        return _part_of_checks("of_jax").mended_result(result, trace, arrays, isinstance(function, Op))
 
     return call
 
@@ -60,7 +60,7 @@ def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _part_of_checks(name: str) -> Any:
-    return import_checks(f"truth.{name}")
+    return import_checks(f"oracles.{name}")
 
 
 def _evaluated(function: Callable[..., Any], args: Any, kwargs: Any) -> _Evaluated:
@@ -71,7 +71,7 @@ def _evaluated(function: Callable[..., Any], args: Any, kwargs: Any) -> _Evaluat
     leaves = jax.tree.leaves((args, kwargs))
     has_tensors = any(map(torch.is_tensor, leaves))
     if isinstance(function, torch.nn.Module) or has_tensors:
-        call = _part_of_checks("oracle").TorchCall(function, args, kwargs)
+        call = _part_of_checks("of_torch").TorchCall(function, args, kwargs)
         if isinstance(function, torch.nn.Module) or call.gives_tensors():
             return _Evaluated(call.evaluate()())
     try:
@@ -81,7 +81,7 @@ def _evaluated(function: Callable[..., Any], args: Any, kwargs: Any) -> _Evaluat
             raise
         as_jax = error
     try:
-        mend = _part_of_checks("oracle").TorchCall(function, args, kwargs).evaluate()
+        mend = _part_of_checks("of_torch").TorchCall(function, args, kwargs).evaluate()
     except Exception:
         if has_tensors:
             raise

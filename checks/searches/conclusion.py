@@ -101,14 +101,8 @@ def _at_the_worst(subject: Subject, found: Errors, walked: Function | None) -> D
     if walked and not is_stable:
         output = subject.outputs[there.output]
         index = np.unravel_index(there.element, subject.truth(there.rows[None])[there.output].nearest.shape[1:])
-        origin = blame(
-            walked,
-            subject.quantity,
-            operands,
-            output,
-            tuple(map(int, index)),
-            Seen(complex(there.actual), complex(there.truth)),
-        )
+        seen = Seen(complex(there.actual), complex(there.truth))
+        origin = blame(walked, subject.quantity, operands, output, tuple(map(int, index)), seen)
     text = ""
     if not is_stable and (alone := errors.ulp_alone(subject, there.rows)) < there.ulp / _DEPENDS:
         text = f". That depends on the other numbers in the call: by itself, it is off by {alone:.3g} ULP"
@@ -138,10 +132,8 @@ def _text(subject: Subject, inputs: list[np.ndarray], there: Errors) -> str:
     actual, truth = (number(x.real if is_real else x, dtype) for x in (there.actual, there.truth))
     which = ""
     if len(subject.outputs) > 1:
-        is_a_value = not subject.quantity.takes_cotangents
-        which = (
-            f" in output {subject.outputs[there.output]}" if is_a_value else f" for {variables[int(there.output)].name}"
-        )
+        is_a_value, output = not subject.quantity.takes_cotangents, int(there.output)
+        which = f" in output {subject.outputs[output]}" if is_a_value else f" for {variables[output].name}"
     return f"at {given}: it gives {actual}{which}, and {truth} is right"
 
 
