@@ -4,12 +4,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from flint import acb, arb
+from flint import acb, arb, arb_poly, ctx, fmpz_poly
 
 from checks.balls.arrays import UNKNOWN
 
 Ball = Any  # an `arb`, or an `acb` where a function takes complex numbers
 
+_FEW_BITS = 1280
+_LARGE = 10_000  # as the parameter of a series. Beyond, python-flint may not return for minutes.
 _FAR_TAIL = 1000  # up to here, python-flint's erfc keeps its relative accuracy
 _METHODS = "sqrt rsqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf digamma"
 # Those that python-flint, JAX and PyTorch all call by one name.
@@ -63,27 +65,52 @@ def polygamma(order: Any, x: arb) -> arb:
     order = arb(order)
     if order.is_zero():
         return x.digamma()
-    return acb(x).polygamma(order).real if order.is_integer() and order > 0 else UNKNOWN
+    if not (order.is_integer() and order > 0):
+        return UNKNOWN
+    if not x < 0:
+        return acb(x).polygamma(order).real
+    # By reflection, since python-flint would count its way up from x. Each derivative of cot is a polynomial in cot.
+    count, in_cot = int(order.unique_fmpz()), fmpz_poly([0, 1])
+    for _ in range(count):
+        in_cot = in_cot.derivative() * fmpz_poly([-1, 0, -1])
+    return (-1) ** count * polygamma(order, 1 - x) - arb.pi() ** (count + 1) * arb_poly(in_cot)(x.cot_pi())
+
+
+def _in_few_bits() -> Any:
+    """For a function that python-flint takes minutes over at a high precision, where it does not converge at once."""
+    return ctx.workprec(min(ctx.prec, _FEW_BITS))
 
 
 def hurwitz_zeta(s: arb, q: arb) -> arb:
     """Libraries define it only where its sum converges."""
-    if not s > 1:
+    if not (s > 1 and s < _LARGE and q > -_LARGE and (q > 0 or s.is_integer())):
         return UNKNOWN
-    found = acb(s).zeta(q)
-    return found.real if q > 0 or s.is_integer() else UNKNOWN
+    with _in_few_bits():
+        return acb(s).zeta(q).real
+
+
+def _has_a_gamma(a: arb, x: arb) -> bool:
+    """Whether the incomplete gamma functions are defined, and within reach."""
+    return a > 0 and x >= 0 and (a < _LARGE or x < a / 2 or x > 2 * a)
 
 
 def lower_gamma(a: arb, x: arb) -> arb:
-    return x.gamma_lower(a, regularized=1) if a > 0 and x >= 0 else UNKNOWN
+    with _in_few_bits():
+        if _has_a_gamma(a, x) and x > a:
+            return 1 - upper_gamma(a, x)
+        return x.gamma_lower(a, regularized=1) if _has_a_gamma(a, x) else UNKNOWN
 
 
 def upper_gamma(a: arb, x: arb) -> arb:
-    return x.gamma_upper(a, regularized=1) if a > 0 and x >= 0 else UNKNOWN
+    with _in_few_bits():
+        return x.gamma_upper(a, regularized=1) if _has_a_gamma(a, x) else UNKNOWN
 
 
 def incomplete_beta(a: arb, b: arb, x: arb) -> arb:
-    return x.beta_lower(a, b, regularized=1) if a > 0 and b > 0 and x >= 0 and x <= 1 else UNKNOWN
+    if not (a > 0 and b > 0 and a + b < _LARGE and x >= 0 and x <= 1):
+        return UNKNOWN
+    with _in_few_bits():
+        return x.beta_lower(a, b, regularized=1)
 
 
 def scaled_bessel_i(order: int, x: arb) -> arb:

@@ -126,7 +126,8 @@ def test_the_tail_of_a_gate_keeps_its_absolute_error():
 
 def test_a_sweep_blames_the_reference_and_not_the_right_kernel():
     def kernel(x):
-        return (jnp.sinc(x.astype("float32") / (2 * jnp.pi)) ** 2 / 2).astype(x.dtype)
+        found = jnp.sinc(x.astype("float32") / (2 * jnp.pi)) ** 2 / 2
+        return jnp.where(jnp.isinf(x), jnp.nan, found).astype(x.dtype)  # JAX's releases differ at infinity
 
     found = checks.sweep(kernel, in_jax, dtype="bfloat16", order=0)
     assert found.ok and blames_the_guilty_line(found.report) and not found.value.wrong_nan

@@ -153,3 +153,9 @@ def test_a_step_without_an_exact_form_is_named_and_the_precision_is_put_back():
 
 def test_what_no_precision_tells_from_a_pole_is_not_known():
     assert at_each(lambda x: jnp.log(1 - jnp.tanh(x)), [400.0, 1e4]).is_known.tolist() == [True, False]
+
+
+def test_polygamma_of_negative_numbers_far_out_too():
+    x = [-2.3, -1e15 - 0.25]
+    due = lambda x: (mpmath.pi / mpmath.sinpi(x)) ** 2 - mpmath.workdps(40)(mpmath.psi)(1, 1 - x)
+    assert_is(at_each(lambda x: special.polygamma(1, x), x), due, x)
