@@ -1,5 +1,6 @@
 """Functions of single balls that python-flint lacks, or has only on a part of their domain."""
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from checks.balls.arrays import UNKNOWN
 Ball = Any  # an `arb`, or an `acb` where a function takes complex numbers
 
 _FEW_BITS = 1280
+_SHORT_SERIES = 100  # terms that still grow
 _LARGE = 10_000  # as the parameter of a series. Beyond, python-flint may not return for minutes.
 _FAR_TAIL = 1000  # up to here, python-flint's erfc keeps its relative accuracy
 _METHODS = "sqrt rsqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf digamma"
@@ -95,10 +97,21 @@ def _has_a_gamma(a: arb, x: arb) -> bool:
 
 
 def lower_gamma(a: arb, x: arb) -> arb:
+    """By its series of positive terms, as far as that is short. Python-flint's own choice can take seconds."""
+    if not _has_a_gamma(a, x):
+        return UNKNOWN
     with _in_few_bits():
-        if _has_a_gamma(a, x) and x > a:
+        if x > a + _SHORT_SERIES:
             return 1 - upper_gamma(a, x)
-        return x.gamma_lower(a, regularized=1) if _has_a_gamma(a, x) else UNKNOWN
+        total, term, ratio, enough = arb(1), arb(1), arb(1), arb(2) ** -ctx.prec
+        for k in itertools.count(1):
+            if not (ratio.mid() >= 1 or term.mid() > enough):
+                break
+            ratio = x / (a + k)
+            term *= ratio
+            total += term
+        rest = arb(0, (term * ratio / (1 - ratio)).abs_upper())  # each further term shrinks by more
+        return x**a * (-x).exp() * (a + 1).rgamma() * (total + rest)
 
 
 def upper_gamma(a: arb, x: arb) -> arb:

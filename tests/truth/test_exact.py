@@ -159,3 +159,9 @@ def test_polygamma_of_negative_numbers_far_out_too():
     x = [-2.3, -1e15 - 0.25]
     due = lambda x: (mpmath.pi / mpmath.sinpi(x)) ** 2 - mpmath.workdps(40)(mpmath.psi)(1, 1 - x)
     assert_is(at_each(lambda x: special.polygamma(1, x), x), due, x)
+
+
+def test_the_incomplete_gamma_function_on_both_sides_of_its_series():
+    a, x = [1e-3, 30.5, 900.0, 2.0], [1e-200, 31.0, 500.0, 300.0]
+    due = mpmath.workdps(40)(lambda a, x: mpmath.gammainc(a, 0, x, regularized=True))
+    assert_is(at_each(special.gammainc, a, x), due, a, x)
