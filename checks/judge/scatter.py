@@ -13,6 +13,7 @@ _ONE_SIDED = 0.95  # the share of errors that have the commoner sign
 _STEADY = 0.02  # the typical distance of the relative errors from their median, as a share of that
 _QUIET = 1 / 16  # of the wobble. One rounding more or less in the step that cancels is at least a quarter of it.
 _FEWEST_STEADY, _FEWEST_ONE_SIDED = 3, 12  # errors. Noise is so steady, or so long on one side, once in 2,000 times.
+_DROWNS = 16  # times the truth
 _GROSS = 1 / 4  # a relative error. A single smaller one may be the noise of a formula that cancels less.
 # The noise of a cancellation is a sawtooth along the argument. Over this ratio of wobbles, it changes its sign.
 _SEVERAL_TEETH = 4
@@ -30,6 +31,20 @@ class Misses(NamedTuple):
 
 def _is_one_sided(relative: np.ndarray) -> bool:
     return bool(max(np.mean(relative > 0), np.mean(relative < 0)) >= _ONE_SIDED)
+
+
+def is_noise(errors: np.ndarray, truths: np.ndarray) -> bool:
+    """Whether there are several errors, and they have either sign or drown their truths, as the size of noise does."""
+    if len(errors) < _FEWEST_STEADY:
+        return False
+    is_drowned = np.median(abs(errors) / abs(truths)) > _DROWNS
+    return bool(is_drowned) or not (_is_one_sided(errors.real) or _is_one_sided((errors / truths).real))
+
+
+def of_small_elements(errors: np.ndarray, truths: np.ndarray, left_out: np.ndarray) -> float:
+    """The median error in the half of an array that is nearer to zero. It is 0 if no element of that is left."""
+    chosen = (abs(truths) <= np.nanmedian(abs(truths))) & np.isfinite(errors) & ~left_out
+    return float(np.median(abs(errors[chosen]))) if chosen.any() else 0.0
 
 
 def _shows_a_formula(misses: Misses, fewest_steady: int) -> bool:

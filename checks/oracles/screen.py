@@ -14,10 +14,10 @@ import numpy as np
 from checks.core.errors import TooLarge, is_out_of_memory
 from checks.core.formats import FLOAT64, is_floating
 from checks.frameworks.backend import Backend
+from checks.oracles.closer_look import blamed, is_exact
 from checks.oracles.screened import GAIN, LARGEST, TINY, Screened, departure, parts_of, share_of
 from checks.program.program import Formula
 from checks.program.step import Interpreter, Stack, Step, StepKind, Tag, aligned
-from checks.truth.closer_look import blamed, is_exact
 from checks.truth.draws import Draws, Rules, finite_part
 from checks.truth.rounding import InFloat64
 from refops.toolkit import is_key

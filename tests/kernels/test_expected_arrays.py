@@ -85,3 +85,16 @@ def test_a_stated_precision():
 def test_what_cannot_be_compared_is_refused(result, expected):
     with pytest.raises(ValueError, match="expected|no array"):
         checks.assert_close(result, expected)
+
+
+@pytest.mark.parametrize("size", [64, 2**16])
+def test_a_small_element_beside_large_ones_is_wrong_unless_it_is_noise(size):
+    tail = np.exp(np.linspace(-18, 0, size))
+    for wrong in (np.r_[2 * tail[0], tail[1:]], np.where(tail < 1e-7, 0, tail)):
+        with pytest.raises(AssertionError, match="Off by 100%"):
+            checks.assert_close(wrong.astype("float32"), tail)
+    with pytest.raises(AssertionError, match="Off by 100%"):
+        checks.assert_close(np.float32([1e6, 2, 3]), [1e6, 1, 3])
+    tone = np.sin(2 * np.pi * 5 * np.arange(64) / 64)
+    for part in (np.asarray, abs):
+        assert checks.assert_close(part(np.fft.rfft(tone.astype("float32"))), part(np.fft.rfft(tone))).ok
