@@ -18,7 +18,7 @@ from checks.core.formats import is_floating
 from checks.core.words import Quantity
 from checks.frameworks.function import Function
 from checks.frameworks.jax.devices import start_jax_frugally
-from checks.frameworks.jax.function import JaxFunction
+from checks.frameworks.jax.function import NEEDS_VALUES, JaxFunction
 from checks.frameworks.jax.traced import TracedFunction
 from checks.frameworks.registry import adapter, parse_framework
 from checks.kernels.binding import Binding, Given, binding_of, example_of
@@ -91,7 +91,7 @@ def _own_steps(fn: Any, given: Given, framework: str, device: str, is_needed: bo
             return found
         reason = "It is no JAX or PyTorch function."
     except UsageError as error:
-        reason = str(error)
+        reason = first_line(error.__cause__ or error)
     if is_needed:
         raise UsageError(f"{name_of(fn)} cannot be run in exact arithmetic, so give `digits` a `reference=`.\n{reason}")
     return None
@@ -101,7 +101,7 @@ def _searched(
     function: Function, binding: Binding, own: Reference | None, order: int, rng: np.random.Generator
 ) -> Digits:
     examples = list(map(to_numpy, binding.examples))
-    function.run(Case(GIVEN, tuple(examples)), Quantity.VALUE)  # what it raises here is the user's to see
+    _require_floats(function, examples)
     numbers = _space_of(binding, [x.ravel()[:1].reshape([1] * min(x.ndim, 1)) for x in examples])
     is_elementwise = takes_vectors(function, binding.reference, own, examples, numbers)
     space = numbers if is_elementwise else _space_of(binding, examples)
@@ -133,6 +133,19 @@ def _searched(
         remarks.append(f"The gradient was not searched: {first_line(error)}")
     scope = f"Tried {value.count:,} inputs against {name}: {ranges}."
     return dataclasses.replace(value, grad=gradient, _scope=(scope, *remarks))
+
+
+def _require_floats(function: Function, examples: Sequence[np.ndarray]) -> None:
+    """Whatever else it raises for its examples is the user's to see."""
+    try:
+        results = function.run(Case(GIVEN, tuple(examples)), Quantity.VALUE).values
+    except NEEDS_VALUES as error:
+        raise UsageError(
+            f"{function.name} looks at its values in Python, and so cannot be jitted. Write that with `jnp.where` or "
+            '`lax.cond`, or pass framework="jax.eager".'
+        ) from error
+    if not any(is_floating(y) and y.size for y in results):
+        raise UsageError(f"{function.name} returns no floating-point number, so it has no digits to lose.")
 
 
 def _space_of(binding: Binding, examples: Sequence[np.ndarray]) -> Space:

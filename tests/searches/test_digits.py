@@ -142,6 +142,7 @@ def test_it_is_drawn_and_its_text_stays_text():
     [
         (np.cos, [1.0], "give `digits` a `reference=`"),
         (jnp.linalg.eigvalsh, [np.eye(2)], "eigh cannot be done in exact arithmetic"),
+        (lambda x: x > 0, [1.0], "returns no floating-point number"),
         (jnp.cos, [], "needs a floating-point example"),
         (jnp.cos, [np.arange(3)], "needs a floating-point example"),
         (jnp.cos, [arg(1.0, fixed=True)], "No argument is left to vary"),
@@ -167,3 +168,10 @@ def test_the_function_is_not_called_where_its_loop_would_hardly_end():
 def test_an_overflow_just_before_the_true_one_is_found():
     found = checks.digits(lambda x: jnp.exp(x) / 1.001, arg(1.0, low=0, high=1e6), order=0)
     assert not found.stable and "overflows" in found.origin.message
+
+
+def test_a_jax_function_with_a_branch_in_python_is_run_eagerly_on_request():
+    size, x = lambda x: jnp.abs(x) if x > 0 else -x, arg(1.0, low=-2, high=2)
+    with pytest.raises(ValueError, match='framework="jax.eager"'):
+        checks.digits(size, x, reference=jnp.abs, framework="jax")
+    assert checks.digits(size, x, reference=jnp.abs, framework="jax.eager", order=0).ulp == 0
