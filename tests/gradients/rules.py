@@ -1,4 +1,4 @@
-"""A hand-written derivative that is off by a factor."""
+"""Hand-written derivatives for PyTorch."""
 
 import pytest
 
@@ -20,3 +20,19 @@ class Scaled(torch.autograd.Function):
 
 def seeded(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def torch_rule(function, slope):
+    """An elementwise function whose backward pass multiplies by `slope(x)`."""
+
+    class Rule(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return function(x)
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * slope(*ctx.saved_tensors)
+
+    return Rule.apply

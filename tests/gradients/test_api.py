@@ -7,6 +7,7 @@ import pytest
 
 import checks
 import refops
+from tests.gradients.rules import torch_rule
 from tests.helpers import normal
 
 torch = pytest.importorskip("torch")
@@ -19,20 +20,6 @@ def with_rule(function, slope):
 
     wrapped.defvjp(lambda x: (function(x), x), lambda x, g: (g * slope(x),))
     return wrapped
-
-
-def torch_rule(function, slope):
-    class Rule(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return function(x)
-
-        @staticmethod
-        def backward(ctx, g):
-            return g * slope(*ctx.saved_tensors)
-
-    return Rule.apply
 
 
 @pytest.mark.parametrize("reduced", [False, True])

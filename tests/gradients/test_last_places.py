@@ -9,28 +9,15 @@ import scipy.special
 import torch
 
 import checks
+from tests.gradients.rules import torch_rule
 
 X = torch.linspace(0.1, 1, 8, dtype=torch.float64)
 SLOPE = 2 / math.sqrt(math.pi)
 IN_FLOAT32 = torch.tensor(SLOPE, dtype=torch.float32).item()
 
 
-def with_rule(function, slope):
-    class Rule(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return function(x)
-
-        @staticmethod
-        def backward(ctx, g):
-            return g * slope(*ctx.saved_tensors).conj()
-
-    return Rule.apply
-
-
 def erf(constant, function=torch.erf):
-    return with_rule(function, lambda x: constant * torch.exp(-x * x))
+    return torch_rule(function, lambda x: constant * torch.exp(-x * x))
 
 
 def out_of_sight(x):
@@ -69,12 +56,12 @@ def test_in_jax():
         (torch.digamma, lambda x: torch.polygamma(1, x), X),
         (torch.nn.functional.elu, lambda x: x.clamp(max=0).exp(), X - X[3]),
         (torch.relu, lambda x: (x > 0).double(), X - X[3]),
-        (torch.sin, torch.cos, X * (1 + 2j)),
+        (torch.sin, lambda x: x.cos().conj(), X * (1 + 2j)),
     ],
     ids=["unstable", "library of ten digits", "bend", "kink", "complex"],
 )
 def test_a_right_formula_passes(function, slope, x):
-    assert checks.assert_gradients(with_rule(function, slope), x, laws=False).ok
+    assert checks.assert_gradients(torch_rule(function, slope), x, laws=False).ok
 
 
 def test_a_gradient_that_float32_loses_is_said_to_be_right_in_float64():
