@@ -221,6 +221,11 @@ def quantised(xp, x):
     return xp.round(x / scale) * scale
 
 
+def least_squares(xp, a, b):
+    """PyTorch's default driver rounds differently from one call to the next, so two calls could not be compared."""
+    return xp.linalg.lstsq(a, b, **({"driver": "gels"} if xp is torch else {}))[0]
+
+
 X = normal(256, 256)
 MASK = np.triu(np.full((256, 256), np.finfo("float32").min))  # it hides the whole of the first row
 ORDINARY = {
@@ -233,7 +238,7 @@ ORDINARY = {
     "NaN and infinity": lambda xp: (lambda x: xp.log(x * 3) / x + 1, X.round()),
     "a harmless overflow": lambda xp: (lambda x: (1 / (1 + xp.exp(x * 1000))) @ x, X),
     "eigenvectors of any phase": lambda xp: (lambda x: xp.linalg.eig(x)[1][:, :1], X.reshape(-1, 32, 32)[:16]),
-    "results that are left empty": lambda xp: (lambda x: xp.linalg.lstsq(x[:, :99], x[:, 99:])[0], X),
+    "results that are left empty": lambda xp: (lambda x: least_squares(xp, x[:, :99], x[:, 99:]), X),
     "a basis of low rank": lambda xp: (lambda x: xp.linalg.qr(x @ x.T)[1], X[:64, :4]),
 }
 
