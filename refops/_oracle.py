@@ -35,7 +35,8 @@ def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
     `grad`, `vmap` and `jit` inside the oracle, as in `oracle(jax.grad(f))`. The caller's configuration is untouched.
 
     It estimates its own error. Elements whose digits float64 has lost are computed again in exact arithmetic. If that
-    cannot be done and fewer than seven digits are left, it raises ValueError and names the step.
+    cannot be done and fewer than ten digits are left, or eight if an argument is narrower than float64, it raises
+    ValueError and names the step.
 
     It stays the same function: it draws the random numbers that it draws in the arguments' own dtype, and keeps a cast
     to a narrower type than theirs. A warning names any step that could not be run in float64.
@@ -48,7 +49,7 @@ def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
         result, trace, arrays = _evaluated(function, args, kwargs)
         if not trace:
             return result
-        return _part_of_checks("of_jax").mended_result(result, trace, arrays, isinstance(function, Op))
+        return _part_of_checks("of_jax").mended_result(result, trace, arrays, (args, kwargs), isinstance(function, Op))
 
     return call
 

@@ -1,5 +1,6 @@
 """Chosen elements of an elementwise program, as a program of their own whose samples are those elements."""
 
+import collections
 import functools
 import math
 from collections.abc import Sequence
@@ -16,10 +17,11 @@ from checks.truth.rounding import InFloat64
 from refops.toolkit import is_key, to_numpy, widen
 
 _ONLY_MOVE = frozenset([Tag.ARRANGES, Tag.SELECTS, Tag.VIEW])
+_MOST_NEIGHBOURS = 32  # of one array, that an element may need. In a loop over a stencil, they grow without end.
 
 
 class NotElementwise(Exception):
-    """An element is computed from a whole row, or by steps that its values choose."""
+    """An element is computed from many of one array, or by steps that its values choose."""
 
 
 class Unrolled(Recording):
@@ -99,7 +101,7 @@ class Elements:
     def _build(self, output: Source, positions: np.ndarray) -> Source:
         """From the output backwards. A long loop is too deep for recursion."""
         first = output, positions.astype(np.int64).tobytes()
-        waiting, plans = [first], {}
+        waiting, plans, neighbours = [first], {}, collections.Counter[Source]()
         while waiting:
             source, where = wanted = waiting[-1]
             if wanted in self._made:
@@ -108,6 +110,9 @@ class Elements:
                 numbers = widen(to_numpy(self._recorded.numbers(source)))
                 self._made[wanted] = self._leaf(numbers.flat[np.frombuffer(where, np.int64)])
             elif wanted not in plans:
+                neighbours[source] += 1
+                if neighbours[source] > _MOST_NEIGHBOURS:
+                    raise NotElementwise
                 plans[wanted] = self._plan(source, where)
                 waiting += plans[wanted][1]
             else:

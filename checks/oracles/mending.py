@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 
 from checks.core.errors import LostDigits, NoExactForm, TooLarge, first_line
-from checks.core.formats import FLOAT64
+from checks.core.formats import FLOAT32, FLOAT64, formats_of
 from checks.frameworks.backend import Backend
 from checks.oracles.elements import Elements, NotElementwise, Unrolled
 from checks.oracles.screen import WORK_OF_A_STEP, Look, Screen, work_of
@@ -19,20 +20,25 @@ from checks.program.step import Interpreter, Step, Tag, Value
 from checks.truth.draws import Rules
 from checks.truth.exact import Known, Walk, settled
 from checks.truth.rounding import InFloat64
-from refops.toolkit import to_numpy
+from refops.toolkit import is_array, to_numpy
 
 # Relative errors.
 _LAST_PLACES = 2**4 * FLOAT64.eps  # that a result of few elements may have
 _TWELVE_DIGITS = 2**12 * FLOAT64.eps  # that any result may have
 _WHILE_AT_IT = 2**7 * FLOAT64.eps  # that is left where much is mended, as an estimate may be 30 times too low
-_SEVEN_DIGITS = 1e-7  # with more, it is not even as good as float32, and is refused unless it can be mended
+_TEN_DIGITS = 1e-10  # with more, it is mended at any cost, or else refused
+_FOR_NARROW_ARGUMENTS = FLOAT32.eps / 16  # is refused only with more, as no result in their own dtype would show less
 _BY_CHANCE = 2**8 * FLOAT64.eps  # times their number: one call in a hundred has such an element among random sums
+_NEVER_BY_CHANCE = 1e-3  # however many there are
 IN_DOUBT = 2 * _TWELVE_DIGITS  # an element with this error is mended, but never refused
 _FEW = 2**8  # elements
 _MANY = 2**4  # lost elements
+_MORE_THAN_BY_CHANCE = 0.01  # of all elements
+_RARE = 2**6  # among n elements, one has n times the usual relative error. It has so much more in one call of as many.
 # Work in exact arithmetic, of which a million take about a second.
 _AT_ONCE = 2**11  # this little is not worth picking elements from
 CHEAP = 2**16  # for digits that few would miss
+_FOR_A_SMALL_ELEMENT = 2**20  # of a result that is right as a whole
 _MOST = 2**23
 _PATIENCE = 60  # seconds, by estimate, that the closer look may take. After these, the first look stands.
 _SATURATED, _GENTLE_GAIN = 0.1, 4  # a draw that departs so far counts no digits. One with this gain is taken then.
@@ -77,9 +83,16 @@ class Screening(NamedTuple):
         sizes = [one.errors.mean_size for one in self.estimates if one.is_a_gradient and own.is_a_gradient]
         return min(own.errors.overall, own.errors.absolute / max(sizes)) if sizes else own.errors.overall
 
-    @property
-    def has_lost_a_mixed_output(self) -> bool:
-        return any(one.is_mixed and self.error_of(i) > _SEVEN_DIGITS for i, one in enumerate(self.estimates))
+    def has_lost_a_small_element(self, output: int, count: int) -> bool:
+        """Whether one of its `count` elements has fewer digits than chance explains, and that is quick to mend."""
+        own = self.estimates[output]
+        if not own.is_mixed or own.is_a_gradient or self.work > _FOR_A_SMALL_ELEMENT:
+            return False
+        return own.errors.relative > max(_TEN_DIGITS, _RARE * count * own.errors.overall)
+
+    def has_lost_a_mixed_output(self, results: Sequence[np.ndarray]) -> bool:
+        mixed = [i for i, one in enumerate(self.estimates) if one.is_mixed]
+        return any(self.error_of(i) > _TEN_DIGITS or self.has_lost_a_small_element(i, results[i].size) for i in mixed)
 
 
 def screening_of(screen: Screen, backend: Backend, outputs: Sequence[Screened]) -> Screening:
@@ -96,13 +109,18 @@ def screening_of(screen: Screen, backend: Backend, outputs: Sequence[Screened]) 
     return Screening(estimates, screen.work, screen.has_guessed)
 
 
-def mended(run: Run, results: list[np.ndarray], screening: Screening) -> list[np.ndarray]:
-    """The results, with exact numbers for those that float64 has lost. Raises LostDigits if some stay lost."""
+def mended(run: Run, results: list[np.ndarray], screening: Screening, given: Any) -> list[np.ndarray]:
+    """The results, with exact numbers for those that float64 has lost. Raises LostDigits if some stay lost.
+
+    `given` holds the arguments in their own dtypes.
+    """
     mending = _Mending(run, results, screening)
     if mending.doubtful:
         mending.go_on_cheaply()
     if mending.needs_more():
         mending.go_on_at_any_cost()
+        formats = formats_of(filter(is_array, jax.tree.leaves(given)))
+        mending.refuse_beyond(_TEN_DIGITS if all(one == FLOAT64 for one in formats) else _FOR_NARROW_ARGUMENTS)
     return mending.results
 
 
@@ -130,9 +148,12 @@ class _Mending:
             self._second = second
         self.doubtful = list(filter(self._is_doubtful, self.doubtful))
         self._mend_elements(_MOST)
-        if self.needs_more() and self._screening.work <= _MOST:
-            self._mend_whole(_MOST)
-        if lost := [i for i in self.doubtful if self._is_lost(i) and not self._has_only_crossed_a_cut_off(i)]:
+        budget = _MOST if any(map(self._is_lost, self.doubtful)) else _FOR_A_SMALL_ELEMENT
+        if self.needs_more() and self._screening.work <= budget:
+            self._mend_whole(budget)
+
+    def refuse_beyond(self, limit: float) -> None:
+        if lost := [i for i in self.doubtful if self._is_lost(i, limit) and not self._has_only_crossed_a_cut_off(i)]:
             raise LostDigits(self._complaint(max(lost, key=self._error)))
 
     def _closer(self, gain: float = GAIN, seed: int = 0) -> Screening | None:
@@ -156,9 +177,12 @@ class _Mending:
         return self._gentler.error_of(output) * GAIN / _GENTLE_GAIN < _TWELVE_DIGITS
 
     def needs_more(self) -> bool:
-        """Whether an output is lost, or is elementwise and has fewer than twelve digits."""
-        elementwise = [i for i in self.doubtful if not self._screening.estimates[i].is_mixed]
-        return any(map(self._is_lost, self.doubtful)) or any(self._error(i) > _TWELVE_DIGITS for i in elementwise)
+        return any(map(self._needs_more, self.doubtful))
+
+    def _needs_more(self, output: int) -> bool:
+        if not self._screening.estimates[output].is_mixed:
+            return self._error(output) > _TWELVE_DIGITS
+        return self._is_lost(output) or self._screening.has_lost_a_small_element(output, self.results[output].size)
 
     def _limit(self, output: int) -> float:
         return _LAST_PLACES if self.results[output].size <= _FEW else _TWELVE_DIGITS
@@ -172,12 +196,20 @@ class _Mending:
 
     def _error(self, output: int) -> float:
         if output in self._unknown and not self._screening.estimates[output].is_mixed:
-            return float(self._each(output)[self._unknown[output]].max(initial=0))
+            return float(self._still_off(output).max(initial=0))
         return self._screening.error_of(output)
 
-    def _is_lost(self, output: int) -> bool:
-        by_chance = 0 if self._screening.estimates[output].is_mixed else _BY_CHANCE * self.results[output].size
-        return self._error(output) > max(_SEVEN_DIGITS, min(by_chance * 2**4, 1e-3))
+    def _is_lost(self, output: int, limit: float = _TEN_DIGITS) -> bool:
+        """In a large elementwise result, a few elements cancel by chance."""
+        error, size = self._error(output), self.results[output].size
+        if error <= limit or self._screening.estimates[output].is_mixed:
+            return error > limit
+        are_many = np.count_nonzero(self._still_off(output) > limit) > _MORE_THAN_BY_CHANCE * size
+        return bool(are_many) or error > min(_MANY * _BY_CHANCE * size, _NEVER_BY_CHANCE)
+
+    def _still_off(self, output: int) -> np.ndarray:
+        """The errors of the elements of an elementwise output that are not mended."""
+        return self._each(output)[self._unknown.get(output, slice(None))]
 
     def _each(self, output: int) -> np.ndarray:
         found = [to_numpy(one.estimates[output].each()) for one in (self._screening, self._second) if one]
@@ -187,7 +219,7 @@ class _Mending:
         """Then one draw might pass over another by chance."""
         if self._screening.estimates[output].is_mixed or not self._is_lost(output):
             return False
-        return int(np.count_nonzero(self._each(output) > _SEVEN_DIGITS)) > _MANY
+        return int(np.count_nonzero(self._each(output) > _TEN_DIGITS)) > _MANY
 
     # Exact arithmetic.
 
@@ -210,7 +242,7 @@ class _Mending:
                 elements = Elements(recording, self._run.backend, sources[output], chosen[:CHEAP])
                 most = int(budget // max(len(elements.program.steps), 1))
                 if len(chosen) > most:
-                    if budget < _MOST or np.count_nonzero(errors > _SEVEN_DIGITS) > most:
+                    if budget < _MOST or np.count_nonzero(errors > _TEN_DIGITS) > most:
                         continue
                     chosen = np.argpartition(errors, -most)[-most:]
                 if len(chosen) > CHEAP or len(chosen) == most:

@@ -13,6 +13,7 @@ from checks.core.errors import TooLarge, first_line
 from checks.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Precision, is_floating
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.jax.screened import TracedCall, compiled
+from checks.oracles.large_sums import cancels_as_any_sum
 from checks.oracles.mending import CHEAP, IN_DOUBT, Estimate, Screening, mended, screening_of
 from checks.oracles.screen import Look, Screen, is_a_large_sum, is_a_short_sum, seconds_in_numpy, work_of
 from checks.oracles.screened import Errors, Screened, errors_of, relative_errors
@@ -29,8 +30,8 @@ _MOST_KEPT = 32  # screeners. Each may keep a jitted function's constants in mem
 _kept: collections.OrderedDict[Hashable, "_Screener"] = collections.OrderedDict()
 
 
-def mended_result(result: Any, trace: Trace, arrays: Sequence[np.ndarray], is_an_op: bool) -> Any:
-    """`result` is what JAX has computed for these arguments."""
+def mended_result(result: Any, trace: Trace, arrays: Sequence[np.ndarray], given: Any, is_an_op: bool) -> Any:
+    """`result` is what JAX has computed for these arrays, which are the `given` arguments in float64."""
     (leaves, tree), call = jax.tree.flatten(result), _Call(trace, arrays)
     if tree != trace.tree or not leaves:
         return result
@@ -38,13 +39,13 @@ def mended_result(result: Any, trace: Trace, arrays: Sequence[np.ndarray], is_an
     with call.scope(), HOST.scope():
         try:
             screener = _screener_for(call)
-            if screener.is_needless(is_an_op):
+            if screener.is_needless(is_an_op) or screener.is_an_ordinary_sum(call, results):
                 return result
             screening = screener.screened(call, results)
         except Exception as error:
             warnings.warn(f"oracle could not estimate its error: {first_line(error)}", stacklevel=3)
             return result
-        pairs = zip(leaves, mended(call, results, screening), strict=True)
+        pairs = zip(leaves, mended(call, results, screening, given), strict=True)
     return jax.tree.unflatten(tree, [new if isinstance(old, np.ndarray) else old for old, new in pairs])
 
 
@@ -93,13 +94,19 @@ class _Screener:
         """
         if self._shared.calls_out or not self._computing:
             return True
-        if len(self._computing) == 1 and not self._shared.loops:
-            return is_a_large_sum(self._computing[0])
-        return is_an_op and self._is_large and not any(map(_may_be_ill_conditioned, self._computing))
+        return is_an_op and self._is_large and not _may_be_ill_conditioned(self._computing)
+
+    def is_an_ordinary_sum(self, call: _Call, results: Sequence[np.ndarray]) -> bool:
+        """Whether its one step is a large sum that cancels as any does. A screen would double its time."""
+        if len(self._computing) > 1 or self._shared.loops or not is_a_large_sum(self._computing[0]):
+            return False
+        return cancels_as_any_sum(np, self._computing[0], call.operands(on_the_host=True), results)
 
     def screened(self, call: _Call, results: Sequence[np.ndarray]) -> Screening:
         screening = self._looked_at(call, results)
-        if self._look is Look.ROUGH and screening.has_lost_a_mixed_output:  # later calls are likely to be alike
+        if self._look is Look.ROUGH and screening.has_lost_a_mixed_output(
+            results
+        ):  # later calls are likely to be alike
             self._look, self._compiled = Look.USUAL, None
             screening = self._looked_at(call, results)
         return screening
@@ -150,8 +157,11 @@ class _Facts:
         self.work, self.flags = screen.work, [(y.is_mixed, y.is_a_gradient) for y in outputs]
 
 
-def _may_be_ill_conditioned(step: Step) -> bool:
-    return Tag.FACTORISES in step.tags or is_a_short_sum(step)
+def _may_be_ill_conditioned(steps: Sequence[Step]) -> bool:
+    """Of an op. A norm, a softmax or a loss is not, since it adds up squares or exponentials, or takes an average."""
+    if any(Tag.FACTORISES in step.tags or is_a_short_sum(step) for step in steps):
+        return True
+    return not any(step.tags & {Tag.SQUARES, Tag.EXPONENTIAL} for step in steps)
 
 
 def _is_its_result(result: Any, y: Screened) -> bool:

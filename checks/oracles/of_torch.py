@@ -80,7 +80,7 @@ class TorchCall:
             cause = first_line(error)
         else:
             results = [self.backend.hand_over(y.value[0].clone()) for y in outputs]
-            return lambda: filled(mended(self, results, screening_of(screen, self.backend, outputs)))
+            return lambda: filled(mended(self, results, screening_of(screen, self.backend, outputs), self.arrays))
         result = self._unscreened()  # if it was the function that raised, it does so again
         warnings.warn(f"oracle could not estimate its error: {cause}", stacklevel=4)
         return lambda: result

@@ -15,6 +15,7 @@ from checks.core.errors import TooLarge, is_out_of_memory
 from checks.core.formats import FLOAT64, is_floating
 from checks.frameworks.backend import Backend
 from checks.oracles.closer_look import blamed, is_exact
+from checks.oracles.large_sums import cancels_as_any_sum, where_zero
 from checks.oracles.screened import GAIN, LARGEST, TINY, Screened, departure, parts_of, share_of
 from checks.program.program import Formula
 from checks.program.step import Interpreter, Stack, Step, StepKind, Tag, aligned
@@ -28,10 +29,9 @@ _PERIOD, _TURN = 28657, 17711
 _STRIDE = 1012  # by which the noise moves on at each step. That is 0.45 of a round, so near steps never move alike.
 _LOOSE = 8  # roundings of its operand, that a loose step is off by
 _FAR = 20  # only beyond this does a transcendental function leave float64's range. Nearer, it has a pole or a zero.
-_FEW_TERMS = 8  # a sum of more terms is a large one, whose cancellation is no loss
+_FEW_TERMS = 8  # a sum of more terms is a large one, which may count as zero
 _SMALL = 2**13  # elements or terms of a step, up to which it is worth a closer look
 _SMALL_PRODUCT = 2**20  # terms, up to which a second product costs less than estimating it does
-_AMPLIFIES = 8  # times the relative error of its terms: the most that a large sum passes on
 _OTHER_FACTORS = 2.0**-6  # a draw whose factors depart by this share has chosen others
 _REACH = 8  # times its estimate, that an error may be
 _MASK, _MOST_SCORE = -1e8, 1e4  # a number below the first that is added to scores is meant to drown them
@@ -60,30 +60,29 @@ def is_a_short_sum(step: Step) -> bool:
 
 
 def is_a_large_sum(step: Step) -> bool:
-    """Whether its own cancellation is passed over. That of a small one is cheap to mend."""
+    """Whether it is worth asking how it cancels. A small one is cheap to mend."""
     if step.kind is StepKind.SCATTERED_SUM:
         return step.size > _SMALL
     return step.kind.adds_up and step.terms > _FEW_TERMS and work_of(step) > _SMALL
 
 
-def _noise_of(xp: Any, turns: Any) -> Any:
+def _noise_of(turns: np.ndarray) -> np.ndarray:
     """A number between ½ and 1 in size, for each number of turns. No two or three that are near each other cancel."""
-    other = turns * math.e
-    return (1 + turns - xp.floor(turns)) * xp.where(other - xp.floor(other) < 0.5, -0.5, 0.5)
+    return (1 + turns % 1) * np.where(turns * math.e % 1 < 0.5, -0.5, 0.5)
 
 
-_NOISE = _noise_of(np, np.arange(2 * _PERIOD) * (_TURN / _PERIOD))
+_NOISE = _noise_of(np.arange(2 * _PERIOD) * (_TURN / _PERIOD))
 
 
 class Look(enum.Enum):
     """How closely the screen looks. Each one is taken only if the one before has found a loss."""
 
     # Large steps of mixed arrays are run only on the draw, which is then held to results that are known already. It
-    # takes a broken tie or the cancellation of a large sum for a loss.
+    # takes a broken tie or a sum that is zero for a loss.
     ROUGH = enum.auto()
     USUAL = enum.auto()
-    # Good enough to raise an error on. It spares results that are exact, passes over the cancellation of all but the
-    # shortest sums, and finds the step to blame.
+    # Good enough to raise an error on. It spares results that are exact, lets all but the shortest sums count as zero,
+    # and finds the step to blame.
     CLOSE = enum.auto()
 
 
@@ -160,7 +159,9 @@ class Screen(Interpreter[Screened]):
         if not step.kind.computes or self._is_quantised(step) or not step.size:
             values = self._run(step, [x.moved for x in inputs])
             return values, [y if is_floating(y) else None for y in values]
-        if is_a_large_sum(step) or (Tag.POINTWISE in step.tags and Tag.LOOSE not in step.tags):
+        if is_a_large_sum(step):
+            values = self._run(step, self._moved_terms(step, inputs))
+        elif Tag.POINTWISE in step.tags and Tag.LOOSE not in step.tags:
             values = self._run(step, [x.moved for x in inputs])
         else:
             values = self._run(step, self._moved_operands(step, inputs))
@@ -323,24 +324,37 @@ class Screen(Interpreter[Screened]):
         return [xp.where(is_alike, a, moved(b)) for a, b in zip(draws, values, strict=True)]
 
     def _summed(self, step: Step, inputs: list[Screened], values: list[Stack]) -> list[Stack]:
-        """A large sum passes on no more than the relative error of its terms, however much of them cancels."""
-        xp, rounded = self._xp, [x for x in inputs if x.draw is not None and is_floating(x.value)]
-        if not rounded:
+        """A sum that is zero but for the rounding of its usual terms has lost nothing."""
+        if Tag.ITERATES in step.tags or self._is_ordinary(step, inputs, values):
+            return self._passed_on(inputs, values)
+        draws = self._try(step, self._moved_terms(step, inputs), values)
+        reaches = [abs(y) + abs(draw - y) / self._gain for y, draw in zip(values, draws, strict=True)]
+        zeros = where_zero(self._backend, step, [x.value for x in inputs], reaches)
+        return list(map(self._xp.where, zeros, values, draws))
+
+    def _is_ordinary(self, step: Step, inputs: list[Screened], values: list[Stack]) -> bool:
+        """Whether a sum is seen to cancel as any does. It is asked only where a draw would cost more than asking."""
+        if self._is_close or self._backend.traces:
+            return False
+        is_costly = (step.kind is StepKind.PRODUCT and work_of(step) > _SMALL_PRODUCT) or not _rounded_ones(inputs)
+        return is_costly and cancels_as_any_sum(self._xp, step, [x.value for x in inputs], values)
+
+    def _passed_on(self, inputs: list[Screened], values: list[Stack]) -> list[Stack]:
+        """Draws with the relative error of the operands. Where that is all, they are 1, which shows by any value."""
+        if not _rounded_ones(inputs):
             return values
-        share = sum(share_of(self._backend, x) ** 2 for x in rounded) ** 0.5
-        if step.kind is StepKind.PRODUCT and work_of(step) > _SMALL_PRODUCT and not self._is_close:
-            nudge = (share if self._backend.traces else float(share)) / _MEAN_NOISE
-            draws = [self._nudged(y, nudge) for y in values]
-            return (
-                [xp.where(share < 1, y, 1) for y in draws] if self._may(share >= 1) else draws
-            )  # 1 shows by any value
-        found = []
-        for y, draw in zip(values, self._try(step, [x.moved for x in inputs], values), strict=True):
-            kept = _AMPLIFIES * share / share_of(self._backend, Screened(y, draw))
-            if self._may(kept < 1):
-                draw = xp.where(kept < 1, y + finite_part(xp, draw - y) * kept, draw)
-            found.append(draw)
-        return found
+        share = sum(share_of(self._backend, x) ** 2 for x in _rounded_ones(inputs)) ** 0.5
+        draws = [self._nudged(y, (share if self._backend.traces else float(share)) / _MEAN_NOISE) for y in values]
+        return [self._xp.where(share < 1, y, 1) for y in draws] if self._may(share >= 1) else draws
+
+    def _moved_terms(self, step: Step, inputs: list[Screened]) -> list[Stack]:
+        """Terms that are a little off show how much of a sum cancels. Rounded ones are so already."""
+        if _rounded_ones(inputs) and not self._is_close:
+            return [x.moved for x in inputs]
+        if step.kind is StepKind.PRODUCT and len(inputs) == 2 and all(is_floating(x.value) for x in inputs):
+            smaller = min(inputs, key=lambda x: math.prod(x.value.shape))
+            return [self._nudged(x.moved, self._nudge) if x is smaller else x.moved for x in inputs]
+        return self._moved_operands(step, inputs)
 
     def _rounded(self, step: Step, inputs: list[Screened], value: Stack, draw: Stack) -> Stack:
         """The draw with the step's own rounding."""
@@ -369,8 +383,7 @@ class Screen(Interpreter[Screened]):
             columns, rows = (_NOISE[offset : offset + n] for n in (stack.shape[-1], size // stack.shape[-1]))
             return stack * (1 + nudge * columns) * (1 + nudge / 4 * rows.reshape(*stack.shape[:-1], 1))
         if self._backend.traces:
-            turns = (xp.arange(size, dtype=float).reshape(stack.shape) + offset) * (_TURN / _PERIOD)
-            return stack * (1 + nudge * _noise_of(xp, turns))
+            return stack * xp.resize(1 + nudge * _NOISE[offset : offset + _PERIOD], stack.shape)
         factors = self._backend.share(1 + nudge * _NOISE[offset : offset + min(size, _PERIOD)])
         if size <= _PERIOD:
             return stack * factors.reshape(stack.shape)
@@ -411,6 +424,10 @@ class Screen(Interpreter[Screened]):
         """The floating ones, with any number among the step's settings."""
         constants = [] if step.constant is None else [self._plain.constant(np.asarray(step.constant)).stack]
         return [*filter(is_floating, stacks), *constants]
+
+
+def _rounded_ones(inputs: list[Screened]) -> list[Screened]:
+    return [x for x in inputs if x.draw is not None and is_floating(x.value)]
 
 
 def _is_a_key(x: Stack) -> bool:

@@ -57,6 +57,7 @@ class Tag(enum.Enum):
     SATURATES = enum.auto()  # it is flat on both sides, and steep only near zero: sigmoid, tanh
     MAKES_A_GATE = enum.auto()  # any number is a sound argument, as its result is bounded or has one sign
     MAXIMUM = enum.auto()  # of a row
+    AVERAGES = enum.auto()  # a sum that is divided by the number of its terms
     SUMS_INSIDE = enum.auto()  # it is no plain sum, but has one among its parts
     SORTS = enum.auto()
     ANY_ORDER_OF_TIES = enum.auto()  # its library promises none
@@ -71,6 +72,7 @@ class Tag(enum.Enum):
     SUMS_THE_BATCH = enum.auto()  # its terms include every row of the batch, as in a filter's gradient
     IN_A_TREE = enum.auto()  # a sum whose kernel rounds each node of its tree to a half type
     LOOSE = enum.auto()  # even in float64, its library is right only for an operand that is a few roundings off
+    ITERATES = enum.auto()  # a solver, which is as right as its own tolerance
     ONLY_A_FORMULA = enum.auto()  # its formula gives the truth too, and not only the draws
 
     # Where its numbers go.

@@ -30,11 +30,16 @@ _ROUNDINGS, _ROUNDINGS_IN_HALF = 4, 1
 _STEP = Step("expected", StepKind.ROUNDED, unchanged)
 
 
-def _usual_size(xp: Any, x: Any) -> Any:
+def usual_size(xp: Any, x: Any) -> Any:
     """The geometric mean of each row, which no single large element dominates. Zeros and masks do not count."""
     counts = xp.isfinite(x) & (x != 0) & ~is_a_mask(x)
     logs, count = xp.log(xp.where(counts, abs(x), 1)), counts.sum(-1, keepdims=True)
-    return xp.where(count > 0, xp.exp(logs.sum(-1, keepdims=True) / xp.maximum(count, 1)), 0)
+    return xp.where(count > 0, xp.exp(logs.sum(-1, keepdims=True) / count.clip(min=1)), 0)
+
+
+def sample_of(x: Any, most: int) -> Any:
+    """Elements from all over an array. The odd stride keeps them from lying in a few columns."""
+    return x.reshape(-1)[:: math.ceil(math.prod(x.shape) / most) | 1]
 
 
 def _has_rows(x: Any) -> bool:
@@ -44,8 +49,7 @@ def _has_rows(x: Any) -> bool:
 def _of_the_whole(x: Any) -> float:
     if not is_floating(x) or not x.size:
         return 0.0
-    sample = widen(np.asarray(x.ravel()[:: math.ceil(x.size / _SAMPLE) | 1]))
-    return float(_usual_size(np, sample)[0])
+    return float(usual_size(np, widen(np.asarray(sample_of(x, _SAMPLE))))[0])
 
 
 class StoredReference(Reference):
@@ -86,7 +90,7 @@ class StoredReference(Reference):
             (y,) = interpreter.step(_STEP, [x._replace(stack=x.stack[:1])])
             if isinstance(interpreter, Rounding):
                 precision, xp = interpreter.precision, backend.xp
-                usual = _usual_size(xp, x.truth) if has_rows else xp.asarray(of_the_whole)
+                usual = usual_size(xp, x.truth) if has_rows else xp.asarray(of_the_whole)
                 roundings = _ROUNDINGS_IN_HALF if precision.is_half else _ROUNDINGS
                 y = interpreter.blurred(y, xp.broadcast_to(roundings * precision.eps * usual, x.truth.shape))
             found.append(y)

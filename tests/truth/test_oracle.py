@@ -1,5 +1,8 @@
 """`refops.oracle` where float64 loses its digits, against mpmath, and where it must leave well alone."""
 
+import fractions
+import math
+
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -142,6 +145,21 @@ def test_no_element_is_passed_over_among_many_that_are_lost(xp):
     np.testing.assert_allclose(run(xp, gradient(xp, xp.tanh), x), np.cosh(x) ** -2, 1e-12)
 
 
+@both
+def test_a_loop_over_a_stencil_ends(xp):
+    """Some of its elements are small by chance, and each of those needs ever more neighbours."""
+
+    def heat(roll, u):
+        for _ in range(60):
+            u = u + (roll(u, 1) + roll(u, -1) - 2 * u) / 4
+        return u
+
+    u = normal(1024)
+    u -= heat(np.roll, u)[7]
+    exact = heat(np.roll, np.array(list(map(fractions.Fraction, np.roll(u, 53)[:121]))))[60]
+    np.testing.assert_allclose(run(xp, lambda u: heat(xp.roll, u), u)[7], float(exact), 1e-10)
+
+
 def test_a_series_of_a_library():
     assert_right(oracle(jax.scipy.special.hyp1f1)(1.5, 2.5, -50.0), mpmath.hyp1f1(1.5, 2.5, -50), 4)
 
@@ -188,8 +206,86 @@ def test_a_loss_that_is_too_large_to_mend_names_its_line(xp, little_work):
     x[77] -= 1e9 - 1e6
     with pytest.raises(ValueError, match="about [234] digits are left"):
         run(xp, variance, x)
-    x[77] -= 1e6 - 1e3  # ten digits will do
-    np.testing.assert_allclose(run(xp, variance, x), x.var(1), 1e-9)
+    x[77] -= 1e6 - 1e2  # eleven digits will do
+    np.testing.assert_allclose(run(xp, variance, x), x.var(1), 1e-10)
+
+
+@both
+def test_nine_digits_are_too_few_for_float64_and_enough_for_float32(xp, little_work):
+    x = (2e3 + normal(2000, 100)).astype("float32")
+    np.testing.assert_allclose(run(xp, variance, x), x.astype(float).var(1), 1e-8)
+    with pytest.raises(ValueError, match="about [89] digits are left"):
+        run(xp, variance, x.astype(float))
+
+
+@both
+def test_a_large_program_with_nine_digits_is_mended(xp):
+    x = 2e3 + normal(2000, 100)
+    np.testing.assert_allclose(run(xp, variance, x), x.var(1), 1e-14)
+
+
+@both
+def test_too_many_elements_with_eight_digits_are_not_put_down_to_chance(xp, little_work):
+    with pytest.raises(ValueError, match="about [78] digits are left"):
+        run(xp, versine(xp), np.linspace(1e-4, 2e-4, 10**6))
+
+
+def opposites(count):
+    """They add up to 1."""
+    half = normal(count // 2) * np.logspace(0, 18, count // 2)
+    return np.random.default_rng(0).permutation([*half, *-half, 1.0])
+
+
+def sums_of_rows(x):
+    return [math.fsum(row) for row in x]
+
+
+SERIES = np.array([[(-x) ** k / math.factorial(k) for k in range(120)] for x in np.linspace(20, 30, 200)])
+LARGE_SUMS = {
+    "two huge terms": (lambda x: x.sum(), np.r_[1e17, normal(30_000), -1e17], math.fsum),
+    "eight digits": (lambda x: x.sum(), np.r_[1e10, normal(30_000), -1e10], math.fsum),
+    "a mean": (lambda x: x.mean(), opposites(30_000), lambda x: 1 / len(x)),
+    "a dot product": (lambda x: x @ abs(x), opposites(30_000), lambda x: 1),
+    "rounded terms": (lambda x: (x * 0.1).sum(), opposites(30_000), lambda x: 0.1),
+    "an alternating series": (lambda x: x.sum(-1), SERIES, sums_of_rows),
+    "one row": (lambda x: x.sum(-1), np.r_[normal(20, 1001), opposites(1000)[None]], sums_of_rows),
+    "the end of a running sum": (lambda x: x.cumsum(0), np.r_[1e17, [1.0] * 20_000, -1e17], lambda x: 20_000),
+}
+
+
+@both
+@pytest.mark.parametrize("name", LARGE_SUMS)
+def test_a_large_sum_that_cancels_more_than_any_does(xp, name):
+    function, x, exact = LARGE_SUMS[name]
+    found = run(xp, function, x)
+    assert_right(found[-1:] if "running" in name else found, exact(x))
+
+
+def test_large_sums_in_a_compiled_screen_and_in_ops(either_screen):
+    x = opposites(100_000)
+    assert oracle(lambda x: jnp.sum(x) * 2)(x) == 2 and oracle(refops.sum)(x) == 1
+    assert oracle(refops.matmul)(x[None], np.ones((len(x), 2))).tolist() == [[1, 1]]
+
+
+@both
+def test_a_large_sum_that_is_too_large_to_mend_is_named(xp, little_work):
+    with pytest.raises(ValueError, match=r"(?s)no right digit.*lost in (reduce_|aten.)sum"):
+        run(xp, lambda x: x.sum(), opposites(300_000))
+
+
+@both
+def test_a_lost_row_is_not_hidden_by_larger_ones(xp):
+    x = np.r_[normal(999, 100) * 1e6, normal(1, 100) * 1e-4 + 1e3]
+    assert_right(run(xp, variance, x)[-1], variance(np.array(list(map(mpmath.mpf, x[-1])))))
+
+
+@both
+def test_a_sum_of_lost_terms_does_not_pass_for_zero(xp):
+    x = normal(200, 100)
+    x[7] *= 1e-9
+    assert_right(run(xp, lambda x: (1 - xp.cos(x)).sum(-1) / (x * x).sum(-1), x)[7], 0.5)
+    x[7] = -800
+    assert_right(run(xp, lambda x: xp.log(xp.exp(x).sum(-1)), x)[7], mpmath.log(100) - 800)
 
 
 def test_a_compiled_screen_finds_one_lost_row(either_screen, little_work):
@@ -231,6 +327,8 @@ MASK = np.triu(np.full((256, 256), np.finfo("float32").min))  # it hides the who
 ORDINARY = {
     "a layer": lambda xp: (lambda x, w: x @ w + w[0], X, X + 1),
     "a sum that cancels": lambda xp: (lambda x: (x - x.mean()).sum(), X),
+    "sums that all cancel": lambda xp: (lambda x: (x - x.mean(0)).mean(0), X + 10),
+    "an orthogonal matrix": lambda xp: (lambda q: q.T @ q, np.linalg.qr(X[:64, :64])[0]),
     "masked attention": lambda xp: (lambda x, mask: softmax(xp, x @ x.T / 16 + mask) @ x, X, MASK),
     "a bias before a norm": lambda xp: (gradient(xp, lambda b: xp.sin(standardised(xp, b[1:] * 3 + b[0]))), X),
     "ties of a maximum": lambda xp: (gradient(xp, lambda x: xp.amax(x * 0.1, -1)), X.round()),
@@ -239,7 +337,6 @@ ORDINARY = {
     "a harmless overflow": lambda xp: (lambda x: (1 / (1 + xp.exp(x * 1000))) @ x, X),
     "eigenvectors of any phase": lambda xp: (lambda x: xp.linalg.eig(x)[1][:, :1], X.reshape(-1, 32, 32)[:16]),
     "results that are left empty": lambda xp: (lambda x: least_squares(xp, x[:, :99], x[:, 99:]), X),
-    "a basis of low rank": lambda xp: (lambda x: xp.linalg.qr(x @ x.T)[1], X[:64, :4]),
 }
 
 
@@ -259,6 +356,13 @@ def test_an_ordinary_call_is_left_alone(xp, name, nothing_slow):
 def test_a_true_zero_of_exact_steps_is_no_loss(xp, little_work):
     x, kept = normal(2**17), np.arange(2**17) % 2.0
     np.testing.assert_array_equal(run(xp, lambda x, kept: x * kept - x, x, kept), x * kept - x)
+
+
+@both
+def test_the_factors_of_a_low_rank_are_no_loss(xp):
+    low = X[:64, :4] @ X[:64, :4].T
+    r = run(xp, lambda x: xp.linalg.qr(x)[1], low)
+    np.testing.assert_allclose(r.T @ r, low.T @ low, atol=1e-11)
 
 
 def test_a_threshold_or_a_tie_inside_an_op_is_no_loss():

@@ -37,8 +37,8 @@ class _Op(JaxOp):
     @functools.cached_property
     def step(self) -> Step:
         step = super().step
-        if self.primitive == "custom_linear_solve":  # it iterates, so its own tolerance says how right it is
-            return step._replace(kind=StepKind.SUM, terms=_TERMS_OF_A_SOLVER)
+        if self.primitive == "custom_linear_solve":
+            return step._replace(kind=StepKind.SUM, terms=_TERMS_OF_A_SOLVER, tags=step.tags | {Tag.ITERATES})
         is_a_choice = step.format and Tag.SELECTS in step.tags and Tag.POINTWISE in step.tags
         if is_a_choice and any(file == _APPROXIMATES for file, _ in self.frames):  # a shortcut is a rounding too
             return step._replace(kind=StepKind.ROUNDED)

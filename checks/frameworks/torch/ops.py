@@ -60,6 +60,7 @@ _TAGS = by_name(
         Tag.MAXIMUM: f"amax max {_SOFTMAXES}",
         Tag.SUMS_INSIDE: """native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
             cudnn_batch_norm_backward _fused_rms_norm_backward convolution_backward _embedding_bag_backward""",
+        Tag.AVERAGES: "mean",
         Tag.RUNNING: "cumsum",
         Tag.SATURATES: "sigmoid tanh",
         Tag.MAKES_A_GATE: "sigmoid tanh softplus log_sigmoid_forward",
