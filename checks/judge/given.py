@@ -12,11 +12,11 @@ from checks.core.result import Observation
 from checks.core.words import Quantity, Verdict
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.jax.devices import first_place
-from checks.judge import due, scatter, slices, unstable
+from checks.judge import due, slices, small_elements, unstable
 from checks.judge.causes import likely_cause
 from checks.judge.controls import AsWritten
 from checks.judge.judgement import Judgement
-from checks.judge.marking import mark_all, marked_without_draws
+from checks.judge.marking import marked_without_draws
 from checks.judge.marks import Mark
 from checks.judge.verdict import judge
 from checks.truth.computation import Computation
@@ -25,8 +25,6 @@ from checks.truth.reference import Reference
 from checks.truth.stored import StoredReference
 
 _SAMPLE = 256  # elements of a result that a device has cleared, on which the judge measures its power
-_ENOUGH = 2**12  # elements, to see how far the small ones are off
-_AMONG_NOISE = 256  # times their median error. The noise of a transform or a long sum has such outliers.
 
 
 def observe(
@@ -45,24 +43,8 @@ def observe(
         return [Observation(Verdict.PASS, elements=actual[0].size, sensitivity=sensitivity)]
     judgement = unstable.reviewed(judge(actual, expected), AsWritten(reference, first_place(device)))
     if isinstance(reference, StoredReference):
-        judgement = _without_lone_notes(judgement)
+        judgement = small_elements.reviewed(judgement)
     return [*_observations(judgement, device, mesh), *filter(None, [unstable.remark_on(judgement)])]
-
-
-def _without_lone_notes(found: Judgement) -> Judgement:
-    """Against an expected array, a small element may share the rounding of large ones only if that shows as noise."""
-    expected = found.expected
-    if found.worst is not Mark.LOOSE or expected.stated_error:
-        return found
-    with expected.backend.scope():
-        marked = found.marked or mark_all(found.actual, expected)
-        for m, truth in zip(marked, expected.truth, strict=True):
-            loose, errors = m.having(Mark.LOOSE), m.actual - truth
-            if loose.any() and not scatter.is_noise(np.asarray(errors[loose]), np.asarray(truth[loose])):
-                sample = (np.asarray(x.ravel()[:: x.size // _ENOUGH | 1]) for x in (errors, truth, loose))
-                usual = scatter.of_small_elements(*sample)
-                m.remark(loose & (abs(errors) > _AMONG_NOISE * usual), Mark.INACCURATE)
-        return Judgement.of(expected, marked, actual=found.actual, faults=found.faults)
 
 
 def _observations(judgement: Judgement, device: str, mesh: Mapping[str, int]) -> list[Observation]:

@@ -12,8 +12,7 @@ import numpy as np
 _ONE_SIDED = 0.95  # the share of errors that have the commoner sign
 _STEADY = 0.02  # the typical distance of the relative errors from their median, as a share of that
 _QUIET = 1 / 16  # of the wobble. One rounding more or less in the step that cancels is at least a quarter of it.
-_FEWEST_STEADY, _FEWEST_ONE_SIDED = 3, 12  # errors. Noise is so steady, or so long on one side, once in 2,000 times.
-_DROWNS = 16  # times the truth
+FEWEST_STEADY, FEWEST_ONE_SIDED = 3, 12  # errors. Noise is so steady, or so long on one side, once in 2,000 times.
 _GROSS = 1 / 4  # a relative error. A single smaller one may be the noise of a formula that cancels less.
 # The noise of a cancellation is a sawtooth along the argument. Over this ratio of wobbles, it changes its sign.
 _SEVERAL_TEETH = 4
@@ -29,32 +28,18 @@ class Misses(NamedTuple):
     is_alike: np.ndarray  # the reference's own formula has such an error there, as a wrong one may have by chance
 
 
-def _is_one_sided(relative: np.ndarray) -> bool:
+def is_one_sided(relative: np.ndarray) -> bool:
     return bool(max(np.mean(relative > 0), np.mean(relative < 0)) >= _ONE_SIDED)
-
-
-def is_noise(errors: np.ndarray, truths: np.ndarray) -> bool:
-    """Whether there are several errors, and they have either sign or drown their truths, as the size of noise does."""
-    if len(errors) < _FEWEST_STEADY:
-        return False
-    is_drowned = np.median(abs(errors) / abs(truths)) > _DROWNS
-    return bool(is_drowned) or not (_is_one_sided(errors.real) or _is_one_sided((errors / truths).real))
-
-
-def of_small_elements(errors: np.ndarray, truths: np.ndarray, left_out: np.ndarray) -> float:
-    """The median error in the half of an array that is nearer to zero. It is 0 if no element of that is left."""
-    chosen = (abs(truths) <= np.nanmedian(abs(truths))) & np.isfinite(errors) & ~left_out
-    return float(np.median(abs(errors[chosen]))) if chosen.any() else 0.0
 
 
 def _shows_a_formula(misses: Misses, fewest_steady: int) -> bool:
     count = len(misses.relative)
-    if count < fewest_steady or np.mean(misses.is_alike) >= 1 / 2 or not _is_one_sided(misses.relative):
+    if count < fewest_steady or np.mean(misses.is_alike) >= 1 / 2 or not is_one_sided(misses.relative):
         return False
     middle = np.median(misses.relative)
     if np.quantile(abs(misses.relative - middle), 0.75) <= _STEADY * abs(middle):
         return True
-    return count >= _FEWEST_ONE_SIDED and np.median(misses.loudness) < _QUIET
+    return count >= FEWEST_ONE_SIDED and np.median(misses.loudness) < _QUIET
 
 
 def _parts_of(misses: Misses) -> Iterator[Misses]:
@@ -68,7 +53,7 @@ def _parts_of(misses: Misses) -> Iterator[Misses]:
 
 def is_a_wrong_formula(misses: Misses, may_be_few: bool, is_the_only_look: bool) -> bool:
     """With `may_be_few`, a few steady errors count. With `is_the_only_look`, no other case could show more."""
-    fewest = _FEWEST_STEADY if may_be_few else _FEWEST_ONE_SIDED
+    fewest = FEWEST_STEADY if may_be_few else FEWEST_ONE_SIDED
     if any(_shows_a_formula(part, fewest) for part in (misses, *_parts_of(misses))):
         return True
     # Where the reference has no digit left, a kernel that cancels alike gives zero or a whole step of its noise.
@@ -76,4 +61,4 @@ def is_a_wrong_formula(misses: Misses, may_be_few: bool, is_the_only_look: bool)
         return False
     if misses.instability.max() > _SEVERAL_TEETH**2 * misses.instability.min() and _shows_a_formula(misses, 2):
         return True
-    return _is_one_sided(misses.relative) and bool(abs(misses.relative).min() > _GROSS)
+    return is_one_sided(misses.relative) and bool(abs(misses.relative).min() > _GROSS)

@@ -98,3 +98,20 @@ def test_a_small_element_beside_large_ones_is_wrong_unless_it_is_noise(size):
     tone = np.sin(2 * np.pi * 5 * np.arange(64) / 64)
     for part in (np.asarray, abs):
         assert checks.assert_close(part(np.fft.rfft(tone.astype("float32"))), part(np.fft.rfft(tone))).ok
+
+
+@pytest.mark.parametrize("size", [200, 2**20])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_far_tail_that_is_off_to_one_side_fails(size, dtype, judged_on):
+    x = np.linspace(-85, 20, size).astype(dtype)
+    expected = np.exp(x.astype(float))
+    assert checks.assert_close(np.exp2(x * np.log2(np.e).astype(dtype)), expected).ok
+    for factor in (1.01, 0.5):
+        with pytest.raises(AssertionError, match="Off by"):
+            checks.assert_close(np.exp(x) * np.where(x < -75, factor, 1).astype(dtype), expected)
+
+
+@pytest.mark.parametrize("size", [200, 2**16])
+def test_a_tail_that_is_lost_to_cancellation_passes(size):
+    x = np.linspace(-12, 12, size).astype("float32")
+    assert checks.assert_close(x * (1 + np.tanh(x)) / 2, x / (1 + np.exp(-2 * x.astype(float)))).ok
