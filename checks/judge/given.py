@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from checks.core.case import Case, Operands
 from checks.core.formats import Format
 from checks.core.result import Observation

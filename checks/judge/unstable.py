@@ -22,12 +22,15 @@ from checks.judge.marks import Drawn, Mark, Marked
 from checks.judge.samples import SAMPLE
 from checks.judge.summary import Summary
 from checks.judge.verdict import judge
+from checks.oracles.screen import Look, Screen
+from checks.program.origin import origin_of
 from checks.program.step import Tag
 from checks.truth import stability
 from checks.truth.expected import Expected
 from checks.truth.noise import DRAWS
 from checks.truth.stability import FAR, ROUGHEST, Stability
 from checks.truth.tolerance import Units
+from refops.toolkit import TEXTBOOK
 
 _MOST_EXACT_IF_GENERATED = 2**7  # elements of each of a run's many cases
 _MOST_FETCHED = 2**24  # elements of a case that mixes them, and that the host takes over from a device
@@ -65,11 +68,28 @@ def remark_on(found: Judgement) -> Observation | None:
         return None
     expected, where = found.unstable
     what = "The reference" if expected.quantity is Quantity.VALUE else "The reference's derivative"
-    line = stability.line_to_blame(expected, where)
+    line = _line_to_blame(expected, where)
     return Observation.remark(
         f"{what} is unstable{f': {line} loses its digits' if line else ''} for some inputs. "
         "There, the tolerance is what the problem itself allows."
     )
+
+
+def _line_to_blame(expected: Expected, where: np.ndarray) -> str:
+    """The step that makes these elements unstable, and its place in the reference. The oracle's screen finds it."""
+    if stability.is_pointwise(expected):
+        expected = stability.sample_at(expected, np.flatnonzero(where)) or expected
+    reference, operands = expected.reference, expected.operands
+    backend = reference.backend_for(HOST, operands.arrays)
+    screen: Any = Screen(backend, expected.computation.rules, Look.FOR_BLAME)
+    with reference.on_one_thread(), HOST.scope(), TEXTBOOK(True):
+        values = list(map(screen.argument, operands.flat()))
+        results: list[Any] = reference.walk(backend, screen, expected.quantity, operands, values)
+    blame = max((y.blame for y in results if y.blame), key=lambda one: one.gain, default=None)
+    if blame is None:
+        return ""
+    origin = origin_of(blame.step, "", ("", 0))
+    return f"{blame.step.name} at {origin.file}:{origin.line}" if origin.file else blame.step.name
 
 
 def _is_the_users(expected: Expected) -> bool:

@@ -13,10 +13,10 @@ from checks.core.errors import LostDigits, NoExactForm, TooLarge, first_line
 from checks.core.formats import FLOAT32, FLOAT64, formats_of
 from checks.frameworks.backend import Backend
 from checks.oracles.elements import Elements, NotElementwise, Unrolled
-from checks.oracles.screen import WORK_OF_A_STEP, Look, Screen, work_of
+from checks.oracles.screen import Look, Screen
 from checks.oracles.screened import GAIN, Blame, Errors, Screened, errors_of, relative_errors
 from checks.program.origin import origin_of
-from checks.program.step import Interpreter, Step, Tag, Value
+from checks.program.step import Interpreter, Tag, Value
 from checks.truth.draws import Rules
 from checks.truth.exact import Known, Walk, settled
 from checks.truth.rounding import InFloat64
@@ -42,7 +42,7 @@ _FOR_A_SMALL_ELEMENT = 2**20  # of a result that is right as a whole
 _MOST = 2**23
 _PATIENCE = 60  # seconds, by estimate, that the closer look may take. After these, the first look stands.
 _SATURATED, _GENTLE_GAIN = 0.1, 4  # a draw that departs so far counts no digits. One with this gain is taken then.
-_RERUNS = 4  # times its estimate, that the work may come to as the precision rises and loops go on
+_RERUNS = 6  # times its estimate, that the work may come to as the precision rises and loops go on
 
 
 class Run(Protocol):
@@ -262,17 +262,16 @@ class _Mending:
         """Nothing if it cannot be done."""
         from checks.truth.in_balls import InBalls
 
-        class Limited(InBalls):
-            def step(self, step: Step, inputs: list[Any]) -> list[Any]:
-                nonlocal budget
-                budget -= WORK_OF_A_STEP + (work_of(step) if step.kind.computes else 0)
-                if budget < 0:
-                    raise TooLarge
-                return super().step(step, inputs)
+        made: list[InBalls] = []
 
-        backend, eps = self._run.backend, self._run.rules.precision.eps
+        def interpreter_for(samples: np.ndarray) -> InBalls:
+            interpreter = InBalls(len(samples), self._run.backend, self._run.rules.precision.eps)
+            interpreter.most_effort = budget - sum(one.effort for one in made)
+            made.append(interpreter)
+            return interpreter
+
         try:
-            return settled(lambda samples: Limited(len(samples), backend, eps), walk, stacks)
+            return settled(interpreter_for, walk, stacks)
         except TooLarge:
             return []
         except NoExactForm as error:

@@ -15,7 +15,7 @@ from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.jax.screened import TracedCall, compiled
 from checks.oracles.large_sums import cancels_as_any_sum
 from checks.oracles.mending import CHEAP, IN_DOUBT, Estimate, Screening, mended, screening_of
-from checks.oracles.screen import Look, Screen, is_a_large_sum, is_a_short_sum, seconds_in_numpy, work_of
+from checks.oracles.screen import Look, Screen, is_a_large_sum, is_a_short_sum, seconds_in_numpy
 from checks.oracles.screened import Errors, Screened, errors_of, relative_errors
 from checks.program.step import Step, Tag
 from checks.truth.draws import Rules
@@ -78,7 +78,7 @@ class _Screener:
     def __init__(self, call: _Call) -> None:
         self._shared, self._rules = call.shared(), call.rules
         self._computing = [step for step in self._shared.steps if step.kind.computes]
-        self._is_large = sum(map(work_of, self._computing)) > CHEAP
+        self._is_large = sum(step.work for step in self._computing) > CHEAP
         may_be_rough = (self._is_large or self._shared.loops) and not self._shared.waits
         self._look = Look.ROUGH if may_be_rough else Look.USUAL
         self._compiled: Callable[..., Any] | None = None

@@ -18,7 +18,7 @@ from checks.oracles.closer_look import blamed, is_exact
 from checks.oracles.large_sums import cancels_as_any_sum, where_zero
 from checks.oracles.screened import GAIN, LARGEST, TINY, Screened, departure, parts_of, share_of
 from checks.program.program import Formula
-from checks.program.step import Interpreter, Stack, Step, StepKind, Tag, aligned
+from checks.program.step import WORK_OF_A_STEP, Interpreter, Stack, Step, StepKind, Tag, aligned
 from checks.truth.draws import Draws, Rules, finite_part
 from checks.truth.rounding import InFloat64
 from refops.toolkit import is_key
@@ -35,23 +35,13 @@ _SMALL_PRODUCT = 2**20  # terms, up to which a second product costs less than es
 _OTHER_FACTORS = 2.0**-6  # a draw whose factors depart by this share has chosen others
 _REACH = 8  # times its estimate, that an error may be
 _MASK, _MOST_SCORE = -1e8, 1e4  # a number below the first that is added to scores is meant to drown them
-WORK_OF_A_STEP = 50  # beside its own: exact arithmetic takes as long to begin a step as for so many elements
 _SECONDS_OF_A_STEP, _SECONDS_OF_AN_ELEMENT = 5e-5, 6e-9  # of the screen in NumPy
 _QUICK_TERMS = 100  # of a product, that take as long as one element does
 
 
-def work_of(step: Step) -> float:
-    """About how many operations on single numbers it takes."""
-    if Tag.FACTORISES in step.tags:
-        return step.size * max((y.shape[-1] for y in step.outputs if y.shape), default=1)
-    if step.kind.adds_up and Tag.RUNNING not in step.tags:
-        return step.size * step.terms
-    return step.size * (step.terms if step.kind.computes and Tag.SQUARES in step.tags else 1)
-
-
 def seconds_in_numpy(step: Step) -> float:
     """About how long the screen takes over it."""
-    terms = work_of(step) / (_QUICK_TERMS if step.kind is StepKind.PRODUCT else 4)
+    terms = step.work / (_QUICK_TERMS if step.kind is StepKind.PRODUCT else 4)
     return _SECONDS_OF_A_STEP + (step.size + terms) * _SECONDS_OF_AN_ELEMENT
 
 
@@ -63,7 +53,7 @@ def is_a_large_sum(step: Step) -> bool:
     """Whether it is worth asking how it cancels. A small one is cheap to mend."""
     if step.kind is StepKind.SCATTERED_SUM:
         return step.size > _SMALL
-    return step.kind.adds_up and step.terms > _FEW_TERMS and work_of(step) > _SMALL
+    return step.kind.adds_up and step.terms > _FEW_TERMS and step.work > _SMALL
 
 
 def _noise_of(turns: np.ndarray) -> np.ndarray:
@@ -75,7 +65,7 @@ _NOISE = _noise_of(np.arange(2 * _PERIOD) * (_TURN / _PERIOD))
 
 
 class Look(enum.Enum):
-    """How closely the screen looks. Each one is taken only if the one before has found a loss."""
+    """How closely the screen looks. The oracle goes on to the next only if one has found a loss."""
 
     # Large steps of mixed arrays are run only on the draw, which is then held to results that are known already. It
     # takes a broken tie or a sum that is zero for a loss.
@@ -84,6 +74,8 @@ class Look(enum.Enum):
     # Good enough to raise an error on. It spares results that are exact, lets all but the shortest sums count as zero,
     # and finds the step to blame.
     CLOSE = enum.auto()
+    # The usual one, which also finds the step to blame. It suits a narrower dtype, where exact results would round.
+    FOR_BLAME = enum.auto()
 
 
 class Screen(Interpreter[Screened]):
@@ -102,7 +94,8 @@ class Screen(Interpreter[Screened]):
     ) -> None:
         self._backend, self._xp, self._plain = backend, backend.xp, InFloat64(backend, rules)
         self._eps, self._offset, self._patience = rules.precision.eps, seed * _PERIOD // 3, patience
-        self._is_close = self.wants_frames = look is Look.CLOSE
+        self._is_close = look is Look.CLOSE
+        self._blames = self.wants_frames = look in (Look.CLOSE, Look.FOR_BLAME)
         self._may_be_rough, self.was_rough = look is Look.ROUGH, False
         self._gain, self._nudge, self._stride = gain, gain * FLOAT64.eps / 2, _STRIDE + seed
         self.work = 0.0  # that exact arithmetic would have
@@ -148,10 +141,10 @@ class Screen(Interpreter[Screened]):
             draws = self._by_formula(formula, inputs, values) if formula else self._draws(step, inputs, values)
         is_a_gradient = any(x.is_a_gradient for x in inputs) or (step.kind.computes and step.place.backward)
         results = [Screened(y, draw, is_mixed, is_a_gradient, varies) for y, draw in zip(values, draws, strict=True)]
-        return [blamed(self._backend, step, inputs, y) for y in results] if self._is_close else results
+        return [blamed(self._backend, step, inputs, y) for y in results] if self._blames else results
 
     def _is_large(self, step: Step, inputs: list[Screened]) -> bool:
-        return self.turns * max([work_of(step), *(math.prod(x.value.shape) for x in inputs)]) > _SMALL
+        return self.turns * max([step.work, *(math.prod(x.value.shape) for x in inputs)]) > _SMALL
 
     def _roughly(self, step: Step, inputs: list[Screened]) -> tuple[list[Stack], Sequence[Stack | None]]:
         """The values that it gives are those of the draw, before the step's own rounding."""
@@ -168,7 +161,7 @@ class Screen(Interpreter[Screened]):
         return values, [self._rounded(step, inputs, y, y) if is_floating(y) else None for y in values]
 
     def _count(self, step: Step, inputs: list[Screened]) -> None:
-        work = work_of(step) if step.kind.computes else step.size / 4
+        work = step.work if step.kind.computes else step.size / 4
         if step.kind is StepKind.SCATTERED_SUM or (step.kind is StepKind.ROUNDED and Tag.POINTWISE not in step.tags):
             work = max([work, *(math.prod(x.value.shape) for x in inputs)])
         self.work += self.turns * (WORK_OF_A_STEP + work)
@@ -336,7 +329,7 @@ class Screen(Interpreter[Screened]):
         """Whether a sum is seen to cancel as any does. It is asked only where a draw would cost more than asking."""
         if self._is_close or self._backend.traces:
             return False
-        is_costly = (step.kind is StepKind.PRODUCT and work_of(step) > _SMALL_PRODUCT) or not _rounded_ones(inputs)
+        is_costly = (step.kind is StepKind.PRODUCT and step.work > _SMALL_PRODUCT) or not _rounded_ones(inputs)
         return is_costly and cancels_as_any_sum(self._xp, step, [x.value for x in inputs], values)
 
     def _passed_on(self, inputs: list[Screened], values: list[Stack]) -> list[Stack]:

@@ -16,6 +16,8 @@ Frame = tuple[str, int]  # a file and a line
 Stack = Any  # a float64 array whose first axis holds the truth and then its draws, or the truth alone
 Turn = Callable[[list[Value], list[Value]], list[Value]]  # of a scan: from state and items to new state and results
 
+WORK_OF_A_STEP = 64  # besides its `work`: exact arithmetic takes as long to begin a step as for so many operations
+
 
 class StepKind(enum.Enum):
     """How a step rounds. Each framework has a table from its operations to these."""
@@ -171,6 +173,15 @@ class Step(NamedTuple):
     def size(self) -> int:
         """The elements of its largest result."""
         return max((math.prod(y.shape) for y in self.outputs), default=0)
+
+    @property
+    def work(self) -> int:
+        """About how many operations on single numbers it takes."""
+        if Tag.FACTORISES in self.tags:
+            return self.size * max((y.shape[-1] for y in self.outputs if y.shape), default=1)
+        if self.kind.adds_up and Tag.RUNNING not in self.tags:
+            return self.size * self.terms
+        return self.size * (self.terms if self.kind.computes and Tag.SQUARES in self.tags else 1)
 
     @property
     def sums_terms(self) -> bool:

@@ -1,6 +1,7 @@
 """The search itself: first all over the range, and then ever closer to the worst inputs and to each threshold."""
 
 import collections
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,15 +38,15 @@ def search(subject: Subject, rng: np.random.Generator) -> Errors:
     if subject.uses_mpmath:
         *lines, others = map(_with_few_tiny, [*lines, others])
     found = errors.measure(subject, np.concatenate([*lines, others]), rng, most_explained)
-    borders = _borders(subject, lines, found, 2 * places)
+    borders = _first_borders(subject, lines, found, 2 * places)
     reach, finest = _FIRST_REACH, min(variable.format.eps for variable in space.variables)
     while reach > finest and subject.work < MOST_WORK:
         if reach < _FIRST_REACH and found.has_lost_all.any():  # no input can be worse
             break
-        lines = [space.fitted(between(a, b, np.linspace(0, 1, _NARROWING + 1)[:, None])) for a, b in borders]
+        lines = [space.fitted(between(a, b, np.linspace(0, 1, _NARROWING + 1)[:, None])) for (a, b), _ in borders]
         nearby = proposals.near(space, rng, _worst(subject, found, places), reach, _NARROWING)
         new = errors.measure(subject, np.concatenate([*lines, nearby]), rng, most_explained // 4)
-        borders = [pair for line in _each_with_its_borders(subject, lines, new) for pair in line[:2]][: 2 * places]
+        borders = [border for own in _borders_of_each(subject, lines, new) for border in own[:2]][: 2 * places]
         found, reach = errors.joined([found, new]), reach / _NARROWING
     return found
 
@@ -74,10 +75,17 @@ def _worst(subject: Subject, found: Errors, count: int) -> np.ndarray:
     return found.rows[chosen]
 
 
-Border = tuple[np.ndarray, np.ndarray]  # two neighbouring inputs that take different ways
+Kind = tuple[int, ...]
 
 
-def _kinds(subject: Subject, lines: list[np.ndarray], found: Errors) -> list[list[tuple[int, ...]]]:
+class Border(NamedTuple):
+    """Two neighbouring inputs of different kinds."""
+
+    ends: np.ndarray
+    kinds: frozenset[Kind]
+
+
+def _kinds(subject: Subject, lines: list[np.ndarray], found: Errors) -> list[list[Kind]]:
     """For each input of each line: its way, the sign of its truth, and whether its result is zero, finite or neither.
 
     `found` begins with the lines' inputs.
@@ -92,25 +100,23 @@ def _kinds(subject: Subject, lines: list[np.ndarray], found: Errors) -> list[lis
     return [[next(kinds) for _ in line] for line in lines]
 
 
-def _each_with_its_borders(subject: Subject, lines: list[np.ndarray], found: Errors) -> list[list[Border]]:
+def _borders_of_each(subject: Subject, lines: list[np.ndarray], found: Errors) -> list[list[Border]]:
     return [
-        [(line[i], line[i + 1]) for i in range(len(line) - 1) if own[i] != own[i + 1]]
+        [Border(line[i : i + 2], frozenset(own[i : i + 2])) for i in range(len(line) - 1) if own[i] != own[i + 1]]
         for line, own in zip(lines, _kinds(subject, lines, found), strict=True)
     ]
 
 
-def _borders(subject: Subject, lines: list[np.ndarray], found: Errors, count: int) -> list[Border]:
-    """Those at the least odd inputs, and only a few between any two ways."""
-    candidates = []
-    for line, own in zip(lines, _kinds(subject, lines, found), strict=True):
-        oddness = subject.space.oddness(line)
-        candidates += [
-            (oddness[i], {own[i], own[i + 1]}, line[i : i + 2]) for i in range(len(line) - 1) if own[i] != own[i + 1]
-        ]
-    seen: collections.Counter[frozenset[tuple[int, ...]]] = collections.Counter()
+def _first_borders(subject: Subject, lines: list[np.ndarray], found: Errors, count: int) -> list[Border]:
+    """Those at the least odd inputs, and only a few between any two kinds. Each pair of kinds gets its turn."""
+    borders = [border for own in _borders_of_each(subject, lines, found) for border in own]
+    if not borders:
+        return []
+    oddness = subject.space.oddness(np.stack([border.ends[0] for border in borders]))
+    seen: collections.Counter[frozenset[Kind]] = collections.Counter()
     ranked = []
-    for oddness_there, kinds, (a, b) in sorted(candidates, key=lambda one: one[0]):
-        seen[frozenset(kinds)] += 1
-        if seen[frozenset(kinds)] <= _OF_ONE_KIND:
-            ranked.append((seen[frozenset(kinds)], oddness_there, a, b))
-    return [(a, b) for _, _, a, b in sorted(ranked, key=lambda one: one[:2])[:count]]
+    for border in (borders[i] for i in np.argsort(oddness, kind="stable")):
+        seen[border.kinds] += 1
+        if seen[border.kinds] <= _OF_ONE_KIND:
+            ranked.append((seen[border.kinds], border))
+    return [border for _, border in sorted(ranked, key=lambda one: one[0])[:count]]

@@ -21,7 +21,6 @@ from refops.toolkit import widen
 
 BATCH = 512  # inputs in one call of an elementwise function. It is always the same, so that one compilation will do.
 MOST_WORK = 2**24  # operations on balls for one search, which take a quarter of a minute
-_WORK_OF_A_STEP = 2**7  # besides that on its elements
 _MOST_TURNS = 2**10  # of a loop. Libraries end their series sooner.
 
 
@@ -149,7 +148,7 @@ class Subject:
             return interpreter
 
         def spent() -> int:
-            return sum(one.work + _WORK_OF_A_STEP * one.steps for _, one in made)
+            return sum(one.effort for _, one in made)
 
         def may_go_on() -> bool:
             return not is_quick and spent() < MOST_WORK / 4

@@ -12,8 +12,6 @@ from checks.core.case import Operands
 from checks.core.formats import FLOAT64, Format, Precision, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST, Backend
-from checks.program.step import Step
-from checks.truth.conditioning import Blaming
 from checks.truth.draws import Draws, Rules
 from checks.truth.noise import DRAWS, Noise
 from checks.truth.reference import Reference
@@ -130,14 +128,6 @@ class Computation:
             return [y if xp.iscomplexobj(y) else xp.astype(y, self.dtype_of_departures(backend)) for y in found]
 
         return list(map(own.hand_over, own.concatenated(noise.draws, group, *pace)))
-
-    def least_stable_step(self, operands: Operands, noise: Noise) -> Step | None:
-        """On the host."""
-        own = self.reference.backend_for(HOST, operands.arrays)
-        interpreter = Blaming(own, self.rules, noise.on(own))
-        with TEXTBOOK(True):
-            self._walk(own, interpreter, operands, list(map(interpreter.argument, operands.flat())))
-        return interpreter.blamed
 
     def dtype_of_departures(self, backend: Backend) -> str:
         """For a half type, float32 has digits and range enough. What it loses of a float32 result, a flush would too.

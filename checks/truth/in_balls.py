@@ -13,7 +13,7 @@ from checks.balls.arrays import Balls, is_special, of_numbers, stand_ins
 from checks.core.errors import NoExactForm, TooLarge
 from checks.frameworks.backend import HOST, Backend
 from checks.program.program import Formula
-from checks.program.step import BySample, Step, StepKind, Tag, unchanged
+from checks.program.step import WORK_OF_A_STEP, BySample, Step, StepKind, Tag, unchanged
 from refops.toolkit import is_key, to_numpy, widen
 
 _MOST_STEPS = 2**18  # about half a minute. A loop that waits for rounding to stop it may never end here.
@@ -38,12 +38,18 @@ class InBalls(BySample[Balls]):
 
     decides = True
     most_turns: float = math.inf  # of one of JAX's loops. A sample that wants more is `endless`.
+    most_effort: float = math.inf  # beyond this, it raises TooLarge
 
     def __init__(self, count: int, backend: Backend, eps: float) -> None:
         self._backend, self._eps = backend, eps
         self.samples = np.arange(count)  # those that take the present branch
         self.in_doubt, self.given_up, self.endless = np.zeros((3, count), bool)
         self.steps = self.work = 0  # the latter counts operations on balls, for all samples together
+
+    @property
+    def effort(self) -> int:
+        """Its work, with what the steps themselves have cost."""
+        return self.work + WORK_OF_A_STEP * self.steps
 
     def going_on(self, chosen: np.ndarray, turn: int) -> np.ndarray:
         self.endless[self.samples[chosen]] |= turn >= self.most_turns
@@ -97,8 +103,10 @@ class InBalls(BySample[Balls]):
 
     def step(self, step: Step, inputs: list[Balls]) -> list[Balls]:
         self.steps += 1
-        elements = max((len(x.near) for x in inputs), default=1) * max(step.size, 1)
-        self.work += elements * step.terms * max(flint.ctx.prec // _CHEAP_BITS, 1)
+        samples = max((len(x.near) for x in inputs), default=1)
+        self.work += samples * max(step.work, 1) * max(flint.ctx.prec // _CHEAP_BITS, 1)
+        if self.effort > self.most_effort:
+            raise TooLarge("It takes too many operations for exact arithmetic.")
         if self.steps > _MOST_STEPS:
             raise TooLarge(f"It takes more than {_MOST_STEPS:,} steps, which is too many for exact arithmetic.")
         if step.kind is StepKind.COMPARISON and step.constant is not None:

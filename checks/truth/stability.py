@@ -15,13 +15,11 @@ from checks.core.errors import NoExactForm, OutsideDomain, Unsupported, UsageErr
 from checks.core.formats import FLOAT64, is_floating
 from checks.core.words import Quantity
 from checks.frameworks.backend import HOST
-from checks.program.origin import origin_of
 from checks.program.step import Tag
 from checks.truth.conditioning import MovingArguments, RoundingAsAnyKernel
 from checks.truth.draws import finite_part
 from checks.truth.exact import Known, exact_truth
 from checks.truth.expected import Expected, wobble_of
-from checks.truth.noise import noise_for
 from checks.truth.sums import DRIFT_PER_ROOT
 from checks.truth.tolerance import Floor
 
@@ -144,7 +142,7 @@ def standing_alone(expected: Expected, elements: Operands, truths: Sequence[np.n
     return None if any((abs(a - b) > most + ROUGHEST * abs(a)).any() for a, b, most in each) else part
 
 
-def _sample_of(expected: Expected, positions: np.ndarray) -> Expected | None:
+def sample_at(expected: Expected, positions: np.ndarray) -> Expected | None:
     positions, shape = np.resize(spread(positions, _SAMPLE), _SAMPLE), expected.like[0].shape
     elements = expected.operands.map(lambda x: np.broadcast_to(x, shape).flat[positions] if x.shape else x)
     return standing_alone(expected, elements, [y.flat[positions] for y in expected.truth])
@@ -217,7 +215,7 @@ def make_exact(
         positions = np.flatnonzero(np.any(wanted, 0))
         by_stability = np.argsort(np.max([(own.wobble / own.cap).flat[positions] for own in found], 0), kind="stable")
         positions = spread(positions[by_stability], most)
-        if _sample_of(expected, positions) is None:
+        if sample_at(expected, positions) is None:
             positions = None
     if positions is None and expected.reference.cost(expected.case.arrays).work > _MOST_EXACT_WORK:
         return
@@ -265,15 +263,3 @@ def _take_from(
             own.truth = np.where(is_removable, in_place(limit, where), own.truth)
             own.wobble = np.where(is_removable, in_place(apart, where), own.wobble)
             own.cap, own.is_exact = np.where(is_removable, own.wobble, own.cap), own.is_exact | is_removable
-
-
-def line_to_blame(expected: Expected, where: np.ndarray) -> str:
-    """The step that makes these elements unstable, and its place in the reference."""
-    if is_pointwise(expected):
-        expected = _sample_of(expected, np.flatnonzero(where)) or expected
-    with expected.reference.on_one_thread(), HOST.scope():
-        step = expected.computation.least_stable_step(expected.operands, noise_for(expected.precision))
-    if step is None:
-        return ""
-    origin = origin_of(step, "", ("", 0))
-    return f"{step.name} at {origin.file}:{origin.line}" if origin.file else step.name

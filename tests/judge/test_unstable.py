@@ -55,6 +55,15 @@ def test_a_taylor_branch_is_held_to_the_problem(dtype, count):
     assert not is_close(taylor(x, first=0.505, below=1e-5), textbook, x)
 
 
+def test_a_step_that_is_exact_in_float64_still_leads_to_the_guilty_line():
+    def reference(x):
+        logarithm = jnp.log(1 + x)  # guilty
+        return logarithm / x
+
+    x = jnp.logspace(-8, 0, 60)
+    assert blames_the_guilty_line(checks.assert_close(jnp.log1p(x) / x, reference, x))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_kernel_that_cancels_too_gets_the_note(dtype):
     kernels = [

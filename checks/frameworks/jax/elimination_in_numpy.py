@@ -1,5 +1,6 @@
 """Gaussian elimination in NumPy, on one draw. It goes column by column, through a whole batch at once."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,16 +22,25 @@ def lu(a: np.ndarray) -> Any:
     return [factors.reshape(a.shape), swaps.reshape(*a.shape[:-2], -1), order.reshape(a.shape[:-1])]
 
 
-def triangular_solve(
-    a: np.ndarray, b: np.ndarray, *, left_side: bool, lower: bool, transpose_a: bool, conjugate_a: bool, **params: Any
-) -> Any:
-    a = a.conj() if conjugate_a else a
-    if transpose_a == left_side:  # x a = b is aᵀ xᵀ = bᵀ
-        a, lower = a.mT, not lower
-    x, order = (b if left_side else b.mT).copy(), a.shape[-1]
+def _substitution(a: np.ndarray, b: np.ndarray, lower: bool, has_a_unit_diagonal: bool) -> np.ndarray:
+    """The x with a x = b."""
+    x, order = b.copy(), a.shape[-1]
     for i in range(order) if lower else reversed(range(order)):
         known = slice(i) if lower else slice(i + 1, None)
         x[..., i : i + 1, :] -= a[..., i : i + 1, known] @ x[..., known, :]
-        if not params["unit_diagonal"]:
+        if not has_a_unit_diagonal:
             x[..., i, :] /= a[..., i, i, None]
-    return [x if left_side else x.mT]
+    return x
+
+
+def solved_by(solve: Callable[..., np.ndarray], a: np.ndarray, b: np.ndarray, params: Mapping[str, Any]) -> np.ndarray:
+    """JAX's `triangular_solve` on either side, by one for the left side. `a` is conjugated already if it is to be."""
+    left_side, lower = params["left_side"], params["lower"]
+    if params["transpose_a"] == left_side:  # x a = b is aᵀ xᵀ = bᵀ
+        a, lower = a.mT, not lower
+    x = solve(a, b if left_side else b.mT, lower, params["unit_diagonal"])
+    return x if left_side else x.mT
+
+
+def triangular_solve(a: np.ndarray, b: np.ndarray, **params: Any) -> Any:
+    return [solved_by(_substitution, a.conj() if params["conjugate_a"] else a, b, params)]

@@ -15,6 +15,7 @@ from checks.balls.forms import Form, decided, jumping, of_bits, pointwise, whole
 from checks.balls.linear import bilinear, linear
 from checks.balls.moving import moved, picked
 from checks.frameworks.jax import in_numpy
+from checks.frameworks.jax.elimination_in_numpy import solved_by
 
 _POINTWISE: dict[str, Callable[..., Any]] = {
     **functions.BY_NAME,
@@ -58,14 +59,8 @@ def _cumulative_log_sum_exp(x: np.ndarray, **params: Any) -> np.ndarray:
     return each(arb.log, in_numpy.STRUCTURED["cumsum"](each(arb.exp, x), **params))
 
 
-def _triangular_solve(
-    a: np.ndarray, b: np.ndarray, *, left_side: bool, lower: bool, transpose_a: bool, conjugate_a: bool, **params: Any
-) -> np.ndarray:
-    a = matrices.conjugate(a) if conjugate_a else a
-    if transpose_a == left_side:  # x a = b is aᵀ xᵀ = bᵀ
-        a, lower = a.mT, not lower
-    x = matrices.triangular_solve(a, b if left_side else b.mT, lower, params["unit_diagonal"])
-    return x if left_side else x.mT
+def _triangular_solve(a: np.ndarray, b: np.ndarray, **params: Any) -> np.ndarray:
+    return solved_by(matrices.triangular_solve, matrices.conjugate(a) if params["conjugate_a"] else a, b, params)
 
 
 def _fourier(x: np.ndarray, *, fft_type: Any, fft_lengths: tuple[int, ...]) -> np.ndarray:
