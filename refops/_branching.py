@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax._src import core
 
-_MOST_STEPS = 2**8  # tracing a step takes ten times as long as running it, and a loop in Python may be long
+_MOST_STEPS = 2**14  # which take some seconds: tracing a step takes ten times as long as running it
 
 
 class _Tracer(core.Tracer):
@@ -19,10 +20,17 @@ class _Tracer(core.Tracer):
         self.staged, self.numbers = staged, numbers
 
     def to_concrete_value(self) -> Any:
+        self._trace.catch_up()
         found = self.numbers()
-        if not self.shape and not jnp.issubdtype(self.dtype, jnp.inexact):
+        if not jnp.issubdtype(self.dtype, jnp.inexact):
             self._trace.choices[id(self)] = self, found
         return found
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        """JAX hands NumPy a mask that is used as an index. What NumPy does to a float could not be followed."""
+        if jnp.issubdtype(self.dtype, jnp.inexact):
+            return super().__array__(*args, **kwargs)
+        return np.asarray(self.to_concrete_value())
 
 
 class _Trace(core.Trace):
@@ -32,6 +40,13 @@ class _Trace(core.Trace):
         super().__init__()
         self._parent, self._steps = parent, 0
         self.choices: dict[int, tuple[_Tracer, Any]] = {}  # the integers and booleans that Python has asked for
+        self._waiting: list[Callable[[], Any]] = []  # each computes the numbers of a step
+
+    def catch_up(self) -> None:
+        """Computes the steps so far in their order. From the last one backwards, a long chain would be too deep."""
+        waiting, self._waiting = self._waiting, []
+        for numbers in waiting:
+            numbers()
 
     def stage_value(self, value: Any) -> Any:
         return value if isinstance(value, _Tracer) else _Tracer(self, self._parent.stage_value(value), lambda: value)
@@ -50,6 +65,7 @@ class _Trace(core.Trace):
             with core.eval_context():
                 return bound([x.numbers() if isinstance(x, _Tracer) else x for x in operands])
 
+        self._waiting.append(numbers)
         with core.set_current_trace(self._parent):
             staged = bound(list(map(_staged, operands)))
         results = [_Tracer(self, y, lambda i=i: numbers()[i]) for i, y in enumerate(staged)]  # type: ignore[misc]
@@ -83,7 +99,7 @@ def along_its_branches(function: Callable[..., Any], arrays: Sequence[Any]) -> C
             given = [_Tracer(trace, x, lambda own=own: own) for x, own in zip(staged, numbers, strict=True)]  # type: ignore[misc]
             with core.set_current_trace(trace):
                 result = function(*given)
-        choices = [int(found) for _, found in trace.choices.values()]
+        choices = [np.asarray(found).tobytes() for _, found in trace.choices.values()]
         first_choices.append(choices)
         if choices != first_choices[0]:
             raise RuntimeError("The function takes other branches.")

@@ -27,6 +27,10 @@ class Task:
     def is_complex(self) -> bool:
         return _is_complex(self.step.outputs[0].dtype)
 
+    def plain(self, inputs: Sequence[Balls]) -> list[Any]:
+        """Its results as the framework gives them in float64."""
+        return self.in_float64([stand_ins(x)[0] for x in inputs])
+
 
 @functools.cache
 def _is_complex(dtype: Any) -> bool:
@@ -152,7 +156,7 @@ def completed(task: Task, inputs: list[Balls], found: Sequence[np.ndarray]) -> l
         is_complex = _is_complex(like.dtype)
         result, is_finite = of_balls(each(acb if is_complex else arb, balls), is_complex)
         if not is_finite.all():
-            plain = np.broadcast_to(task.in_float64([stand_ins(x)[0] for x in inputs])[i], balls.shape)
+            plain = np.broadcast_to(task.plain(inputs)[i], balls.shape)
             is_taken = ~is_finite & ~np.isfinite(plain)
             result.near[is_taken], result.balls[is_taken] = of_numbers(plain[is_taken])
         results.append(result)

@@ -13,7 +13,7 @@ def conjugate(x: np.ndarray) -> np.ndarray:
     return each(lambda z: z.conjugate() if isinstance(z, acb) else z, x)
 
 
-def _for_each_matrix(function: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarray]:
+def for_each_matrix(function: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarray]:
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in arrays))
     arrays = tuple(np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in arrays)
     found = [function(*(x[place].copy() for x in arrays)) for place in np.ndindex(batch)]
@@ -34,7 +34,7 @@ def _lu(a: np.ndarray) -> Any:
 
 def lu(a: np.ndarray) -> list[np.ndarray]:
     """The two factors in one matrix, the row that each was exchanged with, and the order of the rows."""
-    return _for_each_matrix(_lu, a)
+    return for_each_matrix(_lu, a)
 
 
 def from_lu(factors: np.ndarray, swaps: np.ndarray) -> np.ndarray:
@@ -46,7 +46,7 @@ def from_lu(factors: np.ndarray, swaps: np.ndarray) -> np.ndarray:
             a[[i, other]] = a[[other, i]]
         return [a]
 
-    return _for_each_matrix(product, factors, swaps[..., None, :])[0]
+    return for_each_matrix(product, factors, swaps[..., None, :])[0]
 
 
 def triangular_solve(a: np.ndarray, b: np.ndarray, lower: bool, has_a_unit_diagonal: bool = False) -> np.ndarray:
@@ -60,7 +60,7 @@ def triangular_solve(a: np.ndarray, b: np.ndarray, lower: bool, has_a_unit_diago
                 x[i] /= a[i, i]
         return [x]
 
-    return _for_each_matrix(solve, a, b)[0]
+    return for_each_matrix(solve, a, b)[0]
 
 
 def solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -68,7 +68,7 @@ def solve(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         factors, _, order = _lu(a)
         return [triangular_solve(factors, triangular_solve(factors, b[order], True, True), False)]
 
-    return _for_each_matrix(one, a, b)[0]
+    return for_each_matrix(one, a, b)[0]
 
 
 def determinant(a: np.ndarray) -> np.ndarray:
@@ -87,7 +87,7 @@ def cholesky(a: np.ndarray) -> np.ndarray:
             lower[i:, i] = column / column[0].real.sqrt()
         return [lower]
 
-    return _for_each_matrix(factor, a)[0]
+    return for_each_matrix(factor, a)[0]
 
 
 def fourier(x: np.ndarray, axes: Sequence[int], inverse: bool = False) -> np.ndarray:

@@ -1,11 +1,13 @@
 """How much of a large sum cancels: what does in any sum, all of it, or so much that its digits are lost."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from checks.core.formats import FLOAT64, is_floating
-from checks.frameworks.backend import Backend
+from checks.oracles.screened import Screened
 from checks.program.step import Stack, Step, StepKind, Tag
 from checks.truth.stored import sample_of, usual_size
 
@@ -26,24 +28,26 @@ def cancels_as_any_sum(xp: Any, step: Step, operands: Sequence[Stack], results: 
     return expected <= _BY_CHANCE * min(usual, least * _BY_CHANCE * _count(results[0]))
 
 
-def where_zero(backend: Backend, step: Step, operands: Sequence[Stack], reaches: Sequence[Stack]) -> list[Stack]:
-    """Where each result is only the rounding of its terms, as sum(x - mean x) is. `reaches` is its size plus its error.
+def is_zero(xp: Any, step: Step, operands: Sequence[Stack], reach: Any) -> Any:
+    """Whether its results are only the rounding of its terms, as sum(x - mean x) is. None is larger than `reach`.
 
-    That must hold for usual terms too, so that a few huge ones that cancel cannot make the rest pass for zero.
+    Each term counts as a usual one. So a few huge ones that cancel cannot make the rest pass for zero.
     """
-    xp = backend.xp
-    of_usual_terms = _total(step, math.prod(_usual(xp, x) for x in _factors(step, operands)))
-    found = [reach <= _ZERO * of_usual_terms for reach in reaches]
-    if not backend.traces and not any(where.any() for where in found):
-        return found
-    sizes = [_size(xp, x) if is_floating(x) else x for x in operands]
-    each = zip(found, reaches, step.run_wide(sizes, xp), strict=True)
-    return [where & (reach <= _ZERO * abs(of_own_terms)) for where, reach, of_own_terms in each]
+    return reach <= _ZERO * _total(step, math.prod(_usual(xp, x) for x in _factors(step, operands)))
 
 
-def _size(xp: Any, x: Stack) -> Stack:
-    """In its own dtype, as a step needs it."""
-    return abs(x) + 0j if xp.iscomplexobj(x) else abs(x)
+def stays_zero(step: Step, inputs: Sequence[Screened]) -> Any:
+    """Whether a step only moves, scales or adds up such zeros. A trace knows that only when it runs."""
+    zeros = [x.is_zero for x in inputs if is_floating(x.value)]
+    if all(one is False for one in zeros):
+        return False
+    if Tag.MULTIPLIES in step.tags or (step.kind is StepKind.PRODUCT and len(zeros) <= 2):
+        return functools.reduce(operator.or_, zeros)
+    if step.tags & {Tag.ADDS, Tag.SUBTRACTS}:
+        return len(zeros) == 2 and zeros[0] & zeros[1]  # with one, the other is a number among its settings
+    if step.kind in (StepKind.EXACT, StepKind.CAST, StepKind.SUM):
+        return functools.reduce(operator.and_, zeros)
+    return inputs[0].is_zero if Tag.LINEAR in step.tags else False
 
 
 def _factors(step: Step, operands: Sequence[Stack]) -> list[Stack]:

@@ -15,7 +15,7 @@ from checks.core.errors import TooLarge, is_out_of_memory
 from checks.core.formats import FLOAT64, is_floating
 from checks.frameworks.backend import Backend
 from checks.oracles.closer_look import blamed, is_exact
-from checks.oracles.large_sums import cancels_as_any_sum, where_zero
+from checks.oracles.large_sums import cancels_as_any_sum, is_zero, stays_zero
 from checks.oracles.screened import GAIN, LARGEST, TINY, Screened, departure, parts_of, share_of
 from checks.program.program import Formula
 from checks.program.step import WORK_OF_A_STEP, Interpreter, Stack, Step, StepKind, Tag, aligned
@@ -134,14 +134,32 @@ class Screen(Interpreter[Screened]):
             return [Screened(y, is_random=True) for y in self._run(step, [x.value for x in inputs])]
         is_mixed = any(x.is_mixed for x in inputs) or _mixes(step, inputs)
         if is_mixed and self._may_be_rough and self._is_large(step, inputs):
-            values, draws = self._roughly(step, inputs)
+            results = list(map(Screened, *self._roughly(step, inputs)))
         else:
-            values = self._run(step, [x.value for x in inputs])
-            formula = step.formula() if step.formula and self._takes_apart(step, inputs) else None
-            draws = self._by_formula(formula, inputs, values) if formula else self._draws(step, inputs, values)
+            results = self._in_full(step, inputs)
         is_a_gradient = any(x.is_a_gradient for x in inputs) or (step.kind.computes and step.place.backward)
-        results = [Screened(y, draw, is_mixed, is_a_gradient, varies) for y, draw in zip(values, draws, strict=True)]
+        results = [y._replace(is_mixed=is_mixed, is_a_gradient=is_a_gradient, varies=varies) for y in results]
         return [blamed(self._backend, step, inputs, y) for y in results] if self._blames else results
+
+    def _in_full(self, step: Step, inputs: list[Screened]) -> list[Screened]:
+        values = self._run(step, [x.value for x in inputs])
+        if step.formula and self._takes_apart(step, inputs) and (formula := step.formula()):
+            return self._by_formula(formula, inputs, values)
+        results = map(Screened, values, self._draws(step, inputs, values))
+        return [y._replace(is_zero=self._is_zero(step, inputs, y)) for y in results]
+
+    def _is_zero(self, step: Step, inputs: list[Screened], y: Screened) -> Any:
+        if y.draw is None or not is_floating(y.value) or not math.prod(y.value.shape):
+            return False
+        if not self._counts_as_large(step) or self._may_be_rough:
+            return stays_zero(step, inputs)
+        reach = abs(y.value).max() + abs(y.draw - y.value).max() / self._gain
+        found = is_zero(self._xp, step, [x.value for x in inputs], reach) | stays_zero(step, inputs)
+        return found if self._may(found) else False
+
+    def _counts_as_large(self, step: Step) -> bool:
+        """A small sum does so only once it has proved too costly to mend."""
+        return is_a_large_sum(step) or (self._is_close and step.kind.adds_up and step.terms > _FEW_TERMS)
 
     def _is_large(self, step: Step, inputs: list[Screened]) -> bool:
         return self.turns * max([step.work, *(math.prod(x.value.shape) for x in inputs)]) > _SMALL
@@ -196,12 +214,13 @@ class Screen(Interpreter[Screened]):
             return step.kind.computes
         return step.kind.computes and Tag.POINTWISE in step.tags and not any(x.is_mixed for x in inputs)
 
-    def _by_formula(self, formula: Formula, inputs: list[Screened], values: list[Stack]) -> list[Stack | None]:
-        draws: list[Stack | None] = [None] * len(values)
+    def _by_formula(self, formula: Formula, inputs: list[Screened], values: list[Stack]) -> list[Screened]:
+        results = list(map(Screened, values))
         for i, part in formula.run(self, inputs).items():
             own, moved = part.value.reshape(values[i].shape), part.moved.reshape(values[i].shape)
-            draws[i] = self._xp.where(own == values[i], moved, values[i] + finite_part(self._xp, moved - own))
-        return draws
+            draw = self._xp.where(own == values[i], moved, values[i] + finite_part(self._xp, moved - own))
+            results[i] = Screened(values[i], draw, is_zero=part.is_zero)
+        return results
 
     def _draws(self, step: Step, inputs: list[Screened], values: list[Stack]) -> Sequence[Stack | None]:
         is_rounded = any(x.draw is not None for x in inputs)
@@ -211,7 +230,7 @@ class Screen(Interpreter[Screened]):
             return self._decided(step, inputs, values)
         if not step.kind.computes:
             return self._picked(step, inputs, values)
-        if is_a_large_sum(step) or (self._is_close and step.kind.adds_up and step.terms > _FEW_TERMS):
+        if self._counts_as_large(step):
             draws = self._summed(step, inputs, values)
         elif Tag.POINTWISE in step.tags and Tag.LOOSE not in step.tags:
             draws = self._computed(step, inputs, values) if is_rounded else values
@@ -317,13 +336,9 @@ class Screen(Interpreter[Screened]):
         return [xp.where(is_alike, a, moved(b)) for a, b in zip(draws, values, strict=True)]
 
     def _summed(self, step: Step, inputs: list[Screened], values: list[Stack]) -> list[Stack]:
-        """A sum that is zero but for the rounding of its usual terms has lost nothing."""
         if Tag.ITERATES in step.tags or self._is_ordinary(step, inputs, values):
             return self._passed_on(inputs, values)
-        draws = self._try(step, self._moved_terms(step, inputs), values)
-        reaches = [abs(y) + abs(draw - y) / self._gain for y, draw in zip(values, draws, strict=True)]
-        zeros = where_zero(self._backend, step, [x.value for x in inputs], reaches)
-        return list(map(self._xp.where, zeros, values, draws))
+        return self._try(step, self._moved_terms(step, inputs), values)
 
     def _is_ordinary(self, step: Step, inputs: list[Screened], values: list[Stack]) -> bool:
         """Whether a sum is seen to cancel as any does. It is asked only where a draw would cost more than asking."""

@@ -32,6 +32,7 @@ class Screened(NamedTuple):
     is_a_gradient: bool = False
     varies: bool = False  # with a floating argument
     is_random: bool = False  # it was made of random bits, and is what it is
+    is_zero: Any = False  # but for the rounding of a large sum. It has then lost nothing, though it has no right digit.
     blame: Blame | None = None
 
     @property
@@ -112,4 +113,7 @@ def errors_of(backend: Backend, x: Screened) -> Errors:
         more = (errors.max(), size.sum()) if x.is_mixed or x.is_a_gradient else (math.inf, _LEAST_SIZE)
         found.append(((errors / size).max(), *more))
     relative, absolute, sizes = zip(*found, strict=True)
-    return Errors(max(relative) / GAIN, max(absolute) / GAIN, sum(sizes) / count)
+    errors = [max(relative) / GAIN, max(absolute) / GAIN]
+    if x.is_zero is not False:
+        errors = [backend.xp.where(x.is_zero, 0.0, error) for error in errors]
+    return Errors(errors[0], errors[1], sum(sizes) / count)

@@ -16,6 +16,7 @@ Frame = tuple[str, int]  # a file and a line
 Stack = Any  # a float64 array whose first axis holds the truth and then its draws, or the truth alone
 Turn = Callable[[list[Value], list[Value]], list[Value]]  # of a scan: from state and items to new state and results
 
+_SWEEPS = 16  # times the work of an elimination, that finding eigenvalues takes
 WORK_OF_A_STEP = 64  # besides its `work`: exact arithmetic takes as long to begin a step as for so many operations
 
 
@@ -178,7 +179,10 @@ class Step(NamedTuple):
     def work(self) -> int:
         """About how many operations on single numbers it takes."""
         if Tag.FACTORISES in self.tags:
-            return self.size * max((y.shape[-1] for y in self.outputs if y.shape), default=1)
+            order = max((y.shape[-1] for y in self.outputs if y.shape), default=1)
+            if Tag.HAS_VECTORS in self.tags:
+                return max(self.size, order**2) * order * _SWEEPS
+            return self.size * order
         if self.kind.adds_up and Tag.RUNNING not in self.tags:
             return self.size * self.terms
         return self.size * (self.terms if self.kind.computes and Tag.SQUARES in self.tags else 1)

@@ -125,7 +125,8 @@ class InBalls(BySample[Balls]):
         has_floats = any(x.balls is not None for x in inputs)
         if step.kind is StepKind.COMPARISON:
             return forms.compared if has_floats else forms.decided
-        if not (has_floats or step.format) or any(0 in y.shape for y in step.outputs[:1]):
+        is_empty = not step.size or (0 in step.outputs[0].shape and not all(x.near.size for x in inputs))
+        if not (has_floats or step.format) or is_empty:
             return forms.decided
         if step.exact and (form := step.exact()):
             return form

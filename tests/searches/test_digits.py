@@ -141,7 +141,7 @@ def test_it_is_drawn_and_its_text_stays_text():
     "function, args, message",
     [
         (np.cos, [1.0], "give `digits` a `reference=`"),
-        (jnp.linalg.eigvalsh, [np.eye(2)], "eigh cannot be done in exact arithmetic"),
+        (lambda a: jnp.linalg.qr(a)[1], [np.eye(2)], "cannot be done in exact arithmetic"),
         (lambda x: x > 0, [1.0], "returns no floating-point number"),
         (jnp.cos, [], "needs a floating-point example"),
         (jnp.cos, [np.arange(3)], "needs a floating-point example"),

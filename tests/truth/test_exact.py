@@ -105,12 +105,19 @@ def test_a_series_in_a_library_loop():
     np.testing.assert_allclose(found.nearest, [float(mpmath.hyp1f1(1.5, 2.5, x)) for x in (-50, 2)], 1e-15)
 
 
+def with_spectra(xp, symmetric, b):
+    values, vectors = xp.linalg.eigh(symmetric)
+    u, singular, vh = xp.linalg.svd(b[:2], full_matrices=False)
+    return (vectors * xp.exp(values)) @ vectors.T + (vh.T / singular) @ u.T @ b[1:] + xp.linalg.svdvals(b)
+
+
 ROWS = np.array([2, 0, 2])
 OF_MATRICES = {
     "jax softmax": lambda a, b: jax.nn.softmax(a @ b) * jax.nn.logsumexp(a, 0),
     "jax moves": lambda a, b: jnp.pad(jnp.sort(a, 1)[::-1], 1, constant_values=3)[1:4, :3].at[ROWS].add(b[ROWS] ** 2),
     "jax scans": lambda a, b: lax.scan(lambda h, x: (jnp.tanh(h * x), h), a[0], jnp.cumsum(b, 0))[1] + lax.cummax(a),
     "jax solves": lambda a, b: jnp.linalg.solve(a, b) * jnp.linalg.det(a) + jnp.linalg.cholesky(b @ b.T),
+    "jax spectra": lambda a, b: with_spectra(jnp, a + a.T, b),
     "jax transforms": lambda a, b: jnp.fft.irfft(jnp.fft.rfft(a) * jnp.fft.fft2(b)[:, :2], 3),
     "jax convolves": lambda a, b: lax.conv(a[None], b[:, :, None].repeat(2, 2), (1,), "SAME"),
     "jax jumps": lambda a, b: jnp.round(3 * a) * (a % b) + jnp.clip(a, 0, 1) * jnp.copysign(a, b) + jnp.frexp(a)[1],
@@ -121,6 +128,7 @@ OF_MATRICES = {
     "torch solves": lambda a, b: (
         torch.linalg.solve(a, b) * torch.linalg.det(a) + torch.linalg.cholesky(b @ b.T) @ b.inverse()
     ),
+    "torch spectra": lambda a, b: with_spectra(torch, a + a.T, b),
     "torch transforms": lambda a, b: torch.fft.irfft(torch.fft.rfft(a) * torch.fft.fft2(b, norm="ortho")[:, :2], 3),
     "torch convolves": lambda a, b: F.conv1d(a[None], b[:, :, None].repeat(1, 1, 2), b[0], padding=1),
     "torch jumps": lambda a, b: (3 * a).round() * (a % b) + a.clamp(0, 1) * a.copysign(b) + F.leaky_relu(a).relu(),
@@ -146,8 +154,8 @@ def test_array_programs_agree_with_float64_where_that_is_right(name, quantity):
 
 def test_a_step_without_an_exact_form_is_named_and_the_precision_is_put_back():
     before, a = flint.ctx.prec, np.eye(2)
-    with pytest.raises(NoExactForm, match="eigh"):
-        exact_truth(reference_of(jnp.linalg.eigvalsh, [a], False), Quantity.VALUE, Operands([a]))
+    with pytest.raises(NoExactForm, match="geqrf|qr"):
+        exact_truth(reference_of(lambda a: jnp.linalg.qr(a)[1], [a], False), Quantity.VALUE, Operands([a]))
     assert flint.ctx.prec == before
 
 

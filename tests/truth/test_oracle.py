@@ -178,6 +178,24 @@ def test_a_branch_in_python():
     assert run(torch, lambda x: versine(torch)(x) if x > 0 else x, 1e-8) == 0.5
 
 
+@both
+def test_a_long_loop_in_python(xp):
+    def series(x):
+        term, total, count = x, 1 + x, 1
+        while abs(term) > 1e-40:
+            count += 1
+            term = term * x / count
+            total = total + term
+        return total
+
+    assert_right(run(xp, series, -30.0), mpmath.exp(-30))
+
+
+@both
+def test_a_mask_as_an_index(xp):
+    assert run(xp, lambda x: versine(xp)(x[x > 0]), [1e-8, -1]).tolist() == [0.5]
+
+
 def test_a_function_that_leaves_jax_is_simply_called():
     assert oracle(lambda x: np.cos(np.asarray(x)))(np.float32(1)) == np.cos(1.0)
 
@@ -280,6 +298,13 @@ def test_a_lost_row_is_not_hidden_by_larger_ones(xp):
 
 
 @both
+def test_a_zero_that_is_magnified_is_a_loss(xp):
+    x = normal(20_000)
+    function = lambda x, scale: 1 + scale * (x - x.mean()).sum()
+    assert [run(xp, function, x, scale) for scale in (1e9, 1e30, 1e9)] == [1, 1, 1]
+
+
+@both
 def test_a_sum_of_lost_terms_does_not_pass_for_zero(xp):
     x = normal(200, 100)
     x[7] *= 1e-9
@@ -299,8 +324,48 @@ def test_a_compiled_screen_finds_one_lost_row(either_screen, little_work):
 
 @both
 def test_a_step_with_no_exact_form_is_named(xp):
-    with pytest.raises(ValueError, match="eigh cannot be done in exact arithmetic"):
-        run(xp, lambda a: 1 / xp.linalg.eigvalsh(a), scipy.linalg.hilbert(12))
+    with pytest.raises(ValueError, match="(qr|geqrf) cannot be done in exact arithmetic"):
+        run(xp, lambda a: 1 / xp.diag(xp.linalg.qr(a)[1]), scipy.linalg.hilbert(12))
+
+
+@both
+def test_the_small_eigenvalues_and_singular_values_of_a_hilbert_matrix(xp):
+    a = scipy.linalg.hilbert(12)
+    values = sorted(mpmath.eigsy(mpmath.matrix(a.tolist()), eigvals_only=True))
+    assert_right(run(xp, xp.linalg.eigvalsh, a), values)
+    assert_right(run(xp, xp.linalg.cond, a), values[-1] / values[0])
+    for part in (a[:9], a[:, :9]):
+        assert_right(run(xp, xp.linalg.svdvals, part), list(mpmath.svd_r(mpmath.matrix(part.tolist()), False, False)))
+
+
+@both
+@pytest.mark.parametrize("phase", [1, 1j], ids=["real", "complex"])
+def test_mended_vectors_are_right_and_keep_their_phases(xp, phase):
+    turns = np.cumprod([phase] * 10)
+    a = scipy.linalg.hilbert(10) * np.outer(turns, turns.conj())
+    inverse = (mpmath.matrix(a.tolist()) ** -1).tolist()
+
+    def by_eigenvectors(a):
+        values, vectors = xp.linalg.eigh(a)
+        return (vectors / values) @ vectors.conj().T
+
+    def by_singular_vectors(a):
+        u, values, vh = xp.linalg.svd(a)
+        return (vh.conj().T / values) @ u.conj().T
+
+    for function in (by_eigenvectors, by_singular_vectors):
+        assert_right(run(xp, function, a), inverse)
+    u, values, vh = run(xp, xp.linalg.svd, a[:, :9])
+    np.testing.assert_allclose(u[:, :9] * values @ vh, a[:, :9], atol=1e-15)
+    np.testing.assert_allclose(u.conj().T @ u, np.eye(10), atol=1e-6)
+
+
+@both
+def test_a_double_eigenvalue_keeps_the_vectors_of_float64(xp):
+    ring = 2 * np.eye(8) - np.roll(np.eye(8), 1, 0) - np.roll(np.eye(8), -1, 0)
+    values, vectors = run(xp, xp.linalg.eigh, ring)
+    assert_right(values, sorted(2 - 2 * mpmath.cospi(mpmath.mpf(k) / 4) for k in range(8)))
+    np.testing.assert_allclose(vectors * values @ vectors.T, ring, atol=1e-14)
 
 
 def softmax(xp, x):
@@ -328,7 +393,7 @@ ORDINARY = {
     "a layer": lambda xp: (lambda x, w: x @ w + w[0], X, X + 1),
     "a sum that cancels": lambda xp: (lambda x: (x - x.mean()).sum(), X),
     "sums that all cancel": lambda xp: (lambda x: (x - x.mean(0)).mean(0), X + 10),
-    "an orthogonal matrix": lambda xp: (lambda q: q.T @ q, np.linalg.qr(X[:64, :64])[0]),
+    "an orthogonal matrix": lambda xp: (lambda q: q.T @ q, np.linalg.qr(X)[0]),
     "masked attention": lambda xp: (lambda x, mask: softmax(xp, x @ x.T / 16 + mask) @ x, X, MASK),
     "a bias before a norm": lambda xp: (gradient(xp, lambda b: xp.sin(standardised(xp, b[1:] * 3 + b[0]))), X),
     "ties of a maximum": lambda xp: (gradient(xp, lambda x: xp.amax(x * 0.1, -1)), X.round()),

@@ -9,9 +9,9 @@ import numpy as np
 from flint import arb
 from jax import lax
 
-from checks.balls import functions, matrices
-from checks.balls.arrays import each
-from checks.balls.forms import Form, decided, jumping, of_bits, pointwise, whole
+from checks.balls import functions, matrices, spectra
+from checks.balls.arrays import Balls, each
+from checks.balls.forms import Form, Task, completed, decided, jumping, of_bits, pointwise, whole
 from checks.balls.linear import bilinear, linear
 from checks.balls.moving import moved, picked
 from checks.frameworks.jax import in_numpy
@@ -71,6 +71,18 @@ def _fourier(x: np.ndarray, *, fft_type: Any, fft_lengths: tuple[int, ...]) -> n
     return found[..., : fft_lengths[-1] // 2 + 1] if fft_type == lax.FftType.RFFT else found
 
 
+def _eigh(is_lower: bool, task: Task, inputs: list[Balls]) -> list[Balls]:
+    values, vectors = spectra.eigh(inputs[0].balls, is_lower, task.plain(inputs)[0])
+    return completed(task, inputs, [vectors, values])
+
+
+def _svd(task: Task, inputs: list[Balls]) -> list[Balls]:
+    if len(task.step.outputs) == 1:
+        return completed(task, inputs, [spectra.singular_values(inputs[0].balls)])
+    u, values, vh = spectra.svd(inputs[0].balls, *task.plain(inputs)[1:])
+    return completed(task, inputs, [values, u, vh])
+
+
 _WHOLE: dict[str, Callable[..., Any]] = {
     **{name: in_numpy.STRUCTURED[name] for name in _AS_IN_NUMPY},
     "dot_general": _dot,
@@ -92,6 +104,8 @@ def form_of(eqn: Any) -> Form | None:
         return jumping(lambda above, x: above.floor() * x.sgn(), lambda x: abs(x) + 0.5)
     if name == "sign":
         return pointwise(functions.sign) if eqn.outvars[0].aval.dtype.kind == "c" else decided
+    if name in ("eigh", "svd") and params.get("subset_by_index") is None:
+        return _svd if name == "svd" else functools.partial(_eigh, params["lower"])
     if name in _WHOLE:
         return whole(functools.partial(_WHOLE[name], **params))
     return _FORMS.get(name)

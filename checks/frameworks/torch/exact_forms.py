@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from flint import acb, arb
 
-from checks.balls import functions, matrices
-from checks.balls.arrays import UNKNOWN, Balls, each, stand_ins
+from checks.balls import functions, matrices, spectra
+from checks.balls.arrays import UNKNOWN, Balls, each
 from checks.balls.forms import Form, Task, completed, decided, jumping, of_bits, pointwise
 from checks.balls.linear import bilinear, linear
 from checks.balls.moving import moved
@@ -260,7 +260,7 @@ def _whole(op: AtenOp, function: Callable[..., np.ndarray], task: Task, inputs: 
     first = function(*args, **kwargs)
     found = [first.reshape(len(first), *task.step.outputs[0].shape)]
     if len(task.step.outputs) > 1:
-        found += task.in_float64([stand_ins(x)[0] for x in inputs])[1:]
+        found += task.plain(inputs)[1:]
     if len(found) > 2:
         found[1:3] = _factors_like(found[1], args[0])
     return completed(task, inputs, found)
@@ -271,6 +271,20 @@ def _factors_like(plain: np.ndarray, a: np.ndarray) -> list[np.ndarray]:
     both = matrices.lu(a), matrices.lu(a.mT)
     factors, swaps, _ = min(both, key=lambda own: np.nansum(abs(own[0].astype(plain.dtype) - plain)))
     return [factors, swaps + 1]
+
+
+def _eigh(is_lower: bool, task: Task, inputs: list[Balls]) -> list[Balls]:
+    """Vectors that were not asked for are an empty tensor, here and in `_svd`."""
+    plain = task.plain(inputs)[1]
+    values, vectors = spectra.eigh(inputs[0].balls, is_lower, plain if plain.size else None)
+    return completed(task, inputs, [values, vectors if plain.size else plain.astype(object)])
+
+
+def _svd(task: Task, inputs: list[Balls]) -> list[Balls]:
+    u, _, vh = task.plain(inputs)
+    if u.size:
+        return completed(task, inputs, spectra.svd(inputs[0].balls, u, vh))
+    return completed(task, inputs, [u.astype(object), spectra.singular_values(inputs[0].balls), vh.astype(object)])
 
 
 def _convolution_backward(wanted: Sequence[bool], task: Task, inputs: list[Balls]) -> list[Balls]:
@@ -303,6 +317,10 @@ def form_of(op: AtenOp, kind: StepKind) -> Form | None:
         return jumping(function, by)
     if name in _WHOLE:
         return functools.partial(_whole, op, _WHOLE[name])
+    if name == "_linalg_eigh":
+        return functools.partial(_eigh, "U" not in op.args[1:2] and "u" not in op.args[1:2])
+    if name == "_linalg_svd":
+        return _svd
     if name == "convolution" and op.args[2] is None:
         return bilinear
     if name == "convolution_backward" and sum(op.args[-1]) == 1:
