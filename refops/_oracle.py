@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -39,7 +41,8 @@ def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
     ValueError and names the step.
 
     It stays the same function: it draws the random numbers that it draws in the arguments' own dtype, and keeps a cast
-    to a narrower type than theirs. A warning names any step that could not be run in float64.
+    to a narrower type than theirs. A warning names any step that could not be run in float64, and says if
+    the error could not be estimated.
 
     A PyTorch function or module is run in float64 too, through its `.float()` casts and `autocast`.
     """
@@ -57,6 +60,13 @@ def oracle(function: Callable[..., Any]) -> Callable[..., Any]:
 def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     """Like `oracle` for a JAX function, but no digit is mended. This is what tests of float64's own results need."""
     return lambda *args, **kwargs: _in_jax(function, args, kwargs, wants_a_trace=False).result
+
+
+def warn_of_no_estimate(cause: str) -> None:
+    """At the line that has called the oracle."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = itertools.takewhile(lambda name: name.startswith(("refops.", "checks.")), modules)
+    warnings.warn(f"oracle could not estimate its error: {cause}", stacklevel=len(list(inside)) + 1)
 
 
 @functools.cache
@@ -140,7 +150,12 @@ def _on_wide_arrays(function: Callable[..., Any], args: Any, kwargs: Any, wants_
         [wide[i] for i in floating],
     )
     trace, is_a_plain_call = widened(functools.partial(_with_others, function, tree, wide, floating), own, arrays)
-    if is_a_plain_call or not trace:
+    if not trace:
+        result = plain_call()
+        if wants_a_trace and floating:
+            warn_of_no_estimate("the function's steps cannot be followed, as when it calls NumPy or `float`")
+        return _Evaluated(result)
+    if is_a_plain_call:
         return _Evaluated(plain_call(), trace, arrays)
     result, narrow_steps = step_by_step(trace, arrays)
     if narrow_steps:

@@ -5,7 +5,7 @@ from refops._inputs import Arg
 from refops._jaxprs import Equation, FlatJaxpr, JaxprWalker, Retracer, TracedWalker, expanded, is_key
 from refops._numerics import IN_FLOAT32, SATURATING, TEXTBOOK, standard_promotion
 from refops._op import Declaration, declaration_of
-from refops._oracle import in_float64, is_array, to_numpy, widen
+from refops._oracle import in_float64, is_array, to_numpy, warn_of_no_estimate, widen
 from refops._outputs import Outputs
 from refops._shards import axis_names, manual_axes
 from refops._widening import Trace, bind_wide, depends_on_dtype, is_in_a_library, run_wide, stays_narrow
@@ -42,5 +42,6 @@ __all__ = [
     "standard_promotion",
     "stays_narrow",
     "to_numpy",
+    "warn_of_no_estimate",
     "widen",
 ]

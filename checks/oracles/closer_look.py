@@ -47,17 +47,17 @@ def blamed(backend: Backend, step: Step, inputs: Sequence[Screened], y: Screened
     rounded = [x for x in inputs if x.draw is not None]
     if len(rounded) == 1 and not step.kind.computes:
         return y._replace(blame=rounded[0].blame)
-    errors = [_error_of(backend, x) for x in rounded]
+    errors = [error_of(backend, x) for x in rounded]
     blame = rounded[errors.index(max(errors))].blame if rounded else None
     if step.kind.computes and max(errors, default=0) < math.inf:
-        gain = _error_of(backend, y) / max([FLOAT64.eps, *errors])
+        gain = error_of(backend, y) / max([FLOAT64.eps, *errors])
         if blame is None or blame.gain < min(gain, _DECISIVE):
             blame = Blame(step, gain)
     return y._replace(blame=blame)
 
 
-def _error_of(backend: Backend, x: Screened) -> float:
-    """An overflow or an underflow is a loss here, though it may turn out to do no harm."""
+def error_of(backend: Backend, x: Screened) -> float:
+    """Its relative error. An overflow or an underflow is a loss here, though it may turn out to do no harm."""
     if is_floating(x.value):
         underflows, overflows = (
             (x.value == 0) & (x.moved == TINY),

@@ -26,7 +26,7 @@ from refops.toolkit import is_array, to_numpy
 _LAST_PLACES = 2**4 * FLOAT64.eps  # that a result of few elements may have
 _TWELVE_DIGITS = 2**12 * FLOAT64.eps  # that any result may have
 _WHILE_AT_IT = 2**7 * FLOAT64.eps  # that is left where much is mended, as an estimate may be 30 times too low
-_TEN_DIGITS = 1e-10  # with more, it is mended at any cost, or else refused
+TEN_DIGITS = 1e-10  # with more, it is mended at any cost, or else refused
 _FOR_NARROW_ARGUMENTS = FLOAT32.eps / 16  # is refused only with more, as no result in their own dtype would show less
 _BY_CHANCE = 2**8 * FLOAT64.eps  # times their number: one call in a hundred has such an element among random sums
 _NEVER_BY_CHANCE = 1e-3  # however many there are
@@ -88,11 +88,11 @@ class Screening(NamedTuple):
         own = self.estimates[output]
         if not own.is_mixed or own.is_a_gradient or self.work > _FOR_A_SMALL_ELEMENT:
             return False
-        return own.errors.relative > max(_TEN_DIGITS, _RARE * count * own.errors.overall)
+        return own.errors.relative > max(TEN_DIGITS, _RARE * count * own.errors.overall)
 
     def has_lost_a_mixed_output(self, results: Sequence[np.ndarray]) -> bool:
         mixed = [i for i, one in enumerate(self.estimates) if one.is_mixed]
-        return any(self.error_of(i) > _TEN_DIGITS or self.has_lost_a_small_element(i, results[i].size) for i in mixed)
+        return any(self.error_of(i) > TEN_DIGITS or self.has_lost_a_small_element(i, results[i].size) for i in mixed)
 
 
 def screening_of(screen: Screen, backend: Backend, outputs: Sequence[Screened]) -> Screening:
@@ -120,7 +120,7 @@ def mended(run: Run, results: list[np.ndarray], screening: Screening, given: Any
     if mending.needs_more():
         mending.go_on_at_any_cost()
         formats = formats_of(filter(is_array, jax.tree.leaves(given)))
-        mending.refuse_beyond(_TEN_DIGITS if all(one == FLOAT64 for one in formats) else _FOR_NARROW_ARGUMENTS)
+        mending.refuse_beyond(TEN_DIGITS if all(one == FLOAT64 for one in formats) else _FOR_NARROW_ARGUMENTS)
     return mending.results
 
 
@@ -199,7 +199,7 @@ class _Mending:
             return float(self._still_off(output).max(initial=0))
         return self._screening.error_of(output)
 
-    def _is_lost(self, output: int, limit: float = _TEN_DIGITS) -> bool:
+    def _is_lost(self, output: int, limit: float = TEN_DIGITS) -> bool:
         """In a large elementwise result, a few elements cancel by chance."""
         error, size = self._error(output), self.results[output].size
         if error <= limit or self._screening.estimates[output].is_mixed:
@@ -219,7 +219,7 @@ class _Mending:
         """Then one draw might pass over another by chance."""
         if self._screening.estimates[output].is_mixed or not self._is_lost(output):
             return False
-        return int(np.count_nonzero(self._each(output) > _TEN_DIGITS)) > _MANY
+        return int(np.count_nonzero(self._each(output) > TEN_DIGITS)) > _MANY
 
     # Exact arithmetic.
 
@@ -242,7 +242,7 @@ class _Mending:
                 elements = Elements(recording, self._run.backend, sources[output], chosen[:CHEAP])
                 most = int(budget // max(len(elements.program.steps), 1))
                 if len(chosen) > most:
-                    if budget < _MOST or np.count_nonzero(errors > _TEN_DIGITS) > most:
+                    if budget < _MOST or np.count_nonzero(errors > TEN_DIGITS) > most:
                         continue
                     chosen = np.argpartition(errors, -most)[-most:]
                 if len(chosen) > CHEAP or len(chosen) == most:

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from checks.oracles.screen import Look, Screen, is_a_large_sum, is_a_short_sum, 
 from checks.oracles.screened import Errors, Screened, errors_of, relative_errors
 from checks.program.step import Step, Tag
 from checks.truth.draws import Rules
-from refops.toolkit import Trace
+from refops.toolkit import Trace, warn_of_no_estimate
 
 # A screen is compiled once it has taken as long in NumPy as compiling would: this many seconds, and more for each step.
 _COMPILING, _COMPILING_A_STEP = 0.1, 0.01
@@ -39,11 +38,13 @@ def mended_result(result: Any, trace: Trace, arrays: Sequence[np.ndarray], given
     with call.scope(), HOST.scope():
         try:
             screener = _screener_for(call)
-            if screener.is_needless(is_an_op) or screener.is_an_ordinary_sum(call, results):
+            if screener.calls_out:
+                warn_of_no_estimate("it would have to call the function's callback on other numbers")
+            if screener.calls_out or screener.is_needless(is_an_op) or screener.is_an_ordinary_sum(call, results):
                 return result
             screening = screener.screened(call, results)
         except Exception as error:
-            warnings.warn(f"oracle could not estimate its error: {first_line(error)}", stacklevel=3)
+            warn_of_no_estimate(first_line(error))
             return result
         pairs = zip(leaves, mended(call, results, screening, given), strict=True)
     return jax.tree.unflatten(tree, [new if isinstance(old, np.ndarray) else old for old, new in pairs])
@@ -77,6 +78,7 @@ class _Screener:
 
     def __init__(self, call: _Call) -> None:
         self._shared, self._rules = call.shared(), call.rules
+        self.calls_out = self._shared.calls_out
         self._computing = [step for step in self._shared.steps if step.kind.computes]
         self._is_large = sum(step.work for step in self._computing) > CHEAP
         may_be_rough = (self._is_large or self._shared.loops) and not self._shared.waits
@@ -88,11 +90,8 @@ class _Screener:
         self._seconds_at_least = sum(map(seconds_in_numpy, self._shared.steps))
 
     def is_needless(self, is_an_op: bool) -> bool:
-        """Also if it would have to call the user's own code on other numbers.
-
-        An op is written so that it does not cancel. A large one can lose its digits only to the problem itself.
-        """
-        if self._shared.calls_out or not self._computing:
+        """An op is written so that it does not cancel. A large one can lose its digits only to the problem itself."""
+        if not self._computing:
             return True
         return is_an_op and self._is_large and not _may_be_ill_conditioned(self._computing)
 

@@ -1,7 +1,6 @@
 """`refops.oracle` for a PyTorch function, which has the judge's own truth. It is screened as it runs."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,14 +12,14 @@ from checks.core.errors import UsageError, first_line
 from checks.core.formats import Precision
 from checks.frameworks import registry
 from checks.frameworks.backend import HOST, Backend
-from checks.oracles.mending import mended, screening_of
+from checks.oracles.mending import TEN_DIGITS, mended, screening_of
 from checks.oracles.screen import Screen
 from checks.program.step import Interpreter, Value
 from checks.truth.draws import Rules
 from checks.truth.eager import EagerReference
 from checks.truth.reading import mentions_jax
 from checks.truth.rounding import InFloat64
-from refops.toolkit import is_array, to_numpy
+from refops.toolkit import is_array, to_numpy, warn_of_no_estimate
 
 
 class TorchCall:
@@ -79,10 +78,12 @@ class TorchCall:
         except Exception as error:
             cause = first_line(error)
         else:
+            if screen.largest_error_read > TEN_DIGITS:
+                warn_of_no_estimate("the function hands Python a number that has lost digits, as `item` does")
             results = [self.backend.hand_over(y.value[0].clone()) for y in outputs]
             return lambda: filled(mended(self, results, screening_of(screen, self.backend, outputs), self.arrays))
         result = self._unscreened()  # if it was the function that raised, it does so again
-        warnings.warn(f"oracle could not estimate its error: {cause}", stacklevel=4)
+        warn_of_no_estimate(cause)
         return lambda: result
 
     def _unscreened(self) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from checks.core.errors import TooLarge, is_out_of_memory
 from checks.core.formats import FLOAT64, is_floating
 from checks.frameworks.backend import Backend
-from checks.oracles.closer_look import blamed, is_exact
+from checks.oracles.closer_look import blamed, error_of, is_exact
 from checks.oracles.large_sums import cancels_as_any_sum, is_zero, stays_zero
 from checks.oracles.screened import GAIN, LARGEST, TINY, Screened, departure, parts_of, share_of
 from checks.program.program import Formula
@@ -102,6 +102,7 @@ class Screen(Interpreter[Screened]):
         self.seconds = 0.0  # that it has taken in NumPy, by estimate
         self.turns = 1  # of the rolled loops that it is inside
         self.has_guessed = False  # a branch was taken by a number that has lost its digits
+        self.largest_error_read = 0.0  # of the floats that Python has taken out. What it does with them is not seen.
 
     def argument(self, x: Any) -> Screened:
         return Screened(self._plain.argument(x).stack, varies=is_floating(x))
@@ -110,7 +111,9 @@ class Screen(Interpreter[Screened]):
         return Screened(self._plain.constant(x).stack)
 
     def read(self, value: Screened) -> Any:
-        if value.draw is not None and not is_floating(value.value):
+        if value.draw is not None and is_floating(value.value):
+            self.largest_error_read = max(self.largest_error_read, error_of(self._backend, value))
+        elif value.draw is not None:
             self.has_guessed |= bool((value.draw != value.value).any())
         return value.value[0]
 

@@ -196,8 +196,14 @@ def test_a_mask_as_an_index(xp):
     assert run(xp, lambda x: versine(xp)(x[x > 0]), [1e-8, -1]).tolist() == [0.5]
 
 
-def test_a_function_that_leaves_jax_is_simply_called():
-    assert oracle(lambda x: np.cos(np.asarray(x)))(np.float32(1)) == np.cos(1.0)
+def test_a_function_whose_steps_cannot_be_followed_is_called_with_a_warning():
+    for function in (lambda x: np.cos(np.asarray(x)), lambda x: jax.pure_callback(np.cos, x, x)):
+        with pytest.warns(UserWarning, match="could not estimate its error") as caught:
+            assert oracle(function)(np.float64(1)) == np.cos(1.0)
+        assert caught[0].filename == __file__
+    assert run(torch, lambda x: x / x.cos().item(), 1e-8) == 1e-8
+    with pytest.warns(UserWarning, match="has lost digits"):
+        run(torch, lambda x: (1 - x.cos()).item() / x**2, 1e-8)
 
 
 def test_pytrees_constants_and_narrow_arguments(either_screen):
