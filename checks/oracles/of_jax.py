@@ -1,6 +1,7 @@
 """`refops.oracle` for a JAX function, whose result is there already. Its trace is screened, in NumPy or compiled."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.jax.screened import TracedCall, compiled
 from checks.oracles.large_sums import cancels_as_any_sum
 from checks.oracles.mending import CHEAP, IN_DOUBT, Estimate, Screening, mended, screening_of
-from checks.oracles.screen import Look, Screen, is_a_large_sum, is_a_short_sum, seconds_in_numpy
+from checks.oracles.screen import Look, Screen, TooRough, is_a_large_sum, is_a_short_sum, seconds_in_numpy
 from checks.oracles.screened import Errors, Screened, errors_of, relative_errors
 from checks.program.step import Step, Tag
 from checks.truth.draws import Rules
@@ -102,13 +103,14 @@ class _Screener:
         return cancels_as_any_sum(np, self._computing[0], call.operands(on_the_host=True), results)
 
     def screened(self, call: _Call, results: Sequence[np.ndarray]) -> Screening:
-        screening = self._looked_at(call, results)
-        if self._look is Look.ROUGH and screening.has_lost_a_mixed_output(
-            results
-        ):  # later calls are likely to be alike
+        """Once a rough look has not been enough, later calls are likely to be alike."""
+        if self._look is Look.ROUGH:
+            with contextlib.suppress(TooRough):
+                screening = self._looked_at(call, results)
+                if not screening.has_lost_a_mixed_output(results):
+                    return screening
             self._look, self._compiled = Look.USUAL, None
-            screening = self._looked_at(call, results)
-        return screening
+        return self._looked_at(call, results)
 
     def _looked_at(self, call: _Call, results: Sequence[np.ndarray]) -> Screening:
         if not self._compiled and self._seconds_at_least < self._seconds_left:

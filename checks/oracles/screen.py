@@ -33,7 +33,7 @@ _FEW_TERMS = 8  # a sum of more terms is a large one, which may count as zero
 _SMALL = 2**13  # elements or terms of a step, up to which it is worth a closer look
 _SMALL_PRODUCT = 2**20  # terms, up to which a second product costs less than estimating it does
 _OTHER_FACTORS = 2.0**-6  # a draw whose factors depart by this share has chosen others
-_REACH = 8  # times its estimate, that an error may be
+_REACH = 2**8  # times its estimate, that an error may be where the draw has nearly cancelled too
 _MASK, _MOST_SCORE = -1e8, 1e4  # a number below the first that is added to scores is meant to drown them
 _SECONDS_OF_A_STEP, _SECONDS_OF_AN_ELEMENT = 5e-5, 6e-9  # of the screen in NumPy
 _QUICK_TERMS = 100  # of a product, that take as long as one element does
@@ -76,6 +76,10 @@ class Look(enum.Enum):
     CLOSE = enum.auto()
     # The usual one, which also finds the step to blame. It suits a narrower dtype, where exact results would round.
     FOR_BLAME = enum.auto()
+
+
+class TooRough(Exception):
+    """A rough look has met a guard on a difference. Without the values, it cannot tell whether that hides a loss."""
 
 
 class Screen(Interpreter[Screened]):
@@ -135,13 +139,17 @@ class Screen(Interpreter[Screened]):
         is_random = not varies and any(x.is_random or (not step.format and _is_a_key(x.value)) for x in inputs)
         if is_random or Tag.RANDOM in step.tags:
             return [Screened(y, is_random=True) for y in self._run(step, [x.value for x in inputs])]
+        if self._may_be_rough and _is_a_guard(step) and any(x.is_a_difference for x in inputs):
+            raise TooRough
         is_mixed = any(x.is_mixed for x in inputs) or _mixes(step, inputs)
         if is_mixed and self._may_be_rough and self._is_large(step, inputs):
             results = list(map(Screened, *self._roughly(step, inputs)))
         else:
             results = self._in_full(step, inputs)
         is_a_gradient = any(x.is_a_gradient for x in inputs) or (step.kind.computes and step.place.backward)
-        results = [y._replace(is_mixed=is_mixed, is_a_gradient=is_a_gradient, varies=varies) for y in results]
+        is_a_difference = _subtracts(step, inputs)
+        results = [y._replace(is_mixed=is_mixed, is_a_gradient=is_a_gradient) for y in results]
+        results = [y._replace(varies=varies, is_a_difference=is_a_difference) for y in results]
         return [blamed(self._backend, step, inputs, y) for y in results] if self._blames else results
 
     def _in_full(self, step: Step, inputs: list[Screened]) -> list[Screened]:
@@ -247,8 +255,7 @@ class Screen(Interpreter[Screened]):
     def _picked(self, step: Step, inputs: list[Screened], values: list[Stack]) -> Sequence[Stack | None]:
         """The positions that it returns stay as they are. At a kink, the draw goes to the side that shows."""
         draws = self._try(step, [x.moved for x in inputs], values)
-        may_have_a_kink = step.kind is StepKind.EXACT and Tag.POINTWISE in step.tags and Tag.SELECTS not in step.tags
-        if may_have_a_kink and is_floating(values[0]) and self._may(is_flat := draws[0] == values[0]):
+        if _is_a_guard(step) and is_floating(values[0]) and self._may(is_flat := draws[0] == values[0]):
             other = self._try(step, list(map(self._mirrored, inputs)), values)[0]
             return [self._xp.where(is_flat & self._xp.isfinite(other), other, draws[0])]
         follows = Tag.POINTWISE in step.tags or Tag.ARRANGES in step.tags
@@ -271,7 +278,8 @@ class Screen(Interpreter[Screened]):
         elif deciders and len(inputs) <= 2 and step.kind is StepKind.JUMP and is_floating(values[0]):
             draws = [self._between_jumps(step, inputs, values), *values[1:]]
         is_affordable = not any(x.is_mixed for x in inputs) or (step.size <= _SMALL and not self._is_close)
-        lost = {i: departure(self._backend, inputs[i]) > abs(inputs[i].value) for i in deciders if is_affordable}
+        asked = [i for i in deciders if is_affordable or inputs[i].is_a_difference]
+        lost = {i: departure(self._backend, inputs[i]) > abs(inputs[i].value) for i in asked}
         if Tag.POINTWISE in step.tags and any(map(self._may, lost.values())):
             reaches = {i: xp.where(lost[i], self._reach(inputs[i]), 0) for i in lost}
             for sign in (1, -1):
@@ -435,6 +443,20 @@ class Screen(Interpreter[Screened]):
         """The floating ones, with any number among the step's settings."""
         constants = [] if step.constant is None else [self._plain.constant(np.asarray(step.constant)).stack]
         return [*filter(is_floating, stacks), *constants]
+
+
+def _is_a_guard(step: Step) -> bool:
+    """Whether it compares or clamps each element."""
+    may_have_a_kink = step.kind is StepKind.EXACT and Tag.SELECTS not in step.tags
+    return Tag.POINTWISE in step.tags and (may_have_a_kink or step.kind is StepKind.COMPARISON)
+
+
+def _subtracts(step: Step, inputs: list[Screened]) -> bool:
+    """Whether its result is a difference of two mixed arrays, or a multiple of one. In a gradient, many are zero."""
+    if Tag.SUBTRACTS in step.tags:
+        return len(inputs) == 2 and all(x.is_mixed for x in inputs) and not step.place.backward
+    keeps_it = step.tags & {Tag.ARRANGES, Tag.VIEW, Tag.LINEAR, Tag.MULTIPLIES}
+    return bool(keeps_it) and any(x.is_a_difference for x in inputs)
 
 
 def _rounded_ones(inputs: list[Screened]) -> list[Screened]:

@@ -32,6 +32,7 @@ class Screened(NamedTuple):
     is_a_gradient: bool = False
     varies: bool = False  # with a floating argument
     is_random: bool = False  # it was made of random bits, and is what it is
+    is_a_difference: bool = False  # of two mixed arrays, or a multiple of one. A guard on it may hide a loss.
     is_zero: Any = False  # but for the rounding of a large sum. It has then lost nothing, though it has no right digit.
     blame: Blame | None = None
 

@@ -118,6 +118,15 @@ def test_a_clamp_or_a_guard_hides_no_loss(xp):
 
 
 @both
+@pytest.mark.parametrize("seed", range(3))
+def test_a_guard_hides_no_lost_row_among_many(xp, seed, either_screen):
+    x = normal(9000, 16, seed=seed)
+    x[77] += 1e9
+    found = run(xp, lambda x: xp.where(variance(x) / 2 > 1e-6, x[:, 0], 0.0), x)
+    np.testing.assert_array_equal(found, x[:, 0])
+
+
+@both
 def test_a_hilbert_matrix(xp):
     a = scipy.linalg.hilbert(10)
     assert_right(run(xp, xp.linalg.solve, a, np.ones(10)), list(mpmath.lu_solve(a.tolist(), [1] * 10)))
