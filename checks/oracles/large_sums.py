@@ -13,7 +13,7 @@ from checks.truth.stored import sample_of, usual_size
 
 _SAMPLE = 2**12  # elements, which give the usual size of an array to a few per cent
 _BY_CHANCE = 32  # times smaller than its terms lead one to expect, a single sum is once in forty calls
-_ZERO = 2**8 * FLOAT64.eps  # of the terms. Those of x - mean(x) are so far off if the mean is 100 times the spread.
+_ZERO = 2**12 * FLOAT64.eps  # of the terms: twelve digits, which x - mean(x) keeps unless the mean dwarfs the spread
 
 
 def cancels_as_any_sum(xp: Any, step: Step, operands: Sequence[Stack], results: Sequence[Stack]) -> bool:

@@ -16,7 +16,7 @@ from checks.core.formats import FLOAT64, is_floating
 from checks.frameworks.backend import Backend
 from checks.oracles.closer_look import blamed, error_of, is_exact
 from checks.oracles.large_sums import cancels_as_any_sum, is_zero, stays_zero
-from checks.oracles.screened import GAIN, LARGEST, TINY, Screened, departure, parts_of, share_of
+from checks.oracles.screened import GAIN, LARGEST, TINY, Screened, departure, parts_of, relative_errors, share_of
 from checks.program.program import Formula
 from checks.program.step import WORK_OF_A_STEP, Interpreter, Stack, Step, StepKind, Tag, aligned
 from checks.truth.draws import Draws, Rules, finite_part
@@ -34,6 +34,7 @@ _SMALL = 2**13  # elements or terms of a step, up to which it is worth a closer 
 _SMALL_PRODUCT = 2**20  # terms, up to which a second product costs less than estimating it does
 _OTHER_FACTORS = 2.0**-6  # a draw whose factors depart by this share has chosen others
 _REACH = 2**8  # times its estimate, that an error may be where the draw has nearly cancelled too
+_STRAYED = 1 / 4  # of its value, is the departure of a draw that no longer moves in proportion to the errors
 _MASK, _MOST_SCORE = -1e8, 1e4  # a number below the first that is added to scores is meant to drown them
 _SECONDS_OF_A_STEP, _SECONDS_OF_AN_ELEMENT = 5e-5, 6e-9  # of the screen in NumPy
 _QUICK_TERMS = 100  # of a product, that take as long as one element does
@@ -245,6 +246,8 @@ class Screen(Interpreter[Screened]):
             draws = self._summed(step, inputs, values)
         elif Tag.POINTWISE in step.tags and Tag.LOOSE not in step.tags:
             draws = self._computed(step, inputs, values) if is_rounded else values
+            if is_rounded and step.kind is not StepKind.ARITHMETIC and step.size <= _SMALL and not self._is_close:
+                draws = [self._without_strays(inputs, y) if is_floating(y) else y for y in draws]
         else:
             draws = self._from_moved_operands(step, inputs, values)
         pairs = zip(values, draws, strict=True)
@@ -309,6 +312,16 @@ class Screen(Interpreter[Screened]):
             return draws
         others = self._try(step, list(map(self._mirrored, inputs)), values)
         return [xp.where(xp.isnan(y), other, y) for y, other in zip(draws, others, strict=True)]
+
+    def _without_strays(self, inputs: list[Screened], draw: Stack) -> Stack:
+        """NaN where an operand's draw has strayed too far to count digits by.
+
+        A function that is not linear may bring it back, as where both settle on the same wrong fixed point.
+        """
+        for x in _rounded_ones(inputs):
+            draw, errors = aligned([draw, relative_errors(self._backend, x)])
+            draw = self._xp.where(errors * GAIN > _STRAYED, math.nan, draw)
+        return draw
 
     def _moved_operands(self, step: Step, inputs: list[Screened]) -> list[Stack]:
         """A step with many roundings inside is right for operands that are a little off."""

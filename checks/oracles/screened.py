@@ -33,7 +33,7 @@ class Screened(NamedTuple):
     varies: bool = False  # with a floating argument
     is_random: bool = False  # it was made of random bits, and is what it is
     is_a_difference: bool = False  # of two mixed arrays, or a multiple of one. A guard on it may hide a loss.
-    is_zero: Any = False  # but for the rounding of a large sum. It has then lost nothing, though it has no right digit.
+    is_zero: Any = False  # but for the rounding of a large sum. It is then right as a whole, with no right digit.
     blame: Blame | None = None
 
     @property
@@ -114,7 +114,5 @@ def errors_of(backend: Backend, x: Screened) -> Errors:
         more = (errors.max(), size.sum()) if x.is_mixed or x.is_a_gradient else (math.inf, _LEAST_SIZE)
         found.append(((errors / size).max(), *more))
     relative, absolute, sizes = zip(*found, strict=True)
-    errors = [max(relative) / GAIN, max(absolute) / GAIN]
-    if x.is_zero is not False:
-        errors = [backend.xp.where(x.is_zero, 0.0, error) for error in errors]
-    return Errors(errors[0], errors[1], sum(sizes) / count)
+    counted = max(absolute) if x.is_zero is False else backend.xp.where(x.is_zero, 0.0, max(absolute))
+    return Errors(max(relative) / GAIN, counted / GAIN, sum(sizes) / count)

@@ -1,6 +1,7 @@
 """`refops.oracle` where float64 loses its digits, against mpmath, and where it must leave well alone."""
 
 import fractions
+import functools
 import math
 
 import jax
@@ -180,6 +181,22 @@ def test_loops_and_branches(either_screen):
     assert oracle(halved)(np.array([6.0, 0.3, 40])).tolist() == [0.75, 0.3, 0.625]
 
 
+def test_a_recurrence_that_settles_on_the_wrong_fixed_point(either_screen):
+    """Muller's. It tends to 6, and to 100 after any rounding."""
+
+    def turn(a, b):
+        return b, 111 - 1130 / b + 3000 / (a * b)
+
+    def unrolled(a, b):
+        return functools.reduce(lambda pair, _: turn(*pair), range(30), (a, b))[1]
+
+    def rolled(a, b):
+        return lax.fori_loop(0, 30, lambda _, pair: turn(*pair), (a, b))[1]
+
+    due = float(unrolled(fractions.Fraction(2), fractions.Fraction(-4)))
+    assert run(jnp, rolled, 2.0, -4.0) == run(torch, unrolled, 2.0, -4.0) == due
+
+
 def test_a_branch_in_python():
     function = lambda x: versine(jnp)(x) if x != 0 else 0.5
     assert oracle(function)(1e-8) == oracle(function)(0.0) == 0.5
@@ -281,6 +298,7 @@ LARGE_SUMS = {
     "a dot product": (lambda x: x @ abs(x), opposites(30_000), lambda x: 1),
     "rounded terms": (lambda x: (x * 0.1).sum(), opposites(30_000), lambda x: 0.1),
     "an alternating series": (lambda x: x.sum(-1), SERIES, sums_of_rows),
+    "a total that is nearly zero": (lambda x: x.sum(), np.r_[[1e15] * 9000, 1, [-1e15] * 9000], math.fsum),
     "one row": (lambda x: x.sum(-1), np.r_[normal(20, 1001), opposites(1000)[None]], sums_of_rows),
     "the end of a running sum": (lambda x: x.cumsum(0), np.r_[1e17, [1.0] * 20_000, -1e17], lambda x: 20_000),
 }
@@ -406,8 +424,8 @@ X = normal(256, 256)
 MASK = np.triu(np.full((256, 256), np.finfo("float32").min))  # it hides the whole of the first row
 ORDINARY = {
     "a layer": lambda xp: (lambda x, w: x @ w + w[0], X, X + 1),
-    "a sum that cancels": lambda xp: (lambda x: (x - x.mean()).sum(), X),
-    "sums that all cancel": lambda xp: (lambda x: (x - x.mean(0)).mean(0), X + 10),
+    "a sum that cancels": lambda xp: (lambda x: (x - x.mean()).sum(), normal(2**19)),
+    "sums that all cancel": lambda xp: (lambda x: (x - x.mean(0)).mean(0), normal(2048, 256) + 10),
     "an orthogonal matrix": lambda xp: (lambda q: q.T @ q, np.linalg.qr(X)[0]),
     "masked attention": lambda xp: (lambda x, mask: softmax(xp, x @ x.T / 16 + mask) @ x, X, MASK),
     "a bias before a norm": lambda xp: (gradient(xp, lambda b: xp.sin(standardised(xp, b[1:] * 3 + b[0]))), X),
