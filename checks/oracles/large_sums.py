@@ -11,9 +11,22 @@ from checks.oracles.screened import Screened
 from checks.program.step import Stack, Step, StepKind, Tag
 from checks.truth.stored import sample_of, usual_size
 
+FEW_TERMS = 8  # a sum of more terms is a large one, which may count as zero
+SMALL = 2**13  # elements or terms of a step, up to which it is worth a closer look
 _SAMPLE = 2**12  # elements, which give the usual size of an array to a few per cent
 _BY_CHANCE = 32  # times smaller than its terms lead one to expect, a single sum is once in forty calls
 _ZERO = 2**12 * FLOAT64.eps  # of the terms: twelve digits, which x - mean(x) keeps unless the mean dwarfs the spread
+
+
+def is_a_short_sum(step: Step) -> bool:
+    return step.kind.adds_up and 1 < step.terms <= FEW_TERMS
+
+
+def is_a_large_sum(step: Step) -> bool:
+    """Whether it is worth asking how it cancels. A small one is cheap to mend."""
+    if step.kind is StepKind.SCATTERED_SUM:
+        return step.size > SMALL
+    return step.kind.adds_up and step.terms > FEW_TERMS and step.work > SMALL
 
 
 def cancels_as_any_sum(xp: Any, step: Step, operands: Sequence[Stack], results: Sequence[Stack]) -> bool:

@@ -13,9 +13,9 @@ from checks.core.errors import TooLarge, first_line
 from checks.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Precision, is_floating
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.jax.screened import TracedCall, compiled
-from checks.oracles.large_sums import cancels_as_any_sum
+from checks.oracles.large_sums import cancels_as_any_sum, is_a_large_sum, is_a_short_sum
 from checks.oracles.mending import CHEAP, IN_DOUBT, Estimate, Screening, mended, screening_of
-from checks.oracles.screen import Look, Screen, TooRough, is_a_large_sum, is_a_short_sum, seconds_in_numpy
+from checks.oracles.screen import Look, Screen, TooRough, seconds_in_numpy
 from checks.oracles.screened import Errors, Screened, errors_of, relative_errors
 from checks.program.step import Step, Tag
 from checks.truth.draws import Rules

@@ -14,23 +14,19 @@ import numpy as np
 from checks.core.errors import TooLarge, is_out_of_memory
 from checks.core.formats import FLOAT64, is_floating
 from checks.frameworks.backend import Backend
+from checks.oracles import lineage
 from checks.oracles.closer_look import blamed, error_of, is_exact
-from checks.oracles.large_sums import cancels_as_any_sum, is_zero, stays_zero
+from checks.oracles.fixed_noise import MEAN_NOISE, FixedNoise
+from checks.oracles.large_sums import FEW_TERMS, SMALL, cancels_as_any_sum, is_a_large_sum, is_zero, stays_zero
+from checks.oracles.lineage import rounded_ones
 from checks.oracles.screened import GAIN, LARGEST, TINY, Screened, departure, parts_of, relative_errors, share_of
 from checks.program.program import Formula
 from checks.program.step import WORK_OF_A_STEP, Interpreter, Stack, Step, StepKind, Tag, aligned
 from checks.truth.draws import Draws, Rules, finite_part
 from checks.truth.rounding import InFloat64
-from refops.toolkit import is_key
 
-_MEAN_NOISE = 0.75
-# The noise goes round in steps of the golden ratio, which two Fibonacci numbers give. Then neighbours never move alike.
-_PERIOD, _TURN = 28657, 17711
-_STRIDE = 1012  # by which the noise moves on at each step. That is 0.45 of a round, so near steps never move alike.
 _LOOSE = 8  # roundings of its operand, that a loose step is off by
 _FAR = 20  # only beyond this does a transcendental function leave float64's range. Nearer, it has a pole or a zero.
-_FEW_TERMS = 8  # a sum of more terms is a large one, which may count as zero
-_SMALL = 2**13  # elements or terms of a step, up to which it is worth a closer look
 _SMALL_PRODUCT = 2**20  # terms, up to which a second product costs less than estimating it does
 _OTHER_FACTORS = 2.0**-6  # a draw whose factors depart by this share has chosen others
 _REACH = 2**8  # times its estimate, that an error may be where the draw has nearly cancelled too
@@ -44,25 +40,6 @@ def seconds_in_numpy(step: Step) -> float:
     """About how long the screen takes over it."""
     terms = step.work / (_QUICK_TERMS if step.kind is StepKind.PRODUCT else 4)
     return _SECONDS_OF_A_STEP + (step.size + terms) * _SECONDS_OF_AN_ELEMENT
-
-
-def is_a_short_sum(step: Step) -> bool:
-    return step.kind.adds_up and 1 < step.terms <= _FEW_TERMS
-
-
-def is_a_large_sum(step: Step) -> bool:
-    """Whether it is worth asking how it cancels. A small one is cheap to mend."""
-    if step.kind is StepKind.SCATTERED_SUM:
-        return step.size > _SMALL
-    return step.kind.adds_up and step.terms > _FEW_TERMS and step.work > _SMALL
-
-
-def _noise_of(turns: np.ndarray) -> np.ndarray:
-    """A number between ½ and 1 in size, for each number of turns. No two or three that are near each other cancel."""
-    return (1 + turns % 1) * np.where(turns * math.e % 1 < 0.5, -0.5, 0.5)
-
-
-_NOISE = _noise_of(np.arange(2 * _PERIOD) * (_TURN / _PERIOD))
 
 
 class Look(enum.Enum):
@@ -98,11 +75,11 @@ class Screen(Interpreter[Screened]):
         seed: int = 0,
     ) -> None:
         self._backend, self._xp, self._plain = backend, backend.xp, InFloat64(backend, rules)
-        self._eps, self._offset, self._patience = rules.precision.eps, seed * _PERIOD // 3, patience
+        self._eps, self._noise, self._patience = rules.precision.eps, FixedNoise(backend, seed), patience
         self._is_close = look is Look.CLOSE
         self._blames = self.wants_frames = look in (Look.CLOSE, Look.FOR_BLAME)
         self._may_be_rough, self.was_rough = look is Look.ROUGH, False
-        self._gain, self._nudge, self._stride = gain, gain * FLOAT64.eps / 2, _STRIDE + seed
+        self._gain, self._nudge = gain, gain * FLOAT64.eps / 2
         self.work = 0.0  # that exact arithmetic would have
         self.seconds = 0.0  # that it has taken in NumPy, by estimate
         self.turns = 1  # of the rolled loops that it is inside
@@ -136,21 +113,15 @@ class Screen(Interpreter[Screened]):
 
     def step(self, step: Step, inputs: list[Screened]) -> list[Screened]:
         self._count(step, inputs)
-        varies = any(x.varies for x in inputs)
-        is_random = not varies and any(x.is_random or (not step.format and _is_a_key(x.value)) for x in inputs)
-        if is_random or Tag.RANDOM in step.tags:
+        if lineage.is_random(step, inputs):
             return [Screened(y, is_random=True) for y in self._run(step, [x.value for x in inputs])]
-        if self._may_be_rough and _is_a_guard(step) and any(x.is_a_difference for x in inputs):
+        if self._may_be_rough and lineage.guards_a_difference(step, inputs):
             raise TooRough
-        is_mixed = any(x.is_mixed for x in inputs) or _mixes(step, inputs)
-        if is_mixed and self._may_be_rough and self._is_large(step, inputs):
+        if self._may_be_rough and lineage.is_mixed(step, inputs) and self._is_large(step, inputs):
             results = list(map(Screened, *self._roughly(step, inputs)))
         else:
             results = self._in_full(step, inputs)
-        is_a_gradient = any(x.is_a_gradient for x in inputs) or (step.kind.computes and step.place.backward)
-        is_a_difference = _subtracts(step, inputs)
-        results = [y._replace(is_mixed=is_mixed, is_a_gradient=is_a_gradient) for y in results]
-        results = [y._replace(varies=varies, is_a_difference=is_a_difference) for y in results]
+        results = [lineage.inherited(step, inputs, y) for y in results]
         return [blamed(self._backend, step, inputs, y) for y in results] if self._blames else results
 
     def _in_full(self, step: Step, inputs: list[Screened]) -> list[Screened]:
@@ -171,10 +142,10 @@ class Screen(Interpreter[Screened]):
 
     def _counts_as_large(self, step: Step) -> bool:
         """A small sum does so only once it has proved too costly to mend."""
-        return is_a_large_sum(step) or (self._is_close and step.kind.adds_up and step.terms > _FEW_TERMS)
+        return is_a_large_sum(step) or (self._is_close and step.kind.adds_up and step.terms > FEW_TERMS)
 
     def _is_large(self, step: Step, inputs: list[Screened]) -> bool:
-        return self.turns * max([step.work, *(math.prod(x.value.shape) for x in inputs)]) > _SMALL
+        return self.turns * max([step.work, *(math.prod(x.value.shape) for x in inputs)]) > SMALL
 
     def _roughly(self, step: Step, inputs: list[Screened]) -> tuple[list[Stack], Sequence[Stack | None]]:
         """The values that it gives are those of the draw, before the step's own rounding."""
@@ -222,7 +193,7 @@ class Screen(Interpreter[Screened]):
 
     def _takes_apart(self, step: Step, inputs: list[Screened]) -> bool:
         """A fused op may cancel inside. That of a large model gets moved operands instead, which is quicker."""
-        if self._is_close or max((math.prod(x.value.shape) for x in inputs), default=0) <= _SMALL:
+        if self._is_close or max((math.prod(x.value.shape) for x in inputs), default=0) <= SMALL:
             return step.kind.computes
         return step.kind.computes and Tag.POINTWISE in step.tags and not any(x.is_mixed for x in inputs)
 
@@ -246,7 +217,7 @@ class Screen(Interpreter[Screened]):
             draws = self._summed(step, inputs, values)
         elif Tag.POINTWISE in step.tags and Tag.LOOSE not in step.tags:
             draws = self._computed(step, inputs, values) if is_rounded else values
-            if is_rounded and step.kind is not StepKind.ARITHMETIC and step.size <= _SMALL and not self._is_close:
+            if is_rounded and step.kind is not StepKind.ARITHMETIC and step.size <= SMALL and not self._blames:
                 draws = [self._without_strays(inputs, y) if is_floating(y) else y for y in draws]
         else:
             draws = self._from_moved_operands(step, inputs, values)
@@ -258,7 +229,7 @@ class Screen(Interpreter[Screened]):
     def _picked(self, step: Step, inputs: list[Screened], values: list[Stack]) -> Sequence[Stack | None]:
         """The positions that it returns stay as they are. At a kink, the draw goes to the side that shows."""
         draws = self._try(step, [x.moved for x in inputs], values)
-        if _is_a_guard(step) and is_floating(values[0]) and self._may(is_flat := draws[0] == values[0]):
+        if lineage.may_have_a_kink(step) and is_floating(values[0]) and self._may(is_flat := draws[0] == values[0]):
             other = self._try(step, list(map(self._mirrored, inputs)), values)[0]
             return [self._xp.where(is_flat & self._xp.isfinite(other), other, draws[0])]
         follows = Tag.POINTWISE in step.tags or Tag.ARRANGES in step.tags
@@ -280,7 +251,7 @@ class Screen(Interpreter[Screened]):
             draws = self._try(step, frozen, values)
         elif deciders and len(inputs) <= 2 and step.kind is StepKind.JUMP and is_floating(values[0]):
             draws = [self._between_jumps(step, inputs, values), *values[1:]]
-        is_affordable = not any(x.is_mixed for x in inputs) or (step.size <= _SMALL and not self._is_close)
+        is_affordable = not any(x.is_mixed for x in inputs) or (step.size <= SMALL and not self._is_close)
         asked = [i for i in deciders if is_affordable or inputs[i].is_a_difference]
         lost = {i: departure(self._backend, inputs[i]) > abs(inputs[i].value) for i in asked}
         if Tag.POINTWISE in step.tags and any(map(self._may, lost.values())):
@@ -318,7 +289,7 @@ class Screen(Interpreter[Screened]):
 
         A function that is not linear may bring it back, as where both settle on the same wrong fixed point.
         """
-        for x in _rounded_ones(inputs):
+        for x in rounded_ones(inputs):
             draw, errors = aligned([draw, relative_errors(self._backend, x)])
             draw = self._xp.where(errors * GAIN > _STRAYED, math.nan, draw)
         return draw
@@ -326,7 +297,7 @@ class Screen(Interpreter[Screened]):
     def _moved_operands(self, step: Step, inputs: list[Screened]) -> list[Stack]:
         """A step with many roundings inside is right for operands that are a little off."""
         nudge = self._nudge * (_LOOSE if Tag.LOOSE in step.tags else 1)
-        moved = [self._nudged(x.moved, nudge) if is_floating(x.value) else x.moved for x in inputs]
+        moved = [self._noise.added(x.moved, nudge) if is_floating(x.value) else x.moved for x in inputs]
         for i, x in enumerate(inputs):
             if Tag.LOOSE in step.tags and x.draw is None and is_floating(x.value):  # these are orders and poles
                 moved[i] = self._xp.where(x.value.real % 1 == 0, x.value, moved[i])
@@ -355,7 +326,7 @@ class Screen(Interpreter[Screened]):
             if not is_floating(y) or not math.prod(y.shape):
                 return y
             columns = xp.amax(abs(xp.triu(y)), -2)[..., None, :] * (xp.triu(y) != 0)
-            return y + (self._nudged(columns, self._nudge) - columns)
+            return y + (self._noise.added(columns, self._nudge) - columns)
 
         return [xp.where(is_alike, a, moved(b)) for a, b in zip(draws, values, strict=True)]
 
@@ -368,24 +339,24 @@ class Screen(Interpreter[Screened]):
         """Whether a sum is seen to cancel as any does. It is asked only where a draw would cost more than asking."""
         if self._is_close or self._backend.traces:
             return False
-        is_costly = (step.kind is StepKind.PRODUCT and step.work > _SMALL_PRODUCT) or not _rounded_ones(inputs)
+        is_costly = (step.kind is StepKind.PRODUCT and step.work > _SMALL_PRODUCT) or not rounded_ones(inputs)
         return is_costly and cancels_as_any_sum(self._xp, step, [x.value for x in inputs], values)
 
     def _passed_on(self, inputs: list[Screened], values: list[Stack]) -> list[Stack]:
         """Draws with the relative error of the operands. Where that is all, they are 1, which shows by any value."""
-        if not _rounded_ones(inputs):
+        if not rounded_ones(inputs):
             return values
-        share = sum(share_of(self._backend, x) ** 2 for x in _rounded_ones(inputs)) ** 0.5
-        draws = [self._nudged(y, (share if self._backend.traces else float(share)) / _MEAN_NOISE) for y in values]
+        share = sum(share_of(self._backend, x) ** 2 for x in rounded_ones(inputs)) ** 0.5
+        draws = [self._noise.added(y, (share if self._backend.traces else float(share)) / MEAN_NOISE) for y in values]
         return [self._xp.where(share < 1, y, 1) for y in draws] if self._may(share >= 1) else draws
 
     def _moved_terms(self, step: Step, inputs: list[Screened]) -> list[Stack]:
         """Terms that are a little off show how much of a sum cancels. Rounded ones are so already."""
-        if _rounded_ones(inputs) and not self._is_close:
+        if rounded_ones(inputs) and not self._is_close:
             return [x.moved for x in inputs]
         if step.kind is StepKind.PRODUCT and len(inputs) == 2 and all(is_floating(x.value) for x in inputs):
             smaller = min(inputs, key=lambda x: math.prod(x.value.shape))
-            return [self._nudged(x.moved, self._nudge) if x is smaller else x.moved for x in inputs]
+            return [self._noise.added(x.moved, self._nudge) if x is smaller else x.moved for x in inputs]
         return self._moved_operands(step, inputs)
 
     def _rounded(self, step: Step, inputs: list[Screened], value: Stack, draw: Stack) -> Stack:
@@ -393,7 +364,7 @@ class Screen(Interpreter[Screened]):
         if not math.prod(value.shape):
             return draw
         is_new = draw is not value and step.kind in (StepKind.ARITHMETIC, StepKind.PRODUCT) and not self._is_close
-        moved = self._within_the_range(step, inputs, self._nudged(draw, self._nudge, is_new))
+        moved = self._within_the_range(step, inputs, self._noise.added(draw, self._nudge, is_new))
         if Tag.ADDS in step.tags and len(inputs) == 2 and inputs[0].is_mixed != inputs[1].is_mixed:
             scores, added = aligned([x.value for x in (inputs if inputs[0].is_mixed else inputs[::-1])])
             if self._may(is_a_mask := added.real < _MASK):
@@ -402,29 +373,6 @@ class Screen(Interpreter[Screened]):
             operands = self._operands(step, [x.value for x in inputs])
             moved = self._xp.where(is_exact(self._xp, step, operands, value), draw, moved)
         return moved
-
-    def _nudged(self, stack: Stack, nudge: float, is_spare: bool = False) -> Stack:
-        """Times 1 + nudge · noise, where it lies if it `is_spare`. The parts of a complex number move separately."""
-        xp, size = self._xp, math.prod(stack.shape)
-        if xp.iscomplexobj(stack):
-            return self._backend.join(self._nudged(stack.real, nudge), self._nudged(stack.imag, nudge))
-        offset = self._offset = (self._offset + self._stride) % _PERIOD
-        if self._backend.traces and size <= _PERIOD:
-            return stack * (1 + nudge * _NOISE[offset : offset + size].reshape(stack.shape))
-        if self._backend.traces and max(stack.shape[-1], size // stack.shape[-1]) <= _PERIOD:
-            columns, rows = (_NOISE[offset : offset + n] for n in (stack.shape[-1], size // stack.shape[-1]))
-            return stack * (1 + nudge * columns) * (1 + nudge / 4 * rows.reshape(*stack.shape[:-1], 1))
-        if self._backend.traces:
-            return stack * xp.resize(1 + nudge * _NOISE[offset : offset + _PERIOD], stack.shape)
-        factors = self._backend.share(1 + nudge * _NOISE[offset : offset + min(size, _PERIOD)])
-        if size <= _PERIOD:
-            return stack * factors.reshape(stack.shape)
-        flat = stack.reshape(-1)
-        found = flat if is_spare else xp.empty(size, dtype=stack.dtype, device=stack.device)
-        end = size - size % _PERIOD
-        xp.multiply(flat[:end].reshape(-1, _PERIOD), factors, out=found[:end].reshape(-1, _PERIOD))
-        xp.multiply(flat[end:], factors[: size - end], out=found[end:])
-        return found.reshape(stack.shape)
 
     def _within_the_range(self, step: Step, inputs: list[Screened], draw: Stack) -> Stack:
         """Where a step overflows or underflows, the draw stays at that end of the range, and so shows what follows."""
@@ -456,36 +404,3 @@ class Screen(Interpreter[Screened]):
         """The floating ones, with any number among the step's settings."""
         constants = [] if step.constant is None else [self._plain.constant(np.asarray(step.constant)).stack]
         return [*filter(is_floating, stacks), *constants]
-
-
-def _is_a_guard(step: Step) -> bool:
-    """Whether it compares or clamps each element."""
-    may_have_a_kink = step.kind is StepKind.EXACT and Tag.SELECTS not in step.tags
-    return Tag.POINTWISE in step.tags and (may_have_a_kink or step.kind is StepKind.COMPARISON)
-
-
-def _subtracts(step: Step, inputs: list[Screened]) -> bool:
-    """Whether its result is a difference of two mixed arrays, or a multiple of one. In a gradient, many are zero."""
-    if Tag.SUBTRACTS in step.tags:
-        return len(inputs) == 2 and all(x.is_mixed for x in inputs) and not step.place.backward
-    keeps_it = step.tags & {Tag.ARRANGES, Tag.VIEW, Tag.LINEAR, Tag.MULTIPLIES}
-    return bool(keeps_it) and any(x.is_a_difference for x in inputs)
-
-
-def _rounded_ones(inputs: list[Screened]) -> list[Screened]:
-    return [x for x in inputs if x.draw is not None and is_floating(x.value)]
-
-
-def _is_a_key(x: Stack) -> bool:
-    return not isinstance(x, np.ndarray) and "key" in str(x.dtype) and is_key(x)
-
-
-def _mixes(step: Step, inputs: list[Screened]) -> bool:
-    if Tag.POINTWISE in step.tags:
-        return False
-    return step.kind.computes or (step.kind is StepKind.EXACT and Tag.MIXES in step.tags and _orders(step, inputs))
-
-
-def _orders(step: Step, inputs: list[Screened]) -> bool:
-    """Whether it picks among rounded numbers, as a maximum does."""
-    return not step.tags & {Tag.ARRANGES, Tag.SELECTS} and any(x.draw is not None for x in inputs)

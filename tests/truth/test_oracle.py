@@ -415,11 +415,6 @@ def quantised(xp, x):
     return xp.round(x / scale) * scale
 
 
-def least_squares(xp, a, b):
-    """PyTorch's default driver rounds differently from one call to the next, so two calls could not be compared."""
-    return xp.linalg.lstsq(a, b, **({"driver": "gels"} if xp is torch else {}))[0]
-
-
 X = normal(256, 256)
 MASK = np.triu(np.full((256, 256), np.finfo("float32").min))  # it hides the whole of the first row
 ORDINARY = {
@@ -434,20 +429,21 @@ ORDINARY = {
     "NaN and infinity": lambda xp: (lambda x: xp.log(x * 3) / x + 1, X.round()),
     "a harmless overflow": lambda xp: (lambda x: (1 / (1 + xp.exp(x * 1000))) @ x, X),
     "eigenvectors of any phase": lambda xp: (lambda x: xp.linalg.eig(x)[1][:, :1], X.reshape(-1, 32, 32)[:16]),
-    "results that are left empty": lambda xp: (lambda x: least_squares(xp, x[:, :99], x[:, 99:]), X),
+    "results that are left empty": lambda xp: (lambda x: xp.linalg.lstsq(x[:, :99], x[:, 99:])[0], X),
 }
 
 
 @both
 @pytest.mark.parametrize("name", ORDINARY)
 def test_an_ordinary_call_is_left_alone(xp, name, nothing_slow):
+    """Two runs may round differently, as PyTorch's `lstsq` does each time. So small elements agree only absolutely."""
     function, *arrays = ORDINARY[name](xp)
     if xp is torch:
         plain = function(*map(torch.tensor, arrays)).detach()
     else:
         with jax.enable_x64(True):
             plain = (function := jax.jit(function))(*arrays)
-    np.testing.assert_allclose(abs(run(xp, function, *arrays)), abs(plain), 1e-10)
+    np.testing.assert_allclose(abs(run(xp, function, *arrays)), abs(plain), 1e-10, 1e-12)
 
 
 @both
