@@ -100,7 +100,7 @@ def _at_the_worst(subject: Subject, found: Errors, walked: Function | None) -> D
     origin = None
     if walked and not is_stable:
         output = subject.outputs[there.output]
-        index = np.unravel_index(there.element, subject.truth(there.rows[None])[there.output].nearest.shape[1:])
+        index = np.unravel_index(there.element, subject.shapes[there.output])
         seen = Seen(complex(there.actual), complex(there.truth))
         origin = blame(walked, subject.quantity, operands, output, tuple(map(int, index)), seen)
     text = ""

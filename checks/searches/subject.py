@@ -56,11 +56,12 @@ class Subject:
             (i, g.astype(y.dtype)) for i, (g, y) in enumerate(zip(cotangents, likes, strict=True)) if is_floating(y)
         ]
         self._cotangents = tuple(g for _, g in floating) if quantity is Quantity.GRAD else ()
-        # Those of the quantity's results that are measured.
-        self.outputs = [i for i, _ in floating]
+        # Those of the quantity's results that are measured, and the shape of each.
+        self.outputs, self.shapes = [i for i, _ in floating], [g.shape for _, g in floating]
         if quantity is Quantity.GRAD:
             differentiated = [i for i, x in enumerate(space.examples) if is_floating(x)]
             self.outputs = [differentiated.index(variable.position) for variable in space.variables]
+            self.shapes = [space.examples[variable.position].shape for variable in space.variables]
 
     def operands_at(self, row: np.ndarray) -> Operands:
         return Operands([x[0, ...] for x in self.space.in_their_dtypes(row[None])], self._cotangents)

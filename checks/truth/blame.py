@@ -84,18 +84,21 @@ class _Hybrids:
 
     def origin(self, seen: Seen | None) -> Origin | None:
         (stepwise,), as_run = self._run([math.inf])
-        (exact,), _ = self._run([0])
-        if seen and (of_no_step := self._of_no_step(seen, stepwise, exact)):
+        cuts, results = self._between(0, len(as_run.taken))
+        if seen and (of_no_step := self._of_no_step(seen, stepwise, results[0])):
             return of_no_step
-        if not _distance(stepwise, exact):
+        if not _distance(stepwise, results[0]):
             return None
-        first, last = 0, len(as_run.taken)
-        while last - first > 1:
-            cuts = np.unique(np.linspace(first, last, _HYBRIDS_AT_ONCE).astype(int))
-            results = self._run(cuts.tolist())[0]
+        while True:
             largest = int(np.argmax([_distance(a, b) for a, b in zip(results, results[1:], strict=False)]))
-            first, last = cuts[largest], cuts[largest + 1]
-        return self._of_the_step(first)
+            if cuts[largest + 1] - cuts[largest] == 1:
+                return self._of_the_step(cuts[largest])
+            cuts, results = self._between(cuts[largest], cuts[largest + 1])
+
+    def _between(self, first: int, last: int) -> tuple[list[int], np.ndarray]:
+        """Cuts from the one to the other, and the element from the hybrid of each. That of the cut 0 is exact."""
+        cuts = np.unique(np.linspace(first, last, _HYBRIDS_AT_ONCE).astype(int)).tolist()
+        return cuts, self._run(cuts)[0]
 
     def _of_no_step(self, seen: Seen, stepwise: np.ndarray, exact: np.ndarray) -> Origin | None:
         phase = "forward" if self._quantity is Quantity.VALUE else "backward"
