@@ -31,6 +31,7 @@ _SMALL_PRODUCT = 2**20  # terms, up to which a second product costs less than es
 _OTHER_FACTORS = 2.0**-6  # a draw whose factors depart by this share has chosen others
 _REACH = 2**8  # times its estimate, that an error may be where the draw has nearly cancelled too
 _STRAYED = 1 / 4  # of its value, is the departure of a draw that no longer moves in proportion to the errors
+_NEARLY_CERTAIN = 2.0**-12  # a log-probability that is nearer to zero has fewer than twelve digits
 _MASK, _MOST_SCORE = -1e8, 1e4  # a number below the first that is added to scores is meant to drown them
 _SECONDS_OF_A_STEP, _SECONDS_OF_AN_ELEMENT = 5e-5, 6e-9  # of the screen in NumPy
 _QUICK_TERMS = 100  # of a product, that take as long as one element does
@@ -126,7 +127,7 @@ class Screen(Interpreter[Screened]):
 
     def _in_full(self, step: Step, inputs: list[Screened]) -> list[Screened]:
         values = self._run(step, [x.value for x in inputs])
-        if step.formula and self._takes_apart(step, inputs) and (formula := step.formula()):
+        if step.formula and self._takes_apart(step, inputs, values) and (formula := step.formula()):
             return self._by_formula(formula, inputs, values)
         results = map(Screened, values, self._draws(step, inputs, values))
         return [y._replace(is_zero=self._is_zero(step, inputs, y)) for y in results]
@@ -191,11 +192,16 @@ class Screen(Interpreter[Screened]):
         """Whether it may hold anywhere. A trace cannot tell."""
         return self._backend.traces or bool(where.any())
 
-    def _takes_apart(self, step: Step, inputs: list[Screened]) -> bool:
+    def _takes_apart(self, step: Step, inputs: list[Screened], values: list[Stack]) -> bool:
         """A fused op may cancel inside. That of a large model gets moved operands instead, which is quicker."""
         if self._is_close or max((math.prod(x.value.shape) for x in inputs), default=0) <= SMALL:
             return step.kind.computes
-        return step.kind.computes and Tag.POINTWISE in step.tags and not any(x.is_mixed for x in inputs)
+        if Tag.POINTWISE in step.tags:
+            return step.kind.computes and not any(x.is_mixed for x in inputs)
+        if Tag.EXPONENTIAL not in step.tags or not step.size:
+            return False
+        largest = values[0].real.max()  # a log-probability that is nearly zero is the logarithm of a rounded 1
+        return self._may((largest <= 0) & (largest > -_NEARLY_CERTAIN))
 
     def _by_formula(self, formula: Formula, inputs: list[Screened], values: list[Stack]) -> list[Screened]:
         results = list(map(Screened, values))

@@ -126,7 +126,7 @@ OF_MATRICES = {
     "torch moves": lambda a, b: F.pad(a.sort(1)[0].flip(0), (1, 1), value=3)[:, :3].index_add(0, torch.tensor(ROWS), b),
     "torch losses": lambda a, b: F.cross_entropy(F.gelu(a), torch.tensor(ROWS)) + F.silu(b).var() + F.elu(a).norm(),
     "torch solves": lambda a, b: (
-        torch.linalg.solve(a, b) * torch.linalg.det(a) + torch.linalg.cholesky(b @ b.T) @ b.inverse()
+        torch.linalg.solve(a, b) * torch.linalg.det(a) + torch.linalg.cholesky(b @ b.T) @ b.inverse() * a.slogdet()[1]
     ),
     "torch spectra": lambda a, b: with_spectra(torch, a + a.T, b),
     "torch transforms": lambda a, b: torch.fft.irfft(torch.fft.rfft(a) * torch.fft.fft2(b, norm="ortho")[:, :2], 3),

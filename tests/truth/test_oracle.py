@@ -132,6 +132,15 @@ def test_a_hilbert_matrix(xp):
     a = scipy.linalg.hilbert(10)
     assert_right(run(xp, xp.linalg.solve, a, np.ones(10)), list(mpmath.lu_solve(a.tolist(), [1] * 10)))
     assert_right(run(xp, xp.linalg.det, a), mpmath.det(a.tolist()))
+    assert_right(np.array(run(xp, xp.linalg.slogdet, a)), [1, mpmath.log(mpmath.det(a.tolist()))])
+
+
+def test_the_loss_of_a_confident_model():
+    x, labels = normal(200, 100), np.zeros(200, int)
+    x[:, 0] += 45
+    due = np.log1p(np.exp(x[:, 1:] - x[:, :1]).sum(-1))
+    np.testing.assert_allclose(run(torch, F.cross_entropy, x, labels), due.mean(), 1e-13)
+    np.testing.assert_allclose(oracle(refops.cross_entropy)(x, labels).mean(), due.mean(), 1e-13)
 
 
 @both

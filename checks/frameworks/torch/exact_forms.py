@@ -273,6 +273,16 @@ def _factors_like(plain: np.ndarray, a: np.ndarray) -> list[np.ndarray]:
     return [factors, swaps + 1]
 
 
+def _log_determinant(task: Task, inputs: list[Balls]) -> list[Balls]:
+    """Its sign, the logarithm of its size, and the LU factors with their pivots."""
+    a = inputs[0].balls
+    determinant = matrices.determinant(a)
+    logarithm = each(lambda z: abs(z).log(), determinant)
+    return completed(
+        task, inputs, [each(functions.sign, determinant), logarithm, *_factors_like(task.plain(inputs)[2], a)]
+    )
+
+
 def _eigh(is_lower: bool, task: Task, inputs: list[Balls]) -> list[Balls]:
     """Vectors that were not asked for are an empty tensor, here and in `_svd`."""
     plain = task.plain(inputs)[1]
@@ -319,6 +329,8 @@ def form_of(op: AtenOp, kind: StepKind) -> Form | None:
         return functools.partial(_whole, op, _WHOLE[name])
     if name == "_linalg_eigh":
         return functools.partial(_eigh, "U" not in op.args[1:2] and "u" not in op.args[1:2])
+    if name == "_linalg_slogdet":
+        return _log_determinant
     if name == "_linalg_svd":
         return _svd
     if name == "convolution" and op.args[2] is None:
