@@ -10,6 +10,8 @@ import numpy as np
 from jax._src import core
 
 _MOST_STEPS = 2**14  # which take some seconds: tracing a step takes ten times as long as running it
+# All arrays stay in memory until the trace ends. So a step counts once more for each so many elements, up to a limit.
+_ELEMENTS_OF_A_STEP, _MOST_FOR_ONE_STEP = 2**14, 2**6
 
 
 class _Tracer(core.Tracer):
@@ -52,7 +54,8 @@ class _Trace(core.Trace):
         return value if isinstance(value, _Tracer) else _Tracer(self, self._parent.stage_value(value), lambda: value)
 
     def process_primitive(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any], /) -> Any:
-        self._steps += 1
+        size = max((x.size for x in operands if isinstance(x, _Tracer)), default=0)
+        self._steps += min(1 + size // _ELEMENTS_OF_A_STEP, _MOST_FOR_ONE_STEP)
         if self._steps > _MOST_STEPS:
             raise RuntimeError("It takes too many steps.")
 

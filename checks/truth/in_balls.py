@@ -125,7 +125,8 @@ class InBalls(BySample[Balls]):
         has_floats = any(x.balls is not None for x in inputs)
         if step.kind is StepKind.COMPARISON:
             return forms.compared if has_floats else forms.decided
-        is_empty = not step.size or (0 in step.outputs[0].shape and not all(x.near.size for x in inputs))
+        # PyTorch's SVD leaves its first result empty if only the second is asked for.
+        is_empty = any(0 in y.shape for y in step.outputs[:1]) and not (step.size and Tag.HAS_VECTORS in step.tags)
         if not (has_floats or step.format) or is_empty:
             return forms.decided
         if step.exact and (form := step.exact()):

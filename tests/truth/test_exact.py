@@ -100,6 +100,11 @@ def test_each_sample_takes_its_own_branches_and_turns():
         assert at_each(function, x, is_torch=is_torch).nearest.tolist() == list(map(in_python, x))
 
 
+def test_what_a_scan_stacks_stays_exact():
+    stacked = lambda x: lax.scan(lambda h, _: (h * h, h), jnp.cos(x), length=3)[1]
+    assert_is(at_each(lambda x: 1 - stacked(x)[2], [1e-12]), lambda x: 1 - mpmath.cos(x) ** 4, [1e-12])
+
+
 def test_a_series_in_a_library_loop():
     found = at_each(lambda x: special.hyp1f1(1.5, 2.5, x), [-50.0, 2.0])
     np.testing.assert_allclose(found.nearest, [float(mpmath.hyp1f1(1.5, 2.5, x)) for x in (-50, 2)], 1e-15)

@@ -278,9 +278,8 @@ def _log_determinant(task: Task, inputs: list[Balls]) -> list[Balls]:
     a = inputs[0].balls
     determinant = matrices.determinant(a)
     logarithm = each(lambda z: abs(z).log(), determinant)
-    return completed(
-        task, inputs, [each(functions.sign, determinant), logarithm, *_factors_like(task.plain(inputs)[2], a)]
-    )
+    factors = _factors_like(task.plain(inputs)[2], a)
+    return completed(task, inputs, [each(functions.sign, determinant), logarithm, *factors])
 
 
 def _eigh(is_lower: bool, task: Task, inputs: list[Balls]) -> list[Balls]:
