@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from checks.core.formats import Format, is_floating
+from checks.frameworks.backend import Backend
 from checks.judge.judgement import Judgement
 from checks.judge.marking import mark_all
 from checks.judge.marks import Mark, Marked
 from checks.judge.scatter import FEWEST_ONE_SIDED, FEWEST_STEADY, is_one_sided
+from checks.truth.draws import finite_part
+from checks.truth.expected import Expected
 from checks.truth.stored import sample_of
 from refops.toolkit import widen
 
@@ -21,22 +24,22 @@ _AMONG_NOISE = 256  # times their median error. The noise of a transform or a lo
 _DROWNS = 16  # times the truth
 _FOLLOWS = 4  # a result within this factor of its truth is no noise, if nearly all are
 _NEARLY_ALL = 0.95
+_ABRUPT = 64  # between the last right number and the first lost one. Cancellation is coarse over a far wider range.
 
 
 def reviewed(found: Judgement) -> Judgement:
     expected = found.expected
     if expected.stated_error or found.is_misshapen or found.worst > Mark.LOOSE:
         return found
-    format = expected.precision.compute
     with expected.backend.scope():
         pairs = zip(found.actual, expected.case.arrays, strict=True)
-        wrong_tails = [_has_a_wrong_tail(actual, truth, format) for actual, truth in pairs]
-        if found.worst is not Mark.LOOSE and not any(wrong_tails):
+        tails = [_wrong_tail(expected, actual, truth) for actual, truth in pairs]
+        if found.worst is not Mark.LOOSE and all(tail is None for tail in tails):
             return found
         marked = found.marked or mark_all(found.actual, expected)
-        for m, truth, has_a_wrong_tail in zip(marked, expected.truth, wrong_tails, strict=True):
-            if has_a_wrong_tail:
-                m.remark(_lacks_digits(m.actual, truth, format), Mark.INACCURATE)
+        for m, truth, tail in zip(marked, expected.truth, tails, strict=True):
+            if tail is not None:
+                m.remark(tail, Mark.INACCURATE)
             _fail_lone_notes(m, truth)
         return Judgement.of(expected, marked, actual=found.actual, faults=found.faults)
 
@@ -45,22 +48,34 @@ def _sample(x: Any) -> np.ndarray:
     return widen(np.asarray(sample_of(x, _SAMPLE)))
 
 
-def _lacks_digits(actual: Any, truth: Any, format: Format) -> Any:
-    """Where it has fewer than half of them. A zero is left out, since that is what cancellation leaves."""
-    is_normal = (abs(truth) >= format.tiny) & (abs(truth) < math.inf)
-    return is_normal & (actual != 0) & (abs(actual - truth) > math.sqrt(format.eps) * abs(truth))
+def _lack_digits(backend: Backend, format: Format, actual: Any, truth: Any) -> Any:
+    """The elements that have fewer than half of them.
+
+    Cancellation leaves zeros too, but only after ever fewer digits. So zeros count where right numbers end abruptly.
+    """
+    xp, actual, truth = backend.xp, backend.widen(actual), backend.widen(truth)
+    size = finite_part(xp, abs(truth))
+    are_coarse = (size >= format.tiny) & (actual != 0) & (abs(actual - truth) > math.sqrt(format.eps) * size)
+    are_zero = (size >= format.tiny / format.eps) & (actual == 0)  # a step on the way to a smaller one may underflow
+    least_kept, most_lost = xp.where(abs(actual) > 0, size, math.inf).min(), xp.where(are_zero, size, 0).max()
+    ends_abruptly = ~are_coarse.any() & (least_kept <= _ABRUPT * most_lost) & (most_lost <= _ABRUPT * least_kept)
+    return are_coarse | (are_zero & ends_abruptly)
 
 
-def _has_a_wrong_tail(actual: Any, truth: Any, format: Format) -> bool:
-    """Whether the elements that lack digits follow their truths, all on one side of them."""
+def _wrong_tail(expected: Expected, actual: Any, truth: Any) -> Any:
+    """The elements that lack digits, if they are cut off, or follow their truths all on one side. Else None."""
     if actual is None or not is_floating(truth) or not truth.size:
-        return False
-    actual, truth = _sample(actual), _sample(truth)
-    off = _lacks_digits(actual, truth, format)
-    ratios = (actual[off] / truth[off]).real
-    if len(np.unique(truth[off])) < FEWEST_ONE_SIDED:  # equal numbers round alike
-        return False
-    return is_one_sided(ratios - 1) and bool(np.mean((ratios > 1 / _FOLLOWS) & (ratios < _FOLLOWS)) >= _NEARLY_ALL)
+        return None
+    tail = expected.backend.run(_lack_digits, expected.precision.compute, actual, truth)
+    if tail.sum() < FEWEST_ONE_SIDED:
+        return None
+    positions = sample_of(np.flatnonzero(tail), _SAMPLE)
+    actual, truth = (widen(np.asarray(x.ravel()[positions])) for x in (actual, truth))
+    if len(np.unique(truth)) < FEWEST_ONE_SIDED:  # equal numbers round alike
+        return None
+    ratios = (actual / truth).real
+    follows = np.mean((ratios > 1 / _FOLLOWS) & (ratios < _FOLLOWS)) >= _NEARLY_ALL
+    return tail if not actual.any() or (follows and is_one_sided(ratios - 1)) else None
 
 
 def _fail_lone_notes(m: Marked, truth: Any) -> None:

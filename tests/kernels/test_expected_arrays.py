@@ -115,3 +115,15 @@ def test_a_far_tail_that_is_off_to_one_side_fails(size, dtype, judged_on):
 def test_a_tail_that_is_lost_to_cancellation_passes(size):
     x = np.linspace(-12, 12, size).astype("float32")
     assert checks.assert_close(x * (1 + np.tanh(x)) / 2, x / (1 + np.exp(-2 * x.astype(float)))).ok
+
+
+@pytest.mark.parametrize("size", [2**10, 2**21])
+@pytest.mark.parametrize("factor", [1.01, 0])
+def test_a_short_tail_fails_among_any_number_of_ordinary_elements(size, factor, judged_on):
+    tail = np.exp(np.linspace(-60, -30, 100))
+    expected = np.r_[np.linspace(1, 2, size), tail]
+    result = expected.astype("float32")
+    assert checks.assert_close(result, expected).ok
+    result[-100:-50] *= factor
+    with pytest.raises(AssertionError, match="50 of"):
+        checks.assert_close(result, expected)
