@@ -17,6 +17,7 @@ from checks.models.closeness import both_mask
 from checks.models.operands import MOST_OPERANDS, sketch
 from checks.program.origin import Origin, origin_of
 from checks.program.step import Frame, Step, Tag
+from checks.truth.stored import sample_of
 from refops.toolkit import widen
 
 _SAMPLE = 2**14  # elements of a result that are kept
@@ -60,7 +61,7 @@ class Steps(Observer):
         for first in range(0, len(flat), numbers.at_once(y)):
             part = numbers.wide(flat[first : first + numbers.at_once(y)])
             squares += float((abs(xp.where(xp.isfinite(part) & ~both_mask(xp, part, part), part, 0)) ** 2).sum())
-        sample = widen(numbers.on_the_host(flat[:: math.ceil(len(flat) / _SAMPLE) | 1])) * 1.0
+        sample = widen(numbers.on_the_host(sample_of(flat, _SAMPLE))) * 1.0
         sample = np.where(np.isfinite(sample) & ~both_mask(np, sample, sample), sample, 0)
         if numbers.is_finite(y):
             return Made(len(flat), sample, math.sqrt(squares))

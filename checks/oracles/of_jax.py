@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from checks.core.errors import TooLarge, first_line
+from checks.core.errors import TooLarge, Unsupported, first_line
 from checks.core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Precision, is_floating
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.jax.screened import TracedCall, compiled
@@ -39,9 +39,7 @@ def mended_result(result: Any, trace: Trace, arrays: Sequence[np.ndarray], given
     with call.scope(), HOST.scope():
         try:
             screener = _screener_for(call)
-            if screener.calls_out:
-                warn_of_no_estimate("it would have to call the function's callback on other numbers")
-            if screener.calls_out or screener.is_needless(is_an_op) or screener.is_an_ordinary_sum(call, results):
+            if screener.is_needless(is_an_op) or screener.is_an_ordinary_sum(call, results):
                 return result
             screening = screener.screened(call, results)
         except Exception as error:
@@ -79,7 +77,8 @@ class _Screener:
 
     def __init__(self, call: _Call) -> None:
         self._shared, self._rules = call.shared(), call.rules
-        self.calls_out = self._shared.calls_out
+        if self._shared.calls_out:
+            raise Unsupported("it would have to call the function's callback on other numbers")
         self._computing = [step for step in self._shared.steps if step.kind.computes]
         self._is_large = sum(step.work for step in self._computing) > CHEAP
         may_be_rough = (self._is_large or self._shared.loops) and not self._shared.waits
