@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import enum
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from checks.core.case import Like
@@ -62,6 +62,15 @@ class Crossing(NamedTuple):
 
     def in_pass(self, number: int) -> "Crossing":
         return Crossing(self.port, (*self.passes, number))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OnRanks:
+    """What the ranks of a run, or the devices of a mesh, each hold in the place of one array."""
+
+    arrays: Sequence[Any]  # by rank. None where a rank has none.
+    # If the framework knows how it is sharded, each of the arrays is the whole, and these are the parts of the ranks.
+    blocks: Sequence[tuple[slice, ...]] = ()
 
 
 @dataclasses.dataclass(eq=False)

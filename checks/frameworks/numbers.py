@@ -65,5 +65,12 @@ class Numbers:
         """Random numbers of the same shape and dtype."""
         return narrow(np.random.default_rng(seed).normal(size=like.shape), like.dtype)
 
+    def cotangent(self, result: Any, number: int, seed: Any) -> Any:
+        """The one from which a backward pass starts. `seed` is a scalar's own, or says where an array's is not zero."""
+        random = self.normal(result, number)
+        if not result.ndim:
+            return self.xp.full_like(random, seed)
+        return random * self.adopt(seed, random) if isinstance(seed, np.ndarray) else random
+
 
 NUMPY = Numbers()

@@ -8,12 +8,15 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from checks.frameworks.backend import Backend
 from checks.frameworks.bound import Stored
-from checks.frameworks.layers import Crossing, Key, Port, Side, Visits, trained_on
+from checks.frameworks.layers import Crossing, Key, OnRanks, Port, Side, Visits, trained_on
 from checks.frameworks.model import Rule, Unseen
 from checks.frameworks.numbers import Numbers
 from checks.program.step import Step
 
 NO_TAG = -1  # in a tag for each element, that of one which has none
+# The results and leaves from which a backward pass may start. A scalar has its cotangent here. That of an array is
+# random, and is zero where a NumPy array of booleans here, which broadcasts against it, is false.
+Seeds = Mapping[Port, Any]
 
 
 class Tagged(NamedTuple):
@@ -61,9 +64,12 @@ class Run:
     unsummed_axes: dict[str, int] = dataclasses.field(default_factory=dict)  # the mesh axes that lack a `psum`
     buffers: list[Stored] = dataclasses.field(default_factory=list)  # its floating state, such as running statistics
     written: set[str] = dataclasses.field(default_factory=set)  # the buffers that the forward pass has changed
+    ranks: int = 1  # with more than one, a plan's `cross` may be shown an `OnRanks` in the place of an array
+    shards: dict[str, OnRanks] = dataclasses.field(default_factory=dict)  # the leaves that differ between the ranks
+    averages: bool = False  # whether its engine averages the ranks' gradients, as DDP and FSDP do
 
 
-def every_result(run: Run) -> Mapping[Port, float]:
+def every_result(run: Run) -> Seeds:
     return dict.fromkeys(trained_on([port for port in run.visits.whole.ports if port.side is Side.OUTPUT]), 1)
 
 
@@ -73,8 +79,7 @@ class Plan:
 
     order: int = 0  # backward passes
     trained: Collection[str] | None = None  # leaves that get a gradient, beside those that ask for one
-    # The results and leaves from which a pass may start, each with its cotangent if it is a scalar. Others' are random.
-    seeds: Callable[[Run], Mapping[Port, float]] = every_result
+    seeds: Callable[[Run], Seeds] = every_result
     # It gets each array at the edge of a layer, and its source if the run is recorded. It may return one to go on with.
     cross: Callable[[Crossing, Any, Any], Any] | None = None
     recorded: bool = False

@@ -110,10 +110,7 @@ class Tracing:
 
         def gradients_and_all() -> list[Any]:
             ys, pull, earlier = jax.vjp(chosen_and_all, *(leaf.value for leaf in leaves), has_aux=True)
-            cotangents = [
-                NUMPY.normal(y, i) if y.ndim else np.full((), seeds[self.ports[i]], y.dtype)
-                for i, y in zip(chosen, ys, strict=True)
-            ]
+            cotangents = [NUMPY.cotangent(y, i, seeds[self.ports[i]]) for i, y in zip(chosen, ys, strict=True)]
             self.cotangents |= {self.results[i].in_pass(self._pass): g for i, g in zip(chosen, cotangents, strict=True)}
             return [*map(self._mark, crossings, pull(cotangents)), *earlier]
 

@@ -211,9 +211,7 @@ class Running:
         if self._plan.finds_rules:
             self.run.unseen_rules |= rules.unseen_among(autograd.nodes_behind(ys), self.run.rules)
         with self.guard.paused():
-            cotangents = [
-                TORCH.normal(y, i) if y.ndim else torch.full_like(y, size) for i, (y, size) in enumerate(starts)
-            ]
+            cotangents = [TORCH.cotangent(y, i, seed) for i, (y, seed) in enumerate(starts)]
         with private.no_autocast():
             if again or not autograd.has_reentrant_checkpoint(ys):
                 return torch.autograd.grad(ys, leaves, cotangents, create_graph=again, allow_unused=True)
