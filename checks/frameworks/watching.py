@@ -83,7 +83,11 @@ class Plan:
     # It gets each array at the edge of a layer, and its source if the run is recorded. It may return one to go on with.
     cross: Callable[[Crossing, Any, Any], Any] | None = None
     recorded: bool = False
-    compiled: Collection[Key] = ()  # nothing inside these is seen
+    compiled: Collection[Key] = ()  # nothing inside these is seen, unless there are `taps`
+    # The compiled parts are compiled whole, with the user's compiler and options, but hand out the arrays at their
+    # layers' ports: the run has the visits and crossings of a plain one. What `cross` returns is ignored.
+    # Where that cannot be done, the run raises.
+    taps: bool = False
     compiles: bool = False  # a JAX function that is among them is jitted, even if the user's own is not
     observer: Observer | None = None
     sees_steps: bool = True  # if not, the observer gets only the results
