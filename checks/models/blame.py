@@ -109,7 +109,7 @@ def _in_its_own_code(path: str, others: set[str], backward: bool) -> Callable[[S
 
 def origin_in_compiled_code(finding: Finding, pair: Pair) -> Origin:
     visit = finding.visit
-    message = f"{message_of(finding, pair.labels)} It shows only when this is compiled as a whole."
+    message = f"{message_of(finding, pair.labels)} It shows only when this is compiled."
     return origin_in("fusion", [], bool(finding.crossing.passes), message, visit.definition, visit.path)
 
 

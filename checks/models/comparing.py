@@ -71,12 +71,11 @@ def _at_order(pair: Pair, order: int) -> tuple[Compared, dict[Crossing, Any]]:
     if faults := faults_in(found.findings):
         found.origin = blame.origin_in_a_layer(faults[0], pair, recording)
     elif alignment.candidate.visits.outermost_compiled():
-        recording, found.compiled, fault = compiled.judge(pair, recording, outline)
+        recording, found.compiled, fault, remarks = compiled.judge(pair, recording, outline)
+        found.remarks += remarks
         found.origin = blame.origin_in_compiled_code(fault, pair) if fault else None
         if not fault:
             found.drowned += drowning.drowned(pair, recording, found.compiled)
-        if not found.compiled:
-            found.remarks.append("As compiled, it gives the same bits as plain code.")
         if not found.gaps:
             found.note_failure("compiled code", recording.alignment.candidate)
     return found, {one: x for one, x in recording.arrays.items() if one.is_a_result}

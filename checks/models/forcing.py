@@ -63,6 +63,7 @@ class CandidateRun:
     alignment: Alignment
     formats: dict[Key, list[Format]]  # in which each of its layers works
     order: int  # that was asked for
+    is_tapped: bool = False  # a compiler is free to round even where a layer only moves numbers
 
 
 def faults_in(findings: Iterable[Finding]) -> list[Finding]:
@@ -194,7 +195,8 @@ class Forcing:
         if overflow := self._overflow(given, own):
             return overflow
         near = closeness(numbers, precision, given, own)
-        if near.is_close and (near.error == 0 or not suspect.must_be_exact(Program([source]))):
+        may_round = near.error == 0 or self._recording.is_tapped
+        if near.is_close and (may_round or not suspect.must_be_exact(Program([source]))):
             return Measured.cleared(near, own)
         kept = suspect._replace(own=self._reference.snapshot(own))
         self._suspects[visit, match.ours.order, precision].append((match, source, kept))

@@ -84,7 +84,7 @@ class Pair:
         plan = Plan(order, seeds=lambda run: {}, cross=keep, compiled=compiled, compiles=self.is_mutual)
         return self._run(subject, plan), results
 
-    def record(self, order: int, outline: Run, compiled: Collection[Key] = ()) -> CandidateRun:
+    def record(self, order: int, outline: Run, compiled: Collection[Key] = (), taps: bool = False) -> CandidateRun:
         """Runs the candidate. Between its two passes, it is aligned with the reference's `outline`."""
         arrays: dict[Crossing, Any] = {}
         aligned: list[Alignment] = []
@@ -98,7 +98,7 @@ class Pair:
             return _seeds(aligned[0], self.loss_scale)
 
         run = self._run(
-            self.candidate, Plan(order, seeds=seeds, cross=keep, compiled=compiled, compiles=self.is_mutual)
+            self.candidate, Plan(order, seeds=seeds, cross=keep, compiled=compiled, taps=taps, compiles=self.is_mutual)
         )
         recording = CandidateRun(arrays, aligned[0], _formats(run), order)
         if self.loss_scale != 1 and FLOAT16 in recording.formats[WHOLE]:
@@ -106,7 +106,7 @@ class Pair:
             if not all(map(self.candidate.numbers.is_finite, gradients)):  # the scale may be to blame
                 self.loss_scale = 1
                 arrays.clear()
-                return self.record(order, outline, compiled)
+                return self.record(order, outline, compiled, taps)
         return recording
 
     def forcing(self, recording: CandidateRun) -> Forcing:

@@ -14,10 +14,10 @@ def test_a_sound_one_passes_and_stays_compiled(torch, mlp):
     model = mlp()
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     found = checks.compare(compiled, model, mlp.x)
-    assert found.ok and runs and [layer.path for layer in found.layers if layer.compiled] == [""]
+    assert found.ok and runs and [layer.path for layer in found.layers if layer.compiled] == ["0", "1", "2", "3", ""]
     runs.clear()
     compiled(mlp.x)
-    assert runs
+    assert runs and not any(layer._forward_hooks or layer._forward_pre_hooks for layer in model.modules())
 
 
 @pytest.mark.parametrize("how", ["module", "function", "in place"])
