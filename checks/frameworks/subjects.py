@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -56,6 +57,16 @@ def _given_in(arguments: Any) -> str | None:
     """The framework of the first array or module among them."""
     leaves = (leaf for _, x in trees.leaves(arguments) for leaf in jax.tree.leaves(x))
     return next((one for one in map(framework_of, leaves) if one in _SUBJECTS), None)
+
+
+def meeting_for(topic: str, fn: Any, args: Sequence[Any], kwargs: Any, reference: Any = None) -> Any:
+    """A `Meeting` of frameworks/torch, if this process is a rank of `torch.distributed`. Otherwise None."""
+    distributed = sys.modules.get("torch.distributed")
+    if not (distributed and distributed.is_available() and distributed.is_initialized()):
+        return None
+    if callable(fn) and (_written_in(fn) or _given_in((tuple(args), kwargs))) != "torch":
+        return None
+    return part_of("torch", "meeting").Meeting(topic, fn, args, kwargs, reference)
 
 
 def model_of(

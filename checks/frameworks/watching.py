@@ -92,6 +92,7 @@ class Plan:
     observer: Observer | None = None
     sees_steps: bool = True  # if not, the observer gets only the results
     finds_rules: bool = False
+    runs_hooks: bool = False  # gradients are accumulated as in training, which is when ranks reduce them
     compares_shards: bool = False  # whether to look for results of a `shard_map` that lack a `psum`
 
 

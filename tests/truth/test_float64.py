@@ -87,17 +87,15 @@ def test_a_tensor_subclass(torch):
     assert is_close(x @ w, model, x) and not is_close(1.001 * x @ w, model, x)
 
 
-def test_a_sharded_model_is_refused(torch):
+def test_a_model_that_is_sharded_over_one_rank(torch):
     from torch.distributed import device_mesh, tensor
 
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         plain, mesh = torch.nn.Linear(8, 8), device_mesh.init_device_mesh("cpu", (1,))
         sharded = tensor.distribute_module(copy.deepcopy(plain), mesh)
-        with pytest.raises(ValueError, match="sharded"):
-            checks.compare(sharded, plain, torch.randn(4, 8))
-        with pytest.raises(ValueError, match="sharded"):
-            checks.audit(sharded, torch.randn(4, 8))
+        x = tensor.distribute_tensor(torch.randn(4, 8), mesh)
+        assert checks.compare(sharded, plain, x).ok and checks.audit(sharded, x).ok
     finally:
         torch.distributed.destroy_process_group()
 

@@ -21,15 +21,31 @@ from checks.frameworks.torch import private, state
 from checks.frameworks.torch.tensors import is_floating_tensor, is_plain
 
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_WRAPPED = (private.COMPILED_PART, private.CHECKPOINTED_PART)
 
 
 def uncompiled(fn: Any) -> Any:
-    return getattr(fn, private.COMPILED_PART, fn) if isinstance(fn, torch.nn.Module) else fn
+    """The module inside any wrappers: those of the compiler, of a checkpoint and of DDP."""
+    while inner := _wrapped_in(fn):
+        fn = getattr(fn, inner)
+    return fn
 
 
-def plain_path(path: str) -> str:
-    """As it is in the module that is not compiled."""
-    return joined(*(part for part in path.split(".") if part != private.COMPILED_PART))
+def _wrapped_in(module: Any) -> str | None:
+    """The attribute in which a wrapper holds the user's module."""
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        return "module"
+    return next((name for name in _WRAPPED if isinstance(module, torch.nn.Module) and hasattr(module, name)), None)
+
+
+def plain_path(root: torch.nn.Module, path: str) -> str:
+    """As it would be if no module were wrapped."""
+    kept, holder = [], root
+    for part in path.split("."):
+        if part not in _WRAPPED and not (part == "module" and _wrapped_in(holder) == part):
+            kept.append(part)
+        holder = getattr(holder, part, holder)
+    return joined(*kept)
 
 
 def can_be_moved(x: Any) -> bool:
@@ -69,7 +85,9 @@ def stored_in(modules: Mapping[str, torch.nn.Module]) -> list[Stored]:
     found: dict[int, Stored] = {}
     for prefix, module in modules.items():
         for name, x in (*module.named_parameters(), *module.named_buffers()):
-            one = Stored(joined(prefix, plain_path(name)), x, isinstance(x, torch.nn.Parameter), x.requires_grad)
+            one = Stored(
+                joined(prefix, plain_path(module, name)), x, isinstance(x, torch.nn.Parameter), x.requires_grad
+            )
             found.setdefault(id(x), one)
     return list(found.values())
 

@@ -15,7 +15,7 @@ from checks.core.call import argument_names
 from checks.core.case import Like
 from checks.core.closures import reachable
 from checks.frameworks.layers import WHOLE, Crossing, Port, Side, Visit
-from checks.frameworks.torch import private
+from checks.frameworks.torch import private, sharded
 from checks.frameworks.torch.guard import Guard
 from checks.frameworks.torch.memory import View, storage_length
 from checks.frameworks.torch.model_record import ModelRecorder
@@ -70,13 +70,13 @@ class Markers:
 
         with contextlib.ExitStack() as afterwards:
             mark_input = functools.partial(self._mark_input, visit, marked, afterwards)
-            args = list(map(mark_input, _parameter_names(forward, len(args)), args))
+            args = list(map(mark_input, parameter_names(forward, len(args)), args))
             result = layer(*args, **{name: mark_input(name, x) for name, x in kwargs.items()})
         for _, x, other, version in marked.values():
-            if (
-                other is not x and private.version_of(other) != version
-            ):  # the caller counts on its argument being overwritten
-                x.copy_(other)
+            if private.version_of(other) != version:
+                visit.shares_arguments = True
+                if other is not x:  # the caller counts on its argument being overwritten
+                    x.copy_(other)
         return trees.mapped(result, mark_output)
 
     def _mark_input(
@@ -87,6 +87,7 @@ class Markers:
         if type(x) is tuple:
             return tuple(mark_part(f"{name}.{i}", part) for i, part in enumerate(x))
         if type(x) in (list, dict, collections.OrderedDict):
+            visit.shares_arguments |= bool(tensors_in(x))
             before: dict[int, tuple[Any, Any]] = {}
             afterwards.callback(_put_back, x, before)
             for key, part in _entries(x):
@@ -108,7 +109,7 @@ class Markers:
         for path, y in trees.leaves(result):
             if self._cross and isinstance(y, float | np.ndarray | np.number):
                 y = torch.tensor(y, dtype=torch.float64 if type(y) is float else None)
-            if torch.is_tensor(y) and tensors_in(y):
+            if torch.is_tensor(y) and tensors_in(sharded.local(y)):
                 port = Port(WHOLE, Side.OUTPUT, trees.name_of_path(path))
                 found[port] = self._mark_port(port, y)
             elif self._cross and holds_tensors(y):  # such as a cache
@@ -130,11 +131,11 @@ class Markers:
 
     def show(self, crossing: Crossing, x: torch.Tensor, goes_on: bool = True) -> torch.Tensor:
         """Returns the tensor to go on with."""
-        if self._cross is None or crossing in self._shown or not tensors_in(x):
+        if self._cross is None or crossing in self._shown or not tensors_in(sharded.local(x)):
             return x
         self._shown.add(crossing)
         with self._guard.paused():
-            self._guard.settle([x])
+            self._guard.settle([sharded.local(x)])
             given = self._cross(crossing, x.detach(), self._recorder and self._recorder.value_of(x))
             if given is None or not goes_on:
                 return x
@@ -158,10 +159,12 @@ def _put_back(container: Any, before: dict[int, tuple[Any, Any]]) -> None:
 
 def _is_plain(x: Any) -> bool:
     """A parameter, or any other kind of tensor, would not be one behind a marker."""
+    if sharded.is_distributed(x):
+        return not isinstance(x, torch.nn.Parameter)
     return type(x) is torch.Tensor and bool(tensors_in(x)) and not x.is_quantized
 
 
-def _parameter_names(method: Any, count: int) -> list[str]:
+def parameter_names(method: Any, count: int) -> list[str]:
     if inspect.ismethod(method):
         names = _names_in(method.__func__, count + 1)[1:]
         return [str(i) if name.isdigit() else name for i, name in enumerate(names)]

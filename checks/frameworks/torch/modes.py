@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from checks.frameworks.torch import ops, private
-from checks.frameworks.torch.tensors import require_unsharded
 
 Handler = Callable[[Any, Any, Any], Any]  # runs an op, given its positional and keyword arguments
 
@@ -21,8 +20,9 @@ class EachOp(private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if private.only_shapes_are_computed():
+            return func(*args, **kwargs)
         if any(map(private.is_a_wrapper, types)):
-            require_unsharded(types)
             return NotImplemented
         if ops.is_composite(func):
             with self:

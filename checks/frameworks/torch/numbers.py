@@ -74,7 +74,7 @@ class TorchNumbers(Numbers):
 
     def normal(self, like: Any, seed: int) -> Any:
         generator = torch.Generator(like.device).manual_seed(seed)
-        dtype = _computable(like.new_empty(0)).dtype
+        dtype = _computable(torch.empty(0, dtype=like.dtype)).dtype
         return torch.randn(like.shape, generator=generator, dtype=dtype, device=like.device).to(like.dtype)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from checks.frameworks.torch import private
+from checks.frameworks.torch import collectives, private
 from checks.frameworks.torch.hooks import changed_in_pytorch
 from checks.frameworks.torch.tensors import format_of, is_floating_tensor, tensors_in
 from checks.program.step import StepKind, Tag, by_name
@@ -148,7 +148,7 @@ def only_takes_a_view(func: Any) -> bool:
     if retypes(func):
         return False
     is_view = getattr(func, "is_view", False) or plain_name(func) in _UNDECLARED_VIEWS
-    return is_view or torch.Tag.inplace_view in getattr(func, "tags", ())
+    return is_view or collectives.only_hands_on(func) or torch.Tag.inplace_view in getattr(func, "tags", ())
 
 
 @functools.cache
@@ -225,6 +225,8 @@ def unread_parameters(func: Any) -> frozenset[int | str]:
     found: set[int | str] = {one.name for one in schema.arguments if one.is_out} if schema else set()
     if name in ("copy", "fill", "zero") or name.endswith("_like") or name.startswith("new_"):
         found.add(0)
+    if (entry := collectives.entry_of(func)) and entry.written not in (None, entry.read):
+        found.add(0)
     if name == "rrelu_with_noise":
         found.add(1)
     elif torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and may_write(func):  # it fills it
@@ -235,6 +237,8 @@ def unread_parameters(func: Any) -> frozenset[int | str]:
 @functools.cache
 def _written_parameters(func: Any) -> list[tuple[int, str]]:
     parameters = private.schema_of(func).arguments if private.schema_of(func) else []
+    if (entry := collectives.entry_of(func)) and entry.written is not None:  # its schema does not say so
+        return [(entry.written, parameters[entry.written].name)]
     return [(i, one.name) for i, one in enumerate(parameters) if one.alias_info and one.alias_info.is_write]
 
 

@@ -9,7 +9,7 @@ import importlib
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -225,6 +225,32 @@ def forget_compiled(code: types.CodeType) -> None:
     torch._dynamo.pgo.get_code_state().pop(torch._dynamo.pgo.CodeId.make(code), None)
 
 
+def keep_in_order(ops: Iterable[Any]) -> None:
+    """No compiler drops, merges or reorders the calls of these custom ops."""
+    for op in ops:
+        torch.library._register_effectful_op(op._qualname, torch._library.effects.EffectType.ORDERED)
+
+
+def unbroken(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo raises if it cannot trace this. It would otherwise run some of its callers eagerly, for good."""
+    return torch._dynamo.error_on_graph_break(True)(function)
+
+
+@contextlib.contextmanager
+def programs_of_its_own() -> Iterator[None]:
+    """What was compiled before is not used inside, and what is compiled inside is not used afterwards.
+
+    Dynamo does not check whether a module has got hooks. It does check this flag, which changes no number.
+    """
+    is_on = torch.are_deterministic_algorithms_enabled()
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(is_on, warn_only=not only_warns)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(is_on, warn_only=only_warns)
+
+
 def compiled_calls(notice: Callable[[Any], None]) -> Hook:
     def handle(choose: Any, callback: Any) -> Any:
         if callback:  # `torch.compiler.disable` comes this way too, without one
@@ -248,3 +274,59 @@ def unfused_flex_attention() -> Iterator[None]:
             stack.enter_context(intercepted(type(ops.flex_attention), "__call__", plain))
             stack.enter_context(intercepted(public, "_validate_device", lambda *given: None))
         yield
+
+
+# Several ranks.
+
+PENDING_RESULT = "torch.distributed._functional_collectives", "AsyncCollectiveTensor"  # its module and its class
+CHECKPOINTED_PART = "_checkpoint_wrapped_module"  # what `checkpoint_wrapper` puts into the path of a module
+
+
+def only_shapes_are_computed() -> bool:
+    """A DTensor first tries each new op on tensors without numbers."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def process_group(given: Any) -> Any:
+    """The one that an op has been given, by name or in a box."""
+    if isinstance(given, str):
+        return torch.distributed.distributed_c10d._resolve_process_group(given)  # type: ignore[arg-type]
+    return torch.distributed.ProcessGroup.unbox(given) if isinstance(given, torch.ScriptObject) else given
+
+
+def work_in(result: Any) -> Any:
+    """Of an op of c10d. None if it has none, as when NCCL has put it on the current stream."""
+    box = result[-1] if isinstance(result, tuple) else result
+    return torch.distributed.Work.unbox(box) if isinstance(box, torch.ScriptObject) else None
+
+
+def wait_for(result: Any, is_functional: bool) -> None:
+    """That of a collective."""
+    if is_functional:
+        pytree.tree_map_only(torch.Tensor, torch.ops._c10d_functional.wait_tensor, result)
+    elif work := work_in(result):
+        work.wait()
+
+
+def shard_of(x: Any) -> torch.Tensor:
+    return x._local_tensor
+
+
+def shard_place(x: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape of this rank's part of a DTensor, and where that begins."""
+    utils = importlib.import_module("torch.distributed.tensor._utils")
+    return utils.compute_local_shape_and_global_offset(x.shape, x.device_mesh, x.placements)
+
+
+def abandon_step(engine: Any) -> None:
+    """Makes a module of DDP or FSDP2 forget a step that it has begun."""
+    if hasattr(engine, "reducer"):
+        with contextlib.suppress(RuntimeError):  # it raises if, and only if, a backward pass was cut short
+            return engine.reducer._check_reducer_finalized()
+        engine.reducer._reset_state()
+    elif engine._get_fsdp_state()._is_root and hasattr(engine, "reset_iter_state"):  # older versions have none
+        engine.reset_iter_state()

@@ -13,7 +13,7 @@ from checks.core.closures import reachable
 from checks.core.errors import is_out_of_memory
 from checks.frameworks.bound import Stored
 from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, Visit, Visits, code_of
-from checks.frameworks.torch import autograd, dynamo, hooks, private, rules
+from checks.frameworks.torch import autograd, dynamo, hooks, private, rules, sharded, state
 from checks.frameworks.torch.bound import uncompiled
 from checks.frameworks.torch.follower import Follower, module_running_at
 from checks.frameworks.torch.guard import Guard
@@ -35,11 +35,20 @@ def _recorder_for(plan: Plan, call: WatchedTorch, visits: Visits) -> ModelRecord
     return None
 
 
-class Running:
-    """`compilers` has, for each visit of an earlier run, the compiler inside whose code it is."""
+def _cotangent(y: torch.Tensor, number: int, seed: Any) -> torch.Tensor:
+    """Where ranks run together, the `seed` is the cotangent already."""
+    x = seed.to(y.device) if torch.is_tensor(seed) else TORCH.cotangent(y, number, seed)
+    return sharded.as_cotangent_of(y, x)
 
-    def __init__(self, call: WatchedTorch, plan: Plan, compilers: Mapping[Key, Any]) -> None:
-        self._call, self._plan, self._compilers = call, plan, compilers
+
+class Running:
+    """For each visit of an earlier run, `compilers` has the one inside whose code it is, and `called` its module."""
+
+    def __init__(
+        self, call: WatchedTorch, plan: Plan, compilers: Mapping[Key, Any], called: Mapping[Visit, torch.nn.Module]
+    ) -> None:
+        self._call, self._plan, self._compilers, self._called_before = call, plan, compilers, called
+        self.called: dict[Visit, torch.nn.Module] = {}
         self._visits = Visits(uncompiled(call.fn), name_of(uncompiled(call.fn)))
         self._recorder = _recorder_for(plan, call, self._visits)
         self.run, self.guard = Run(self._visits), Guard(call.tensors, self._recorder)
@@ -55,7 +64,7 @@ class Running:
             stack.enter_context(torch.set_grad_enabled(plan.order > 0))
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
-            stack.enter_context(dynamo.eagerly())
+            stack.enter_context(self._tapped() if plan.taps else dynamo.eagerly())
             if plan.finds_rules:
                 stack.enter_context(hooks.custom_functions(self._note_rule))
             args, kwargs, arguments = self._call.prepared(plan.trained if plan.order else ())
@@ -64,6 +73,7 @@ class Running:
                 watching.enter_context(self.guard.watching())
             buffers = self._call.buffers() if plan.cross else {}
             result = self._call_the_model(args, kwargs)
+            sharded.reshard(self._call.engines)
             self.run.leaves = self._call.leaves(arguments)
             outputs, goes_on = self._markers.of_results(result), self._show_results(result)
             del result
@@ -77,8 +87,16 @@ class Running:
             elif goes_on and seeds:
                 self._differentiate(outputs, seeds)
 
+    def _tapped(self) -> contextlib.AbstractContextManager[None]:
+        from checks.frameworks.torch import taps  # only those who need its ops get them
+
+        return taps.tapped(self._called_before, self._visits, self._markers)
+
     def _call_the_model(self, args: Any, kwargs: Any) -> Any:
         """The frames of a step end at a function of this name."""
+        if self._plan.taps:  # they take the place of the patches, which the compiler must not see
+            with hooks.backward_calls(self._note_backward):
+                return self._call.fn(*args, **kwargs)
         with self._patches:
             self._patch()
             self._note_autocast()
@@ -131,6 +149,7 @@ class Running:
         if is_recomputed or is_the_same:
             return call(module, *args, **kwargs)
         visit = self._visits.enter(path, uncompiled(module))
+        self.called[visit] = uncompiled(module)
         self._note_autocast()
         fn = module if visit.key in self._plan.compiled else functools.partial(call, module)
         recorder = self._recorder if self._plan.recorded and isinstance(module, torch.nn.RNNBase) else None
@@ -142,7 +161,9 @@ class Running:
             self._visits.leave()
 
     def _tagged(self, things: Sequence[Any]) -> list[Tagged]:
-        tensors = [x.coalesce().values() if x.is_sparse else x for x in things if torch.is_tensor(x)]
+        tensors = [
+            x.coalesce().values() if x.is_sparse else x for x in map(sharded.local, things) if torch.is_tensor(x)
+        ]
         tensors = [x.detach() for x in tensors_in(tensors)]
         self.guard.settle(tensors)
         return [self._recorder.tagged(x) if isinstance(self._recorder, Follower) else Tagged(x) for x in tensors]
@@ -167,7 +188,7 @@ class Running:
             changed = {private.storage_address(x) for x in self.guard.changed()}
         for name, x in self._call.buffers().items():
             self.run.buffers.append(Stored(name, x, is_parameter=False, is_trained=False))
-            if x is not before.get(name, x) or private.storage_address(x) in changed:
+            if x is not before.get(name, x) or private.storage_address(sharded.local(x)) in changed:
                 self.run.written.add(name)
             self._markers.show(Crossing(Port(WHOLE, Side.BUFFER, name)), x, goes_on=False)
 
@@ -211,9 +232,11 @@ class Running:
         if self._plan.finds_rules:
             self.run.unseen_rules |= rules.unseen_among(autograd.nodes_behind(ys), self.run.rules)
         with self.guard.paused():
-            cotangents = [TORCH.cotangent(y, i, seed) for i, (y, seed) in enumerate(starts)]
+            cotangents = [_cotangent(y, i, seed) for i, (y, seed) in enumerate(starts)]
         with private.no_autocast():
-            if again or not autograd.has_reentrant_checkpoint(ys):
+            if again or not (self._plan.runs_hooks or autograd.has_reentrant_checkpoint(ys)):
                 return torch.autograd.grad(ys, leaves, cotangents, create_graph=again, allow_unused=True)
-            torch.autograd.backward(ys, cotangents)
+            own = set(map(id, leaves))
+            with state.gradients_kept(x for x in autograd.leaves_behind(ys) if id(x) not in own):
+                torch.autograd.backward(ys, cotangents)
         return [x.grad for x in leaves]

@@ -12,7 +12,7 @@ from checks.core import trees
 from checks.core.call import name_of
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import ONE_AT_A_TIME
-from checks.frameworks.layers import Key
+from checks.frameworks.layers import Key, Visit
 from checks.frameworks.torch import autograd, dynamo, ops
 from checks.frameworks.torch.arrays import TorchArrays
 from checks.frameworks.torch.backend import TorchBackend
@@ -37,6 +37,7 @@ class TorchSubject(Watchable):
         self._call, self.name = WatchedTorch.of_call(fn, args, kwargs), name_of(uncompiled(fn))
         self._overwritten: list[torch.Tensor] = []
         self._compilers: dict[Key, Any] = {}  # for each visit, the one inside whose code it is
+        self._called: dict[Visit, torch.nn.Module] = {}  # in the last plain run whose ports were seen
         self._compilations = dynamo.Compilations()
         self._snapshots: Any = WeakIdKeyDictionary()
 
@@ -50,6 +51,10 @@ class TorchSubject(Watchable):
 
     def wants_gradients(self) -> bool:
         return self._call.wants_gradients()
+
+    def averages(self) -> bool:
+        """Whether DDP or FSDP takes the mean of the ranks' gradients."""
+        return bool(self._call.engines)
 
     def run(self, plan: Plan) -> Run:
         """If nothing asks for a gradient, every float gets one, unless an op refuses that."""
@@ -65,13 +70,15 @@ class TorchSubject(Watchable):
         return self._run(plan)
 
     def _run(self, plan: Plan) -> Run:
-        running = Running(self._call, plan, self._compilers)
+        running = Running(self._call, plan, self._compilers, self._called)
         if plan.compiled:  # no mode sees what compiled code writes
             for x in self._overwritten:
                 running.guard.save(x)
         with ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"), self._compilations.watched():
             running.finish()
         self._snapshots.clear()
+        if plan.cross and not plan.compiled:
+            self._called = running.called
         if not plan.compiled:
             self._overwritten = running.guard.overwritten
             for visit in running.run.visits.by_key.values():

@@ -1,7 +1,7 @@
 """Tensors: which are plain, and how they get to and from the arrays of NumPy and JAX."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,6 @@ import torch
 
 from checks.core.case import Like
 from checks.core.devices import device_name
-from checks.core.errors import UsageError
 from checks.core.formats import Format, coarsest
 from checks.frameworks.torch import private
 
@@ -46,14 +45,6 @@ def each_changed(x: Any, change: Callable[[Any], Any]) -> Any:
 
 def mapped(args: Any, kwargs: Any, change: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
     return each_changed(args, change), {name: each_changed(x, change) for name, x in kwargs.items()}
-
-
-def require_unsharded(kinds: Iterable[type]) -> None:
-    if any(base.__name__ == "DTensor" for kind in kinds for base in kind.__mro__):
-        raise UsageError(
-            "refops cannot check a model that is sharded over several ranks (it holds a DTensor). "
-            "Check a copy that has its whole tensors, as `full_tensor()` gives them, in one process."
-        )
 
 
 def like_of(x: torch.Tensor) -> Like:

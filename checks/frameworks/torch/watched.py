@@ -13,9 +13,9 @@ from checks.core.closures import reachable
 from checks.frameworks.bound import Stored
 from checks.frameworks.function import host_random_state_kept
 from checks.frameworks.layers import joined
-from checks.frameworks.torch import autograd, private, state
+from checks.frameworks.torch import autograd, private, sharded, state
 from checks.frameworks.torch.bound import TorchBound, plain_path, stored_in
-from checks.frameworks.torch.tensors import is_floating_tensor, is_plain, require_unsharded
+from checks.frameworks.torch.tensors import is_floating_tensor, is_plain
 
 _SHARED = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor)  # kept as they are, and put back afterwards
 
@@ -28,6 +28,8 @@ class WatchedTorch(TorchBound):
         self.constants: Collection[str] = ()  # the arguments that must get no gradient
         self._paths: dict[int, tuple[str, str]] = {}  # of each layer, with the key of the module that it is in
         self._used: set[str] = set()
+        self.engines = list(filter(sharded.averages, state.parts_of(self.things)))  # its modules of DDP and FSDP
+        sharded.reshard(self.engines)
         modules, self.modules = self.modules, {}
         for name, module in modules.items():
             self._add(name if len(modules) > 1 else "", module)
@@ -38,7 +40,7 @@ class WatchedTorch(TorchBound):
         self.modules[prefix] = root
         vars(self).pop("tensors", None)
         for name, module in root.named_modules():
-            self._paths.setdefault(id(module), (joined(prefix, plain_path(name)), prefix))
+            self._paths.setdefault(id(module), (joined(prefix, plain_path(root, name)), prefix))
 
     def path_of(self, module: torch.nn.Module, caller: str) -> str:
         """Of a module that is being called. One that nothing holds is called after its class."""
@@ -63,20 +65,21 @@ class WatchedTorch(TorchBound):
             for path, module in root.named_modules():
                 for name, x in module.named_buffers(recurse=False):
                     if is_floating_tensor(x) and private.is_saved(module, name) and not torch.nn.parameter.is_lazy(x):
-                        found[joined(prefix, plain_path(path), name)] = x
-        return {name: x for name, x in found.items() if is_plain(x)}
+                        found[joined(prefix, plain_path(root, path), name)] = x
+        return {name: x for name, x in found.items() if is_plain(sharded.local(x))}
+
+    def _named_tensors(self) -> list[tuple[str, torch.Tensor]]:
+        found = [(f"argument {name}", x) for name, x in self.tensor_arguments()]
+        found += [(f"{'parameter' if one.is_parameter else 'buffer'} {one.name}", one.value) for one in self.stored()]
+        return found + [(f"tensor {name}", x) for name, x in self._others]
 
     @functools.cached_property
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
-        """All that are the user's, each with what a message calls it."""
-        found = [(f"argument {name}", x) for name, x in self.tensor_arguments()]
-        found += [(f"{'parameter' if one.is_parameter else 'buffer'} {one.name}", one.value) for one in self.stored()]
-        found += [(f"tensor {name}", x) for name, x in self._others]
-        require_unsharded(type(x) for _, x in found)
-        return [(name, x) for name, x in found if is_plain(x)]
+        """All that are the user's, each with what a message calls it. Of a DTensor, this rank's part."""
+        return [(name, sharded.local(x)) for name, x in self._named_tensors() if is_plain(sharded.local(x))]
 
     def wants_gradients(self) -> bool:
-        return any(x.requires_grad for _, x in self.tensors)
+        return any(x.requires_grad for _, x in self._named_tensors() if is_plain(sharded.local(x)))
 
     def leaves(self, arguments: Mapping[str, torch.Tensor]) -> list[Stored]:
         """After a run. Modules that it only refers to are left out, unless it calls none."""
@@ -85,7 +88,7 @@ class WatchedTorch(TorchBound):
         parameters += [(name, x) for name, x in self._others if x.requires_grad]
         found: dict[int, Stored] = {}
         for name, x in (*parameters, *arguments.items()):
-            if is_floating_tensor(x) and (x.requires_grad or not private.is_a_wrapper(type(x))):
+            if is_floating_tensor(x) and (x.requires_grad or not private.is_a_wrapper(type(sharded.local(x)))):
                 found.setdefault(id(x), Stored(name, x, arguments.get(name) is not x, x.requires_grad))
         return list(found.values())
 
@@ -99,7 +102,7 @@ class WatchedTorch(TorchBound):
             name = trees.name_of_path(path)
             if torch.is_tensor(x) and x.is_inference():  # autograd could not keep it
                 x = x.clone()
-            if not is_floating_tensor(x) or (type(x) is not torch.Tensor and not is_plain(x)):
+            if not is_floating_tensor(x) or (type(x) is not torch.Tensor and not is_plain(sharded.local(x))):
                 return _copied(x, lambda part: part) if holds_tensors(x) else x
             if id(x) not in passed:
                 leaves[name] = passed[id(x)] = x
@@ -124,6 +127,7 @@ class WatchedTorch(TorchBound):
             stack.enter_context(torch.random.fork_rng(list({x.device for x in tensors if x.is_cuda})))
             stack.enter_context(host_random_state_kept())
             stack.enter_context(self.kept())
+            stack.enter_context(sharded.engines_kept(self.engines))
             stack.enter_context(
                 state.gradients_kept(x for _, x in (*self.tensor_arguments(), *self._others) if x.requires_grad)
             )

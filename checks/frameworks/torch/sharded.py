@@ -1,0 +1,90 @@
+"""What refops needs of PyTorch's engines for several ranks: DTensor, DDP and FSDP2.
+
+None of them is imported here, as that takes a second. A class that nobody has imported has no instances.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from checks.frameworks.torch import private
+
+
+def _is_a(x: Any, module: str, name: str) -> bool:
+    return isinstance(x, getattr(sys.modules.get(module), name, ()))
+
+
+def is_dtensor(x: Any) -> bool:
+    return _is_a(x, "torch.distributed.tensor", "DTensor")
+
+
+def is_distributed(x: Any) -> bool:
+    """Whether it is a DTensor, or the result of a collective that may still be under way."""
+    return is_dtensor(x) or _is_a(x, *private.PENDING_RESULT)
+
+
+def is_fsdp(module: Any) -> bool:
+    return _is_a(module, "torch.distributed.fsdp", "FSDPModule")
+
+
+def averages(module: Any) -> bool:
+    """Whether it takes the mean of the ranks' gradients."""
+    return isinstance(module, DistributedDataParallel) or is_fsdp(module)
+
+
+def local(x: Any) -> Any:
+    """The plain tensor that holds this rank's numbers. Anything that is not distributed stays as it is."""
+    while is_distributed(x):
+        x = private.shard_of(x) if is_dtensor(x) else x.trigger_wait()
+    return x
+
+
+def whole(x: Any) -> Any:
+    """As a plain tensor, without a history. For a DTensor, all ranks of its mesh must ask."""
+    return local(x.detach().full_tensor() if is_dtensor(x) else x.detach())
+
+
+def block_of(x: Any) -> tuple[slice, ...] | None:
+    """The part of a DTensor that this rank holds."""
+    if not is_dtensor(x):
+        return None
+    return tuple(slice(start, start + length) for length, start in zip(*private.shard_place(x), strict=True))
+
+
+def laid_out(x: torch.Tensor, mesh: Any, placements: Iterable[Any]) -> Any:
+    """A DTensor of a tensor that every rank has whole."""
+    tensor = sys.modules["torch.distributed.tensor"]
+    return tensor.DTensor.from_local(x, mesh, [tensor.Replicate()] * mesh.ndim).redistribute(mesh, list(placements))
+
+
+def as_cotangent_of(y: Any, x: torch.Tensor) -> Any:
+    """Each share of a sum has the whole sum's cotangent."""
+    if not is_dtensor(y):
+        return x
+    replicate = sys.modules["torch.distributed.tensor"].Replicate()
+    return laid_out(x, y.device_mesh, [replicate if one.is_partial() else one for one in y.placements])
+
+
+def reshard(modules: Iterable[torch.nn.Module]) -> None:
+    """After a forward pass, FSDP leaves whole parameters in some modules. Gradients arrive at the sharded ones."""
+    for module in filter(is_fsdp, modules):
+        module.reshard()  # type: ignore[operator]
+
+
+@contextlib.contextmanager
+def engines_kept(engines: list[torch.nn.Module]) -> Iterator[None]:
+    """Leaves DDP and FSDP ready for their next step, even if a run ends in the middle of one."""
+    in_buckets = [one for one in engines if getattr(one, "gradient_as_bucket_view", False)]
+    gradients = [(x.grad, x.grad.clone()) for one in in_buckets for x in one.parameters() if x.grad is not None]
+    try:
+        yield
+    finally:
+        for engine in engines:
+            private.abandon_step(engine)
+        reshard(engines)
+        for gradient, before in gradients:
+            gradient.copy_(before)
