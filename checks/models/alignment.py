@@ -24,6 +24,7 @@ class Alignment:
     ports: dict[Port, Port] = dataclasses.field(default_factory=dict)  # from the reference's to the candidate's
     parts: dict[Port, list[Part]] = dataclasses.field(default_factory=dict)  # of each of the reference's leaves
     guessed: set[Key] = dataclasses.field(default_factory=set)  # they were not matched by their paths
+    names: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the user's, from the candidate's paths
 
     def partners_of(self, other: Port) -> dict[Port, Part | None]:
         """The candidate's ports for one of the reference. Only a stack has more than one."""
@@ -45,6 +46,12 @@ class Alignment:
         """Of the candidate's parameter or module path: the innermost aligned layer that it is in."""
         visits = [self.candidate.visits.by_key[key] for key in self.visits if is_within(name, key[0])]
         return max(visits, key=lambda visit: (len(visit.path), visit.key != WHOLE))
+
+    @property
+    def is_blunt(self) -> bool:
+        """Whether the two could be compared only from end to end, though they may consist of many steps."""
+        has_layers = any(key[0] for run in (self.candidate, self.reference) for key in run.visits.by_key)
+        return not any(key[0] for key in self.visits) and (has_layers or len(self.visits) == 1)
 
     def partner_of(self, visit: Visit) -> Visit:
         return self.reference.visits.by_key[self.visits[visit.key]]
@@ -149,24 +156,24 @@ def _is_called(leaf: Stored, run: Run) -> bool:
 
 class _Aligner:
     def __init__(self, candidate: Run, reference: Run, names: Mapping[str, str], weights: Weights) -> None:
-        self.found = Alignment(candidate, reference)
         self._names, self._weights = _from_candidate_to_reference(names, candidate, reference), weights
+        self.found = Alignment(candidate, reference, names=self._names)
         self._taken: set[Visit] = set()
         self._waiting: collections.deque[tuple[Visit, Visit]] = collections.deque()
 
-    def align(self) -> None:
+    def align(self, paths: Mapping[str, str]) -> None:
         self._pair(self.found.candidate.visits.whole, self.found.reference.visits.whole)
         while self._waiting:
             ours, theirs = self._waiting.popleft()
             self._by_path(ours, theirs)
             self._by_order(ours.children, theirs.children)
-        self._pair_leaves()
-        self._pair_buffers()
+        paths = {**paths, **{key[0]: other[0] for key, other in self.found.visits.items()}}
+        self._pair_leaves(paths)
+        self._pair_buffers(paths)
 
-    def _pair_buffers(self) -> None:
+    def _pair_buffers(self, paths: Mapping[str, str]) -> None:
         """Those that either side writes, by their names within aligned layers."""
         candidate, reference = self.found.candidate, self.found.reference
-        paths = {key[0]: other[0] for key, other in self.found.visits.items()}
         theirs = {(other.module, other.last_name): other for other in reference.buffers}
         for own in candidate.buffers:
             other = theirs.get((paths.get(own.module, self._rename(own.module)), own.last_name))
@@ -174,9 +181,8 @@ class _Aligner:
             if other and is_alike and (own.name in candidate.written or other.name in reference.written):
                 self.found.ports[Port(WHOLE, Side.BUFFER, other.name)] = Port(WHOLE, Side.BUFFER, own.name)
 
-    def _pair_leaves(self) -> None:
+    def _pair_leaves(self, paths: Mapping[str, str]) -> None:
         candidate, reference = self.found.candidate, self.found.reference
-        paths = {key[0]: other[0] for key, other in self.found.visits.items()}
         ours, theirs = ({leaf.name: leaf for leaf in run.leaves} for run in (candidate, reference))
         pairs = pairs_of(candidate, reference, self._rename, paths, self._weights)
         for own, other, _ in pairs:  # a fused layer may leave the old ones in place. Then its stack comes first.
@@ -279,7 +285,10 @@ class _Aligner:
         self._by_order(opened(ours), opened(theirs))
 
 
-def align(candidate: Run, reference: Run, names: Mapping[str, str], weights: Weights) -> Alignment:
+def align(
+    candidate: Run, reference: Run, names: Mapping[str, str], weights: Weights, paths: Mapping[str, str] | None = None
+) -> Alignment:
+    """`paths` lead from further layers of the candidate to those of the reference, and serve to pair their leaves."""
     aligner = _Aligner(candidate, reference, names, weights)
-    aligner.align()
+    aligner.align(paths or {})
     return aligner.found

@@ -127,6 +127,8 @@ def origin_in_a_layer(finding: Finding, pair: Pair, recording: CandidateRun) -> 
 def _first_wrong_step(finding: Finding, pair: Pair, recording: CandidateRun) -> Made | None:
     visit, measured, backward = finding.visit, finding.measured, bool(finding.crossing.passes)
     aligned = recording.alignment.visits
+    if recording.alignment.candidate.ranks > 1 or any(one.is_gathered for one in (visit, *visit.children)):
+        return None  # the steps of a piece have no counterparts
     is_ours = _in_its_own_code(visit.path, {key[0] for key in aligned}, backward)
     is_theirs = _in_its_own_code(aligned[visit.key][0], {key[0] for key in aligned.values()}, backward)
     ours, theirs = (

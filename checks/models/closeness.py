@@ -14,8 +14,9 @@ from checks.judge.statistics import explained_alone
 from checks.truth.tolerance import USUAL_MASK
 
 _FAINTEST_MASK = -0.99e4  # libraries that must fit float16 mask a score by adding -1e4, as any format rounds it
-# A draw's size, in the errors of sound code that it stands for: the judge allows 0.85 and 32 of them.
+# A draw's size, in the errors of sound code that it stands for: what clears an array here, and what the judge allows.
 _DRAWS_IN_HALF, _DRAWS_IN_WIDER = 0.7, 8
+_JUDGED_IN_HALF, _JUDGED_IN_WIDER = 0.85, 32
 _ONE_ROW = 1.8  # times the limit of the whole array
 
 
@@ -25,6 +26,13 @@ class Closeness(NamedTuple):
     is_close: bool
     rows: np.ndarray  # for each, its error over its limit
     slope: float  # the regression of the difference on the truth
+
+
+def least_seen(near: Closeness, precision: Precision) -> float:
+    """About the smallest relative error, scattered over an array, that fails it. `near` has been taken with a draw."""
+    return near.explained * (
+        _JUDGED_IN_HALF / _DRAWS_IN_HALF if precision.is_half else _JUDGED_IN_WIDER / _DRAWS_IN_WIDER
+    )
 
 
 def as_rows(x: Any) -> Any:
@@ -43,11 +51,11 @@ def may_hold_a_mask(numbers: Numbers, x: Any) -> bool:
     return not numbers.is_finite(x) or numbers.extremes(x.real)[0] <= _FAINTEST_MASK
 
 
-def _sums(numbers: Numbers, precision: Precision, floor: float, actual: Any, truth: Any, drawn: Any) -> np.ndarray:
+def _sums(numbers: Numbers, precision: Precision, floor: float, actual: Any, truth: Any, drawn: Any) -> Any:
     """For each row: the squares of error, truth and the draw's move, error · truth, and its elements that are far."""
-    xp = numbers.xp
-    error = actual - truth
-    if not numbers.is_finite(error) or may_hold_a_mask(numbers, truth):
+    xp, actual, truth = numbers.xp, numbers.wide(actual), numbers.wide(truth)
+    error, drawn = actual - truth, None if drawn is None else numbers.wide(drawn)
+    if numbers.traces or not numbers.is_finite(error) or may_hold_a_mask(numbers, truth):
         is_mask = both_mask(xp, actual, truth)
         error = xp.where((actual == truth) | (xp.isnan(actual) & xp.isnan(truth)) | is_mask, 0, error)
         drawn = None if drawn is None else xp.where(xp.isfinite(drawn - truth) & ~is_mask, drawn, 0)
@@ -59,7 +67,7 @@ def _sums(numbers: Numbers, precision: Precision, floor: float, actual: Any, tru
         unit, moved = unit + move, (move * move).sum(-1)
     far = (~(miss <= precision.limit * (unit + unit.mean(-1)[:, None]))).sum(-1)
     found = [(miss * miss).sum(-1), (size * size).sum(-1), moved, (error * truth.conj()).real.sum(-1), far]
-    return numbers.on_the_host(xp.stack([numbers.wide(x) for x in found]))
+    return xp.stack([numbers.wide(x) for x in found])
 
 
 def closeness(numbers: Numbers, precision: Precision, actual: Any, truth: Any, drawn: Any = None) -> Closeness:
@@ -74,8 +82,8 @@ def closeness(numbers: Numbers, precision: Precision, actual: Any, truth: Any, d
     count, length = as_rows(actual).shape
     step, parts = max(numbers.at_once(actual) // length, 1), []
     for first in range(0, count, step):
-        wide = [None if x is None else numbers.wide(x[first : first + step]) for x in arrays]
-        parts.append(_sums(numbers, precision, floor, *wide))
+        some = [None if x is None else x[first : first + step] for x in arrays]
+        parts.append(numbers.on_the_host(numbers.fused(_sums, precision, floor)(*some)))
     errors, truths, moves, products, far = np.concatenate(parts, 1)
     draws = _DRAWS_IN_HALF if precision.is_half else _DRAWS_IN_WIDER
     limits = explained_alone(precision) ** 2 * truths + draws**2 * moves + length * floor**2

@@ -11,10 +11,12 @@ from checks.core.words import Kind, Verdict
 from checks.frameworks.layers import Crossing, Port, Side
 from checks.frameworks.watching import Run
 from checks.judge import evidence
-from checks.models import blame, compiled, drowning, refolding
+from checks.models import blame, bluntness, compiled, drowning, refolding
 from checks.models.alignment import Alignment
 from checks.models.closeness import both_mask, closeness, may_hold_a_mask
 from checks.models.forcing import CandidateRun, Finding, faults_in
+from checks.models.gathering import explaining
+from checks.models.gathering.pieces import by_rank
 from checks.models.measured import Measured, precision_of
 from checks.models.pair import Pair, Raised
 from checks.program.origin import Origin
@@ -31,6 +33,7 @@ class Compared:
     origin: Origin | None = None
     gaps: list[str] = dataclasses.field(default_factory=list)  # what was asked for, and did not run
     remarks: list[str] = dataclasses.field(default_factory=list)
+    warning: str = ""  # if no layer could be aligned
 
     def note_failure(self, role: str, run: Run) -> None:
         if run.failure:
@@ -40,6 +43,11 @@ class Compared:
 
 
 def outcome_of(pair: Pair, order: int) -> Compared:
+    with pair.candidate.numbers.scope(), pair.reference.numbers.scope():
+        return _with_and_without_gradients(pair, order)
+
+
+def _with_and_without_gradients(pair: Pair, order: int) -> Compared:
     found, results = _at_order(pair, order)
     if order and not found.origin and _differs_without_gradients(pair, found, results):
         plain = _at_order(pair, 0)[0]
@@ -50,7 +58,7 @@ def outcome_of(pair: Pair, order: int) -> Compared:
     return found
 
 
-def _at_order(pair: Pair, order: int) -> tuple[Compared, dict[Crossing, Any]]:
+def _at_order(pair: Pair, order: int) -> tuple[Compared, dict[Port, Any]]:
     """With the candidate's results, as it is run."""
     outline, own_results = pair.results_of(pair.reference, order)
     recording = pair.record(order, outline)
@@ -64,10 +72,16 @@ def _at_order(pair: Pair, order: int) -> tuple[Compared, dict[Crossing, Any]]:
         found.gaps.append("The result has no finite number, so there is little to compare. `locate` finds out why.")
     found.note_failure("candidate", alignment.candidate)
     found.note_failure("reference", forced)
-    recording = _without_refolded_layers(pair, found, recording)
+    if recording.seen:
+        found.findings = explaining.explained(found.findings, recording)
+        found.remarks += explaining.remarks(recording.seen)
+    else:
+        recording = _without_refolded_layers(pair, found, recording)
     found.findings += masks
     if not faults_in(found.findings):
         found.drowned = drowning.drowned(pair, recording, found.findings)
+        if found.alignment.is_blunt and not pair.is_mutual:
+            found.warning = bluntness.warning(pair, recording, found.findings)
     if faults := faults_in(found.findings):
         found.origin = blame.origin_in_a_layer(faults[0], pair, recording)
     elif alignment.candidate.visits.outermost_compiled():
@@ -78,7 +92,7 @@ def _at_order(pair: Pair, order: int) -> tuple[Compared, dict[Crossing, Any]]:
             found.drowned += drowning.drowned(pair, recording, found.compiled)
         if not found.gaps:
             found.note_failure("compiled code", recording.alignment.candidate)
-    return found, {one: x for one, x in recording.arrays.items() if one.is_a_result}
+    return found, recording.results
 
 
 def _end_to_end(pair: Pair, recording: CandidateRun, own_results: dict[Port, Any]) -> dict[str, float]:
@@ -150,12 +164,15 @@ def _without_refolded_layers(pair: Pair, found: Compared, recording: CandidateRu
     return other
 
 
-def _differs_without_gradients(pair: Pair, found: Compared, results: dict[Crossing, Any]) -> bool:
+def _differs_without_gradients(pair: Pair, found: Compared, results: dict[Port, Any]) -> bool:
     """Code often takes another path for inference."""
     try:
         plain = pair.results_of(pair.candidate, 0, found.alignment.candidate.visits.outermost_compiled())[1]
     except Raised as raised:
         found.remarks.append(f"It does not run with gradients switched off: {first_line(raised.error)}")
         return False
-    shared = [(plain[one.port], x) for one, x in results.items() if one.port in plain]
-    return not all(pair.candidate.numbers.are_equal(*both) for both in shared)
+    ranks, shared = found.alignment.candidate.ranks, results.keys() & plain.keys()
+    pairs = [
+        both for port in shared for both in zip(by_rank(plain[port], ranks), by_rank(results[port], ranks), strict=True)
+    ]
+    return not all(a is b or pair.candidate.numbers.are_equal(a, b) for a, b in pairs)

@@ -41,6 +41,7 @@ class Comparison:
     unaligned: Sequence[str]
     notes: Sequence[str]
     _title: str
+    _warning: str = ""  # the one among the notes that is to be read before all else
 
     def _headline(self) -> str:
         others = sum(layer.verdict == Verdict.FAIL and not layer.compiled for layer in self.layers) - 1
@@ -48,12 +49,14 @@ class Comparison:
             more = f" (and in {others} more of {len(self.layers)} layers)" if others > 0 else ""
             return f"BUG in {self.origin.module or 'the top level'}, in the {self.origin.phase} pass{more}"
         if self.ok:
+            if self._warning:
+                return "OK: rounding only, from end to end (no layer could be aligned)"
             return f"OK: rounding only ({len(self.layers)} {'layer' if len(self.layers) == 1 else 'layers'})"
         return "INCOMPLETE: not all that was asked for could be compared"
 
     def _views(self) -> layer_views.Views:
         return layer_views.Views(
-            self._title, self._headline(), self.ok, str(self.origin or ""), self.layers, self.notes
+            self._title, self._headline(), self.ok, str(self.origin or ""), self.layers, self.notes, self._warning
         )
 
     def plot(self) -> Any:
@@ -163,5 +166,5 @@ def comparison_of(outcome: Compared, title: str) -> Comparison:
         notes.insert(0, f"From end to end, with no layer corrected, they differ: {differences}.")
     if not any(one.crossing.passes for one in outcome.findings) and not gaps:
         notes.append("Only values were compared.")
-    notes = list(dict.fromkeys([*gaps, *notes, *outcome.remarks]))
-    return Comparison(report.ok, outcome.origin, layers, unaligned, notes, title)
+    notes = list(dict.fromkeys(filter(None, [outcome.warning, *gaps, *notes, *outcome.remarks])))
+    return Comparison(report.ok, outcome.origin, layers, unaligned, notes, title, outcome.warning)

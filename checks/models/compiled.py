@@ -37,7 +37,9 @@ def _record(pair: Pair, plain: CandidateRun, outline: Run, compiled: Sequence[Ke
     visits = {key: other for key, other in plain.alignment.visits.items() if key in run.visits.by_key}
     ports = {other: port for other, port in plain.alignment.ports.items() if port.visit in visits}
     alignment = dataclasses.replace(plain.alignment, candidate=run, visits=visits, ports=ports)
-    return CandidateRun(recording.arrays, alignment, recording.formats | plain.formats, plain.order, is_tapped=taps)
+    return dataclasses.replace(
+        recording, alignment=alignment, formats=recording.formats | plain.formats, is_tapped=taps
+    )
 
 
 def _has_the_same_bits(pair: Pair, whole: CandidateRun, plain: CandidateRun) -> bool:

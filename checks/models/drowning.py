@@ -67,7 +67,7 @@ def drowned(pair: Pair, recording: CandidateRun, findings: Iterable[Finding]) ->
     blunt = list(filter(_is_blunt, findings))
     if not blunt:
         return []
-    arrays = pair.forcing(recording).unforced(blunt)
+    arrays = pair.forcing(recording).unforced(blunt, recording.alignment.candidate.passes)
     try:
         sizes = _true_sizes(pair, arrays)
     except Exception:  # they may not fit into memory

@@ -6,7 +6,7 @@ At every aligned port, the reference's array is compared with the candidate's, a
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from checks.core.formats import Format, Precision, is_floating
@@ -18,12 +18,14 @@ from checks.judge import evidence
 from checks.judge.statistics import explained_alone
 from checks.models.alignment import Alignment
 from checks.models.closeness import both_mask, closeness
+from checks.models.gathering.sighting import Seen
 from checks.models.measured import Measured, Suspect, precision_of
 from checks.models.parameters import Part
 from checks.models.sample import Segment
 from checks.models.segments import SegmentJudge
 from checks.program.program import Program
 from checks.program.step import Tag
+from checks.truth.sums import added_in_pieces
 
 _OTHER_RANDOM_NUMBERS = "It draws random numbers, and the two sides differ. Switch dropout off, as `model.eval()` does."
 
@@ -63,6 +65,9 @@ class CandidateRun:
     alignment: Alignment
     formats: dict[Key, list[Format]]  # in which each of its layers works
     order: int  # that was asked for
+    results: dict[Port, Any] = dataclasses.field(default_factory=dict)  # as they were returned, on each rank
+    seen: Seen | None = None  # if it was gathered from pieces or ranks
+    terms: int = 1  # how many of those it may have added up to make one gradient
     is_tapped: bool = False  # a compiler is free to round even where a layer only moves numbers
 
 
@@ -97,18 +102,27 @@ class Forcing:
         self._found: dict[_Match, Finding | None] = {}  # None for a suspect
         self._suspects: dict[Any, list[tuple[_Match, Any, Suspect]]] = collections.defaultdict(list)
 
-    def _plan(self, passes: int, **more: Any) -> Plan:
+    def _plan(self, passes: int, starts: Collection[Port] = (), **more: Any) -> Plan:
         """With no `passes`, it is still run as for training if the candidate was."""
         candidate, ports = self._alignment.candidate, self._alignment.ports
         trained = {leaf.name for leaf in candidate.leaves if leaf.is_trained}
         wanted = {other.name for other, port in ports.items() if port.side is Side.LEAF and port.name in trained}
-        starts = {crossing.port for crossing in self._recording.arrays if crossing.is_a_cotangent}
+        starts = starts or {crossing.port for crossing in self._recording.arrays if crossing.is_a_cotangent}
         seeds = {other: 1.0 for other, port in ports.items() if port in starts}
         return Plan(passes or min(self._recording.order, 1), wanted, lambda run: seeds if passes else {}, **more)
 
     def watch(self, observer: Observer, passes: int) -> None:
         """The same run again, to see its steps."""
         self._reference.run(self._plan(passes, cross=lambda *given: self._given_for(*given[:2]), observer=observer))
+
+    def rehearse(self, fill: Callable[[Crossing, Any], None], starts: Collection[Port]) -> None:
+        """A run that judges nothing. `fill` is shown each array, and may then add the candidate's to the recording."""
+
+        def cross(crossing: Crossing, own: Any, source: Any) -> Any:
+            fill(crossing, own)
+            return self._given_for(crossing, own)
+
+        self._reference.run(self._plan(self._alignment.candidate.passes, starts, cross=cross))
 
     def findings(self) -> tuple[list[Finding], Run]:
         """In the order in which the arrays are made."""
@@ -118,7 +132,7 @@ class Forcing:
         found = [*filter(None, self._found.values()), *self._gradients_that_are_not_due(run)]
         return sorted(found, key=lambda finding: finding.crossing.order), run
 
-    def unforced(self, findings: Sequence[Finding]) -> list[Unforced]:
+    def unforced(self, findings: Sequence[Finding], passes: int) -> list[Unforced]:
         """A run in which the reference gets only the candidate's cotangents."""
         found = []
 
@@ -132,7 +146,7 @@ class Forcing:
                         found.append(Unforced(one, source, given, self._reference.snapshot(own)))
             return None
 
-        self._reference.run(self._plan(self._alignment.candidate.passes, cross=cross, recorded=True))
+        self._reference.run(self._plan(passes, cross=cross, recorded=True))
         return found
 
     def _given_for(self, crossing: Crossing, own: Any) -> Any:
@@ -161,7 +175,7 @@ class Forcing:
                 return x
             if found is None:
                 found = self._numbers.xp.zeros_like(own, dtype=x.dtype)
-            found[part.place] = x
+            found = self._numbers.with_part(found, part.place, x)
         return found
 
     def _finding(self, match: _Match, measured: Measured) -> Finding:
@@ -198,6 +212,8 @@ class Forcing:
         may_round = near.error == 0 or self._recording.is_tapped
         if near.is_close and (may_round or not suspect.must_be_exact(Program([source]))):
             return Measured.cleared(near, own)
+        if match.ours.passes:
+            source = added_in_pieces(source, self._recording.terms)
         kept = suspect._replace(own=self._reference.snapshot(own))
         self._suspects[visit, match.ours.order, precision].append((match, source, kept))
         return None

@@ -7,9 +7,11 @@ from typing import Any
 from checks.core.errors import UsageError, describe, is_out_of_memory
 from checks.core.formats import FLOAT16, Format, formats_of
 from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, is_within, trained_on
-from checks.frameworks.watching import Observer, Plan, Run, Watchable
+from checks.frameworks.watching import Observer, Plan, Run, Seeds, Watchable
 from checks.models.alignment import Alignment, align
 from checks.models.forcing import CandidateRun, Finding, Forcing
+from checks.models.gathering.gather import Gathering
+from checks.models.gathering.pieces import by_rank
 from checks.models.parameters import Weights
 
 _LOSS_SCALE = 256  # as in float16 training. Without one, a mean over many tokens has gradients that underflow.
@@ -21,14 +23,6 @@ class Raised(UsageError):
     def __init__(self, subject: Watchable, role: str, error: Exception) -> None:
         super().__init__(f"The {role} {subject.name} raised {describe(error)}\nBoth must run on these arguments.")
         self.subject, self.error = subject, error
-
-
-def _seeds(alignment: Alignment, loss_scale: float) -> Mapping[Port, float]:
-    """A backward pass starts only from what the reference has too."""
-    ports = [port for port in alignment.partnered() if port.visit == WHOLE]
-    results = trained_on([port for port in ports if port.side is Side.OUTPUT])
-    scale = loss_scale if FLOAT16 in _formats(alignment.candidate)[WHOLE] else 1
-    return dict.fromkeys(results, scale) | {port: 1 for port in ports if port.side is Side.LEAF}
 
 
 def _formats(run: Run) -> dict[Key, list[Format]]:
@@ -53,6 +47,9 @@ class Pair:
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     is_mutual: bool = False
     loss_scale: float = _LOSS_SCALE
+
+    def __post_init__(self) -> None:
+        self._gathering = Gathering(self.reference, self.names, self.weights)
 
     @property
     def weights(self) -> Weights:
@@ -85,29 +82,45 @@ class Pair:
         return self._run(subject, plan), results
 
     def record(self, order: int, outline: Run, compiled: Collection[Key] = (), taps: bool = False) -> CandidateRun:
-        """Runs the candidate. Between its two passes, it is aligned with the reference's `outline`."""
+        """Runs the candidate, and lays its arrays out as the reference's. Only then are its results' seeds known."""
+        seeded = set(self._gathering.seeds)
+        recording = self._gathering.of(self._as_it_runs(order, outline, compiled, taps))
+        if order and self._gathering.seeds.keys() != seeded:
+            del recording
+            recording = self._gathering.of(self._as_it_runs(order, outline, compiled, taps))
+        return dataclasses.replace(recording, formats=_formats(recording.alignment.candidate))
+
+    def _as_it_runs(self, order: int, outline: Run, compiled: Collection[Key], taps: bool) -> CandidateRun:
+        """Between its two passes, the candidate is aligned with the reference's `outline`."""
         arrays: dict[Crossing, Any] = {}
         aligned: list[Alignment] = []
 
         def keep(crossing: Crossing, x: Any, source: Any) -> None:
             arrays[crossing] = self.candidate.snapshot(x)
 
-        def seeds(run: Run) -> Mapping[Port, float]:
+        def seeds(run: Run) -> Seeds:
             if not aligned:
                 aligned.append(align(run, outline, self.names, self.weights))
-            return _seeds(aligned[0], self.loss_scale)
+            return self._seeds(aligned[0])
 
-        run = self._run(
-            self.candidate, Plan(order, seeds=seeds, cross=keep, compiled=compiled, taps=taps, compiles=self.is_mutual)
-        )
-        recording = CandidateRun(arrays, aligned[0], _formats(run), order)
-        if self.loss_scale != 1 and FLOAT16 in recording.formats[WHOLE]:
-            gradients = (x for crossing, x in arrays.items() if crossing.passes)
+        plan = Plan(order, seeds=seeds, cross=keep, compiled=compiled, taps=taps, compiles=self.is_mutual)
+        run = self._run(self.candidate, dataclasses.replace(plan, by_rank=outline.ranks == 1))
+        if self.loss_scale != 1 and FLOAT16 in _formats(run)[WHOLE]:
+            gradients = (y for crossing, x in arrays.items() if crossing.passes for y in by_rank(x, 1) if y is not None)
             if not all(map(self.candidate.numbers.is_finite, gradients)):  # the scale may be to blame
                 self.loss_scale = 1
                 arrays.clear()
-                return self.record(order, outline, compiled, taps)
-        return recording
+                return self._as_it_runs(order, outline, compiled, taps)
+        results = {crossing.port: x for crossing, x in arrays.items() if crossing.is_a_result}
+        return CandidateRun(arrays, aligned[0], {}, order, results=results)
+
+    def _seeds(self, alignment: Alignment) -> Seeds:
+        """A backward pass starts only from what the reference has too."""
+        ports = [port for port in alignment.partnered() if port.visit == WHOLE]
+        results = trained_on(list({port: 1 for port in ports if port.side is Side.OUTPUT} | self._gathering.seeds))
+        scale = self.loss_scale if FLOAT16 in _formats(alignment.candidate)[WHOLE] else 1
+        masks = {port: seed for port, seed in self._gathering.seeds.items() if port in results and seed is not None}
+        return dict.fromkeys(results, scale) | masks | {port: 1 for port in ports if port.side is Side.LEAF}
 
     def forcing(self, recording: CandidateRun) -> Forcing:
         return Forcing(self.reference, recording, self.declared, self.is_mutual)
@@ -117,6 +130,6 @@ class Pair:
 
     def watch(self, recording: CandidateRun, passes: int, ours: Observer, theirs: Observer) -> None:
         """Runs both as they were run for this recording, to see their steps."""
-        seeds = _seeds(recording.alignment, self.loss_scale) if passes else {}
+        seeds = self._seeds(recording.alignment) if passes else {}
         self._run(self.candidate, Plan(passes or min(recording.order, 1), seeds=lambda run: seeds, observer=ours))
         self.forcing(recording).watch(theirs, passes)

@@ -23,6 +23,7 @@ from checks.judge.verdict import judge
 from checks.models.closeness import Closeness, closeness
 from checks.models.measured import Measured, Suspect
 from checks.models.sample import ExpectedOfSamples, Sample, Sampled, Segment
+from checks.program.program import Program
 from checks.program.step import StepKind, Tag
 from checks.truth.draws import Rules
 from checks.truth.expected import Control, Expected
@@ -60,9 +61,9 @@ class SegmentJudge:
 
     def _judge(self, suspects: Sequence[Suspect]) -> list[Measured]:
         """Without the reference's own result, nothing has been tried yet. The truth alone is cheaper than a draw."""
-        near = self._closeness(suspects, with_a_draw=False) if suspects[0].own is None else []
+        near = self.closeness(suspects, with_a_draw=False) if suspects[0].own is None else []
         if not near or not all(one.is_close for one in near):
-            near = self._closeness(suspects, with_a_draw=True)
+            near = self.closeness(suspects, with_a_draw=True)
         found = [Measured.cleared(one, suspect.actual) for one, suspect in zip(near, suspects, strict=True)]
         samples = {
             index: Sample(suspect, near[index], self.segment.backend)
@@ -77,13 +78,16 @@ class SegmentJudge:
     def _walk(self, noise: Noise | None) -> Iterator[tuple[int, Any]]:
         backend, in_a_gradient = self.segment.backend, self.segment.is_differentiated
         rules = Rules(self.precision, gates=True, fused_softmax=in_a_gradient, narrow_loops=False, as_a_model=True)
-        with TEXTBOOK(True):
-            for index, y in self.segment.stream(
-                Rounding(backend, rules, noise) if noise else InFloat64(backend, rules)
-            ):
-                yield index, y.stack
 
-    def _closeness(self, suspects: Sequence[Suspect], with_a_draw: bool) -> list[Closeness]:
+        def stacks(program: Program, noise: Noise | None) -> Iterator[tuple[int, Any]]:
+            interpreter = Rounding(backend, rules, noise) if noise else InFloat64(backend, rules)
+            with TEXTBOOK(True):
+                for index, y in dataclasses.replace(self.segment, program=program).stream(interpreter):
+                    yield index, y.stack
+
+        return backend.walk(self.segment.program, stacks, rules, noise)
+
+    def closeness(self, suspects: Sequence[Suspect], with_a_draw: bool) -> list[Closeness]:
         """A vast segment is walked for its draw first, with no truth beside it and each fused op as one step."""
         backend, found, drawn = self.segment.backend, {}, {}
         noise = noise_for(self.precision).on(backend).some(backend, 0, 1) if with_a_draw else None

@@ -57,6 +57,7 @@ class Views(NamedTuple):
     origin: str
     layers: Sequence[Layer]
     notes: Sequence[str]
+    warning: str = ""  # one of the notes, which comes before the table
 
     def _most_telling(self) -> list[Layer]:
         """All that did not pass, as far as there is room, and then those that come nearest to their limits."""
@@ -78,7 +79,8 @@ class Views(NamedTuple):
             lines.append(f"... and {len(self.layers) - len(shown)} more in .layers")
         remarks = {layer.message: _label(layer) for layer in reversed(shown) if layer.verdict == Verdict.NOTE}
         lines += [f"NOTE {label}: {message}" for message, label in reversed(remarks.items())]
-        return printable("\n".join(filter(None, [*lines, *self.notes, self.origin, self.headline])))
+        notes = [note for note in self.notes if note != self.warning]
+        return printable("\n".join(filter(None, [self.warning, *lines, *notes, self.origin, self.headline])))
 
     def _points(self) -> tuple[list[float], list[float], float, float]:
         """The decades of errors and limits, within a range that holds them all. Zero lies at its foot."""

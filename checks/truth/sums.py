@@ -9,8 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from checks.core.case import Like
 from checks.core.formats import FLOAT16, FLOAT32, is_floating
-from checks.program.step import Stack, Step, StepKind, Tag, aligned
+from checks.program.program import Recording, Source
+from checks.program.step import Stack, Step, StepKind, Tag, aligned, unchanged
 from checks.truth.draws import Draws, Nudges, Rules, finite_part
 
 # A plain float32 loop over n terms drifts by √n / 12 roundings: each partial sum is rounded by a uniform error.
@@ -27,6 +29,8 @@ _FAST_BIAS_PER_TERM = 2.0**-15  # if they are never handed on: twice what is mea
 _FAST_TERMS = 512  # then the error of terms of either sign also grows, by _FLOAT8_ERROR for each so many
 _TREE = 2  # roundings of the terms' norm: what the ten levels of a tree over one block of threads add up to
 _LONGEST_FORMULA = 3  # additions in a row. More than these, with nothing else reading between them, are a loop.
+# A running total of n unrelated pieces has n / 2 roundings of its own size, and one draw stands for four roundings.
+_PIECES_PER_DRAW = 8
 
 
 def drawn(nudge: Nudges, step: Step, inputs: Sequence[Draws], eps: float) -> list[Stack]:
@@ -165,3 +169,11 @@ def in_a_loop(nudge: Nudges, step: Step, inputs: list[Draws]) -> tuple[Step, lis
     eps = nudge.rules.precision.eps
     inputs = [x._replace(stack=nudge(x.stack, eps)) if x.in_a_loop and x.in_a_loop.is_a_total else x for x in inputs]
     return step, inputs, Additions(before + 1) if adds else None
+
+
+def added_in_pieces(total: Source, pieces: int) -> Source:
+    """A gradient as autograd makes it of those of several calls: with a running total in its own dtype."""
+    addition = Step("add", StepKind.ARITHMETIC, unchanged, [Like(tuple(total.like.shape), total.like.dtype)])
+    for _ in range(pieces // _PIECES_PER_DRAW):
+        (total,) = Recording().step(addition, [total])
+    return total

@@ -1,0 +1,1 @@
+"""Lays out what a candidate has computed in pieces, or on several ranks, as the reference has it."""

@@ -1,0 +1,166 @@
+"""The ways to make one array of the reference from the candidate's pieces and ranks, and which of them is meant.
+
+Ranks that have the same tokens may hold copies of an array, shards of it, or shares of a sum. Nothing says which, so
+each is tried, and the reference's own array decides.
+"""
+
+import enum
+import functools
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from checks.core.formats import is_floating
+from checks.frameworks.numbers import Numbers
+from checks.models.closeness import both_mask, may_hold_a_mask
+from checks.models.gathering.pieces import Pieces
+from checks.models.gathering.rows import Form, forms_of, rows_for
+
+CLOSE = 0.05  # a relative distance that is more than rounding makes, and less than a wrong layout does
+_NEAR = 0.5  # shares whose sum is further from the reference are not taken for shares
+
+
+class Held(enum.Enum):
+    """How ranks hold an array."""
+
+    COPIES = enum.auto()
+    SHARDS = enum.auto()
+    SHARES = enum.auto()  # of a sum
+
+
+class Layout(NamedTuple):
+    """What a gradient has in common with its value."""
+
+    pieces: Pieces
+    form: Form | None = None  # of the reference's array, if the pieces have tokens
+    axis: int | None = None  # along which it is sharded
+    is_interleaved: bool = False  # as the rows of a fused weight are, of which each rank has some of each part
+
+
+class Option(NamedTuple):
+    array: Any
+    layout: Layout
+    held: Held
+    distance: float  # from the reference's, relative to that
+    source: np.ndarray | None = None  # the candidate's token for each row of the layout's form
+    peer: int = 0  # whose copy it is, by its place in a group
+
+
+def squares(x: Any, due: Any, numbers: Numbers) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of two tables: the squares of their difference, and of what is due. Masks count as equal."""
+    xp, step, parts = numbers.xp, max(numbers.at_once(x) // x.shape[1], 1), []
+    for first in range(0, len(x), step):
+        a, b = (numbers.wide(table[first : first + step]) for table in (x, due))
+        if may_hold_a_mask(numbers, b) or not numbers.is_finite(a):
+            is_left_out = (xp.isinf(a) & (a == b)) | (xp.isnan(a) & xp.isnan(b)) | both_mask(xp, a, b)
+            a, b = xp.where(is_left_out, 0, a), xp.where(is_left_out, 0, b)
+        parts.append(numbers.on_the_host(xp.stack([(abs(a - b) ** 2).sum(-1), (abs(b) ** 2).sum(-1)])))
+    errors, sizes = np.concatenate(parts, 1)
+    return np.nan_to_num(errors, nan=np.inf, posinf=np.inf), np.nan_to_num(sizes, posinf=0)
+
+
+def distance(x: Any, due: Any, numbers: Numbers) -> float:
+    if not math.prod(x.shape) or numbers.are_equal(x, due):
+        return 0.0
+    length = x.shape[-1] if x.ndim else 1
+    errors, sizes = (float(one.sum()) for one in squares(x.reshape(-1, length), due.reshape(-1, length), numbers))
+    return math.sqrt(errors / sizes) if sizes else math.inf if errors else 0.0
+
+
+def total(arrays: Sequence[Any], numbers: Numbers, divisor: float = 1) -> Any:
+    """Their sum, rounded once."""
+    wide = functools.reduce(operator.add, map(numbers.wide, arrays))
+    return numbers.cast(wide / divisor, numbers.dtype_of(arrays[0]))
+
+
+def are_copies(peers: Sequence[Any], numbers: Numbers) -> bool:
+    return all(x is peers[0] or (x.shape == peers[0].shape and numbers.are_equal(x, peers[0])) for x in peers[1:])
+
+
+def can_be_joined(shards: Sequence[Any], axis: int) -> bool:
+    others = {(x.ndim, *x.shape[:axis], *x.shape[axis + 1 :]) for x in shards}
+    return axis < shards[0].ndim and len(others) == 1
+
+
+def taken(x: Any, order: np.ndarray, axis: int) -> Any:
+    return x[(*[slice(None)] * axis, order)]
+
+
+class _Joined(NamedTuple):
+    """For each piece, one array in the place of its ranks'."""
+
+    arrays: list[Any]
+    held: Held
+    peer: int = 0
+    axis: int | None = None
+    is_interleaved: bool = False
+
+
+class Chooser(NamedTuple):
+    """`orders` put the shards of fused weights in the reference's order, by the length of their axis."""
+
+    numbers: Numbers
+    orders: Mapping[int, np.ndarray]
+
+    def _joined(self, arrays: Sequence[Sequence[Any]], equal_shares: bool) -> Iterator[_Joined]:
+        """`arrays` are by piece, and then by rank within its group."""
+        numbers, count = self.numbers, min(map(len, arrays))
+        is_one = all(are_copies(peers, numbers) for peers in arrays)
+        for peer in range(1 if is_one else count):
+            yield _Joined([peers[peer] for peers in arrays], Held.COPIES, peer)
+        if count == 1:
+            return
+        for axis in range(arrays[0][0].ndim):
+            if all(can_be_joined(peers, axis) for peers in arrays):
+                whole = [numbers.xp.concatenate(list(peers), axis) for peers in arrays]
+                yield _Joined(whole, Held.SHARDS, axis=axis)
+                if (order := self.orders.get(whole[0].shape[axis])) is not None:
+                    yield _Joined([taken(x, order, axis) for x in whole], Held.SHARDS, axis=axis, is_interleaved=True)
+        have_one_shape = all(len({tuple(x.shape) for x in peers}) == 1 for peers in arrays)
+        if have_one_shape and is_floating(arrays[0][0]) and (equal_shares or not is_one):
+            yield _Joined([total(peers, numbers) for peers in arrays], Held.SHARES)
+
+    def _laid_out(self, joined: _Joined, pieces: Pieces, own: Any, known: Layout | None) -> Iterator[Option]:
+        numbers, tokens = self.numbers, pieces.split.tokens
+        layout = Layout(pieces, None, joined.axis, joined.is_interleaved)
+        if known and (known.axis, known.is_interleaved) != (joined.axis, joined.is_interleaved):
+            return
+        if tokens is None:
+            if tuple(joined.arrays[0].shape) == tuple(own.shape):
+                yield Option(joined.arrays[0], layout, joined.held, distance(joined.arrays[0], own, numbers))
+            return
+        for form in [known.form] if known and known.form else forms_of(own.shape, tokens.sources[pieces.call].shape):
+            if found := rows_for(joined.arrays, tokens, pieces.call, form, own, numbers):
+                x, source = found
+                yield Option(x, layout._replace(form=form), joined.held, distance(x, own, numbers), source)
+
+    def options(
+        self,
+        pieces: Pieces,
+        arrays: Sequence[Sequence[Any]],
+        own: Any,
+        known: Layout | None = None,
+        equal_shares: bool = False,
+    ) -> list[Option]:
+        """The best for each way in which ranks may hold it. `known` is the layout of its value, if it is a gradient.
+
+        With `equal_shares`, ranks that all hold the same may hold shares of a sum.
+        """
+        found = []
+        for joined in self._joined(arrays, equal_shares):
+            if best := min(self._laid_out(joined, pieces, own, known), key=lambda one: one.distance, default=None):
+                found.append(best._replace(peer=joined.peer))
+        return found
+
+
+def chosen(options: Sequence[Option]) -> Option | None:
+    """The nearest. If that is a copy, it is the worst of the copies, since each of them should be right."""
+    options = [one for one in options if one.held is not Held.SHARES or one.distance < _NEAR]
+    nearest = min(options, key=lambda one: one.distance, default=None)
+    if nearest is None or nearest.held is not Held.COPIES:
+        return nearest
+    copies = [one for one in options if one.held is Held.COPIES and one.layout.pieces is nearest.layout.pieces]
+    return max(copies, key=lambda one: one.distance)
