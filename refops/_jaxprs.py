@@ -26,7 +26,8 @@ _ONLY_FOR_A_MESH = {
     *("sharding_constraint", "reshard", "pvary", "preduced", "vary_unreduced_cast", "reduced_vary_cast"),
     *("vary_unreduced_cast_p", "reduced_vary_cast_p"),  # their names before JAX 0.12
 }
-_IDENTITIES = {"optimization_barrier", "stop_gradient", "copy", "copy_p", *_ONLY_FOR_A_MESH}
+_BARRIER = "optimization_barrier"
+_IDENTITIES = {"stop_gradient", "copy", "copy_p", *_ONLY_FOR_A_MESH}
 _SHARDING_PARAMETERS = ("sharding", "out_sharding")  # of a step whose result has a type with explicit mesh axes
 _NO_MESH = AbstractMesh((), ())
 _MAKES_A_REF = {"new_ref", "empty_ref"}
@@ -86,7 +87,8 @@ class FlatJaxpr:
 
     With `rules`, a call that has a custom derivative stays one equation. `equation` is the class to make them of.
     If it is `opened`, a direct solver is inlined too, and a loop that `vmap` has batched becomes a plain one. If it
-    `takes_constants`, those that the function closes over are arguments, before the others.
+    `takes_constants`, those that the function closes over are arguments, before the others. A program that is to be
+    compiled as its author's was keeps its `barriers`.
 
     It is a program for one device: a `shard_map` is inlined too, with its shards as a batch. Along `summed_axes` of a
     mesh, results that should be the same on all shards and are not get added up, as a `psum` would have done.
@@ -101,6 +103,7 @@ class FlatJaxpr:
         rules: bool = False,
         opened: bool = False,
         takes_constants: bool = False,
+        barriers: bool = False,
         equation: type[Equation] = Equation,
         callers: tuple[Any, ...] = (),
         summed_axes: Collection[str] = (),
@@ -113,6 +116,7 @@ class FlatJaxpr:
             "prune": prune,
             "rules": rules,
             "opened": opened,
+            "barriers": barriers,
             "equation": equation,
             "summed_axes": summed_axes,
         }
@@ -179,7 +183,7 @@ class FlatJaxpr:
                 outputs = self._inline(eqn.params["jaxprs"].solve, own, (*callers, eqn))
             elif name == "while" and self._options["opened"] and eqn.params["cond_jaxpr"].out_avals[0].shape:
                 outputs = self._inline(_as_a_plain_loop(eqn), inputs, (*callers, eqn))
-            elif name in _IDENTITIES or _moves_onto_a_mesh(eqn):
+            elif name in _IDENTITIES or (name == _BARRIER and not self._options["barriers"]) or _moves_onto_a_mesh(eqn):
                 outputs = inputs
             else:
                 key = None if eqn.effects else (name, inputs, *eqn.params.items())

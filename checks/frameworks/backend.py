@@ -1,14 +1,14 @@
 """Where truth, tolerance and verdict are computed. The same code runs on the host, in NumPy, and on a device."""
 
 import concurrent.futures
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
 from checks.core.formats import Format, join
 from checks.frameworks.numbers import Numbers
+from checks.program.program import Program
 from refops.toolkit import widen
 
 
@@ -16,11 +16,7 @@ class Backend(Numbers):
     """The host. `jax.backend.Device` is a device, and `torch.backend.TorchBackend` serves a PyTorch reference."""
 
     fuses = False  # whether a chain of elementwise steps stores none of its intermediate results
-    traces = False  # whether its programs are traced, and so see no values
     is_in_host_memory = True  # if so, `on_the_host` gives the same memory
-
-    def scope(self) -> contextlib.AbstractContextManager[Any]:
-        return np.errstate(all="ignore")
 
     def widen(self, x: Any) -> Any:
         """Floats as float64, exactly."""
@@ -101,6 +97,12 @@ class Backend(Numbers):
         with concurrent.futures.ThreadPoolExecutor(threads) as pool:
             groups = list((pool.map if threads > 1 else map)(group, range(0, total, at_once)))
         return list(map(np.concatenate, zip(*groups, strict=True)))
+
+    def walk(
+        self, program: Program, function: Callable[[Program, Any], Iterator[tuple[int, Any]]], key: Hashable, given: Any
+    ) -> Iterator[tuple[int, Any]]:
+        """`function(program, given)`. A model's device compiles it once for each `key` and each form of a program."""
+        return function(program, given)
 
     def run(self, function: Callable[..., Any], settings: Any, *arrays: Any) -> Any:
         """`function(self, settings, *arrays)`. A device compiles it once for each (hashable) `settings`."""

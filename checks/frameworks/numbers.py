@@ -1,5 +1,8 @@
 """What is done to arrays where they lie, in their own dtypes. It is the half of a backend that needs no device."""
 
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,15 @@ class Numbers:
     """In NumPy."""
 
     xp: Any = np  # the array functions
+    traces = False  # whether its programs are traced, and so see no values
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """The settings that its arrays need."""
+        return np.errstate(all="ignore")
+
+    def fused(self, function: Callable[..., Any], *settings: Hashable) -> Callable[..., Any]:
+        """`function(self, *settings, *arrays)` as a function of the arrays. It is compiled if these numbers trace."""
+        return functools.partial(function, self, *settings)
 
     def adopt(self, x: Any, beside: Any) -> Any:
         """Any framework's array as one of these, on the device of another."""
@@ -56,6 +68,11 @@ class Numbers:
         x = self.wide(abs(x) if np.iscomplexobj(x) else x)
         finite = x[np.isfinite(x)]
         return float(finite.min(initial=np.inf)), float(finite.max(initial=-np.inf))
+
+    def with_part(self, x: Any, place: Any, part: Any) -> Any:
+        """`x[place] = part`, for an array that nothing else refers to."""
+        x[place] = part
+        return x
 
     def at_once(self, x: Any) -> int:
         """How many of its elements to work on together."""

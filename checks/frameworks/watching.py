@@ -38,6 +38,14 @@ class Observer:
         """Python, or a kernel that is not seen, is about to take its numbers. Returns its tag."""
         return x.tag
 
+    def shared(self, x: Tagged) -> Any:
+        """What its twin on another rank must know of an array that is sent there."""
+        return None
+
+    def adopted(self, array: Any, shared: Any) -> Any:
+        """A tag for each element of an array that some rank has sent."""
+        raise NotImplementedError
+
     def raised(self, inputs: Sequence[Tagged]) -> None:
         """A step has refused these."""
 
@@ -82,6 +90,7 @@ class Plan:
     seeds: Callable[[Run], Seeds] = every_result
     # It gets each array at the edge of a layer, and its source if the run is recorded. It may return one to go on with.
     cross: Callable[[Crossing, Any, Any], Any] | None = None
+    by_rank: bool = False  # whether `cross` is shown the shards of a JAX mesh as an `OnRanks`, and not as a batch
     recorded: bool = False
     compiled: Collection[Key] = ()  # nothing inside these is seen, unless there are `taps`
     # The compiled parts are compiled whole, with the user's compiler and options, but hand out the arrays at their
@@ -91,6 +100,7 @@ class Plan:
     compiles: bool = False  # a JAX function that is among them is jitted, even if the user's own is not
     observer: Observer | None = None
     sees_steps: bool = True  # if not, the observer gets only the results
+    gates: Any = None  # of one rank among several, if the observer is to see what the others send it
     finds_rules: bool = False
     runs_hooks: bool = False  # gradients are accumulated as in training, which is when ranks reduce them
     compares_shards: bool = False  # whether to look for results of a `shard_map` that lack a `psum`

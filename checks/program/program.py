@@ -128,6 +128,14 @@ class Program:
         sizes = [node.step.size if node.step else math.prod(node.contents.shape) for node in self.nodes]
         return max(sizes, default=0)
 
+    def with_contents(self, contents: dict[Node, Any]) -> "Program":
+        """The same steps, with these arrays in the places of some arguments and constants."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            inputs = [Source(new[one.node], one.output) for one in node.inputs]
+            new[node] = dataclasses.replace(node, inputs=inputs, contents=contents.get(node, node.contents))
+        return Program([Source(new[one.node], one.output) for one in self.outputs])
+
     @functools.cached_property
     def _spent_after(self) -> dict[Node, list[Node]]:
         """For each node, those whose values no later one reads."""

@@ -42,7 +42,7 @@ class Noise(NamedTuple):
         if not backend.traces:  # a GPU would wait for a list of layers to arrive
             return Noise(*(backend.xp.concatenate([x[:1], x[first + 1 : first + count + 1]]) for x in self))
         layers = backend.xp.concatenate([np.zeros(1, int), first + np.arange(1, count + 1)])
-        return Noise(self.u[layers], self.rounds_constants[layers])
+        return Noise(*(backend.xp.asarray(x)[layers] for x in self))
 
     def by_position(self, backend: Backend, offset: Any, shape: tuple[int, ...]) -> Any:
         size = math.prod(shape)

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -158,3 +158,22 @@ def _plain_settings(device: Any, x64: bool) -> Iterator[None]:
                 yield
             finally:
                 _is_plain.reset(outside)
+
+
+def callers_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Gives a way back from `plain_settings` to those that are in force now, which the caller's own code needs."""
+    options = (jax.enable_x64, jax.default_device, jax.numpy_dtype_promotion, jax.numpy_rank_promotion)
+    values, mesh, is_jit_off = [option.value for option in options], mesh_in_force(), jax.config.jax_disable_jit
+
+    @contextlib.contextmanager
+    def restored() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if _is_plain.get():
+                stack.callback(_is_plain.reset, _is_plain.set(False))
+                for option, value in zip(
+                    (*options, in_mesh, jax.disable_jit), (*values, mesh, is_jit_off), strict=True
+                ):
+                    stack.enter_context(option(value))
+            yield
+
+    return restored

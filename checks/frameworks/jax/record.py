@@ -26,12 +26,14 @@ from refops.toolkit import (
 )
 
 LAYER_SCOPE = "refops layer "  # before its path, in the name of a scope
+TRACER = "trace_to_jaxpr"  # how the names of JAX's functions that make a trace begin
 
 
 class JaxOp(Equation):
     """An equation as the op and the place of a step. What is read of it is kept, since it is walked many times."""
 
     device: Any  # of the walk
+    stays_on_its_device = False  # if not, `run` brings its results to the host
 
     @functools.cached_property
     def step(self) -> Step:
@@ -60,7 +62,7 @@ class JaxOp(Equation):
         frames = []
         for eqn in (self.eqn, *reversed(self.callers)):
             stack = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
-            own = itertools.takewhile(lambda frame: not frame.function_name.startswith("trace_to_jaxpr"), stack)
+            own = itertools.takewhile(lambda frame: not frame.function_name.startswith(TRACER), stack)
             frames += [(frame.file_name, frame.line_num) for frame in own]
         return frames
 
@@ -103,11 +105,17 @@ class JaxOp(Equation):
             )
         return super().bind(operands, **changed)
 
+    @functools.cached_property
+    def _needs_x64(self) -> bool:
+        return any(v.aval.dtype in (np.float64, np.complex128, np.int64) for v in (*self.eqn.invars, *self.eqn.outvars))
+
+    def _on_its_device(self, x: Any) -> Any:
+        return x if isinstance(x, np.ndarray) else jax.device_put(x, self.device)
+
     def run(self, arrays: Sequence[Any]) -> list[Any]:
-        wide = any(v.aval.dtype in (np.float64, np.complex128, np.int64) for v in (*self.eqn.invars, *self.eqn.outvars))
-        with plain_settings(self.device, wide):
-            operands = list(arrays) if self.primitive == "shard_map" else jax.device_put(list(arrays), self.device)
-            return [y if is_key(y) else np.asarray(y) for y in self.bind(operands)]
+        with plain_settings(self.device, self._needs_x64):  # which sends NumPy's arrays to the device
+            operands = arrays if self.primitive == "shard_map" else list(map(self._on_its_device, arrays))
+            return [y if self.stays_on_its_device or is_key(y) else np.asarray(y) for y in self.bind(operands)]
 
     def run_as_written(self, arrays: Sequence[Any]) -> list[Any]:
         pairs = zip(arrays, self.eqn.invars, strict=True)
@@ -146,7 +154,8 @@ def _between_turns(arrange: Callable[[Sequence[Stack]], Stack]) -> Step:
 
 
 def _joined(stacks: Sequence[Stack]) -> Stack:
-    return _stack(stacks if is_key(stacks[0]) else np.broadcast_arrays(*stacks), 1, np)
+    xp = jnp if any(isinstance(x, jax.Array) for x in stacks) else np
+    return _stack(stacks if is_key(stacks[0]) else xp.broadcast_arrays(*stacks), 1, xp)
 
 
 class JaxRecorder(JaxprWalker[Value]):

@@ -13,17 +13,19 @@ from checks.core.call import name_of
 from checks.core.case import Like
 from checks.core.errors import UsageError, describe, is_out_of_memory
 from checks.core.formats import is_floating
-from checks.frameworks.backend import HOST, Backend
+from checks.frameworks.backend import Backend
 from checks.frameworks.function import ONE_AT_A_TIME, host_random_state_kept
-from checks.frameworks.jax.devices import first_place, jax_device, place_of
+from checks.frameworks.jax.devices import callers_settings, first_place, jax_device, place_of, plain_settings
 from checks.frameworks.jax.function import NEEDS_VALUES
+from checks.frameworks.jax.on_device import backend_for
 from checks.frameworks.jax.record import JaxOp, mark_backward
 from checks.frameworks.jax.rules import is_differentiated, rules_called_by, rules_in
 from checks.frameworks.jax.shards import unsummed_axes
 from checks.frameworks.jax.stepping import Stepping, SteppingRecorder
-from checks.frameworks.jax.tracing import Tracing, arrays_in, evaluate
+from checks.frameworks.jax.taps import tapped
+from checks.frameworks.jax.tracing import ForwardPass, Tracing, arrays_in, evaluate
 from checks.frameworks.jax.watched import WatchedJax
-from checks.frameworks.layers import WHOLE, Crossing, Port, Side
+from checks.frameworks.layers import WHOLE, Crossing, Port, Side, Visits
 from checks.frameworks.numbers import NUMPY
 from checks.frameworks.watching import Plan, Run, Tagged, Watchable, commonest_dtype
 from checks.program.program import Recording, unseen
@@ -32,15 +34,20 @@ from refops.toolkit import FlatJaxpr, is_key, to_numpy
 
 
 class JaxSubject(Watchable):
-    """Its arrays are shown as NumPy's."""
+    """Its arrays are shown as NumPy's, unless it is large enough for them to stay on its device."""
 
-    framework, numbers = "jax", NUMPY
+    framework = "jax"
+    numbers: Backend
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._call, self.name = WatchedJax.of_call(fn, args, kwargs), name_of(fn)
         arrays = [leaf.value for leaf in self._call.leaves] or [jax.numpy.zeros(())]
-        self.device = first_place(place_of(arrays[0]))
-        self._is_moved = False
+        self._callers_settings, self._is_moved = callers_settings(), False
+        self._run_on(first_place(place_of(arrays[0])))
+
+    def _run_on(self, device: str) -> None:
+        self.device, self.numbers = device, backend_for(device, sum(leaf.value.size for leaf in self._call.leaves))
+        self._forward_passes: dict[tuple[bool, bool], ForwardPass] = {}
 
     array_from = staticmethod(to_numpy)
 
@@ -50,7 +57,8 @@ class JaxSubject(Watchable):
     def on(self, device: str) -> Self:
         jax_device(device)
         other = copy.copy(self)
-        other.device, other._is_moved = device, True
+        other._is_moved = True
+        other._run_on(device)
         return other
 
     def parameter_dtype(self) -> str | None:
@@ -65,7 +73,7 @@ class JaxSubject(Watchable):
         return x
 
     def backend_beside(self, x: Any) -> Backend:
-        return HOST
+        return self.numbers
 
     def again(self, step: Step, arrays: Sequence[Any]) -> tuple[Step, list[Any]]:
         assert step.op
@@ -74,7 +82,12 @@ class JaxSubject(Watchable):
 
     @contextlib.contextmanager
     def _settings(self) -> Iterator[None]:
-        with ONE_AT_A_TIME, host_random_state_kept(), warnings.catch_warnings(action="ignore"):
+        with (
+            ONE_AT_A_TIME,
+            self._callers_settings(),
+            host_random_state_kept(),
+            warnings.catch_warnings(action="ignore"),
+        ):
             with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
                 # Another default device would make `jit` trace anew, where the user's own program is to be judged.
                 with jax.default_device(jax_device(self.device)) if self._is_moved else contextlib.nullcontext():
@@ -97,7 +110,9 @@ class JaxSubject(Watchable):
             self._differentiate(tracing, plan)
             if plan.compares_shards:
                 tracing.run.unsummed_axes = unsummed_axes(tracing.closed)
-            if plan.compiled:
+            if plan.taps:
+                self._run_with_taps(tracing, plan)
+            elif plan.compiled:
                 self._run_whole(tracing, plan)
             else:
                 self._run_in_steps(tracing, plan)
@@ -112,18 +127,23 @@ class JaxSubject(Watchable):
             run.unseen_rules |= unseen
 
     def _trace(self, plan: Plan) -> Tracing:
-        if plan.compiled:
-            tracing = Tracing(self._call, marks_layers=False)
-            tracing.forward(sees_layers=False)
-            return tracing
+        sees_layers, remarks = plan.taps or not plan.compiled, []
         try:
-            tracing = Tracing(self._call, marks_layers=plan.cross is not None)
-            tracing.forward(sees_layers=True)
-        except Exception as error:  # such as forward mode inside it, which a marker does not have
-            tracing = Tracing(self._call, marks_layers=False)
-            tracing.forward(sees_layers=False)
-            tracing.run.remarks.append(f"The layers of {self.name} could not be watched. {describe(error)}")
+            forward = self._forward_pass(sees_layers, marks_layers=sees_layers and plan.cross is not None)
+        except Exception as error:
+            if plan.compiled or is_out_of_memory(error):
+                raise
+            forward = self._forward_pass(sees_layers=False, marks_layers=False)
+            remarks.append(f"The layers of {self.name} could not be watched. {describe(error)}")
+        tracing = Tracing(forward, self.numbers, plan.by_rank)
+        tracing.run.remarks += remarks
         return tracing
+
+    def _forward_pass(self, sees_layers: bool, marks_layers: bool) -> ForwardPass:
+        key = sees_layers, marks_layers
+        if key not in self._forward_passes:
+            self._forward_passes[key] = ForwardPass(self._call, *key, jax_device(self.device), self.numbers)
+        return self._forward_passes[key]
 
     @staticmethod
     def _differentiate(tracing: Tracing, plan: Plan) -> None:
@@ -139,10 +159,12 @@ class JaxSubject(Watchable):
     def _run_in_steps(self, tracing: Tracing, plan: Plan) -> None:
         program = FlatJaxpr(tracing.closed, prune=False, equation=JaxOp)
         mark_backward(program)
-        walk = SteppingRecorder(Stepping(plan, tracing.crossing_at), jax_device(self.device), self._call.names)
-        results = program.run([], walk)
-        if plan.observer:
-            plan.observer.results([y.tagged for y in results], [])
+        stepping = Stepping(plan, tracing.at_a_marker, self.numbers)
+        device = jax_device(self.device)
+        with plain_settings(device, x64=False), self.numbers.scope():  # most steps then need no settings of their own
+            results = SteppingRecorder(stepping, device, self._call.names).results_of(program)
+            if plan.observer:
+                plan.observer.results(results, [])
 
     def _run_whole(self, tracing: Tracing, plan: Plan) -> None:
         """With the user's own `jit`s."""
@@ -151,16 +173,31 @@ class JaxSubject(Watchable):
         def whole(*given: Any) -> list[Any]:
             return evaluate(tracing.closed, {id(x): other for x, other in zip(arrays, given, strict=True)})
 
-        given = jax.device_put(arrays, jax_device(self.device)) if self._is_moved else arrays
+        given = self._in_place(arrays)
         results = (jax.jit(whole) if plan.compiles else whole)(*given)
         if self._is_moved and given:
             self._require_in_place(results)
-        shown = dict(zip(tracing.results, map(np.asarray, results), strict=True)) | tracing.cotangents
-        if plan.cross:
-            for crossing, y in shown.items():
-                plan.cross(crossing, y, None)
-        if plan.observer:
-            plan.observer.results(list(map(Tagged, shown.values())), [])
+        self._show(plan, dict(zip(tracing.results, results, strict=True)) | tracing.cotangents)
+
+    def _run_with_taps(self, tracing: Tracing, plan: Plan) -> None:
+        shown: dict[Crossing, Any] = {}
+        for label, operands in tapped(tracing.closed, self._in_place(tracing.closed.consts)):
+            if found := tracing.at_a_marker(label, operands):
+                shown.setdefault(*found)
+        self._show(plan, shown)
+
+    def _in_place(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return jax.device_put(arrays, jax_device(self.device)) if self._is_moved else arrays
+
+    def _show(self, plan: Plan, arrays: Mapping[Crossing, Any]) -> None:
+        """What compiled code has made."""
+        shown = {crossing: self.numbers.adopt(y, None) for crossing, y in arrays.items()}
+        with self.numbers.scope():
+            if plan.cross:
+                for crossing, y in shown.items():
+                    plan.cross(crossing, y, None)
+            if plan.observer:
+                plan.observer.results(list(map(Tagged, shown.values())), [])
 
     def _require_in_place(self, results: Sequence[Any]) -> None:
         for y in results:
@@ -173,8 +210,7 @@ class JaxSubject(Watchable):
         """A function that branches on values is a single step."""
         if plan.observer and plan.sees_steps:
             raise UsageError(f"{self.name} must be traceable by jax.jit to be taken apart.\n{describe(error)}")
-        run = Tracing(self._call, marks_layers=False).run
-        run.visits.whole.compiler = None
+        run = Run(Visits(self._call.fn, self.name))
         run.remarks.append(f"{self.name} branches on values, so it was judged as one step.")
         run.leaves = [leaf for leaf in self._call.leaves if self._call.is_given(leaf.value)]
 
@@ -182,8 +218,10 @@ class JaxSubject(Watchable):
             return arrays_in(self._call({id(leaf.value): x for leaf, x in zip(run.leaves, moved, strict=True)}))
 
         def show(crossing: Crossing, y: Any) -> Any:
-            given = plan.cross(crossing, np.asarray(y), unseen(Recording(), np.asarray(y))) if plan.cross else None
-            return y if given is None else NUMPY.cast(given, y.dtype)
+            own = self.numbers.adopt(y, None)
+            with self.numbers.scope():
+                given = plan.cross(crossing, own, unseen(Recording(), own)) if plan.cross else None
+            return y if given is None else self.numbers.cast(given, y.dtype)
 
         arrays = jax.device_put([leaf.value for leaf in run.leaves], jax_device(self.device))
         values = results(*arrays)

@@ -61,9 +61,14 @@ def _is_of_linen(thing: Any) -> bool:
     return hasattr(type(thing), "unbind") and modules.is_module(thing)
 
 
-def _identity(module: Any) -> tuple[type, int]:
-    """It is the same for the copies that transformations make, which share the module's arrays."""
-    return type(module), next((id(x) for x in jax.tree.leaves(module) if isinstance(x, jax.Array)), id(module))
+def _identities(module: Any) -> list[tuple[type, int]]:
+    """A copy shares the module's arrays, and so some of these, even if its cache has been written to since."""
+    return [(type(module), id(x)) for x in (module, *jax.tree.leaves(module)) if x is module or _is_numbers(x)]
+
+
+def _is_only_data(module: Any) -> bool:
+    """Such as a cache that is written as an Equinox module. It is no model, whose paths would need its name."""
+    return is_a_layer(type(module)) and not callable(module) and not any(parts_of(module))
 
 
 def _is_numbers(x: Any) -> bool:
@@ -107,11 +112,13 @@ class WatchedJax(Bound):
         found = [(name, x) for name, x in things if is_a_layer(type(x)) or _is_of_linen(x)]
         inner = {id(part) for _, module in found for _, part in parts_of(module)}
         roots = [(name, module) for name, module in found if id(module) not in inner]
+        models = [root for _, root in roots if not _is_only_data(root)] or [root for _, root in roots]
         for name, root in roots:
-            prefix = name if len(roots) > 1 else ""
+            prefix = "" if len(models) == 1 and root is models[0] else name
             if is_a_layer(type(root)):
                 for path, module in [("", root), *parts_of(root)]:
-                    self._paths.setdefault(_identity(module), joined(prefix, path))
+                    for identity in _identities(module):
+                        self._paths.setdefault(identity, joined(prefix, path))
             for one in modules.leaves_of(root):
                 own = joined(prefix, one.name)
                 if one.is_trained and is_floating(one.value):
@@ -140,15 +147,17 @@ class WatchedJax(Bound):
                 x, f"{word} {name}{jax.tree_util.keystr(path)}", None if is_state else joined(*parts), bool(path)
             )
 
-    def path_of(self, module: Any, callers: Sequence[tuple[str, Any]]) -> str:
-        """`callers` are the modules that are running, with their paths, outermost first."""
+    def path_of(self, module: Any, callers: Sequence[tuple[str, Any]]) -> str | None:
+        """`callers` are the modules that are running, with their paths, outermost first. None if it is not known."""
         for path, caller in reversed(callers):
             for name, part in parts_of(caller):
                 if part is module:
                     return joined(path, name)
-        if _identity(module) in self._paths:
-            return self._paths[_identity(module)]
-        return joined(callers[-1][0], type(module).__name__) if callers else ""
+        return next((self._paths[one] for one in _identities(module) if one in self._paths), None)
+
+    def path_by_array(self, kind: type, x: Any) -> str | None:
+        """That of the module of this class which holds one of the user's arrays."""
+        return self._paths.get((kind, id(x)))
 
     def with_arguments_cast(self, old: str, new: str) -> "WatchedJax":
         """An array that is passed twice stays one."""
