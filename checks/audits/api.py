@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from checks.audits import ops, ranges, rules
+from checks.audits import on_ranks, ops, ranges, rules
 from checks.audits.findings import Inputs, dtype_of, result_at
 from checks.core.errors import UsageError, describe, is_out_of_memory, needing_room
 from checks.core.formats import Format, parse_precision
 from checks.core.result import Observation, Result
 from checks.core.words import Kind, Verdict
 from checks.frameworks.layers import definition_of
-from checks.frameworks.subjects import subjects_of
+from checks.frameworks.subjects import meeting_for, of_all, on_each, run_of, subjects_of
 from checks.frameworks.watching import Plan, Tagged, Watchable
 from checks.judge.causes import missing_sum
 from checks.models.births import Birth, Lineage
@@ -27,8 +27,8 @@ _COMPILED = "Its compiled code was run as plain ops. `compare` judges it as it i
 
 
 class _Auditor(Lineage):
-    def __init__(self, subject: Watchable, definition: Frame, declared: Format | None) -> None:
-        super().__init__(subject.numbers, definition)
+    def __init__(self, subject: Watchable, definition: Frame, declared: Format | None, rank: int | None) -> None:
+        super().__init__(subject.numbers, definition, rank)
         self._subject, self._precision = subject, declared
         self._swallowed: set[Birth] = set()
         self.found: list[Result] = []
@@ -80,18 +80,34 @@ def audit(
 
     Every op of the library is held to float64, and every hand-written backward to its own forward. Values near their
     dtype's overflow and swallowed infinities are notes. A finding has `.module`, and `.save(path)` for its inputs.
-    `precision` declares reduced precision that is meant for products, such as "tf32".
+    `precision` declares reduced precision that is meant for products, such as "tf32". If `fn` uses collectives, every
+    rank makes this call, and gets the findings of all.
     """
-    (subject,), definition = subjects_of({"The first argument": fn}, args, kwargs), definition_of(fn)
-    auditor = _Auditor(subject, definition, parse_precision(precision))
+    meeting = meeting_for("audit", fn, args, kwargs)
+    ranks = meeting and meeting.at_once()
+    (subject,) = on_each(ranks, lambda: subjects_of({"The first argument": fn}, args, kwargs))
+    declared = on_each(ranks, lambda: parse_precision(precision))
     with contextlib.closing(subject), needing_room("The audit"), np.errstate(all="ignore"):
-        try:
-            run = subject.run(Plan(1, observer=auditor, finds_rules=True, compares_shards=True))
-        except Exception as error:
-            if isinstance(error, UsageError) or is_out_of_memory(error):
-                raise
-            return Report([*auditor.found, _raised(subject, auditor, error, definition, backward=False)])
-        found = [*auditor.found, *rules.results_of(subject, run, definition)]
+        found, has_rules = _audited(subject, definition_of(fn), declared, ranks)
+        if not ranks:
+            return Report(found)
+        found = on_ranks.merged(ranks, found)
+        if any(of_all(ranks, has_rules)) and not Report(found).failures:
+            found += on_ranks.misplaced_reductions(ranks, subject, fn, args, kwargs)
+    return Report(found)
+
+
+def _audited(subject: Watchable, definition: Frame, declared: Format | None, ranks: Any) -> tuple[list[Result], bool]:
+    """What is found in this process, and whether it has met a hand-written rule."""
+    auditor = _Auditor(subject, definition, declared, ranks and ranks.rank)
+    try:
+        run = run_of(subject, Plan(1, observer=auditor, finds_rules=True, compares_shards=True), ranks)
+    except Exception as error:
+        if isinstance(error, UsageError) or is_out_of_memory(error):
+            raise
+        return [*auditor.found, _raised(subject, auditor, error, definition, backward=False)], False
+    has_rules = bool(run.rules)
+    found = [*auditor.found, *rules.results_of(subject, run, definition, ranks)]
     if run.failure:
         found.append(_raised(subject, auditor, run.failure, definition, backward=True))
     if (birth := auditor.arrived) and auditor.origin and not birth.is_meant:
@@ -106,7 +122,7 @@ def audit(
     if run.unsummed_axes:
         seen = Observation(Verdict.FAIL, Kind.INACCURATE, _SHARDS_DIFFER, cause=missing_sum(run.unsummed_axes))
         found.append(result_at(subject, whole, "", seen, None))
-    return Report([*found, *(result_at(subject, whole, "", Observation.remark(text), None) for text in remarks)])
+    return [*found, *(result_at(subject, whole, "", Observation.remark(text), None) for text in remarks)], has_rules
 
 
 def _raised(subject: Watchable, auditor: _Auditor, error: Exception, definition: Frame, backward: bool) -> Result:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
@@ -14,8 +14,10 @@ from checks.core.errors import UsageError
 from checks.frameworks.jax.devices import start_jax_frugally
 from checks.frameworks.model import Model
 from checks.frameworks.registry import framework_of, part_of
-from checks.frameworks.watching import Watchable
+from checks.frameworks.watching import Plan, Run, Watchable
 from refops.toolkit import is_array
+
+T = TypeVar("T")
 
 _PACKAGES = {"torch": "torch", **dict.fromkeys(("jax", "jaxlib", "flax", "equinox", "refops"), "jax")}
 _MODELS = {"torch": "TorchModel", "jax": "JaxModel"}
@@ -67,6 +69,21 @@ def meeting_for(topic: str, fn: Any, args: Sequence[Any], kwargs: Any, reference
     if callable(fn) and (_written_in(fn) or _given_in((tuple(args), kwargs))) != "torch":
         return None
     return part_of("torch", "meeting").Meeting(topic, fn, args, kwargs, reference)
+
+
+def run_of(subject: Watchable, plan: Plan, ranks: Any) -> Run:
+    """With `ranks`, all of them must ask. A failure on any, in either pass, is then raised on all."""
+    return part_of("torch", "on_ranks").run_together(ranks, subject, plan) if ranks else subject.run(plan)
+
+
+def on_each(ranks: Any, work: Callable[[], T]) -> T:
+    """This rank's answer, unless the work raises on any. Without `ranks`, it is just done."""
+    return ranks.each(work) if ranks else work()
+
+
+def of_all(ranks: Any, own: T) -> list[T]:
+    """What each rank has in the place of this, or this alone."""
+    return ranks.exchange(own) if ranks else [own]
 
 
 def model_of(

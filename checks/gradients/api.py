@@ -20,8 +20,8 @@ from checks.differences.own_dtype import is_half
 from checks.differences.real_map import Arrays
 from checks.differences.runs import topic_of
 from checks.frameworks.model import Model
-from checks.frameworks.subjects import model_of
-from checks.gradients import described, scope, thresholds
+from checks.frameworks.subjects import meeting_for, model_of, of_all, on_each
+from checks.gradients import described, on_ranks, scope, thresholds
 from checks.gradients import edges as edge_cases
 from checks.gradients.culprit import located, short_of_digits, wrong_in_a_half_type
 from checks.judge.due import Due, Item
@@ -50,7 +50,8 @@ def assert_gradients(
 
     `fn` is a function or module of JAX or PyTorch. Its floating arguments are checked, and the parameters of every
     module that it is, takes or closes over. It is run in float64 where it can be, and in its own dtypes; a warning
-    says what was concluded where it cannot. A check that could not be made raises too.
+    says what was concluded where it cannot. A check that could not be made raises too. If it uses collectives, every
+    rank makes this call, and it is checked as one function of the arrays of all.
 
     Args:
       args: the arguments of one call. `arg` gives an array bounds or a structure, which are kept when it is moved.
@@ -62,10 +63,15 @@ def assert_gradients(
         linearity, wanted, batching, staging, modes, sharding and capture.
     """
     __tracebackhide__ = True
-    if not isinstance(order, int) or order < 1:
-        raise UsageError(f"The order must be 1 or more, not {order!r}.")
-    seed, declared, chosen = checked_seed(seed), parse_precision(precision), parse_laws(laws)
     (args, kwargs), domains = described.plain((args, kwargs))
+    meeting = meeting_for("assert_gradients", fn, args, kwargs)
+    ranks = meeting and meeting.at_once()
+    seed, declared, chosen = on_each(ranks, lambda: _options(order, seed, precision, laws))
+    if ranks:
+        if any(of_all(ranks, order > 1 or edges)):
+            raise UsageError("On several ranks, only the first derivative is checked. Leave out `order` and `edges`.")
+        results = on_ranks.results_of(ranks, fn, args, kwargs, on_ranks.Options(domains, skip, declared, seed))
+        return _required(results, results[0].op)
     with model_of(fn, args, kwargs, closed_over=True) as whole, np.errstate(all="ignore"), _only_a_forward_pass(whole):
         whole.require_arrays()
         left_out, (numbers, keywords) = whole.left_out(), whole.floats()
@@ -85,6 +91,12 @@ def assert_gradients(
         seen += [(GIVEN, Quantity.GRAD, one) for one in scope.observations(skipped, left_out, maps, chosen)]
         topic = topic_of(whole)
     return _required([topic.result(case, quantity, model.device, one) for case, quantity, one in seen], model.name)
+
+
+def _options(order: int, seed: int, precision: Any, laws: Any) -> tuple[int, Format | None, Sequence[Law]]:
+    if not isinstance(order, int) or order < 1:
+        raise UsageError(f"The order must be 1 or more, not {order!r}.")
+    return checked_seed(seed), parse_precision(precision), parse_laws(laws)
 
 
 def _required(results: Sequence[Result], name: str) -> Report:
@@ -147,7 +159,7 @@ class _Check:
                 looks_right &= seen.verdict is not Verdict.FAIL
                 yield case, found.mode.at_order(found.order), seen
             if case == GIVEN:
-                _settle(due, orders, checked)
+                scope.settle(due, orders, checked)
         if self.edges and (passed_over := thresholds.arguments_of(maps)[1]):
             names = [maps.model.call.names[i] for i in passed_over]
             yield GIVEN, Quantity.GRAD, Observation.remark(f"Not checked: the thresholds of {scope.listed(names)}.")
@@ -181,16 +193,3 @@ def _checked(maps: Maps, arrays: Arrays, order: int, seed: int) -> list[Checked]
     if is_lacking and arrays is maps.given and (found := of_a_model.untransposable(maps.model)):
         return [*checked, Checked(Quantity.GRAD, 1, found.seen)]
     return checked
-
-
-def _settle(due: Due, orders: Sequence[Item], checked: Sequence[Checked]) -> None:
-    """Forward mode will do for a function that has no other, such as a loop."""
-    for order, item in enumerate(orders, 1):
-        own = [found for found in checked if found.order == order and found.mode is not Quantity.VALUE]
-        ran = [found for found in own if found.seen.verdict is not Verdict.UNSUPPORTED]
-        if swamped := [found for found in ran if found.seen.kind is Kind.SWAMPED]:
-            due.not_judged(item, swamped[0].seen.message)
-        elif ran:
-            due.judged(item)
-        elif own:
-            due.not_judged(item, own[0].seen.message)

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 
 from checks.core.errors import UsageError, unknown
 from checks.core.result import Observation
-from checks.core.words import Kind, Law, Verdict
-from checks.differences.orders import Maps
+from checks.core.words import Kind, Law, Quantity, Verdict
+from checks.differences.orders import Checked, Maps
 from checks.differences.own_dtype import is_half
 from checks.frameworks.model import LeftOut
+from checks.judge.due import Due, Item
 from checks.judge.statistics import percent
 
 _MOST_LISTED = 6  # names in a sentence
@@ -78,3 +79,16 @@ def observations(skipped: Sequence[str], left_out: LeftOut, maps: Maps, laws: Se
     for sentence in left_out.conventions:
         found.append(_note(Kind.CONVENTION, f"{sentence}, on purpose. It was checked without that option."))
     return found
+
+
+def settle(due: Due, orders: Sequence[Item], checked: Sequence[Checked]) -> None:
+    """Forward mode will do for a function that has no other, such as a loop."""
+    for order, item in enumerate(orders, 1):
+        own = [found for found in checked if found.order == order and found.mode is not Quantity.VALUE]
+        ran = [found for found in own if found.seen.verdict is not Verdict.UNSUPPORTED]
+        if swamped := [found for found in ran if found.seen.kind is Kind.SWAMPED]:
+            due.not_judged(item, swamped[0].seen.message)
+        elif ran:
+            due.judged(item)
+        elif own:
+            due.not_judged(item, own[0].seen.message)

@@ -28,6 +28,7 @@ class Birth:
     origin: Origin
     is_infinite: bool  # and not NaN
     is_meant: bool  # an infinity that was written down, such as a mask
+    key: tuple[int | None, int]  # the rank on which it was made, and its number there
 
 
 class _Throughout(int):
@@ -40,9 +41,10 @@ def is_spoiled(thing: Any) -> bool:
 
 
 class Lineage(Observer):
-    """`definition` is blamed for what has no line of its own."""
+    """`definition` is blamed for what has no line of its own. `rank` is this one's, if there are several."""
 
-    def __init__(self, numbers: Numbers, definition: Frame) -> None:
+    def __init__(self, numbers: Numbers, definition: Frame, rank: int | None = None) -> None:
+        self._rank = rank
         self._numbers, self._xp, self._definition = numbers, numbers.xp, definition
         self.births: list[Birth] = []
         self._named: dict[str, int] = {}
@@ -61,8 +63,26 @@ class Lineage(Observer):
         return [number for number in map(int, self._xp.unique(tags)) if number != NO_TAG]
 
     def _born(self, origin: Origin, is_infinite: bool, is_meant: bool) -> int:
-        self.births.append(Birth(origin, is_infinite, is_infinite and is_meant))
+        if self._rank is not None:
+            message = f"On rank {self._rank}, {origin.message[0].lower()}{origin.message[1:]}"
+            origin = dataclasses.replace(origin, message=message)
+        self.births.append(Birth(origin, is_infinite, is_infinite and is_meant, (self._rank, len(self.births))))
         return len(self.births) - 1
+
+    def shared(self, x: Tagged) -> Any:
+        x = self._with_its_tag(x) if x.name else x
+        births = {number: self.births[number] for number in self.births_in(x)}
+        return (x.tag if isinstance(x.tag, int) else self._numbers.on_the_host(x.tag), births) if births else (None, {})
+
+    def adopted(self, array: Any, shared: Any) -> Any:
+        (tag, births), xp = shared, self._xp
+        found = xp.full_like(array, NO_TAG, dtype=xp.int32)
+        for number, birth in births.items():
+            if birth.key not in [one.key for one in self.births]:
+                self.births.append(birth)
+            own = [one.key for one in self.births].index(birth.key)
+            found = xp.where(self._numbers.adopt(np.asarray(tag == number), array), own, found)
+        return found
 
     def _what(self, y: Any, where: Any) -> tuple[tuple[int, ...], str]:
         place, size = self._numbers.first(where), math.prod(y.shape)
@@ -225,4 +245,4 @@ class Lineage(Observer):
         arrived = [number for number in nans or infinities or integers if number != NO_TAG]
         if arrived and self.origin is None:
             self.arrived, self.origin = self.births[min(arrived)], self._concluded(min(arrived), "reaches the output")
-        return self.origin is None
+        return self.origin is None or self._rank is not None  # the other ranks count on its backward pass

@@ -17,7 +17,7 @@ from checks.core.closures import leaves_in, reachable, rebound
 from checks.core.errors import UsageError
 from checks.frameworks.bound import Bound, Change, Stored, unchanged, with_distinct_names
 from checks.frameworks.layers import joined
-from checks.frameworks.torch import private, state
+from checks.frameworks.torch import private, sharded, state
 from checks.frameworks.torch.tensors import is_floating_tensor, is_plain
 
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
@@ -130,7 +130,9 @@ class TorchBound(Bound):
         """
         originals = {one.name: one.value for one in held}
         made = {
-            id(originals[slot.name]): x.permute(slot.axes).contiguous() if slot.axes else x
+            id(originals[slot.name]): sharded.like(
+                x.permute(slot.axes).contiguous() if slot.axes else x, originals[slot.name]
+            )
             for slot, x in call.in_slots(arrays)
         }
 
@@ -183,6 +185,7 @@ class TorchBound(Bound):
         for name, x in self._loose:
             parameters.setdefault(id(x), Stored(name, x, True, True))
         inside = [(name, x) for name, x in _tensors_in(self._containers) if can_be_moved(x) and id(x) not in parameters]
+        inside += [(name, x) for name, x in self.arguments.items() if sharded.is_dtensor(x) and is_floating_tensor(x)]
         return with_distinct_names([*(Stored(name, x, False, True) for name, x in inside), *parameters.values()])
 
     def movable(self, given: Sequence[Any]) -> list[Stored]:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import enum
 import functools
-import sys
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from checks.core.patching import intercepted
 from checks.frameworks.torch import private
 from checks.frameworks.torch.ranks import Ranks
 from checks.frameworks.torch.tensors import tensors_in
-from checks.program.origin import origin_in
 
 
 class Kind(enum.StrEnum):
@@ -71,6 +70,7 @@ _HANDING_ON = ("wait_tensor", "_wrap_tensor_autograd")  # their results are thei
 # All members must send as many elements. If they do not, gloo ends the process, and NCCL never returns.
 _OF_ONE_SIZE = (Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER, Kind.BROADCAST)
 _EVEN_GATHERS = ("_allgather_base_", "all_gather_into_tensor", "all_gather_into_tensor_out")
+_TAGS = 2**30  # that gloo has for messages
 _PEER, _TAG = 2, 3  # among the arguments of a send or a receive
 
 
@@ -166,6 +166,9 @@ class Gates:
         self._ranks = ranks
         self._calls: collections.Counter[str] = collections.Counter()
         self._messages: dict[Any, tuple[str, str]] = {}  # the gate of each that is under way, and its name, by its work
+        self._gate = ""  # the latest
+        self._posted: list[Any] = []
+        self._afterwards: dict[str, Callable[[], None]] = {}  # what is to be done when a message has arrived
         self.joined: set[tuple[int, ...]] = set()  # the members of each collective so far
 
     @contextlib.contextmanager
@@ -181,28 +184,37 @@ class Gates:
         line = f"{call.group.group_name} {members} {what if call.is_between_two else ''}"
         self._calls[line] += 1
         self.joined.add(tuple(members))
-        gate, name = f"{line} {self._calls[line]} {what}", what + _place()
+        gate = self._gate = f"{line} {self._calls[line]} {what}"
         self._ranks.come_to(gate, len(members))
         if not call.is_between_two:
-            self._ranks.wait_at(gate, len(members), name)
+            self._ranks.wait_at(gate, len(members), what)
             return call.run()
         result = call.func(*call.args, **call.kwargs)
-        self._messages[private.work_in(result)] = gate, name
+        self._messages[private.work_in(result)] = gate, what
         return result
 
     def _wait(self, wait: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if work in self._messages:
-            gate, name = self._messages.pop(work)
-            self._ranks.wait_at(gate, 2, name)
-        return wait(work, *args, **kwargs)
+        if work not in self._messages:
+            return wait(work, *args, **kwargs)
+        gate, name = self._messages.pop(work)
+        self._ranks.wait_at(gate, 2, name)
+        is_done = wait(work, *args, **kwargs)
+        if gate in self._afterwards:
+            with private.no_dispatch_modes(), torch.no_grad():
+                self._afterwards.pop(gate)()
+        return is_done
 
-
-def _place() -> str:
-    """The user's own line, as the end of a phrase."""
-    frames = []
-    frame: Any = sys._getframe()
-    while frame and frame.f_code is not Ranks.each.__code__:
-        frames.append((frame.f_code.co_filename, frame.f_lineno))
-        frame = frame.f_back
-    origin = origin_in("", frames, False, "", ("", 0))
-    return f" at {origin.file}:{origin.line}" if origin.file else ""
+    def share(self, call: Collective, own: Any, take: Callable[[list[Any]], None]) -> None:
+        """For the latest collective. Once that has ended, `take` gets what each member that sends has shared."""
+        tag, rank = 1 + zlib.crc32(self._gate.encode()) % _TAGS, self._ranks.rank
+        if call.entry.kind is Kind.SEND:
+            self._posted += self._ranks.post(own, call.members[1], tag)
+        elif call.entry.kind is Kind.RECV:
+            self._afterwards[self._gate] = lambda: take([self._ranks.receive(call.members[0], tag)])
+        else:
+            with private.no_dispatch_modes():
+                posted = [work for other in call.members if other != rank for work in self._ranks.post(own, other, tag)]
+                shared = [own if other == rank else self._ranks.receive(other, tag) for other in call.members]
+                for work in posted:
+                    work.wait()
+                take(shared)

@@ -1,5 +1,6 @@
 """Shows each step of a run to an observer, on the tensors themselves. It keeps their tags, and no copies."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from checks.frameworks.layers import Visits
 from checks.frameworks.torch import ops, private
+from checks.frameworks.torch.collectives import Collective, Gates, Kind, entry_of
 from checks.frameworks.torch.model_record import ModelRecorder
+from checks.frameworks.torch.received import received
 from checks.frameworks.torch.steps import operands_of
 from checks.frameworks.torch.tensors import like_of, tensors_in
 from checks.frameworks.watching import NO_TAG, Observer, Tagged
-from checks.program.step import UNSEEN_KERNEL, At, Frame, Interpreter, Step
+from checks.program.step import UNSEEN_KERNEL, At, Frame, Interpreter, Step, Tag
 
 _ENGINE = torch.autograd.graph.__file__
 _CALLERS = ("_call_the_model", "run_apart")  # the functions of refops that call the user's
@@ -68,10 +71,15 @@ class Follower(ModelRecorder[Tagged]):
     models_rounding = False
 
     def __init__(
-        self, observer: Observer, visits: Visits, tensors: Sequence[tuple[str, torch.Tensor]], on_a_gpu: bool
+        self,
+        observer: Observer,
+        visits: Visits,
+        tensors: Sequence[tuple[str, torch.Tensor]],
+        on_a_gpu: bool,
+        gates: Gates | None = None,
     ) -> None:
         super().__init__(_Tags(), tensors, on_a_gpu)
-        self._observer, self._visits = observer, visits
+        self._observer, self._visits, self._gates = observer, visits, gates
         self._forward: dict[int, At] = {}  # where each autograd node was made
         self._allocated: Any = WeakIdKeyDictionary()  # where, for each storage that no op has written
         self._launch = At()
@@ -81,6 +89,8 @@ class Follower(ModelRecorder[Tagged]):
         return Tagged(x, tag.to(x.device) if torch.is_tensor(tag) else tag, name)
 
     def op(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self._gates and (entry := entry_of(func)):
+            return self._collective(self._gates, Collective(entry, func, args, kwargs))
         try:
             result = super().op(func, args, kwargs)
         except Exception:
@@ -89,6 +99,30 @@ class Follower(ModelRecorder[Tagged]):
         if ops.allocates(func):
             self._allocated.update({y.untyped_storage(): self._place() for y in tensors_in(result)})
         return result
+
+    def _collective(self, gates: Gates, call: Collective) -> Any:
+        sent = [(x.to("cpu", copy=True), self._observer.shared(self.tagged(x))) for x in call.sent]
+        place, result = self._place(), call.func(*call.args, **call.kwargs)
+        if call.entry.kind is not Kind.BARRIER:
+            gates.share(call, sent, functools.partial(self._receive, call, result, place))
+        return result
+
+    def _receive(self, call: Collective, result: Any, place: At, sent: Sequence[Sequence[tuple[Any, Any]]]) -> None:
+        """`sent` has each member's tensors, with what its observer knows of them."""
+        found = received(call, result, [sum(x.numel() for x, _ in own) for own in sent])
+        pairs = [(x.to(found[0].array.device), shared) for own in sent for x, shared in own if found]
+        if not pairs:
+            return
+        pool = torch.cat([x.flatten() for x, _ in pairs])
+        tags = torch.cat([self._observer.adopted(x, shared).flatten() for x, shared in pairs])
+        for y, positions, reduction in found:
+            terms, step = pool[positions].to(y.dtype), UNSEEN_KERNEL
+            if reduction:  # a ring of ranks rounds each partial sum
+                step = self._step_of(reduction, (terms, [0]), {}, y)
+                step = step._replace(tags=step.tags | {Tag.IN_A_TREE} if step.kind.adds_up else step.tags)
+            given = Tagged(terms, tags[positions] if (tags != NO_TAG).any() else None)
+            (tag,) = self._observer.step(step._replace(name=f"c10d.{call.entry.kind}", place=place), [given], [y])
+            self._write(y, Tagged(like_of(y), tag), is_new=False)
 
     def read(self, x: torch.Tensor) -> torch.Tensor:
         for before in map(self.tagged, tensors_in(x)):

@@ -1,4 +1,4 @@
-"""Finds out whether a call is one that all ranks make together. A rank may also call refops alone, and must not hang."""
+"""Finds out whether a call is one that all ranks make together. One that a rank makes alone must not hang."""
 
 import contextlib
 import functools
@@ -40,18 +40,19 @@ def fingerprint(thing: Any) -> Any:
     return repr(thing) if isinstance(thing, int | float | str | None) else type(thing).__name__
 
 
-def _things_in(*things: Any) -> list[Any]:
+def things_in(*things: Any) -> list[Any]:
+    """These, and all that they refer to."""
     return [thing for _, thing in reachable({str(i): thing for i, thing in enumerate(things)})]
 
 
 def holds_an_engine(*things: Any) -> bool:
     """Whether these refer to a DTensor, or to a module of DDP or FSDP."""
-    found = _things_in(*things)
+    found = things_in(*things)
     tensors = [*found, *(x for *_, x in state.places_in(found))]
     return any(map(sharded.is_dtensor, tensors)) or any(map(sharded.averages, state.parts_of(found)))
 
 
-def calls_a_collective(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, order: int) -> bool:
+def calls_a_collective(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, order: int | None) -> bool:
     """It is run up to its first, which is not entered. Raises whatever the function raises before that."""
     seen = []
 
@@ -63,7 +64,8 @@ def calls_a_collective(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any] |
 
     try:
         with EachCollective(stop):
-            run = TorchSubject(fn, args, kwargs or {}).run(Plan(order, runs_hooks=True))
+            subject = TorchSubject(fn, args, kwargs or {})
+            run = subject.run(Plan(int(subject.wants_gradients()) if order is None else order, runs_hooks=True))
     except (Exception, Stuck):
         if not seen:
             raise
@@ -73,7 +75,7 @@ def calls_a_collective(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any] |
 
 
 def _parameters_of(fn: Any) -> dict[str, torch.Tensor]:
-    modules = [thing for thing in _things_in(fn) if isinstance(thing, torch.nn.Module)]
+    modules = [thing for thing in things_in(fn) if isinstance(thing, torch.nn.Module)]
     return {one.name: one.value for module in modules for one in stored_in({"": module}) if is_plain(one.value)}
 
 
@@ -95,8 +97,8 @@ class Meeting:
         self._topic, self._fn, self._args, self._kwargs, self._reference = topic, fn, args, kwargs, reference
         self._has_waited = False
 
-    def at_once(self, order: int) -> Ranks | None:
-        """The ranks, if the function is seen to need them. `order` says whether its backward pass counts."""
+    def at_once(self, order: int | None = 1) -> Ranks | None:
+        """The ranks, if the function is seen to need them. With no `order`, it is 1 if anything wants a gradient."""
         needs_them = holds_an_engine(self._fn, self._args, self._kwargs)
         if not needs_them and dist.get_world_size() == 1:
             return None
@@ -126,11 +128,11 @@ class Meeting:
         ranks, self._has_waited = meet(self._topic, seconds), True
         if ranks is None or any(ranks.exchange(is_sure)):
             return ranks
-        is_one_call = self._reference is not None and len(set(ranks.exchange(self._signature))) == 1
+        is_one_call = self._reference is not None and len(set(ranks.exchange(self._digests))) == 1
         return ranks if is_one_call else None
 
     @functools.cached_property
-    def _signature(self) -> Any:
+    def _digests(self) -> Any:
         """Ranks that each compare something of their own differ in it."""
         with contextlib.suppress(Exception):
             arguments = [x for _, x in trees.leaves((self._args, self._kwargs))]

@@ -17,7 +17,7 @@ from checks.core.layouts import AnyLayout, Layout
 from checks.core.words import Quantity
 from checks.frameworks.function import Evaluation, Outcome, host_random_state_kept
 from checks.frameworks.model import LeftOut, Model, Rule
-from checks.frameworks.torch import autograd, dynamo, hooks, private, state
+from checks.frameworks.torch import autograd, dynamo, hooks, private, sharded, state
 from checks.frameworks.torch.bound import TorchBound, can_be_moved
 from checks.frameworks.torch.embeddings import TrueSlopes
 from checks.frameworks.torch.function import TorchFunction, callable_of
@@ -30,7 +30,7 @@ from refops.toolkit import to_numpy
 
 
 def _dense(x: Any) -> Any:
-    return x if x is None or x.layout == torch.strided else x.to_dense()
+    return sharded.plain(x) if x is None or x.layout == torch.strided else x.to_dense()
 
 
 def _parts_of(result: Any) -> list[Any]:
@@ -55,7 +55,8 @@ class TorchModel(TorchFunction, Model):
         call = Call.of(names, args, kwargs, lambda x: Role.DATA if can_be_moved(x) else Role.SETTING)
         bound = TorchBound(callable_of(fn), call.settings, closed_over)
         held = bound.movable([leaf.value for leaf in call.arrays])
-        call = call.with_parameters((one.name, one.value) for one in held if one.is_trained and can_be_moved(one.value))
+        trained = [one for one in held if one.is_trained and can_be_moved(sharded.local(one.value))]
+        call = call.with_parameters((one.name, sharded.plain(one.value)) for one in trained)
         tensors = [leaf.value for leaf in call.leaves if torch.is_tensor(leaf.value)]
         model = cls(fn, call, max(map(place_of, tensors), default="cpu"))
         model.bound, model._fixed = bound, [one.name for one in held if one.name not in call.names]
@@ -192,7 +193,8 @@ class TorchModel(TorchFunction, Model):
             again = autograd.leaves_behind(self._watched()[0])
             strangers = [x for x in strangers if any(x is y for y in again)]
         names = {id(x): name for name, x in self.bound.referred_to}
-        sparse = [name for name, x in self.call.settings.items() if is_floating_tensor(x) and not can_be_moved(x)]
+        floats = {name: sharded.local(x) for name, x in self.call.settings.items() if is_floating_tensor(x)}
+        sparse = [name for name, x in floats.items() if not can_be_moved(x)]
         return LeftOut(
             fixed=[*self._fixed, *sparse],
             out_of_reach=[names.get(id(x), f"a tensor of shape {list(x.shape)}") for x in strangers],

@@ -27,6 +27,9 @@ class EachOp(private.DispatchMode):
         if ops.is_composite(func):
             with self:
                 return func.decompose(*args, **kwargs)
+        if private.is_of_fsdp(func):
+            with self:
+                return private.run_its_python(func, args, kwargs)
         if getattr(func, "namespace", "") == "prims" and hasattr(func, "impl_aten"):
             with self:
                 return func.impl_aten(*args, **kwargs)

@@ -96,6 +96,15 @@ def _cotangents(seeds: Seeds, results: Mapping[Port, Any], size: int) -> list[di
     return found
 
 
+def _run_through(gates: Gates, subject: Watchable, plan: Plan) -> Run:
+    """A failure in the backward pass is raised too. Compiled code can run under no mode, and so passes no gate."""
+    with contextlib.nullcontext() if plan.compiled else gates.watching():
+        run = subject.run(dataclasses.replace(plan, runs_hooks=True))
+    if run.failure:
+        raise run.failure
+    return run
+
+
 class _JointRun:
     """One rank's part in one run. On rank 0 the `plan` is the judge's, and elsewhere it has no callbacks."""
 
@@ -105,19 +114,11 @@ class _JointRun:
         self._results: dict[Port, Any] = {}
 
     def finish(self) -> Run:
-        own = self._ranks.each(self._run)
+        plan = dataclasses.replace(self._plan, seeds=self._seeds, cross=self._cross)
+        own = self._ranks.each(lambda: _run_through(self._gates, self._subject, plan))
         self._show(self._arrays.gathered())
         self._run_of_all.passes = own.passes
         return self._run_of_all
-
-    def _run(self) -> Run:
-        """Compiled code can run under no dispatch mode. It has been through the gates as plain code."""
-        plan = dataclasses.replace(self._plan, seeds=self._seeds, cross=self._cross, runs_hooks=True)
-        with contextlib.nullcontext() if plan.compiled else self._gates.watching():
-            run = self._subject.run(plan)
-        if run.failure:
-            raise run.failure
-        return run
 
     def _cross(self, crossing: Crossing, x: torch.Tensor, source: Any) -> None:
         self._arrays.keep(crossing, x)
@@ -201,6 +202,12 @@ class OnEveryRank(Watchable):
 
     def adapt_to(self, other: Watchable) -> None:
         self._own.adapt_to(other)
+
+
+def run_together(ranks: Ranks, subject: Watchable, plan: Plan) -> Run:
+    """Each rank runs its own subject for its own observer, which also sees what the others send."""
+    gates = Gates(ranks)
+    return ranks.each(lambda: _run_through(gates, subject, dataclasses.replace(plan, gates=gates)))
 
 
 def arguments_of_all(ranks: Ranks, arguments: Any) -> Any:

@@ -223,7 +223,7 @@ def unread_parameters(func: Any) -> frozenset[int | str]:
     """The positions and names of those of which it reads nothing but the shape, dtype and device."""
     name, schema = plain_name(func), private.schema_of(func)
     found: set[int | str] = {one.name for one in schema.arguments if one.is_out} if schema else set()
-    if name in ("copy", "fill", "zero") or name.endswith("_like") or name.startswith("new_"):
+    if name in ("copy", "_foreach_copy", "fill", "zero") or name.endswith("_like") or name.startswith("new_"):
         found.add(0)
     if (entry := collectives.entry_of(func)) and entry.written not in (None, entry.read):
         found.add(0)

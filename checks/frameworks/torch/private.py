@@ -312,6 +312,32 @@ def wait_for(result: Any, is_functional: bool) -> None:
         work.wait()
 
 
+def name_of_a_reduction(given: Any) -> str:
+    """Such as "sum", of what an op has been given."""
+    return given if isinstance(given, str) else torch.distributed.ReduceOp.RedOpType(given.op()).name.lower()
+
+
+def is_of_fsdp(func: Any) -> bool:
+    """FSDP wraps its copies to and from a collective in ops of its own, which are a few lines of Python."""
+    return getattr(func, "namespace", "") == "fsdp" and has_kernel(func, "CPU")
+
+
+def run_its_python(func: Any, args: Any, kwargs: Any) -> Any:
+    """So that a mode sees the ops inside it. It is the same on every device."""
+    return func._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
+
+
+def detach_from_fsdp(module: Any) -> list[tuple[Any, int]]:
+    """Removes its hooks. Returns each parameter that it shards, with the number of mesh axes that it takes for that."""
+    state = module._get_fsdp_state()
+    state._pre_forward_hook_handle.remove()
+    state._post_forward_hook_handle.remove()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [
+        (one.sharded_param, group.mesh_info.mesh.ndim) for group in filter(None, groups) for one in group.fsdp_params
+    ]
+
+
 def shard_of(x: Any) -> torch.Tensor:
     return x._local_tensor
 

@@ -6,6 +6,8 @@ own. So nothing here depends on the user's backend, or on the state in which a f
 
 import datetime
 import io
+import pickle
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +17,9 @@ import torch.distributed as dist
 
 from checks.core.errors import UsageError, describe
 from checks.frameworks.torch import private
+from checks.frameworks.torch.tensors import to_torch
+from checks.program.origin import origin_in
+from refops.toolkit import to_numpy
 
 T = TypeVar("T")
 
@@ -35,6 +40,13 @@ class _Failure(NamedTuple):
     text: str
     is_misuse: bool = False
     is_stuck: bool = False  # which is the cause only if no rank has raised
+
+
+class _Pickler(pickle.Pickler):
+    """A tensor arrives on the host, with its own elements alone. PyTorch would pickle its whole storage."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        return (to_torch, (to_numpy(thing), "cpu")) if torch.is_tensor(thing) else NotImplemented
 
 
 def _naps() -> Iterator[None]:
@@ -81,18 +93,22 @@ class Ranks:
 
     # Messages. They must not be sent under a dispatch mode.
 
-    def send(self, thing: Any, rank: int) -> None:
-        torch.save(thing, stored := io.BytesIO())
+    def post(self, thing: Any, rank: int, tag: int) -> list[Any]:
+        """Begins to send it. What is returned must be kept until it has arrived."""
+        _Pickler(stored := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(thing)
         payload = torch.frombuffer(stored.getbuffer(), dtype=torch.uint8)
-        for x in (torch.tensor([len(payload)], device="cpu"), payload):
-            self._gloo.send([x], rank, 0).wait()
+        return [self._gloo.send([x], rank, tag) for x in (torch.tensor([len(payload)], device="cpu"), payload)]
 
-    def receive(self, rank: int) -> Any:
+    def send(self, thing: Any, rank: int) -> None:
+        for work in self.post(thing, rank, 0):
+            work.wait()
+
+    def receive(self, rank: int, tag: int = 0) -> Any:
         length = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._gloo.recv([length], rank, 0).wait()
+        self._gloo.recv([length], rank, tag).wait()
         payload = torch.empty(int(length), dtype=torch.uint8, device="cpu")
-        self._gloo.recv([payload], rank, 0).wait()
-        return torch.load(io.BytesIO(payload.numpy().data), weights_only=False)
+        self._gloo.recv([payload], rank, tag).wait()
+        return pickle.loads(payload.numpy().data)
 
     def gather(self, thing: T) -> list[T]:
         """Rank 0 gets that of each rank. The others get an empty list."""
@@ -114,7 +130,7 @@ class Ranks:
         return self.scatter([self.gather(thing)] * self.size)
 
     # A round, in which each rank runs the user's code. It enters a collective only through a *gate*, which opens when
-    # all members have come. A rank is *idle* while it waits at a gate, and once it has ended. If all are, none will come.
+    # all members have come. A rank is *idle* while it waits at a gate, and once it has ended. If all are, none comes.
 
     def each(self, work: Callable[[], T]) -> T:
         """One round. If the work fails on any rank, all raise the same error."""
@@ -154,7 +170,7 @@ class Ranks:
             if self._store.check([f"{gate} is open"]):
                 return
             if is_hopeless:
-                self._stuck_in = what
+                self._stuck_in = what + _place()
                 raise Stuck
 
     def wait_for_all(self, what: str) -> None:
@@ -185,7 +201,7 @@ class Ranks:
         return answer  # type: ignore[return-value]
 
     def ask(self, request: Any) -> None:
-        """Rank 0 must then serve it too."""
+        """All the others get this request. Rank 0 must then serve it too."""
         self.scatter([request] * self.size)
 
 
@@ -212,3 +228,14 @@ def _error_for(failures: Sequence[_Failure | None]) -> Exception:
             return kind(f"On {ranks_with(failure)}: {failure.text}")
     places = [f"{ranks_with(one)} came to {one.text if one else 'the end'}" for one in dict.fromkeys(failures)]
     return RankFailed(f"The ranks do not call the same collectives: {', but '.join(places)}.")
+
+
+def _place() -> str:
+    """The user's own line, as the end of a phrase."""
+    frames = []
+    frame: Any = sys._getframe()
+    while frame and frame.f_code is not Ranks.each.__code__:
+        frames.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    origin = origin_in("", frames, False, "", ("", 0))
+    return f" at {origin.file}:{origin.line}" if origin.file else ""

@@ -9,7 +9,7 @@ import torch
 
 from checks.frameworks.layers import definition_of
 from checks.frameworks.model import Rule, Unseen
-from checks.frameworks.torch import private
+from checks.frameworks.torch import collectives, private
 from checks.frameworks.torch.follower import frames_of_the_model
 from checks.frameworks.torch.tensors import is_floating_tensor
 from checks.frameworks.transforms import Part, Written
@@ -22,7 +22,9 @@ _METHODS = {Part.FORWARD: "forward", Part.BACKWARD: "backward", Part.FORWARD_MOD
 
 def is_written_by_hand(function: Any) -> bool:
     function = private.without_vmap(function)
-    return private.is_of_a_custom_op(function) or not function.__module__.startswith(_PLUMBING)
+    if private.is_of_a_custom_op(function):
+        return not collectives.is_functional(private.custom_op_of(function)[0])
+    return not function.__module__.startswith(_PLUMBING)
 
 
 def _name_and_place(function: Any) -> tuple[str, Frame]:

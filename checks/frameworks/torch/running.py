@@ -31,7 +31,7 @@ def _recorder_for(plan: Plan, call: WatchedTorch, visits: Visits) -> ModelRecord
     if plan.recorded:
         return ModelRecorder(Recording(), call.tensors, on_a_gpu)
     if plan.observer and plan.sees_steps:
-        return Follower(plan.observer, visits, call.tensors, on_a_gpu)
+        return Follower(plan.observer, visits, call.tensors, on_a_gpu, plan.gates)
     return None
 
 
@@ -64,7 +64,10 @@ class Running:
             stack.enter_context(torch.set_grad_enabled(plan.order > 0))
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
-            stack.enter_context(self._tapped() if plan.taps else dynamo.eagerly())
+            if not plan.compiled or any(self._compilers[key] for key in plan.compiled):
+                stack.enter_context(dynamo.eagerly())  # else a checkpoint must run its layers again as compiled
+            if plan.taps:
+                stack.enter_context(self._tapped())
             if plan.finds_rules:
                 stack.enter_context(hooks.custom_functions(self._note_rule))
             args, kwargs, arguments = self._call.prepared(plan.trained if plan.order else ())

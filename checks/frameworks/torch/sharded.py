@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from checks.frameworks.torch import private
+from checks.frameworks.torch import private, state
 
 
 def _is_a(x: Any, module: str, name: str) -> bool:
@@ -48,6 +48,17 @@ def whole(x: Any) -> Any:
     return local(x.detach().full_tensor() if is_dtensor(x) else x.detach())
 
 
+def plain(y: Any) -> Any:
+    """Like `whole`, but autograd follows it. Anything that is not distributed stays as it is."""
+    y = y.full_tensor() if is_dtensor(y) else y
+    return y.clone() if is_distributed(y) else y
+
+
+def like(x: torch.Tensor, original: Any) -> Any:
+    """A whole tensor as a stand-in for another, which may be a DTensor."""
+    return laid_out(x, original.device_mesh, original.placements) if is_dtensor(original) else x
+
+
 def block_of(x: Any) -> tuple[slice, ...] | None:
     """The part of a DTensor that this rank holds."""
     if not is_dtensor(x):
@@ -73,6 +84,24 @@ def reshard(modules: Iterable[torch.nn.Module]) -> None:
     """After a forward pass, FSDP leaves whole parameters in some modules. Gradients arrive at the sharded ones."""
     for module in filter(is_fsdp, modules):
         module.reshard()  # type: ignore[operator]
+
+
+def bypass(engine: Any) -> None:
+    """Makes a module of DDP or FSDP a plain one, until its attributes are put back. Tensor parallelism stays."""
+    if not is_fsdp(engine):
+        vars(engine)["forward"] = engine.module.__call__
+        return
+    unsharded = {id(x): _without_axes(x, count) for x, count in private.detach_from_fsdp(engine)}
+    for table, key, x in state.places_in([engine]):
+        table[key] = unsharded.get(id(x), x)
+
+
+def _without_axes(parameter: Any, count: int) -> torch.nn.Parameter:
+    """No longer sharded along the first axes of its mesh."""
+    mesh, x = parameter.device_mesh, whole(parameter)
+    if mesh.ndim > count:
+        x = laid_out(x, mesh[mesh.mesh_dim_names[count:]], parameter.placements[count:])
+    return torch.nn.Parameter(x, parameter.requires_grad)
 
 
 @contextlib.contextmanager

@@ -170,9 +170,10 @@ class AtenOp:
 
     def _draw_by_draw(self, run: Callable[[list[Any]], list[Any]], stacks: Sequence[Stack]) -> list[Stack]:
         """A draw that has left the domain says nothing, and so is the truth. It is the truth that decides a shape."""
-        stacks = [x[:1] if form.is_shaping else x for x, form in zip(stacks, self.operands, strict=True)]
+        shaping = [i for i, form in enumerate(self.operands) if form.is_shaping]  # a constant's stack may follow
+        stacks = [x[:1] if i in shaping else x for i, x in enumerate(stacks)]
         draws = [run([x[0] for x in stacks])]
-        if any(form.is_shaping for form in self.operands) and [y.shape for y in draws[0]] != self._shapes:
+        if shaping and [y.shape for y in draws[0]] != self._shapes:
             raise NoFloat64(f"{ops.shown_name(self.func)}, whose result has another shape there")
         for number in range(1, depth_of(stacks)):
             found = draws[0]

@@ -1,0 +1,132 @@
+"""`assert_gradients` of a function with collectives, and the hand-written rule that is to blame if it fails."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from checks.core.case import GIVEN
+from checks.core.domains import Domain
+from checks.core.formats import Format
+from checks.core.result import Observation, Result
+from checks.core.words import Law, Quantity
+from checks.differences import rules
+from checks.differences.on_ranks import EVERY_CONVENTION, Convention, Joint, check_rule, opened
+from checks.differences.orders import Checked, Maps
+from checks.differences.runs import topic_of
+from checks.frameworks.model import LeftOut, Model, Rule
+from checks.frameworks.registry import part_of
+from checks.frameworks.subjects import model_of
+from checks.gradients import described, scope
+from checks.judge.due import Due, Item
+from checks.program.origin import origin_in
+
+_MOST_RULES = 64  # each is checked by itself, which costs as much as a small function
+_NO_LAWS = "Not checked on several ranks: the laws."
+_NO_ENGINES = "DDP and FSDP were left out, and each rank checked as a plain model. `compare` judges what they do."
+_WRONG = "Its rule is wrong by itself"
+_DOUBLED = (
+    "A reduction is doubled: the ranks get one and the same gradient for its result, and its backward adds them up"
+)
+_MISSING = "A reduction is missing: the ranks get different gradients for its result, and its backward keeps them apart"
+
+
+class Options(NamedTuple):
+    domains: Mapping[int, Domain] = {}
+    skip: str | Iterable[str] = ()
+    declared: Format | None = None
+    seed: int = 0
+    is_thorough: bool = True  # if not, a function passes that looks right at a glance
+
+
+class Guilty(NamedTuple):
+    rule: Rule
+    why: str
+
+    def __str__(self) -> str:
+        return f"{self.why}: backward at {self.rule.written[0]}:{self.rule.written[1]}."
+
+
+def _faults(ranks: Any, rule: Rule, conventions: Sequence[Convention]) -> list[Checked]:
+    with contextlib.suppress(Exception):  # a rule that cannot run by itself is not accused
+        return [one for one in check_rule(ranks, rule, conventions, is_thorough=False) if one.seen.verdict.is_fault]
+    return []
+
+
+def _are_copies(joint: Joint, each: Sequence[Any]) -> bool:
+    """Whether the ranks that work together all have the same."""
+    return all(own == each[first] for own, first in zip(each, joint.firsts, strict=True))
+
+
+def _does_nothing(ranks: Any, call: Any) -> bool:
+    """Whether it hands on both its argument and its gradient, as Megatron's f does without its all-reduce."""
+    if not all(ranks.exchange(call.gradients == call.cotangents)):
+        return False
+    with opened(ranks, lambda: rules.as_a_model(call.rule, call.rule.function)) as own:
+        return Joint(ranks, own).hands_on_copies()
+
+
+def _suspects(ranks: Any, joint: Joint) -> Iterator[Guilty]:
+    """The surest come first. A rule that is right in some convention must be so in that in which it is used."""
+    calls = joint.rule_calls()[:_MOST_RULES]
+    if len({tuple(names) for names in ranks.exchange([call.rule.name for call in calls])}) > 1:
+        return
+    for call in calls:
+        if _faults(ranks, call.rule, EVERY_CONVENTION):
+            yield Guilty(call.rule, _WRONG)
+    for call in reversed(calls):
+        counts_once = _are_copies(joint, ranks.exchange(call.cotangents))
+        conventions = [one for one in EVERY_CONVENTION if one.joins_results == counts_once]
+        if _faults(ranks, call.rule, conventions):
+            yield Guilty(call.rule, _DOUBLED if counts_once else _MISSING)
+        elif not counts_once and _does_nothing(ranks, call):
+            yield Guilty(call.rule, _MISSING)
+
+
+def _check(options: Options, skipped: Sequence[str], left_out: LeftOut, model: Model) -> list[Checked]:
+    maps = Maps(model, bool(left_out.conventions), declared=options.declared)
+    found, items = list(maps.check(maps.given, 1, options.seed)), [Item(Quantity.GRAD, "its derivative of order 1")]
+    scope.settle(due := Due(items), items, found)
+    found = [
+        one._replace(seen=one.seen.but(gradients=tuple(model.call.names))) if one.seen.elements else one
+        for one in found
+    ]
+    said = [*(seen for _, seen in due.left()), *scope.observations(skipped, left_out, maps, list(Law))]
+    return [*found, *(Checked(Quantity.GRAD, 1, seen) for seen in said)]
+
+
+class Judged(NamedTuple):
+    model: Model
+    found: Sequence[Checked]
+    guilty: Guilty | None
+
+
+def judged(ranks: Any, fn: Any, args: Sequence[Any], kwargs: Any, options: Options) -> Judged:
+    """Every rank must ask, and gets the same."""
+    torch = part_of("torch", "joint_model")
+    with contextlib.ExitStack() as stack:
+        has_engines = stack.enter_context(torch.without_engines(ranks, fn, args, kwargs))
+        whole = stack.enter_context(opened(ranks, lambda: model_of(fn, args, kwargs, closed_over=True)))
+        ranks.each(whole.require_arrays)
+        left_out = torch.with_gates(ranks, whole.left_out)
+        not_checked = [*left_out.fixed, *left_out.out_of_reach]
+        skipped = ranks.each(lambda: scope.skipped(options.skip, whole.call.names, not_checked, []))
+        joint = Joint(ranks, ranks.each(lambda: described.inside(whole, options.domains).without(set(skipped))))
+        check = functools.partial(_check, options, skipped, left_out)
+        found, guilty = joint.checked(check, is_thorough=options.is_thorough), None
+        if any(one.seen.verdict.is_fault for one in found):
+            with contextlib.suppress(RuntimeError):  # it cannot be taken apart
+                guilty = next(_suspects(ranks, joint), None)
+    remarks = [_NO_LAWS, _NO_ENGINES] if has_engines else [_NO_LAWS]
+    return Judged(whole, [*found, *(Checked(Quantity.GRAD, 1, Observation.remark(text)) for text in remarks)], guilty)
+
+
+def results_of(ranks: Any, fn: Any, args: Sequence[Any], kwargs: Any, options: Options) -> list[Result]:
+    model, found, guilty = judged(ranks, fn, args, kwargs, options)
+    results = []
+    for mode, _, seen in found:
+        if guilty and seen.verdict.is_fault:
+            origin = origin_in(guilty.rule.name, guilty.rule.frames, True, str(guilty), guilty.rule.written)
+            seen = seen.but(evidence=(*seen.evidence, *f"Located in {origin}".splitlines()))
+        results.append(topic_of(model).result(GIVEN, mode, model.device, seen))
+    return ranks.exchange(results)[0]
