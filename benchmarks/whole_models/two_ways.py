@@ -1,18 +1,21 @@
 """Small Hugging Face models of four kinds, each run in two ways. All should differ by rounding only.
 
 python -m benchmarks.whole_models.two_ways [llama window experts mamba] [decoding prefill padding ...] [bfloat16]
+python -m benchmarks.whole_models.two_ways billion    # on a GPU: 64 decoded tokens of a Llama of Llama 3.2 1B's shape
 """
 
 import sys
 import time
+from unittest import mock
 
 import torch
 import transformers
 
 import checks
+from benchmarks.whole_models.models import llama
 
 transformers.logging.set_verbosity_error()
-VOCABULARY, LENGTH, PROMPT = 128, 24, 8
+VOCABULARY, LENGTH, PROMPT, DECODED = 128, 24, 8, 64
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 3}
 ATTENTION = SIZES | {"intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
 MODELS = {
@@ -75,6 +78,39 @@ def accumulation(model, ids):
 WAYS = {way.__name__: way for way in (decoding, prefill, padding, accumulation)}
 
 
+def timed(title, *args, **options):
+    start = time.perf_counter()
+    found = checks.compare(*args, **options)
+    print(f"{title}{time.perf_counter() - start:6.1f} s  {found!r}", flush=True)
+    if not found.ok:
+        print(found.origin or found.notes[0])
+
+
+def billion():
+    """It is timed beside one run of each side with its backward pass, and then with a cache in float8 in one layer."""
+    model, given = llama()
+    ids = given["input_ids"][:, : PROMPT + DECODED]
+    sides = decoding(model.eval(), ids)
+    start = time.perf_counter()
+    for side in sides:
+        side(ids).float().sum().backward()
+    torch.cuda.synchronize()
+    print(f"both sides, plain  {time.perf_counter() - start:6.1f} s")
+    model.zero_grad()
+    timed("with gradients     ", *sides, ids)
+    timed("values             ", *sides, ids, order=0)
+    update = transformers.DynamicCache.update
+
+    def narrow(cache, keys, values, layer, *args, **kwargs):
+        if layer == 9 and keys.shape[2] == 1:
+            keys, values = (x.to(torch.float8_e4m3fn).to(x.dtype) for x in (keys, values))
+        return update(cache, keys, values, layer, *args, **kwargs)
+
+    with mock.patch.object(transformers.DynamicCache, "update", narrow):
+        timed("float8 in layer 9  ", *sides, ids, order=0)
+    print(f"peak memory {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
+
+
 def main(words):
     def among(names):
         return [name for name in names if name in words] or list(names)
@@ -84,12 +120,9 @@ def main(words):
     for kind in among(MODELS):
         for dtype in among(["float32", "bfloat16"]):
             for way in among(WAYS):
-                start = time.perf_counter()
-                found = checks.compare(*WAYS[way](model_of(kind, dtype, device), ids), ids)
-                print(f"{kind:8}{dtype:9}{way:13}{time.perf_counter() - start:5.1f} s  {found!r}", flush=True)
-                if not found.ok or "show" in words:
-                    print(found)
+                order = 0 if (kind, way) == ("mamba", "decoding") else 1  # its cache is overwritten at each step
+                timed(f"{kind:8}{dtype:9}{way:13}", *WAYS[way](model_of(kind, dtype, device), ids), ids, order=order)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    billion() if "billion" in sys.argv else main(sys.argv[1:])

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from checks.core.formats import is_floating
-from checks.frameworks.layers import Crossing, Key, Port, Side
+from checks.frameworks.layers import Crossing, Key, Port, Side, Visit
 from checks.models.gathering.gathered import Gathered
 from checks.models.gathering.options import CLOSE, Option, chosen
 
@@ -60,10 +60,14 @@ class AtLayers:
         if port.side is Side.INPUT and not is_floating(own) and option.distance:
             self._note_other_integers(port, option.array, own)
             return False
-        if port.side is Side.OUTPUT and port.visit in self.other_integers and not visit.children:
-            if not any(leaf.module == visit.path for leaf in self._gathered.alignment.reference.leaves):
-                self._left_out.update(map(id, recorded))
+        if port.side is Side.OUTPUT and port.visit in self.other_integers and self._makes_a_table(visit):
+            self._left_out.update(map(id, recorded))
         return self._left_out.isdisjoint(map(id, recorded)) and not self._has_other_rows(option, own)
+
+    def _makes_a_table(self, visit: Visit) -> bool:
+        """Whether it has neither weights nor layers of its own."""
+        leaves = self._gathered.alignment.reference.leaves
+        return not visit.children and not any(leaf.module == visit.path for leaf in leaves)
 
     def _note_other_integers(self, port: Port, given: Any, own: Any) -> None:
         place = self._numbers.first(given != own)

@@ -146,7 +146,7 @@ class AtLeaves:
         """An argument's gradient may, if each rank has taken a part of that argument."""
         if port.side is not Side.LEAF or port.name in self._parameters:
             return False
-        holders = sum((x != 0) * 1 for x in copies)
+        holders = self._numbers.xp.stack([x != 0 for x in copies]).sum(0)
         return int(holders.max()) <= self._peers()
 
     def _blocks(self, ours: Crossing) -> dict[int, Any]:

@@ -105,7 +105,8 @@ def _traced_to_a_missing_sum(finding: Finding, recording: CandidateRun) -> Findi
     seen, alignment = recording.seen, recording.alignment
     if seen is None or not seen.sightings.get(finding.crossing, Sighting()).ranks_differ:
         return finding
-    shares, crossing, maker = [], finding.crossing, finding.visit
+    shares: list[Crossing] = []
+    crossing, maker = finding.crossing, finding.visit
     while share := _open_share(crossing, maker, seen, alignment):
         crossing, maker = share, blamed(share, alignment)
         shares.insert(0, share)

@@ -127,7 +127,9 @@ class Finder:
             return True
         if any(self.own_calls(path) and self._differs(path) for path in self._theirs):
             return True
-        return any(not mask.all() for mask in self._masks(self.candidate, self._own_array))
+        if masks := self._masks(self.candidate, self._own_array):
+            return not all(mask.all() for mask in masks)
+        return any(_is_a_mask(port) for visit in self.reference.visits.whole.children for port in visit.ports)
 
     def _own_array(self, port: Port, rank: int = 0) -> Any:
         return by_rank(self.arrays.get(Crossing(port)), self.candidate.ranks)[rank]
@@ -155,6 +157,8 @@ class Finder:
 
     def _is_padded_otherwise(self) -> bool:
         ours, theirs = self._masks(self.candidate, self._own_array), self._masks(self.reference, self._due.get)
+        if not ours or not theirs:
+            return not all(mask.all() for mask in (*ours, *theirs))
         return any(not np.array_equal(own, other) for own, other in zip(ours, theirs, strict=False))
 
     def _roots(self, caller: Visit, all_differ: bool) -> Iterator[Visit]:

@@ -32,7 +32,7 @@ class Sharding(NamedTuple):
 
     def blocks(self, arrays: Sequence[Any]) -> dict[int, tuple[Any, ...]]:
         """For each rank, the index of its part in the whole."""
-        found = {}
+        found: dict[int, tuple[Any, ...]] = {}
         for group in self.groups:
             owners = np.repeat(group, [arrays[rank].shape[self.axis] for rank in group])
             found |= blocks_along(self.axis, owners if self.order is None else owners[self.order])
