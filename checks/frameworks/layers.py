@@ -73,6 +73,11 @@ class OnRanks:
     blocks: Sequence[tuple[slice, ...]] = ()
 
 
+def by_rank(x: Any, ranks: int) -> list[Any]:
+    """Anything but an `OnRanks` is the same on all of them."""
+    return list(x.arrays) if isinstance(x, OnRanks) else [x] * ranks
+
+
 @dataclasses.dataclass(eq=False)
 class Visit:
     """One call of a module."""

@@ -8,7 +8,7 @@ from checks.core.errors import first_line
 from checks.core.formats import Format, formats_of, is_floating
 from checks.core.result import Observation
 from checks.core.words import Kind, Verdict
-from checks.frameworks.layers import Crossing, Port, Side
+from checks.frameworks.layers import Crossing, Port, Side, by_rank
 from checks.frameworks.watching import Run
 from checks.judge import evidence
 from checks.models import blame, bluntness, compiled, drowning, refolding
@@ -16,7 +16,6 @@ from checks.models.alignment import Alignment
 from checks.models.closeness import both_mask, closeness, may_hold_a_mask
 from checks.models.forcing import CandidateRun, Finding, faults_in
 from checks.models.gathering import explaining
-from checks.models.gathering.pieces import by_rank
 from checks.models.measured import Measured, precision_of
 from checks.models.pair import Pair, Raised
 from checks.program.origin import Origin

@@ -6,12 +6,11 @@ from typing import Any
 
 from checks.core.errors import UsageError, describe, is_out_of_memory
 from checks.core.formats import FLOAT16, Format, formats_of
-from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, is_within, trained_on
+from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, by_rank, is_within, trained_on
 from checks.frameworks.watching import Observer, Plan, Run, Seeds, Watchable
 from checks.models.alignment import Alignment, align
 from checks.models.forcing import CandidateRun, Finding, Forcing
 from checks.models.gathering.gather import Gathering
-from checks.models.gathering.pieces import by_rank
 from checks.models.parameters import Weights
 
 _LOSS_SCALE = 256  # as in float16 training. Without one, a mean over many tokens has gradients that underflow.

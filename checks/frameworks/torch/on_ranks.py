@@ -10,7 +10,7 @@ import torch
 from checks.core import trees
 from checks.core.errors import UsageError
 from checks.frameworks.backend import Backend
-from checks.frameworks.layers import Crossing, OnRanks, Port, Side
+from checks.frameworks.layers import Crossing, OnRanks, Port, Side, by_rank
 from checks.frameworks.torch import meeting, private, sharded
 from checks.frameworks.torch.arrays import TorchArrays
 from checks.frameworks.torch.collectives import Gates
@@ -73,10 +73,6 @@ class _Arrays:
         return OnRanks(arrays, blocks if len(blocks) == len(held) else ())
 
 
-def _by_rank(x: Any, size: int) -> Sequence[Any]:
-    return x.arrays if isinstance(x, OnRanks) else [x] * size
-
-
 def _are_copies(a: torch.Tensor | None, b: torch.Tensor) -> bool:
     if a is None or a.shape != b.shape:
         return False
@@ -88,11 +84,12 @@ def _cotangents(seeds: Seeds, results: Mapping[Port, Any], size: int) -> list[di
     """For each rank. They are the same for results that are copies, and differ for others."""
     found: list[dict[Port, torch.Tensor]] = [{} for _ in range(size)]
     for number, port in enumerate(port for port in results if port in seeds):
-        ys = _by_rank(results[port], size)
+        ys = by_rank(results[port], size)
         for rank, y in enumerate(ys):
             if y is not None and (y.is_floating_point() or y.is_complex()):
                 first = next(other for other in range(size) if _are_copies(ys[other], y))
-                found[rank][port] = TORCH.cotangent(y, number + first * len(results), seeds[port]).cpu()
+                seed = by_rank(seeds[port], size)[rank]
+                found[rank][port] = TORCH.cotangent(y, number + first * len(results), seed).cpu()
     return found
 
 
@@ -142,7 +139,7 @@ class _JointRun:
         return self._ranks.scatter(cotangents)
 
     def _take_stored(self, arrays: Mapping[str, Any]) -> None:
-        run, first = self._run_of_all, {name: _by_rank(x, 1)[0] for name, x in arrays.items()}
+        run, first = self._run_of_all, {name: by_rank(x, 1)[0] for name, x in arrays.items()}
         run.leaves = [dataclasses.replace(one, value=first[one.name]) for one in run.leaves]
         run.buffers = [dataclasses.replace(one, value=first[one.name]) for one in run.buffers]
         run.shards = {one.name: arrays[one.name] for one in run.leaves if isinstance(arrays[one.name], OnRanks)}

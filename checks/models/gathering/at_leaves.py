@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from checks.frameworks.layers import WHOLE, Crossing, OnRanks, Port, Side
+from checks.frameworks.layers import WHOLE, Crossing, OnRanks, Port, Side, by_rank
 from checks.models.gathering.gathered import Gathered
 from checks.models.gathering.options import CLOSE, Held, are_copies, distance, total
-from checks.models.gathering.pieces import by_rank
 from checks.models.gathering.sighting import Sighting, slope_of
 from checks.models.parameters import Part
 

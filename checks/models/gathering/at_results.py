@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from checks.frameworks.layers import Crossing, OnRanks, Port
+from checks.frameworks.layers import Crossing, OnRanks, Port, by_rank
 from checks.frameworks.numbers import NUMPY
 from checks.models.gathering.gathered import Gathered
 from checks.models.gathering.options import CLOSE, Held, Option, chosen, distance, total
-from checks.models.gathering.pieces import Pieces, Split, by_rank
+from checks.models.gathering.pieces import Pieces, Split
 from checks.models.gathering.rows import Form, forms_like
 from checks.models.gathering.sequences import NONE
 

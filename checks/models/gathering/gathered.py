@@ -9,10 +9,10 @@ import numpy as np
 
 from checks.core.case import Like
 from checks.core.formats import is_floating
-from checks.frameworks.layers import WHOLE, Crossing, Key, OnRanks, Port, Side, Visit
+from checks.frameworks.layers import WHOLE, Crossing, Key, OnRanks, Port, Side, Visit, by_rank
 from checks.models.alignment import Alignment
 from checks.models.gathering.options import CLOSE, Chooser, Held, Layout, Option
-from checks.models.gathering.pieces import Finder, Pieces, by_rank, first_port
+from checks.models.gathering.pieces import Finder, Pieces, first_port
 from checks.models.gathering.shards import Shards, blocks_along
 from checks.models.gathering.sighting import Sighting, by_block, by_token
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from checks.frameworks.layers import WHOLE, Crossing, Key, OnRanks, Port, Side, Visit, is_within, joined
+from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, Visit, by_rank, is_within, joined
 from checks.frameworks.numbers import Numbers
 from checks.frameworks.watching import Run
 from checks.models.alignment import Alignment, renamed
@@ -34,10 +34,6 @@ class Pieces(NamedTuple):
     split: Split
     calls: Sequence[Visit]
     call: int = 0  # which of the reference's it is, among the split's tokens
-
-
-def by_rank(x: Any, ranks: int) -> list[Any]:
-    return list(x.arrays) if isinstance(x, OnRanks) else [x] * ranks
 
 
 def first_port(visit: Visit, side: Side) -> Port | None:

@@ -9,11 +9,11 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from checks.frameworks.bound import Stored
-from checks.frameworks.layers import OnRanks, joined
+from checks.frameworks.layers import OnRanks, by_rank, joined
 from checks.frameworks.numbers import Numbers
 from checks.frameworks.watching import Run
 from checks.models.gathering.options import CLOSE, can_be_joined, distance, taken
-from checks.models.gathering.pieces import Groups, by_rank
+from checks.models.gathering.pieces import Groups
 from refops.toolkit import widen
 
 _KNOWN_BY = 16  # numbers of a weight's row
