@@ -6,7 +6,7 @@ from typing import Any
 from checks.frameworks.jax.markers import label_of
 from checks.frameworks.jax.sites import Sites
 from checks.frameworks.jax.watched import WatchedJax
-from checks.frameworks.layers import Key, Side
+from checks.frameworks.layers import Key
 from checks.program.step import Tag
 from refops.toolkit import FlatJaxpr
 
@@ -25,11 +25,11 @@ def _parameters(program: FlatJaxpr, arguments: Sequence[Any]) -> Iterator[tuple[
     arrays = dict(enumerate(arguments)) | {slot: value for slot, (value, _) in program.constants.items()}
     for op in program.equations:
         given, label = list(map(arrays.get, op.inputs)), label_of(op.eqn)
-        if label and label.crossing.port.side is Side.LEAF:
-            yield label.crossing.port.visit, given[0]
+        if label and label.is_of_a_copy and not label.crossing.passes:
+            yield label.crossing.port.visit, given[1]
         for body in op.bodies:  # a body's arguments are the last operands of its loop or branch
             yield from _parameters(body, given[len(given) - body.arity :])
-        if op.bodies and not all(body.arity == 0 for body in op.bodies):
+        if op.bodies:
             arrays |= _passed_through(op, given)
         elif given and (label or Tag.ARRANGES in op.step.tags):
             arrays |= dict.fromkeys(op.outputs, given[0])

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from checks.frameworks.layers import Crossing
+from checks.frameworks.layers import WHOLE, Crossing, Side
 
 OWN_PASS = 0  # the number of a backward pass that the function takes itself
 _pass = contextvars.ContextVar("backward_pass", default=OWN_PASS)
@@ -31,6 +31,15 @@ class Label:
     is_a_tangent: bool = False  # it becomes the marker of a gradient when it is transposed
     is_differentiated: bool = False
     mesh: Any = None  # inside a `shard_map`. Then the last operand is the number of the shard's first device.
+
+    @property
+    def is_of_a_copy(self) -> bool:
+        """Whether its second operand is a parameter of a module whose path is not yet known."""
+        return self.crossing.port.side is Side.LEAF and self.crossing.port.visit != WHOLE
+
+    @property
+    def is_at_a_port(self) -> bool:
+        return not (self.is_a_tangent or self.is_of_a_copy)
 
 
 def marked(x: Any, crossing: Crossing, turns: Sequence[Any] = ()) -> Any:

@@ -102,8 +102,7 @@ class Ports:
         """Where the function takes a gradient itself, that is the first backward pass, and ours come after it."""
         port, passes = label.crossing
         visit = self._visits.get((port.visit, turns))
-        is_of_a_copy = port.side is Side.LEAF and port.visit != WHOLE
-        if visit is None or label.is_a_tangent or is_of_a_copy or port.visit in self._left_out:
+        if visit is None or not label.is_at_a_port or port.visit in self._left_out:
             return None
         if port.visit in self._with_own_gradients:
             passes = tuple(number + 1 for number in passes)

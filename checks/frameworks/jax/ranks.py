@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from checks.frameworks.bound import Stored
 from checks.frameworks.jax.markers import Label, label_of
@@ -53,12 +53,29 @@ def _of_each_device(mesh: Any, shards: Any, first_devices: Any) -> OnRanks:
     return OnRanks(found)
 
 
+def _sharding_of_a_product(eqn: Any, known: dict[Any, NamedSharding]) -> NamedSharding | None:
+    """Its axes are split as those of its factors are. Where both use one axis of the mesh, the compiler decides."""
+    entries, mesh = [], None
+    for side, (v, summed, batch) in enumerate(zip(eqn.invars, *eqn.params["dimension_numbers"], strict=True)):
+        sharding = None if isinstance(v, core.Literal) else known.get(v)
+        own = dict(enumerate(sharding.spec.partitions)) if sharding else {}
+        free = [axis for axis in range(v.aval.ndim) if axis not in (*summed, *batch)]
+        entries += [own.get(axis) for axis in (free if side else [*batch, *free])]
+        mesh = sharding.mesh if sharding else mesh
+    names = [name for entry in entries for name in axis_names(entry)]
+    if mesh is None or mesh.explicit_axes or len(set(names)) < len(names):
+        return None
+    return NamedSharding(mesh, PartitionSpec(*entries))
+
+
 def _shardings_of_results(eqn: Any, known: dict[Any, NamedSharding]) -> list[Any]:
     """As the equation says, or its result's type, or else as an operand of the same shape lies."""
     if eqn.primitive.name == "shard_map":
         return [NamedSharding(eqn.params["mesh"], spec) for spec in eqn.params["out_specs"]]
     if eqn.primitive.name == "sharding_constraint":
         return [eqn.params["sharding"]]
+    if eqn.primitive.name == "dot_general" and (sharding := _sharding_of_a_product(eqn, known)):
+        return [sharding]
     operands = [v for v in eqn.invars if not isinstance(v, core.Literal) and v in known]
     found = []
     for result in eqn.outvars:
@@ -89,7 +106,9 @@ class Placement:
             if (label := label_of(eqn)) and eqn.outvars[0] in known:
                 self._shardings[label.crossing] = known[eqn.outvars[0]]
             for inner in core.jaxprs_in_params(eqn.params):
-                self._follow(inner, {})
+                pairs = zip(reversed(inner.invars), reversed(eqn.invars), strict=False)  # they are its last operands
+                same = [(v, x) for v, x in pairs if not isinstance(x, core.Literal) and v.aval == x.aval]
+                self._follow(inner, {v: known.get(x) for v, x in same})
 
     def shown(self, label: Label, operands: Sequence[Any]) -> Any:
         """The array at a marker, or else what each device holds there."""

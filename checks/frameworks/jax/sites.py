@@ -70,7 +70,7 @@ class Sites:
         self.tree = Visits(call.fn, name_of(call.fn))
         self.loops_around: dict[Key, int] = {WHOLE: 0}
         self.of_other_methods: set[Key] = set()  # than `__call__`
-        self.copies: dict[Key, type] = {}  # their modules are not known. A marker at the site's LEAF has a parameter.
+        self.copies: dict[Key, type] = {}  # the classes of the modules whose paths are not known
         self._callers: list[tuple[str, Any]] = []
         self._loops, self._undone_at_the_end = Loops(), contextlib.ExitStack()
         self._traces_outside = 0
@@ -130,6 +130,8 @@ class Sites:
             args = [given.pop(name) for name in names]
             with jax.named_scope(LAYER_SCOPE + site.path):
                 result = call(*args, **given)
+            if path is None and not self._paths:
+                result = self._with_a_parameter(site, module, result)
             return self._mark_all(site, Side.OUTPUT, result)
         finally:
             self._callers.pop()
@@ -143,11 +145,16 @@ class Sites:
         site = self.tree.enter(by_class if path is None else path, module)
         site.autocast = _computing_format(module)
         self.loops_around[site.key] = len(self._loops.turns)
-        if path is None:
-            for leaf in [leaf for leaf in modules.leaves_of(module) if leaf.is_trained][:1]:
-                self.copies[site.key] = type(module)
-                marked(leaf.value, Crossing(Port(site.key, Side.LEAF, "")))
         return site
+
+    def _with_a_parameter(self, site: Visit, module: Any, result: Any) -> Any:
+        """One of a copied module's parameters joins its result at a marker. By itself, JAX would drop that as unused."""
+        parameters = [leaf.value for leaf in modules.leaves_of(module) if leaf.is_trained]
+        if not parameters:
+            return result
+        self.copies[site.key], crossing = type(module), Crossing(Port(site.key, Side.LEAF, ""))
+        first = jax.lax.stop_gradient(parameters[0])
+        return trees.mapped(result, lambda _, y: marked(y, crossing, [first]) if _has_arrays(y) else y)
 
     def _mark_all(self, site: Visit, side: Side, tree: Any) -> Any:
         if not self._marks_layers:

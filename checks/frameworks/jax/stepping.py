@@ -9,6 +9,7 @@ import numpy as np
 
 from checks.core.case import Like
 from checks.core.formats import is_floating
+from checks.frameworks.jax import in_numpy
 from checks.frameworks.jax.markers import Label, label_of
 from checks.frameworks.jax.ports import Reached
 from checks.frameworks.jax.record import JaxOp, JaxRecorder
@@ -16,7 +17,7 @@ from checks.frameworks.layers import Crossing
 from checks.frameworks.numbers import NUMPY, Numbers
 from checks.frameworks.watching import Plan, Tagged
 from checks.program.program import Recording, Source
-from checks.program.step import Interpreter, Step, Tag
+from checks.program.step import Interpreter, Step, StepKind, Tag
 from refops.toolkit import FlatJaxpr, is_key
 
 # Given a marker's label and operands: its crossing, and what is to be shown there. None if it stands for none.
@@ -48,6 +49,16 @@ def _visible(x: Any) -> Any:
     return np.zeros(x.shape, bool) if is_key(x) else x
 
 
+def _only_moves_host_arrays(step: Step, operands: Sequence[Any]) -> bool:
+    only_moves = step.kind is StepKind.EXACT and Tag.ARRANGES in step.tags and step.name in in_numpy.STRUCTURED
+    return only_moves and bool(operands) and all(isinstance(x, np.ndarray) for x in operands)
+
+
+def _moved_in_numpy(step: Step, operands: Sequence[Any]) -> list[Any]:
+    """That gives the same bits, and spares XLA half of all that it would compile."""
+    return [np.array(y[0], order="C") for y in step.run_wide([x[None] for x in operands], np)]
+
+
 class Stepping(Interpreter[_Array]):
     def __init__(self, plan: Plan, at_a_marker: AtAMarker, numbers: Numbers) -> None:
         self._plan, self._at_a_marker, self.numbers, self._recording = plan, at_a_marker, numbers, Recording()
@@ -68,7 +79,8 @@ class Stepping(Interpreter[_Array]):
         operands = [x.tagged.array for x in inputs]
         if isinstance(step.op, JaxOp) and (label := label_of(step.op.eqn)):
             return [self._cross(label, operands, inputs[0])]
-        results = step.run(operands)
+        is_moved_in_numpy = not (self._plan.observer or self.numbers.traces) and _only_moves_host_arrays(step, operands)
+        results = _moved_in_numpy(step, operands) if is_moved_in_numpy else step.run(operands)
         step = step._replace(outputs=[Like(y.shape, y.dtype) for y in results])
         tags: list[Any] = [None] * len(results)
         if self._plan.observer and self._plan.sees_steps:
@@ -82,7 +94,7 @@ class Stepping(Interpreter[_Array]):
 
     def _cross(self, label: Label, operands: Sequence[Any], x: _Array) -> _Array:
         """A layer that is computed again for the backward pass is shown once, and goes on with the same array."""
-        found = self._at_a_marker(label, operands)
+        found = self._at_a_marker(label, operands) if label.is_at_a_port else None
         if found is None or self._plan.cross is None:
             return x
         crossing, shown = found
@@ -154,7 +166,7 @@ def markers_reached(program: FlatJaxpr, device: Any, numbers: Numbers) -> list[R
     found: list[Reached] = []
 
     def note(label: Label, operands: Sequence[Any]) -> None:
-        if not label.is_a_tangent:
+        if label.is_at_a_port:
             found.append(Reached.of(label, operands))
 
     if not any(label_of(op.eqn) for part in program.everything() if part is not program for op in part.equations):

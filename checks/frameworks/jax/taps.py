@@ -25,6 +25,7 @@ class _Tapping(Retracer):
 
     def apply(self, equation: Equation, inputs: list[Any]) -> Sequence[Any]:
         label = label_of(equation.eqn)
+        label = label if label and label.is_at_a_port else None
         if not self._levels and (label or equation.bodies):
             self.labels.append(label)
             self.operands.append(inputs if label else ())

@@ -67,8 +67,15 @@ def _identities(module: Any) -> list[tuple[type, int]]:
 
 
 def _is_only_data(module: Any) -> bool:
-    """Such as a cache that is written as an Equinox module. It is no model, whose paths would need its name."""
-    return is_a_layer(type(module)) and not callable(module) and not any(parts_of(module))
+    """Such as a cache, or a tree of shardings, written as an Equinox module. It does not count as a further model."""
+    if not is_a_layer(type(module)):
+        return False
+    return not (callable(module) or any(parts_of(module))) or not any(map(_is_numbers, jax.tree.leaves(module)))
+
+
+def _is_a_state(thing: Any) -> bool:
+    """What `nnx.split` has taken out of a module. Its arrays are under their paths in that module."""
+    return isinstance(thing, Mapping) and _is_of_nnx(thing)
 
 
 def _is_numbers(x: Any) -> bool:
@@ -119,21 +126,27 @@ class WatchedJax(Bound):
                 for path, module in [("", root), *parts_of(root)]:
                     for identity in _identities(module):
                         self._paths.setdefault(identity, joined(prefix, path))
-            for one in modules.leaves_of(root):
-                own = joined(prefix, one.name)
-                if one.is_trained and is_floating(one.value):
-                    self.parameters.append(one.value)
-                elif _is_numbers(one.value) and is_floating(one.value):
-                    self._buffers[id(one.value)] = Stored(own, one.value, False, False)
-                self._note(
-                    one.value, f"{'parameter' if one.is_trained else 'buffer'} {own}", own if one.is_trained else None
-                )
+            self._note_module(prefix, root)
+        for _, x in things:
+            if _is_a_state(x) and not any(id(leaf) in self.names for leaf in jax.tree.leaves(x)):
+                self._note_module("", x)
         for name, x in self.arguments.items():
             self._note_tree("argument", name, x)
         for name, x in things:
             if isinstance(x, Mapping | list | tuple) and any(_is_numbers(part) for _, part in trees.leaves(x)):
                 self._note_tree("array", name, x)
             self._note(x, f"array {name}", None)
+
+    def _note_module(self, prefix: str, module: Any) -> None:
+        for one in modules.leaves_of(module):
+            name = joined(prefix, one.name)
+            if one.is_trained:
+                self.parameters.append(one.value)
+                self._note(one.value, f"parameter {name}", name)
+            elif _is_numbers(one.value):
+                self._note(one.value, f"buffer {name}", None)
+                if is_floating(one.value):
+                    self._buffers[id(one.value)] = Stored(name, one.value, False, False)
 
     def _note_tree(self, word: str, name: str, tree: Any) -> None:
         """Beside Flax's parameters, its other collections are state."""
