@@ -90,7 +90,7 @@ class Visit:
     children: list["Visit"] = dataclasses.field(default_factory=list)
     ports: dict[Port, Like] = dataclasses.field(default_factory=dict)
     repeated: set[str] = dataclasses.field(default_factory=set)  # inputs that it gets under another name as well
-    shares_arguments: bool = False  # it writes to one, or gets arrays in a list or dict, so copies would not do
+    shared: set[str] = dataclasses.field(default_factory=set)  # inputs that it writes to, or gets in a list or dict
     is_training: bool = False
     autocast: Format | None = None
     compiler: Any = None  # the one that its own code calls

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from checks.core.errors import first_line, is_out_of_memory
 from checks.core.formats import is_floating
-from checks.frameworks.layers import WHOLE, Key
+from checks.frameworks.layers import WHOLE, Key, Visit, Visits
 from checks.frameworks.watching import Run
 from checks.models.closeness import closeness
 from checks.models.forcing import CandidateRun, Finding, faults_in
+from checks.models.gathering import explaining
 from checks.models.measured import precision_of
 from checks.models.pair import Pair, Raised
 
@@ -61,7 +62,10 @@ def _findings(pair: Pair, recording: CandidateRun, compiled: Sequence[Key]) -> l
     visits = recording.alignment.candidate.visits.by_key
     parts = [visits[key] for key in compiled if key in visits]
     paths = {visit.path for part in parts for visit in (part, *part.inside())}
-    return [one for one in pair.force(recording)[0] if one.visit.path in paths or one.verdict.is_fault]
+    findings = pair.force(recording)[0]
+    if recording.seen:
+        findings = explaining.explained(findings, recording)
+    return [one for one in findings if one.visit.path in paths or one.verdict.is_fault]
 
 
 def _with_taps(
@@ -83,13 +87,24 @@ def _with_taps(
     return findings, []
 
 
+def _is_among(visit: Visit, keys: Sequence[Key]) -> bool:
+    """Any call of its layer counts, since one visit may stand for many that were gathered."""
+    return any(path == visit.path for path, _ in keys)
+
+
+def _parts_of(layer: Visit, visits: Visits) -> list[Key]:
+    """The calls that the layer makes, in all of its own."""
+    is_whole = layer.key == WHOLE
+    calls = [one for key, one in visits.by_key.items() if one.path == layer.path and (key == WHOLE) == is_whole]
+    return [part.key for call in calls for part in call.children if not part.is_gathered]
+
+
 def _narrowed(pair: Pair, plain: CandidateRun, outline: Run, fault: Finding) -> tuple[Finding, list[Finding]]:
     """For a fault that taps do away with. The layers are compiled one by one, for as long as it still shows."""
-    visits, findings = plain.alignment.candidate.visits.by_key, []
-    while pair.candidate.can_compile_parts and visits[fault.visit.key].children:
-        compiled = [part.key for part in visits[fault.visit.key].children]
+    visits, findings = plain.alignment.candidate.visits, []
+    while pair.candidate.can_compile_parts and (compiled := _parts_of(fault.visit, visits)):
         narrower = faults_in(_findings(pair, _record(pair, plain, outline, compiled), compiled))
-        if not narrower or narrower[0].visit.key not in compiled:
+        if not narrower or not _is_among(narrower[0].visit, compiled):
             break
         fault, findings = narrower[0], findings + narrower
     return fault, findings
@@ -109,8 +124,7 @@ def judge(pair: Pair, plain: CandidateRun, outline: Run) -> Judged:
     has_layers = any(visits.by_key[key].children for key in compiled)
     by_layer, remarks = _with_taps(pair, plain, whole, outline, compiled) if has_layers else ([], [])
     findings, fault = as_it_runs + by_layer, next(iter(faults_in(by_layer)), None)
-    is_in_a_layer = fault is not None and fault.visit.path not in {key[0] for key in compiled}
-    if faults_in(as_it_runs) and not is_in_a_layer:
+    if faults_in(as_it_runs) and (fault is None or fault.visit.key == WHOLE or _is_among(fault.visit, compiled)):
         fault, narrower = _narrowed(pair, plain, outline, faults_in(as_it_runs)[0])
         findings += narrower
     return Judged(whole, findings, fault, remarks)

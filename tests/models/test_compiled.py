@@ -122,3 +122,19 @@ def test_a_compiler_that_refuses_taps_is_judged_whole_and_a_note_says_so(torch, 
     found = checks.compare(torch.compile(model, backend=backend), model, mlp.x)
     assert found.ok and [layer.path for layer in found.layers if layer.compiled] == [""]
     assert any("judged only whole" in note for note in found.notes)
+
+
+@pytest.mark.parametrize("factor", [1 + 2**-23, 1.01])
+def test_a_model_that_is_called_for_each_token(torch, factor):
+    from tests.models.decoders import decoder, in_steps, tokens
+
+    model = decoder(depth=1)
+    model.blocks[0].attention.stored = lambda x: x * factor if torch.compiler.is_compiling() else x
+    decode = in_steps(torch.compile(model, backend="eager", fullgraph=True, dynamic=True), 2)
+    found = checks.compare(decode, model, tokens(2, 8), order=0)
+    assert "blocks.0.mlp.1" in [layer.path for layer in found.layers if layer.compiled]
+    if factor == 1.01:
+        assert (found.origin.primitive, found.origin.module) == ("fusion", "blocks.0.attention")
+        assert "in step 1 of" in found.origin.message
+    else:
+        assert found.ok

@@ -72,9 +72,9 @@ class Markers:
             mark_input = functools.partial(self._mark_input, visit, marked, afterwards)
             args = list(map(mark_input, parameter_names(forward, len(args)), args))
             result = layer(*args, **{name: mark_input(name, x) for name, x in kwargs.items()})
-        for _, x, other, version in marked.values():
+        for name, x, other, version in marked.values():
             if private.version_of(other) != version:
-                visit.shares_arguments = True
+                visit.shared.add(name)
                 if other is not x:  # the caller counts on its argument being overwritten
                     x.copy_(other)
         return trees.mapped(result, mark_output)
@@ -87,12 +87,13 @@ class Markers:
         if type(x) is tuple:
             return tuple(mark_part(f"{name}.{i}", part) for i, part in enumerate(x))
         if type(x) in (list, dict, collections.OrderedDict):
-            visit.shares_arguments |= bool(tensors_in(x))
+            held = tensors_in(x)
             before: dict[int, tuple[Any, Any]] = {}
             afterwards.callback(_put_back, x, before)
             for key, part in _entries(x):
                 x[key] = mark_part(f"{name}.{key}", part)
                 before[id(x[key])] = x[key], part
+            visit.shared.update(marked[id(part)].name for part in held if id(part) in marked)
             return x
         if not _is_plain(x):
             return x

@@ -48,6 +48,7 @@ class Running:
         self, call: WatchedTorch, plan: Plan, compilers: Mapping[Key, Any], called: Mapping[Visit, torch.nn.Module]
     ) -> None:
         self._call, self._plan, self._compilers, self._called_before = call, plan, compilers, called
+        self._compiled_as_within = functools.cache(dynamo.compiled_as_within)  # a layer may be called for each token
         self.called: dict[Visit, torch.nn.Module] = {}
         self._visits = Visits(uncompiled(call.fn), name_of(uncompiled(call.fn)))
         self._recorder = _recorder_for(plan, call, self._visits)
@@ -140,7 +141,7 @@ class Running:
         self._patches.close()  # the compiler is to see the user's code and nothing else
         try:
             with torch.compiler.set_stance("default"):
-                return dynamo.compiled_as_within(self._compilers[visit.key], fn)(*args, **kwargs)
+                return self._compiled_as_within(self._compilers[visit.key], fn)(*args, **kwargs)
         finally:
             self._patch()
 

@@ -102,17 +102,15 @@ private.keep_in_order([_enter, _leave, _value])
 class _Hooks:
     """Those of one layer. Dynamo traces them, so they hold only the plainest Python.
 
-    They tap the ports that the layer's plain `visits` had. A layer that relies on its caller's own arguments keeps them.
+    They tap the ports that its plain `visits` had, except the inputs for which a copy would not do.
     """
 
     def __init__(self, module: torch.nn.Module, visits: Sequence[Visit]) -> None:
         self.path = visits[0].path
         self.names = tuple(parameter_names(code_of(module), _MOST_ARGUMENTS))
-        self.inputs, self.outputs = (
-            tuple(sorted({name for visit in visits for name in visit.on(side)})) for side in (Side.INPUT, Side.OUTPUT)
-        )
-        if any(visit.shares_arguments for visit in visits):
-            self.inputs = ()
+        shared = {name for visit in visits for name in visit.shared}
+        self.inputs = tuple({name for visit in visits for name in visit.on(Side.INPUT)} - shared)
+        self.outputs = tuple({name for visit in visits for name in visit.on(Side.OUTPUT)})
 
     @private.unbroken
     def before(self, module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
