@@ -91,6 +91,7 @@ class Visit:
     ports: dict[Port, Like] = dataclasses.field(default_factory=dict)
     repeated: set[str] = dataclasses.field(default_factory=set)  # inputs that it gets under another name as well
     shared: set[str] = dataclasses.field(default_factory=set)  # inputs that it writes to, or gets in a list or dict
+    has_own_gradient: bool = False  # the first backward pass through it is the function's own, as with `jax.grad`
     is_training: bool = False
     autocast: Format | None = None
     compiler: Any = None  # the one that its own code calls

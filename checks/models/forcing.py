@@ -75,6 +75,17 @@ def faults_in(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.verdict.is_fault]
 
 
+def _layer_of_a_returned_gradient(name: str, alignment: Alignment) -> Visit | None:
+    """A function that takes a gradient itself returns it under the names of the parameters."""
+    run = alignment.candidate
+    names = [leaf.name for leaf in run.leaves if leaf.is_parameter and f".{leaf.name}." in f".{name}."]
+    if not names:
+        return None
+    owner = alignment.owner_of(max(names, key=len))
+    is_judged_alone = any(Crossing(port) in run.differentiable for port in owner.ports)
+    return owner if owner.has_own_gradient and is_judged_alone else None
+
+
 def blamed(crossing: Crossing, alignment: Alignment) -> Visit:
     """What enters a layer was made by its caller."""
     port, visits = crossing.port, alignment.candidate.visits
@@ -83,6 +94,8 @@ def blamed(crossing: Crossing, alignment: Alignment) -> Visit:
     if port.side is Side.LEAF:
         is_parameter = any(leaf.is_parameter for leaf in alignment.candidate.leaves if leaf.name == port.name)
         return alignment.owner_of(port.name) if is_parameter else visits.whole
+    if crossing.is_a_result and (owner := _layer_of_a_returned_gradient(port.name, alignment)):
+        return owner
     leaves_the_layer = (port.side is Side.OUTPUT) != crossing.runs_backward
     visit = visits.by_key[port.visit]
     return visit if leaves_the_layer else alignment.aligned_around(visit.parent)

@@ -95,6 +95,7 @@ class Ports:
         key = site.path, self._calls[site.path]
         self._calls[site.path] += 1
         visit = self.visits.by_key[key] = dataclasses.replace(site, key=key, parent=parent, children=[], ports={})
+        visit.has_own_gradient = site.key in self._with_own_gradients
         parent.children.append(visit)
         return visit
 

@@ -79,6 +79,7 @@ class Tracing:
         self.cotangents: dict[Crossing, Any] = {}
         self.run = Run(self._ports.visits, list(forward.leaves), buffers=forward.buffers, written=forward.written)
         self.run.visits.whole.compiler = jax.jit
+        self.run.differentiable.update(self._with_own_gradients(forward.reached))
         self._placement = Placement(self.closed, self.run.leaves)
         if by_rank or any(one.shard_axes for one in forward.reached):
             self.run.ranks = self._placement.ranks
@@ -123,6 +124,10 @@ class Tracing:
             if port in seeds and is_floating(like):
                 found[i] = self._numbers.adopt(NUMPY.cotangent(like, i, seeds[port]), None)
         return found
+
+    def _with_own_gradients(self, reached: Sequence[Reached]) -> list[Crossing]:
+        gradients = [self._ports.crossing_at(one.label, one.turns) for one in reached if one.label.crossing.passes]
+        return [Crossing(one.port, one.passes[:-1]) for one in gradients if one]
 
     def _differentiated(self) -> list[Crossing]:
         labels = set(filter(None, map(label_of, equations_of(self.closed))))

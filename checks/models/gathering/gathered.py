@@ -11,7 +11,7 @@ from checks.core.case import Like
 from checks.core.formats import is_floating
 from checks.frameworks.layers import WHOLE, Crossing, Key, OnRanks, Port, Side, Visit, by_rank
 from checks.models.alignment import Alignment
-from checks.models.gathering.options import CLOSE, Chooser, Held, Layout, Option
+from checks.models.gathering.options import CLOSE, Chooser, Held, Layout, Option, total
 from checks.models.gathering.pieces import Finder, Pieces, first_port
 from checks.models.gathering.shards import Shards, blocks_along
 from checks.models.gathering.sighting import Sighting, by_block, by_token
@@ -30,6 +30,7 @@ class Gathered:
     sightings: dict[Crossing, Sighting] = dataclasses.field(default_factory=dict)  # by the candidate's crossings
     # Whether each rank starts from a share of the cotangent. The first gradient that they all hold alike tells.
     equal_shares: bool | None = None
+    own_scale: float = 1  # of a gradient that the candidate takes itself, over that of the reference
 
     def __post_init__(self) -> None:
         self.numbers, self.run = self.finder.numbers, self.alignment.candidate
@@ -55,6 +56,9 @@ class Gathered:
         ports = [self.own_port(crossing.port, call) for call in pieces.calls]
         return [port and self.finder.arrays.get(Crossing(port, crossing.passes)) for port in ports]
 
+    def has_own_gradient(self, port: Port) -> bool:
+        return self.layouts[port].pieces.calls[0].has_own_gradient
+
     def _by_piece(self, crossing: Crossing, pieces: Pieces, own: Any) -> list[list[Any]] | None:
         """By group and call, and then by rank within the group. A gradient that only some pieces have got is zero."""
         values, arrays = (
@@ -69,7 +73,10 @@ class Gathered:
         def array(call: int, rank: int) -> Any:
             if arrays[call][rank] is None:
                 return self.numbers.xp.zeros_like(self.numbers.adopt(values[call][rank], own))
-            return self.numbers.adopt(arrays[call][rank], own)
+            x = self.numbers.adopt(arrays[call][rank], own)
+            if self.own_scale == 1 or crossing.passes[:1] != (1,) or not self.has_own_gradient(crossing.port):
+                return x
+            return total([x], self.numbers, self.own_scale if crossing.runs_backward else 1 / self.own_scale)
 
         return [[array(call, rank) for rank in group] for group in pieces.split.groups for call in range(len(arrays))]
 
