@@ -5,6 +5,8 @@ import pytest
 # Two CPU devices let the tests compare devices without a GPU.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Inductor would first build and load a trial program for each instruction set that the CPU reports.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 pytest_plugins = ["refops._pytest", "pytester", "tests.economy"]
 
@@ -21,6 +23,7 @@ def light_effort(request, monkeypatch):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full_effort: `verify` runs all its default cases")
+    config.addinivalue_line("markers", "four_ranks: a test in tests/ranks that runs on four processes")
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
-from scipy import optimize
 
 from checks.core.call import Role
 from checks.core.errors import loses_the_device
@@ -80,6 +79,8 @@ def _margins(maps: Maps, position: int, number: float) -> Margins:
 
 def _roots(margin: Callable[[float], float], grid: Sequence[float]) -> Iterator[float]:
     """Where it changes its sign between two points of the grid, or dips through zero between three."""
+    from scipy import optimize  # it would add a fifth to the start of every process
+
     points = list(grid)
     for before, at, after in zip(grid, grid[1:], grid[2:], strict=False):
         sign = math.copysign(1, margin(at))

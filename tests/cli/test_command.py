@@ -30,7 +30,7 @@ def kernels(own_folder):
     pathlib.Path("kernels.py").write_text(KERNELS)
 
 
-def test_the_references_on_two_devices(run):
+def test_the_references_on_two_devices(run, usual_compilation_in_workers):
     status, printed = run(
         "--op ReLU,softmax --device CPU,cpu:1 --dtype fp32,bf16 --case random,nan --order 2 --json out/r.json"
     )

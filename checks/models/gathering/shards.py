@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from checks.frameworks.bound import Stored
 from checks.frameworks.layers import OnRanks, by_rank, joined
@@ -63,6 +62,7 @@ def _shardings(arrays: Sequence[Any], shape: Sequence[int]) -> Iterator[Sharding
 
 def _interleaved(sharding: Sharding, arrays: Sequence[Any], due: Any, numbers: Numbers) -> Sharding | None:
     """Whole shards in another order are a fault, and no layout."""
+    from scipy.spatial import KDTree  # it would add a fifth to the start of every process
 
     def rows(x: Any) -> np.ndarray:
         table = numbers.xp.moveaxis(x, sharding.axis, 0).reshape(due.shape[sharding.axis], -1)
