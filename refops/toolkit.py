@@ -2,7 +2,7 @@
 
 from refops._exact import EXACT
 from refops._inputs import Arg
-from refops._jaxprs import Equation, FlatJaxpr, JaxprWalker, Retracer, TracedWalker, expanded, is_key
+from refops._jaxprs import Equation, FlatJaxpr, JaxprWalker, Retracer, TracedWalker, expanded, form_of, is_key
 from refops._numerics import IN_FLOAT32, SATURATING, TEXTBOOK, standard_promotion
 from refops._op import Declaration, declaration_of
 from refops._oracle import in_float64, is_array, to_numpy, warn_of_no_estimate, widen
@@ -33,6 +33,7 @@ __all__ = [
     "depends_on_dtype",
     "enable_x64",
     "expanded",
+    "form_of",
     "in_float64",
     "is_array",
     "is_in_a_library",

@@ -2,6 +2,10 @@
 
 python -m benchmarks.whole_models.cost distilgpt2
 python -m benchmarks.whole_models.cost llama        # on a GPU, with liger-kernel
+python -m benchmarks.whole_models.cost jax          # on a GPU, with equinox: a billion parameters in bfloat16
+python -m benchmarks.whole_models.cost jax-small    # its rehearsal, which keeps its arrays on the device even on a CPU
+
+The name of one call may follow, such as `compare`.
 """
 
 import copy
@@ -10,12 +14,14 @@ import subprocess
 import sys
 import time
 
+import jax
 import torch
 
 import checks
-from benchmarks.whole_models.models import llama, pretrained
+from checks.frameworks.jax import on_device
 
 CALLS = ("plain", "locate", "locate-forward-nan", "locate-backward-nan", "compare", "audit")
+JAX_CALLS = ("plain", "compare", "compare-wrong", "compare-jitted", "locate", "locate-forward-nan", "audit")
 
 
 class Spoils(torch.autograd.Function):
@@ -38,6 +44,8 @@ def with_liger(model):
 
 
 def prepared(call, name):
+    from benchmarks.whole_models.models import llama, pretrained
+
     model, batch = llama() if name == "llama" else pretrained(name)
     blocks = model.model.layers if name == "llama" else model.transformer.h
     middle = blocks[len(blocks) // 2].mlp
@@ -65,11 +73,41 @@ def measure(call, name):
     print(f"{call}: {min(times[1:]):.3f} s ({times[0]:.1f} s at first), {peak / 2**30:.2f} GiB, {found!r}", flush=True)
 
 
+def prepared_in_jax(call, name):
+    """A comparison is with the same weights in float32."""
+    from benchmarks.whole_models.jax_llama import SIZES, Llama, tokens_for
+
+    size, fault = SIZES[name], {"compare-wrong": "gelu", "locate-forward-nan": "nan"}.get(call, "")
+    model, tokens = Llama(size, fault), tokens_for(size)
+    if call == "plain":
+        step = jax.jit(jax.value_and_grad(Llama.__call__))
+        return lambda: float(jax.block_until_ready(step(model, tokens))[0])
+    if call == "audit":
+        return lambda: checks.audit(model, tokens)
+    if call.startswith("locate"):
+        return lambda: getattr(checks.locate(model, tokens), "module", None)
+    reference, jitted = jax.tree.map(lambda x: x.astype("float32"), Llama(size)), jax.jit(Llama.__call__)
+    candidate = (lambda tokens: jitted(model, tokens)) if call == "compare-jitted" else model
+    return lambda: checks.compare(candidate, reference, tokens)
+
+
+def measure_in_jax(call, name):
+    """Once, since compiling is most of what a user waits for."""
+    if name == "jax-small":
+        on_device.is_worth_a_device = lambda device, elements: True
+    run, start = prepared_in_jax(call, name), time.perf_counter()
+    found = run()
+    seconds, on_the_device = time.perf_counter() - start, jax.devices()[0].memory_stats() or {}
+    peak = on_the_device.get("peak_bytes_in_use") or resource.getrusage(0).ru_maxrss * 1024
+    print(f"{call}: {seconds:.1f} s, {peak / 2**30:.2f} GiB, {found!r}", flush=True)
+
+
 def main():
+    name = sys.argv[1]
     if len(sys.argv) > 2:
-        return measure(sys.argv[2], sys.argv[1])
-    for call in CALLS:
-        subprocess.run([sys.executable, "-m", __spec__.name, sys.argv[1], call], check=True)
+        return (measure_in_jax if name.startswith("jax") else measure)(sys.argv[2], name)
+    for call in JAX_CALLS if name.startswith("jax") else CALLS:
+        subprocess.run([sys.executable, "-m", __spec__.name, name, call], check=True)
 
 
 if __name__ == "__main__":

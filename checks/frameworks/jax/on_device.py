@@ -20,7 +20,7 @@ from checks.frameworks.jax.devices import quick_compilation
 from checks.frameworks.jax.record import JaxOp
 from checks.frameworks.numbers import NUMPY
 from checks.program.program import Node, Program
-from refops.toolkit import is_key, stays_narrow, to_numpy
+from refops.toolkit import form_of, is_key, stays_narrow, to_numpy
 
 _LARGE = 2**23  # elements in a model's parameters and arguments. The host takes about a minute over so many.
 _AT_ONCE = 2**26  # elements: half a gigabyte in float64
@@ -50,7 +50,7 @@ def _is_an_operand(node: Node) -> bool:
     return node.step is None and not (node.is_constant and node.contents.size == 1 and not is_key(node.contents))
 
 
-def _form_of(program: Program) -> Hashable:
+def _form_of_a_segment(program: Program) -> Hashable:
     """What two programs have in common if only their operands differ. None if one of its steps cannot be compiled."""
     numbers, found = {node: number for number, node in enumerate(program.nodes)}, list[Hashable]()
     for node in program.nodes:
@@ -59,6 +59,7 @@ def _form_of(program: Program) -> Hashable:
             found.append((node.is_constant, node.contents.shape, node.contents.dtype, value))
         elif isinstance(op := node.step.op, JaxOp) and not stays_narrow(op):
             inputs = tuple((numbers[one.node], one.output) for one in node.inputs)
+            inputs += tuple(v.aval.dtype for v in op.eqn.invars)  # it may be given a narrower model's arrays
             found.append((op.eqn.primitive, *op.eqn.params.items(), node.step.tags, inputs))
         else:
             return None
@@ -70,7 +71,7 @@ class OnDevice(Device):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._walks: dict[Hashable, Any] = {}
+        self._programs: dict[Hashable, Any] = {}
 
     def adopt(self, x: Any, beside: Any) -> Any:
         with self.scope():
@@ -128,22 +129,33 @@ class OnDevice(Device):
     def moved(self, stack: Any, u: Any, eps: float, size: Any | None) -> Any:
         return stack * (1 + eps * u) if size is None else stack + size * u
 
+    def concatenated(
+        self, total: int, function: Callable[[Any, int], list[Any]], at_once: int, threads: int
+    ) -> list[Any]:
+        """The judge's draws, which few arrays need. They are traced each time, but compiled once for all layers."""
+        loop = functools.partial(super().concatenated, total, function, at_once, threads)
+        closed = jax.make_jaxpr(lambda: loop())()
+        return self._compiled(form_of(closed), functools.partial(jax.core.eval_jaxpr, closed.jaxpr), closed.consts)
+
+    def _compiled(self, key: Hashable, function: Callable[..., Any], *arrays: Any) -> Any:
+        """`function(*arrays)`. Only the executable is kept, and so none of the arrays that the function refers to."""
+        arrays = jax.device_put(arrays, self.device)
+        key = key, jax.tree.structure(arrays), *map(jax.typeof, jax.tree.leaves(arrays))
+        if key not in self._programs:
+            self._programs[key] = jax.jit(function).lower(*arrays).compile(quick_compilation(self.name))
+        return self._programs[key](*arrays)
+
     def walk(
         self, program: Program, function: Callable[[Program, Any], Iterator[tuple[int, Any]]], key: Hashable, given: Any
     ) -> Iterator[tuple[int, Any]]:
-        form, operands = _form_of(program), list(filter(_is_an_operand, program.nodes))
+        form, operands = _form_of_a_segment(program), list(filter(_is_an_operand, program.nodes))
         if form is None:
             return function(program, given)
 
         def traced(contents: Sequence[Any], given: Any) -> dict[int, Any]:
             return dict(function(program.with_contents(dict(zip(operands, contents, strict=True))), given))
 
-        arrays = jax.device_put(([node.contents for node in operands], given), self.device)
-        full_key = key, form, jax.tree.structure(given), *(x.shape for x in jax.tree.leaves(given))
-        if full_key not in self._walks:
-            like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), arrays)
-            self._walks[full_key] = jax.jit(traced).lower(*like).compile(quick_compilation(self.name))
-        return iter(self._walks[full_key](*arrays).items())
+        return iter(self._compiled((key, form), traced, [node.contents for node in operands], given).items())
 
 
 @functools.cache

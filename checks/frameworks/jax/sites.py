@@ -148,7 +148,7 @@ class Sites:
         return site
 
     def _with_a_parameter(self, site: Visit, module: Any, result: Any) -> Any:
-        """One of a copied module's parameters joins its result at a marker. By itself, JAX would drop that as unused."""
+        """One of a copied module's parameters joins its result at a marker. Alone, JAX would drop it as unused."""
         parameters = [leaf.value for leaf in modules.leaves_of(module) if leaf.is_trained]
         if not parameters:
             return result

@@ -43,7 +43,7 @@ class AtLayers:
     def _has_one_scale(self, crossing: Crossing, own: Any) -> bool:
         """A function may take the gradient of each piece's mean loss, and divide only their sum. Its first one tells.
 
-        If it weighs its pieces in some other way, the reference keeps its own gradients, and only their sums are judged.
+        If it weighs its pieces in another way, the reference keeps its own gradients, and only their sums are judged.
         """
         if self._is_scaled_alike is None and own.any():
             options = self._gathered.options(crossing, own, ())
