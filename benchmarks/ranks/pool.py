@@ -1,6 +1,7 @@
 """Ranks on this machine, joined by gloo. Starting one takes seconds, so a pool serves many calls."""
 
 import datetime
+import faulthandler
 import multiprocessing.connection
 import os
 import tempfile
@@ -13,6 +14,7 @@ def _serve(rank, size, folder, seconds, connection):
     import torch
 
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    faulthandler.enable()
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=seconds)
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", timeout, size, rank)

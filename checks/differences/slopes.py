@@ -35,9 +35,11 @@ def _steps_for(format: Format) -> np.ndarray:
 
 def _grain(ahead: Vector, behind: Vector, eps: float) -> Vector:
     """After cancellation, as in 1 - cos(x), an output moves in whole roundings of its terms and ignores fine steps."""
-    moves = np.abs(np.concatenate([ahead, behind]))
+    stands_still, grain = (ahead[-1] == 0) | (behind[-1] == 0), np.zeros(ahead.shape[1])
+    moves = np.abs(np.concatenate([ahead[:, stands_still], behind[:, stands_still]]))
     least = moves.min(0, where=moves > 0, initial=np.inf)
-    return np.where(((ahead[-1] == 0) | (behind[-1] == 0)) & (least < ROUNDINGS * eps), least, 0)
+    grain[stands_still] = np.where(least < ROUNDINGS * eps, least, 0)
+    return grain
 
 
 def _errors(estimates: np.ndarray, rounding: np.ndarray, ratio: float) -> np.ndarray:
@@ -64,7 +66,8 @@ def slope(f: Callable[[float], Vector], centre: Vector, cotangent: Vector, forma
     moved = (cotangent != 0) & ((ahead != centre) | (behind != centre)).any(0)
     if not moved.any():
         return Slope(0.0, 0.0)
-    ahead, behind, centre, cotangent = ahead[:, moved], behind[:, moved], centre[moved], cotangent[moved]
+    ahead, behind = ahead.compress(moved, 1), behind.compress(moved, 1)  # `[:, moved]` would lay them out by columns
+    centre, cotangent = centre[moved], cotangent[moved]
     size = np.abs(centre) + np.sqrt(np.mean(centre**2))
     central, bend = (ahead - behind) / (2 * steps), (ahead + behind - 2 * centre) / steps
     better = central[1:] + (central[1:] - central[:-1]) / (ratio**2 - 1)  # Richardson's step removes the h² term

@@ -332,6 +332,8 @@ def detach_from_fsdp(module: Any) -> list[tuple[Any, int]]:
     state = module._get_fsdp_state()
     state._pre_forward_hook_handle.remove()
     state._post_forward_hook_handle.remove()
+    for name in [name for name in vars(module) if name.startswith("__composable_api")]:
+        del vars(module)[name]  # it leads to tensors whose memory has been freed
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [
         (one.sharded_param, group.mesh_info.mesh.ndim) for group in filter(None, groups) for one in group.fsdp_params
@@ -346,6 +348,12 @@ def shard_place(x: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape of this rank's part of a DTensor, and where that begins."""
     utils = importlib.import_module("torch.distributed.tensor._utils")
     return utils.compute_local_shape_and_global_offset(x.shape, x.device_mesh, x.placements)
+
+
+def flags_of_a_reducer(engine: Any) -> dict[str, Any]:
+    """The attributes in which DDP notes what its C++ half has done once and for all. They must not be put back."""
+    names = ("_static_graph_delay_allreduce_enqueued", "_has_rebuilt_buckets")
+    return {name: x for name, x in vars(engine).items() if name in names}
 
 
 def abandon_step(engine: Any) -> None:

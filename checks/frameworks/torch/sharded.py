@@ -105,15 +105,18 @@ def _without_axes(parameter: Any, count: int) -> torch.nn.Parameter:
 
 
 @contextlib.contextmanager
-def engines_kept(engines: list[torch.nn.Module]) -> Iterator[None]:
-    """Leaves DDP and FSDP ready for their next step, even if a run ends in the middle of one."""
-    in_buckets = [one for one in engines if getattr(one, "gradient_as_bucket_view", False)]
-    gradients = [(x.grad, x.grad.clone()) for one in in_buckets for x in one.parameters() if x.grad is not None]
-    try:
-        yield
-    finally:
+def engines_kept(engines: list[torch.nn.Module], kept: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+    """Leaves DDP and FSDP ready for their next step, even if a run ends in the middle of one. `kept` does the rest."""
+    with contextlib.ExitStack() as afterwards:
         for engine in engines:
-            private.abandon_step(engine)
-        reshard(engines)
-        for gradient, before in gradients:
-            gradient.copy_(before)
+            if getattr(engine, "gradient_as_bucket_view", False):  # each backward pass overwrites the user's gradients
+                for gradient in (x.grad for x in engine.parameters() if x.grad is not None):
+                    afterwards.callback(gradient.copy_, gradient.clone())
+        with kept:
+            try:
+                yield
+            finally:
+                for engine in engines:
+                    private.abandon_step(engine)
+                    afterwards.callback(vars(engine).update, private.flags_of_a_reducer(engine))
+                reshard(engines)

@@ -126,8 +126,7 @@ class WatchedTorch(TorchBound):
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(list({x.device for x in tensors if x.is_cuda})))
             stack.enter_context(host_random_state_kept())
-            stack.enter_context(self.kept())
-            stack.enter_context(sharded.engines_kept(self.engines))
+            stack.enter_context(sharded.engines_kept(self.engines, self.kept()))
             stack.enter_context(
                 state.gradients_kept(x for _, x in (*self.tensor_arguments(), *self._others) if x.requires_grad)
             )
