@@ -171,7 +171,7 @@ class Joint:
             name, domain = self._leaves[rank][i]
             name = f"{name} on {_named(copies)}" if self._ranks.size > 1 else name
             leaves.append((Leaf(name, Role.DATA, self._arrays[rank][i], domain=domain), copies))
-        return self._model.laid_out(leaves, results, self._outputs)
+        return self._model.with_copies(leaves, results, self._outputs)
 
     def _case(self, model: Model, results: Sequence[Copies]) -> Case:
         return case_for(model.given_arrays(), [self._outputs[rank][i] for (rank, i), *_ in results], 0)

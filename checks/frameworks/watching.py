@@ -91,6 +91,7 @@ class Plan:
     # It gets each array at the edge of a layer, and its source if the run is recorded. It may return one to go on with.
     cross: Callable[[Crossing, Any, Any], Any] | None = None
     by_rank: bool = False  # whether `cross` is shown the shards of a JAX mesh as an `OnRanks`, and not as a batch
+    sees_layers: bool = True  # if not, `cross` needs only the function's own arrays
     recorded: bool = False
     compiled: Collection[Key] = ()  # nothing inside these is seen, unless there are `taps`
     # The compiled parts are compiled whole, with the user's compiler and options, but hand out the arrays at their

@@ -16,7 +16,8 @@ from checks.differences.orders import Checked, Maps
 from checks.differences.runs import topic_of
 from checks.frameworks.model import LeftOut, Model, Rule
 from checks.frameworks.registry import part_of
-from checks.frameworks.subjects import model_of
+from checks.frameworks.subjects import model_of, run_of, subjects_of
+from checks.frameworks.watching import Plan
 from checks.gradients import described, scope
 from checks.judge.due import Due, Item
 from checks.program.origin import origin_in
@@ -106,6 +107,8 @@ def judged(ranks: Any, fn: Any, args: Sequence[Any], kwargs: Any, options: Optio
     torch = part_of("torch", "joint_model")
     with contextlib.ExitStack() as stack:
         has_engines = stack.enter_context(torch.without_engines(ranks, fn, args, kwargs))
+        (subject,) = ranks.each(lambda: subjects_of({"The first argument": fn}, args, kwargs))
+        run_of(subject, Plan(1, seeds=lambda run: {}), ranks)  # making the model would hide an exception on one rank
         whole = stack.enter_context(opened(ranks, lambda: model_of(fn, args, kwargs, closed_over=True)))
         ranks.each(whole.require_arrays)
         left_out = torch.with_gates(ranks, whole.left_out)

@@ -74,7 +74,7 @@ def connected(ranks: Ranks, work: Callable[[], object]) -> list[int]:
 
 
 class JointModel(TorchModel):
-    """It has no arrays before `laid_out`. Only values and reverse mode of the first order can be had."""
+    """It has no arrays before `with_copies`. Only values and reverse mode of the first order can be had."""
 
     # Its steps lie in several processes.
     backend_for, walk = Function.backend_for, Function.walk
@@ -83,14 +83,14 @@ class JointModel(TorchModel):
         vars(self).update(vars(own))
         self._ranks, self._own = ranks, own
         self._variables: Sequence[Copies] = ()
-        self._results: Sequence[Copies] = ()
+        self._outputs: Sequence[Copies] = ()
         self._floating: Sequence[Copies] = ()
 
     def led(self, judge: Callable[[], T]) -> T:
         """Rank 0 runs `judge`, and every rank returns its answer."""
         return self._ranks.led(judge, self._serve)
 
-    def laid_out(
+    def with_copies(
         self, variables: Sequence[tuple[Leaf, Copies]], results: Sequence[Copies], outputs: Sequence[Sequence[Any]]
     ) -> Self:
         """`outputs` are those of each rank."""
@@ -98,7 +98,7 @@ class JointModel(TorchModel):
         return self._variant(
             call=call.but(leaves=tuple(leaf for leaf, _ in variables)),
             _variables=[copies for _, copies in variables],
-            _results=results,
+            _outputs=results,
             _floating=[copies for copies in results if is_floating(outputs[copies[0][0]][copies[0][1]])],
         )
 
@@ -132,7 +132,7 @@ class JointModel(TorchModel):
         if quantity not in (Quantity.VALUE, Quantity.GRAD):
             raise Unsupported("On several ranks, only reverse mode is checked.")
         outcomes = self.on_each(case, quantity, inference)
-        values = [outcomes[rank].values[i] for (rank, i), *_ in self._results]
+        values = [outcomes[rank].values[i] for (rank, i), *_ in self._outputs]
         if quantity is Quantity.VALUE:
             return Outcome(values)
         return Outcome(values, [outcomes[rank].derivatives[i] for (rank, i), *_ in self._variables])

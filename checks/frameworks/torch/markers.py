@@ -57,11 +57,12 @@ class Markers:
     def __init__(self, plan: Plan, run: Run, guard: Guard, recorder: ModelRecorder[Any] | None) -> None:
         self._cross, self._run, self._guard = plan.cross, run, guard
         self._recorder = recorder if plan.recorded else None
+        self._sees_layers = plan.cross is not None and plan.sees_layers
         self._shown: set[Crossing] = set()
 
     def around(self, visit: Visit, forward: Any, layer: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls a layer. `forward` is the method that names its arguments."""
-        if self._cross is None or private.is_inside_a_transform():
+        if not self._sees_layers or private.is_inside_a_transform():
             return layer(*args, **kwargs)
         marked: dict[int, _Marked] = {}  # an array that is passed twice stays one
 

@@ -184,7 +184,7 @@ class Ranks:
         """Rank 0 runs `lead`, whose answer all return. Meanwhile the others `serve` each request that it asks."""
         answer, cause = None, None
         if self.rank:
-            while (request := self.scatter(())) is not None:
+            while (request := self.receive(0)) is not None:
                 try:
                     serve(request)
                 except (RankFailed, UsageError):  # rank 0 has raised it too, and decides what follows
