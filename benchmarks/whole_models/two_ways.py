@@ -87,16 +87,10 @@ def timed(title, *args, **options):
 
 
 def billion():
-    """It is timed beside one run of each side with its backward pass, and then with a cache in float8 in one layer."""
+    """The first call is cold. The last line but one is a run of each side with its backward pass, without refops."""
     model, given = llama()
     ids = given["input_ids"][:, : PROMPT + DECODED]
     sides = decoding(model.eval(), ids)
-    start = time.perf_counter()
-    for side in sides:
-        side(ids).float().sum().backward()
-    torch.cuda.synchronize()
-    print(f"both sides, plain  {time.perf_counter() - start:6.1f} s")
-    model.zero_grad()
     timed("with gradients     ", *sides, ids)
     timed("values             ", *sides, ids, order=0)
     update = transformers.DynamicCache.update
@@ -108,6 +102,11 @@ def billion():
 
     with mock.patch.object(transformers.DynamicCache, "update", narrow):
         timed("float8 in layer 9  ", *sides, ids, order=0)
+    start = time.perf_counter()
+    for side in sides:
+        side(ids).float().sum().backward()
+    torch.cuda.synchronize()
+    print(f"both sides, plain  {time.perf_counter() - start:6.1f} s")
     print(f"peak memory {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
 
 

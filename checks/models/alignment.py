@@ -144,9 +144,15 @@ def _are_blocks_of_one_class(visit: Visit, other: Visit) -> bool:
     return visit.kind == other.kind and bool(visit.children and other.children)
 
 
-def _namesakes(visit: Visit, among: Sequence[Visit]) -> list[Visit]:
-    name = visit.path.rpartition(".")[2]
-    return [one for one in among if one.path.rpartition(".")[2] == name and _are_blocks_of_one_class(visit, one)]
+def _name_of_a_block(visit: Visit) -> Hashable:
+    return (visit.path.rpartition(".")[2], visit.kind) if visit.children else visit
+
+
+def _grouped(visits: Sequence[Visit], key: Callable[[Visit], Hashable]) -> dict[Hashable, list[Visit]]:
+    found = collections.defaultdict(list)
+    for visit in visits:
+        found[key(visit)].append(visit)
+    return found
 
 
 def _is_called(leaf: Stored, run: Run) -> bool:
@@ -158,6 +164,8 @@ class _Aligner:
     def __init__(self, candidate: Run, reference: Run, names: Mapping[str, str], weights: Weights) -> None:
         self._names, self._weights = _from_candidate_to_reference(names, candidate, reference), weights
         self.found = Alignment(candidate, reference, names=self._names)
+        self._inside: dict[tuple[str, bool], list[Stored]] = {}  # the parameters, by path and side
+        self._in_pieces: set[str] = set()  # blocks that one side calls more often. They are gathered, not paired.
         self._taken: set[Visit] = set()
         self._waiting: collections.deque[tuple[Visit, Visit]] = collections.deque()
 
@@ -227,6 +235,8 @@ class _Aligner:
         others = self._free_by_path(theirs, str)
         for path, calls in self._free_by_path(ours, self._rename).items():
             if len(calls) != len(others[path]):
+                if others[path] and _are_blocks_of_one_class(calls[0], others[path][0]):
+                    self._in_pieces |= {self._rename(calls[0].path), others[path][0].path}
                 continue
             is_named = any(_occurs_in(name, calls[0].path) for name in self._names)
             is_numbered = path.rpartition(".")[2].isdigit() and not is_named
@@ -235,9 +245,11 @@ class _Aligner:
                 for visit, other in zip(calls, others[path], strict=True):
                     self._pair(visit, other)
 
-    @staticmethod
-    def _parameters(visit: Visit, run: Run) -> list[Stored]:
-        return [leaf for leaf in run.leaves if leaf.is_parameter and is_within(leaf.name, visit.path)]
+    def _parameters(self, visit: Visit, run: Run) -> list[Stored]:
+        key = visit.path, run is self.found.candidate
+        if key not in self._inside:
+            self._inside[key] = [leaf for leaf in run.leaves if leaf.is_parameter and is_within(leaf.name, visit.path)]
+        return self._inside[key]
 
     def _size(self, visit: Visit, run: Run) -> int:
         return sum(math.prod(leaf.value.shape) for leaf in self._parameters(visit, run))
@@ -250,30 +262,33 @@ class _Aligner:
 
     def _by_order(self, ours: Sequence[Visit], theirs: Sequence[Visit]) -> None:
         """What stays unmatched may be a wrapper, so the layers inside it are tried in its place."""
-        ours, theirs = ([visit for visit in visits if visit not in self._taken] for visits in (ours, theirs))
+        ours = [visit for visit in ours if visit not in self._taken and self._rename(visit.path) not in self._in_pieces]
+        theirs = [visit for visit in theirs if visit not in self._taken and visit.path not in self._in_pieces]
         if not ours or not theirs:
             return
         candidate, reference = self.found.candidate, self.found.reference
         profiles: dict[Visit, Any] = {visit: self._profile(visit, candidate) for visit in ours}
         profiles |= {visit: self._profile(visit, reference) for visit in theirs}
         is_the_same_sequence = [profiles[visit] for visit in ours] == [profiles[visit] for visit in theirs]
+        by_profile = _grouped(theirs, profiles.get)
+        own_blocks, blocks = _grouped(ours, _name_of_a_block), _grouped(theirs, _name_of_a_block)
         for visit in ours:
-            alike = [other for other in theirs if other not in self._taken and profiles[other] == profiles[visit]]
-            own = self._parameters(visit, candidate)
+            alike = [other for other in by_profile[profiles[visit]] if other not in self._taken]
+            own, name = self._parameters(visit, candidate), _name_of_a_block(visit)
             if own:  # equal weights tell apart layers of one shape, such as queries and keys
                 equal = [one for one in alike if self._weights.are_alike(own, self._parameters(one, reference))]
                 alike = equal or (alike if is_the_same_sequence else [])
             elif not is_the_same_sequence:
                 alike = []
-            if not alike and len(_namesakes(visit, ours)) == len(_namesakes(visit, theirs)) == 1:
-                alike = [other for other in _namesakes(visit, theirs) if other not in self._taken]
+            if not alike and len(own_blocks[name]) == len(blocks[name]) == 1:
+                alike = [other for other in blocks[name] if other not in self._taken]
             if alike and self._pair(visit, alike[0]):
                 self.found.guessed.add(visit.key)
         if any(visit.children and visit not in self._taken for visit in (*ours, *theirs)):
             self._open_the_largest(ours, theirs, profiles)
 
     def _open_the_largest(self, ours: Sequence[Visit], theirs: Sequence[Visit], profiles: Mapping[Visit, Any]) -> None:
-        wrappers = [visit for visit in (*ours, *theirs) if visit.children and visit not in self._taken]
+        wrappers = {visit for visit in (*ours, *theirs) if visit.children and visit not in self._taken}
         largest = max(profiles[visit][-1] for visit in wrappers)
 
         def opened(visits: Sequence[Visit]) -> list[Visit]:

@@ -67,7 +67,6 @@ class CandidateRun:
     order: int  # that was asked for
     results: dict[Port, Any] = dataclasses.field(default_factory=dict)  # as they were returned, on each rank
     seen: Seen | None = None  # if it was gathered from pieces or ranks
-    terms: int = 1  # how many of those it may have added up to make one gradient
     is_tapped: bool = False  # a compiler is free to round even where a layer only moves numbers
 
 
@@ -106,6 +105,7 @@ class _Match(NamedTuple):
 
     ours: Crossing
     other: Port
+    is_of_a_piece: bool = False  # it stands for only one of the pieces that the array was gathered from
 
 
 class Forcing:
@@ -193,6 +193,9 @@ class Forcing:
 
     def _finding(self, match: _Match, measured: Measured) -> Finding:
         part = self._alignment.partners_of(match.other)[match.ours.port]
+        if match.is_of_a_piece:  # its places are not those of the whole
+            seen = measured.seen.but(message=f"In one of its pieces: {measured.seen.message}")
+            measured = dataclasses.replace(measured, seen=seen, numbers=())
         return Finding(match.ours, blamed(match.ours, self._alignment), measured, part)
 
     def _precision(self, visit: Visit, *more: Format) -> Precision:
@@ -210,7 +213,18 @@ class Forcing:
             match = _Match(Crossing(port, crossing.passes), crossing.port)
             measured = self._without_the_judge(match, suspect, source)
             self._found[match] = self._finding(match, measured) if measured else None
+            self._suspect_a_piece(match, suspect, source)
         return given
+
+    def _suspect_a_piece(self, match: _Match, whole: Suspect, source: Any) -> None:
+        """One that is too large or too small throughout is judged by itself, since the others may make up for it."""
+        seen = self._recording.seen and self._recording.seen.sightings.get(match.ours)
+        if seen and abs(seen.tilt) > explained_alone(self._precision(blamed(match.ours, self._alignment))):
+            match, place = match._replace(is_of_a_piece=True), seen.tilted
+            measured = self._without_the_judge(
+                match, whole._replace(actual=whole.actual[place], own=whole.own[place], place=place), source
+            )
+            self._found[match] = self._finding(match, measured) if measured else None
 
     def _without_the_judge(self, match: _Match, suspect: Suspect, source: Any) -> Measured | None:
         """None if the two arrays alone do not settle it. Then it is kept for the judge."""
@@ -225,8 +239,9 @@ class Forcing:
         may_round = near.error == 0 or self._recording.is_tapped
         if near.is_close and (may_round or not suspect.must_be_exact(Program([source]))):
             return Measured.cleared(near, own)
-        if match.ours.passes:
-            source = added_in_pieces(source, self._recording.terms)
+        if match.ours.passes and (seen := self._recording.seen):
+            is_at_a_leaf = match.ours.port.side is Side.LEAF
+            source = added_in_pieces(source, seen.pieces if is_at_a_leaf else seen.steps)
         kept = suspect._replace(own=self._reference.snapshot(own))
         self._suspects[visit, match.ours.order, precision].append((match, source, kept))
         return None

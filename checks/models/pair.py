@@ -1,7 +1,7 @@
 """A candidate and its reference, and the runs that a comparison of them is made of."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from checks.core.errors import UsageError, describe, is_out_of_memory
@@ -24,16 +24,21 @@ class Raised(UsageError):
         self.subject, self.error = subject, error
 
 
-def _formats(run: Run) -> dict[Key, list[Format]]:
-    """Those of each layer's arrays and parameters."""
+def _formats(run: Run, keys: Iterable[Key]) -> dict[Key, list[Format]]:
+    """Those of these layers' arrays and parameters."""
     stored: dict[Format, list[str]] = {}
     for leaf in run.leaves:
         if leaf.is_parameter:
             stored.setdefault(formats_of([leaf.value])[0], []).append(leaf.name)
     return {
-        key: visit.formats() + [one for one, names in stored.items() if any(is_within(name, key[0]) for name in names)]
-        for key, visit in run.visits.by_key.items()
+        key: run.visits.by_key[key].formats()
+        + [one for one, names in stored.items() if any(is_within(name, key[0]) for name in names)]
+        for key in keys
     }
+
+
+def _has_float16(run: Run) -> bool:
+    return FLOAT16 in _formats(run, [WHOLE])[WHOLE]
 
 
 @dataclasses.dataclass
@@ -78,6 +83,7 @@ class Pair:
                 results[crossing.port] = subject.snapshot(x)
 
         plan = Plan(order, seeds=lambda run: {}, cross=keep, compiled=compiled, compiles=self.is_mutual)
+        plan = dataclasses.replace(plan, sees_layers=subject is self.reference)  # for its outline
         return self._run(subject, plan), results
 
     def record(self, order: int, outline: Run, compiled: Collection[Key] = (), taps: bool = False) -> CandidateRun:
@@ -87,7 +93,9 @@ class Pair:
         if order and self._gathering.seeds.keys() != seeded:
             del recording
             recording = self._gathering.of(self._as_it_runs(order, outline, compiled, taps))
-        return dataclasses.replace(recording, formats=_formats(recording.alignment.candidate))
+        return dataclasses.replace(
+            recording, formats=_formats(recording.alignment.candidate, recording.alignment.visits)
+        )
 
     def _as_it_runs(self, order: int, outline: Run, compiled: Collection[Key], taps: bool) -> CandidateRun:
         """Between its two passes, the candidate is aligned with the reference's `outline`."""
@@ -104,7 +112,7 @@ class Pair:
 
         plan = Plan(order, seeds=seeds, cross=keep, compiled=compiled, taps=taps, compiles=self.is_mutual)
         run = self._run(self.candidate, dataclasses.replace(plan, by_rank=outline.ranks == 1))
-        if self.loss_scale != 1 and FLOAT16 in _formats(run)[WHOLE]:
+        if self.loss_scale != 1 and _has_float16(run):
             gradients = (y for crossing, x in arrays.items() if crossing.passes for y in by_rank(x, 1) if y is not None)
             if not all(map(self.candidate.numbers.is_finite, gradients)):  # the scale may be to blame
                 self.loss_scale = 1
@@ -117,7 +125,7 @@ class Pair:
         """A backward pass starts only from what the reference has too."""
         ports = [port for port in alignment.partnered() if port.visit == WHOLE]
         results = trained_on(list({port: 1 for port in ports if port.side is Side.OUTPUT} | self._gathering.seeds))
-        scale = self.loss_scale if FLOAT16 in _formats(alignment.candidate)[WHOLE] else 1
+        scale = self.loss_scale if _has_float16(alignment.candidate) else 1
         masks = {port: seed for port, seed in self._gathering.seeds.items() if port in results and seed is not None}
         return dict.fromkeys(results, scale) | masks | {port: 1 for port in ports if port.side is Side.LEAF}
 

@@ -4,15 +4,17 @@ A sound kernel keeps its partial sums in float32 or wider, or in the accumulator
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from checks.core.case import Like
-from checks.core.formats import FLOAT16, FLOAT32, is_floating
+from checks.core.formats import FLOAT16, FLOAT32, FLOAT64, is_floating
 from checks.program.program import Recording, Source
-from checks.program.step import Stack, Step, StepKind, Tag, aligned, unchanged
+from checks.program.step import Stack, Step, StepKind, Tag, aligned
 from checks.truth.draws import Draws, Nudges, Rules, finite_part
 
 # A plain float32 loop over n terms drifts by √n / 12 roundings: each partial sum is rounded by a uniform error.
@@ -29,8 +31,9 @@ _FAST_BIAS_PER_TERM = 2.0**-15  # if they are never handed on: twice what is mea
 _FAST_TERMS = 512  # then the error of terms of either sign also grows, by _FLOAT8_ERROR for each so many
 _TREE = 2  # roundings of the terms' norm: what the ten levels of a tree over one block of threads add up to
 _LONGEST_FORMULA = 3  # additions in a row. More than these, with nothing else reading between them, are a loop.
-# A running total of n unrelated pieces has n / 2 roundings of its own size, and one draw stands for four roundings.
-_PIECES_PER_DRAW = 8
+# The mean square of a running total, in the squares of where it ends and of where such totals usually end. A random
+# walk has 1/3 and 1/6, and a draw has twice the variance of a rounding. But among millions, some stray twice as far.
+_ON_THE_WAY, _ASTRAY = 1 / 6, 1 / 3
 
 
 def drawn(nudge: Nudges, step: Step, inputs: Sequence[Draws], eps: float) -> list[Stack]:
@@ -172,8 +175,24 @@ def in_a_loop(nudge: Nudges, step: Step, inputs: list[Draws]) -> tuple[Step, lis
 
 
 def added_in_pieces(total: Source, pieces: int) -> Source:
-    """A gradient as autograd makes it of those of several calls: with a running total in its own dtype."""
-    addition = Step("add", StepKind.ARITHMETIC, unchanged, [Like(tuple(total.like.shape), total.like.dtype)])
-    for _ in range(pieces // _PIECES_PER_DRAW):
-        (total,) = Recording().step(addition, [total])
-    return total
+    """A gradient as autograd makes it of those of several calls: with a running total in its own dtype.
+
+    Each addition rounds at the size of the total so far, which may be far from where it ends. So something of the size
+    of all those totals together is added, with one rounding, and taken away again.
+    """
+    if pieces <= 2:  # its last rounding is there already
+        return total
+    like, recording = [Like(tuple(total.like.shape), total.like.dtype)], Recording()
+    sizes = functools.partial(_running_totals, pieces - 2)
+    (size,) = recording.step(Step("sum", StepKind.EXACT, sizes, like), [total])
+    (larger,) = recording.step(Step("add", StepKind.ARITHMETIC, lambda x, xp: [x[0] + x[1]], like), [total, size])
+    return recording.step(Step("sub", StepKind.EXACT, lambda x, xp: [x[0] - x[1]], like), [larger, size])[0]
+
+
+def _running_totals(count: int, stacks: Sequence[Stack], xp: Any) -> list[Stack]:
+    """The norm of an element's totals. How far they stray is judged by the other elements of its row and column."""
+    total = finite_part(xp, stacks[0][:1])
+    squares = (abs(total) ** 2).reshape(-1, total.shape[-1])
+    usual = squares.mean(0) * (squares.mean(1)[:, None] / (squares.mean() + FLOAT64.tiny))
+    size = ((count * (_ON_THE_WAY * squares + _ASTRAY * usual)) ** 0.5).reshape(total.shape)
+    return [xp.where(total.real < 0, -size, size)]

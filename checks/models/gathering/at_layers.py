@@ -1,6 +1,5 @@
 """Gathers the arrays at the ports of layers. A port that does not fit is left out, and its layer's caller is judged."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,7 @@ import numpy as np
 from checks.core.formats import Format, is_floating
 from checks.frameworks.layers import Crossing, Key, Port, Side, Visit
 from checks.models.gathering.gathered import Gathered
-from checks.models.gathering.options import CLOSE, Option, chosen
-from checks.models.gathering.sighting import slope_of
+from checks.models.gathering.options import CLOSE, Option, chosen, sums_of
 
 _ROWS_TRIED = 4  # of an array that may have its rows in another order
 # Pieces whose gradients depart from one scale by more than both of these have been given different weights.
@@ -30,6 +28,8 @@ class AtLayers:
         if crossing.passes and gathered.has_own_gradient(port) and not self._has_one_scale(crossing, own):
             return
         options = gathered.options(crossing, own, gathered.ways[port.visit])
+        if not own.ndim and len(options) > 1 and not crossing.passes:  # each rank has a loss of its own
+            return
         option = chosen(options)
         if crossing.passes:  # from now on, one that never came is zero
             gathered.run.differentiable.add(Crossing(gathered.alignment.ports[port], crossing.passes[:-1]))
@@ -48,9 +48,10 @@ class AtLayers:
         if self._is_scaled_alike is None and own.any():
             options = self._gathered.options(crossing, own, ())
             nearest = min(options, key=lambda one: one.distance, default=None)
-            slope, rest = slope_of(nearest.array, own, self._numbers) if nearest else (math.nan, math.nan)
-            limit = max(_LEAST_OTHER_WEIGHT, _ROUNDINGS * Format.of((nearest.array if nearest else own).dtype).eps)
-            self._is_scaled_alike = rest <= limit and slope > 1 - limit and abs(slope / round(slope) - 1) <= limit
+            given = nearest.array if nearest else self._numbers.xp.zeros_like(own)
+            sums = sums_of(given, own, self._numbers)
+            slope, limit = sums.slope, max(_LEAST_OTHER_WEIGHT, _ROUNDINGS * Format.of(given.dtype).eps)
+            self._is_scaled_alike = sums.rest <= limit and slope > 1 - limit and abs(slope / round(slope) - 1) <= limit
             self._gathered.own_scale = round(slope) if self._is_scaled_alike else 1
         return bool(self._is_scaled_alike)
 

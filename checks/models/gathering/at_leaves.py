@@ -11,8 +11,8 @@ import numpy as np
 
 from checks.frameworks.layers import WHOLE, Crossing, OnRanks, Port, Side, by_rank
 from checks.models.gathering.gathered import Gathered
-from checks.models.gathering.options import CLOSE, Held, are_copies, distance, total
-from checks.models.gathering.sighting import Sighting, slope_of
+from checks.models.gathering.options import CLOSE, Held, are_copies, distance, sums_of, total
+from checks.models.gathering.sighting import Sighting
 from checks.models.parameters import Part
 
 _LARGEST_COUNT = 64  # A factor up to this is taken for a count if it is close to one. A fault may have moved it.
@@ -66,12 +66,12 @@ class AtLeaves:
         return part.layout.of(x[part.taken], self._numbers) if part else x
 
     def _slope_at_parameters(self) -> float:
-        slopes = [
-            slope_of(self._as_due(ours, self._gathered.arrays[ours]), own, self._numbers)[0]
+        sums = [
+            sums_of(self._as_due(ours, self._gathered.arrays[ours]), own, self._numbers)
             for ours, (own, _) in self._due.items()
             if ours.passes == (1,) and ours.port.name in self._parameters
         ]
-        slopes = [slope for slope in slopes if slope > 0]
+        slopes = [one.slope for one in sums if one.sizes > 0 and one.slope > 0]
         return float(np.median(slopes)) if slopes else 1
 
     def _is_taken_out(self, factor: float) -> bool:
@@ -124,8 +124,10 @@ class AtLeaves:
         seen = gathered.sightings[ours] = Sighting(ranks_differ=not are_copies(list(copies.values()), numbers))
         if seen.ranks_differ:
             whole = total(list(copies.values()), numbers)
-            rest = slope_of(self._as_due(ours, whole), due, numbers)[1]
-            seen.is_a_share = rest <= CLOSE
+            sums = sums_of(self._as_due(ours, whole), due, numbers)
+            seen.is_a_share = sums.is_a_multiple and not any(
+                sums_of(self._as_due(ours, x), due, numbers).is_a_multiple for x in copies.values()
+            )
             if self._may_be_in_shares(ours.port, list(copies.values())) and seen.is_a_share:
                 copies = {0: total([whole], numbers, self._peers())}
                 seen.held, seen.ranks_differ, seen.is_a_share = Held.SHARES, False, False

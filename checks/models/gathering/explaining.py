@@ -57,7 +57,7 @@ def _multiple(seen: Sighting, recording: CandidateRun) -> str:
         group = "the world size" if count == ranks else "the size of a group of ranks"
         mistake = "a sum too many, or a sum in place of a mean" if seen.slope > 1 else "a mean in place of a sum"
         return f"{size}, so it is off by {group}, as after {mistake}"
-    return f"{size}, which is the number of pieces" if count == recording.terms else ""
+    return f"{size}, which is the number of pieces" if recording.seen and count == recording.seen.pieces else ""
 
 
 def _cause(finding: Finding, recording: CandidateRun) -> str:

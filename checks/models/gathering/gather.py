@@ -91,10 +91,14 @@ class Gathering:
         for port in alignment.reference.visits.whole.ports.keys() - gathered.layouts.keys():
             alignment.ports.pop(port, None)
         self.seeds |= results.seeds
-        pieces = max((len(split.tokens.grids) for split in self.splits if split.tokens), default=1)
-        recording.terms = max(pieces, gathered.run.ranks)
-        averaged = leaves.settle()
+        averaged, tokens = leaves.settle(), [split.tokens for split in self.splits if split.tokens]
         recording.seen = Seen(
-            gathered.sightings, layers.other_integers, gathered.shards.wrong, results.padding, averaged
+            gathered.sightings,
+            layers.other_integers,
+            gathered.shards.wrong,
+            pieces=max([gathered.run.ranks, *(len(one.grids) for one in tokens)]),
+            steps=max([gathered.run.ranks, *(len(one.grids) for one in tokens if one.cuts_sequences)]),
+            padding=results.padding,
+            averaged=averaged,
         )
         return recording

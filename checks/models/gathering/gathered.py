@@ -14,7 +14,7 @@ from checks.models.alignment import Alignment
 from checks.models.gathering.options import CLOSE, Chooser, Held, Layout, Option, total
 from checks.models.gathering.pieces import Finder, Pieces, first_port
 from checks.models.gathering.shards import Shards, blocks_along
-from checks.models.gathering.sighting import Sighting, by_block, by_token
+from checks.models.gathering.sighting import Sighting, by_block
 
 
 @dataclasses.dataclass
@@ -132,7 +132,7 @@ class Gathered:
         seen.note_slope(option.array, own, self.numbers)
         groups = [option.distance]
         if split.tokens:
-            seen.tokens, groups = by_token(option, own, self.numbers)
+            groups = seen.note_tokens(option, own, self.numbers)
         peers = (
             {one.peer: one.distance for one in copies} if seen.ranks_differ else self._of_shards(crossing, option, own)
         )

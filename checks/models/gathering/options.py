@@ -15,12 +15,13 @@ import numpy as np
 
 from checks.core.formats import is_floating
 from checks.frameworks.numbers import Numbers
-from checks.models.closeness import both_mask, may_hold_a_mask
+from checks.models.closeness import as_rows, both_mask
 from checks.models.gathering.pieces import Pieces
 from checks.models.gathering.rows import Form, forms_of, rows_for
 
 CLOSE = 0.05  # a relative distance that is more than rounding makes, and less than a wrong layout does
 _NEAR = 0.5  # shares whose sum is further from the reference are not taken for shares
+_TINY = 1e-150  # it keeps a quotient finite, where all that is due is zero
 
 
 class Held(enum.Enum):
@@ -49,25 +50,63 @@ class Option(NamedTuple):
     peer: int = 0  # whose copy it is, by its place in a group
 
 
-def squares(x: Any, due: Any, numbers: Numbers) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of two tables: the squares of their difference, and of what is due. Masks count as equal."""
-    xp, step, parts = numbers.xp, max(numbers.at_once(x) // x.shape[1], 1), []
-    for first in range(0, len(x), step):
-        a, b = (numbers.wide(table[first : first + step]) for table in (x, due))
-        if may_hold_a_mask(numbers, b) or not numbers.is_finite(a):
-            is_left_out = (xp.isinf(a) & (a == b)) | (xp.isnan(a) & xp.isnan(b)) | both_mask(xp, a, b)
-            a, b = xp.where(is_left_out, 0, a), xp.where(is_left_out, 0, b)
-        parts.append(numbers.on_the_host(xp.stack([(abs(a - b) ** 2).sum(-1), (abs(b) ** 2).sum(-1)])))
-    errors, sizes = np.concatenate(parts, 1)
-    return np.nan_to_num(errors, nan=np.inf, posinf=np.inf), np.nan_to_num(sizes, posinf=0)
+class Sums(NamedTuple):
+    """Over the rows of a table and of the one that is due, or over some of those rows together."""
+
+    errors: Any  # the squares of their difference
+    sizes: Any  # the squares of what is due
+    products: Any  # the difference times what is due
+
+    @property
+    def distance(self) -> Any:
+        """The relative error."""
+        return np.sqrt(self.errors / (self.sizes + _TINY))
+
+    @property
+    def slope(self) -> Any:
+        """The regression of the table on what is due."""
+        return 1 + self.products / (self.sizes + _TINY)
+
+    @property
+    def rest(self) -> Any:
+        """The relative error that the slope leaves."""
+        left = np.maximum(self.errors - self.products * (self.slope - 1), 0)
+        return np.sqrt(left / (self.slope**2 * self.sizes + _TINY))
+
+    @property
+    def is_a_multiple(self) -> bool:
+        return bool(self.sizes > 0 and self.rest <= CLOSE)
+
+    def grouped(self, groups: np.ndarray, count: int) -> "Sums":
+        """`groups` has a number for each row. Rows with a negative one are left out."""
+        return Sums(*(np.bincount(groups[groups >= 0], x[groups >= 0], count) for x in self))
+
+
+def _sums(numbers: Numbers, x: Any, due: Any) -> Any:
+    xp, x, due = numbers.xp, numbers.wide(x), numbers.wide(due)
+    is_left_out = (xp.isinf(x) & (x == due)) | (xp.isnan(x) & xp.isnan(due)) | both_mask(xp, x, due)
+    error, due = xp.where(is_left_out, 0, x - due), xp.where(is_left_out, 0, due)
+    return xp.stack([(abs(error) ** 2).sum(-1), (abs(due) ** 2).sum(-1), (error * due.conj()).real.sum(-1)])
+
+
+def sums_by_row(x: Any, due: Any, numbers: Numbers) -> Sums:
+    """Of two tables. Any two masks count as equal."""
+    step = max(numbers.at_once(x) // x.shape[1], 1)
+    parts = [numbers.fused(_sums)(x[i : i + step], due[i : i + step]) for i in range(0, len(x), step)]
+    errors, sizes, products = np.concatenate(list(map(numbers.on_the_host, parts)), 1)
+    sizes, products = (np.nan_to_num(one, posinf=0, neginf=0) for one in (sizes, products))
+    return Sums(np.where(np.isnan(errors), np.inf, errors), sizes, products)
+
+
+def sums_of(x: Any, due: Any, numbers: Numbers) -> Sums:
+    """Of two whole arrays."""
+    if not math.prod(x.shape):
+        return Sums(0.0, 0.0, 0.0)
+    return Sums(*(one.sum() for one in sums_by_row(as_rows(x), as_rows(due), numbers)))
 
 
 def distance(x: Any, due: Any, numbers: Numbers) -> float:
-    if not math.prod(x.shape) or numbers.are_equal(x, due):
-        return 0.0
-    length = x.shape[-1] if x.ndim else 1
-    errors, sizes = (float(one.sum()) for one in squares(x.reshape(-1, length), due.reshape(-1, length), numbers))
-    return math.sqrt(errors / sizes) if sizes else math.inf if errors else 0.0
+    return 0.0 if numbers.are_equal(x, due) else float(sums_of(x, due, numbers).distance)
 
 
 def total(arrays: Sequence[Any], numbers: Numbers, divisor: float = 1) -> Any:

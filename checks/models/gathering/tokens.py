@@ -55,6 +55,12 @@ class Tokens:
         """Whether the reference computes a token more than once, as decoding without a cache does."""
         return len(np.unique(self.used)) < len(self.used)
 
+    @property
+    def cuts_sequences(self) -> bool:
+        """Whether the tokens of one of the reference's rows come from several calls, and so may depend on each other."""
+        rows = [row[row != NONE] for source in self.sources for row in np.atleast_2d(source)]
+        return any(len(np.unique(self.calls_of(row))) > 1 for row in rows)
+
     def calls_of(self, numbers: np.ndarray) -> np.ndarray:
         """The candidate's calls that have these tokens."""
         return np.searchsorted(np.cumsum([math.prod(grid) for grid in self.grids]), numbers, side="right")
@@ -141,6 +147,11 @@ def _labels(ours: _Side, theirs: _Side) -> list[np.ndarray]:
     return np.split(labels, [len(ours.table)])
 
 
+def _has_some_of_each(rows: Sequence[np.ndarray], found: np.ndarray) -> bool:
+    """A whole sequence or call that is left over is no padding."""
+    return all(np.isin(row, found).any() for row in rows if len(row))
+
+
 def _by_content(ours: _Side, theirs: _Side) -> Iterator[_Match]:
     """The sequences of one side are found in those of the other, which are padded, packed or in another order."""
     own_labels, labels = _labels(ours, theirs)
@@ -150,12 +161,13 @@ def _by_content(ours: _Side, theirs: _Side) -> Iterator[_Match]:
         rows = [row[theirs.is_real[row]] for block in other for row in block]
         for may_repeat in (False, True):
             source = found_in(rows, labels, own_rows, own_labels, may_repeat)
-            if source is not None and all(np.isin(row, source).any() for row in own_rows):
-                yield _Match((may_repeat, (source == NONE).sum(), len(rows)), source, own, other)
-        if (places := found_in(real_rows, own_labels, rows, labels)) is not None:
+            if source is not None and _has_some_of_each([*own_rows, *ours.calls], source):
+                yield _Match(((source == NONE).sum(), may_repeat, len(rows)), source, own, other)
+        places = found_in(real_rows, own_labels, rows, labels)
+        if places is not None and _has_some_of_each([*rows, *theirs.calls], places):
             source = np.full(len(labels), NONE)
             source[places[places != NONE]] = np.flatnonzero(places != NONE)
-            yield _Match((False, (source == NONE).sum(), len(own_rows)), source, own, other)
+            yield _Match(((source == NONE).sum(), False, len(own_rows)), source, own, other)
 
 
 def _are_padding(theirs: _Side, is_left: np.ndarray) -> bool:
