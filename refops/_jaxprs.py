@@ -202,7 +202,7 @@ class FlatJaxpr:
         for equation in reversed(self.equations):
             if not drop or needed.intersection(equation.outputs):
                 kept.append(equation)
-                expiring.append(set(equation.inputs) - needed)
+                expiring.append({*equation.inputs, *equation.outputs} - needed)
                 needed.update(equation.inputs)
         self.equations = kept[::-1]
         self.constants = {slot: constant for slot, constant in self.constants.items() if slot in needed}

@@ -108,3 +108,23 @@ def summed_gradients(model, x, unsummed=False):
 
     specs = {"in_specs": (P(), P(None, AXIS)), "out_specs": P(), "check_vma": False}
     return jax.shard_map(on_a_device, mesh=mesh_of(), **specs)(model, x)
+
+
+class RowParallel(eqx.Module):
+    """It has a `shard_map` inside, so its own ports have whole arrays."""
+
+    weight: jax.Array
+    bias: jax.Array
+    fault: str = eqx.field(static=True)
+
+    def __call__(self, x):
+        def on_a_device(x, weight, bias):
+            return FINISHES[self.fault](x @ weight, bias)
+
+        specs = {"in_specs": (P(None, None, AXIS), P(AXIS), P()), "out_specs": P(), "check_vma": not self.fault}
+        return jax.shard_map(on_a_device, mesh=mesh_of(), **specs)(x, self.weight, self.bias)
+
+
+def with_a_parallel_layer(dtype="float32", fault=""):
+    model = block(dtype)
+    return Block(model.norm, model.up, RowParallel(model.down.weight, model.down.bias, fault))

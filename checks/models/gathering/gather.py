@@ -37,7 +37,7 @@ class Gathering:
         """The recording itself, if both sides have called their layers alike."""
         plain, numbers = recording.alignment, self.reference.numbers
         finder = Finder(plain.candidate, plain.reference, recording.arrays, own_paths(plain), numbers, self.splits)
-        if not finder.may_be_in_pieces():
+        if plain.reference.ranks > 1 or not finder.may_be_in_pieces():  # its shards are no whole to gather into
             return recording
         ways = finder.find(self._inputs(finder, recording.order))
         if not self.splits and plain.candidate.ranks == 1:
