@@ -15,6 +15,7 @@ from checks.core.words import Kind, Verdict
 from checks.frameworks.layers import definition_of
 from checks.frameworks.subjects import meeting_for, of_all, on_each, run_of, subjects_of
 from checks.frameworks.watching import Plan, Tagged, Watchable
+from checks.gradients.on_ranks import merged
 from checks.judge.causes import missing_sum
 from checks.models.births import Birth, Lineage
 from checks.program.origin import Origin, origin_in, origin_of
@@ -91,7 +92,7 @@ def audit(
         found, has_rules = _audited(subject, definition_of(fn), declared, ranks)
         if not ranks:
             return Report(found)
-        found = on_ranks.merged(ranks, found)
+        found = merged(ranks, found)
         if any(of_all(ranks, has_rules)) and not Report(found).failures:
             found += on_ranks.misplaced_reductions(ranks, subject, fn, args, kwargs)
     return Report(found)

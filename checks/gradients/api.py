@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +21,7 @@ from checks.differences.own_dtype import is_half
 from checks.differences.real_map import Arrays
 from checks.differences.runs import topic_of
 from checks.frameworks.model import Model
-from checks.frameworks.subjects import meeting_for, model_of, of_all, on_each
+from checks.frameworks.subjects import meeting_for, model_of, on_each
 from checks.gradients import described, on_ranks, scope, thresholds
 from checks.gradients import edges as edge_cases
 from checks.gradients.culprit import located, short_of_digits, wrong_in_a_half_type
@@ -67,18 +68,25 @@ def assert_gradients(
     meeting = meeting_for("assert_gradients", fn, args, kwargs)
     ranks = meeting and meeting.at_once()
     seed, declared, chosen = on_each(ranks, lambda: _options(order, seed, precision, laws))
-    if ranks:
-        if any(of_all(ranks, order > 1 or edges)):
-            raise UsageError("On several ranks, only the first derivative is checked. Leave out `order` and `edges`.")
-        results = on_ranks.results_of(ranks, fn, args, kwargs, on_ranks.Options(domains, skip, declared, seed))
-        return _required(results, results[0].op)
+    check = _Check(False, declared, order, edges, seed, chosen, ())
+    alone = functools.partial(_results_of, fn, args, kwargs, domains, skip, check)
+    if not ranks:
+        return _required(alone())
+    options = on_ranks.Options(domains, skip, declared, seed, asks_for_more=order > 1 or edges)
+    return _required(on_ranks.results_of(ranks, fn, args, kwargs, options, alone))
+
+
+def _results_of(
+    fn: Callable[..., Any], args: Any, kwargs: Any, domains: Any, skip: str | Iterable[str], check: "_Check"
+) -> list[Result]:
+    """In one process."""
     with model_of(fn, args, kwargs, closed_over=True) as whole, np.errstate(all="ignore"), _only_a_forward_pass(whole):
         whole.require_arrays()
         left_out, (numbers, keywords) = whole.left_out(), whole.floats()
         skipped = scope.skipped(skip, whole.call.names, [*left_out.fixed, *left_out.out_of_reach, *keywords], numbers)
         model = described.inside(whole, domains).without(set(skipped))
         numbers = [name for name in numbers if name not in skipped]
-        check = _Check(bool(left_out.conventions), declared, order, edges, seed, chosen, numbers)
+        check = dataclasses.replace(check, has_conventions=bool(left_out.conventions), floats=numbers)
         try:
             maps, seen = check.on(model)
         except Exception:
@@ -88,9 +96,9 @@ def assert_gradients(
         judged = {name for *_, one in seen for name in (*one.gradients, one.argument)}
         constants = [name for name in (*numbers, *keywords) if name not in judged and name not in skipped]
         left_out = dataclasses.replace(left_out, fixed=[*left_out.fixed, *constants])
-        seen += [(GIVEN, Quantity.GRAD, one) for one in scope.observations(skipped, left_out, maps, chosen)]
+        seen += [(GIVEN, Quantity.GRAD, one) for one in scope.observations(skipped, left_out, maps, check.laws)]
         topic = topic_of(whole)
-    return _required([topic.result(case, quantity, model.device, one) for case, quantity, one in seen], model.name)
+    return [topic.result(case, quantity, model.device, one) for case, quantity, one in seen]
 
 
 def _options(order: int, seed: int, precision: Any, laws: Any) -> tuple[int, Format | None, Sequence[Law]]:
@@ -99,9 +107,9 @@ def _options(order: int, seed: int, precision: Any, laws: Any) -> tuple[int, For
     return checked_seed(seed), parse_precision(precision), parse_laws(laws)
 
 
-def _required(results: Sequence[Result], name: str) -> Report:
+def _required(results: Sequence[Result]) -> Report:
     __tracebackhide__ = True
-    report = Report(results)
+    report, name = Report(results), results[0].op
     if not report.ok:
         opening = "" if report.failures else f"The gradients of {name} could not be checked.\n"
         raise AssertionError(f"{opening}{report}")

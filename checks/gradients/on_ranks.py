@@ -1,15 +1,17 @@
 """`assert_gradients` of a function with collectives, and the hand-written rule that is to blame if it fails."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from checks.core.case import GIVEN
 from checks.core.domains import Domain
+from checks.core.errors import UsageError
 from checks.core.formats import Format
-from checks.core.result import Observation, Result
-from checks.core.words import Law, Quantity
+from checks.core.result import Observation, Result, Topic
+from checks.core.words import Law, Quantity, Verdict
 from checks.differences import rules
 from checks.differences.on_ranks import EVERY_CONVENTION, Convention, Joint, check_rule, opened
 from checks.differences.orders import Checked, Maps
@@ -20,11 +22,11 @@ from checks.frameworks.subjects import model_of, run_of, subjects_of
 from checks.frameworks.watching import Plan
 from checks.gradients import described, scope
 from checks.judge.due import Due, Item
-from checks.program.origin import origin_in
+from checks.program.origin import Origin, origin_in
 
 _MOST_RULES = 64  # each is checked by itself, which costs as much as a small function
 _NO_LAWS = "Not checked on several ranks: the laws."
-_NO_ENGINES = "DDP and FSDP were left out, and each rank checked as a plain model. `compare` judges what they do."
+_NO_ENGINES = "Not checked: what DDP and FSDP do with the gradients. `compare` judges that."
 _WRONG = "Its rule is wrong by itself"
 _DOUBLED = (
     "A reduction is doubled: the ranks get one and the same gradient for its result, and its backward adds them up"
@@ -37,6 +39,7 @@ class Options(NamedTuple):
     skip: str | Iterable[str] = ()
     declared: Format | None = None
     seed: int = 0
+    asks_for_more: bool = False  # than the first derivative at the given arguments
     is_thorough: bool = True  # if not, a function passes that looks right at a glance
 
 
@@ -44,8 +47,11 @@ class Guilty(NamedTuple):
     rule: Rule
     why: str
 
-    def __str__(self) -> str:
-        return f"{self.why}: backward at {self.rule.written[0]}:{self.rule.written[1]}."
+    @property
+    def origin(self) -> Origin:
+        rule = self.rule
+        message = f"{self.why}: backward at {rule.written[0]}:{rule.written[1]}."
+        return origin_in(rule.name, rule.frames, True, message, rule.written, rule.module)
 
 
 def _faults(ranks: Any, rule: Rule, conventions: Sequence[Convention]) -> list[Checked]:
@@ -103,15 +109,12 @@ class Judged(NamedTuple):
 
 
 def judged(ranks: Any, fn: Any, args: Sequence[Any], kwargs: Any, options: Options) -> Judged:
-    """Every rank must ask, and gets the same."""
-    torch = part_of("torch", "joint_model")
-    with contextlib.ExitStack() as stack:
-        has_engines = stack.enter_context(torch.without_engines(ranks, fn, args, kwargs))
-        (subject,) = ranks.each(lambda: subjects_of({"The first argument": fn}, args, kwargs))
-        run_of(subject, Plan(1, seeds=lambda run: {}), ranks)  # making the model would hide an exception on one rank
-        whole = stack.enter_context(opened(ranks, lambda: model_of(fn, args, kwargs, closed_over=True)))
+    """Every rank must ask, without its engines, and gets the same."""
+    (subject,) = ranks.each(lambda: subjects_of({"The first argument": fn}, args, kwargs))
+    run_of(subject, Plan(1, seeds=lambda run: {}), ranks)  # making the model would hide an exception on one rank
+    with opened(ranks, lambda: model_of(fn, args, kwargs, closed_over=True)) as whole:
         ranks.each(whole.require_arrays)
-        left_out = torch.with_gates(ranks, whole.left_out)
+        left_out = part_of("torch", "joint_model").with_gates(ranks, whole.left_out)
         not_checked = [*left_out.fixed, *left_out.out_of_reach]
         skipped = ranks.each(lambda: scope.skipped(options.skip, whole.call.names, not_checked, []))
         joint = Joint(ranks, ranks.each(lambda: described.inside(whole, options.domains).without(set(skipped))))
@@ -120,16 +123,44 @@ def judged(ranks: Any, fn: Any, args: Sequence[Any], kwargs: Any, options: Optio
         if any(one.seen.verdict.is_fault for one in found):
             with contextlib.suppress(RuntimeError):  # it cannot be taken apart
                 guilty = next(_suspects(ranks, joint), None)
-    remarks = [_NO_LAWS, _NO_ENGINES] if has_engines else [_NO_LAWS]
-    return Judged(whole, [*found, *(Checked(Quantity.GRAD, 1, Observation.remark(text)) for text in remarks)], guilty)
+    return Judged(whole, found, guilty)
 
 
-def results_of(ranks: Any, fn: Any, args: Sequence[Any], kwargs: Any, options: Options) -> list[Result]:
+def _joint_results(ranks: Any, fn: Any, args: Sequence[Any], kwargs: Any, options: Options) -> list[Result]:
+    if any(ranks.exchange(options.asks_for_more)):
+        raise UsageError("With collectives, only the first derivative is checked. Leave out `order` and `edges`.")
     model, found, guilty = judged(ranks, fn, args, kwargs, options)
-    results = []
-    for mode, _, seen in found:
+    topic, results = topic_of(model), []
+    for mode, _, seen in [*found, Checked(Quantity.GRAD, 1, Observation.remark(_NO_LAWS))]:
         if guilty and seen.verdict.is_fault:
-            origin = origin_in(guilty.rule.name, guilty.rule.frames, True, str(guilty), guilty.rule.written)
-            seen = seen.but(evidence=(*seen.evidence, *f"Located in {origin}".splitlines()))
-        results.append(topic_of(model).result(GIVEN, mode, model.device, seen))
+            seen = seen.but(evidence=(*seen.evidence, *f"Located in {guilty.origin}".splitlines()))
+        results.append(topic.result(GIVEN, mode, model.device, seen))
     return ranks.exchange(results)[0]
+
+
+def results_of(
+    ranks: Any, fn: Any, args: Sequence[Any], kwargs: Any, options: Options, alone: Callable[[], list[Result]]
+) -> list[Result]:
+    """If only DDP or FSDP connects the ranks, each checks its own model `alone`."""
+    torch = part_of("torch", "joint_model")
+    with torch.without_engines(ranks, fn, args, kwargs) as has_engines:
+        if has_engines and not any(ranks.exchange(ranks.each(lambda: torch.needs_ranks(fn, args, kwargs)))):
+            results = merged(ranks, ranks.each(alone))
+        else:
+            results = _joint_results(ranks, fn, args, kwargs, options)
+    first = results[0]
+    remark = Topic(first.op, first.subject, first.dtype).result(
+        GIVEN, Quantity.GRAD, first.device, Observation.remark(_NO_ENGINES)
+    )
+    return [*results, remark] if has_engines else results
+
+
+def merged(ranks: Any, own: Sequence[Result]) -> list[Result]:
+    """Those of all ranks. A finding says where it was seen, unless it names a rank already."""
+    found = []
+    for rank, results in enumerate(ranks.exchange(own)):
+        for one in results:
+            if one.verdict in (Verdict.FAIL, Verdict.NOTE) and "on rank" not in str(one).lower():
+                one = dataclasses.replace(one, evidence=(*one.evidence, f"That is on rank {rank}."))
+            found.append(one)
+    return found

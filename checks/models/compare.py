@@ -49,7 +49,7 @@ def compare(
         if ranks := meeting.after_a_failure():
             return request.on(ranks)
         raise
-    if not found.ok and (ranks := meeting.after_a_failure()):
+    if not found.ok and (ranks := meeting.after_a_failure(may_lack_a_collective=order < 2)):
         return request.on(ranks)
     return found
 

@@ -77,6 +77,22 @@ def test_a_fault_in_hand_written_layers_is_named(fault, module, phase):
     return fails(models.megatron(plain, fault), plain, batch(), module, phase)
 
 
+class WithLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.loss = nn.Linear(16, 4), nn.SoftMarginLoss()
+
+    def forward(self, x):
+        return {"loss": self.loss(y := self.linear(x), x[..., :4].sign()), "logits": y}
+
+
+def test_each_rank_may_return_the_mean_loss_of_its_own_batch():
+    plain, x = WithLoss(), batch(dist.get_rank())
+    even, uneven = (checks.compare(models.ddp(plain), plain, own) for own in (x, x[: 1 + dist.get_rank()]))
+    assert even.ok and uneven.origin, f"{even}\n{uneven}"
+    return str(even), str(uneven)
+
+
 def test_a_hook_of_ddp_that_adds_where_it_should_average():
     def add_up(state, bucket):
         return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])

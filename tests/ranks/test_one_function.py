@@ -72,7 +72,7 @@ def test_models_of_the_engines_pass_and_train_on(way):
     model, x = small(way), torch.randn(3, 2) if "tensor" in way else own(3, 2)
     before = model(x)
     before.sum().backward()
-    gradients, audited = checks.assert_gradients(model, x), checks.audit(model, x)
+    gradients, audited = checks.assert_gradients(model, x, laws=way == "fsdp"), checks.audit(model, x)
     assert "0.weight" in str(gradients) and audited.ok and "of aten" not in str(audited), str(audited)
     assert any(result.op.startswith("c10d.") for result in audited.results)
     assert checks.locate(model, x) is None and torch.equal(model(x), before)
@@ -173,6 +173,14 @@ def test_a_nan_in_the_backward_pass_and_one_in_a_shard():
     stored = checks.locate(model, own(3, 2))
     assert stored.message.startswith("On rank 1, the parameter 2.weight"), str(stored)
     return str(backward), str(stored)
+
+
+def test_one_rank_may_look_for_its_own_nan_in_a_model_of_ddp():
+    model = small("ddp")
+    if dist.get_rank() == 1:
+        with mock.patch("checks.frameworks.torch.meeting._IF_LIKELY", 0.05):
+            assert checks.locate(model, torch.full((3, 2), torch.nan)).primitive == "input"
+    dist.barrier()
 
 
 def test_an_exception_on_one_rank_hangs_no_other():

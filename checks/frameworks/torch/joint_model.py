@@ -17,7 +17,7 @@ from checks.frameworks.function import Function, Outcome
 from checks.frameworks.model import Rule
 from checks.frameworks.torch import autograd, dynamo, hooks, private, sharded, state
 from checks.frameworks.torch.collectives import Gates
-from checks.frameworks.torch.meeting import digest_of, things_in
+from checks.frameworks.torch.meeting import calls_a_collective, digest_of, is_sharded, things_in
 from checks.frameworks.torch.model import TorchModel
 from checks.frameworks.torch.ranks import Ranks
 from checks.frameworks.torch.rules import is_written_by_hand, rule_of
@@ -46,6 +46,11 @@ def without_engines(ranks: Ranks, *things: Any) -> Iterator[bool]:
     with state.attributes_kept(found):
         with_gates(ranks, lambda: list(map(sharded.bypass, engines)))
         yield bool(engines)
+
+
+def needs_ranks(fn: Any, args: Sequence[Any], kwargs: Any) -> bool:
+    """Whether it does without its engines too."""
+    return is_sharded(fn, args, kwargs) or calls_a_collective(fn, args, kwargs, 1)
 
 
 def with_gates(ranks: Ranks, work: Callable[[], T]) -> T:

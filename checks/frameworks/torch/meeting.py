@@ -1,7 +1,5 @@
 """Finds out whether a call is one that all ranks make together. One that a rank makes alone must not hang."""
 
-import contextlib
-import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,7 +19,7 @@ from checks.frameworks.torch.tensors import is_plain
 from checks.frameworks.watching import Plan
 
 # Seconds for which a rank waits for others that may not be making this call at all.
-_IF_LIKELY = 30  # its parameters look like shards
+_IF_LIKELY = 30  # it holds DDP, or parameters that look like shards
 _IF_IN_DOUBT = 5  # it has only failed by itself
 
 
@@ -45,11 +43,16 @@ def things_in(*things: Any) -> list[Any]:
     return [thing for _, thing in reachable({str(i): thing for i, thing in enumerate(things)})]
 
 
-def holds_an_engine(*things: Any) -> bool:
-    """Whether these refer to a DTensor, or to a module of DDP or FSDP."""
+def is_sharded(*things: Any) -> bool:
+    """Whether these refer to a DTensor, or to a module of FSDP."""
     found = things_in(*things)
     tensors = [*found, *(x for *_, x in state.places_in(found))]
-    return any(map(sharded.is_dtensor, tensors)) or any(map(sharded.averages, state.parts_of(found)))
+    return any(map(sharded.is_dtensor, tensors)) or any(map(sharded.is_fsdp, state.parts_of(found)))
+
+
+def holds_an_engine(*things: Any) -> bool:
+    """Whether these refer to a module of DDP or FSDP."""
+    return any(map(sharded.averages, state.parts_of(things_in(*things))))
 
 
 def calls_a_collective(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, order: int | None) -> bool:
@@ -99,15 +102,24 @@ class Meeting:
 
     def at_once(self, order: int | None = 1) -> Ranks | None:
         """The ranks, if the function is seen to need them. With no `order`, it is 1 if anything wants a gradient."""
-        needs_them = holds_an_engine(self._fn, self._args, self._kwargs)
-        if not needs_them and dist.get_world_size() == 1:
+        given = self._fn, self._args, self._kwargs
+        if is_sharded(*given):
+            return self._for_certain()
+        if dist.get_world_size() == 1:
             return None
+        if holds_an_engine(*given):  # only a comparison is about what DDP does. One rank may look for its own NaN.
+            return self._for_certain() if self._reference is not None else self._meet(_IF_LIKELY, is_sure=True)
         try:
-            needs_them = needs_them or calls_a_collective(self._fn, self._args, self._kwargs, order)
+            needs_them, has_failed = calls_a_collective(*given, order), False
         except Exception:  # the other ranks may have got further, and be waiting
-            return self._if_likely() or self.after_a_failure()
-        if not needs_them:
-            return self._if_likely()
+            needs_them, has_failed = False, True
+        if needs_them:
+            return self._for_certain()
+        if _holds_shards(self._fn, self._reference):
+            return self._meet(_IF_LIKELY, is_sure=True)
+        return self.after_a_failure() if has_failed else None
+
+    def _for_certain(self) -> Ranks:
         if ranks := self._meet(patience(), is_sure=True):
             return ranks
         raise UsageError(
@@ -115,26 +127,19 @@ class Meeting:
             f"have made it within {patience():g} s. Make the same call on every rank."
         )
 
-    def _if_likely(self) -> Ranks | None:
-        return self._meet(_IF_LIKELY, is_sure=True) if _holds_shards(self._fn, self._reference) else None
-
-    def after_a_failure(self) -> Ranks | None:
-        """The ranks, if another needs them, or if all have made this very call. Its only collective may be missing."""
+    def after_a_failure(self, may_lack_a_collective: bool = False) -> Ranks | None:
+        """The ranks, if another needs them. Or if its only collective may be missing, and all have made this call."""
         if self._has_waited or dist.get_world_size() == 1:
             return None
-        return self._meet(_IF_IN_DOUBT, is_sure=False)
+        return self._meet(_IF_IN_DOUBT, is_sure=False, digests=self._digests() if may_lack_a_collective else None)
 
-    def _meet(self, seconds: float, is_sure: bool) -> Ranks | None:
+    def _meet(self, seconds: float, is_sure: bool, digests: Any = None) -> Ranks | None:
         ranks, self._has_waited = meet(self._topic, seconds), True
         if ranks is None or any(ranks.exchange(is_sure)):
             return ranks
-        is_one_call = self._reference is not None and len(set(ranks.exchange(self._digests))) == 1
-        return ranks if is_one_call else None
+        return ranks if len(set(ranks.exchange(digests))) == 1 and digests else None
 
-    @functools.cached_property
-    def _digests(self) -> Any:
-        """Ranks that each compare something of their own differ in it."""
-        with contextlib.suppress(Exception):
-            arguments = [x for _, x in trees.leaves((self._args, self._kwargs))]
-            return tuple(map(fingerprint, [*arguments, *_parameters_of(self._reference).values()]))
-        return dist.get_rank()
+    def _digests(self) -> tuple[Any, ...]:
+        """Ranks that each compare something of their own differ in them."""
+        arguments = [x for _, x in trees.leaves((self._args, self._kwargs))]
+        return tuple(map(fingerprint, [*arguments, *_parameters_of(self._reference).values()]))

@@ -247,7 +247,7 @@ def _whole_argument(x: Any) -> Any:
 
 def require_one_process(reference: Any, args: Sequence[Any], kwargs: Mapping[str, Any], order: int) -> None:
     """Rank 0 runs the reference alone."""
-    needs_ranks = meeting.holds_an_engine(reference)
+    needs_ranks = meeting.is_sharded(reference) or meeting.holds_an_engine(reference)
     with contextlib.suppress(Exception):  # the comparison will raise it again
         needs_ranks = needs_ranks or meeting.calls_a_collective(reference, args, kwargs, order)
     if needs_ranks:

@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from checks.frameworks.torch import private, state
 
+_BYPASSED = "_is_bypassed_by_refops"  # an attribute of an engine, for as long as that is so
+
 
 def _is_a(x: Any, module: str, name: str) -> bool:
     return isinstance(x, getattr(sys.modules.get(module), name, ()))
@@ -28,12 +30,13 @@ def is_distributed(x: Any) -> bool:
 
 
 def is_fsdp(module: Any) -> bool:
-    return _is_a(module, "torch.distributed.fsdp", "FSDPModule")
+    """One that is bypassed does not count."""
+    return _is_a(module, "torch.distributed.fsdp", "FSDPModule") and _BYPASSED not in vars(module)
 
 
 def averages(module: Any) -> bool:
     """Whether it takes the mean of the ranks' gradients."""
-    return isinstance(module, DistributedDataParallel) or is_fsdp(module)
+    return (isinstance(module, DistributedDataParallel) and _BYPASSED not in vars(module)) or is_fsdp(module)
 
 
 def local(x: Any) -> Any:
@@ -88,7 +91,8 @@ def reshard(modules: Iterable[torch.nn.Module]) -> None:
 
 def bypass(engine: Any) -> None:
     """Makes a module of DDP or FSDP a plain one, until its attributes are put back. Tensor parallelism stays."""
-    if not is_fsdp(engine):
+    vars(engine)[_BYPASSED] = True
+    if isinstance(engine, DistributedDataParallel):
         vars(engine)["forward"] = engine.module.__call__
         return
     unsharded = {id(x): _without_axes(x, count) for x, count in private.detach_from_fsdp(engine)}
