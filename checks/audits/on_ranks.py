@@ -26,6 +26,7 @@ def misplaced_reductions(ranks: Any, subject: Watchable, fn: Any, args: Sequence
     if guilty is None:
         return []
     fault = next(one.seen for one in found if one.seen.verdict.is_fault)
-    evidence = f"The gradient of {fault.argument} is wrong. {fault.message}", *fault.evidence
+    what = f"The gradient of {fault.argument}" if fault.argument else "The gradient of the whole function"
+    evidence = f"{what} is wrong. {fault.message}", *fault.evidence
     seen = Observation(Verdict.FAIL, Kind.INACCURATE, guilty.origin.message, evidence=evidence)
     return ranks.exchange([result_at(subject, guilty.origin, "", seen, None)])[0]

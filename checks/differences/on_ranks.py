@@ -6,7 +6,6 @@ of an array are one variable, and the copies of a result count once. A function 
 """
 
 import contextlib
-import enum
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -30,7 +29,9 @@ from checks.frameworks.registry import part_of
 Copies = list[tuple[int, int]]  # the arrays that count as one: the rank of each, and its position there
 Check = Callable[[Model], list[Checked]]
 
-_STEP, _AT_A_GLANCE = 1e-7, 1e-3  # of one difference, and how near a right slope then is
+_STEP = 1e-7  # of the one difference that makes a glance
+# Of a gradient's norm. At a glance, a slope is right if it is nearer than the first, and wrong if beyond the second.
+_NEAR, _FAR = 1e-5, 0.05
 _ROUNDINGS = 64  # by which copies may differ, since a GPU need not add up in the same order twice
 
 
@@ -74,32 +75,36 @@ def _apart(arrays: Sequence[Sequence[Any]]) -> list[Copies]:
     return [[(rank, i)] for rank, own in enumerate(arrays) for i in range(len(own))]
 
 
-class _Glance(enum.Enum):
-    RIGHT = enum.auto()
-    WRONG = enum.auto()
-    UNCLEAR = enum.auto()
+class _Glance(NamedTuple):
+    """If it is neither right nor has a fault, it is unclear."""
+
+    is_right: bool = False
+    fault: Observation | None = None
 
 
 class _Way(NamedTuple):
     """The function under one convention."""
 
     model: Model
-    unequal: list[Checked]  # the fault, if copies have got different gradients
+    unequal: Observation | None  # the fault, if copies have got different gradients
 
     def glance(self) -> _Glance:
         """What one difference in float64 shows, along a random line."""
         if self.unequal:
-            return _Glance.WRONG
+            return _Glance(fault=self.unequal)
         try:
-            claimed, ahead, behind = self._slopes()
+            claimed, norm, ahead, behind = self._slopes()
         except Exception:  # it has no float64 form
-            return _Glance.UNCLEAR
-        if not math.isclose(ahead, behind, rel_tol=_AT_A_GLANCE):  # as at a kink
-            return _Glance.UNCLEAR
-        return _Glance.RIGHT if math.isclose(claimed, ahead, rel_tol=_AT_A_GLANCE) else _Glance.WRONG
+            return _Glance()
+        slope = (ahead + behind) / 2
+        gap, size = abs(claimed - slope), max(norm, abs(slope))
+        if gap > _FAR * size and abs(ahead - behind) < _FAR * gap:  # or it is at a kink
+            message = f"Along a random line its gradient gives the slope {claimed:.4g}, and its values {slope:.4g}."
+            return _Glance(fault=Observation(Verdict.FAIL, Kind.INACCURATE, message))
+        return _Glance(is_right=gap <= _NEAR * size)
 
-    def _slopes(self) -> tuple[float, float, float]:
-        """By its gradient, and by a step to either side."""
+    def _slopes(self) -> tuple[float, float, float, float]:
+        """The slope by its gradient, the norm of that, and the slopes by a step to either side."""
         rng, xs = np.random.default_rng(0), list(map(to_real, self.model.given_arrays()))
         wide = RealMap(self.model.through_casts().with_true_slopes(), xs, [Like(x.shape, x.dtype) for x in xs])
         line, cotangents = ([rng.normal(size=x.shape) for x in group] for group in (xs, wide.outputs))
@@ -108,7 +113,9 @@ class _Way(NamedTuple):
             moved = wide.values([x + step * v for x, v in zip(xs, line, strict=True)])
             return sum(np.vdot(g, y - z) for g, y, z in zip(cotangents, moved, wide.centre, strict=True)) / step
 
-        return sum(map(np.vdot, wide.pull(xs, cotangents), line)), slope(_STEP), slope(-_STEP)
+        gradients = wide.pull(xs, cotangents)
+        norm = math.sqrt(sum(map(np.vdot, gradients, gradients)))
+        return sum(map(np.vdot, gradients, line)), norm, slope(_STEP), slope(-_STEP)
 
 
 class Joint:
@@ -125,9 +132,9 @@ class Joint:
         self._leaves = ranks.gather([(leaf.name, leaf.domain) for leaf in own.call.arrays])
 
     def checked(self, check: Check, conventions: Sequence[Convention] = (), is_thorough: bool = True) -> list[Checked]:
-        """What is found under the first convention that it keeps to. If there is none, under the first of all.
+        """What is found under the first convention that it keeps to. Or else, under the likeliest.
 
-        Unless it `is_thorough`, nothing is found in a function that looks right at a glance.
+        Unless it `is_thorough`, a glance decides where it can.
         """
         return self._model.led(lambda: self._under_any(conventions or self._usual(), check, is_thorough))
 
@@ -152,17 +159,21 @@ class Joint:
     def _under_any(self, conventions: Sequence[Convention], check: Check, is_thorough: bool) -> list[Checked]:
         """The search for a wrong element takes long, so a glance at each comes first."""
         layouts = [(self._variables(one), self._results(one)) for one in conventions]
-        ways, faults = [], {}
+        wrong: list[tuple[_Way, Observation]] = []
+        searched: list[Checked] = []
         for way in (self._way(*layout) for i, layout in enumerate(layouts) if layout not in layouts[:i]):
-            ways.append((way, way.glance()))
-            if ways[-1][1] is _Glance.RIGHT:
-                return check(way.model) if is_thorough else []
-        for i, (way, glance) in enumerate(ways):
-            if i == 0 or glance is _Glance.UNCLEAR:
-                faults[i] = way.unequal or check(way.model)
-                if not any(one.seen.verdict.is_fault for one in faults[i]):
-                    return faults[i]
-        return faults[0]
+            glance = way.glance()
+            if glance.fault:
+                wrong.append((way, glance.fault))
+                continue
+            found = [] if glance.is_right and not is_thorough else check(way.model)
+            if not any(one.seen.verdict.is_fault for one in found):
+                return found
+            searched = searched or found
+        if searched:  # it is nearly right in that way
+            return searched
+        way, fault = wrong[0]
+        return check(way.model) if is_thorough and not way.unequal else [Checked(Quantity.GRAD, 1, fault)]
 
     def _laid_out(self, variables: Sequence[Copies], results: Sequence[Copies]) -> Any:
         leaves = []
@@ -178,7 +189,7 @@ class Joint:
 
     def _way(self, variables: Sequence[Copies], results: Sequence[Copies]) -> _Way:
         """Copies must have one gradient. But shards are equal too, if they all start as zeros or as ones."""
-        model, kept, faults = self._laid_out(variables, results), [], []
+        model, kept, fault = self._laid_out(variables, results), [], None
         outcomes = model.on_each(self._case(model, results), Quantity.GRAD)
         gradients = [zeros_for_missing(one.derivatives, own) for one, own in zip(outcomes, self._arrays, strict=True)]
         for copies, leaf in zip(variables, model.call.arrays, strict=True):
@@ -186,11 +197,11 @@ class Joint:
             odd = [rank for rank, j in others if not _are_copies(gradients[rank][j], gradients[first][i])]
             if odd and leaf.value.size > 1 and (leaf.value == leaf.value.flat[0]).all():
                 kept += [[one] for one in copies]
-            elif odd:
-                faults.append(Checked(Quantity.GRAD, 1, _unequal(leaf.name, first, odd[0])))
-            else:
-                kept.append(copies)
-        return _Way(self._laid_out(kept, results), faults[-1:])
+                continue
+            kept.append(copies)
+            if odd:
+                fault = _unequal(leaf.name, first, odd[0])  # the last is nearest to the cause
+        return _Way(self._laid_out(kept, results), fault)
 
     def hands_on_copies(self) -> bool:
         """Whether all ranks are given the same arrays, and return them."""

@@ -40,7 +40,7 @@ class Options(NamedTuple):
     declared: Format | None = None
     seed: int = 0
     asks_for_more: bool = False  # than the first derivative at the given arguments
-    is_thorough: bool = True  # if not, a function passes that looks right at a glance
+    is_thorough: bool = True  # if not, a glance decides where it can
 
 
 class Guilty(NamedTuple):
@@ -94,10 +94,9 @@ def _check(options: Options, skipped: Sequence[str], left_out: LeftOut, model: M
     maps = Maps(model, bool(left_out.conventions), declared=options.declared)
     found, items = list(maps.check(maps.given, 1, options.seed)), [Item(Quantity.GRAD, "its derivative of order 1")]
     scope.settle(due := Due(items), items, found)
-    found = [
-        one._replace(seen=one.seen.but(gradients=tuple(model.call.names))) if one.seen.elements else one
-        for one in found
-    ]
+    for i, (mode, order, seen) in enumerate(found):
+        if seen.elements and not seen.verdict.is_fault:
+            found[i] = Checked(mode, order, seen.but(gradients=tuple(model.call.names)))
     said = [*(seen for _, seen in due.left()), *scope.observations(skipped, left_out, maps, list(Law))]
     return [*found, *(Checked(Quantity.GRAD, 1, seen) for seen in said)]
 

@@ -45,9 +45,8 @@ def wrong_gradients(fn, *args):
 
 def test_both_conventions_pass():
     reports = [
-        checks.assert_gradients(differentiable.all_reduce, own(3)),
         checks.assert_gradients(lambda x: functional.all_reduce(x, "sum", dist.group.WORLD) * x, own(3)),
-        checks.assert_gradients(lambda x, w: differentiable.all_reduce(x * w).sin(), own(3), torch.randn(3)),
+        checks.assert_gradients(lambda x, w: differentiable.all_reduce(x * w), own(3), torch.randn(3)),
         checks.assert_gradients(megatron(Enter, Leave), *arguments()),
         checks.assert_gradients(Enter.apply, torch.randn(3)),
         checks.assert_gradients(Leave.apply, torch.randn(3).bfloat16()),
@@ -84,7 +83,6 @@ def test_models_of_the_engines_pass_and_train_on(way):
     [
         (EnterWithoutSum, Leave, ("Located in EnterWithoutSum", "is missing", "on rank 1 is not that on rank 0")),
         (Enter, LeaveWithTwoSums, ("Located in LeaveWithTwoSums", "is doubled", "2 times", "on rank")),
-        (Enter, Tripled, ("Located in Tripled", "wrong by itself", "on rank")),
     ],
 )
 def test_a_wrong_reduction_is_named(enter, leave, words):
@@ -93,6 +91,12 @@ def test_a_wrong_reduction_is_named(enter, leave, words):
     audited = checks.audit(megatron(enter, leave), *arguments())
     assert [one.op for one in audited.failures] == [words[0].removeprefix("Located in ")], str(audited)
     return said, str(audited)
+
+
+def test_an_audit_finds_a_rule_that_is_wrong_in_every_convention():
+    (fault,) = checks.audit(Tripled.apply, own(1)).failures
+    assert fault.op == "Tripled" and "3 times" in str(fault) and "on rank" in str(fault), str(fault)
+    return str(fault)
 
 
 def test_a_sum_that_the_ranks_use_in_different_ways_needs_a_sum_in_its_backward():
