@@ -100,7 +100,7 @@ def as_the_library(found: Judgement) -> Judgement:
     backend = expected.reference.backend_for(expected.backend, expected.case.arrays)
     try:
         others = expected.as_variant(library_sums, lambda x: backend.cast(x, precision.compute.name))
-    except (RuntimeError, TypeError):  # it has none for that dtype
+    except (RuntimeError, TypeError, ValueError):  # it has none for that dtype
         return found
     reason = f"as the library's own kernel is, which adds it up in {precision.compute.name}"
     return _waived_where(found, reason, lambda i, actual, truth: _is_no_worse(actual, others[i], truth, precision))

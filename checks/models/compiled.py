@@ -101,7 +101,8 @@ def _parts_of(layer: Visit, visits: Visits) -> list[Key]:
 
 def _narrowed(pair: Pair, plain: CandidateRun, outline: Run, fault: Finding) -> tuple[Finding, list[Finding]]:
     """For a fault that taps do away with. The layers are compiled one by one, for as long as it still shows."""
-    visits, findings = plain.alignment.candidate.visits, []
+    visits = plain.alignment.candidate.visits
+    findings: list[Finding] = []
     while pair.candidate.can_compile_parts and (compiled := _parts_of(fault.visit, visits)):
         narrower = faults_in(_findings(pair, _record(pair, plain, outline, compiled), compiled))
         if not narrower or not _is_among(narrower[0].visit, compiled):

@@ -1,8 +1,12 @@
 """A compiled candidate is judged as it runs."""
 
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import pytest
 
 import checks
+from tests.helpers import half
 
 
 def test_a_sound_one_passes_and_stays_compiled(torch, mlp):
@@ -138,3 +142,19 @@ def test_a_model_that_is_called_for_each_token(torch, factor):
         assert "in step 1 of" in found.origin.message
     else:
         assert found.ok
+
+
+def test_precision_that_xla_keeps_across_a_port_is_no_fault():
+    class Shift(nn.Module):
+        def __call__(self, x):
+            return x * 1.1 + 20
+
+    class Wave(nn.Module):
+        def __call__(self, x):
+            return jnp.sin(x.astype("float32"))
+
+    def model(x):
+        return nn.Sequential([Shift(), Wave()]).apply({}, x)
+
+    found = checks.compare(jax.jit(model), model, half(32, 64), order=0)
+    assert found.ok and sum(layer.compiled for layer in found.layers) == 3

@@ -163,16 +163,15 @@ def _plain_settings(device: Any, x64: bool) -> Iterator[None]:
 def callers_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Gives a way back from `plain_settings` to those that are in force now, which the caller's own code needs."""
     options = (jax.enable_x64, jax.default_device, jax.numpy_dtype_promotion, jax.numpy_rank_promotion)
-    values, mesh, is_jit_off = [option.value for option in options], mesh_in_force(), jax.config.jax_disable_jit
+    settings: list[tuple[Any, Any]] = [(option, option.value) for option in options]
+    settings += [(in_mesh, mesh_in_force()), (jax.disable_jit, jax.config.values["jax_disable_jit"])]
 
     @contextlib.contextmanager
     def restored() -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if _is_plain.get():
                 stack.callback(_is_plain.reset, _is_plain.set(False))
-                for option, value in zip(
-                    (*options, in_mesh, jax.disable_jit), (*values, mesh, is_jit_off), strict=True
-                ):
+                for option, value in settings:
                     stack.enter_context(option(value))
             yield
 

@@ -25,10 +25,11 @@ class Loops:
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
-        own = {"scan": self._scan, "map": self._map, "fori_loop": self._fori_loop, "while_loop": self._while_loop}
         with contextlib.ExitStack() as stack:
-            for name, loop in own.items():
-                stack.enter_context(intercepted(jax.lax, name, loop))
+            stack.enter_context(intercepted(jax.lax, "scan", self._scan))
+            stack.enter_context(intercepted(jax.lax, "map", self._map))
+            stack.enter_context(intercepted(jax.lax, "fori_loop", self._fori_loop))
+            stack.enter_context(intercepted(jax.lax, "while_loop", self._while_loop))
             yield
 
     def _at(self, turn: Any, body: Callable[..., Any], *args: Any) -> Any:

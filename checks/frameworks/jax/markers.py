@@ -47,7 +47,7 @@ def marked(x: Any, crossing: Crossing, turns: Sequence[Any] = ()) -> Any:
     mesh = jax.sharding.get_abstract_mesh()
     if not mesh.manual_axes:
         return _marker.bind(x, *turns, label=Label(crossing))
-    device = 0
+    device: Any = 0
     for axis, name in enumerate(mesh.axis_names):
         if name in mesh.manual_axes:
             device += jax.lax.axis_index(name) * math.prod(mesh.axis_sizes[axis + 1 :])

@@ -115,7 +115,7 @@ class Placement:
         x, crossing = operands[0], label.crossing
         if label.mesh:
             return _of_each_device(label.mesh, x, operands[-1])
-        sharding = self._of_leaves.get(crossing.port) or self._shardings.get(crossing)
+        sharding: Any = self._of_leaves.get(crossing.port) or self._shardings.get(crossing)
         if not _is_split(sharding) or sharding.mesh.size != self.ranks:
             return x
         return OnRanks([x] * self.ranks, [_block(sharding, x.shape, place) for place in _places(sharding.mesh)])

@@ -26,6 +26,8 @@ class _Tapping(Retracer):
     def apply(self, equation: Equation, inputs: list[Any]) -> Sequence[Any]:
         label = label_of(equation.eqn)
         label = label if label and label.is_at_a_port else None
+        if label:  # XLA may else keep more precision, and the next layer would not get the numbers that are shown
+            inputs = [jax.lax.optimization_barrier(inputs[0]), *inputs[1:]]
         if not self._levels and (label or equation.bodies):
             self.labels.append(label)
             self.operands.append(inputs if label else ())

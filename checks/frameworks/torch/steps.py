@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from checks.core.errors import NoFloat64, is_out_of_memory, mentions
-from checks.frameworks.torch import ops, private
+from checks.frameworks.torch import collectives, ops, private
 from checks.frameworks.torch.tensors import each_changed, is_floating_tensor, is_plain, mapped, tensors_in, wide_dtype
 from checks.frameworks.torch.wide_forms import SCALED_PRODUCTS, WIDE_FORMS, quickest_convolution
 from checks.program.step import Stack, StepKind, aligned, depth_of, draw
@@ -159,7 +159,7 @@ class AtenOp:
             return [source.to(wide_dtype(self._dtypes[0])).expand(len(source), *shape)]
         if self.func is torch.ops.aten.view.dtype:
             return self.run_narrow(stacks)
-        if ops.is_a_whole_layer(self.func):
+        if ops.is_a_whole_layer(self.func) or collectives.entry_of(self.func):
             raise NoFloat64(ops.shown_name(self.func))
         with contextlib.nullcontext() if stacks and all(map(is_floating_tensor, stacks)) else _float64_by_default():
             if stacks and ops.takes_whole_stacks(self.func):

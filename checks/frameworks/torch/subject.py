@@ -10,10 +10,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from checks.core import trees
 from checks.core.call import name_of
+from checks.core.errors import UsageError
 from checks.frameworks.backend import HOST, Backend
 from checks.frameworks.function import ONE_AT_A_TIME
 from checks.frameworks.layers import Key, Visit
-from checks.frameworks.torch import autograd, dynamo, ops
+from checks.frameworks.torch import autograd, dynamo, ops, sharded
 from checks.frameworks.torch.arrays import TorchArrays
 from checks.frameworks.torch.backend import TorchBackend
 from checks.frameworks.torch.bound import uncompiled
@@ -108,6 +109,8 @@ class TorchSubject(Watchable):
         return last
 
     def on(self, device: str) -> Self:
+        if any(sharded.is_dtensor(one.value) for one in self._call.stored()):
+            raise UsageError("A sharded model cannot be moved to another device. Pass a copy that has whole tensors.")
         place, copies = TorchArrays.find_device(device), {}
         owner = getattr(self._call.fn, "__self__", self._call.fn)
         modules = [x for _, x in trees.leaves([owner, self._call.arguments]) if isinstance(x, torch.nn.Module)]

@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
-from checks.frameworks.layers import WHOLE, Crossing, Visit, is_within
+from checks.frameworks.layers import WHOLE, Crossing, Side, Visit, is_within
 from checks.models.alignment import Alignment
 from checks.models.forcing import CandidateRun, Finding, blamed, faults_in
 from checks.models.gathering.options import CLOSE, Held
@@ -30,13 +31,13 @@ def _where(finding: Finding, recording: CandidateRun) -> list[str]:
     if not seen:
         return []
     found = []
-    if seen.tokens and not finding.crossing.passes:
+    if seen.tokens and not finding.crossing.passes and (seen.calls > 1 or ranks == 1):
         limit = _limit(finding, [token.error for token in seen.tokens])
         first = next(token for token in seen.tokens if token.error >= limit)
         call = f"in step {first.call} of the candidate's {seen.calls} (counted from 0), " if seen.calls > 1 else ""
         found.append(f"It first differs {call}at token {list(first.place)} of the reference.")
     if ranks > 1 and seen.held is Held.SHARES:
-        found.append(f"That is the sum over {_ranks(range(ranks), ranks)}.")
+        found.append(f"Here {_ranks(range(ranks), ranks)} has only a share, and that is what their sum would be.")
     elif ranks > 1 and seen.ranks:
         limit = _limit(finding, list(seen.ranks.values()))
         found.append(
@@ -69,6 +70,8 @@ def _cause(finding: Finding, recording: CandidateRun) -> str:
             return f"on {_ranks(ranks, alignment.candidate.ranks)}, {name} holds other numbers than the reference's"
     if seen.is_a_share:
         return _NO_SUM
+    if seen.has_another_bias:
+        return "every token is off by the same numbers, as when each rank adds a bias before the sum over the ranks"
     return _multiple(seen, recording) or _other_integers(finding.visit, recording.seen, alignment)
 
 
@@ -117,25 +120,44 @@ def _traced_to_a_missing_sum(finding: Finding, recording: CandidateRun) -> Findi
     ranks = alignment.candidate.ranks
     shown = finding.visit.path or "the top level"
     message = f"{_ranks(range(ranks), ranks).capitalize()} has other numbers, and so has what {shown} makes of them."
-    measured = dataclasses.replace(
-        finding.measured, seen=finding.measured.seen.but(message=message, evidence=(), cause=_NO_SUM), numbers=()
+    measured = _with(finding, message=message, evidence=(), cause=_NO_SUM).measured
+    return Finding(first, makers[first], dataclasses.replace(measured, numbers=()))
+
+
+def _of_a_whole_block(finding: Finding, faults: Sequence[Finding], alignment: Alignment) -> Finding:
+    """Where the parameters of all layers in a block have wrong gradients, that is the fault of the block."""
+    if finding.crossing.port.side is not Side.LEAF:
+        return finding
+    wrong = {one.visit.path for one in faults if one.crossing.port.side is Side.LEAF}
+    owners = {alignment.owner_of(leaf.name).path for leaf in alignment.candidate.leaves if leaf.is_parameter}
+    block, caller = finding.visit, finding.visit.parent
+    while caller and (inside := {path for path in owners if is_within(path, caller.path)}) <= wrong:
+        block, caller = caller if len(inside) > 1 else block, caller.parent
+    if block is finding.visit:
+        return finding
+    also = f"Every other layer in {block.path or 'the model'} has wrong gradients of its parameters too."
+    return dataclasses.replace(_with(finding, evidence=(*finding.measured.seen.evidence, also)), visit=block)
+
+
+def _with(finding: Finding, **changes: Any) -> Finding:
+    measured = dataclasses.replace(finding.measured, seen=finding.measured.seen.but(**changes))
+    return dataclasses.replace(finding, measured=measured)
+
+
+def _placed(fault: Finding, recording: CandidateRun) -> Finding:
+    seen = fault.measured.seen
+    return _with(
+        fault, evidence=(*_where(fault, recording), *seen.evidence), cause=_cause(fault, recording) or seen.cause
     )
-    return Finding(first, makers[first], measured)
 
 
 def explained(findings: list[Finding], recording: CandidateRun) -> list[Finding]:
-    """Each fault says where among the pieces and ranks it is. The first is traced back, if a sum is missing."""
-    first = next(iter(faults_in(findings)), None)
-    found = []
-    for finding in findings:
-        if finding is first and (traced := _traced_to_a_missing_sum(finding, recording)) is not finding:
-            found.append(traced)
-        if finding.verdict.is_fault:
-            seen = finding.measured.seen
-            seen = seen.but(evidence=(*_where(finding, recording), *seen.evidence))
-            seen = seen.but(cause=_cause(finding, recording) or seen.cause)
-            finding = dataclasses.replace(finding, measured=dataclasses.replace(finding.measured, seen=seen))
-        found.append(finding)
+    """Each fault says where among the pieces and ranks it is. Where the first has its cause elsewhere, that leads."""
+    found = [_placed(one, recording) if one.verdict.is_fault else one for one in findings]
+    if faults := faults_in(found):
+        first = _of_a_whole_block(_traced_to_a_missing_sum(faults[0], recording), faults, recording.alignment)
+        if first is not faults[0]:
+            found.insert(found.index(faults[0]), first)
     return found
 
 

@@ -130,6 +130,9 @@ class Gathered:
         if not option.distance:
             return seen
         seen.note_slope(option.array, own, self.numbers)
+        if self.run.ranks > 1 and not crossing.passes and option.distance > CLOSE and not seen.is_a_multiple:
+            seen.note_slope_behind_a_bias(option.array, own, self.numbers)
+            seen.has_another_bias = seen.is_a_multiple and abs(seen.slope - 1) <= CLOSE
         groups = [option.distance]
         if split.tokens:
             groups = seen.note_tokens(option, own, self.numbers)

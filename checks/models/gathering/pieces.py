@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from checks.core.formats import is_floating
 from checks.frameworks.layers import WHOLE, Crossing, Key, Port, Side, Visit, by_rank, is_within, joined
 from checks.frameworks.numbers import Numbers
 from checks.frameworks.watching import Run
@@ -142,14 +143,20 @@ class Finder:
     def find(self, due: dict[Port, Any]) -> dict[Key, list[Pieces]]:
         """The ways to make up each call of the reference. It has none for the layers that run alike on both sides."""
         self._due, found = due, {}
+        has_features = False  # once ranks compute with floats, they may have sharded them, and a shard is no token
         for root in self._roots(self.reference.visits.whole, self.candidate.ranks > 1 or self._is_padded_otherwise()):
             visits = [root, *root.inside()]
             for path in dict.fromkeys(visit.path for visit in visits if not visit.children):
-                self._learn_from(path)
+                if not (has_features and len(self.own_calls(path)) == len(self._theirs[path])):
+                    self._learn_from(path)
+                has_features |= self.candidate.ranks > 1 and self._takes_floats(path)
             found[root] = visits
         self._due = {}
         ways = {root: {visit.key: list(self._ways(visit)) for visit in visits} for root, visits in found.items()}
         return {key: one for own in ways.values() if any(own.values()) for key, one in own.items()}
+
+    def _takes_floats(self, path: str) -> bool:
+        return any(map(is_floating, self._theirs[path][0].on(Side.INPUT).values()))
 
     def _is_padded_otherwise(self) -> bool:
         ours, theirs = self._masks(self.candidate, self._own_array), self._masks(self.reference, self._due.get)
@@ -187,7 +194,7 @@ class Finder:
         shape = _shapes([visit])[0]
         for split, calls, call in self._ways(visit):
             if split.tokens is None:
-                return bool(self.splits) or _shapes(calls)[0] == shape
+                return _shapes(calls)[0] == shape
             shapes = [one for _ in split.groups for one in _shapes(calls)[::2]]
             forms = forms_of(shape, split.tokens.sources[call].shape)
             if any(forms_like(form, shapes, split.tokens.grids) for form in forms):

@@ -9,6 +9,7 @@ import numpy as np
 from checks.core.formats import is_floating
 from checks.frameworks.layers import Crossing, Key
 from checks.frameworks.numbers import Numbers
+from checks.models.closeness import as_rows
 from checks.models.gathering.options import Held, Option, Sums, distance, sums_by_row, sums_of
 from checks.models.gathering.sequences import NONE
 
@@ -32,12 +33,18 @@ class Sighting:
     is_a_share: bool = False  # they do, and their sum or their mean would be right
     slope: float = 1  # the regression on the reference's
     is_a_multiple: bool = False  # the slope explains nearly all of the difference
+    has_another_bias: bool = False  # all its rows are off by the same
     tilt: float = 0  # the regression of the difference on the reference's, in the piece where that is largest
     tilted: Any = ...  # the index of that piece
 
     def note_slope(self, x: Any, due: Any, numbers: Numbers) -> None:
         sums = sums_of(x, due, numbers)
         self.slope, self.is_a_multiple = float(sums.slope), sums.is_a_multiple
+
+    def note_slope_behind_a_bias(self, x: Any, due: Any, numbers: Numbers) -> None:
+        """A bias drops out of the differences between rows."""
+        x, due = numbers.wide(as_rows(x)), numbers.wide(as_rows(due))
+        self.note_slope(x[1:] - x[:-1], due[1:] - due[:-1], numbers)
 
     def note_tokens(self, option: Option, own: Any, numbers: Numbers) -> list[float]:
         """Returns the relative error of each group of ranks."""

@@ -57,7 +57,7 @@ class Tokens:
 
     @property
     def cuts_sequences(self) -> bool:
-        """Whether the tokens of one of the reference's rows come from several calls, and so may depend on each other."""
+        """Whether the tokens of one of the reference's rows come from several calls, which share a history."""
         rows = [row[row != NONE] for source in self.sources for row in np.atleast_2d(source)]
         return any(len(np.unique(self.calls_of(row))) > 1 for row in rows)
 
@@ -149,7 +149,7 @@ def _labels(ours: _Side, theirs: _Side) -> list[np.ndarray]:
 
 def _has_some_of_each(rows: Sequence[np.ndarray], found: np.ndarray) -> bool:
     """A whole sequence or call that is left over is no padding."""
-    return all(np.isin(row, found).any() for row in rows if len(row))
+    return all(np.isin(row, found).any() for row in rows if row.size)
 
 
 def _by_content(ours: _Side, theirs: _Side) -> Iterator[_Match]:
