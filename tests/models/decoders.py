@@ -85,3 +85,40 @@ def loss_of(model, ids, reduction="mean"):
     """Token 0 is no label."""
     logits = model(ids)[:, :-1].float().flatten(0, 1)
     return nn.functional.cross_entropy(logits, ids[:, 1:].flatten(), ignore_index=0, reduction=reduction)
+
+
+def as_a_server(model, prompt):
+    """It runs what all rows begin with once, and each prompt alone. Then it decodes them together, until each ends."""
+
+    def serve(ids):
+        shared, logits = [{} for _ in model.blocks], [[] for _ in ids]
+        first, own = model(ids[:1, :2], shared), []
+        for row, found in zip(ids, logits, strict=True):
+            own.append([dict(cache) for cache in shared])
+            found += [first[0], model(row[None, 2:prompt], own[-1])[0]]
+        caches = [{name: torch.cat([one[name] for one in layer]) for name in "kv"} for layer in zip(*own, strict=True)]
+        for end in range(prompt, ids.shape[1]):
+            count = min(len(ids), ids.shape[1] - end)
+            caches = [{name: x[:count] for name, x in cache.items()} for cache in caches]
+            for found, last in zip(logits, model(ids[:count, end : end + 1], caches), strict=False):
+                found.append(last)
+        return torch.cat([x for found in logits for x in found])
+
+    def alone(ids):
+        return torch.cat([model(row[None, : len(row) - i])[0] for i, row in enumerate(ids)])
+
+    return serve, alone
+
+
+def with_drafts(model):
+    """Each call has two tokens that are kept, and one that is rejected and taken out of the cache."""
+
+    def decode(ids):
+        caches, logits = [{} for _ in model.blocks], []
+        for part in ids.split(2, 1):
+            logits.append(model(torch.cat([part, ids[:, :1]], 1), caches)[:, :2])
+            for cache in caches:
+                cache.update(k=cache["k"][:, :, :-1], v=cache["v"][:, :, :-1])
+        return torch.cat(logits, 1)
+
+    return decode, lambda ids: model(ids)

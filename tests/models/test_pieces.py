@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from tests.models.decoders import decoder, in_steps, loss_of, tokens  # noqa: E402
+from tests.models.decoders import as_a_server, decoder, in_steps, loss_of, tokens, with_drafts  # noqa: E402
 
 DTYPES = ["float32", "bfloat16"]
 STEPS = [4] + [1] * 8
@@ -83,6 +83,24 @@ def test_decoding_without_a_cache_serves_as_the_reference():
     model.blocks[1].attention.moved = lambda positions: positions - 1
     found = checks.compare(in_steps(model, STEPS[:5]), again_and_again, tokens(2, 8), order=0)
     assert named(found)[0] == "blocks.1.attention"
+
+
+@pytest.mark.parametrize("way", [lambda model: as_a_server(model, 5), with_drafts], ids=["server", "drafts"])
+def test_calls_that_follow_no_plan(way):
+    model, ids = decoder("bfloat16"), tokens(3)
+    ids[:, :3] = ids[0, :3]
+    assert_ok_by_layer(checks.compare(*way(model), ids))
+    for fault in (lambda x: x.to(torch.float8_e4m3fn), lambda x: -3 * x):
+        model.blocks[1].attention.stored = fault
+        assert named(checks.compare(*way(model), ids, order=0))[0] == "blocks.1.attention"
+
+
+def test_decoding_in_inference_mode():
+    model, infers = decoder("bfloat16"), torch.inference_mode()
+    sides = infers(in_steps(model, STEPS)), infers(lambda ids: model(ids))
+    assert_ok_by_layer(checks.compare(*sides, tokens()))
+    model.blocks[1].attention.stored = lambda x: x.to(torch.float8_e4m3fn)
+    assert named(checks.compare(*sides, tokens()))[0] == "blocks.1.attention"
 
 
 def test_equal_tokens_and_a_module_beside_the_model_do_not_confuse_the_pieces():

@@ -142,10 +142,16 @@ class Markers:
             if given is None or not goes_on:
                 return x
             is_there = View.of(x).is_whole(storage_length(x)) and TORCH.are_equal(x, given)
-            other = x if is_there else torch.empty_like(x).copy_(given)
+            other = x if is_there else _with_a_version(x).copy_(given)
             if self._recorder:
                 self._recorder.start(other, given)
             return other
+
+
+def _with_a_version(like: torch.Tensor) -> torch.Tensor:
+    """An empty tensor of which it can be told whether a layer overwrites it, even under `torch.inference_mode`."""
+    with torch.inference_mode(False):
+        return torch.empty_like(like)
 
 
 def _entries(container: Any) -> list[tuple[Any, Any]]:

@@ -69,7 +69,8 @@ def is_all_zeros(x: torch.Tensor) -> bool:
 
 
 def version_of(x: torch.Tensor) -> int:
-    return x._version
+    """How often it has been overwritten. One that was made under `torch.inference_mode` keeps no count."""
+    return 0 if x.is_inference() else x._version
 
 
 @contextlib.contextmanager

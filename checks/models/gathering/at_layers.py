@@ -61,7 +61,7 @@ class AtLayers:
         if port not in gathered.layouts:
             return False
         split, calls, _ = gathered.layouts[port].pieces
-        if split.tokens and split.tokens.has_repeats:
+        if split.tokens and (split.tokens.has_repeats or not split.tokens.others_are_padding):
             return False
         visit, reference = gathered.visit_at(port), gathered.alignment.reference
         aligned = [other for other in visit.ports if other in gathered.layouts]

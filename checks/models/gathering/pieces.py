@@ -13,11 +13,13 @@ from checks.frameworks.numbers import Numbers
 from checks.frameworks.watching import Run
 from checks.models.alignment import Alignment, renamed
 from checks.models.gathering.rows import forms_like, forms_of
-from checks.models.gathering.tokens import Input, Tokens, matches
+from checks.models.gathering.tokens import Input, Tokens, likenesses, matches
 
 # The inputs that mark padding, by the end of their names, with the value that a real token has. Hugging Face's
 # models and PyTorch's own attention have these. Any other padding is known by the other side not having it.
 _MASKS = {"attention_mask": True, "key_padding_mask": False}
+
+_LAYERS_TRIED = 32  # for tokens that come in no order. Each costs a product of both sides' tables.
 
 Groups = Sequence[Sequence[int]]  # of ranks. Those of one group get the same tokens.
 
@@ -147,13 +149,24 @@ class Finder:
         for root in self._roots(self.reference.visits.whole, self.candidate.ranks > 1 or self._is_padded_otherwise()):
             visits = [root, *root.inside()]
             for path in dict.fromkeys(visit.path for visit in visits if not visit.children):
-                if not (has_features and len(self.own_calls(path)) == len(self._theirs[path])):
-                    self._learn_from(path)
+                may_be_sharded = has_features and len(self.own_calls(path)) == len(self._theirs[path])
+                if not may_be_sharded and not self._is_known(path):
+                    self.splits += self._splits_at(path, matches)
                 has_features |= self.candidate.ranks > 1 and self._takes_floats(path)
             found[root] = visits
+        if self.candidate.ranks == 1 and not any(one.tokens and one.tokens.others_are_padding for one in self.splits):
+            self._learn_from_a_deep_layer([visit for visits in found.values() for visit in visits])
         self._due = {}
         ways = {root: {visit.key: list(self._ways(visit)) for visit in visits} for root, visits in found.items()}
         return {key: one for own in ways.values() if any(own.values()) for key, one in own.items()}
+
+    def _learn_from_a_deep_layer(self, visits: Sequence[Visit]) -> None:
+        """A large fault spoils what the layers after it get, so earlier ones are tried too."""
+        paths = list(dict.fromkeys(one.path for one in visits if not one.children and self._takes_floats(one.path)))
+        for path in paths[:: -1 - len(paths) // _LAYERS_TRIED]:
+            if splits := self._splits_at(path, likenesses):
+                self.splits[:] = splits
+                return
 
     def _takes_floats(self, path: str) -> bool:
         return any(map(is_floating, self._theirs[path][0].on(Side.INPUT).values()))
@@ -192,6 +205,8 @@ class Finder:
         """Whether a split that has been found serves this layer too."""
         visit = self._theirs[path][0]
         shape = _shapes([visit])[0]
+        if shape is None or None in _shapes(self.own_calls(path))[::2]:
+            return False
         for split, calls, call in self._ways(visit):
             if split.tokens is None:
                 return _shapes(calls)[0] == shape
@@ -201,16 +216,16 @@ class Finder:
                 return True
         return False
 
-    def _learn_from(self, path: str) -> None:
-        """Adds the splits that the first inputs of a layer show."""
+    def _splits_at(self, path: str, method: Callable[..., list[Tokens]]) -> list[Split]:
+        """Those that the first inputs of a layer show."""
         ours, theirs = (
             [first_port(v, Side.INPUT) for v in calls] for calls in (self.own_calls(path), self._theirs[path])
         )
-        if not ours or not all(port in self._due for port in theirs) or not all(ours) or self._is_known(path):
-            return
+        if not ours or not all(port in self._due for port in theirs) or not all(ours):
+            return []
         inputs = [[self._input(visit, rank) for visit in self.own_calls(path)] for rank in range(self.candidate.ranks)]
         if any(one.array is None for own in inputs for one in own):
-            return
+            return []
         groups = self._groups(inputs)
         given = [one._replace(group=number) for number, group in enumerate(groups) for one in inputs[group[0]]]
         due = [
@@ -218,7 +233,7 @@ class Finder:
             for visit, port in zip(self._theirs[path], filter(None, theirs), strict=True)
         ]
         given = [one._replace(array=self.numbers.adopt(one.array, due[0].array)) for one in given]
-        self.splits += [Split(groups, tokens) for tokens in matches(given, due, self.numbers)]
+        return [Split(groups, tokens) for tokens in method(given, due, self.numbers)]
 
     def _input(self, visit: Visit, rank: int) -> Input:
         port = first_port(visit, Side.INPUT)

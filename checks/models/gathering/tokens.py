@@ -14,11 +14,12 @@ import numpy as np
 
 from checks.core.formats import is_floating, narrow
 from checks.frameworks.numbers import Numbers
+from checks.models.gathering.likeness import SAME_TOKEN, found_by_likeness
 from checks.models.gathering.sequences import NONE, found_in
 from refops.toolkit import widen
 
 _FEATURES = 256  # numbers by which a token is known
-_SAME_TOKEN = 1 / 4  # of its norm: more than the rounding of a deep model, and less than another token is away
+_MOST_PAIRS = 2**25  # of tokens whose distance is taken: a quarter of a gigabyte
 
 
 class Input(NamedTuple):
@@ -82,6 +83,15 @@ class _Side:
             if one.is_real is not None and call.ndim == 2 and _covers(one.is_real, call):
                 self.is_real[call] = one.is_real[:, -call.shape[1] :]
 
+    @property
+    def finite_table(self) -> np.ndarray:
+        return np.nan_to_num(widen(self.table) * 1.0, posinf=0, neginf=0)
+
+    @property
+    def real_rows(self) -> list[np.ndarray]:
+        """The sequences of each call, without their padding."""
+        return [row[self.is_real[row]] for call in self.calls for row in np.atleast_2d(call)]
+
     def readings(self) -> Iterator[list[np.ndarray]]:
         """The ways in which its calls may make up sequences. Each is a list of blocks of (batch, time)."""
         yield [np.atleast_2d(call) for call in self.calls]
@@ -126,8 +136,8 @@ def _in_order(ours: _Side, theirs: _Side) -> Iterator[_Match]:
     """Both have the same tokens, up to rounding, in the same order."""
     if len(ours.table) != len(theirs.table):
         return
-    own_table, table = (np.nan_to_num(widen(side.table) * 1.0, posinf=0, neginf=0) for side in (ours, theirs))
-    limits = _SAME_TOKEN * np.linalg.norm(table, axis=1) if is_floating(theirs.table) else 0
+    own_table, table = ours.finite_table, theirs.finite_table
+    limits = SAME_TOKEN * np.linalg.norm(table, axis=1) if is_floating(theirs.table) else 0
     for own, other in itertools.product(ours.readings(), theirs.readings()):
         source = np.empty(len(table), int)
         source[_flat(other)] = _flat(own)
@@ -195,21 +205,33 @@ def _layouts(arrays: Sequence[Any], numbers: Numbers) -> Iterator[tuple[Sequence
         yield [numbers.xp.moveaxis(x, 1, 2) for x in arrays], 1
 
 
+def _sides(ours: Sequence[Input], theirs: Sequence[Input], numbers: Numbers) -> Iterator[tuple[_Side, _Side]]:
+    """For each size of token that all calls could have."""
+    arrays = [one.array for one in (*ours, *theirs)]
+    if len({is_floating(x) for x in arrays}) > 1 or not all(math.prod(x.shape) for x in arrays):
+        return
+    for laid_out, count in _layouts(arrays, numbers):
+        if len({tuple(x.shape[x.ndim - count :]) for x in laid_out}) == 1:
+            own = _Side(ours, laid_out[: len(ours)], count, numbers)
+            yield own, _Side(theirs, laid_out[len(ours) :], count, numbers)
+
+
 def matches(ours: Sequence[Input], theirs: Sequence[Input], numbers: Numbers) -> list[Tokens]:
     """One for each size of token for which both sides' calls have got the same."""
-    arrays, found = [one.array for one in (*ours, *theirs)], []
-    if len({is_floating(x) for x in arrays}) > 1 or not all(math.prod(x.shape) for x in arrays):
-        return []
-    for laid_out, count in _layouts(arrays, numbers):
-        if len({tuple(x.shape[x.ndim - count :]) for x in laid_out}) > 1:
-            continue
-        own, other = (
-            _Side(ours, laid_out[: len(ours)], count, numbers),
-            _Side(theirs, laid_out[len(ours) :], count, numbers),
-        )
-        options = list(_in_order(own, other)) or list(_by_content(own, other))
-        if options:
+    found = []
+    for own, other in _sides(ours, theirs, numbers):
+        if options := list(_in_order(own, other)) or list(_by_content(own, other)):
             found.append(_tokens_of(min(options, key=lambda match: match.doubt), own, other))
             if found[-1].has_padding:  # coarser tokens would hold the padding too
                 break
     return found
+
+
+def likenesses(ours: Sequence[Input], theirs: Sequence[Input], numbers: Numbers) -> list[Tokens]:
+    """Like `matches`, for the finest tokens in any order. It says nothing of how the results are laid out."""
+    for own, other in itertools.islice(_sides(ours, theirs, numbers), 1):
+        if own.table.dtype.kind != "c" and len(own.table) * len(other.table) <= _MOST_PAIRS:
+            source = found_by_likeness(other.real_rows, other.finite_table, own.real_rows, own.finite_table)
+            if source is not None:
+                return [Tokens(own.grids, [source[call] for call in other.calls])]
+    return []
