@@ -1,0 +1,1 @@
+"""A second set of planted faults and sound cases, written without sight of how `compare` works."""
