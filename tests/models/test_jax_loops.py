@@ -86,6 +86,17 @@ def test_pieces_may_be_weighed_after_their_gradients_are_taken():
     assert checks.compare(weighed, lambda x: gradient(norm, x).weight, X, order=0).ok
 
 
+def test_a_mean_of_means_is_a_fault_of_the_loop_even_if_the_pieces_are_nearly_equal():
+    model, x = block("bfloat16"), jnp.asarray(np.random.default_rng(0).normal(size=(41, 16)), "bfloat16")
+
+    def accumulate(first):
+        pieces = gradient(model, x[:19]), gradient(model, x[19:])
+        return jax.tree.map(lambda a, b: (first * a.astype("float32") + (1 - first) * b).astype(a.dtype), *pieces)
+
+    assert checks.compare(lambda: accumulate(19 / 41), lambda: gradient(model, x), order=0).ok
+    assert checks.compare(lambda: accumulate(1 / 2), lambda: gradient(model, x), order=0).origin.module == ""
+
+
 def call(layer, x):
     return layer(x)
 

@@ -162,6 +162,21 @@ def test_accumulation_is_rounding_only_wherever_it_divides(dtype, at_the_end):
     assert_ok_by_layer(checks.compare(accumulated(model, 3, at_the_end), accumulated(model, 1), with_unequal_counts(5)))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_pieces_may_be_weighed_after_their_gradients_are_taken(dtype):
+    model, ids = decoder(dtype), with_unequal_counts(4)
+
+    def gradients(ids):
+        return torch.autograd.grad(loss_of(model, ids), list(model.parameters()))
+
+    def weighed(first):
+        pairs = lambda ids: zip(*map(gradients, ids.chunk(2)), strict=True)
+        return lambda ids: tuple(torch.lerp(b, a, first) for a, b in pairs(ids))
+
+    assert_ok_by_layer(checks.compare(weighed(14 / 36), gradients, ids))
+    assert named(checks.compare(weighed(1 / 2), gradients, ids))[0] == ""
+
+
 def step_of(model, pieces, scale):
     def step(ids):
         losses = [loss_of(model, part) for part in ids.chunk(pieces)]

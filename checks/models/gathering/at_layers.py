@@ -1,17 +1,17 @@
 """Gathers the arrays at the ports of layers. A port that does not fit is left out, and its layer's caller is judged."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from checks.core.formats import Format, is_floating
+from checks.core.formats import is_floating
 from checks.frameworks.layers import Crossing, Key, Port, Side, Visit
 from checks.models.gathering.gathered import Gathered
-from checks.models.gathering.options import CLOSE, Option, chosen, sums_of
+from checks.models.gathering.options import CLOSE, Option, chosen
+from checks.models.gathering.scales import Scales, scales_of
 
 _ROWS_TRIED = 4  # of an array that may have its rows in another order
-# Pieces whose gradients depart from one scale by more than both of these have been given different weights.
-_LEAST_OTHER_WEIGHT, _ROUNDINGS = 1e-4, 2
 
 
 class AtLayers:
@@ -19,15 +19,15 @@ class AtLayers:
         self._gathered, self._numbers = gathered, gathered.numbers
         self._left_out: set[int] = set()  # the identities of the candidate's tables that follow from other integers
         self.other_integers: dict[Key, str] = {}  # a sentence for each layer of the reference that is given some
-        self._is_scaled_alike: bool | None = None  # until the first gradient that the candidate takes itself
+        self.scales: Scales | None = None  # until the first gradient has come
 
     def cross(self, crossing: Crossing, own: Any) -> None:
         gathered, port = self._gathered, crossing.port
         if crossing.passes and not self._gradients_add_up(port):
             return
-        if crossing.passes and gathered.has_own_gradient(port) and not self._has_one_scale(crossing, own):
-            return
         options = gathered.options(crossing, own, gathered.ways[port.visit])
+        if crossing.passes and not self._has_the_same_loss(port, options, own):
+            return
         if not own.ndim and len(options) > 1 and not crossing.passes:  # each rank has a loss of its own
             return
         option = chosen(options)
@@ -40,20 +40,13 @@ class AtLayers:
         if option:
             gathered.keep(crossing, option, options, own)
 
-    def _has_one_scale(self, crossing: Crossing, own: Any) -> bool:
-        """A function may take the gradient of each piece's mean loss, and divide only their sum. Its first one tells.
-
-        If it weighs its pieces in another way, the reference keeps its own gradients, and only their sums are judged.
-        """
-        if self._is_scaled_alike is None and own.any():
-            options = self._gathered.options(crossing, own, ())
+    def _has_the_same_loss(self, port: Port, options: Sequence[Option], own: Any) -> bool:
+        """Up to its scales. A function that takes gradients itself may use any loss. Then only its results count."""
+        if self.scales is None and own.any():
             nearest = min(options, key=lambda one: one.distance, default=None)
-            given = nearest.array if nearest else self._numbers.xp.zeros_like(own)
-            sums = sums_of(given, own, self._numbers)
-            slope, limit = sums.slope, max(_LEAST_OTHER_WEIGHT, _ROUNDINGS * Format.of(given.dtype).eps)
-            self._is_scaled_alike = sums.rest <= limit and slope > 1 - limit and abs(slope / round(slope) - 1) <= limit
-            self._gathered.own_scale = round(slope) if self._is_scaled_alike else 1
-        return bool(self._is_scaled_alike)
+            self.scales = scales_of(nearest, own, self._numbers) if nearest else Scales()
+        is_its_own = self._gathered.layouts[port].pieces.calls[0].has_own_gradient
+        return not is_its_own or bool(self.scales and self.scales.explain_all)
 
     def _gradients_add_up(self, port: Port) -> bool:
         """Whether those of the pieces make up the reference's. They need not, if the caller carries a layer's state."""

@@ -1,8 +1,4 @@
-"""Gathers the gradients of parameters and arguments, and buffers. Each rank must have the whole of what it holds.
-
-Inside a model, gradients may be larger by any factor that is taken out before they reach the parameters. DDP does so
-with the number of ranks, and many a loop of accumulation with the number of its pieces or tokens.
-"""
+"""Gathers the gradients of parameters and arguments, and buffers. Each rank must have the whole of what it holds."""
 
 import math
 from typing import Any
@@ -11,18 +7,9 @@ import numpy as np
 
 from checks.frameworks.layers import WHOLE, Crossing, OnRanks, Port, Side, by_rank
 from checks.models.gathering.gathered import Gathered
-from checks.models.gathering.options import CLOSE, Held, are_copies, distance, sums_of, total
+from checks.models.gathering.options import Held, Sums, are_copies, distance, sums_of, total
 from checks.models.gathering.sighting import Sighting
 from checks.models.parameters import Part
-
-_LARGEST_COUNT = 64  # A factor up to this is taken for a count if it is close to one. A fault may have moved it.
-
-
-def _as_a_count(factor: float) -> float:
-    count = max(factor, 1 / factor)
-    if count > _LARGEST_COUNT or abs(count - round(count)) > CLOSE * count:
-        return factor
-    return round(count) if factor > 1 else 1 / round(count)
 
 
 class AtLeaves:
@@ -32,7 +19,7 @@ class AtLeaves:
         self._parameters = {leaf.name for leaf in gathered.run.leaves if leaf.is_parameter}
 
     def cross(self, crossing: Crossing, own: Any) -> None:
-        """They are settled once the factor is known."""
+        """They are settled once it is known whether the ranks average."""
         for port, part in self._gathered.alignment.partners_of(crossing.port).items():
             ours = Crossing(port, crossing.passes)
             if ours in self._gathered.arrays and not ours.is_a_cotangent:
@@ -65,21 +52,17 @@ class AtLeaves:
         x = self._numbers.adopt(x, own)
         return part.layout.of(x[part.taken], self._numbers) if part else x
 
-    def _slope_at_parameters(self) -> float:
-        sums = [
-            sums_of(self._as_due(ours, self._gathered.arrays[ours]), own, self._numbers)
+    def at_parameters(self) -> dict[Crossing, Sums]:
+        """How their gradients depart from what those inside the model would make them."""
+        return {
+            ours: sums_of(self._as_due(ours, self._gathered.arrays[ours]), own, self._numbers)
             for ours, (own, _) in self._due.items()
             if ours.passes == (1,) and ours.port.name in self._parameters
-        ]
-        slopes = [one.slope for one in sums if one.sizes > 0 and one.slope > 0]
-        return float(np.median(slopes)) if slopes else 1
+        }
 
-    def _is_taken_out(self, factor: float) -> bool:
-        """Whether the parameters' gradients are smaller by it than those inside the model would make them."""
-        if abs(factor - 1) <= CLOSE:
-            return False
-        slope = self._slope_at_parameters()
-        return abs(math.log(slope * factor)) < abs(math.log(slope))
+    def _are_divided_by(self, count: int) -> bool:
+        slopes = [one.slope for one in self.at_parameters().values() if one.sizes > 0 and one.slope > 0]
+        return bool(slopes) and np.median(slopes) < 1 / math.sqrt(count)
 
     def _averaged_over(self) -> int:
         """How many parts of a result count by their mean. Without an engine, a batch may be summed or averaged."""
@@ -91,33 +74,29 @@ class AtLeaves:
             whole, part = gathered.arrays[ours], by_rank(gathered.finder.arrays[ours], gathered.run.ranks)[0]
             is_of_a_batch = len(part) < len(whole)
             count = len(layout.pieces.split.groups) if layout.axis != 0 else round(len(whole) / len(part))
-            if gathered.run.averages or (is_of_a_batch and self._is_taken_out(count)):
+            if gathered.run.averages or (is_of_a_batch and self._are_divided_by(count)):
                 return count
         return 1
 
-    def _factor_inside(self) -> float:
-        """By which the first gradient of the backward pass is larger than the reference's, if that does no harm."""
-        inside = (seen for ours, seen in self._gathered.sightings.items() if ours.passes == (1,))
-        slope = next((seen.slope for seen in inside if seen.slope > 0), 1)
-        return _as_a_count(slope) if self._is_taken_out(slope) else 1
-
     def settle(self) -> int:
-        """Takes the factor out, and keeps the worst copy of each. Returns how many parts of a result were averaged."""
+        """Keeps the worst copy of each. Returns how many parts of a result were averaged."""
         gathered, averaged = self._gathered, self._averaged_over()
-        factor = averaged if averaged > 1 else self._factor_inside()
         for ours in self._due if gathered.run.ranks > 1 else ():
-            is_scaled = ours.passes == (1,) and ours.port.name in self._parameters
-            self._keep_the_worst(ours, total([self._due[ours][0]], self._numbers, factor if is_scaled else 1))
-        if factor == 1:
-            return 1
+            is_averaged = ours.passes == (1,) and ours.port.name in self._parameters
+            scale = 1 if is_averaged else self._scale_of(ours)
+            self._keep_the_worst(
+                ours, total([self._due[ours][0]], self._numbers, averaged if is_averaged else 1 / scale)
+            )
         for ours, x in gathered.arrays.items():
             is_of_a_parameter = ours.port.side is Side.LEAF and ours.port.name in self._parameters
-            if ours.passes == (1,) and not is_of_a_parameter and (averaged > 1 or not ours.is_a_cotangent):
+            if ours.passes == (1,) and not is_of_a_parameter and (factor := averaged * self._scale_of(ours)) != 1:
                 gathered.arrays[ours] = total([x], self._numbers, factor)
-        first = next((ours for ours in gathered.sightings if ours.passes == (1,)), None)
-        if first and averaged == 1:  # what was seen of it was mostly the factor
-            gathered.sightings[first] = Sighting(gathered.sightings[first].held)
         return averaged
+
+    def _scale_of(self, ours: Crossing) -> float:
+        """What divides the gradients of the parameters leaves that of an argument as it is."""
+        factors = self._gathered.scales.factors
+        return factors[0] if ours.port.side is Side.LEAF and ours.passes == (1,) and len(factors) == 1 else 1
 
     def _keep_the_worst(self, ours: Crossing, due: Any) -> None:
         gathered, numbers, copies = self._gathered, self._numbers, self._copies(ours)

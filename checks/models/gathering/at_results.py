@@ -21,6 +21,7 @@ class AtResults:
         self._gathered, self._numbers = gathered, gathered.numbers
         # For the candidate's results that are laid out otherwise: where a cotangent may be, or None for everywhere.
         self.seeds: dict[Port, Any] = {}
+        self.distances: dict[Crossing, float] = {}  # from the reference's
         self.padding = 0  # the most tokens that have been left out of one result
 
     def cross(self, crossing: Crossing, own: Any) -> None:
@@ -47,6 +48,7 @@ class AtResults:
         if seed is not None or gathered.run.visits.whole.ports[ours].shape != tuple(own.shape):
             self.seeds[ours] = seed
         gathered.align(crossing.port, option)
+        self.distances[crossing] = option.distance
         gathered.keep(crossing, option, options, own).is_a_share = any(one.distance <= CLOSE for one in shares)
         if option.source is not None:
             self.padding = max(self.padding, int((option.source == NONE).sum()))

@@ -11,6 +11,7 @@ from checks.models.gathering.options import CLOSE, Held
 from checks.models.gathering.sighting import Seen, Sighting
 
 _BEYOND_ROUNDING = 3  # times what rounding explains of a whole array. One token or one shard scatters more.
+_NEARLY_ALL = 3 / 4  # of a block's layers. A small fault of the block may pass for rounding in the others.
 _NO_SUM = "it is one rank's share of a sum, and nothing adds the shares up, as an all-reduce would"
 
 
@@ -124,18 +125,27 @@ def _traced_to_a_missing_sum(finding: Finding, recording: CandidateRun) -> Findi
     return Finding(first, makers[first], dataclasses.replace(measured, numbers=()))
 
 
+def _is_at_a_parameter(finding: Finding) -> bool:
+    """A result is blamed on a layer only if it is the gradient of one of its parameters."""
+    is_returned = finding.crossing.is_a_result and finding.visit.key != WHOLE
+    return is_returned or finding.crossing.port.side is Side.LEAF
+
+
 def _of_a_whole_block(finding: Finding, faults: Sequence[Finding], alignment: Alignment) -> Finding:
-    """Where the parameters of all layers in a block have wrong gradients, that is the fault of the block."""
-    if finding.crossing.port.side is not Side.LEAF:
+    """Where the parameters of nearly all layers in a block have wrong gradients, that is the fault of the block."""
+    if not _is_at_a_parameter(finding):
         return finding
-    wrong = {one.visit.path for one in faults if one.crossing.port.side is Side.LEAF}
+    wrong = {one.visit.path for one in faults if _is_at_a_parameter(one)}
     owners = {alignment.owner_of(leaf.name).path for leaf in alignment.candidate.leaves if leaf.is_parameter}
     block, caller = finding.visit, finding.visit.parent
-    while caller and (inside := {path for path in owners if is_within(path, caller.path)}) <= wrong:
+    while caller:
+        inside = {path for path in owners if is_within(path, caller.path)}
+        if len(inside & wrong) < _NEARLY_ALL * len(inside):
+            break
         block, caller = caller if len(inside) > 1 else block, caller.parent
     if block is finding.visit:
         return finding
-    also = f"Every other layer in {block.path or 'the model'} has wrong gradients of its parameters too."
+    also = f"Most other layers in {block.path or 'the model'} have wrong gradients of their parameters too."
     return dataclasses.replace(_with(finding, evidence=(*finding.measured.seen.evidence, also)), visit=block)
 
 

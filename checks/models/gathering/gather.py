@@ -18,6 +18,7 @@ from checks.models.gathering.at_leaves import AtLeaves
 from checks.models.gathering.at_results import AtResults
 from checks.models.gathering.gathered import Gathered
 from checks.models.gathering.pieces import Finder, Pieces, Split, own_paths
+from checks.models.gathering.scales import Scales, is_nearer
 from checks.models.gathering.shards import Shards
 from checks.models.gathering.sighting import Seen
 from checks.models.parameters import Weights
@@ -84,10 +85,22 @@ class Gathering:
             elif port.visit == WHOLE and port in alignment.ports:
                 (results if port.side is Side.OUTPUT else leaves).cross(crossing, own)
 
+        def rehearse(scales: Scales) -> None:
+            gathered.scales = scales
+            Forcing(self.reference, recording, None, False).rehearse(cross, starts)
+
+        def distances() -> dict[Crossing, float]:
+            return results.distances | {ours: sums.distance for ours, sums in leaves.at_parameters().items()}
+
         leaves.first_copies()
         recording = dataclasses.replace(recorded, arrays=gathered.arrays, alignment=alignment)
         starts = {crossing.port for crossing in recorded.arrays if crossing.is_a_cotangent}
-        Forcing(self.reference, recording, None, False).rehearse(cross, starts)
+        rehearse(Scales())
+        if layers.scales and set(layers.scales.factors) != {1}:  # the outcome tells whether they are taken out
+            as_they_are = distances()
+            rehearse(layers.scales)
+            if not is_nearer(distances(), as_they_are):
+                rehearse(Scales())
         for port in alignment.reference.visits.whole.ports.keys() - gathered.layouts.keys():
             alignment.ports.pop(port, None)
         self.seeds |= results.seeds

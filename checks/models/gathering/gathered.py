@@ -1,6 +1,7 @@
 """What has been gathered so far, and the ways to gather one more array."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from checks.frameworks.layers import WHOLE, Crossing, Key, OnRanks, Port, Side, 
 from checks.models.alignment import Alignment
 from checks.models.gathering.options import CLOSE, Chooser, Held, Layout, Option, total
 from checks.models.gathering.pieces import Finder, Pieces, first_port
+from checks.models.gathering.scales import Scales
 from checks.models.gathering.shards import Shards, blocks_along
 from checks.models.gathering.sighting import Sighting, by_block
 
@@ -30,7 +32,7 @@ class Gathered:
     sightings: dict[Crossing, Sighting] = dataclasses.field(default_factory=dict)  # by the candidate's crossings
     # Whether each rank starts from a share of the cotangent. The first gradient that they all hold alike tells.
     equal_shares: bool | None = None
-    own_scale: float = 1  # of a gradient that the candidate takes itself, over that of the reference
+    scales: Scales = Scales()  # that are taken out of the gradients inside the model
 
     def __post_init__(self) -> None:
         self.numbers, self.run = self.finder.numbers, self.alignment.candidate
@@ -56,9 +58,6 @@ class Gathered:
         ports = [self.own_port(crossing.port, call) for call in pieces.calls]
         return [port and self.finder.arrays.get(Crossing(port, crossing.passes)) for port in ports]
 
-    def has_own_gradient(self, port: Port) -> bool:
-        return self.layouts[port].pieces.calls[0].has_own_gradient
-
     def _by_piece(self, crossing: Crossing, pieces: Pieces, own: Any) -> list[list[Any]] | None:
         """By group and call, and then by rank within the group. A gradient that only some pieces have got is zero."""
         values, arrays = (
@@ -69,16 +68,19 @@ class Gathered:
             return None
         if all(x is None for ranks in arrays for x in ranks):
             return None
+        is_scaled = crossing.passes[:1] == (1,) and crossing.port.visit != WHOLE
+        scales = (self.scales if is_scaled else Scales()).for_pieces(len(pieces.split.groups) * len(arrays))
+        if scales is None:
+            return None
 
-        def array(call: int, rank: int) -> Any:
+        def array(call: int, rank: int, scale: float) -> Any:
             if arrays[call][rank] is None:
                 return self.numbers.xp.zeros_like(self.numbers.adopt(values[call][rank], own))
             x = self.numbers.adopt(arrays[call][rank], own)
-            if self.own_scale == 1 or crossing.passes[:1] != (1,) or not self.has_own_gradient(crossing.port):
-                return x
-            return total([x], self.numbers, self.own_scale if crossing.runs_backward else 1 / self.own_scale)
+            return x if scale == 1 else total([x], self.numbers, scale if crossing.runs_backward else 1 / scale)
 
-        return [[array(call, rank) for rank in group] for group in pieces.split.groups for call in range(len(arrays))]
+        places = zip(itertools.product(pieces.split.groups, range(len(arrays))), scales, strict=True)
+        return [[array(call, rank, scale) for rank in group] for (group, call), scale in places]
 
     def options(self, crossing: Crossing, own: Any, ways: Sequence[Pieces]) -> list[Option]:
         """Those of the first way that comes close, or else of all. A gradient is laid out as its value was."""

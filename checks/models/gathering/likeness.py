@@ -1,6 +1,6 @@
 """Finds tokens by what a deep layer gets for them, which tells of a token's history as well as of the token itself.
 
-That serves where the calls follow no plan, as in a server: rows join and leave the batch, share a prefix, or are drafts.
+That serves where the calls follow no plan, as in a server, whose rows share a prefix, join and leave, or hold drafts.
 """
 
 from collections.abc import Sequence

@@ -18,6 +18,7 @@ from checks.frameworks.numbers import Numbers
 from checks.models.closeness import as_rows, both_mask
 from checks.models.gathering.pieces import Pieces
 from checks.models.gathering.rows import Form, forms_of, rows_for
+from checks.models.gathering.sequences import NONE
 
 CLOSE = 0.05  # a relative distance that is more than rounding makes, and less than a wrong layout does
 _NEAR = 0.5  # shares whose sum is further from the reference are not taken for shares
@@ -103,6 +104,16 @@ def sums_of(x: Any, due: Any, numbers: Numbers) -> Sums:
     if not math.prod(x.shape):
         return Sums(0.0, 0.0, 0.0)
     return Sums(*(one.sum() for one in sums_by_row(as_rows(x), as_rows(due), numbers)))
+
+
+def sums_by_token(option: Option, own: Any, numbers: Numbers) -> tuple[Sums, np.ndarray]:
+    """With the piece of each, which counts the calls of all groups of ranks. Without tokens, it is all one piece."""
+    tokens, form, source = option.layout.pieces.split.tokens, option.layout.form, option.source
+    if not tokens or not form or source is None:
+        sums = sums_by_row(as_rows(option.array), as_rows(own), numbers)
+        return sums, np.zeros(len(sums.errors), int)
+    sums = sums_by_row(form.table_of(option.array, numbers), form.table_of(own, numbers), numbers)
+    return sums, np.where(source == NONE, NONE, tokens.calls_of(source))
 
 
 def distance(x: Any, due: Any, numbers: Numbers) -> float:

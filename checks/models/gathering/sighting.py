@@ -10,7 +10,7 @@ from checks.core.formats import is_floating
 from checks.frameworks.layers import Crossing, Key
 from checks.frameworks.numbers import Numbers
 from checks.models.closeness import as_rows
-from checks.models.gathering.options import Held, Option, Sums, distance, sums_by_row, sums_of
+from checks.models.gathering.options import Held, Option, Sums, distance, sums_by_token, sums_of
 from checks.models.gathering.sequences import NONE
 
 _FEWEST_TOKENS = 8  # of a piece that may be judged by itself. Those of one token share much of their rounding.
@@ -48,10 +48,9 @@ class Sighting:
 
     def note_tokens(self, option: Option, own: Any, numbers: Numbers) -> list[float]:
         """Returns the relative error of each group of ranks."""
-        (split, _, call), form, source = option.layout.pieces, option.layout.form, option.source
-        assert form and split.tokens and source is not None
-        sums = sums_by_row(form.table_of(option.array, numbers), form.table_of(own, numbers), numbers)
-        pieces = np.where(source == NONE, NONE, split.tokens.calls_of(source))
+        (split, _, call), form = option.layout.pieces, option.layout.form
+        assert form and split.tokens
+        sums, pieces = sums_by_token(option, own, numbers)
         self._note_first_tokens(sums, pieces, split.tokens.sources[call].shape)
         if form.axes and form.axes == tuple(range(len(form.axes))) and is_floating(own):
             self._note_tilt(sums, pieces, own.shape[: len(form.axes)])
