@@ -1,6 +1,6 @@
 """How many faults of a parallel model `compare` names by layer and rank, and whether it passes sound ones.
 
-python -m benchmarks.whole_models.on_ranks torch|jax 2|4 [float32] [bfloat16] [names of cases]
+python -m benchmarks.whole_models.on_ranks torch|jax 2|4 [second] [float32] [bfloat16] [names of cases]
 
 The ranks are gloo's processes or JAX's CPU devices.
 """
@@ -15,7 +15,11 @@ from benchmarks.whole_models import scoring
 
 def outcome_of(found, case, is_sound):
     outcome = scoring.outcome_of(found, case, is_sound)
-    if outcome == "named" and case.rank is not None and f"rank {case.rank}" not in found.origin.message:
+    if (
+        outcome == "named"
+        and getattr(case, "rank", None) is not None
+        and f"rank {case.rank}" not in found.origin.message
+    ):
         return "OTHER RANK"
     return outcome
 
@@ -23,10 +27,8 @@ def outcome_of(found, case, is_sound):
 def on_one_rank(words):
     import torch
 
-    from benchmarks.whole_models import faults_on_ranks
-
     is_first = torch.distributed.get_rank() == 0
-    return scoring.score(faults_on_ranks, words, outcome_of, is_first)
+    return scoring.score("on_ranks", words, outcome_of, is_first)
 
 
 def main(framework, size, *words):
@@ -37,9 +39,7 @@ def main(framework, size, *words):
     else:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", int(size))
-        from benchmarks.whole_models import faults_on_a_mesh
-
-        scoring.score(faults_on_a_mesh, words, outcome_of)
+        scoring.score("in_jax", words, outcome_of)
 
 
 if __name__ == "__main__":

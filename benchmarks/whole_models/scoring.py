@@ -1,6 +1,7 @@
 """Runs `compare` on cases with planted faults and on sound ones, and counts the outcomes."""
 
 import collections
+import importlib
 import time
 
 import checks
@@ -18,8 +19,9 @@ def outcome_of(found, case, is_sound):
     return "named" if found.origin.module in case.layers else "OTHER LAYER"
 
 
-def score(cases, words, outcome_of=outcome_of, prints=True):
-    """`cases` is a module with FAULTS and SOUND. `words` choose among the dtypes and the cases."""
+def score(topic, words, outcome_of=outcome_of, prints=True):
+    """`topic` names a module with FAULTS and SOUND. `words` choose among the draws, the dtypes and the cases."""
+    cases = importlib.import_module(f"{__package__}.{'second' if 'second' in words else 'first'}_draw.{topic}")
     every, outcomes = cases.FAULTS | cases.SOUND, []
     for dtype in [dtype for dtype in DTYPES if dtype in words] or DTYPES:
         for name in [name for name in every if name in words] or every:

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
-from benchmarks.whole_models.faults_in_pieces import Case, planted, with_mask
+from benchmarks.whole_models.first_draw.in_pieces import Case, planted, with_mask
 
 VOCAB, WIDTH, HEADS, TIME, PROMPT = 80, 48, 4, 18, 6
 STEPS, LENGTHS = [PROMPT] + [1] * (TIME - PROMPT), [7, 18, 12]

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.whole_models.faults_on_ranks import Case, copy_to_ranks, mine, reduce_from_ranks, summed
+from benchmarks.whole_models.first_draw.on_ranks import Case, copy_to_ranks, mine, reduce_from_ranks, summed
 
 VOCAB, WIDTH, BATCH, TIME = 72, 48, 8, 10
 SIZES = {"vocab_size": VOCAB, "hidden_size": WIDTH, "num_hidden_layers": 3, "num_attention_heads": 4}
