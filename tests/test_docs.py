@@ -8,6 +8,8 @@ import inspect
 import pathlib
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -118,6 +120,20 @@ def test_examples_run(page, tmp_path, monkeypatch):
     scope = {"__name__": "example"}
     exec(compile(source, str(tmp_path / "example.py"), "exec"), scope)
     assert {"checks", "refops"} & set(scope)
+
+
+@pytest.mark.parametrize(
+    ("library", "launcher"),
+    [
+        ("torch.distributed", ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]),
+        ("transformers", []),
+    ],
+)
+def test_examples_that_are_files_of_their_own_run(library, launcher, tmp_path):
+    pytest.importorskip(library)
+    (source,) = [one for one in blocks(ROOT / "docs/how-to/find-a-difference.md", "py") if f"from {library}" in one]
+    (tmp_path / "example.py").write_text(source, encoding="utf-8")
+    assert subprocess.run([sys.executable, *launcher, tmp_path / "example.py"], timeout=300).returncode == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
