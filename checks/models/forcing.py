@@ -105,7 +105,7 @@ class _Match(NamedTuple):
 
     ours: Crossing
     other: Port
-    is_of_a_piece: bool = False  # it stands for only one of the pieces that the array was gathered from
+    piece: int = 0  # from 1 on, it stands for only some of the pieces that the array was gathered from
 
 
 class Forcing:
@@ -193,8 +193,8 @@ class Forcing:
 
     def _finding(self, match: _Match, measured: Measured) -> Finding:
         part = self._alignment.partners_of(match.other)[match.ours.port]
-        if match.is_of_a_piece:  # its places are not those of the whole
-            seen = measured.seen.but(message=f"In one of its pieces: {measured.seen.message}")
+        if match.piece:  # its places are not those of the whole
+            seen = measured.seen.but(message=f"In part of it: {measured.seen.message}")
             measured = dataclasses.replace(measured, seen=seen, numbers=())
         return Finding(match.ours, blamed(match.ours, self._alignment), measured, part)
 
@@ -211,20 +211,25 @@ class Forcing:
             if part and part.place is not ...:
                 suspect = Suspect(given[part.place], own[part.place], False, part.place)
             match = _Match(Crossing(port, crossing.passes), crossing.port)
-            measured = self._without_the_judge(match, suspect, source)
-            self._found[match] = self._finding(match, measured) if measured else None
-            self._suspect_a_piece(match, suspect, source)
+            self._suspect(match, suspect, source)
+            self._suspect_pieces(match, suspect, source)
         return given
 
-    def _suspect_a_piece(self, match: _Match, whole: Suspect, source: Any) -> None:
-        """One that is too large or too small throughout is judged by itself, since the others may make up for it."""
+    def _suspect_pieces(self, match: _Match, whole: Suspect, source: Any) -> None:
+        """Those that stand out are judged by themselves, since the others may hide them."""
         seen = self._recording.seen and self._recording.seen.sightings.get(match.ours)
-        if seen and abs(seen.tilt) > explained_alone(self._precision(blamed(match.ours, self._alignment))):
-            match, place = match._replace(is_of_a_piece=True), seen.tilted
-            measured = self._without_the_judge(
-                match, whole._replace(actual=whole.actual[place], own=whole.own[place], place=place), source
-            )
-            self._found[match] = self._finding(match, measured) if measured else None
+        if not seen:
+            return
+        places = [] if seen.worst is None else [seen.worst]
+        if abs(seen.tilt) > explained_alone(self._precision(blamed(match.ours, self._alignment))):
+            places.append(seen.tilted)
+        for number, place in enumerate(places, 1):
+            suspect = whole._replace(actual=whole.actual[place], own=whole.own[place], place=place)
+            self._suspect(match._replace(piece=number), suspect, source)
+
+    def _suspect(self, match: _Match, suspect: Suspect, source: Any) -> None:
+        measured = self._without_the_judge(match, suspect, source)
+        self._found[match] = self._finding(match, measured) if measured else None
 
     def _without_the_judge(self, match: _Match, suspect: Suspect, source: Any) -> Measured | None:
         """None if the two arrays alone do not settle it. Then it is kept for the judge."""

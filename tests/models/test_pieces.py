@@ -3,9 +3,11 @@
 import copy
 import re
 
+import numpy as np
 import pytest
 
 import checks
+from checks.models.gathering.rows import Form
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
@@ -57,6 +59,22 @@ def test_a_fault_of_the_cache_is_named_with_its_layer_and_its_first_step(fault):
     assert named(found) == ("blocks.3.attention", "forward")
     assert re.search(rf"in step {step} of the candidate's 9 .* at token \[\d, {step + 3}\]", found.origin.message)
     assert [layer.path for layer in found.layers if layer.verdict == "fail"] == ["blocks.3.attention"]
+
+
+@pytest.mark.parametrize("prompt", [12, 400])
+def test_a_long_prompt_does_not_hide_a_fault_in_a_few_decoded_tokens(prompt):
+    model, ids = decoder("bfloat16"), tokens(1, prompt + 4)
+    decode = in_steps(model, [prompt, 1, 1, 1, 1])
+    assert_ok_by_layer(checks.compare(decode, model, ids, order=0))
+    model.blocks[1].attention.stored = lambda x: x.to(torch.float8_e4m3fn)
+    assert named(checks.compare(decode, model, ids, order=0))[0] == "blocks.1.attention"
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((2, 3, 4), (0, 1)), ((3, 2, 4), (1, 0)), ((2, 4, 3, 5), (0, 2))])
+def test_the_index_of_some_tokens_takes_their_rows(shape, axes):
+    x, rows = np.arange(np.prod(shape)).reshape(shape), np.array([1, 3, 5])
+    table = np.moveaxis(x, axes, (0, 1)).reshape(6, -1)
+    assert (x[Form(axes, table.shape[1:]).index_of(rows, shape)].reshape(3, -1) == table[rows]).all()
 
 
 def test_a_half_cache_in_a_float32_model_is_a_fault_also_if_the_reference_has_it():
@@ -160,6 +178,26 @@ def with_unequal_counts(batch):
 def test_accumulation_is_rounding_only_wherever_it_divides(dtype, at_the_end):
     model = decoder(dtype)
     assert_ok_by_layer(checks.compare(accumulated(model, 3, at_the_end), accumulated(model, 1), with_unequal_counts(5)))
+
+
+class WithLearnedPositions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places, self.head = nn.Embedding(40, 16), nn.Embedding(12, 16), nn.Linear(16, 40)
+
+    def forward(self, ids):
+        return self.head(self.words(ids) + self.places(torch.arange(ids.shape[1])[None]))
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(2, 1), (1, 4)])
+def test_the_gradient_of_a_table_that_the_batch_shares(ours, theirs):
+    torch.manual_seed(0)
+    model, ids = WithLearnedPositions(), tokens(4)
+    other = copy.deepcopy(model)
+    found = checks.compare(accumulated(model, ours), accumulated(other, theirs), ids)
+    assert found.ok, found
+    model.places.weight.register_hook(lambda x: x * 1.01)
+    assert named(checks.compare(accumulated(model, ours), accumulated(other, theirs), ids)) == ("places", "backward")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -51,7 +51,7 @@ class AtLayers:
     def _gradients_add_up(self, port: Port) -> bool:
         """Whether those of the pieces make up the reference's. They need not, if the caller carries a layer's state."""
         gathered, differentiable = self._gathered, self._gathered.run.differentiable
-        if port not in gathered.layouts:
+        if port not in gathered.layouts or gathered.layouts[port].is_shared:
             return False
         split, calls, _ = gathered.layouts[port].pieces
         if split.tokens and (split.tokens.has_repeats or not split.tokens.others_are_padding):

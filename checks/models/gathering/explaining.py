@@ -35,8 +35,10 @@ def _where(finding: Finding, recording: CandidateRun) -> list[str]:
     if seen.tokens and not finding.crossing.passes and (seen.calls > 1 or ranks == 1):
         limit = _limit(finding, [token.error for token in seen.tokens])
         first = next(token for token in seen.tokens if token.error >= limit)
-        call = f"in step {first.call} of the candidate's {seen.calls} (counted from 0), " if seen.calls > 1 else ""
-        found.append(f"It first differs {call}at token {list(first.place)} of the reference.")
+        call = f"in step {first.call} of the candidate's {seen.calls} (counted from 0)" if seen.calls > 1 else ""
+        token = f"at token {list(first.place)} of the reference" if first.place else ""
+        if call or token:
+            found.append(f"It first differs {', '.join(filter(None, (call, token)))}.")
     if ranks > 1 and seen.held is Held.SHARES:
         found.append(f"Here {_ranks(range(ranks), ranks)} has only a share, and that is what their sum would be.")
     elif ranks > 1 and seen.ranks:

@@ -147,7 +147,7 @@ class Gathered:
 
     def _of_shards(self, crossing: Crossing, option: Option, own: Any) -> dict[int, float]:
         """The relative error of each rank's, by its place in its group."""
-        pieces, form, axis, is_interleaved = option.layout
+        pieces, form, axis, is_interleaved, _ = option.layout
         recorded, count = self.recorded(crossing, pieces)[0], len(pieces.split.groups[0])
         if isinstance(recorded, OnRanks) and recorded.blocks and not form:
             return by_block(option.array, own, dict(enumerate(recorded.blocks)), self.numbers)

@@ -17,7 +17,7 @@ from checks.core.formats import is_floating
 from checks.frameworks.numbers import Numbers
 from checks.models.closeness import as_rows, both_mask
 from checks.models.gathering.pieces import Pieces
-from checks.models.gathering.rows import Form, forms_of, rows_for
+from checks.models.gathering.rows import Form, forms_like, forms_of, rows_for
 from checks.models.gathering.sequences import NONE
 
 CLOSE = 0.05  # a relative distance that is more than rounding makes, and less than a wrong layout does
@@ -40,6 +40,7 @@ class Layout(NamedTuple):
     form: Form | None = None  # of the reference's array, if the pieces have tokens
     axis: int | None = None  # along which it is sharded
     is_interleaved: bool = False  # as the rows of a fused weight are, of which each rank has some of each part
+    is_shared: bool = False  # by the rows of a batch, on either side. Its gradient is then a sum over those.
 
 
 class Option(NamedTuple):
@@ -182,10 +183,13 @@ class Chooser(NamedTuple):
             if tuple(joined.arrays[0].shape) == tuple(own.shape):
                 yield Option(joined.arrays[0], layout, joined.held, distance(joined.arrays[0], own, numbers))
             return
-        for form in [known.form] if known and known.form else forms_of(own.shape, tokens.sources[pieces.call].shape):
-            if found := rows_for(joined.arrays, tokens, pieces.call, form, own, numbers):
+        sources = tokens.sources[pieces.call]
+        for form in [known.form] if known and known.form else forms_of(own.shape, sources.shape):
+            forms = forms_like(form, [x.shape for x in joined.arrays], tokens.grids)
+            if forms and (found := rows_for(zip(joined.arrays, forms, strict=True), sources, form, own, numbers)):
                 x, source = found
-                yield Option(x, layout._replace(form=form), joined.held, distance(x, own, numbers), source)
+                layout = layout._replace(form=form, is_shared=any(one.copies > 1 for one in (form, *forms)))
+                yield Option(x, layout, joined.held, distance(x, own, numbers), source)
 
     def options(
         self,

@@ -2,14 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from checks.frameworks.numbers import Numbers
 from checks.models.gathering.sequences import NONE
-from checks.models.gathering.tokens import Tokens
 
 
 class Form(NamedTuple):
@@ -22,6 +21,14 @@ class Form(NamedTuple):
     def table_of(self, x: Any, numbers: Numbers) -> Any:
         first = tuple(range(len(self.axes)))
         return numbers.xp.moveaxis(x, self.axes, first).reshape(-1, math.prod(self.features))
+
+    def index_of(self, rows: np.ndarray, shape: Sequence[int]) -> tuple[np.ndarray, ...]:
+        """What takes these rows of its table from an array, with the tokens along the first axis."""
+        places = np.unravel_index(rows, [shape[axis] for axis in self.axes])
+        between = [axis for axis in range(max(self.axes)) if axis not in self.axes]
+        tokens, *features = np.ix_(np.arange(len(rows)), *(np.arange(shape[axis]) for axis in between))
+        index = dict(zip([*self.axes, *between], [*(place[tokens] for place in places), *features], strict=True))
+        return tuple(index[axis] for axis in sorted(index))
 
     def array_of(self, table: Any, shape: Sequence[int], numbers: Numbers) -> Any:
         order = [*self.axes, *(axis for axis in range(len(shape)) if axis not in self.axes)]
@@ -60,18 +67,15 @@ def _source_of(form: Form, source: np.ndarray) -> np.ndarray:
 
 
 def rows_for(
-    pieces: Sequence[Any], tokens: Tokens, call: int, form: Form, otherwise: Any, numbers: Numbers
+    pieces: Iterable[tuple[Any, Form]], sources: np.ndarray, form: Form, otherwise: Any, numbers: Numbers
 ) -> tuple[Any, np.ndarray] | None:
-    """The reference's array in this call, made of the candidate's `pieces`, and the source of each of its rows.
+    """The reference's array in one call, made of the candidate's `pieces`, and the source of each of its rows.
 
-    A row that has no source is taken from `otherwise`. None if the pieces do not fit.
+    A row that has no source is taken from `otherwise`. None if only the reference's batch can share a table.
     """
-    forms, xp = forms_like(form, [x.shape for x in pieces], tokens.grids), numbers.xp
-    if forms is None:
-        return None
-    tables = [own.table_of(x, numbers) for x, own in zip(pieces, forms, strict=True) for _ in range(own.copies)]
+    xp, tables = numbers.xp, [own.table_of(x, numbers) for x, own in pieces for _ in range(own.copies)]
     table = xp.concatenate(tables) if len(tables) > 1 else tables[0]
-    each, source = tokens.sources[call].ravel(), _source_of(form, tokens.sources[call])
+    each, source = sources.ravel(), _source_of(form, sources)
     if form.copies > 1:
         is_real = each != NONE
         if not numbers.are_equal(table[each[is_real]], table[np.tile(source, form.copies)[is_real]]):

@@ -1,7 +1,7 @@
 """What was seen of an array while it was gathered: how ranks held it, and where it departs from the reference."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ from checks.models.closeness import as_rows
 from checks.models.gathering.options import Held, Option, Sums, distance, sums_by_token, sums_of
 from checks.models.gathering.sequences import NONE
 
-_FEWEST_TOKENS = 8  # of a piece that may be judged by itself. Those of one token share much of their rounding.
+_FEWEST_TOKENS = 8  # of a piece that is judged by itself. Those of one token share much of their rounding.
+_STANDS_OUT = 1.2  # times the relative error of the whole array, which would show a smaller one as well
 _SMALL_TOKEN = 1 / 2  # of the usual one. The error of a smaller token is taken relative to this.
 
 
@@ -36,6 +37,7 @@ class Sighting:
     has_another_bias: bool = False  # all its rows are off by the same
     tilt: float = 0  # the regression of the difference on the reference's, in the piece where that is largest
     tilted: Any = ...  # the index of that piece
+    worst: Any = None  # the index of the piece that is furthest off, if it stands out
 
     def note_slope(self, x: Any, due: Any, numbers: Numbers) -> None:
         sums = sums_of(x, due, numbers)
@@ -52,8 +54,8 @@ class Sighting:
         assert form and split.tokens
         sums, pieces = sums_by_token(option, own, numbers)
         self._note_first_tokens(sums, pieces, split.tokens.sources[call].shape)
-        if form.axes and form.axes == tuple(range(len(form.axes))) and is_floating(own):
-            self._note_tilt(sums, pieces, own.shape[: len(form.axes)])
+        if form.axes and is_floating(own):
+            self._note_pieces(sums, pieces, lambda is_taken: form.index_of(np.flatnonzero(is_taken), own.shape))
         return list(sums.grouped(pieces // self.calls, len(split.groups)).distance)
 
     def _note_first_tokens(self, sums: Sums, pieces: np.ndarray, grid: Sequence[int]) -> None:
@@ -65,13 +67,20 @@ class Sighting:
                 largest, place = errors[row], tuple(map(int, np.unravel_index(row, grid)))
                 self.tokens.append(Token(largest, int(pieces[row] % self.calls), place))
 
-    def _note_tilt(self, sums: Sums, pieces: np.ndarray, shape: Sequence[int]) -> None:
-        """Pieces with wrong weights, as in a mean of means, are some too large and some too small."""
+    def _note_pieces(self, sums: Sums, pieces: np.ndarray, index_of: Callable[[np.ndarray], Any]) -> None:
+        """Finds those that the others may hide: a long prompt hides a few decoded tokens, and in a mean of means
+        the pieces that are too large make up for those that are too small. All short pieces count as one.
+        """
         counts = np.bincount(pieces[pieces != NONE], minlength=1)
-        tilts = (sums.grouped(pieces, len(counts)).slope - 1) * (counts >= _FEWEST_TOKENS)
-        if np.count_nonzero(counts) > 1:
-            piece = abs(tilts).argmax()
-            self.tilt, self.tilted = tilts[piece], np.unravel_index(np.flatnonzero(pieces == piece), shape)
+        is_long, short = np.append(counts >= _FEWEST_TOKENS, False), len(counts)
+        pieces = np.where(is_long[pieces] | (pieces == NONE), pieces, short)
+        if len(np.unique(pieces[pieces != NONE])) < 2:
+            return
+        each, whole = sums.grouped(pieces, short + 1), sums.grouped(np.minimum(pieces, 0), 1)
+        tilts = (each.slope - 1) * is_long
+        self.tilt, self.tilted = tilts[abs(tilts).argmax()], index_of(pieces == abs(tilts).argmax())
+        if each.distance.max() > _STANDS_OUT * whole.distance[0]:
+            self.worst = index_of(pieces == each.distance.argmax())
 
 
 def by_block(x: Any, own: Any, blocks: Mapping[int, Any], numbers: Numbers) -> dict[int, float]:
