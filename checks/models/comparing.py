@@ -168,7 +168,8 @@ def _differs_without_gradients(pair: Pair, found: Compared, results: dict[Port, 
     try:
         plain = pair.results_of(pair.candidate, 0, found.alignment.candidate.visits.outermost_compiled())[1]
     except Raised as raised:
-        found.remarks.append(f"It does not run with gradients switched off: {first_line(raised.error)}")
+        if not found.alignment.candidate.visits.whole.has_own_gradient:
+            found.remarks.append(f"It does not run with gradients switched off: {first_line(raised.error)}")
         return False
     ranks, shared = found.alignment.candidate.ranks, results.keys() & plain.keys()
     pairs = [

@@ -269,7 +269,7 @@ class Rounding(InFloat64):
     def _rounded(self, step: Step, inputs: list[Draws], varying: bool) -> list[Stack]:
         precision = self._rules.precision
         eps = precision.eps
-        if inputs and not varying:  # tables that depend on no input are made in float32, unless they say otherwise
+        if not varying:  # tables that depend on no input are made in float32, unless they say otherwise
             eps = max(min(eps, FLOAT32.eps), step.format.eps if step.format else 0)
         if Tag.IN_FLOAT32 in step.tags or precision.only_stores_half or sums.runs_in_float32(self._rules, step):
             eps = precision.of_float32_steps

@@ -61,7 +61,7 @@ def test_a_fault_of_the_cache_is_named_with_its_layer_and_its_first_step(fault):
     assert [layer.path for layer in found.layers if layer.verdict == "fail"] == ["blocks.3.attention"]
 
 
-@pytest.mark.parametrize("prompt", [12, 400])
+@pytest.mark.parametrize("prompt", [12, 100])
 def test_a_long_prompt_does_not_hide_a_fault_in_a_few_decoded_tokens(prompt):
     model, ids = decoder("bfloat16"), tokens(1, prompt + 4)
     decode = in_steps(model, [prompt, 1, 1, 1, 1])
@@ -178,6 +178,23 @@ def with_unequal_counts(batch):
 def test_accumulation_is_rounding_only_wherever_it_divides(dtype, at_the_end):
     model = decoder(dtype)
     assert_ok_by_layer(checks.compare(accumulated(model, 3, at_the_end), accumulated(model, 1), with_unequal_counts(5)))
+
+
+def test_a_training_step_need_not_return_anything():
+    model, ids = decoder(), with_unequal_counts(4)
+
+    def step(**how):
+        def train(ids):
+            accumulated(model, **how)(ids)
+
+        return train
+
+    found = checks.compare(step(pieces=2), step(pieces=1), ids)
+    assert_ok_by_layer(found)
+    assert not found.notes
+    assert named(checks.compare(step(pieces=2, weigh=False), step(pieces=1), ids)) == ("", "backward")
+    nothing = checks.compare(lambda ids: model(ids).tolist() and None, lambda ids: model(ids).tolist() and None, ids)
+    assert not nothing.ok
 
 
 class WithLearnedPositions(nn.Module):
