@@ -15,11 +15,8 @@ from benchmarks.whole_models import scoring
 
 def outcome_of(found, case, is_sound):
     outcome = scoring.outcome_of(found, case, is_sound)
-    if (
-        outcome == "named"
-        and getattr(case, "rank", None) is not None
-        and f"rank {case.rank}" not in found.origin.message
-    ):
+    rank = getattr(case, "rank", None)  # JAX's cases name none
+    if outcome == "named" and rank is not None and f"rank {rank}" not in found.origin.message:
         return "OTHER RANK"
     return outcome
 

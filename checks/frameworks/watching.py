@@ -65,6 +65,8 @@ class Run:
     leaves: list[Stored] = dataclasses.field(default_factory=list)  # its floating parameters and arguments
     differentiable: set[Crossing] = dataclasses.field(default_factory=set)  # a gradient could arrive at these
     passes: int = 0  # backward passes that were completed
+    is_a_training_step: bool = False  # the function has taken that pass itself, with PyTorch's `backward`
+    has_cleared_gradients: bool = False  # and has left none at its parameters, nor given any to an optimiser
     failure: Exception | None = None  # why the next one was not
     remarks: list[str] = dataclasses.field(default_factory=list)
     rules: list[Rule] = dataclasses.field(default_factory=list)

@@ -35,6 +35,8 @@ class Compared:
     warning: str = ""  # if no layer could be aligned
 
     def note_failure(self, role: str, run: Run) -> None:
+        if run.has_cleared_gradients:
+            self.gaps.append(f"Gradients were not compared, since the {role} clears them. Leave them in `.grad`.")
         if run.failure:
             topic = "Second derivatives" if run.passes else "Gradients"
             remedy = f"pass order={run.passes} if that is meant"
@@ -168,7 +170,7 @@ def _differs_without_gradients(pair: Pair, found: Compared, results: dict[Port, 
     try:
         plain = pair.results_of(pair.candidate, 0, found.alignment.candidate.visits.outermost_compiled())[1]
     except Raised as raised:
-        if not found.alignment.candidate.visits.whole.has_own_gradient:
+        if not found.alignment.candidate.is_a_training_step:
             found.remarks.append(f"It does not run with gradients switched off: {first_line(raised.error)}")
         return False
     ranks, shared = found.alignment.candidate.ranks, results.keys() & plain.keys()

@@ -31,12 +31,7 @@ def _items(outcome: Compared) -> dict[Port, Item]:
 def _has_a_gradient(outcome: Compared) -> bool:
     runs = outcome.alignment.candidate, outcome.alignment.reference
     can_have_one = any(Crossing(port) in run.differentiable for run in runs for port in run.visits.whole.ports)
-    return can_have_one or _has_compared_gradients(outcome)
-
-
-def _has_compared_gradients(outcome: Compared) -> bool:
-    """A training step leaves them in `.grad`, and may return nothing at all."""
-    return any(one.crossing.port.side is Side.LEAF and one.crossing.passes for one in outcome.findings)
+    return can_have_one or any(run.is_a_training_step for run in runs)
 
 
 def _is_held_otherwise(leaf: Stored, alignment: Alignment) -> bool:
@@ -101,8 +96,9 @@ def results_of(outcome: Compared, topic: Topic, device: str) -> Iterator[tuple[F
             )
         yield finding, topic.result(GIVEN, quantity, device, seen)
     has_a_result = any(one.crossing.is_a_result and one.measured.seen.elements for one in outcome.findings)
-    is_a_training_step = not outcome.alignment.reference.visits.whole.ports and _has_compared_gradients(outcome)
-    if not has_a_result and not is_a_training_step and not outcome.origin:
+    reference = outcome.alignment.reference
+    has_only_gradients = outcome.order and reference.is_a_training_step and not reference.visits.whole.ports
+    if not has_a_result and not has_only_gradients and not outcome.origin:
         seen = Observation.unsupported(_NOTHING_IN_COMMON).but(symptom=UNJUDGED)
         yield None, topic.result(GIVEN, Quantity.VALUE, device, seen)
     for gap in outcome.gaps:

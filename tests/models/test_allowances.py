@@ -199,3 +199,14 @@ def test_a_batch_norm_in_bfloat16_is_sound_on_a_gpu(torch):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8))
     half = copy.deepcopy(model.cuda()).bfloat16()
     assert checks.compare(half, model, x).ok and checks.audit(half, x.bfloat16()).ok
+
+
+@pytest.mark.parametrize("rows", [2000, 20000])
+def test_a_table_of_angles_has_the_rounding_of_float32_also_in_a_half_model(torch, rows):
+    def rotated(x, base=1e4):
+        angles = torch.arange(len(x))[:, None] * base ** -torch.linspace(0, 1, x.shape[1])
+        return x * angles.cos().to(x.dtype)
+
+    x = torch.from_numpy(normal(rows, 16)).bfloat16()
+    assert checks.compare(lambda x: rotated(x.float()).to(x.dtype), rotated, x, order=0).ok
+    assert not checks.compare(lambda x: rotated(x, 1.001e4), rotated, x, order=0).ok

@@ -197,6 +197,29 @@ def test_a_training_step_need_not_return_anything():
     assert not nothing.ok
 
 
+def test_a_training_step_is_judged_by_the_gradients_that_its_optimiser_gets():
+    model, ids = decoder(), with_unequal_counts(4)
+    optimiser, before = torch.optim.AdamW(model.parameters()), model.head.weight.clone()
+
+    def step(pieces, change=lambda: None, update=optimiser.step, to_none=True):
+        def train(ids):
+            accumulated(model, pieces)(ids)
+            change()
+            update()
+            optimiser.zero_grad(to_none)
+            return ids.sum()
+
+        return train
+
+    assert_ok_by_layer(checks.compare(step(2, to_none=False), step(1), ids))
+    for change in (lambda: model.words.weight.grad.mul_(2), model.words.zero_grad):
+        assert named(checks.compare(step(2, change), step(1), ids)) == ("words", "backward")
+    assert torch.equal(model.head.weight, before)
+    for to_none in (True, False):
+        found = checks.compare(*(step(pieces, update=lambda: None, to_none=to_none) for pieces in (2, 1)), ids)
+        assert not found.ok and "clears them" in str(found)
+
+
 class WithLearnedPositions(nn.Module):
     def __init__(self):
         super().__init__()

@@ -7,10 +7,12 @@ would turn a fault into an OK, so each is tried on a *canary* before its first u
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from checks.core.errors import UsageError
 from checks.core.formats import Format
@@ -117,6 +119,17 @@ def backward_calls(notice: Callable[[], None]) -> Hook:
         return backward(*args, **kwargs)
 
     return intercepted(torch.autograd, "backward", handle)
+
+
+def optimiser_steps(notice: Callable[[torch.optim.Optimizer], None]) -> Hook:
+    """`notice` gets each optimiser just before its step."""
+    thread = threading.get_ident()
+
+    def handle(optimiser: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if threading.get_ident() == thread:
+            notice(optimiser)
+
+    return register_optimizer_step_pre_hook(handle)
 
 
 @_proved_by(lambda: _Canary.apply(_one()), "hand-written backward passes")

@@ -114,7 +114,7 @@ class _JointRun:
         plan = dataclasses.replace(self._plan, seeds=self._seeds, cross=self._cross)
         own = self._ranks.each(lambda: _run_through(self._gates, self._subject, plan))
         self._show(self._arrays.gathered())
-        self._run_of_all.passes = own.passes
+        self._run_of_all.passes, self._run_of_all.has_cleared_gradients = own.passes, own.has_cleared_gradients
         return self._run_of_all
 
     def _cross(self, crossing: Crossing, x: torch.Tensor, source: Any) -> None:

@@ -54,7 +54,7 @@ class Running:
         self._recorder = _recorder_for(plan, call, self._visits)
         self.run, self.guard = Run(self._visits), Guard(call.tensors, self._recorder)
         self._markers, self._patches = Markers(plan, self.run, self.guard, self._recorder), contextlib.ExitStack()
-        self._is_a_training_step = False
+        self._used_gradients: dict[int, torch.Tensor] = {}  # by an optimiser, under the identity of their parameter
 
     def finish(self) -> None:
         plan = self._plan
@@ -86,7 +86,7 @@ class Running:
             if not plan.sees_steps:  # our own backward pass overwrites nothing, and is quicker unwatched
                 watching.close()
             seeds = plan.seeds(self.run)
-            if self._is_a_training_step:
+            if self.run.is_a_training_step:
                 self._show_its_own_gradients()
             elif goes_on and seeds:
                 self._differentiate(outputs, seeds)
@@ -113,6 +113,8 @@ class Running:
         self._patches.enter_context(hooks.plain_higher_order_ops())
         self._patches.enter_context(hooks.autocasts(self._note_autocast))
         self._patches.enter_context(hooks.backward_calls(self._note_backward))
+        if self._plan.cross:
+            self._patches.enter_context(hooks.optimiser_steps(self._note_step))
 
     def _note_compiler(self, compiler: Any) -> None:
         self._visits.current.compiler = compiler
@@ -121,7 +123,13 @@ class Running:
         self._visits.current.autocast = hooks.autocast_format() or self._visits.current.autocast
 
     def _note_backward(self) -> None:
-        self._is_a_training_step = True
+        self.run.is_a_training_step = True
+
+    def _note_step(self, optimiser: torch.optim.Optimizer) -> None:
+        """A training step usually clears its gradients before it returns."""
+        for x in (x for group in optimiser.param_groups for x in group["params"]):
+            if x.grad is not None and id(x) not in self._used_gradients:
+                self._used_gradients[id(x)] = x.grad.clone()
 
     def _note_rule(self, function: Any, args: Sequence[Any], frame: Any) -> None:
         """A reentrant checkpoint switches gradients on only in the backward pass, when it runs its layers again."""
@@ -174,7 +182,8 @@ class Running:
 
     def _gradients_stored(self) -> dict[str, torch.Tensor]:
         leaves = [leaf for leaf in self.run.leaves if leaf.value.is_leaf]
-        return {leaf.name: leaf.value.grad for leaf in leaves if leaf.value.grad is not None}
+        found = {leaf.name: self._used_gradients.get(id(leaf.value), leaf.value.grad) for leaf in leaves}
+        return {name: gradient for name, gradient in found.items() if gradient is not None}
 
     def _show_results(self, result: Any) -> bool:
         """What a training step changes counts among them."""
@@ -197,9 +206,16 @@ class Running:
             self._markers.show(Crossing(Port(WHOLE, Side.BUFFER, name)), x, goes_on=False)
 
     def _show_its_own_gradients(self) -> None:
-        self.run.passes = 1
-        for name, gradient in self._gradients_stored().items():
-            self._markers.show(Crossing(Port(WHOLE, Side.LEAF, name), (1,)), gradient.to_dense(), goes_on=False)
+        self.run.passes, gradients = 1, {name: x.to_dense() for name, x in self._gradients_stored().items()}
+        trained = [leaf.name for leaf in self.run.leaves if leaf.is_trained and leaf.is_parameter]
+        with self.guard.paused():
+            is_left = any(sharded.local(gradients[name]).any() for name in trained if name in gradients)
+        if trained and not is_left:
+            self.run.has_cleared_gradients = True
+            return
+        self.run.differentiable |= {Crossing(Port(WHOLE, Side.LEAF, name)) for name in trained}
+        for name, gradient in gradients.items():
+            self._markers.show(Crossing(Port(WHOLE, Side.LEAF, name), (1,)), gradient, goes_on=False)
 
     def _differentiate(self, outputs: dict[Port, torch.Tensor], seeds: Mapping[Port, float]) -> None:
         """The `outputs` are let go, and each pass's gradients take their place."""
