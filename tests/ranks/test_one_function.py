@@ -190,7 +190,7 @@ def test_one_rank_may_look_for_its_own_nan_in_a_model_of_ddp():
 def test_what_needs_one_process_is_refused():
     model, x = small("tensor"), torch.randn(3, 2)
     with pytest.raises(ValueError, match="cannot be moved"):
-        checks.assert_devices_agree(model, x, devices=("cpu:0", "cpu:0"))
+        checks.assert_devices_agree(model, x, devices=("cpu:0", "cpu:1"))
     with pytest.raises(ValueError, match="cannot be run in float64"):
         checks.assert_close(x, summed, x)
     with pytest.raises(ValueError, match="only the first derivative"):
