@@ -210,3 +210,14 @@ def test_a_table_of_angles_has_the_rounding_of_float32_also_in_a_half_model(torc
     x = torch.from_numpy(normal(rows, 16)).bfloat16()
     assert checks.compare(lambda x: rotated(x.float()).to(x.dtype), rotated, x, order=0).ok
     assert not checks.compare(lambda x: rotated(x, 1.001e4), rotated, x, order=0).ok
+
+
+@pytest.mark.parametrize("length", [12, 512])
+def test_a_path_through_nested_tensors_is_out_of_sight_and_hides_no_fault(torch, length):
+    torch.manual_seed(1)
+    model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(32, 2, 32, batch_first=True), 4).eval()
+    half, x = copy.deepcopy(model).bfloat16(), torch.randn(2, length, 32)
+    padding = {"src_key_padding_mask": torch.arange(length) > torch.tensor([[length], [5]])}
+    assert checks.compare(half, model, x, kwargs=padding, order=0).ok
+    half.layers[-1].norm2.weight.data *= 1.02
+    assert not checks.compare(half, model, x, kwargs=padding, order=0).ok

@@ -11,6 +11,8 @@ from checks.frameworks.torch.memory import View, whole_storage
 from checks.frameworks.torch.numbers import TORCH
 from checks.frameworks.torch.private import storage_address
 from checks.frameworks.torch.record import Recorder
+from checks.frameworks.torch.steps import operands_of
+from checks.frameworks.torch.tensors import is_plain, tensors_in
 from checks.program.program import unseen
 from checks.program.step import Interpreter, Value
 
@@ -59,6 +61,15 @@ class ModelRecorder(Recorder[Value]):
     def _write(self, x: torch.Tensor, value: Value, is_new: bool) -> None:
         super()._write(x, value, is_new)
         self._contents.pop(x.untyped_storage(), None)
+
+    def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """What comes out of a nested or sparse tensor alone has been computed out of sight."""
+        result = super()._compute(func, args, kwargs)
+        is_from_another_layout = args and torch.is_tensor(args[0]) and not is_plain(args[0])
+        if self.models_rounding and is_from_another_layout and not operands_of(func, args, kwargs):
+            for y in tensors_in(result):
+                self.give(y, self.never_written(y))
+        return result
 
     def _placed(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         return args, kwargs
