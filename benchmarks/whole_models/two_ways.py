@@ -87,11 +87,12 @@ def timed(title, *args, **options):
 
 
 def billion():
-    """The first call is cold. The last line but one is a run of each side with its backward pass, without refops."""
+    """The first call is cold. "Plain" is a run of each side with its backward pass, without refops."""
     model, given = llama()
     ids = given["input_ids"][:, : PROMPT + DECODED]
     sides = decoding(model.eval(), ids)
     timed("with gradients     ", *sides, ids)
+    timed("the same again     ", *sides, ids)
     timed("values             ", *sides, ids, order=0)
     update = transformers.DynamicCache.update
 
@@ -106,7 +107,7 @@ def billion():
     for side in sides:
         side(ids).float().sum().backward()
     torch.cuda.synchronize()
-    print(f"both sides, plain  {time.perf_counter() - start:6.1f} s")
+    print(f"both sides, plain  {time.perf_counter() - start:6.1f} s", flush=True)
     print(f"peak memory {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
 
 

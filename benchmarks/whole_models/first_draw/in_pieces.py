@@ -4,6 +4,7 @@
     checks.compare(case.candidate, case.reference, *case.args, order=case.order)
 
 `case.layers` has the module paths that count as the layer of the fault; "" is the user's own loop or loss.
+It needs transformers 5.27, whose models take their cache as `cache`. Those of 5.17 ignore that keyword.
 """
 
 import copy
