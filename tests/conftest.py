@@ -8,7 +8,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Inductor would first build and load a trial program for each instruction set that the CPU reports.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
-pytest_plugins = ["refops._pytest", "pytester", "tests.economy"]
+pytest_plugins = ["refops._pytest", "pytester", "tests.economy", "tests.sample"]
 
 
 @pytest.fixture(autouse=True)
