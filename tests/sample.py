@@ -4,6 +4,7 @@ import collections
 
 _STRIDE = 3  # most of these tables alternate between two frameworks or dtypes, and an even stride would miss one
 _SAMPLED = {
+    "cli/test_command.py": ["test_what_cannot_run_exits_with_2"],
     "gradients/test_api.py": ["test_keeps_its_power_at_size", "test_sound_functions_pass_without_a_warning"],
     "gradients/test_as_run.py": ["test_no_direction_misses_a_uniform_error"],
     "gradients/test_differences.py": ["test_no_false_alarm"],
@@ -15,13 +16,20 @@ _SAMPLED = {
     "laws/test_corpus.py": ["test_a_fault_is_named_and_its_twin_passes"],
     "quality/test_adapters.py": ["test_every_line_computes_its_op_with_each_variant_of_its_parameters"],
     "quality/test_conformance.py": ["test_rows_get_the_same_marks_on_host_and_device"],
-    "quality/test_corpus.py": ["test_the_fault_is_caught_and_its_twin_passes"],
+    "quality/test_corpus.py": [
+        "test_the_fault_is_caught_and_its_twin_passes",
+        "test_one_fault_is_one_finding_with_its_cause",
+    ],
     "quality/test_memory.py": ["test_no_array_is_left_in_a_cycle"],
     "quality/test_one_judge.py": ["test_a_value", "test_a_gradient"],
     "quality/test_power.py": ["test_in_a_value", "test_in_a_gradient"],
     "quality/test_random_programs.py": ["test_a_program_against_itself"],
     "quality/test_reproducers.py": ["test_a_printed_command"],
     "quality/test_truth.py": ["test_the_judges_truth_is_the_oracles"],
+    "ranks/test_compare.py": ["test_a_model_trains_on_as_if_nothing_had_happened"],
+    "ranks/test_one_function.py": ["test_models_of_the_engines_pass_and_train_on"],
+    "references/test_elementwise.py": ["test_against_mpmath"],
+    "references/test_points.py": ["test_edge_point"],
     "references/test_structured.py": ["test_against_mpmath"],
     "references/test_transformations.py": [
         "test_keeps_its_dtype_under_strict_promotion",
