@@ -3,10 +3,22 @@
 import collections
 import importlib
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import checks
 
 DTYPES = ("float32", "bfloat16")
+
+
+class Case(NamedTuple):
+    """Of a parallel model. `layers` and `rank` are where its fault is, if it has one."""
+
+    candidate: Callable
+    reference: Callable
+    args: tuple
+    layers: tuple[str, ...] = ()
+    rank: int | None = None
 
 
 def outcome_of(found, case, is_sound):

@@ -6,7 +6,6 @@ works too, to confirm a case.
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -17,17 +16,11 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from benchmarks.whole_models.scoring import Case
+
 VOCAB, WIDTH, HEAD, HIDDEN, BATCH, TIME = 96, 64, 8, 160, 8, 12
 AXIS = "devices"
 COLUMNS, ROWS = ("q", "k", "v", "up"), ("out", "down")
-
-
-class Case(NamedTuple):
-    candidate: Callable
-    reference: Callable
-    args: tuple
-    layers: tuple[str, ...] = ()
-    rank: int | None = None
 
 
 def mesh():

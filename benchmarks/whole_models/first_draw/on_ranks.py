@@ -4,10 +4,8 @@ Every rank calls a case's function. As is usual in data parallelism, where each 
 the gradient that is meant is the mean of the ranks' gradients. "float64" works too, to confirm a case.
 """
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,16 +18,10 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+from benchmarks.whole_models.scoring import Case
+
 VOCAB, WIDTH, HEAD, HIDDEN, BATCH, TIME = 96, 64, 8, 160, 8, 12
 IGNORED = -100
-
-
-class Case(NamedTuple):
-    candidate: Callable
-    reference: Callable
-    args: tuple
-    layers: tuple[str, ...] = ()
-    rank: int | None = None
 
 
 class Attention(nn.Module):
