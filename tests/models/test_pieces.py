@@ -195,6 +195,8 @@ def test_a_training_step_need_not_return_anything():
     assert named(checks.compare(step(pieces=2, weigh=False), step(pieces=1), ids)) == ("", "backward")
     nothing = checks.compare(lambda ids: model(ids).tolist() and None, lambda ids: model(ids).tolist() and None, ids)
     assert not nothing.ok
+    assert not checks.compare(lambda ids: None, step(pieces=1), ids).ok  # a step that never ran
+    assert not checks.compare(lambda ids: model(ids).tolist() and None, step(pieces=1), ids).ok
 
 
 def test_a_training_step_is_judged_by_the_gradients_that_its_optimiser_gets():
